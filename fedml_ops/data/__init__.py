@@ -1,0 +1,1 @@
+"""Readers, stable splits, partitioners and the synthetic vitals cohort."""

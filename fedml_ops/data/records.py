@@ -1,0 +1,70 @@
+"""Labelled records, grouped into the units that privacy protects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Text = tuple[str, ...]
+"""One text, or a sentence pair."""
+
+
+@dataclass(frozen=True)
+class Records:
+    """Records in unit order: unit `u` owns rows `offsets[u]` to `offsets[u + 1]`.
+
+    `identities[u]` is the unit's group value, or else its normalised text.
+    """
+
+    texts: list[Text]
+    labels: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    identities: list[str]
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    @property
+    def units(self) -> int:
+        return len(self.identities)
+
+    def rows_of(self, units: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The rows of `units`, unit after unit."""
+        sizes = self.offsets[units + 1] - self.offsets[units]
+        starts = np.repeat(self.offsets[units] - (np.cumsum(sizes) - sizes), sizes)
+        return starts + np.arange(len(starts))
+
+    def select(self, units: NDArray[np.int64]) -> "Records":
+        rows = self.rows_of(units)
+        sizes = self.offsets[units + 1] - self.offsets[units]
+        return Records(
+            texts=[self.texts[row] for row in rows],
+            labels=self.labels[rows],
+            offsets=np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64),
+            identities=[self.identities[unit] for unit in units],
+        )
+
+
+@dataclass(frozen=True)
+class SiteData:
+    """One site's records. The two sides share no unit."""
+
+    train: Records
+    validation: Records
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """All that a pipeline's `data` section names.
+
+    `notes` tell the data's owner about rows that were left out. They are exact counts of private
+    records, so they are printed at the site and never logged or sent.
+    """
+
+    labels: tuple[str, ...]
+    sites: Mapping[str, SiteData]
+    public_validation: Records | None = None
+    public_test: Records | None = None
+    public_text: list[Text] | None = None
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,83 @@
+"""The `data` section of a pipeline file."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedml_ops.schema.base import Count, OneOrMany, Positive, Schema
+
+Column = Annotated[str, Field(min_length=1)]
+"""A column's name, or its number from 1."""
+
+SiteName = Annotated[str, Field(min_length=1, max_length=100)]
+
+
+class Partition(Schema):
+    """How pooled files, or the synthetic cohort, are divided among simulated sites."""
+
+    kind: Literal["iid", "linear", "square", "exponential", "dirichlet"] = "iid"
+    """Site i gets a share in proportion to 1, i, i² or eⁱ; `dirichlet` skews the labels."""
+    sites: Annotated[int, Field(ge=1, le=1000)] = 3
+    """Number of sites."""
+    alpha: Positive = 0.5
+    """Concentration for `dirichlet`; smaller is more skewed."""
+
+
+class DataConfig(Schema):
+    """Where the records are, and which unit is protected."""
+
+    files: Annotated[tuple[Path, ...], OneOrMany] = ()
+    """Pooled files, divided by `partition`."""
+    sites: dict[SiteName, Path] = Field(default_factory=dict)
+    """One file a site, by site name."""
+    synthetic: Literal["vitals"] | None = None
+    """A generated cohort, with its own labels and public test set."""
+    records_per_site: Annotated[int, Field(ge=2, le=1_000_000)] = 50
+    """Size of each site of the synthetic cohort."""
+    text: Annotated[tuple[Column, ...], OneOrMany, Field(min_length=1, max_length=2)] = ("text",)
+    """The text column, by name or by number from 1; a list of two for sentence pairs."""
+    label: Column = "label"
+    """The label column."""
+    labels: tuple[str, ...] = ()
+    """Every label. The list is public, so it is declared and never read from the records."""
+    group: Column | None = None
+    """A column, such as a patient id, whose rows are protected together as one unit."""
+    max_records_per_unit: Count = 64
+    """With `group`: a unit's records past this many are left out."""
+    id: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    """Name of the ledger account. Without it, the account is found from the records."""
+    validation: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Each site's private validation share: 0.2, or 0 with `public_validation`."""
+    public_validation: Path | None = None
+    """A public file that is scored exactly after each round."""
+    public_test: Path | None = None
+    """A public file that is scored exactly, once, at the end. Never patient data."""
+    public_text: Path | None = None
+    """Public text like the sites' own; centring on it saves that share of the budget."""
+    public: bool = False
+    """The records are stand-in data: the same noise in training, exact metrics, no charge."""
+    sample: Count | None = None
+    """Use only this many units of the pooled files, drawn with `seed`."""
+    round_sizes_to: Count = 1
+    """Sites declare their numbers of units rounded to a multiple of this."""
+    partition: Partition = Partition()
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        given = [key for key in ("files", "sites", "synthetic") if getattr(self, key)]
+        if len(given) != 1:
+            found = f", not {' and '.join(given)}" if given else ""
+            raise ValueError(f"give exactly one of files, sites and synthetic{found}")
+        return self
+
+    @property
+    def validation_share(self) -> float:
+        if self.validation is not None:
+            return self.validation
+        return 0.0 if self.public_validation else 0.2
+
+    @property
+    def unit(self) -> str:
+        """What one guarantee covers: `record`, or `group:` and the column."""
+        return f"group:{self.group.strip().casefold()}" if self.group else "record"
