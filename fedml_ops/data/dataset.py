@@ -1,0 +1,141 @@
+"""Loads all that a pipeline's `data` section names."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedml_ops.data import overlap, vitals
+from fedml_ops.data.formats.source import Source
+from fedml_ops.data.keys import refuse_unused_keys
+from fedml_ops.data.labels import index_labels, undeclared_labels
+from fedml_ops.data.partition import partition, sample
+from fedml_ops.data.reader import Rows, label_cells, read_rows
+from fedml_ops.data.records import Dataset, Records
+from fedml_ops.data.split import PUBLIC_KEY, split
+from fedml_ops.data.units import group_units, record_units
+from fedml_ops.errors import InputError
+from fedml_ops.schema.data import DataConfig
+
+
+def load_dataset(config: DataConfig, *, seed: int, key: bytes) -> Dataset:
+    """Read, partition and split the data. Every site has at least one training unit.
+
+    Args:
+        config: the `data` section, with absolute paths.
+        seed: draws the sample, the partition and the synthetic cohort. It is not secret.
+        key: the ledger's secret, which alone decides each private unit's validation side.
+
+    Raises:
+        InputError: naming the file, row, column and fix, for whatever cannot be read with
+            certainty. It may quote a label or a header, so it must stay at the site.
+    """
+    refuse_unused_keys(config)
+    notes: list[str] = []
+    files = {} if config.synthetic else _read_files(config, notes)
+    if config.synthetic:
+        dataset = vitals.cohort(
+            sites=config.partition.sites,
+            records_per_site=config.records_per_site,
+            validation_share=config.validation_share,
+            seed=seed,
+        )
+    else:
+        sites = _own_sites(config, files, notes) or _pooled_sites(config, files, seed, notes)
+        share, key = config.validation_share, PUBLIC_KEY if config.public else key
+        dataset = Dataset(
+            labels=tuple(label.strip() for label in config.labels),
+            sites={name: split(records, share=share, key=key) for name, records in sites.items()},
+        )
+    _require_training_units(dataset)
+    dataset = _with_public_files(dataset, config, {} if config.public else files, notes)
+    return replace(dataset, notes=tuple(notes))
+
+
+def _read_files(config: DataConfig, notes: list[str]) -> dict[Path, Rows]:
+    paths = config.files or tuple(config.sites.values())
+    overlap.refuse_repeated_files(paths)
+    if not config.labels:
+        raise InputError(undeclared_labels(label_cells(config, paths)))
+    index_labels(config.labels)
+    files = {}
+    for path in paths:
+        source = Source(path, config.text, config.label, config.group, config.labels)
+        files[path] = read_rows(source)
+        notes += source.notes()
+    return files
+
+
+def _own_sites(
+    config: DataConfig, files: Mapping[Path, Rows], notes: list[str]
+) -> dict[str, Records]:
+    sites = {
+        name: _units(config, files[path], str(path), notes) for name, path in config.sites.items()
+    }
+    if config.group and (shared := overlap.groups_at_several_sites(sites.values())):
+        notes.append(
+            f"Values of {config.group!r} at more than one site: {shared:,}. The guarantee assumes "
+            "one site a person; for someone at several, the sites' costs add."
+        )
+    return sites
+
+
+def _pooled_sites(
+    config: DataConfig, files: Mapping[Path, Rows], seed: int, notes: list[str]
+) -> dict[str, Records]:
+    pooled = Rows()
+    for rows in files.values():
+        pooled.extend(rows)
+    records = _units(config, pooled, ", ".join(map(str, files)), notes)
+    rng = np.random.default_rng(seed)
+    if config.sample is not None:
+        records = sample(records, config.sample, rng)
+    sites = partition(records, config.partition, rng)
+    return {f"site-{number}": site for number, site in enumerate(sites, start=1)}
+
+
+def _units(config: DataConfig, rows: Rows, origin: str, notes: list[str]) -> Records:
+    if not config.group:
+        return record_units(rows.texts, rows.labels)
+    records = group_units(rows, cap=config.max_records_per_unit)
+    if cut := len(rows.texts) - len(records):
+        notes.append(
+            f"{origin}: {cut:,} of {len(rows.texts):,} rows left out, since a unit keeps at most "
+            f"{config.max_records_per_unit:,} (data.max_records_per_unit)."
+        )
+    return records
+
+
+def _require_training_units(dataset: Dataset) -> None:
+    for name, site in dataset.sites.items():
+        if not site.train.units:
+            raise InputError(
+                f"Site {name!r} has nothing to train on, since every unit of its "
+                f"{site.validation.units:,} fell on the validation side. "
+                "Lower data.validation, or give the site more data."
+            )
+
+
+def _with_public_files(
+    dataset: Dataset, config: DataConfig, private: Mapping[Path, Rows], notes: list[str]
+) -> Dataset:
+    def read(path: Path, label: str | None) -> Rows:
+        source = Source(path, config.text, label, labels=dataset.labels)
+        overlap.refuse_private_file(source, private)
+        rows = read_rows(source)
+        overlap.refuse_private_texts(source, rows.texts, private)
+        notes.extend(source.notes())
+        return rows
+
+    def scored(path: Path) -> Records:
+        rows = read(path, config.label)
+        return record_units(rows.texts, rows.labels)
+
+    if config.public_validation:
+        dataset = replace(dataset, public_validation=scored(config.public_validation))
+    if config.public_test:
+        dataset = replace(dataset, public_test=scored(config.public_test))
+    if config.public_text:
+        dataset = replace(dataset, public_text=read(config.public_text, None).texts)
+    return dataset

@@ -1,0 +1,1 @@
+"""File formats. Each reader yields the wanted cells of every row, as strings."""

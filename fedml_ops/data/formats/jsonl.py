@@ -1,0 +1,53 @@
+"""JSON Lines: one object a line."""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, islice
+
+from fedml_ops.data.formats.columns import locate
+from fedml_ops.data.formats.grid import HEAD_ROWS
+from fedml_ops.data.formats.source import Row, Source
+from fedml_ops.data.spelling import fold
+
+# Numbers stay as written, so that long ids keep every digit; pairs keep a repeated key visible.
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=tuple)
+
+_fold_key = lru_cache(maxsize=1024)(fold)
+
+
+def read_jsonl(source: Source, lines: Sequence[str]) -> Iterator[Row]:
+    """Columns are keys, numbered in order of first appearance. An absent key is an empty cell."""
+    objects = (
+        (number, _parse(source, number, line))
+        for number, line in enumerate(lines, start=1)
+        if line.strip()
+    )
+    head = list(islice(objects, HEAD_ROWS))
+    if not head:
+        return
+    header = list(dict.fromkeys(key for _, fields in head for key in fields))
+    keys = [header[position] for position in locate(source, header)]
+    for number, fields in chain(head, objects):
+        yield source.typed_row(number, [_without_surrogates(fields.get(key)) for key in keys])
+
+
+def _parse(source: Source, number: int, line: str) -> dict[str, object]:
+    try:
+        pairs = _DECODER.decode(line)
+    except (ValueError, RecursionError):
+        pairs = None
+    if not isinstance(pairs, tuple):
+        raise source.error("this is not a JSON object. Write one whole object a line.", number)
+    fields = {_fold_key(key): value for key, value in pairs}
+    if len(fields) < len(pairs):
+        keys = [_fold_key(key) for key, _ in pairs]
+        for column in source.columns:
+            if keys.count(fold(column)) > 1:
+                raise source.error("this key appears twice. Remove one.", number, column)
+    return fields
+
+
+def _without_surrogates(value: object) -> object:
+    """JSON can spell half of an emoji, which no tokenizer accepts; it becomes `?`."""
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
