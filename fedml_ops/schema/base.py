@@ -14,6 +14,7 @@ class Schema(BaseModel):
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
+        ser_json_inf_nan="strings",
     )
 
 

@@ -1,0 +1,1 @@
+"""Accountants, calibration, noise, budgets and the ledger. No models and no MLflow."""

@@ -1,0 +1,131 @@
+"""How runs on one data set add up, and the filter that keeps them within a budget.
+
+Later runs are chosen from earlier results, and adding up privacy loss distributions is not valid
+then. A Rényi filter is (Feldman and Zrnic 2021): fix an order beforehand, and admit plans while
+their divergences at that order fit.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedml_ops.errors import InputError
+from fedml_ops.privacy import accounting, renyi
+from fedml_ops.schema.release import SIDES, Release
+
+_FILTER_ORDERS = (*(tenths / 10 for tenths in range(11, 1000)), *range(100, 4097, 4))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The releases of one part of a data set in one run.
+
+    The parts of a run hold different people. Runs may divide the data differently, so a person
+    is taken to meet the costliest part of every run. `split` names the unit and the validation
+    share: entries with the same `split` have every unit on the same side.
+    """
+
+    run_id: str
+    part: str
+    split: str
+    releases: tuple[Release, ...]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A limit of (ε, δ), with the Rényi order at which spending is counted."""
+
+    epsilon: float
+    delta: float
+    order: float
+
+    @classmethod
+    def of(cls, epsilon: float, delta: float) -> "Budget":
+        """The budget whose order admits the most full-batch steps."""
+        if not (0 < epsilon < math.inf and 0 < delta < 1):
+            raise InputError(
+                f"A budget needs ε > 0 and 0 < δ < 1, not ε = {epsilon:g} and δ = {delta:g}."
+            )
+        room = epsilon - renyi.conversion_cost(delta, _FILTER_ORDERS)
+        return cls(epsilon, delta, _FILTER_ORDERS[int(np.argmax(room / _FILTER_ORDERS))])
+
+    @property
+    def capacity(self) -> float:
+        """The divergence at `order` that may be spent in all."""
+        return self.epsilon - float(renyi.conversion_cost(self.delta, (self.order,))[0])
+
+    def used(self, entries: Sequence[Entry]) -> float:
+        """The divergence at `order` that `entries` take from `capacity`."""
+        return float(_compose(entries, lambda rs: renyi.divergence(rs, (self.order,)))[0])
+
+    def room(self, entries: Sequence[Entry]) -> float:
+        """The ε of the largest full-batch run that the filter still admits after `entries`."""
+        left = max(0.0, self.capacity - self.used(entries))
+        return accounting.gaussian_epsilon(2 * left / self.order, self.delta)
+
+    def admission(self, entries: Sequence[Entry]) -> Literal["filter", "whole", "refused"]:
+        """Whether `entries` fit together, and by which rule.
+
+        `whole` is a single run that fits only by its privacy loss distribution. That is valid
+        for a first plan, which depends on no release, provided that nothing else follows it.
+        """
+        if self.used(entries) <= self.capacity:
+            return "filter"
+        if _is_one_run(entries) and total_epsilon(entries, self.delta) <= self.epsilon:
+            return "whole"
+        return "refused"
+
+
+def total_epsilon(entries: Sequence[Entry], delta: float, order: float | None = None) -> float:
+    """What `entries` cost together had they been planned in advance, rounded up.
+
+    For several runs this is an estimate: only a budget's own ε is guaranteed. Pass that budget's
+    `order`, so that the estimate never lies above it.
+    """
+    entries = [entry for entry in entries if entry.releases]
+    if not entries:
+        return 0.0
+    if _is_one_run(entries):
+        parts = _by_run_and_part(entries)[entries[0].run_id].values()
+        value = max(accounting.site_epsilon(releases, delta, "pld") for releases in parts)
+    elif all(release.sampler == "full" for entry in entries for release in entry.releases):
+        mu_squared = _compose(entries, lambda rs: np.array([accounting.mu_squared(rs)]))[0]
+        value = accounting.gaussian_epsilon(float(mu_squared), delta)
+    else:
+        orders = (*renyi.ORDERS, order) if order else renyi.ORDERS
+        rho = _compose(entries, lambda rs: renyi.divergence(rs, orders))
+        value = renyi.to_epsilon(rho, delta, orders)
+    return accounting.round_up(value)
+
+
+def _is_one_run(entries: Sequence[Entry]) -> bool:
+    return len({(entry.run_id, entry.split) for entry in entries if entry.releases}) <= 1
+
+
+def _by_run_and_part(entries: Sequence[Entry]) -> dict[str, dict[str, list[Release]]]:
+    runs: dict[str, dict[str, list[Release]]] = defaultdict(lambda: defaultdict(list))
+    for entry in entries:
+        runs[entry.run_id][entry.part] += entry.releases
+    return runs
+
+
+def _compose(
+    entries: Sequence[Entry], price: Callable[[Sequence[Release]], NDArray[np.float64]]
+) -> NDArray[np.float64]:
+    """The most that any one unit pays, for a `price` that adds up over releases."""
+    runs = _by_run_and_part(entries).values()
+    sides_are_stable = len({entry.split for entry in entries if entry.releases}) <= 1
+    totals = []
+    for sides in [(side,) for side in SIDES] if sides_are_stable else [SIDES]:
+        total = price([])
+        for parts in runs:
+            costs = [price([r for r in part if r.side in sides]) for part in parts.values()]
+            total = total + np.max(costs, axis=0)
+        totals.append(total)
+    worst: NDArray[np.float64] = np.max(totals, axis=0)
+    return worst

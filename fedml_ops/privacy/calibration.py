@@ -1,0 +1,102 @@
+"""From a target ε to σ."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from scipy.optimize import brentq
+
+from fedml_ops.errors import InputError
+from fedml_ops.privacy import accounting
+from fedml_ops.schema.release import Accountant, Release
+
+LEAST_SAMPLED_SIGMA = 0.25
+"""Below this a sampled step's privacy loss distribution grows too wide to compute quickly."""
+_LEAST_SIGMA, _MOST_SIGMA = 0.01, 1e6
+_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Releases that get one σ, and the share of the budget that they may use."""
+
+    releases: tuple[Release, ...]
+    share: float
+
+
+def calibrate_stages(
+    stages: Sequence[Stage], *, epsilon: float, delta: float, accountant: Accountant
+) -> list[Release]:
+    """The stages' releases, with σ set so that together they cost at most (ε, δ).
+
+    Shares are relative, and measured in μ² of the Gaussian mechanism with that (ε, δ), the
+    currency in which full-batch steps add up. The last stage takes all that is left.
+    """
+    stages = [stage for stage in stages if stage.releases]
+    whole = accounting.gaussian_mu_squared(epsilon, delta)
+    shares = [stage.share for stage in stages]
+    done: tuple[Release, ...] = ()
+    for count, stage in enumerate(stages, 1):
+        target = epsilon
+        if count < len(stages):
+            target = accounting.gaussian_epsilon(whole * sum(shares[:count]) / sum(shares), delta)
+        sigma = calibrate(
+            stage.releases, epsilon=target, delta=delta, accountant=accountant, after=done
+        )
+        done += _with_sigma(stage.releases, sigma)
+    return list(done)
+
+
+@lru_cache(maxsize=4096)
+def calibrate(
+    releases: tuple[Release, ...],
+    *,
+    epsilon: float,
+    delta: float,
+    accountant: Accountant,
+    after: tuple[Release, ...] = (),
+) -> float:
+    """A σ for `releases` that keeps them, with those of `after`, within (ε, δ).
+
+    It is within 0.05% of the least such σ, except that sampled steps never get less than
+    `LEAST_SAMPLED_SIGMA`.
+
+    Raises:
+        InputError: No σ is large enough.
+    """
+
+    @lru_cache
+    def excess(log_sigma: float) -> float:
+        noised = after + _with_sigma(releases, math.exp(log_sigma))
+        return accounting.epsilon(noised, delta, accountant) - epsilon
+
+    sampled = any(release.sampler != "full" for release in releases)
+    floor = math.log(LEAST_SAMPLED_SIGMA if sampled else _LEAST_SIGMA)
+    low = high = max(floor, math.log(_first_guess(releases, epsilon, delta)))
+    while excess(high) > 0:
+        low, high = high, high + 0.3
+        if high > math.log(_MOST_SIGMA):
+            raise InputError(
+                f"No amount of noise reaches ε = {epsilon:g} at δ = {delta:g} with the "
+                f"{accountant} accountant. Raise privacy.epsilon or privacy.delta."
+            )
+    while excess(low) <= 0 and low > floor:
+        low, high = max(floor, low - 0.3), low
+    root = low if excess(low) <= 0 else brentq(excess, low, high, xtol=_TOLERANCE)
+    sigma = accounting.round_up(math.exp(root), 5)
+    while excess(math.log(sigma)) > -1e-9:
+        sigma = accounting.round_up(sigma * (1 + _TOLERANCE), 5)
+    return sigma
+
+
+def _first_guess(releases: Sequence[Release], epsilon: float, delta: float) -> float:
+    """σ by the central limit theorem; it only starts the search."""
+    exposure = sum(release.steps * release.sampling_rate**2 for release in releases)
+    ratio = accounting.gaussian_mu_squared(epsilon, delta) / exposure
+    full = all(release.sampler == "full" for release in releases)
+    return 1 / math.sqrt(ratio if full else math.log1p(ratio))
+
+
+def _with_sigma(releases: Sequence[Release], sigma: float) -> tuple[Release, ...]:
+    return tuple(release.model_copy(update={"sigma": sigma}) for release in releases)

@@ -1,0 +1,244 @@
+"""Reserve a plan, charge each release before it leaves, free the rest."""
+
+import math
+import os
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import sqlalchemy as sa
+
+from fedml_ops.errors import RefusedError
+from fedml_ops.privacy.budget import Budget
+from fedml_ops.privacy.ledger import accounts, store
+from fedml_ops.privacy.ledger.accounts import Claim
+from fedml_ops.privacy.ledger.history import History, read_history
+from fedml_ops.privacy.ledger.statement import Statement, make_statement
+from fedml_ops.privacy.ledger.store import LIFETIME, budgets, reservations
+from fedml_ops.schema.release import Release, SitePlan, Spending
+
+_SILENT_SECONDS = 24 * 3600
+"""A run on another host is taken for dead after this long without a charge."""
+
+
+@dataclass(frozen=True)
+class Booking:
+    """A request to reserve one site's plan. See `budget.Entry` for `part`.
+
+    A `scope` names a group of runs, such as a search, that may have a budget of its own.
+    """
+
+    claim: Claim
+    plan: SitePlan
+    run_id: str
+    run_name: str
+    part: str
+    scope: str = LIFETIME
+
+
+class Reservation:
+    """The right to make each release of a plan, once."""
+
+    def __init__(self, database: store.Store, id: int, plan: SitePlan) -> None:
+        self._store, self._id, self.plan = database, id, plan
+
+    def charge(self, position: int) -> Release:
+        """Durably records the plan's release at `position`. Only then may it be computed.
+
+        Raises:
+            RefusedError: It was charged before, or the reservation has ended.
+        """
+        release, now = self.plan.releases[position], time.time()
+        with self._store.transaction() as db:
+            mine = reservations.update().where(reservations.c.id == self._id)
+            if not db.execute(mine.where(reservations.c.is_open).values(active_at=now)).rowcount:
+                raise RefusedError(f"Site {self.plan.site!r} has no budget reserved for this run.")
+            key = {"reservation_id": self._id, "position": position}
+            if db.execute(store.charges.select().filter_by(**key)).first():
+                raise RefusedError(
+                    f"Site {self.plan.site!r} has already made its {release.kind} release of "
+                    f"round {release.round}, and the plan does not pay for it twice."
+                )
+            db.execute(store.charges.insert().values(**key, charged_at=now))
+        return release
+
+    def close(self) -> None:
+        """Frees all that was not charged."""
+        with self._store.transaction() as db:
+            db.execute(reservations.update().filter_by(id=self._id).values(is_open=False))
+
+
+class Ledger:
+    """Accounts of data sets. Any number of processes may share one, by file or database URL."""
+
+    def __init__(self, location: Path | str | None) -> None:
+        self._store = store.Store(location)
+
+    @property
+    def key(self) -> bytes:
+        """The secret behind fingerprints and validation splits."""
+        return self._store.key
+
+    def preview(self, booking: Booking) -> tuple[Spending, Spending]:
+        """What the data has cost, and will have cost after `booking`. Changes nothing.
+
+        Raises:
+            RefusedError: A budget cannot pay for it.
+        """
+        with self._store.transaction() as db:
+            histories = [read_history(db, account) for account in _book(db, booking)[1]]
+            db.rollback()
+        costs = [(h.spending(h.charged), h.spending(h.committed)) for h in histories]
+        return max(costs, key=lambda pair: (pair[1].epsilon, pair[1].limit is not None))
+
+    def reserve(self, booking: Booking) -> Reservation:
+        """Sets the whole plan aside in every account that the records belong to.
+
+        Raises:
+            RefusedError: A budget cannot pay for it. The ledger is unchanged.
+        """
+        with self._store.transaction() as db:
+            return Reservation(self._store, _book(db, booking)[0], booking.plan)
+
+    def set_budget(
+        self, claim: Claim, budget: Budget, *, scope: str = LIFETIME, replace: bool = False
+    ) -> list[Statement]:
+        """Limits the accounts of `claim`. What they have already spent counts against it.
+
+        Raises:
+            RefusedError: Another budget has been drawn on, and `replace` is not set.
+        """
+        with self._store.transaction() as db:
+            _free_dead(db)
+            ids = accounts.join(db, claim)
+            for account in ids:
+                _set_budget(db, account, scope, budget, replace)
+            return [make_statement(read_history(db, account, scope)) for account in ids]
+
+    def histories(self, claim: Claim | None = None, scope: str = LIFETIME) -> list[History]:
+        """The accounts of `claim`, or all accounts."""
+        with self._store.transaction() as db:
+            _free_dead(db)
+            every = sa.select(store.accounts.c.id).order_by(store.accounts.c.id)
+            rows = accounts.find(db, claim) if claim else db.execute(every).all()
+            return [read_history(db, row.id, scope) for row in rows]
+
+    def statements(self, claim: Claim | None = None, scope: str = LIFETIME) -> list[Statement]:
+        return [make_statement(history) for history in self.histories(claim, scope)]
+
+
+def _book(db: sa.Connection, booking: Booking) -> tuple[int, list[int]]:
+    _free_dead(db)
+    now = time.time()
+    created = reservations.insert().values(
+        run_id=booking.run_id,
+        run_name=booking.run_name,
+        part=booking.part,
+        scope=booking.scope,
+        plan=booking.plan.model_dump_json(),
+        is_open=True,
+        host=_host(),
+        pid=os.getpid(),
+        created_at=now,
+        active_at=now,
+    )
+    id = db.execute(created.returning(reservations.c.id)).scalar_one()
+    ids = accounts.join(db, booking.claim)
+    for account in ids:
+        db.execute(store.postings.insert().values(account_id=account, reservation_id=id))
+        limited = sa.select(budgets.c.scope).filter_by(account_id=account)
+        for scope in {LIFETIME, booking.scope} & set(db.scalars(limited)):
+            _admit(db, account, scope, booking)
+    return id, ids
+
+
+def _admit(db: sa.Connection, account: int, scope: str, booking: Booking) -> None:
+    history = read_history(db, account, scope)
+    if history.budget is None:
+        return
+    admission = history.budget.admission(history.committed)
+    is_first = not history.has_released and all(
+        entry.run_id == booking.run_id for entry in history.committed if entry.releases
+    )
+    if is_first and admission == "whole":
+        row = budgets.update().filter_by(account_id=account, scope=scope)
+        db.execute(row.values(sole_run_id=booking.run_id))
+    elif admission != "filter" or (history.is_closed and not is_first):
+        raise RefusedError(_refusal(history, history.budget, scope, booking))
+
+
+def _refusal(history: History, budget: Budget, scope: str, booking: Booking) -> str:
+    whose = "lifetime budget" if scope == LIFETIME else f"budget for {scope}"
+    head = (
+        f"Site {booking.plan.site!r} cannot pay for this run: account {history.account!r} has a "
+        f"{whose} of ε = {budget.epsilon:g} at δ = {budget.delta:g}"
+    )
+    if any(release.sigma == 0 for release in booking.plan.releases):
+        return f"{head}, and a run without privacy costs ε = ∞. Turn privacy on."
+    earlier = [entry for entry in history.committed[:-1] if entry.run_id != booking.run_id]
+    if not any(entry.releases for entry in earlier):
+        return f"{head}. Set privacy.epsilon and privacy.delta within that."
+    spent = f"{head}, and ε = {history.spending(earlier).epsilon:g} is spent or reserved"
+    room = 0 if history.is_closed else math.floor(budget.room(earlier) * 100) / 100
+    if room == 0:
+        return f"{spent}. Nothing more fits; `fedml-ops budget` shows where it went."
+    return (
+        f"{spent}. A full-batch run with the same unit and validation share fits up to "
+        f"ε = {room:g}, and one with sampled batches somewhat less: lower privacy.epsilon."
+    )
+
+
+def _set_budget(db: sa.Connection, account: int, scope: str, new: Budget, replace: bool) -> None:
+    history = read_history(db, account, scope)
+    if history.budget == new:
+        return
+    in_use = any(entry.releases for entry in history.committed)
+    if history.budget and in_use and not replace:
+        raise RefusedError(
+            f"Account {history.account!r} has drawn on its budget of ε = "
+            f"{history.budget.epsilon:g} at δ = {history.budget.delta:g}. A limit that is changed "
+            "afterwards is still enforced, but the total is then an estimate. To accept that, "
+            "pass --replace."
+        )
+    db.execute(budgets.delete().filter_by(account_id=account, scope=scope))
+    db.execute(
+        budgets.insert().values(
+            account_id=account,
+            scope=scope,
+            epsilon=new.epsilon,
+            delta=new.delta,
+            renyi_order=new.order,
+            set_beforehand=not in_use,
+        )
+    )
+
+
+def _free_dead(db: sa.Connection) -> None:
+    """Ends the reservations of dead runs. A mistake here stops a run; it cannot hide spending."""
+    columns = reservations.c["id", "host", "pid", "created_at", "active_at"]
+    host = _host()
+    for row in db.execute(sa.select(columns).where(reservations.c.is_open)).all():
+        if row.host == host:
+            alive = _has_run_since(row.pid, row.created_at)
+        else:
+            alive = time.time() - row.active_at < _SILENT_SECONDS
+        if not alive:
+            db.execute(reservations.update().filter_by(id=row.id).values(is_open=False))
+
+
+def _host() -> str:
+    """Names the space in which process ids mean something; containers may share a host name."""
+    namespace = Path("/proc/self/ns/pid")
+    return socket.gethostname() + (f"/{namespace.readlink()}" if namespace.exists() else "")
+
+
+def _has_run_since(pid: int, moment: float) -> bool:
+    try:
+        process = psutil.Process(pid)
+        return process.create_time() <= moment + 60 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return True

@@ -1,0 +1,70 @@
+"""The randomness behind noise and sampling.
+
+It comes from the operating system. torch's CPU generator keeps only 32 bits of its seed, and a
+run's `seed` is logged, so either would let a reader subtract the noise.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtri
+
+from fedml_ops.schema.release import Release
+
+
+class Randomness:
+    """Uniform and normal draws from a source of random bytes."""
+
+    def __init__(self, read: Callable[[int], bytes] = os.urandom) -> None:
+        self._read = read
+
+    @classmethod
+    def repeatable(cls, *seed: object) -> "Randomness":
+        """Draws that anyone who knows `seed` can repeat, and that therefore protect nothing."""
+        digest = hashlib.sha256(repr(seed).encode()).digest()
+        return cls(np.random.default_rng(int.from_bytes(digest)).bytes)
+
+    def uniform(self, count: int) -> NDArray[np.float64]:
+        """Draws from the open interval (0, 1)."""
+        bits = np.frombuffer(self._read(8 * count), dtype="<u8") >> np.uint64(12)
+        return (bits + 0.5) * 2.0**-52
+
+    def normal(self, count: int) -> NDArray[np.float64]:
+        draws: NDArray[np.float64] = ndtri(self.uniform(count))
+        return draws
+
+
+class Mechanism:
+    """Runs the steps of a release, with exactly the sampling and noise that it is priced for."""
+
+    def __init__(self, release: Release, randomness: Randomness) -> None:
+        self.release = release
+        self._randomness = randomness
+        self._steps_left = release.steps
+
+    def step(
+        self,
+        units: int,
+        clipped_sum: Callable[[NDArray[np.int64], float | None], NDArray[np.floating]],
+    ) -> NDArray[np.float64]:
+        """Draws a batch from `units` units and returns its noised sum.
+
+        `clipped_sum(batch, clip)` must add up one vector a unit, each of norm at most `clip`.
+        It is called for an empty batch too.
+        """
+        if self._steps_left == 0:
+            raise RuntimeError("more steps were asked for than the ledger has charged")
+        self._steps_left -= 1
+        total = clipped_sum(self._draw(units), self.release.clip).astype(np.float64)
+        if self.release.sigma > 0:
+            noise = self._randomness.normal(total.size).reshape(total.shape)
+            total += self.release.deviation * noise
+        return total
+
+    def _draw(self, units: int) -> NDArray[np.int64]:
+        if self.release.sampler == "full":
+            return np.arange(units)
+        return np.flatnonzero(self._randomness.uniform(units) < self.release.sampling_rate)
