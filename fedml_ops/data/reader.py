@@ -1,5 +1,6 @@
 """Reads one file into checked rows."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,8 +10,11 @@ from fedml_ops.data.formats.source import Source
 from fedml_ops.data.labels import index_labels, unknown_label
 from fedml_ops.data.limits import MAX_TEXT_CHARACTERS
 from fedml_ops.data.records import Text
-from fedml_ops.data.spelling import canonical
+from fedml_ops.data.spelling import canonical, quoted
 from fedml_ops.schema.data import DataConfig
+
+_LOST_ID = re.compile(r"na|n/a|nan|null|none|-?inf|#n/a|#[a-z/0]+[!?]|[0-9][.,][0-9]+e\+[0-9]+")
+"""What programs write for an absent value or an error, and how spreadsheets round a long id."""
 
 
 @dataclass
@@ -79,10 +83,12 @@ def _label(source: Source, number: int, cell: str, positions: dict[str, int]) ->
 
 
 def _group(source: Source, number: int, cell: str) -> str:
-    if group := canonical(cell):
+    group = canonical(cell)
+    if group and not _LOST_ID.fullmatch(group):
         return group
+    problem = f"{quoted(cell)} stands for a lost or rounded id" if group else "the group is missing"
     raise source.error(
-        "the group value is missing, so the row belongs to no unit. Fill it in or remove the row.",
+        f"{problem}, so the row belongs to no unit. Write the id in full, or remove the row.",
         number,
         source.group,
     )

@@ -33,16 +33,17 @@ class Records:
         """The rows of `units`, unit after unit."""
         sizes = self.offsets[units + 1] - self.offsets[units]
         starts = np.repeat(self.offsets[units] - (np.cumsum(sizes) - sizes), sizes)
-        return starts + np.arange(len(starts))
+        rows: NDArray[np.int64] = starts + np.arange(len(starts))
+        return rows
 
     def select(self, units: NDArray[np.int64]) -> "Records":
         rows = self.rows_of(units)
         sizes = self.offsets[units + 1] - self.offsets[units]
         return Records(
-            texts=[self.texts[row] for row in rows],
+            texts=[self.texts[row] for row in rows.tolist()],
             labels=self.labels[rows],
             offsets=np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64),
-            identities=[self.identities[unit] for unit in units],
+            identities=[self.identities[unit] for unit in units.tolist()],
         )
 
 

@@ -1,9 +1,9 @@
 """A synthetic cohort of vital signs. It is a demonstration, not clinical data."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedml_ops.data.limits import MAX_ROWS
 from fedml_ops.data.records import Dataset, Records, SiteData
@@ -71,8 +71,9 @@ def _site_shares(sites: int) -> dict[str, tuple[float, ...]]:
     return shares
 
 
-def _apportion(records: int, shares: Sequence[float]) -> NDArray[np.int64]:
-    return np.diff(np.rint(records * np.cumsum(shares)).astype(np.int64), prepend=0)
+def _apportion(records: int, shares: Sequence[float]) -> list[int]:
+    bounds = [round(records * share) for share in accumulate(shares, initial=0.0)]
+    return [end - start for start, end in pairwise(bounds)]
 
 
 def _split_exactly(records: Records, share: float) -> SiteData:

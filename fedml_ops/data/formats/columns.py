@@ -6,7 +6,7 @@ from fedml_ops.data.formats.source import Source
 from fedml_ops.data.spelling import fold, quoted, suggestion
 
 
-def column_number(column: str) -> int | None:
+def _number(column: str) -> int | None:
     """The number that `column` spells, or None if it is a name."""
     digits = column.strip()
     return int(digits) if digits.isdecimal() and len(digits) < 10 else None
@@ -14,7 +14,7 @@ def column_number(column: str) -> int | None:
 
 def wanted_names(source: Source) -> set[str]:
     """The folded names of the columns that are not given by number."""
-    return {fold(column) for column in source.columns if column_number(column) is None}
+    return {fold(column) for column in source.columns if _number(column) is None}
 
 
 def locate(source: Source, header: Sequence[str]) -> list[int]:
@@ -30,7 +30,7 @@ def locate(source: Source, header: Sequence[str]) -> list[int]:
 
 
 def _position(source: Source, header: Sequence[str], column: str) -> int:
-    number = column_number(column)
+    number = _number(column)
     if number is not None:
         if not 1 <= number <= len(header):
             raise source.error(f"there is no column {number}. They run from 1 to {len(header)}.")

@@ -2,11 +2,18 @@
 
 import io
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+
+from charset_normalizer import from_bytes
 
 from fedml_ops.data.formats.source import Source
 
-_BINARY = re.compile(r"[\x00-\x08]")
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_CODE_PAGES = [f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949, 950)]
+_CODE_PAGES += ["gb18030", "mac_roman", "latin_1"]
 _SAMPLE = 4096
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
+_NOT_TEXT = "this is not a table of text. Save it as UTF-8 CSV, TSV, JSON Lines, Parquet or xlsx."
 
 
 def read_lines(source: Source) -> list[str]:
@@ -16,35 +23,44 @@ def read_lines(source: Source) -> list[str]:
         InputError: if the file is binary, or its encoding cannot be told.
     """
     content = _decode(source, source.path.read_bytes())
-    if _BINARY.search(content, 0, _SAMPLE):
+    if _looks_binary(content[:_SAMPLE]):
         raise source.error(_NOT_TEXT)
-    # Files joined end to end keep their byte-order marks, and DOS tools append Ctrl-Z.
-    content = content.replace("\ufeff", "").rstrip("\x1a")
+    # Joined files keep their byte-order marks, databases pad with NUL, and DOS appends Ctrl-Z.
+    content = content.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
     return io.StringIO(content, newline=None).readlines()
 
 
-_NOT_TEXT = "this is not a table of text. Save it as UTF-8 CSV, TSV, JSON Lines, Parquet or xlsx."
+def _looks_binary(sample: str) -> bool:
+    return len(_CONTROL.findall(sample)) > 1 + len(sample) // 50
 
 
 def _decode(source: Source, data: bytes) -> str:
-    if b"\0" not in data[:_SAMPLE]:
-        try:
-            return data.decode()
-        except UnicodeDecodeError as error:
-            _refuse_damaged_utf8(source, data, error.start)
-    from charset_normalizer import from_bytes
+    sample = data[:_SAMPLE].decode("latin-1")
+    if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) or _looks_binary(sample):
+        return _decode_wide(source, data)
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        _refuse_damaged_utf8(source, data, error.start)
+    return _decode_legacy(source, data)
 
-    matches = from_bytes(data)
-    best = matches.best()
+
+def _decode_wide(source: Source, data: bytes) -> str:
+    """UTF-16 or UTF-32, in which the separators and line ends hold NUL bytes."""
+    best = from_bytes(data, cp_isolation=_WIDE).best()
+    if best is None or not re.search("[\r\n]", str(best)):
+        raise source.error(_NOT_TEXT)
+    return str(best)
+
+
+def _decode_legacy(source: Source, data: bytes) -> str:
+    """A code page. A few accents fit many, so the commonest is taken wherever it is plausible."""
+    western = from_bytes(data, cp_isolation=["cp1252"]).best()
+    best = western or from_bytes(data, cp_isolation=_CODE_PAGES).best()
     if best is None:
         raise source.error(_NOT_TEXT)
-    if best.encoding.startswith("utf"):
-        return str(best)
-    # A few accents fit many code pages equally well, and the Western one is by far the commonest.
-    western = any("cp1252" in match.could_be_from_charset for match in matches)
-    encoding = "cp1252" if western else best.encoding
-    source.note(f"not UTF-8, so read as {encoding}; if that is wrong, save it as UTF-8")
-    return data.decode(encoding)
+    source.note(f"not UTF-8, so read as {best.encoding}; if that is wrong, save it as UTF-8")
+    return str(best)
 
 
 def _refuse_damaged_utf8(source: Source, data: bytes, offset: int) -> None:

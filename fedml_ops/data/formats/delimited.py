@@ -25,7 +25,7 @@ def read_delimited(source: Source, lines: Sequence[str]) -> Iterator[Row]:
         source.note("its double quotes do not pair up, so they were all read as text")
         rows: Iterator[Row] = enumerate((_split(line, separator) for line in lines), start=1)
     else:
-        rows = _parse(source, lines, separator, padded=_is_padded(head, separator))
+        rows = _parse(source, lines, separator)
     return read_grid(source, rows, separator)
 
 
@@ -44,9 +44,10 @@ def _fit(source: Source, head: Sequence[str], separator: str) -> tuple[int, int,
     return named, labelled, max(widths.values(), default=0)
 
 
-def _is_padded(head: Sequence[str], separator: str) -> bool:
-    """Whether a space follows the separators, as in `a, "b"`."""
-    return all(f"{separator} " in line for line in head if separator in line)
+def _is_padded(lines: Sequence[str], separator: str) -> bool:
+    """Whether a space stands between the separators and their quotes, as in `a, "b"`."""
+    spaced = all(f"{separator} " in line for line in lines[:HEAD_ROWS] if separator in line)
+    return spaced and any(f'{separator} "' in line for line in lines)
 
 
 def _is_well_quoted(lines: Sequence[str], separator: str) -> bool:
@@ -58,8 +59,9 @@ def _is_well_quoted(lines: Sequence[str], separator: str) -> bool:
     return True
 
 
-def _parse(source: Source, lines: Sequence[str], separator: str, *, padded: bool) -> Iterator[Row]:
-    """Rows by RFC 4180. A line that breaks its rules is split with its quotes kept as text."""
+def _parse(source: Source, lines: Sequence[str], separator: str) -> Iterator[Row]:
+    """Rows by RFC 4180. A line that breaks its rules is split at every separator."""
+    padded = _is_padded(lines, separator)
     done = wasted = 0
     while done < len(lines):
         start = done
@@ -79,7 +81,7 @@ def _parse(source: Source, lines: Sequence[str], separator: str, *, padded: bool
                     "too many double quotes are never closed. Save the file again as CSV.", done
                 ) from None
             source.note("had a stray double quote, which was read as text", done)
-            yield done, _split(lines[done - 1], separator)
+            yield done, [_unquoted(cell) for cell in _split(lines[done - 1], separator)]
 
 
 def _refuse_swallowed_rows(source: Source, lines: Sequence[str], row: int, separator: str) -> None:
@@ -91,6 +93,11 @@ def _refuse_swallowed_rows(source: Source, lines: Sequence[str], row: int, separ
             "between has its own label. Remove the quotes, or quote each text and double them.",
             row,
         )
+
+
+def _unquoted(cell: str) -> str:
+    inner = cell.strip()
+    return inner[1:-1] if len(inner) > 1 and inner[0] == inner[-1] == '"' else cell
 
 
 def _split(line: str, separator: str) -> list[str]:

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from statistics import fmean
 
-from fedml_ops.data.formats.columns import column_number, locate, wanted_names
+from fedml_ops.data.formats.columns import locate, wanted_names
 from fedml_ops.data.formats.source import Row, Source
-from fedml_ops.data.spelling import canonical, fold, nearest
+from fedml_ops.data.spelling import canonical, fold, is_name, nearest
 
 HEAD_ROWS = 200
 """How many rows are looked at to find a file's layout."""
@@ -45,9 +46,9 @@ def find_layout(source: Source, head: Sequence[Row]) -> Layout:
     else:
         top = _first_full_row(rows)
         positions = locate(source, [""] * max(map(len, rows)))
-        if source.label is None or not _is_header(source, rows[top:], positions[len(source.text)]):
-            width = max(min(map(len, rows[top:])), max(positions) + 1)
-            return Layout(top, None, positions, width)
+        if not _is_header(source, rows[top:], positions):
+            widths = (len(cells) for cells in rows[top:] if len(cells) > max(positions))
+            return Layout(top, None, positions, min(widths, default=max(positions) + 1))
     return Layout(top + 1, rows[top], locate(source, rows[top]), len(rows[top]))
 
 
@@ -87,18 +88,23 @@ def _likeness(cells: Sequence[str], names: set[str]) -> int:
 
 
 def _first_full_row(rows: Sequence[Sequence[str]]) -> int:
-    """The first row that is not a title, which fills a single cell."""
-    full = (at for at, cells in enumerate(rows) if sum(bool(cell.strip()) for cell in cells) > 1)
-    return next(full, 0)
+    """The first row that is not a title: one cell above rows that nearly all fill several."""
+    full = [sum(bool(cell.strip()) for cell in cells) > 1 for cells in rows]
+    top = full.index(True) if any(full) else 0
+    return top if fmean(full[top:]) > 0.75 else 0
 
 
-def _is_header(source: Source, rows: Sequence[Sequence[str]], position: int) -> bool:
-    """Whether the first row's label is no label, no slip for one, and in no other record."""
+def _is_header(source: Source, rows: Sequence[Sequence[str]], positions: list[int]) -> bool:
+    """Whether the first row holds names, and in the label column a word that no record could.
+
+    Such a word is not a label, nor a slip for one, nor in any other row.
+    """
     first, *others = rows
-    label = canonical(first[position]) if position < len(first) else ""
-    if not label or source.is_label(label) or nearest(label, source.labels, cutoff=0.8):
+    if source.label is None or not all(at < len(first) and is_name(first[at]) for at in positions):
         return False
-    if not source.labels and column_number(label) is not None:
+    position = positions[len(source.text)]
+    label = canonical(first[position])
+    if not any(map(str.isalpha, label)) or nearest(label, source.labels, cutoff=0.8):
         return False
     return not any(
         cells != first and position < len(cells) and canonical(cells[position]) == label

@@ -38,7 +38,11 @@ def _parse(source: Source, number: int, line: str) -> dict[str, object]:
     except (ValueError, RecursionError):
         pairs = None
     if not isinstance(pairs, tuple):
-        raise source.error("this is not a JSON object. Write one whole object a line.", number)
+        raise source.error(
+            "this is not one JSON object. Write a whole object on each line, with no brackets, "
+            "commas or comments between them.",
+            number,
+        )
     fields = {_fold_key(key): value for key, value in pairs}
     if len(fields) < len(pairs):
         keys = [_fold_key(key) for key, _ in pairs]
