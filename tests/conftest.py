@@ -1,13 +1,22 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
-settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
+import fedml_ops  # noqa: F401  Turns the libraries' telemetry off before they load.
+from tests.support import ROOT, build_tiny_model, write_notes
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=30,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 settings.load_profile("seeded")
-
-ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +26,54 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("no public data: set FEDML_OPS_TEST_MATERIAL to a folder that holds data/")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def homes(tmp_path, monkeypatch):
+    """Gives each test a store and a ledger of its own."""
+    for name in list(os.environ):
+        if name.startswith(("FEDML_OPS_", "MLFLOW_TRACKING")) and "TEST" not in name:
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("FEDML_OPS_HOME", str(tmp_path / "mlruns"))
+    monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(tmp_path / "site-home"))
+
+
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    from mlflow import MlflowClient
+
+    database = tmp_path_factory.mktemp("store") / "mlflow.db"
+    MlflowClient(f"sqlite:///{database}").search_experiments()
+    return database
+
+
+@pytest.fixture
+def client(tmp_path, empty_store):
+    """An MLflow client on the test's store, which is copied, since creating one takes seconds."""
+    from mlflow import MlflowClient
+
+    (tmp_path / "mlruns").mkdir(exist_ok=True)
+    return MlflowClient(f"sqlite:///{shutil.copy(empty_store, tmp_path / 'mlruns')}")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return build_tiny_model(tmp_path_factory.mktemp("tiny-bert"))
+
+
+@pytest.fixture
+def pipeline(tmp_path, tiny_model):
+    """The keys of a run on a private file that takes about a second, with LoRA in round 3."""
+    return {
+        "name": "notes",
+        "data": {
+            "files": [str(write_notes(tmp_path / "notes.csv", 240))],
+            "text": "note",
+            "label": "acuity",
+            "labels": ["normal", "warning", "critical"],
+            "partition": {"sites": 2},
+        },
+        "model": {"name": str(tiny_model), "rank": 2, "pool_layers": [1, 3]},
+        "training": {"rounds": 3, "head_rounds": 2},
+        "privacy": {"epsilon": 8, "delta": 1e-5},
+    }

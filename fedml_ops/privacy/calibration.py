@@ -26,26 +26,33 @@ class Stage:
 
 
 def calibrate_stages(
-    stages: Sequence[Stage], *, epsilon: float, delta: float, accountant: Accountant
+    stages: Sequence[Stage],
+    *,
+    epsilon: float,
+    delta: float,
+    accountant: Accountant,
+    after: tuple[Release, ...] = (),
 ) -> list[Release]:
-    """The stages' releases, with σ set so that together they cost at most (ε, δ).
+    """The stages' releases, with σ set so that with `after` they cost at most (ε, δ).
 
     Shares are relative, and measured in μ² of the Gaussian mechanism with that (ε, δ), the
     currency in which full-batch steps add up. The last stage takes all that is left.
     """
     stages = [stage for stage in stages if stage.releases]
-    whole = accounting.gaussian_mu_squared(epsilon, delta)
+    spent = accounting.mu_squared(after)
+    free = accounting.gaussian_mu_squared(epsilon, delta) - spent
     shares = [stage.share for stage in stages]
-    done: tuple[Release, ...] = ()
+    done = after
     for count, stage in enumerate(stages, 1):
         target = epsilon
-        if count < len(stages):
-            target = accounting.gaussian_epsilon(whole * sum(shares[:count]) / sum(shares), delta)
+        if count < len(stages) and free > 0:
+            share = sum(shares[:count]) / sum(shares)
+            target = accounting.gaussian_epsilon(spent + free * share, delta)
         sigma = calibrate(
             stage.releases, epsilon=target, delta=delta, accountant=accountant, after=done
         )
         done += _with_sigma(stage.releases, sigma)
-    return list(done)
+    return list(done[len(after) :])
 
 
 @lru_cache(maxsize=4096)

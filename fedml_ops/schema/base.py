@@ -28,3 +28,5 @@ OneOrMany = BeforeValidator(_listed)
 Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
 Probability = Annotated[float, Field(gt=0, lt=1)]
+Epsilon = Annotated[float, Field(ge=0, allow_inf_nan=True)]
+"""A cost that was incurred, which is infinite without privacy."""

@@ -14,7 +14,7 @@ SiteName = Annotated[str, Field(min_length=1, max_length=100)]
 
 
 class Partition(Schema):
-    """How pooled files, or the synthetic cohort, are divided among simulated sites."""
+    """How pooled files, or the synthetic cohort, are divided; the cohort takes only `sites`."""
 
     kind: Literal["iid", "linear", "square", "exponential", "dirichlet"] = "iid"
     """Site i gets a share in proportion to 1, i, i² or eⁱ; `dirichlet` skews the labels."""

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedml_ops.schema.base import Count, Positive, Probability, Schema
+from fedml_ops.schema.base import Count, Epsilon, Positive, Probability, Schema
 
 Accountant = Literal["pld", "rdp"]
 Side = Literal["train", "validation"]
@@ -70,6 +70,8 @@ class SitePlan(Schema):
     delta: Probability
     accountant: Accountant
     releases: tuple[Release, ...]
+    reused: tuple[Release, ...] = ()
+    """Releases of an earlier run that this one builds on: part of its ε, but not charged again."""
 
     def find(self, kind: str, round: int) -> list[int]:
         """The positions in `releases` of the releases of one kind in one round."""
@@ -78,11 +80,16 @@ class SitePlan(Schema):
     def of_kind(self, kind: str) -> list[Release]:
         return [release for release in self.releases if release.kind == kind]
 
+    @property
+    def last_sigma(self) -> float | None:
+        """The σ of the last gradient steps; None if the site never trains."""
+        return next((release.sigma for release in reversed(self.of_kind("gradient"))), None)
+
 
 class Spending(Schema):
     """What all releases from one data set have cost together."""
 
-    epsilon: Annotated[float, Field(allow_inf_nan=True)]
+    epsilon: Epsilon
     delta: Probability
     limit: float | None = None
     """The ε of the budget that applies, if there is one."""

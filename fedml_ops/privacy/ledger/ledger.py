@@ -2,14 +2,13 @@
 
 import math
 import os
-import socket
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import sqlalchemy as sa
 
+from fedml_ops import process
 from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.ledger import accounts, store
@@ -43,6 +42,13 @@ class Reservation:
 
     def __init__(self, database: store.Store, id: int, plan: SitePlan) -> None:
         self._store, self._id, self.plan = database, id, plan
+
+    @property
+    def charged(self) -> tuple[int, ...]:
+        """The positions in the plan that have been charged."""
+        mine = sa.select(store.charges.c.position).filter_by(reservation_id=self._id)
+        with self._store.transaction() as db:
+            return tuple(sorted(db.scalars(mine)))
 
     def charge(self, position: int) -> Release:
         """Durably records the plan's release at `position`. Only then may it be computed.
@@ -93,6 +99,15 @@ class Ledger:
         costs = [(h.spending(h.charged), h.spending(h.committed)) for h in histories]
         return max(costs, key=lambda pair: (pair[1].epsilon, pair[1].limit is not None))
 
+    def account_names(self, claim: Claim) -> list[str]:
+        with self._store.transaction() as db:
+            return [row.name for row in accounts.find(db, claim)]
+
+    def spending(self, claim: Claim, scope: str = LIFETIME) -> Spending:
+        """What has been released from the costliest account of `claim`, which must have one."""
+        costs = [history.spending(history.charged) for history in self.histories(claim, scope)]
+        return max(costs, key=lambda cost: (cost.epsilon, cost.limit is not None))
+
     def reserve(self, booking: Booking) -> Reservation:
         """Sets the whole plan aside in every account that the records belong to.
 
@@ -139,7 +154,7 @@ def _book(db: sa.Connection, booking: Booking) -> tuple[int, list[int]]:
         scope=booking.scope,
         plan=booking.plan.model_dump_json(),
         is_open=True,
-        host=_host(),
+        host=process.host(),
         pid=os.getpid(),
         created_at=now,
         active_at=now,
@@ -218,27 +233,11 @@ def _set_budget(db: sa.Connection, account: int, scope: str, new: Budget, replac
 def _free_dead(db: sa.Connection) -> None:
     """Ends the reservations of dead runs. A mistake here stops a run; it cannot hide spending."""
     columns = reservations.c["id", "host", "pid", "created_at", "active_at"]
-    host = _host()
+    host = process.host()
     for row in db.execute(sa.select(columns).where(reservations.c.is_open)).all():
         if row.host == host:
-            alive = _has_run_since(row.pid, row.created_at)
+            alive = process.has_run_since(row.pid, row.created_at)
         else:
             alive = time.time() - row.active_at < _SILENT_SECONDS
         if not alive:
             db.execute(reservations.update().filter_by(id=row.id).values(is_open=False))
-
-
-def _host() -> str:
-    """Names the space in which process ids mean something; containers may share a host name."""
-    namespace = Path("/proc/self/ns/pid")
-    return socket.gethostname() + (f"/{namespace.readlink()}" if namespace.exists() else "")
-
-
-def _has_run_since(pid: int, moment: float) -> bool:
-    try:
-        process = psutil.Process(pid)
-        return process.create_time() <= moment + 60 and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-    except psutil.AccessDenied:
-        return True

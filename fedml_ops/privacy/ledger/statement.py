@@ -2,16 +2,11 @@
 
 from collections import defaultdict
 from datetime import UTC, datetime
-from typing import Annotated
-
-from pydantic import Field
 
 from fedml_ops.privacy.budget import total_epsilon
 from fedml_ops.privacy.ledger.history import History, Line
-from fedml_ops.schema.base import Schema
+from fedml_ops.schema.base import Epsilon, Schema
 from fedml_ops.schema.release import Spending
-
-Epsilon = Annotated[float, Field(allow_inf_nan=True)]
 
 
 class RunCost(Schema):

@@ -1,0 +1,3 @@
+from fedml_ops.cli import main
+
+main()

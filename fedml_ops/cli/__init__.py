@@ -1,0 +1,63 @@
+"""The `fedml-ops` command. Each subcommand parses, calls the Python API, and prints."""
+
+import os
+import signal
+import sys
+
+import typer
+
+from fedml_ops.cli import (
+    audit,
+    budget,
+    compare,
+    doctor,
+    init,
+    keys,
+    plan,
+    predict,
+    register,
+    run,
+    search,
+    site,
+    ui,
+    verify,
+)
+from fedml_ops.errors import FedmlOpsError
+
+app = typer.Typer(
+    help="Federated LoRA fine-tuning with differential privacy, tracked in MLflow.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("run")(run.command)
+app.command("compare")(compare.command)
+app.command("search")(search.command)
+app.command("register")(register.command)
+app.command("verify")(verify.command)
+app.command("predict")(predict.command)
+app.command("plan")(plan.command)
+app.command("audit")(audit.command)
+app.command("site")(site.command)
+app.command("keys")(keys.command)
+app.command("doctor")(doctor.command)
+app.add_typer(budget.app, name="budget")
+app.command("ui")(ui.command)
+app.command("init")(init.command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="fedml-ops")
+    except Exception as error:
+        if os.environ.get("FEDML_OPS_DEBUG"):
+            raise
+        if isinstance(error, FedmlOpsError):
+            message, status = str(error), error.exit_status
+        else:
+            message, status = f"{error!r}. Set FEDML_OPS_DEBUG=1 to see where it came from.", 1
+        typer.echo(f"error: {message}", err=True)
+        sys.exit(status)

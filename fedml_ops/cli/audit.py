@@ -1,0 +1,5 @@
+"""`fedml-ops audit`"""
+
+
+def command() -> None:
+    raise NotImplementedError

@@ -1,0 +1,79 @@
+"""`fedml-ops budget`"""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import fedml_ops
+from fedml_ops.cli.options import DataFolder, Json
+
+if TYPE_CHECKING:
+    from fedml_ops import Statement
+
+Target = Annotated[str, typer.Argument(help="A pipeline file, or an account's name (data.id).")]
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def every_account(context: typer.Context, as_json: Json = False) -> None:
+    """Show what each data set has spent and has left, and on what."""
+    if context.invoked_subcommand is None:
+        _print(fedml_ops.budget(), as_json)
+
+
+@app.command()
+def show(target: Target, data: DataFolder = None, as_json: Json = False) -> None:
+    """Show one data set."""
+    _print(fedml_ops.budget(target, data_folder=data), as_json)
+
+
+@app.command("set")
+def set_limit(
+    target: Target,
+    epsilon: Annotated[float, typer.Option(help="The most that all runs may cost together.")],
+    delta: Annotated[float, typer.Option(help="The δ at which that holds.")] = 1e-5,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Change a limit that has been drawn on.")
+    ] = False,
+    data: DataFolder = None,
+    as_json: Json = False,
+) -> None:
+    """Give a data set a lifetime limit."""
+    statements = fedml_ops.set_budget(
+        target, epsilon=epsilon, delta=delta, replace=replace, data_folder=data
+    )
+    _print(statements, as_json)
+
+
+def _print(statements: "list[Statement]", as_json: bool) -> None:
+    from fedml_ops.cli import output
+
+    if as_json:
+        output.print_json({"accounts": [statement.model_dump() for statement in statements]})
+        return
+    say = output.console(as_json=False).print
+    if not statements:
+        say("Nothing has been spent.")
+    for statement in statements:
+        say(f"Account {statement.account}", style="bold")
+        say(f"Spent: {output.spending(statement.spent)}")
+        if statement.room is not None:
+            say(f"Left:  a full-batch run of up to ε = {statement.room:g}")
+        if len({run.unit for run in statement.runs}) > 1:
+            say("These runs protect different units. The total holds for none of them exactly.")
+        rows = [
+            (
+                f"{run.name} {run.run_id[:8]}" + (" (running)" if run.running else ""),
+                f"{run.started:%Y-%m-%d %H:%M}",
+                site,
+                run.unit,
+                output.epsilon(epsilon),
+                f"{run.delta:g}",
+            )
+            for run in statement.runs
+            for site, epsilon in run.sites.items()
+        ]
+        if rows:
+            say(output.table(("run", "started (UTC)", "site", "unit", "ε", "δ"), rows))
+        say()

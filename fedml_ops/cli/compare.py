@@ -1,0 +1,5 @@
+"""`fedml-ops compare`"""
+
+
+def command() -> None:
+    raise NotImplementedError

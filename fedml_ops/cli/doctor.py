@@ -1,0 +1,5 @@
+"""`fedml-ops doctor`"""
+
+
+def command() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`fedml-ops keys`"""
+
+
+def command() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`fedml-ops plan`"""
+
+
+def command() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`fedml-ops predict`"""
+
+
+def command() -> None:
+    raise NotImplementedError

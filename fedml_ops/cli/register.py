@@ -1,0 +1,5 @@
+"""`fedml-ops register`"""
+
+
+def command() -> None:
+    raise NotImplementedError

@@ -1,0 +1,51 @@
+"""`fedml-ops run`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import fedml_ops
+from fedml_ops.cli.options import DataFolder, Json, Overrides
+
+
+def command(
+    pipeline: Annotated[Path, typer.Argument(help="A pipeline file.")],
+    overrides: Overrides = None,
+    data: DataFolder = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the plan and its cost, and stop.")
+    ] = False,
+    allow_non_private: Annotated[
+        bool,
+        typer.Option(
+            "--allow-non-private", help="Accept that `privacy: off` charges ε = ∞ for good."
+        ),
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Train one model across the sites, and track it in MLflow."""
+    from fedml_ops.cli import output
+    from fedml_ops.cli.run_view import RunView, plan_summary
+    from fedml_ops.schema.loading import parse_overrides
+
+    values = parse_overrides(overrides or ())
+    with RunView(output.console(as_json=as_json)) as view:
+        if dry_run:
+            plan = fedml_ops.dry_run(
+                pipeline, overrides=values, data_folder=data, allow_non_private=allow_non_private
+            )
+            view.on_plan(plan)
+            summary = plan_summary(plan)
+        else:
+            result = fedml_ops.run(
+                pipeline,
+                overrides=values,
+                data_folder=data,
+                allow_non_private=allow_non_private,
+                listener=view,
+            )
+            view.show_result(result)
+            summary = result.model_dump()
+    if as_json:
+        output.print_json(summary)

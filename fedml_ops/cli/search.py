@@ -1,0 +1,5 @@
+"""`fedml-ops search`"""
+
+
+def command() -> None:
+    raise NotImplementedError

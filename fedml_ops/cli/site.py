@@ -1,0 +1,5 @@
+"""`fedml-ops site`"""
+
+
+def command() -> None:
+    raise NotImplementedError

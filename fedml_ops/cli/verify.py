@@ -1,0 +1,5 @@
+"""`fedml-ops verify`"""
+
+
+def command() -> None:
+    raise NotImplementedError

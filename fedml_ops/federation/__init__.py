@@ -1,0 +1,1 @@
+"""Sites, the coordinator, and the messages and transport between them."""

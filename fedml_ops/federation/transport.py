@@ -1,0 +1,21 @@
+"""How serialized messages reach the sites."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from fedml_ops.federation.site import Site
+
+
+class Transport(Protocol):
+    def exchange(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Delivers each request to the site of that name, and returns their replies."""
+
+
+class LocalTransport:
+    """Sites in this process. They still get nothing but bytes."""
+
+    def __init__(self, sites: Mapping[str, Site]) -> None:
+        self._sites = sites
+
+    def exchange(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
+        return {name: self._sites[name].handle(request) for name, request in requests.items()}

@@ -1,0 +1,86 @@
+"""Validation counts that one unit can move only so far, and the scores that follow from them.
+
+A record adds ±√2 to one count, for right or wrong, and 1 to its class's true positives, or else to
+its class's false negatives and the predicted class's false positives. That has norm at most 2,
+and a unit adds the mean over its records. Accuracy needs the first count alone, so its noise does
+not grow with the number of classes.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedml_ops.data.records import Records
+from fedml_ops.schema.results import Counts, RoundRecord, Scores
+
+_ACCURACY_WEIGHT = math.sqrt(2)
+
+
+def count(records: Records, predicted: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
+    sizes = np.diff(records.offsets)
+    shares = np.repeat(1 / sizes, sizes)
+    right = shares * (predicted == records.labels)
+    wrong = shares - right
+    return np.concatenate(
+        [
+            [_ACCURACY_WEIGHT * (right.sum() - wrong.sum())],
+            np.bincount(records.labels, right, classes),
+            np.bincount(records.labels, wrong, classes),
+            np.bincount(predicted, wrong, classes),
+        ]
+    )
+
+
+def exact_scores(records: Records, predicted: NDArray[np.int64], classes: int) -> Scores:
+    """For public records only."""
+    values = tuple(count(records, predicted, classes))
+    return scores([Counts(units=records.units, values=values, noise=0)])
+
+
+def scores(counts: Sequence[Counts]) -> Scores:
+    """The scores of several sites' units together, each kept within [0, 1].
+
+    Macro-F1 is the mean over the classes that occur or are predicted.
+    """
+    units = sum(part.units for part in counts)
+    noise = math.hypot(*(part.noise for part in counts))
+    values = np.sum([part.values for part in counts], axis=0)
+    hits, misses, false_alarms = np.maximum(values[1:], 0).reshape(3, -1)
+    support = np.maximum(hits + misses, 1e-9)
+    mentions = 2 * hits + misses + false_alarms
+    f1 = 2 * hits[mentions > 0] / mentions[mentions > 0]
+    recall = hits / support
+    return Scores(
+        accuracy=float(np.clip(0.5 + values[0] / (2 * _ACCURACY_WEIGHT * units), 0, 1).round(12)),
+        accuracy_noise=noise / (2 * _ACCURACY_WEIGHT * units),
+        macro_f1=float(f1.mean()) if f1.size else 0.0,
+        recall=tuple(recall),
+        recall_noise=tuple(np.minimum(1, noise * np.hypot(recall, 1 - recall) / support)),
+        majority_share=float(support.max() / support.sum()),
+    )
+
+
+def chosen_round(rounds: Sequence[RoundRecord]) -> RoundRecord:
+    """The last round, unless another beats it on the same sites by more than the noise.
+
+    The bar rises with the number of rounds, so that noise alone clears it in one run of twenty.
+    """
+
+    def scored_by(record: RoundRecord) -> set[str]:
+        return {name for name, site in record.sites.items() if site.scores}
+
+    *earlier, last = rounds
+    if last.scores is None or not earlier:
+        return last
+    z = NormalDist().inv_cdf(1 - 0.05 / len(earlier))
+    best, best_lead = last, 0.0
+    for record in reversed(earlier):
+        if record.scores and scored_by(record) == scored_by(last):
+            noise = math.hypot(record.scores.accuracy_noise, last.scores.accuracy_noise)
+            lead = record.scores.accuracy - last.scores.accuracy - z * noise
+            if lead > best_lead:
+                best, best_lead = record, lead
+    return best

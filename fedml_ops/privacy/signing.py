@@ -1,0 +1,64 @@
+"""Ed25519 signatures, by which a site vouches for its reports."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ed25519
+from filelock import FileLock
+
+from fedml_ops.errors import InputError
+
+
+class SigningKey:
+    """A private key in a PEM file, made on first use."""
+
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True, mode=0o700)
+        with FileLock(path.parent / "lock"):
+            if not path.exists():
+                _create(path)
+        try:
+            key = serialization.load_pem_private_key(path.read_bytes(), password=None)
+        except (TypeError, ValueError):
+            key = None
+        if not isinstance(key, ed25519.Ed25519PrivateKey):
+            raise InputError(f"{path} is not an Ed25519 key. Restore it, or delete it.")
+        self._key = key
+
+    @property
+    def public_key(self) -> str:
+        return self._key.public_key().public_bytes_raw().hex()
+
+    def sign(self, document: Mapping[str, Any]) -> str:
+        return self._key.sign(_canonical(document)).hex()
+
+
+def is_signed(document: Mapping[str, Any], *, public_key: str, signature: str) -> bool:
+    try:
+        key = ed25519.Ed25519PublicKey.from_public_bytes(bytes.fromhex(public_key))
+        key.verify(bytes.fromhex(signature), _canonical(document))
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
+def _canonical(document: Mapping[str, Any]) -> bytes:
+    return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
+
+
+def _create(path: Path) -> None:
+    pem = ed25519.Ed25519PrivateKey.generate().private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    draft = path.with_suffix(".draft")
+    draft.touch(mode=0o600)
+    with draft.open("wb") as file:
+        file.write(pem)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

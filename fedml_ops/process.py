@@ -1,0 +1,42 @@
+"""Facts about operating-system processes: whether one still runs, and this one's memory."""
+
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+
+_CLOCK_SLACK_SECONDS = 60
+
+
+def host() -> str:
+    """Names the space in which process ids mean something; containers may share a host name."""
+    namespace = Path("/proc/self/ns/pid")
+    return socket.gethostname() + (f"/{namespace.readlink()}" if namespace.exists() else "")
+
+
+def has_run_since(pid: int, moment: float) -> bool:
+    """Whether the process that had this id at `moment` is still alive."""
+    try:
+        process = psutil.Process(pid)
+        is_same = process.create_time() <= moment + _CLOCK_SLACK_SECONDS
+        return is_same and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return True
+
+
+def peak_memory_mb() -> float:
+    """The most memory that this process has held, to the nearest 10 MB."""
+    if sys.platform == "linux":
+        # getrusage would report the parent's peak where that was higher.
+        status = Path("/proc/self/status").read_text()
+        peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    elif sys.platform == "win32":
+        peak = psutil.Process().memory_info().peak_wset
+    else:
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return round(peak / 1e6, -1)

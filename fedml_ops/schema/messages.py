@@ -1,0 +1,117 @@
+"""What passes between the coordinator and a site: a typed JSON header and named arrays.
+
+On the wire a message is one safetensors blob, never a pickle. Numbers that come from records
+travel in the arrays, whose sizes are fixed by the recipe.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+from pydantic import Field, TypeAdapter
+
+from fedml_ops.errors import FedmlOpsError
+from fedml_ops.schema.base import Count, Schema
+from fedml_ops.schema.recipe import Recipe
+from fedml_ops.schema.release import Release, SitePlan, Spending
+from fedml_ops.schema.results import SignedReport
+
+Weights = dict[str, NDArray[np.float32]]
+Arrays = dict[str, NDArray[np.generic]]
+
+_HEADER = "__header__"
+
+
+class Open(Schema):
+    """Asks a site to plan a run and reserve its cost, or with `dry_run` only to price it."""
+
+    type: Literal["open"] = "open"
+    run_id: str
+    run_name: str
+    recipe: Recipe
+    rounds: tuple[Count, ...]
+    """The rounds in which this site trains."""
+    scope: str = ""
+    reused: tuple[Release, ...] = ()
+    dry_run: bool = False
+
+
+class Opened(Schema):
+    type: Literal["opened"] = "opened"
+    plan: SitePlan
+    cost: tuple[Spending, Spending] | None
+    """For a dry run: what the site's data has cost, and will have cost after the run."""
+
+
+class Centre(Schema):
+    """Asks for one noised step from the centre in the arrays towards the features' mean."""
+
+    type: Literal["centre"] = "centre"
+    step: Annotated[int, Field(ge=0)]
+
+
+class Train(Schema):
+    """Asks for an update. The arrays are the weights that changed since the last request."""
+
+    type: Literal["train"] = "train"
+    round: Count
+
+
+class Evaluate(Schema):
+    """Asks for noised validation counts. The arrays are the weights that changed."""
+
+    type: Literal["evaluate"] = "evaluate"
+    round: Count
+
+
+class Released(Schema):
+    """The answer to `Centre`, `Train` and `Evaluate`, which is all in the arrays."""
+
+    type: Literal["released"] = "released"
+
+
+class Close(Schema):
+    """Ends the run, finished or not, and frees what was not spent."""
+
+    type: Literal["close"] = "close"
+
+
+class Closed(Schema):
+    type: Literal["closed"] = "closed"
+    signed: SignedReport | None
+    """None if the site had no run open."""
+
+
+Header = Open | Opened | Centre | Train | Evaluate | Released | Close | Closed
+_headers: TypeAdapter[Header] = TypeAdapter(Annotated[Header, Field(discriminator="type")])
+
+
+@dataclass(frozen=True)
+class Message:
+    header: Header
+    arrays: Arrays = field(default_factory=dict)
+
+    def encode(self) -> bytes:
+        header = np.frombuffer(self.header.model_dump_json().encode(), np.uint8)
+        arrays = {name: np.ascontiguousarray(array) for name, array in self.arrays.items()}
+        return safetensors.numpy.save({_HEADER: header, **arrays})
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Message":
+        """Raises `FedmlOpsError` for a message that is malformed or holds NaN or infinity."""
+        try:
+            arrays = safetensors.numpy.load(data)
+            header = _headers.validate_json(arrays.pop(_HEADER).tobytes())
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            raise FedmlOpsError(
+                "A message is malformed. Run the same release of fedml-ops everywhere."
+            ) from error
+        for name, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise FedmlOpsError(
+                    f"The {name} of a message is not finite. Lower training.learning_rate."
+                )
+        return cls(header, arrays)

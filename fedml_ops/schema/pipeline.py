@@ -1,0 +1,190 @@
+"""A pipeline file. A key left as None is derived from public facts; see `training.defaults`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from fedml_ops.schema.base import Count, OneOrMany, Positive, Probability, Schema
+from fedml_ops.schema.data import DataConfig
+from fedml_ops.schema.loading import read_yaml, validate, with_overrides
+from fedml_ops.schema.release import Accountant
+
+Rounds = Annotated[int, Field(ge=1, le=1000)]
+
+
+class ModelConfig(Schema):
+    """The encoder, its adapter and the head."""
+
+    name: Annotated[str, Field(min_length=1)] | None = None
+    """A Hugging Face encoder, by name or folder. The default depends on whether texts are pairs."""
+    revision: str | None = None
+    """A commit, tag or branch on the hub."""
+    rank: Annotated[int, Field(ge=0, le=256)] | None = None
+    """LoRA's rank; 0 trains the head alone. By default LoRA is used where the data can pay."""
+    alpha: Positive | None = None
+    """LoRA's update is scaled by alpha / rank. Default: twice the rank."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout on LoRA's input."""
+    modules: Annotated[tuple[str, ...], OneOrMany, Field(min_length=1)] = ("query", "value")
+    """Any of query, key, value, output, up and down, or the model's own names of linear modules."""
+    layers: Count | Literal["all"] | tuple[int, ...] = 2
+    """The layers that get LoRA: how many of the top ones, `all`, or a list that counts from 0."""
+    train_a: bool | None = None
+    """Train LoRA's A as well as B. Default: only with the stock head."""
+    head: Literal["centred", "stock"] = "centred"
+    """One linear layer on centred features, or the model's own classification head."""
+    pool_layers: Annotated[tuple[int, ...], OneOrMany, Field(min_length=1)] | None = None
+    """The hidden states that the centred head reads: 0 is the embeddings, -1 the last layer."""
+    prompt: str | None = None
+    """Words to append, such as `It was {mask}.`; the head then reads that one token."""
+    max_length: Annotated[int, Field(ge=8)] = 256
+    """Tokens read from each record, at most the model's window; the rest is cut."""
+
+    @model_validator(mode="after")
+    def _fits_the_head(self) -> Self:
+        if self.head == "stock" and (self.pool_layers or self.prompt):
+            raise ValueError("pool_layers and prompt are for the centred head; remove them")
+        if self.prompt is not None and self.prompt.count("{mask}") != 1:
+            raise ValueError("prompt must hold {mask} once, as in `It was {mask}.`")
+        return self
+
+
+class TrainingConfig(Schema):
+    """Rounds, local steps and how they are computed."""
+
+    rounds: Rounds | None = None
+    """Rounds in all."""
+    head_rounds: Annotated[int, Field(ge=0)] | None = None
+    """How many of the first rounds train the head alone, before LoRA joins."""
+    batch_size: Count | Literal["full"] | None = None
+    """The expected number of units in a Poisson batch, or `full` for all of them."""
+    local_steps: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    """Steps that a site takes in a round."""
+    local_epochs: Annotated[float, Field(gt=0, le=1000)] | None = None
+    """Or: passes over its units that a site makes in a round."""
+    optimizer: Literal["sgd", "adamw"] | None = None
+    """The sites' optimiser."""
+    learning_rate: Positive | None = None
+    """For the head; with the stock head, for LoRA too."""
+    lora_learning_rate: Positive | None = None
+    """For LoRA."""
+    server_momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Momentum on the averaged update; 0 is plain FedAvg."""
+    site_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of sites that train in each round."""
+    update_bits: Annotated[int, Field(ge=16, le=32, multiple_of=16)] = 32
+    """Sites send their updates as 32-bit or 16-bit numbers."""
+    top_k: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of an update's entries, the largest, that a site sends."""
+    engine: Literal["auto", "fast", "opacus"] = "auto"
+    """`auto` is the fast engine where it knows the model, and otherwise Opacus."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is CUDA when present."""
+    precision: Literal["auto", "fp32", "bf16", "int8"] = "auto"
+    """Of products with frozen weights. `auto` is bf16 on CUDA and fp32 on a CPU."""
+    micro_batch_tokens: Annotated[int, Field(ge=16)] | None = None
+    """Tokens computed at once, which sets memory use: 1,024 on a CPU and 16,384 on CUDA."""
+
+    @model_validator(mode="after")
+    def _steps_or_epochs(self) -> Self:
+        if self.local_steps and self.local_epochs:
+            raise ValueError("give local_steps or local_epochs, not both")
+        return self
+
+
+class PrivacyConfig(Schema):
+    """The guarantee for each site. `privacy: off` gives the non-private control."""
+
+    epsilon: Annotated[float, Field(gt=0, le=1000)] = 3.0
+    """The most that this run may cost a site."""
+    delta: Probability | None = None
+    """Default: min(1e-5, 1/(10n)), for the largest site's n."""
+    accountant: Accountant = "pld"
+    """Privacy loss distributions, or the looser Rényi bound."""
+    clip: Positive | None = None
+    """The L2 norm to which each unit's gradient is clipped."""
+    centre_share: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of the budget that finds the features' centre; 0 leaves them uncentred."""
+    repeatable_noise: bool = False
+    """For tests: draw noise from `seed`. It then protects nothing, and the run is marked."""
+
+
+class Pipeline(Schema):
+    """One federated run."""
+
+    name: Annotated[str, Field(min_length=1, max_length=200)] = "fedml-ops"
+    """The MLflow experiment. Default: the file's name."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    """For public choices: the partition, the cohort, starting weights and sites. Never noise."""
+    data: DataConfig
+    model: ModelConfig = ModelConfig()
+    training: TrainingConfig = TrainingConfig()
+    privacy: PrivacyConfig | None = PrivacyConfig()
+
+    @field_validator("privacy", mode="before")
+    @classmethod
+    def _off(cls, value: Any) -> Any:
+        if value is False or str(value).casefold() in ("off", "false", "no"):
+            return None
+        if value is None or isinstance(value, str | bool):
+            raise ValueError("must be `off`, or keys such as {epsilon: 3}")
+        return value
+
+    def to_config(self, *, defaults: bool = False) -> dict[str, Any]:
+        """What a file that loads as this pipeline holds; with `defaults`, every key."""
+        config = self.model_dump(mode="json", exclude_unset=not defaults)
+        return config | ({"privacy": "off"} if self.privacy is None else {})
+
+    def with_overrides(self, overrides: Mapping[str, Any]) -> "Pipeline":
+        """A copy with dotted keys set, such as `{"training.rounds": 3}`."""
+        return validate(Pipeline, with_overrides(self.to_config(), overrides), "overrides")
+
+
+PipelineSource = Pipeline | Mapping[str, Any] | Path | str
+
+
+def load_pipeline(
+    source: PipelineSource,
+    overrides: Mapping[str, Any] | None = None,
+    data_folder: Path | str | None = None,
+) -> Pipeline:
+    """Reads a pipeline from a YAML file or a mapping, and makes its paths absolute.
+
+    Paths are relative to the file; data paths to `data_folder`, if given. A path in `overrides`
+    that is not found there is looked for in the working folder.
+
+    Raises:
+        InputError: The file cannot be read, or a key or value is wrong.
+    """
+    overrides = overrides or {}
+    if isinstance(source, Path | str):
+        path = Path(source).expanduser()
+        config, origin, folder = {"name": path.stem} | read_yaml(path), str(path), path.parent
+    else:
+        config = source.to_config() if isinstance(source, Pipeline) else dict(source)
+        origin, folder = "pipeline", Path()
+    pipeline = validate(Pipeline, with_overrides(config, overrides), origin)
+
+    def locate(key: str, path: Path, base: Path) -> str:
+        found = (base / path.expanduser()).absolute()
+        is_overridden = any(f"{key}.".startswith(f"{given}.") for given in overrides)
+        is_here = is_overridden and not found.exists() and path.exists()
+        return str((path if is_here else found).resolve())
+
+    data, base = pipeline.data, Path(data_folder).expanduser() if data_folder else folder
+    paths: dict[str, Any] = {}
+    if data.files:
+        paths["data.files"] = [locate("data.files", file, base) for file in data.files]
+    if data.sites:
+        sites = data.sites.items()
+        paths["data.sites"] = {name: locate(f"data.sites.{name}", at, base) for name, at in sites}
+    for key in ("public_validation", "public_test", "public_text"):
+        if file := getattr(data, key):
+            paths[f"data.{key}"] = locate(f"data.{key}", file, base)
+    if name := pipeline.model.name:
+        located = locate("model.name", Path(name), folder)
+        if Path(located).is_dir() or name.startswith((".", "~")):
+            paths["model.name"] = located
+    return pipeline.with_overrides(paths)

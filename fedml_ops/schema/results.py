@@ -1,0 +1,164 @@
+"""What a run yields. All of it is public or was released by a charged mechanism."""
+
+from typing import Any, Literal
+
+from fedml_ops.schema.base import Epsilon, Schema
+from fedml_ops.schema.recipe import Recipe
+from fedml_ops.schema.release import Release, SitePlan, Spending
+
+
+class Counts(Schema):
+    """Validation counts over `units` units, each with noise of standard deviation `noise`."""
+
+    units: int
+    values: tuple[float, ...]
+    noise: float
+
+
+class Scores(Schema):
+    """Estimates from counts. Each `_noise` is the standard deviation that privacy noise adds."""
+
+    accuracy: float
+    accuracy_noise: float
+    macro_f1: float
+    recall: tuple[float, ...]
+    recall_noise: tuple[float, ...]
+    majority_share: float
+
+
+class SiteRound(Schema):
+    """One site in one round. Time and memory are outside the guarantee, and so are coarse."""
+
+    epsilon: Epsilon
+    """Of this run so far."""
+    delta: float
+    releases: tuple[Release, ...]
+    scores: Scores | None
+    bytes_up: int
+    bytes_down: int
+    train_seconds: float | None
+    """None if the site did not train in this round."""
+    latency_ms: float | None
+    peak_memory_mb: float | None
+
+    @property
+    def sigma(self) -> float | None:
+        return next((r.sigma for r in self.releases if r.kind == "gradient"), None)
+
+
+class RoundRecord(Schema):
+    """One finished round. The first also carries the bytes and time of what came before it."""
+
+    format_version: Literal[1] = 1
+    round: int
+    trained_lora: bool
+    scores: Scores | None
+    sites: dict[str, SiteRound]
+    seconds: float
+    peak_memory_mb: float
+    adapter_sha256: str
+
+    @property
+    def epsilon(self) -> float:
+        return max(site.epsilon for site in self.sites.values())
+
+    @property
+    def bytes_up(self) -> int:
+        return sum(site.bytes_up for site in self.sites.values())
+
+    @property
+    def bytes_down(self) -> int:
+        return sum(site.bytes_down for site in self.sites.values())
+
+
+class SiteReport(Schema):
+    """A site's own account of a run."""
+
+    format_version: Literal[1] = 1
+    run_id: str
+    plan: SitePlan
+    charged: tuple[int, ...]
+    """Positions in the plan's releases."""
+    counts: dict[int, Counts]
+    """By round, the validation counts that it released."""
+    adapters: dict[int, str]
+    """By round, the SHA-256 of the adapter that it was given to evaluate."""
+    public_data: bool
+    repeatable_noise: bool
+    accounts: tuple[str, ...]
+    spent: Spending
+    """By all runs on its data, when this one ended."""
+
+    @property
+    def charged_plan(self) -> SitePlan:
+        releases = tuple(self.plan.releases[position] for position in self.charged)
+        return self.plan.model_copy(update={"releases": releases})
+
+
+class SignedReport(Schema):
+    """A `SiteReport` as it was signed, with the Ed25519 key and signature in hex."""
+
+    report: dict[str, Any]
+    public_key: str
+    signature: str
+
+    def read(self) -> SiteReport:
+        """The report, whose signature this does not check."""
+        return SiteReport.model_validate(self.report)
+
+
+class SiteQuote(Schema):
+    """One site's part in a run that has not started."""
+
+    plan: SitePlan
+    epsilon: Epsilon
+    before: Spending
+    after: Spending
+
+    @property
+    def steps(self) -> int:
+        return sum(release.steps for release in self.plan.of_kind("gradient"))
+
+
+class RunPlan(Schema):
+    """What a run will do and cost."""
+
+    name: str
+    recipe: Recipe
+    sites: dict[str, SiteQuote]
+    public_data: bool
+    trained_parameters: int
+    total_parameters: int
+    warnings: tuple[str, ...]
+    """For the data's owner. They may count private rows, so they are never logged."""
+
+    @property
+    def epsilon(self) -> float:
+        return max(site.epsilon for site in self.sites.values())
+
+
+class SiteResult(Schema):
+    epsilon: Epsilon
+    sigma: float | None
+    accuracy: float | None
+
+
+class RunResult(Schema):
+    """A finished run. Accuracy is that of the chosen round; ε covers every round."""
+
+    run_id: str
+    epsilon: Epsilon
+    delta: float
+    total: Spending
+    """What all runs so far have cost the costliest site's data."""
+    round: int
+    """The round whose adapter is the result."""
+    accuracy: float | None
+    accuracy_noise: float | None
+    macro_f1: float | None
+    test_accuracy: float | None
+    bytes: int
+    train_seconds: float
+    latency_p50_ms: float
+    peak_memory_mb: float
+    sites: dict[str, SiteResult]

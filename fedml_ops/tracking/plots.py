@@ -1,0 +1,104 @@
+"""A run's plots, as PNG files."""
+
+import io
+import math
+import warnings
+from collections.abc import Callable, Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from fedml_ops.schema.results import RoundRecord, SiteRound
+
+_MOST_NAMED_SITES = 8
+
+
+def run_plots(rounds: Sequence[RoundRecord]) -> dict[str, bytes]:
+    """By file name. Without scores or without privacy, the plots that need them are left out."""
+    is_scored, is_private = rounds[-1].scores is not None, math.isfinite(rounds[-1].epsilon)
+    wanted = {
+        "accuracy.png": (_accuracy, is_scored),
+        "epsilon.png": (_epsilon, is_private),
+        "time.png": (_time, True),
+        "accuracy_vs_epsilon.png": (_accuracy_against_epsilon, is_scored and is_private),
+    }
+    files = {}
+    for name, (draw, applies) in wanted.items():
+        if applies:
+            axes = new_axes()
+            draw(axes, rounds)
+            files[name] = png(axes)
+    return files
+
+
+def new_axes() -> Axes:
+    axes = Figure(figsize=(7.2, 4.2)).add_axes((0.1, 0.12, 0.66, 0.79))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return axes
+
+
+def png(axes: Axes) -> bytes:
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        axes.figure.savefig(buffer, format="png", dpi=110)  # type: ignore[union-attr]
+    return buffer.getvalue()
+
+
+def literal(text: str) -> str:
+    """`text` for a legend, where `$` would start a formula and a leading `_` would hide it."""
+    return " " + text[:22].replace("$", r"\$")
+
+
+def _accuracy(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
+    _by_site(axes, rounds, lambda site: site.scores.accuracy if site.scores else None)
+    _overall_accuracy(axes, rounds, lambda record: record.round)
+    axes.set(title="Validation accuracy by round")
+
+
+def _accuracy_against_epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
+    _overall_accuracy(axes, rounds, lambda record: record.epsilon)
+    axes.set(title="Validation accuracy against privacy spent", xlabel="ε of this run so far")
+
+
+def _epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
+    _by_site(axes, rounds, lambda site: site.epsilon)
+    delta = next(iter(rounds[0].sites.values())).delta
+    axes.set(title=f"Privacy spent, at δ = {delta:g}", ylabel="ε of this run so far", ylim=0)
+
+
+def _time(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
+    seconds = [record.seconds for record in rounds]
+    axes.bar([record.round for record in rounds], seconds, color="0.85", label="whole round")
+    _by_site(axes, rounds, lambda site: site.train_seconds)
+    axes.set(title="Time by round, and each site's training", ylabel="seconds", ylim=0)
+
+
+def _overall_accuracy(
+    axes: Axes, rounds: Sequence[RoundRecord], position: Callable[[RoundRecord], float]
+) -> None:
+    points = [(position(r), r.scores.accuracy, r.scores.accuracy_noise) for r in rounds if r.scores]
+    x, y, noise = zip(*points, strict=True)
+    axes.plot(x, y, "o-", color="black", markersize=4, label="all sites")
+    if any(noise):
+        low = [max(0, value - 1.96 * spread) for _, value, spread in points]
+        high = [min(1, value + 1.96 * spread) for _, value, spread in points]
+        axes.fill_between(x, low, high, color="black", alpha=0.1, label="95% noise band")
+    axes.set(ylabel="accuracy")
+
+
+def _by_site(
+    axes: Axes, rounds: Sequence[RoundRecord], value: Callable[[SiteRound], float | None]
+) -> None:
+    names = list(rounds[0].sites)
+    for name in names:
+        points = [(r.round, y) for r in rounds if (y := value(r.sites[name])) is not None]
+        label = literal(name) if len(names) <= _MOST_NAMED_SITES else None
+        if points:
+            axes.plot(*zip(*points, strict=True), ".-", linewidth=1, alpha=0.7, label=label)
+    axes.set(xlabel="round")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

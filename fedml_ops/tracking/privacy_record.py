@@ -1,0 +1,70 @@
+"""`privacy.json`: what every site released in a run, round by round, in its own signed words."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from fedml_ops.privacy.accounting import plan_epsilon
+from fedml_ops.schema.base import Epsilon, Schema
+from fedml_ops.schema.recipe import Recipe
+from fedml_ops.schema.release import Spending
+from fedml_ops.schema.results import SignedReport
+
+FILE = "privacy.json"
+
+
+class Row(Schema):
+    """One charged release, and the site's ε once that round was over."""
+
+    round: int
+    site: str
+    kind: str
+    sigma: float
+    clip: float | None
+    q: float
+    steps: int
+    epsilon: Epsilon
+    delta: float
+
+
+class PrivacyRecord(Schema):
+    """`rounds` and `epsilon` are for the reader; both follow from the reports in `sites`."""
+
+    format_version: Literal[1] = 1
+    epsilon: Epsilon
+    delta: float
+    adjacency: Literal["add or remove one unit"] = "add or remove one unit"
+    rounds: list[Row]
+    recipe: Recipe
+    sites: dict[str, SignedReport]
+
+    @property
+    def total(self) -> Spending:
+        """What all runs had cost the costliest site's data when this one ended."""
+        costs = [signed.read().spent for signed in self.sites.values()]
+        nothing = Spending(epsilon=0, delta=self.delta)
+        return max(costs, key=lambda cost: cost.epsilon, default=nothing)
+
+    @classmethod
+    def of(cls, recipe: Recipe, reports: Mapping[str, SignedReport]) -> "PrivacyRecord":
+        rows = []
+        for name, signed in reports.items():
+            plan = signed.read().charged_plan
+            rounds = {release.round for release in plan.releases}
+            epsilons = {round: plan_epsilon(plan, round) for round in rounds}
+            rows += [
+                Row(
+                    site=name,
+                    q=release.sampling_rate,
+                    epsilon=epsilons[release.round],
+                    delta=plan.delta,
+                    **release.model_dump(include={"round", "kind", "sigma", "clip", "steps"}),
+                )
+                for release in plan.releases
+            ]
+        return cls(
+            epsilon=max((row.epsilon for row in rows), default=0),
+            delta=recipe.guarantee.delta,
+            rounds=sorted(rows, key=lambda row: row.round),
+            recipe=recipe,
+            sites=dict(reports),
+        )

@@ -1,0 +1,83 @@
+"""The MLflow store: SQLite under `FEDML_OPS_HOME`, unless `MLFLOW_TRACKING_URI` names another."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from fedml_ops.errors import FedmlOpsError, InputError
+from fedml_ops.schema.settings import Settings
+
+
+def tracking_uri(settings: Settings) -> str:
+    database = settings.home.expanduser().absolute() / "mlflow.db"
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(database.as_posix(), '/: ')}"
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"(://[^:/@\s]*):[^@\s]*@", r"\1:***@", text)
+
+
+class Store:
+    """Any number of processes may open one store at once, even a new one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.uri = tracking_uri(settings)
+        self._home = settings.home.expanduser().absolute()
+        for name in ("mlflow", "alembic"):
+            logging.getLogger(name).setLevel(logging.WARNING)
+        with self.explaining_faults(), self._lock():
+            self.client = MlflowClient(self.uri)
+
+    @property
+    def is_server(self) -> bool:
+        return self.uri.startswith(("http", "databricks"))
+
+    def experiment_id(self, name: str) -> str:
+        """The experiment of that name, created if need be."""
+        with self.explaining_faults(), self._lock():
+            experiment = self.client.get_experiment_by_name(name)
+            if experiment is None:
+                artifacts = None if self.is_server else (self._home / "artifacts").as_uri()
+                try:
+                    return self.client.create_experiment(name, artifacts)
+                except MlflowException:  # Another machine may have been quicker.
+                    if (experiment := self.client.get_experiment_by_name(name)) is None:
+                        raise
+        if experiment.lifecycle_stage == "deleted":
+            raise InputError(
+                f"The MLflow experiment {name!r} was deleted. Choose another `name`, or restore "
+                f"it: mlflow experiments restore --experiment-id {experiment.experiment_id}"
+            )
+        return str(experiment.experiment_id)
+
+    @contextmanager
+    def explaining_faults(self) -> Iterator[None]:
+        """Turns the many errors of MLflow's databases, servers and artifact stores into ours."""
+        try:
+            yield
+        except FedmlOpsError:
+            raise
+        except Exception as error:
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+            raise FedmlOpsError(
+                without_password(
+                    f"The MLflow store {self.uri} cannot be used: {cause}. Check FEDML_OPS_HOME "
+                    "or MLFLOW_TRACKING_URI; for artifacts on S3, also MLFLOW_S3_ENDPOINT_URL and "
+                    "the AWS_ credentials on this machine."
+                )
+            ) from error
+
+    def _lock(self) -> FileLock:
+        """Two processes that create MLflow's tables together corrupt them."""
+        is_file = self.uri.startswith("sqlite:///") and "MLFLOW_TRACKING_URI" in os.environ
+        folder = Path(self.uri.removeprefix("sqlite:///")).parent if is_file else self._home
+        folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(folder / ".mlflow.lock")

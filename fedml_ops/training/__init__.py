@@ -1,0 +1,1 @@
+"""The backbone, LoRA and head; per-record gradient engines; local DP steps."""

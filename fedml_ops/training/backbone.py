@@ -1,0 +1,153 @@
+"""The frozen pretrained encoder. A process loads it once, and all sites share it."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+
+from fedml_ops.errors import InputError
+from fedml_ops.training.architectures import BY_MODEL_TYPE, Architecture
+
+_INCIDENTAL_CONFIG = ("_name_or_path", "transformers_version", "id2label", "label2id")
+
+
+@dataclass(frozen=True, eq=False)
+class Backbone:
+    """A model in evaluation mode whose weights never change."""
+
+    name: str
+    revision: str | None
+    """The commit on the hub; None for a folder."""
+    model: Any
+    tokenizer: Any
+    untrained: frozenset[str] = frozenset()
+    """Weights that the checkpoint lacks: a new stock head, or a pooler that is never used."""
+
+    @property
+    def depth(self) -> int:
+        return int(self.model.config.num_hidden_layers)
+
+    @property
+    def width(self) -> int:
+        return int(self.model.config.hidden_size)
+
+    @property
+    def window(self) -> int:
+        """The most tokens that the model can read."""
+        positions = getattr(self.model.config, "max_position_embeddings", 512)
+        # RoBERTa's family numbers positions from after the padding id.
+        padding = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", -1)
+        return int(min(self.tokenizer.model_max_length, positions - padding - 1))
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.model.device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.model.dtype
+        return dtype
+
+    @property
+    def architecture(self) -> Architecture | None:
+        config = self.model.config
+        relative = getattr(config, "position_embedding_type", "absolute") != "absolute"
+        if relative or getattr(config, "is_decoder", False):
+            return None
+        return BY_MODEL_TYPE.get(config.model_type)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """SHA-256 of the pretrained weights."""
+        digest = hashlib.sha256()
+        for name, weight in sorted(self.model.named_parameters()):
+            if name not in self.untrained:
+                digest.update(name.encode())
+                digest.update(weight.detach().cpu().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    @cached_property
+    def behaviour(self) -> str:
+        """Changes whenever the same token ids could give other activations."""
+        config = self.model.config.to_dict()
+        settings = {key: config[key] for key in config if key not in _INCIDENTAL_CONFIG}
+        return self.fingerprint + json.dumps(settings, sort_keys=True, default=str)
+
+
+def load_backbone(
+    name: str, *, revision: str | None = None, stock_classes: int = 0, device: str = "auto"
+) -> Backbone:
+    """Loads an encoder from the hub or a folder; with `stock_classes`, under its own head.
+
+    Raises:
+        InputError: The model cannot be had whole. There is no fallback.
+    """
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    elif device == "cuda" and not torch.cuda.is_available():
+        raise InputError("training.device is cuda, but torch finds no GPU. Use cpu or auto.")
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(f"model.name: the folder {name} does not exist. Correct the path.")
+    files = sorted(Path(name).iterdir()) if Path(name).is_dir() else []
+    edition = tuple(file.stat().st_mtime_ns for file in files)
+    return _load(name, revision, stock_classes, device, edition)
+
+
+@lru_cache(maxsize=2)
+def _load(name: str, revision: str | None, classes: int, device: str, _edition: object) -> Backbone:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        try:
+            model, tokenizer, missing = _read(name, revision, classes, local_files_only=True)
+        except (OSError, ValueError):
+            model, tokenizer, missing = _read(name, revision, classes, local_files_only=False)
+    except Exception as error:  # The hub, the network and each file format have their own.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise InputError(
+            f"model.name: cannot load {name!r} ({cause}). Check the name and the connection to "
+            "the model hub, or give a folder that holds the model and its tokenizer."
+        ) from error
+
+    if model.config.is_encoder_decoder or tokenizer.pad_token_id is None:
+        raise InputError(f"model.name: {name!r} is not a text encoder. Choose one such as BERT.")
+    prefix = f"{model.base_model_prefix}."
+    lacking = [
+        key for key in missing if (key.startswith(prefix) if classes else "pooler" not in key)
+    ]
+    if lacking:
+        raise InputError(
+            f"model.name: {name!r} has no pretrained value for {min(lacking)}, which would stay "
+            "random. Choose a complete checkpoint."
+        )
+    tokenizer.padding_side = tokenizer.truncation_side = "right"
+    model.requires_grad_(False).eval().to(device)
+    return Backbone(name, _commit(name, revision), model, tokenizer, frozenset(missing))
+
+
+def _read(
+    name: str, revision: str | None, classes: int, *, local_files_only: bool
+) -> tuple[Any, Any, set[str]]:
+    where = {"revision": revision, "local_files_only": local_files_only, "trust_remote_code": False}
+    kind = transformers.AutoModelForSequenceClassification if classes else transformers.AutoModel
+    head = {"num_labels": classes} if classes else {}
+    model, report = kind.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True, **where, **head
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **where)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("its tokenizer has no vocabulary")
+    return model, tokenizer, set(report["missing_keys"])
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    if Path(name).is_dir():
+        return None
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config).parent.name if isinstance(config, str) else revision

@@ -1,0 +1,29 @@
+"""Engines turn records into features, logits and clipped gradient sums."""
+
+from fedml_ops.errors import InputError
+from fedml_ops.schema.recipe import Compute, ModelSpec
+from fedml_ops.training.backbone import Backbone
+from fedml_ops.training.cache import ActivationCache
+from fedml_ops.training.engines.base import Engine
+from fedml_ops.training.engines.fast import FastEngine
+
+__all__ = ["Engine", "make_engine"]
+
+
+def make_engine(
+    backbone: Backbone, spec: ModelSpec, compute: Compute, cache: ActivationCache | None = None
+) -> Engine:
+    """The fast engine where it knows the model, and otherwise Opacus."""
+    is_known = backbone.architecture is not None and spec.head == "centred"
+    if is_known and compute.engine != "opacus":
+        return FastEngine(backbone, spec, compute, cache)
+    if compute.engine == "fast":
+        raise InputError(
+            "training.engine: the fast engine runs BERT, DistilBERT, RoBERTa and XLM-RoBERTa "
+            "models with the centred head. Use auto."
+        )
+    if compute.precision not in ("auto", "fp32"):
+        raise InputError(f"training.precision: {compute.precision} is for the fast engine only.")
+    from fedml_ops.training.engines.reference import OpacusEngine  # Opacus is slow to import.
+
+    return OpacusEngine(backbone, spec, compute)

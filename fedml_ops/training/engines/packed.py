@@ -1,0 +1,136 @@
+"""The encoder's layers on packed tokens.
+
+Records lie end to end in one [tokens, features] matrix, so no matrix product sees padding. Only
+attention, a small part of the work, looks at them padded.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedml_ops.training.architectures import ROLES
+from fedml_ops.training.backbone import Backbone
+from fedml_ops.training.classifier import lora_name
+from fedml_ops.training.corpus import Rows
+from fedml_ops.training.engines.products import frozen_product
+
+
+class Layout:
+    """Moves between packed [tokens, ...] and padded [records, longest, ...] tensors.
+
+    A record is pooled as the mean of its tokens, or as the one at `from_end`.
+    """
+
+    def __init__(self, lengths: Rows, device: torch.device, from_end: int | None = None) -> None:
+        self.from_end = from_end
+        self.records, self.longest = len(lengths), int(lengths.max())
+        self.is_even = bool(lengths.min() == self.longest)
+        self._lengths = torch.from_numpy(lengths).to(device)[:, None]
+        positions = torch.arange(self.longest, device=device)
+        self.mask = positions < self._lengths
+        self._real = self.mask.flatten().nonzero()[:, 0]
+        # Padding repeats the record's own last token, so not even a NaN can cross between records.
+        starts = self._lengths.cumsum(0) - self._lengths
+        self._source = (starts + positions.minimum(self._lengths - 1)).flatten()
+
+    def pad(self, packed: Tensor) -> Tensor:
+        spread = packed if self.is_even else packed.index_select(0, self._source)
+        return spread.unflatten(0, (self.records, self.longest))
+
+    def pack(self, padded: Tensor) -> Tensor:
+        flat = padded.flatten(0, 1)
+        return flat if self.is_even else flat.index_select(0, self._real)
+
+    def pool(self, packed: Tensor) -> Tensor:
+        if self.from_end:
+            return packed.index_select(0, self._lengths.cumsum(0)[:, 0] - self.from_end)
+        shares = self.mask.to(packed.dtype) / self._lengths
+        return (shares[:, None] @ self.pad(packed))[:, 0]
+
+    def outer_sums(self, left: Tensor, right: Tensor) -> Tensor:
+        """For each record, the sum over its tokens of the outer product of two packed tensors."""
+        if left.shape[1] > right.shape[1]:
+            return self.outer_sums(right, left).mT
+        return (self.pad(left) * self.mask[..., None]).mT @ self.pad(right)
+
+
+class Tap(NamedTuple):
+    input: Tensor
+    output: Tensor
+    layout: Layout
+
+
+@dataclass
+class Lora:
+    """LoRA weights for one pass. `taps` collects what each matrix saw, by its name."""
+
+    weights: dict[str, Tensor]
+    scale: float
+    dropout: float = 0.0
+    taps: dict[str, Tap] = field(default_factory=dict)
+
+    def add(self, target: str, x: Tensor, frozen_output: Tensor, layout: Layout) -> Tensor:
+        a, b = lora_name(target, "A"), lora_name(target, "B")
+        if a not in self.weights:
+            return frozen_output
+        x = functional.dropout(x, self.dropout) if self.dropout else x
+        low = x @ self.weights[a].T
+        scaled = low * self.scale
+        output = torch.addmm(frozen_output, scaled, self.weights[b].T)
+        self.taps[a], self.taps[b] = Tap(x, low, layout), Tap(scaled, output, layout)
+        return output
+
+
+class PackedLayer:
+    """One transformer layer of a backbone whose architecture is known."""
+
+    def __init__(self, backbone: Backbone, index: int, precision: str) -> None:
+        parts = backbone.architecture
+        if parts is None:
+            raise ValueError(f"{backbone.name} has no packed form")
+        path = f"{parts.layers}.{index}"
+        find = backbone.model.get_submodule(path).get_submodule
+        self._targets = {role: f"{path}.{getattr(parts, role)}" for role in ROLES}
+        self._products = {
+            role: frozen_product(find(getattr(parts, role)), precision) for role in ROLES
+        }
+        self._attention_norm = find(parts.attention_norm)
+        self._activation = find(parts.activation)
+        self._output_norm = find(parts.output_norm)
+        self._heads = backbone.model.config.num_attention_heads
+
+    def __call__(self, x: Tensor, layout: Layout, lora: Lora | None) -> Tensor:
+        return self._forward(x, layout, x, layout, lora)
+
+    def pooled(self, x: Tensor, layout: Layout, lora: Lora | None) -> Tensor:
+        """The layer's pooled output. If that is one token, the others serve only as context."""
+        if not layout.from_end:
+            return layout.pool(self(x, layout, lora))
+        one_each = Layout(np.ones(layout.records, np.int64), x.device)
+        return self._forward(layout.pool(x), one_each, x, layout, lora)
+
+    def _forward(
+        self, x: Tensor, layout: Layout, context: Tensor, context_layout: Layout, lora: Lora | None
+    ) -> Tensor:
+        def linear(role: str, value: Tensor, layout: Layout = layout) -> Tensor:
+            output = self._products[role](value)
+            return lora.add(self._targets[role], value, output, layout) if lora else output
+
+        def heads(role: str, value: Tensor, layout: Layout) -> Tensor:
+            padded = layout.pad(linear(role, value, layout))
+            return padded.unflatten(2, (self._heads, -1)).transpose(1, 2)
+
+        attended = functional.scaled_dot_product_attention(
+            heads("query", x, layout),
+            heads("key", context, context_layout),
+            heads("value", context, context_layout),
+            None if context_layout.is_even else context_layout.mask[:, None, None],
+        )
+        attended = layout.pack(attended.transpose(1, 2).flatten(2))
+        x = self._attention_norm(x + linear("output", attended))
+        output: Tensor = self._output_norm(x + linear("down", self._activation(linear("up", x))))
+        return output

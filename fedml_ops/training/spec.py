@@ -1,0 +1,109 @@
+"""Resolves a pipeline's `model` section against the encoder that it names."""
+
+import re
+
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as PEFT_QUERY_AND_VALUE
+from torch import nn
+
+from fedml_ops.errors import InputError
+from fedml_ops.schema.pipeline import ModelConfig
+from fedml_ops.schema.recipe import ModelSpec
+from fedml_ops.training import defaults
+from fedml_ops.training.architectures import ROLES
+from fedml_ops.training.backbone import Backbone
+
+
+def resolve_model(
+    config: ModelConfig, backbone: Backbone, *, labels: tuple[str, ...], pairs: bool, rank: int
+) -> ModelSpec:
+    """Raises `InputError` for a module or layer that the encoder lacks or never uses."""
+    pool_layers = _pool_layers(config, backbone.depth)
+    used = max(pool_layers, default=backbone.depth)
+    linears = _linear_modules(backbone)
+    if rank:
+        layers = _lora_layers(config, used)
+        targets = _targets(config, backbone, {p: at for p, at in linears.items() if at in layers})
+    else:
+        layers, targets = (), (list(linears)[-1],)
+    return ModelSpec(
+        name=backbone.name,
+        revision=backbone.revision,
+        fingerprint=backbone.fingerprint,
+        labels=labels,
+        pairs=pairs,
+        max_length=min(config.max_length, backbone.window),
+        head=config.head,
+        pool_layers=pool_layers,
+        prompt=_prompt(config, backbone),
+        rank=rank,
+        alpha=config.alpha or 2 * max(rank, 1),
+        dropout=config.dropout,
+        train_a=config.head == "stock" if config.train_a is None else config.train_a,
+        layers=layers,
+        targets=targets,
+    )
+
+
+def _pool_layers(config: ModelConfig, depth: int) -> tuple[int, ...]:
+    if config.head == "stock":
+        return ()
+    wanted = config.pool_layers or defaults.pool_layers(depth)
+    return _positions("model.pool_layers", wanted, depth + 1, "hidden states")
+
+
+def _prompt(config: ModelConfig, backbone: Backbone) -> str | None:
+    if config.prompt is None:
+        return None
+    if backbone.tokenizer.mask_token is None:
+        raise InputError(f"model.prompt: {backbone.name!r} has no mask token. Remove the prompt.")
+    prompt = config.prompt.replace("{mask}", backbone.tokenizer.mask_token)
+    if len(backbone.tokenizer.tokenize(prompt)) > min(config.max_length, backbone.window) / 2:
+        raise InputError("model.prompt takes over half of model.max_length. Shorten it.")
+    return prompt
+
+
+def _lora_layers(config: ModelConfig, used: int) -> tuple[int, ...]:
+    """`used` is the number of layers below the highest state that the head reads."""
+    if used == 0:
+        raise InputError(
+            "model.pool_layers reads the embeddings alone, so LoRA would get no gradient. "
+            "Pool a higher layer too, or set model.rank to 0."
+        )
+    if isinstance(config.layers, tuple):
+        return _positions("model.layers", config.layers, used, "layers that get a gradient")
+    return tuple(range(0 if config.layers == "all" else max(0, used - config.layers), used))
+
+
+def _positions(key: str, wanted: tuple[int, ...], count: int, what: str) -> tuple[int, ...]:
+    if not wanted or not all(-count <= position < count for position in wanted):
+        raise InputError(f"{key}: {list(wanted)} is outside the {what}. Use 0 to {count - 1}.")
+    return tuple(sorted({position % count for position in wanted}))
+
+
+def _linear_modules(backbone: Backbone) -> dict[str, int]:
+    """The layer of each linear module, by its path."""
+    modules = backbone.model.base_model.named_modules()
+    paths = [path for path, module in modules if isinstance(module, nn.Linear)]
+    found = {path: int(match[1]) for path in paths if (match := re.search(r"\.(\d+)\.", path))}
+    if not found:
+        raise InputError(f"model.name: {backbone.name!r} has no linear layers for LoRA to adapt.")
+    return found
+
+
+def _targets(config: ModelConfig, backbone: Backbone, linears: dict[str, int]) -> tuple[str, ...]:
+    if parts := backbone.architecture:
+        aliases = {role: getattr(parts, role) for role in ROLES}
+    else:
+        usual = PEFT_QUERY_AND_VALUE.get(backbone.model.config.model_type, ("q", "v"))
+        aliases = {"query": usual[0], "value": usual[-1]}
+    targets: set[str] = set()
+    for module in config.modules:
+        found = {path for path in linears if path.endswith(f".{aliases.get(module, module)}")}
+        if not found:
+            names = sorted({path.rpartition(".")[2] for path in linears} | set(aliases))
+            raise InputError(
+                f"model.modules: the chosen layers of {backbone.name!r} have no linear module "
+                f"{module!r}. Choose from {', '.join(names)}."
+            )
+        targets |= found
+    return tuple(path for path in linears if path in targets)

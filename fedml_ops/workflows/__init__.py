@@ -1,0 +1,1 @@
+"""The jobs behind the commands: what wires data, federation and tracking together."""

@@ -1,0 +1,163 @@
+"""From a pipeline to a run that is checked and priced, with nothing spent."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedml_ops.federation.coordinator import Coordinator
+from fedml_ops.federation.selection import schedule
+from fedml_ops.federation.site import Site
+from fedml_ops.federation.transport import LocalTransport
+from fedml_ops.privacy.planning import default_delta
+from fedml_ops.schema.messages import Weights
+from fedml_ops.schema.pipeline import Pipeline
+from fedml_ops.schema.recipe import Compression, Compute, Guarantee, ModelSpec, Recipe
+from fedml_ops.schema.release import Release
+from fedml_ops.schema.results import RunPlan
+from fedml_ops.training import defaults, head
+from fedml_ops.training.backbone import load_backbone
+from fedml_ops.training.cache import ActivationCache
+from fedml_ops.training.corpus import Corpus, invented_texts, unlabelled
+from fedml_ops.training.engines import Engine, make_engine
+from fedml_ops.training.spec import resolve_model
+from fedml_ops.training.start import starting_weights
+from fedml_ops.workflows.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class KnownCentre:
+    """A centre that an earlier run released from the same data and features, and what it cost."""
+
+    value: NDArray[np.float32]
+    releases: Mapping[str, tuple[Release, ...]]
+
+
+@dataclass(frozen=True)
+class PreparedRun:
+    pipeline: Pipeline
+    workspace: Workspace
+    plan: RunPlan
+    engine: Engine
+    weights: Weights
+    coordinator: Coordinator
+
+
+def prepare(
+    pipeline: Pipeline,
+    workspace: Workspace,
+    *,
+    allow_non_private: bool = False,
+    scope: str = "",
+    centre: KnownCentre | None = None,
+) -> PreparedRun:
+    """Loads the model, fills in the defaults, and has each site price its part.
+
+    Raises:
+        InputError: The model cannot be loaded or trained as the pipeline asks.
+        RefusedError: A budget cannot pay for the run.
+    """
+    data, training = pipeline.data, pipeline.training
+    scale = _scale(pipeline, workspace)
+    compute = Compute(**training.model_dump(include=set(Compute.model_fields)))
+    engine = _engine(pipeline, workspace, scale, compute)
+    weights = starting_weights(engine, pipeline.seed, workspace.dataset.public_text)
+    if centre:
+        weights[head.CENTRE] = centre.value
+    is_centred = centre is not None or data.public_text is not None
+    width = 0 if is_centred else len(weights.get(head.CENTRE, ()))
+    recipe = _recipe(pipeline, engine.spec, compute, scale, width)
+
+    trained = engine.classifier.trained_names(lora=recipe.phases[-1].lora)
+    probe = unlabelled(invented_texts(3, pairs=engine.spec.pairs))
+    engine.check(Corpus.of(probe, engine.backbone.tokenizer, engine.spec), trained)
+
+    sites = {
+        name: Site(
+            holding,
+            ledger=workspace.ledger,
+            key=workspace.signing_key(name),
+            engine_for=lambda recipe: engine,
+            allow_non_private=allow_non_private or data.public or data.synthetic is not None,
+        )
+        for name, holding in workspace.holdings.items()
+    }
+    coordinator = Coordinator(
+        LocalTransport(sites),
+        recipe,
+        schedule(
+            list(sites), rounds=recipe.rounds, fraction=training.site_fraction, seed=pipeline.seed
+        ),
+        name=pipeline.name,
+        scope=scope,
+        reused=centre.releases if centre else None,
+    )
+    plan = RunPlan(
+        name=pipeline.name,
+        recipe=recipe,
+        sites=coordinator.quote(),
+        public_data=data.public,
+        trained_parameters=sum(weights[name].size for name in trained),
+        total_parameters=engine.classifier.parameter_count(),
+        warnings=(*workspace.notes, *_warnings(scale)),
+    )
+    return PreparedRun(pipeline, workspace, plan, engine, weights, coordinator)
+
+
+def _scale(pipeline: Pipeline, workspace: Workspace) -> defaults.Scale:
+    sizes = [site.size for site in workspace.holdings.values()]
+    largest, privacy = max(size.train + size.validation for size in sizes), pipeline.privacy
+    guarantee = Guarantee(
+        epsilon=privacy.epsilon if privacy else None,
+        delta=privacy.delta if privacy and privacy.delta else default_delta(largest),
+        accountant=privacy.accountant if privacy else "pld",
+        repeatable_seed=pipeline.seed if privacy and privacy.repeatable_noise else None,
+    )
+    return defaults.Scale(tuple(sizes), guarantee)
+
+
+def _engine(
+    pipeline: Pipeline, workspace: Workspace, scale: defaults.Scale, compute: Compute
+) -> Engine:
+    config, labels, settings = pipeline.model, workspace.dataset.labels, workspace.settings
+    pairs = len(pipeline.data.text) == 2
+    backbone = load_backbone(
+        config.name or defaults.encoder(pairs=pairs),
+        revision=config.revision,
+        stock_classes=len(labels) if config.head == "stock" else 0,
+        device=compute.device,
+    )
+    rank = defaults.rank(pipeline, scale)
+    spec = resolve_model(config, backbone, labels=labels, pairs=pairs, rank=rank)
+    cache = ActivationCache(settings.private_path("activations.db"), int(settings.cache_gb * 1e9))
+    return make_engine(backbone, spec, compute, cache)
+
+
+def _recipe(
+    pipeline: Pipeline, spec: ModelSpec, compute: Compute, scale: defaults.Scale, width: int
+) -> Recipe:
+    """`width` is the length of the centre that is still to be found, or 0."""
+    radii, share = defaults.centring(pipeline, scale, width) if width else ((), 0.0)
+    return Recipe(
+        model=spec,
+        compute=compute,
+        guarantee=scale.guarantee,
+        centre_radii=radii,
+        centre_share=share,
+        phases=defaults.phases(pipeline, spec, scale, 1 - share),
+        compression=Compression(bits=pipeline.training.update_bits, top_k=pipeline.training.top_k),
+    )
+
+
+def _warnings(scale: defaults.Scale) -> list[str]:
+    guarantee, warnings = scale.guarantee, []
+    largest = max(size.train + size.validation for size in scale.sizes)
+    if guarantee.epsilon is not None and guarantee.delta > 1 / largest:
+        warnings.append(
+            f"δ = {guarantee.delta:g} is above 1/n for a site of {largest:,} units, which would "
+            "allow publishing some records outright. Lower privacy.delta."
+        )
+    if guarantee.repeatable_seed is not None:
+        warnings.append("The noise is repeatable from the logged seed, so it protects nothing.")
+    return warnings

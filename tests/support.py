@@ -1,0 +1,110 @@
+"""Small models, files and processes for tests."""
+
+import csv
+import json
+import os
+import random
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+SIGNS = {
+    "normal": ["calm", "rested", "walking", "cheerful"],
+    "warning": ["feverish", "dizzy", "coughing", "pale"],
+    "critical": ["collapsed", "bleeding", "gasping", "unresponsive"],
+}
+FILLER = ["the", "patient", "is", "was", "and", "today", "seen", "again", "after", "lunch"]
+
+
+def note_rows(count, seed=0, per_patient=1):
+    """Distinct notes of varied length, whose words give their label away."""
+    rng = random.Random(seed)
+    for row in range(count):
+        label = rng.choice(list(SIGNS))
+        words = rng.choices(SIGNS[label], k=4) + rng.choices(FILLER, k=rng.randint(1, 6))
+        yield f"p{seed}-{row // per_patient}", f"{' '.join(words)} {seed}x{row}", label
+
+
+def write_notes(path, count, seed=0, per_patient=1):
+    with path.open("w", newline="") as file:
+        rows = note_rows(count, seed, per_patient)
+        csv.writer(file).writerows([("patient", "note", "acuity"), *rows])
+    return path
+
+
+def build_tiny_model(folder, model_type="bert", seed=0, **config):
+    """An encoder of three narrow random layers, saved as any model folder is."""
+    import torch
+    import transformers
+
+    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", ".", "it", *FILLER, *SIGNS]
+    words += [word for signs in SIGNS.values() for word in signs]
+    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
+    if model_type not in ("bert", "electra"):
+        tokenizer = transformers.DistilBertTokenizer(vocab=tokenizer.get_vocab())
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_dim" if model_type == "distilbert" else "intermediate_size": 64}
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        vocab_size=len(words),
+        hidden_size=32,
+        num_hidden_layers=3,
+        num_attention_heads=2,
+        pad_token_id=1,
+        initializer_range=0.1,
+        **sizes | config,
+    )
+    torch.manual_seed(seed)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def write_yaml(path, config):
+    path.write_text(json.dumps(config))
+    return path
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "fedml_ops", *map(str, arguments)]
+
+
+def cli(*arguments, **options):
+    """Runs `fedml-ops` in a process of its own."""
+    return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def program(*names):
+    """The path of a server or browser. Where it is missing the test skips, except in CI."""
+    for name in names:
+        if path := shutil.which(name):
+            return path
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+
+
+@contextmanager
+def browser_page():
+    from playwright.sync_api import sync_playwright
+
+    path = program("chromium", "chromium-browser", "google-chrome")
+    quiet = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=quiet)
+        page = browser.new_page(viewport={"width": 1500, "height": 950})
+        page.set_default_timeout(90_000)
+        local = ("http://127.0.0.1", "file:", "blob:", "data:")
+        page.route(lambda url: not url.startswith(local), lambda route: route.abort())
+        yield page
+        browser.close()
