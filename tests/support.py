@@ -88,10 +88,10 @@ def free_port():
 
 def program(*names):
     """The path of a server or browser. Where it is missing the test skips, except in CI."""
-    for name in names:
-        if path := shutil.which(name):
-            return path
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+    path = next(filter(None, map(shutil.which, names)), None)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+    return path
 
 
 @contextmanager

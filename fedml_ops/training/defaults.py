@@ -6,6 +6,7 @@ is, and the further training can go before the noise outweighs the signal.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from fedml_ops.errors import InputError
 from fedml_ops.privacy.accounting import gaussian_mu_squared
@@ -18,32 +19,31 @@ PAIR_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 LABEL_PRIOR = 10.0
 """The length of each class's starting weights, which point at the features of its name."""
 
-_HEAD_STEPS, _HEAD_ROUNDS, _HEAD_CLIP = 40, 20, 0.3
-_LEAST_NOISE = 1e-4
+_CENTRE_RADII = (1.0, 0.4, 0.16)
+_HEAD_STEPS, _HEAD_CLIP, _HEAD_MOMENTUM = 40, 0.3, 0.8
+_LONGEST_STEP = 30.0
+"""In clipping norms. Beyond it the head's steps overshoot, however small the noise."""
+_LORA_ROUNDS, _LORA_SHARE = 5, 0.4
 
 
 @dataclass(frozen=True)
 class Scale:
-    """The sites' training units, and the guarantee that each site gets."""
+    """The sites' sizes, and the guarantee that each site gets."""
 
     sizes: tuple[SiteSize, ...]
     guarantee: Guarantee
 
     @property
-    def units(self) -> list[int]:
-        return [size.train for size in self.sizes]
+    def units(self) -> int:
+        return sum(size.train for size in self.sizes)
 
     @property
     def noise(self) -> float:
         """The noise in a mean over all units, relative to the clip, if it took the whole budget."""
         if self.guarantee.epsilon is None:
-            return _LEAST_NOISE
+            return 0.0
         mu_squared = gaussian_mu_squared(self.guarantee.epsilon, self.guarantee.delta)
-        return max(_LEAST_NOISE, math.sqrt(len(self.units) / mu_squared) / sum(self.units))
-
-    @property
-    def mean_units(self) -> int:
-        return round(sum(self.units) / len(self.units))
+        return math.sqrt(len(self.sizes) / mu_squared) / self.units
 
 
 def encoder(*, pairs: bool) -> str:
@@ -51,7 +51,7 @@ def encoder(*, pairs: bool) -> str:
 
 
 def pool_layers(depth: int) -> tuple[int, ...]:
-    """Four states of the upper half; the last alone is tuned to the pretraining task."""
+    """Four states of the upper half; the last alone is too tuned to the pretraining task."""
     return (depth // 2, 2 * depth // 3, 5 * depth // 6, depth)
 
 
@@ -66,71 +66,31 @@ def centring(pipeline: Pipeline, scale: Scale, width: int) -> tuple[tuple[float,
     share = pipeline.privacy.centre_share if pipeline.privacy else None
     if share is None:
         share = min(max(2 * scale.noise * math.sqrt(width), 0.05), 0.4)
-    return ((1.0, 0.4, 0.16, 0.064), share) if share else ((), 0.0)
+    return (_CENTRE_RADII, share) if share else ((), 0.0)
 
 
 def phases(pipeline: Pipeline, spec: ModelSpec, scale: Scale, share: float) -> tuple[Phase, ...]:
-    """The head's rounds, then those with LoRA, which have `share` of the budget together."""
+    """The head's rounds, then those with LoRA. Together they have `share` of the budget."""
     head_rounds, lora_rounds = _rounds(pipeline, spec)
-    if spec.head == "stock":
-        plain = {"batch_size": 64, "local_epochs": 1, "clip": 1.0, "optimizer": "adamw"}
-        rates = {
-            "learning_rate": 1e-3,
-            "lora_learning_rate": pipeline.training.learning_rate or 1e-3,
-        }
-        return tuple(
-            _phase(pipeline, lora=lora, rounds=rounds, share=share * rounds, **plain, **rates)
-            for lora, rounds in ((False, head_rounds), (True, lora_rounds))
-            if rounds
-        )
-    result = []
-    head_share = share if not lora_rounds else share * 0.6 if head_rounds else 0
-    if head_rounds:
-        steps = math.ceil(_HEAD_STEPS / head_rounds)
-        phase = _phase(
-            pipeline,
-            lora=False,
-            rounds=head_rounds,
-            share=head_share,
-            local_steps=steps,
-            clip=_HEAD_CLIP,
-            server_momentum=max(0, 1 - 8 / head_rounds),
-        )
-        total = head_rounds * phase.steps(scale.mean_units)
-        rate = (
-            (1 - phase.server_momentum) * math.sqrt(head_share) / (scale.noise * total * phase.clip)
-        )
-        result.append(
-            phase.model_copy(update={"learning_rate": pipeline.training.learning_rate or rate})
-        )
-    if lora_rounds:
-        result.append(
-            _phase(
-                pipeline,
-                lora=True,
-                rounds=lora_rounds,
-                share=share - head_share,
-                batch_size=256,
-                local_epochs=1,
-                clip=0.3,
-                optimizer="adamw",
-                learning_rate=1e-3,
-                lora_learning_rate=1e-3,
-            )
-        )
-    return tuple(result)
+    lora_share = share * (_LORA_SHARE if head_rounds else 1) if lora_rounds else 0
+    parts = ((False, head_rounds, share - lora_share), (True, lora_rounds, lora_share))
+    return tuple(
+        _phase(pipeline, spec, scale, lora=lora, rounds=rounds, share=share)
+        for lora, rounds, share in parts
+        if rounds
+    )
 
 
 def _rounds(pipeline: Pipeline, spec: ModelSpec) -> tuple[int, int]:
     total, head = pipeline.training.rounds, pipeline.training.head_rounds
-    if not spec.rank:
-        return total or head or _HEAD_ROUNDS, 0
     if spec.head == "stock":
-        head = head or 0
+        total, head = total or (head or 0) + _LORA_ROUNDS, head or 0
+    if not spec.rank:
+        return total or head or _HEAD_STEPS, 0
     if total is None:
-        return _HEAD_ROUNDS if head is None else head, 5
+        return _HEAD_STEPS if head is None else head, _LORA_ROUNDS
     if head is None:
-        head = total - min(5, max(1, total // 3))
+        head = total - min(_LORA_ROUNDS, max(1, total // 3))
     if head >= total:
         raise InputError(
             f"training.head_rounds is {head}, which leaves LoRA none of the {total} rounds. "
@@ -139,23 +99,45 @@ def _rounds(pipeline: Pipeline, spec: ModelSpec) -> tuple[int, int]:
     return head, total - head
 
 
-def _phase(pipeline: Pipeline, **derived: object) -> Phase:
-    """A phase with the `derived` settings, except where the pipeline gives its own."""
-    given = pipeline.training.model_dump(include=set(Phase.model_fields), exclude_none=True)
-    given.pop("rounds", None)
+def _phase(
+    pipeline: Pipeline, spec: ModelSpec, scale: Scale, *, lora: bool, rounds: int, share: float
+) -> Phase:
+    given = _given(pipeline)
+    usual: dict[str, Any] = {"batch_size": None, "local_steps": None, "local_epochs": None}
+    usual |= {"clip": _HEAD_CLIP, "optimizer": "adamw", "server_momentum": 0}
+    usual |= {"learning_rate": 1e-3, "lora_learning_rate": 1e-3}
+    if spec.head == "stock":
+        usual |= {"batch_size": 64, "local_epochs": 1, "clip": 1}
+        usual |= {"lora_learning_rate": given.get("learning_rate", 1e-3)}
+    elif lora:
+        usual |= {"batch_size": 256, "local_epochs": 0.4}
+    else:
+        usual |= {"local_steps": math.ceil(_HEAD_STEPS / rounds), "optimizer": "sgd"}
+        usual |= {"server_momentum": _HEAD_MOMENTUM}
+    phase = Phase(lora=lora, rounds=rounds, share=share, **usual | given)
+    if spec.head == "centred" and not lora and "learning_rate" not in given:
+        return phase.model_copy(update={"learning_rate": _head_rate(phase, scale)})
+    return phase
+
+
+def _head_rate(phase: Phase, scale: Scale) -> float:
+    """The rate at which the noise of all steps adds up to about 1 in each of the head's weights."""
+    beta, steps = phase.server_momentum, phase.steps(scale.units // len(scale.sizes))
+    travel = steps * sum((1 - beta**done) / (1 - beta) for done in range(1, phase.rounds + 1))
+    noise = scale.noise / math.sqrt(phase.share)
+    if phase.optimizer == "adamw":  # Adam moves every weight by about its rate in each step.
+        return 3 / travel
+    return 1 / max(noise * travel, 1 / _LONGEST_STEP) / phase.clip
+
+
+def _given(pipeline: Pipeline) -> dict[str, Any]:
+    """The settings of a phase that the pipeline states; they hold for every phase."""
+    keys = set(Phase.model_fields) - {"rounds"}
+    given = pipeline.training.model_dump(include=keys, exclude_none=True)
     if given.keys() & {"local_steps", "local_epochs"}:
-        derived |= {"local_steps": None, "local_epochs": None}
+        given = {"local_steps": None, "local_epochs": None} | given
     if given.get("batch_size") == "full":
         given["batch_size"] = None
     if pipeline.privacy and pipeline.privacy.clip:
         given["clip"] = pipeline.privacy.clip
-    base = dict(
-        batch_size=None,
-        local_steps=None,
-        local_epochs=None,
-        optimizer="sgd",
-        learning_rate=1,
-        lora_learning_rate=1,
-        server_momentum=0,
-    )
-    return Phase.model_validate(base | derived | given)
+    return given
