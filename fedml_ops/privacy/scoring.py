@@ -64,23 +64,29 @@ def scores(counts: Sequence[Counts]) -> Scores:
 
 
 def chosen_round(rounds: Sequence[RoundRecord]) -> RoundRecord:
-    """The last round, unless another beats it on the same sites by more than the noise.
-
-    The bar rises with the number of rounds, so that noise alone clears it in one run of twenty.
-    """
+    """The last round, unless another beats it on the same sites by more than the noise."""
 
     def scored_by(record: RoundRecord) -> set[str]:
         return {name for name, site in record.sites.items() if site.scores}
 
-    *earlier, last = rounds
-    if last.scores is None or not earlier:
+    last = rounds[-1]
+    if last.scores is None:
         return last
-    z = NormalDist().inv_cdf(1 - 0.05 / len(earlier))
-    best, best_lead = last, 0.0
-    for record in reversed(earlier):
-        if record.scores and scored_by(record) == scored_by(last):
-            noise = math.hypot(record.scores.accuracy_noise, last.scores.accuracy_noise)
-            lead = record.scores.accuracy - last.scores.accuracy - z * noise
-            if lead > best_lead:
-                best, best_lead = record, lead
+    alike = [(r, r.scores) for r in rounds if r.scores and scored_by(r) == scored_by(last)]
+    return alike[best_position([scores for _, scores in alike])][0]
+
+
+def best_position(rounds: Sequence[Scores]) -> int:
+    """That of the last scores, unless earlier ones beat them by more than the noise.
+
+    The bar rises with the number of rounds, so that noise alone clears it in one run of twenty.
+    """
+    *earlier, last = rounds
+    z = NormalDist().inv_cdf(1 - 0.05 / max(1, len(earlier)))
+    best, best_lead = len(earlier), 0.0
+    for position, scores in reversed(list(enumerate(earlier))):
+        noise = math.hypot(scores.accuracy_noise, last.accuracy_noise)
+        lead = scores.accuracy - last.accuracy - z * noise
+        if lead > best_lead:
+            best, best_lead = position, lead
     return best

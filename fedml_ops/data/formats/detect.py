@@ -68,5 +68,10 @@ def _open_text(source: Source, lines: list[str]) -> Iterator[Row]:
     if suffix == ".txt" and source.label is None:
         if len(source.text) > 1:
             raise source.error("one text a line cannot hold pairs. Use a table of two columns.")
-        return ((number, [line]) for number, line in enumerate(lines, start=1) if line.strip())
+        source.header = ["text"] if source.whole_rows else []
+        return (
+            (number, [line.removesuffix("\n")] * (1 + source.whole_rows))
+            for number, line in enumerate(lines, start=1)
+            if line.strip()
+        )
     return read_delimited(source, lines)

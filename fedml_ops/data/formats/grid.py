@@ -65,6 +65,8 @@ def read_grid(source: Source, rows: Iterable[Row], separator: str | None = None)
     body = head[layout.start :]
     width = _spill_width(source, layout, body)
     ends_in_text = width - 1 in layout.positions[: len(source.text)]
+    kept = range(width if source.whole_rows else 0)
+    source.header = [layout.header[at] if layout.header else str(at + 1) for at in kept]
     for number, cells in chain(body, rows):
         if cells == layout.header:
             source.note("skipped as a repeat of the header", number)
@@ -80,7 +82,7 @@ def read_grid(source: Source, rows: Iterable[Row], separator: str | None = None)
                 )
             source.note("had text spilled past the last column, now joined again", number)
             cells = [*cells[: width - 1], separator.join(cells[width - 1 : used])]
-        yield number, [cells[position] for position in layout.positions]
+        yield number, [cells[position] for position in (*layout.positions, *kept)]
 
 
 def _likeness(cells: Sequence[str], names: set[str]) -> int:

@@ -28,8 +28,28 @@ def read_jsonl(source: Source, lines: Sequence[str]) -> Iterator[Row]:
         return
     header = list(dict.fromkeys(key for _, fields in head for key in fields))
     keys = [header[position] for position in locate(source, header)]
+    if source.whole_rows:
+        yield from _whole_rows(source, lines, [*head, *objects], keys)
+        return
     for number, fields in chain(head, objects):
         yield source.typed_row(number, [_without_surrogates(fields.get(key)) for key in keys])
+
+
+def _whole_rows(
+    source: Source, lines: Sequence[str], rows: list[tuple[int, dict[str, object]]], keys: list[str]
+) -> Iterator[Row]:
+    """Every key is a column, spelt as in the file. Lists, objects and booleans stay JSON."""
+    objects = [json.loads(lines[number - 1]) for number, _ in rows]
+    source.header = list(dict.fromkeys(key for values in objects for key in values))
+    for (number, fields), values in zip(rows, objects, strict=True):
+        whole = (
+            json.dumps(value, ensure_ascii=False)
+            if isinstance(value, list | dict | bool)
+            else value
+            for value in map(values.get, source.header)
+        )
+        wanted = [_without_surrogates(fields.get(key)) for key in keys]
+        yield source.typed_row(number, wanted, list(map(_without_surrogates, whole)))
 
 
 def _parse(source: Source, number: int, line: str) -> dict[str, object]:

@@ -19,6 +19,7 @@ class Source:
     """A file, the columns wanted from it, and what was noticed while reading it.
 
     Columns are names, or numbers from 1. `labels` helps to tell records from other rows.
+    With `whole_rows`, every cell of a row follows the wanted ones, and reading fills `header`.
     """
 
     path: Path
@@ -26,6 +27,8 @@ class Source:
     label: str | None = None
     group: str | None = None
     labels: tuple[str, ...] = ()
+    whole_rows: bool = False
+    header: list[str] = field(default_factory=list, init=False)
     _counts: Counter[str] = field(default_factory=Counter, init=False)
     _first_rows: dict[str, int | None] = field(default_factory=dict, init=False)
 
@@ -64,7 +67,7 @@ class Source:
             return ""
         return f"1 row (row {first}) " if count == 1 else f"{count:,} rows (first: row {first}) "
 
-    def typed_row(self, number: int, values: Sequence[object]) -> Row:
+    def typed_row(self, number: int, values: Sequence[object], whole: Sequence[object] = ()) -> Row:
         """The wanted values of a format that has types, as a text file would hold them."""
         for column, value in zip(self.columns, values, strict=True):
             if isinstance(value, list | tuple | dict | bytes):
@@ -73,7 +76,7 @@ class Source:
                     number,
                     column,
                 )
-        return number, [cell_text(value) for value in values]
+        return number, [cell_text(value) for value in (*values, *whole)]
 
 
 def cell_text(value: object) -> str:

@@ -18,6 +18,7 @@ class Line:
     run_id: str
     run_name: str
     part: str
+    scope: str
     plan: SitePlan
     positions: tuple[int, ...]
     is_open: bool
@@ -96,6 +97,7 @@ def read_history(db: sa.Connection, account_id: int, scope: str = store.LIFETIME
             run_id=row.run_id,
             run_name=row.run_name,
             part=row.part,
+            scope=row.scope,
             plan=_parse_plan(row.plan),
             positions=tuple(sorted(positions[row.id])),
             is_open=row.is_open,
