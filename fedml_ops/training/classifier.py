@@ -44,7 +44,7 @@ class Classifier(nn.Module):
         if spec.head == "centred":
             width = backbone.width * len(spec.pool_layers)
             like = {"device": backbone.device, "dtype": backbone.dtype}
-            self.head = nn.Linear(width + 1, len(spec.labels), bias=False, **like)  # type: ignore[arg-type]
+            self.head = nn.Linear(width + 1, len(spec.labels), bias=False, **like)
             self.register_buffer("centre", self.head.weight.new_zeros(width))
             self.weights |= {head.WEIGHT: self.head.weight, head.CENTRE: self.centre}
         self.eval()

@@ -234,7 +234,7 @@ def _free_dead(db: sa.Connection) -> None:
     """Ends the reservations of dead runs. A mistake here stops a run; it cannot hide spending."""
     columns = reservations.c["id", "host", "pid", "created_at", "active_at"]
     host = process.host()
-    for row in db.execute(sa.select(columns).where(reservations.c.is_open)).all():
+    for row in db.execute(sa.select(*columns).where(reservations.c.is_open)).all():
         if row.host == host:
             alive = process.has_run_since(row.pid, row.created_at)
         else:
