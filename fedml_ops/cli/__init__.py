@@ -10,15 +10,12 @@ from fedml_ops.cli import (
     audit,
     budget,
     compare,
-    doctor,
     init,
-    keys,
     plan,
     predict,
     register,
     run,
     search,
-    site,
     ui,
     verify,
 )
@@ -40,9 +37,6 @@ app.command("verify")(verify.command)
 app.command("predict")(predict.command)
 app.command("plan")(plan.command)
 app.command("audit")(audit.command)
-app.command("site")(site.command)
-app.command("keys")(keys.command)
-app.command("doctor")(doctor.command)
 app.add_typer(budget.app, name="budget")
 app.command("ui")(ui.command)
 app.command("init")(init.command)

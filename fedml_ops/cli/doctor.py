@@ -1,5 +1,0 @@
-"""`fedml-ops doctor`"""
-
-
-def command() -> None:
-    raise NotImplementedError

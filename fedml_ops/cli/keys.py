@@ -1,5 +1,0 @@
-"""`fedml-ops keys`"""
-
-
-def command() -> None:
-    raise NotImplementedError

@@ -1,5 +1,0 @@
-"""`fedml-ops site`"""
-
-
-def command() -> None:
-    raise NotImplementedError
