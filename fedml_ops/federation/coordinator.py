@@ -142,6 +142,7 @@ class Coordinator:
                 rounds=self._schedule[name],
                 scope=self._scope,
                 reused=self._reused.get(name, ()),
+                roster=tuple(self._schedule),
                 dry_run=dry_run,
             )
 

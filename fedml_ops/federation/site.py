@@ -39,6 +39,7 @@ class Site:
         self._allow_non_private = allow_non_private
         self._run: SiteRun | None = None
         self._last: tuple[bytes, bytes] | None = None
+        self._traffic = 0
 
     def handle(self, request: bytes) -> bytes:
         """The reply to a request. A repeated request for a release gets the same reply, free.
@@ -55,6 +56,7 @@ class Site:
         digest = hashlib.sha256(request).digest()
         if self._last is None or self._last[0] != digest:
             self._last = digest, self._release(message).encode()
+        self._traffic += len(request) + len(self._last[1])
         return self._last[1]
 
     def _release(self, message: Message) -> Message:
@@ -114,6 +116,7 @@ class Site:
 
     def _close(self) -> SignedReport | None:
         run, self._run, self._last = self._run, None, None
+        traffic, self._traffic = self._traffic, 0
         if run is None:
             return None
         run.reservation.close()
@@ -129,6 +132,8 @@ class Site:
             repeatable_noise=run.request.recipe.guarantee.repeatable_seed is not None,
             accounts=() if is_public else tuple(self._ledger.account_names(claim)),
             spent=free if is_public else self._ledger.spending(claim),
+            roster=run.request.roster,
+            traffic=traffic,
         )
         document = json.loads(report.model_dump_json())
         signature = self._key.sign(document)

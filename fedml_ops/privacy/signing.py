@@ -1,5 +1,6 @@
 """Ed25519 signatures, by which a site vouches for its reports."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ed25519
 from filelock import FileLock
 
 from fedml_ops.errors import InputError
+from fedml_ops.schema.settings import Settings
 
 
 class SigningKey:
@@ -36,6 +38,12 @@ class SigningKey:
 
     def sign(self, document: Mapping[str, Any]) -> str:
         return self._key.sign(_canonical(document)).hex()
+
+
+def site_key(settings: Settings, site: str) -> SigningKey:
+    """The key with which the site of that name signs on this machine."""
+    name = hashlib.sha256(site.encode()).hexdigest()[:16]
+    return SigningKey(settings.private_path("keys") / f"{name}.pem")
 
 
 def is_signed(document: Mapping[str, Any], *, public_key: str, signature: str) -> bool:

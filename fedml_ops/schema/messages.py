@@ -36,6 +36,8 @@ class Open(Schema):
     """The rounds in which this site trains."""
     scope: str = ""
     reused: tuple[Release, ...] = ()
+    roster: tuple[str, ...] = ()
+    """Every site of the run."""
     dry_run: bool = False
 
 

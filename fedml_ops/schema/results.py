@@ -88,6 +88,10 @@ class SiteReport(Schema):
     accounts: tuple[str, ...]
     spent: Spending
     """By all runs on its data, when this one ended."""
+    roster: tuple[str, ...] = ()
+    """Every site of the run, as the coordinator named them, so that none can be left out later."""
+    traffic: int | None = None
+    """The bytes that it received and sent for its releases."""
 
     @property
     def charged_plan(self) -> SitePlan:

@@ -1,6 +1,5 @@
 """A pipeline's data, loaded once and divided among sites, with the ledger that it is charged to."""
 
-import hashlib
 import secrets
 from functools import cached_property
 from itertools import combinations
@@ -13,7 +12,7 @@ from fedml_ops.data.records import Dataset
 from fedml_ops.federation.holding import Holding
 from fedml_ops.privacy.ledger import Claim, Ledger
 from fedml_ops.privacy.ledger.accounts import overlap_largely
-from fedml_ops.privacy.signing import SigningKey
+from fedml_ops.privacy.signing import SigningKey, site_key
 from fedml_ops.schema.pipeline import Pipeline
 from fedml_ops.schema.settings import Settings
 
@@ -69,8 +68,7 @@ class Workspace:
         return notes
 
     def signing_key(self, site: str) -> SigningKey:
-        name = hashlib.sha256(site.encode()).hexdigest()[:16]
-        return SigningKey(self.settings.private_path("keys") / f"{name}.pem")
+        return site_key(self.settings, site)
 
     def _claims(self) -> dict[str, Claim]:
         config, sites, key = self._config, self.dataset.sites, self.ledger.key
