@@ -27,6 +27,15 @@ def has_run_since(pid: int, moment: float) -> bool:
         return True
 
 
+def reset_peak_memory() -> bool:
+    """Has `peak_memory_mb` count from now on, and says whether this system can."""
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
 def peak_memory_mb() -> float:
     """The most memory that this process has held, to the nearest 10 MB."""
     if sys.platform == "linux":

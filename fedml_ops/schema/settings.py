@@ -23,6 +23,8 @@ class Settings(BaseSettings):
     """A site's private state: ledger, keys and cached activations. Default: your data directory."""
     ledger_url: SecretStr | None = None
     """A `postgresql://` or `sqlite:///` URL, in place of `ledger.db` in the site's home."""
+    study_url: SecretStr | None = None
+    """A `postgresql://` or `sqlite:///` URL for Optuna, in place of `studies.db` in the home."""
     cache_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 8
     """The most disk space that cached activations take; 0 turns the cache off."""
 

@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
 
 from fedml_ops import process
 from fedml_ops.tracking.keys import FORMAT_VERSION, TAG, key_part
@@ -40,6 +41,22 @@ class TrackedRun:
             self._end_dead_runs(experiment_id)
             run = self._client.create_run(experiment_id, run_name=name, tags=tags)
         self.id: str = run.info.run_id
+
+    @classmethod
+    def resume(cls, store: Store, run_id: str) -> Self | None:
+        """Sets an earlier run going again. None if the store lacks it, or has deleted it."""
+        with store.explaining_faults():
+            try:
+                if store.client.get_run(run_id).info.lifecycle_stage == "deleted":
+                    return None
+            except MlflowException as error:
+                if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                    return None
+                raise
+            store.client.update_run(run_id, "RUNNING")
+        run = cls.__new__(cls)
+        run._store, run._client, run.id = store, store.client, run_id
+        return run
 
     def __enter__(self) -> Self:
         return self
