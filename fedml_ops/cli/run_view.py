@@ -63,7 +63,8 @@ class RunView(RunListener):
             say("\nPrivacy is off: nothing is clipped or noised.")
         else:
             unit = first.unit.replace("group:", "")
-            say(f"\nε protects each {unit} at δ = {first.delta:g} ({first.accountant.upper()}).")
+            basis = first.accountant.upper() + ", replace-one" * (first.adjacency == "replace_one")
+            say(f"\nε protects each {unit} at δ = {plan.delta:g} ({basis}).")
         if plan.public_data:
             say("The data is marked public: metrics are exact, and nothing is charged.")
         else:
@@ -134,11 +135,12 @@ def plan_summary(plan: RunPlan) -> dict[str, Any]:
     return {
         "run_id": None,
         "epsilon": plan.epsilon,
-        "delta": plan.recipe.guarantee.delta,
+        "delta": plan.delta,
         "rounds": plan.recipe.rounds,
         "sites": {
             name: {
                 "epsilon": site.epsilon,
+                "delta": site.plan.delta,
                 "sigma": site.plan.last_sigma,
                 "steps": site.steps,
                 "units": site.plan.size.model_dump(),

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedml_ops import process
 from fedml_ops.errors import FedmlOpsError
+from fedml_ops.federation import selection
 from fedml_ops.federation.aggregation import ServerOptimizer, weighted_mean
 from fedml_ops.federation.channel import Channel
 from fedml_ops.federation.compression import decompress
@@ -87,6 +88,8 @@ class Coordinator:
         `score_publicly`, if given, scores a round in place of the sites' validation counts.
         """
         start = time.perf_counter()
+        if self._recipe.histogram_share:
+            self._count_labels()
         weights = self._centred(weights)
         for index, phase in enumerate(self._recipe.phases):
             trained = classifier.trained_names(lora=phase.lora)
@@ -98,7 +101,7 @@ class Coordinator:
                 changes = {name: decompress(reply.arrays, size) for name, reply in updates.items()}
                 weights = server.step(weights, weighted_mean(changes, self._units))
 
-                judges = self._schedule if round == self._recipe.rounds else sites
+                judges = self._judges(round, sites)
                 replies = self._channel.ask_about(weights, messages.Evaluate(round=round), judges)
                 counts = self._counts(round, replies)
                 scores = scoring.scores(list(counts.values())) if counts else None
@@ -146,13 +149,31 @@ class Coordinator:
                 dry_run=dry_run,
             )
 
-        replies = self._channel.ask({name: Message(request(name)) for name in self._schedule})
+        return self._ask_for_plans({name: Message(request(name)) for name in self._schedule})
+
+    def _ask_for_plans(self, requests: Mapping[str, Message]) -> dict[str, messages.Opened]:
+        replies = self._channel.ask(requests)
         opened = {}
         for name, reply in replies.items():
             if not isinstance(reply.header, messages.Opened):
                 raise FedmlOpsError(f"Site {name!r} did not answer with a plan.")
             opened[name] = reply.header
         return opened
+
+    def _count_labels(self) -> None:
+        """Has each site release its histogram, and trades turns if the selection is by labels."""
+        replies = self._channel.ask(dict.fromkeys(self._schedule, Message(messages.Histogram())))
+        if self._recipe.selection.kind == "labels":
+            histograms = {name: reply.arrays["counts"].tolist() for name, reply in replies.items()}
+            self._schedule = selection.by_labels(self._recipe, self._schedule, histograms)
+            moves = {n: Message(messages.Reschedule(rounds=r)) for n, r in self._schedule.items()}
+            self._plans = {name: opened.plan for name, opened in self._ask_for_plans(moves).items()}
+
+    def _judges(self, round: int, trained: list[str]) -> list[str]:
+        """The sites that are shown the round's weights, and score them if they have the units."""
+        invited = self._schedule if round == self._recipe.rounds else trained
+        plans = ((name, self._plans[name]) for name in invited)
+        return [name for name, p in plans if not p.size.validation or p.find("metrics", round)]
 
     def _centred(self, weights: Weights) -> Weights:
         """Walks to the features' mean. Each step lands closer, so the next can clip tighter."""

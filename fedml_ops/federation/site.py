@@ -51,6 +51,8 @@ class Site:
         match message.header:
             case messages.Open():
                 return Message(self._open(message.header)).encode()
+            case messages.Reschedule(rounds=rounds):
+                return Message(self._reschedule(rounds)).encode()
             case messages.Close():
                 return Message(messages.Closed(signed=self._close())).encode()
         digest = hashlib.sha256(request).digest()
@@ -60,19 +62,30 @@ class Site:
         return self._last[1]
 
     def _release(self, message: Message) -> Message:
-        if self._run is None:
-            raise RefusedError(f"Site {self._holding.name!r} has no run open.")
-        self._run.receive(message.arrays)
+        run = self._open_run()
+        if isinstance(message.header, messages.Histogram):
+            return Message(messages.Released(), run.count_labels())
+        run.receive(message.arrays)
         match message.header:
             case messages.Centre(step=step):
-                arrays = self._run.centre(step)
+                arrays = run.centre(step)
             case messages.Train(round=round):
-                arrays = self._run.train(round)
+                arrays = run.train(round)
             case messages.Evaluate(round=round):
-                arrays = self._run.evaluate(round)
+                arrays = run.evaluate(round)
             case other:
                 raise FedmlOpsError(f"A site does not answer {other.type!r} messages.")
         return Message(messages.Released(), arrays)
+
+    def _open_run(self) -> SiteRun:
+        if self._run is None:
+            raise RefusedError(f"Site {self._holding.name!r} has no run open.")
+        return self._run
+
+    def _reschedule(self, rounds: tuple[int, ...]) -> messages.Opened:
+        run = self._open_run()
+        run.reservation.reschedule(self._plan(run.request.model_copy(update={"rounds": rounds})))
+        return messages.Opened(plan=run.reservation.plan, cost=None)
 
     def _open(self, request: messages.Open) -> messages.Opened:
         holding, plan = self._holding, self._plan(request)
@@ -95,13 +108,21 @@ class Site:
         return messages.Opened(plan=plan, cost=None)
 
     def _plan(self, request: messages.Open) -> SitePlan:
-        holding, guarantee = self._holding, request.recipe.guarantee
+        holding = self._holding
+        recipe = request.recipe.for_site(holding.name)
+        guarantee = recipe.guarantee
+        if holding.config.round_sizes_to > 1 and any(p.sampler != "poisson" for p in recipe.phases):
+            raise RefusedError(
+                f"Site {holding.name!r} declares a rounded size, so it draws Poisson batches only."
+            )
+        adjacency = {"adjacency": guarantee.adjacency}
+        reused = tuple(release.model_copy(update=adjacency) for release in request.reused)
         releases = plan_releases(
-            request.recipe,
+            recipe,
             holding.size,
             set(request.rounds),
             exact_metrics=holding.config.public,
-            reused=request.reused,
+            reused=reused,
         )
         return SitePlan(
             site=holding.name,
@@ -111,7 +132,7 @@ class Site:
             delta=guarantee.delta,
             accountant=guarantee.accountant,
             releases=releases,
-            reused=request.reused,
+            reused=reused,
         )
 
     def _close(self) -> SignedReport | None:
@@ -127,6 +148,7 @@ class Site:
             plan=run.reservation.plan,
             charged=run.reservation.charged,
             counts=run.counts,
+            histogram=run.histogram,
             adapters=run.adapters,
             public_data=is_public,
             repeatable_noise=run.request.recipe.guarantee.repeatable_seed is not None,

@@ -13,6 +13,7 @@ from fedml_ops.privacy import scoring
 from fedml_ops.privacy.ledger import Reservation
 from fedml_ops.privacy.noise import Mechanism, Randomness
 from fedml_ops.schema.messages import Arrays, Open, Weights
+from fedml_ops.schema.release import SitePlan
 from fedml_ops.schema.results import Counts
 from fedml_ops.training import head, latency
 from fedml_ops.training.adapter import adapter_digest, adapter_files
@@ -27,12 +28,17 @@ class SiteRun:
     ) -> None:
         self.request, self.reservation = request, reservation
         self.counts: dict[int, Counts] = {}
+        self.histogram: Counts | None = None
         self.adapters: dict[int, str] = {}
         self._data, self._engine = data, engine
-        self._recipe, self._plan = request.recipe, reservation.plan
+        self._recipe = request.recipe.for_site(reservation.plan.site)
         self._weights: Weights = {}
         self._phases: dict[int, tuple[LocalTrainer, Compressor]] = {}
         self._latency_ms: float | None = None
+
+    @property
+    def _plan(self) -> SitePlan:
+        return self.reservation.plan
 
     @cached_property
     def _training(self) -> Learner:
@@ -49,6 +55,15 @@ class SiteRun:
         if {name: weight.shape for name, weight in weights.items()} != expected:
             raise FedmlOpsError("The coordinator's weights do not have the model's shapes.")
         self._weights = weights
+
+    def count_labels(self) -> Arrays:
+        mechanism, records = self._charge("histogram", 0), self._data.train
+        exact = scoring.label_counts(records, len(self._recipe.model.labels))
+        counts = mechanism.step(records.units, lambda units, clip: exact)
+        self.histogram = Counts(
+            units=self._plan.size.train, values=tuple(counts), noise=mechanism.release.deviation
+        )
+        return {"counts": counts}
 
     def centre(self, step: int) -> Arrays:
         mechanism = self._charge("centre", 0, step)

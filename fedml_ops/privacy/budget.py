@@ -2,7 +2,8 @@
 
 Later runs are chosen from earlier results, and adding up privacy loss distributions is not valid
 then. A Rényi filter is (Feldman and Zrnic 2021): fix an order beforehand, and admit plans while
-their divergences at that order fit.
+their divergences at that order fit. A budget is for adding or removing a unit. A run that is priced
+for replacing one is charged that higher price, so runs of both kinds may share it.
 """
 
 import math

@@ -67,7 +67,7 @@ def calibrate(
     """A σ for `releases` that keeps them, with those of `after`, within (ε, δ).
 
     It is within 0.05% of the least such σ, except that sampled steps never get less than
-    `LEAST_SAMPLED_SIGMA`.
+    `LEAST_SAMPLED_SIGMA`, or twice that for fixed-size batches.
 
     Raises:
         InputError: No σ is large enough.
@@ -78,8 +78,8 @@ def calibrate(
         noised = after + _with_sigma(releases, math.exp(log_sigma))
         return accounting.epsilon(noised, delta, accountant) - epsilon
 
-    sampled = any(release.sampler != "full" for release in releases)
-    floor = math.log(LEAST_SAMPLED_SIGMA if sampled else _LEAST_SIGMA)
+    floors = {"full": _LEAST_SIGMA, "fixed": 2 * LEAST_SAMPLED_SIGMA}
+    floor = math.log(max(floors.get(r.sampler, LEAST_SAMPLED_SIGMA) for r in releases))
     low = high = max(floor, math.log(_first_guess(releases, epsilon, delta)))
     while excess(high) > 0:
         low, high = high, high + 0.3
@@ -102,7 +102,7 @@ def _first_guess(releases: Sequence[Release], epsilon: float, delta: float) -> f
     exposure = sum(release.steps * release.sampling_rate**2 for release in releases)
     ratio = accounting.gaussian_mu_squared(epsilon, delta) / exposure
     full = all(release.sampler == "full" for release in releases)
-    return 1 / math.sqrt(ratio if full else math.log1p(ratio))
+    return releases[0].sensitivity / math.sqrt(ratio if full else math.log1p(ratio))
 
 
 def _with_sigma(releases: Sequence[Release], sigma: float) -> tuple[Release, ...]:

@@ -65,6 +65,14 @@ class Mechanism:
         return total
 
     def _draw(self, units: int) -> NDArray[np.int64]:
-        if self.release.sampler == "full":
+        release = self.release
+        if release.sampler == "full":
             return np.arange(units)
-        return np.flatnonzero(self._randomness.uniform(units) < self.release.sampling_rate)
+        if release.units not in (None, units):
+            raise RuntimeError("the batch would be drawn from other units than were priced")
+        lots = self._randomness.uniform(units)
+        batch = np.flatnonzero(lots < (1 if release.sampler == "fixed" else release.sampling_rate))
+        if release.max_batch is None or len(batch) <= release.max_batch:
+            return batch
+        # Whoever is in the batch, their lots are in a uniformly random order.
+        return np.sort(batch[np.argpartition(lots[batch], release.max_batch)[: release.max_batch]])

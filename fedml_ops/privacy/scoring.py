@@ -34,6 +34,12 @@ def count(records: Records, predicted: NDArray[np.int64], classes: int) -> NDArr
     )
 
 
+def label_counts(records: Records, classes: int) -> NDArray[np.float64]:
+    """Units by label. A unit with several records divides its 1 among their labels."""
+    sizes = np.diff(records.offsets)
+    return np.bincount(records.labels, np.repeat(1 / sizes, sizes), classes).astype(np.float64)
+
+
 def exact_scores(records: Records, predicted: NDArray[np.int64], classes: int) -> Scores:
     """For public records only."""
     values = tuple(count(records, predicted, classes))

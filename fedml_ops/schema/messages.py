@@ -48,6 +48,19 @@ class Opened(Schema):
     """For a dry run: what the site's data has cost, and will have cost after the run."""
 
 
+class Histogram(Schema):
+    """Asks for noised counts of the training units' labels."""
+
+    type: Literal["histogram"] = "histogram"
+
+
+class Reschedule(Schema):
+    """Moves a site's turns, before the first round. It answers with `Opened`."""
+
+    type: Literal["reschedule"] = "reschedule"
+    rounds: tuple[Count, ...]
+
+
 class Centre(Schema):
     """Asks for one noised step from the centre in the arrays towards the features' mean."""
 
@@ -70,7 +83,7 @@ class Evaluate(Schema):
 
 
 class Released(Schema):
-    """The answer to `Centre`, `Train` and `Evaluate`, which is all in the arrays."""
+    """The answer to `Histogram`, `Centre`, `Train` and `Evaluate`, which is all in the arrays."""
 
     type: Literal["released"] = "released"
 
@@ -87,7 +100,9 @@ class Closed(Schema):
     """None if the site had no run open."""
 
 
-Header = Open | Opened | Centre | Train | Evaluate | Released | Close | Closed
+Header = (
+    Open | Opened | Histogram | Reschedule | Centre | Train | Evaluate | Released | Close | Closed
+)
 _headers: TypeAdapter[Header] = TypeAdapter(Annotated[Header, Field(discriminator="type")])
 
 

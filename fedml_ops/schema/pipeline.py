@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedml_ops.schema.base import Count, OneOrMany, Positive, Probability, Schema
-from fedml_ops.schema.data import DataConfig
+from fedml_ops.schema.data import DataConfig, SiteName
 from fedml_ops.schema.loading import read_yaml, validate, with_overrides
-from fedml_ops.schema.release import Accountant
+from fedml_ops.schema.recipe import SelectionKind, SiteSettings
+from fedml_ops.schema.release import Accountant, Adjacency, BatchSampler, require_analysis
 
 Rounds = Annotated[int, Field(ge=1, le=1000)]
 
@@ -59,7 +60,11 @@ class TrainingConfig(Schema):
     head_rounds: Annotated[int, Field(ge=0)] | None = None
     """How many of the first rounds train the head alone, before LoRA joins."""
     batch_size: Count | Literal["full"] | None = None
-    """The expected number of units in a Poisson batch, or `full` for all of them."""
+    """The expected number of units in a batch, or `full` for all of them."""
+    sampler: BatchSampler = "poisson"
+    """How a batch that is not full is drawn: Poisson, Poisson with a cap, or of fixed size."""
+    max_batch_size: Count | None = None
+    """The cap of a `truncated` batch. Default: one that a step in a billion reaches."""
     local_steps: Annotated[int, Field(ge=1, le=100_000)] | None = None
     """Steps that a site takes in a round."""
     local_epochs: Annotated[float, Field(gt=0, le=1000)] | None = None
@@ -74,6 +79,8 @@ class TrainingConfig(Schema):
     """Momentum on the averaged update; 0 is plain FedAvg."""
     site_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of sites that train in each round."""
+    site_selection: SelectionKind = "random"
+    """Which ones: `all`, `random`, or in turns that balance each round's `size` or `labels`."""
     update_bits: Annotated[int, Field(ge=16, le=32, multiple_of=16)] = 32
     """Sites send their updates as 32-bit or 16-bit numbers."""
     top_k: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -88,9 +95,15 @@ class TrainingConfig(Schema):
     """Tokens computed at once, which sets memory use: 1,024 on a CPU and 16,384 on CUDA."""
 
     @model_validator(mode="after")
-    def _steps_or_epochs(self) -> Self:
+    def _is_consistent(self) -> Self:
         if self.local_steps and self.local_epochs:
             raise ValueError("give local_steps or local_epochs, not both")
+        if self.site_selection == "all" and self.site_fraction < 1:
+            raise ValueError("site_selection `all` needs a site_fraction of 1")
+        if self.site_selection in ("size", "labels") and self.site_fraction == 1:
+            raise ValueError(
+                f"site_selection `{self.site_selection}` needs a site_fraction below 1"
+            )
         return self
 
 
@@ -102,11 +115,15 @@ class PrivacyConfig(Schema):
     delta: Probability | None = None
     """Default: min(1e-5, 1/(10n)), for the largest site's n."""
     accountant: Accountant = "pld"
-    """Privacy loss distributions, or the looser Rényi bound."""
+    """Privacy loss distributions, or a looser Rényi bound: `rdp` (Poisson), `fsrdp` (fixed)."""
+    adjacency: Adjacency = "add_remove"
+    """What ε hides: whether a unit is present, or which of two is, for about twice the noise."""
     clip: Positive | None = None
     """The L2 norm to which each unit's gradient is clipped."""
     centre_share: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of the budget that finds the features' centre; 0 leaves them uncentred."""
+    histogram_share: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share that counts each site's labels. Default: 0.05 to select sites by labels, else 0."""
     repeatable_noise: bool = False
     """For tests: draw noise from `seed`. It then protects nothing, and the run is marked."""
 
@@ -122,6 +139,25 @@ class Pipeline(Schema):
     model: ModelConfig = ModelConfig()
     training: TrainingConfig = TrainingConfig()
     privacy: PrivacyConfig | None = PrivacyConfig()
+    per_site: dict[SiteName, SiteSettings] = Field(default_factory=dict)
+    """By site name: its own `epsilon`, `delta`, `batch_size` and `max_batch_size`."""
+
+    @model_validator(mode="after")
+    def _can_be_accounted(self) -> Self:
+        training, privacy = self.training, self.privacy
+        if privacy:
+            require_analysis(training.sampler, privacy.accountant)
+        if privacy and privacy.histogram_share == 0 and training.site_selection == "labels":
+            raise ValueError("selecting sites by labels needs a privacy.histogram_share above 0")
+        if training.sampler != "poisson" and self.data.round_sizes_to > 1:
+            raise ValueError(
+                f"the {training.sampler} sampler is priced for a site's exact size; "
+                "remove data.round_sizes_to, or use the poisson sampler"
+            )
+        caps = (training.max_batch_size, *(own.max_batch_size for own in self.per_site.values()))
+        if any(caps) and training.sampler != "truncated":
+            raise ValueError("max_batch_size needs `training.sampler: truncated`")
+        return self
 
     @field_validator("privacy", mode="before")
     @classmethod

@@ -1,10 +1,14 @@
 """A pipeline with every default filled in. It holds public facts only, and is sent to the sites."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
 
 from fedml_ops.schema.base import Count, Positive, Probability, Schema
-from fedml_ops.schema.release import Accountant
+from fedml_ops.schema.release import Accountant, Adjacency, BatchSampler, require_analysis
+
+SelectionKind = Literal["all", "random", "size", "labels"]
 
 
 class ModelSpec(Schema):
@@ -57,6 +61,8 @@ class Phase(Schema):
     learning_rate: Positive
     lora_learning_rate: Positive
     server_momentum: float
+    sampler: BatchSampler = "poisson"
+    max_batch_size: Count | None = None
 
     def sampling_rate(self, units: int) -> float:
         return min(1.0, self.batch_size / units) if self.batch_size else 1.0
@@ -68,12 +74,41 @@ class Phase(Schema):
         return max(1, math.ceil((self.local_epochs or 1) / self.sampling_rate(units) - 1e-9))
 
 
+class SiteSettings(Schema):
+    """What one site does differently from the rest."""
+
+    epsilon: Annotated[float, Field(gt=0, le=1000)] | None = None
+    """In place of `privacy.epsilon`."""
+    delta: Probability | None = None
+    """In place of `privacy.delta`."""
+    batch_size: Count | Literal["full"] | None = None
+    """In place of `training.batch_size`."""
+    max_batch_size: Count | None = None
+    """In place of `training.max_batch_size`."""
+
+
 class Guarantee(Schema):
     epsilon: Positive | None
     """None without privacy."""
     delta: Probability
     accountant: Accountant
+    adjacency: Adjacency = "add_remove"
     repeatable_seed: int | None = None
+
+    def adjusted(self, own: SiteSettings | None) -> Self:
+        """A site's guarantee. Its own ε does not turn privacy on."""
+        if own is None or self.epsilon is None:
+            return self
+        values = own.model_dump(include={"epsilon", "delta"}, exclude_none=True)
+        return self.model_copy(update=values)
+
+
+class Selection(Schema):
+    """See `federation.selection`."""
+
+    kind: SelectionKind = "random"
+    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    seed: int = 0
 
 
 class Compression(Schema):
@@ -90,6 +125,25 @@ class Recipe(Schema):
     centre_share: float
     phases: tuple[Phase, ...]
     compression: Compression
+    histogram_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    selection: Selection = Selection()
+    per_site: dict[str, SiteSettings] = Field(default_factory=dict)
+    """Exceptions to `guarantee` and `phases`, which `for_site` applies."""
+
+    @model_validator(mode="after")
+    def _has_an_analysis(self) -> Self:
+        for phase in self.phases:
+            require_analysis(phase.sampler, self.guarantee.accountant)
+        return self
+
+    def for_site(self, name: str) -> Self:
+        own = self.per_site.get(name, SiteSettings())
+        batch = own.model_dump(include={"batch_size", "max_batch_size"}, exclude_none=True)
+        if own.batch_size == "full":
+            batch["batch_size"] = None
+        phases = tuple(phase.model_copy(update=batch) for phase in self.phases)
+        guarantee = self.guarantee.adjusted(own)
+        return self.model_copy(update={"guarantee": guarantee, "phases": phases, "per_site": {}})
 
     @property
     def rounds(self) -> int:

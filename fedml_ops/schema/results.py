@@ -8,7 +8,7 @@ from fedml_ops.schema.release import Release, SitePlan, Spending
 
 
 class Counts(Schema):
-    """Validation counts over `units` units, each with noise of standard deviation `noise`."""
+    """Counts over `units` units, each with noise of standard deviation `noise`."""
 
     units: int
     values: tuple[float, ...]
@@ -81,6 +81,8 @@ class SiteReport(Schema):
     """Positions in the plan's releases."""
     counts: dict[int, Counts]
     """By round, the validation counts that it released."""
+    histogram: Counts | None = None
+    """Its training units by label, if it released that."""
     adapters: dict[int, str]
     """By round, the SHA-256 of the adapter that it was given to evaluate."""
     public_data: bool
@@ -139,6 +141,10 @@ class RunPlan(Schema):
     @property
     def epsilon(self) -> float:
         return max(site.epsilon for site in self.sites.values())
+
+    @property
+    def delta(self) -> float:
+        return max(site.plan.delta for site in self.sites.values())
 
 
 class SiteResult(Schema):

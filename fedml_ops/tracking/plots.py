@@ -67,7 +67,7 @@ def _accuracy_against_epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None
 
 def _epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
     _by_site(axes, rounds, lambda site: site.epsilon)
-    delta = next(iter(rounds[0].sites.values())).delta
+    delta = max(site.delta for site in rounds[0].sites.values())
     axes.set(title=f"Privacy spent, at δ = {delta:g}", ylabel="ε of this run so far", ylim=0)
 
 

@@ -20,6 +20,7 @@ class Row(Schema):
     kind: str
     sigma: float
     clip: float | None
+    sampler: str | None = None
     q: float
     steps: int
     epsilon: Epsilon
@@ -32,7 +33,7 @@ class PrivacyRecord(Schema):
     format_version: Literal[1] = 1
     epsilon: Epsilon
     delta: float
-    adjacency: Literal["add or remove one unit"] = "add or remove one unit"
+    adjacency: Literal["add or remove one unit", "replace one unit"] = "add or remove one unit"
     rounds: list[Row]
     recipe: Recipe
     sites: dict[str, SignedReport]
@@ -54,6 +55,7 @@ class PrivacyRecord(Schema):
             rows += [
                 Row(
                     site=name,
+                    sampler=release.sampler,
                     q=release.sampling_rate,
                     epsilon=epsilons[release.round],
                     delta=plan.delta,
@@ -61,9 +63,11 @@ class PrivacyRecord(Schema):
                 )
                 for release in plan.releases
             ]
+        replaces = recipe.guarantee.adjacency == "replace_one"
         return cls(
             epsilon=max((row.epsilon for row in rows), default=0),
-            delta=recipe.guarantee.delta,
+            delta=max((row.delta for row in rows), default=recipe.guarantee.delta),
+            adjacency="replace one unit" if replaces else "add or remove one unit",
             rounds=sorted(rows, key=lambda row: row.round),
             recipe=recipe,
             sites=dict(reports),

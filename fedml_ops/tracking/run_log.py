@@ -10,7 +10,7 @@ import yaml
 from fedml_ops.schema.loading import flatten
 from fedml_ops.schema.pipeline import Pipeline
 from fedml_ops.schema.results import RoundRecord, RunPlan, RunResult, Scores, SignedReport
-from fedml_ops.tracking import keys, plots, privacy_record
+from fedml_ops.tracking import keys, label_plots, plots, privacy_record
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.tracked_run import TrackedRun
 
@@ -67,6 +67,9 @@ class RunLog:
             total = record.total
             self._run.log_metrics({"total_epsilon": total.epsilon})
             self._run.log_tags({"total_epsilon_is": "certified" if total.certified else "estimate"})
+        released = {name: signed.read().histogram for name, signed in reports.items()}
+        if histograms := {name: counts for name, counts in released.items() if counts}:
+            self._run.log_files(label_plots.label_files(histograms, self._labels))
         last = max((row.round for row in record.rounds), default=0)
         if last > rounds_done or not rounds_done:
             self._run.log_metrics({"epsilon": record.epsilon}, step=last)
@@ -110,6 +113,7 @@ def _params(pipeline: Pipeline, plan: RunPlan) -> dict[str, Any]:
                 "delta": recipe.guarantee.delta,
                 "clip": last.clip,
                 "centre_share": recipe.centre_share,
+                "histogram_share": recipe.histogram_share,
             },
         }
     )

@@ -32,6 +32,12 @@ class Scale:
 
     sizes: tuple[SiteSize, ...]
     guarantee: Guarantee
+    own: tuple[Guarantee, ...] = ()
+    """Each site's own guarantee, where they differ."""
+
+    @property
+    def guarantees(self) -> tuple[Guarantee, ...]:
+        return self.own or (self.guarantee,) * len(self.sizes)
 
     @property
     def units(self) -> int:
@@ -40,10 +46,10 @@ class Scale:
     @property
     def noise(self) -> float:
         """The noise in a mean over all units, relative to the clip, if it took the whole budget."""
-        if self.guarantee.epsilon is None:
-            return 0.0
-        mu_squared = gaussian_mu_squared(self.guarantee.epsilon, self.guarantee.delta)
-        return math.sqrt(len(self.sizes) / mu_squared) / self.units
+        private = [(g.epsilon, g.delta) for g in self.guarantees if g.epsilon is not None]
+        variance = sum(1 / gaussian_mu_squared(epsilon, delta) for epsilon, delta in private)
+        sensitivity = 2 if self.guarantee.adjacency == "replace_one" else 1
+        return sensitivity * math.sqrt(variance) / self.units
 
 
 def encoder(*, pairs: bool) -> str:
@@ -125,6 +131,8 @@ def _head_rate(phase: Phase, scale: Scale) -> float:
     beta, steps = phase.server_momentum, phase.steps(scale.units // len(scale.sizes))
     travel = steps * sum((1 - beta**done) / (1 - beta) for done in range(1, phase.rounds + 1))
     noise = scale.noise / math.sqrt(phase.share)
+    if phase.batch_size and phase.sampler == "fixed" and scale.guarantee.adjacency == "add_remove":
+        noise *= 2
     if phase.optimizer == "adamw":  # Adam moves every weight by about its rate in each step.
         return 3 / travel
     return 1 / max(noise * travel, 1 / _LONGEST_STEP) / phase.clip

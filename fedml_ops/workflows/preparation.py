@@ -10,10 +10,9 @@ from fedml_ops.federation.coordinator import Coordinator
 from fedml_ops.federation.selection import schedule
 from fedml_ops.federation.site import Site
 from fedml_ops.federation.transport import LocalTransport
-from fedml_ops.privacy.planning import default_delta
 from fedml_ops.schema.messages import Weights
 from fedml_ops.schema.pipeline import Pipeline
-from fedml_ops.schema.recipe import Compression, Compute, Guarantee, ModelSpec, Recipe
+from fedml_ops.schema.recipe import Compute
 from fedml_ops.schema.release import Release
 from fedml_ops.schema.results import RunPlan
 from fedml_ops.training import defaults, head
@@ -23,6 +22,7 @@ from fedml_ops.training.corpus import Corpus, invented_texts, unlabelled
 from fedml_ops.training.engines import Engine, make_engine
 from fedml_ops.training.spec import resolve_model
 from fedml_ops.training.start import starting_weights
+from fedml_ops.workflows import recipes
 from fedml_ops.workflows.workspace import Workspace
 
 
@@ -58,16 +58,16 @@ def prepare(
         InputError: The model cannot be loaded or trained as the pipeline asks.
         RefusedError: A budget cannot pay for the run.
     """
-    data, training = pipeline.data, pipeline.training
-    scale = _scale(pipeline, workspace)
-    compute = Compute(**training.model_dump(include=set(Compute.model_fields)))
-    engine = _engine(pipeline, workspace, scale, compute)
+    data = pipeline.data
+    sizes = {name: holding.size for name, holding in workspace.holdings.items()}
+    scale = recipes.scale_of(pipeline, sizes)
+    engine = _engine(pipeline, workspace, scale, recipes.compute_of(pipeline))
     weights = starting_weights(engine, pipeline.seed, workspace.dataset.public_text)
     if centre:
         weights[head.CENTRE] = centre.value
     is_centred = centre is not None or data.public_text is not None
     width = 0 if is_centred else len(weights.get(head.CENTRE, ()))
-    recipe = _recipe(pipeline, engine.spec, compute, scale, width)
+    recipe = recipes.recipe_of(pipeline, engine.spec, scale, width)
 
     trained = engine.classifier.trained_names(lora=recipe.phases[-1].lora)
     probe = unlabelled(invented_texts(3, pairs=engine.spec.pairs))
@@ -86,9 +86,7 @@ def prepare(
     coordinator = Coordinator(
         LocalTransport(sites),
         recipe,
-        schedule(
-            list(sites), rounds=recipe.rounds, fraction=training.site_fraction, seed=pipeline.seed
-        ),
+        schedule(recipe, {name: size.train for name, size in sizes.items()}),
         name=pipeline.name,
         scope=scope,
         reused=centre.releases if centre else None,
@@ -100,21 +98,9 @@ def prepare(
         public_data=data.public,
         trained_parameters=sum(weights[name].size for name in trained),
         total_parameters=engine.classifier.parameter_count(),
-        warnings=(*workspace.notes, *_warnings(scale)),
+        warnings=(*workspace.notes, *recipes.guarantee_warnings(scale)),
     )
     return PreparedRun(pipeline, workspace, plan, engine, weights, coordinator)
-
-
-def _scale(pipeline: Pipeline, workspace: Workspace) -> defaults.Scale:
-    sizes = [site.size for site in workspace.holdings.values()]
-    largest, privacy = max(size.train + size.validation for size in sizes), pipeline.privacy
-    guarantee = Guarantee(
-        epsilon=privacy.epsilon if privacy else None,
-        delta=privacy.delta if privacy and privacy.delta else default_delta(largest),
-        accountant=privacy.accountant if privacy else "pld",
-        repeatable_seed=pipeline.seed if privacy and privacy.repeatable_noise else None,
-    )
-    return defaults.Scale(tuple(sizes), guarantee)
 
 
 def _engine(
@@ -132,32 +118,3 @@ def _engine(
     spec = resolve_model(config, backbone, labels=labels, pairs=pairs, rank=rank)
     cache = ActivationCache(settings.private_path("activations.db"), int(settings.cache_gb * 1e9))
     return make_engine(backbone, spec, compute, cache)
-
-
-def _recipe(
-    pipeline: Pipeline, spec: ModelSpec, compute: Compute, scale: defaults.Scale, width: int
-) -> Recipe:
-    """`width` is the length of the centre that is still to be found, or 0."""
-    radii, share = defaults.centring(pipeline, scale, width) if width else ((), 0.0)
-    return Recipe(
-        model=spec,
-        compute=compute,
-        guarantee=scale.guarantee,
-        centre_radii=radii,
-        centre_share=share,
-        phases=defaults.phases(pipeline, spec, scale, 1 - share),
-        compression=Compression(bits=pipeline.training.update_bits, top_k=pipeline.training.top_k),
-    )
-
-
-def _warnings(scale: defaults.Scale) -> list[str]:
-    guarantee, warnings = scale.guarantee, []
-    largest = max(size.train + size.validation for size in scale.sizes)
-    if guarantee.epsilon is not None and guarantee.delta > 1 / largest:
-        warnings.append(
-            f"δ = {guarantee.delta:g} is above 1/n for a site of {largest:,} units, which would "
-            "allow publishing some records outright. Lower privacy.delta."
-        )
-    if guarantee.repeatable_seed is not None:
-        warnings.append("The noise is repeatable from the logged seed, so it protects nothing.")
-    return warnings

@@ -70,6 +70,23 @@ class Reservation:
             db.execute(store.charges.insert().values(**key, charged_at=now))
         return release
 
+    def reschedule(self, plan: SitePlan) -> None:
+        """Moves releases to other rounds, which changes no cost.
+
+        Raises:
+            RefusedError: `plan` differs in more than that, or the first round has begun.
+        """
+        has_begun = any(self.plan.releases[position].round for position in self.charged)
+        if has_begun or not self.plan.differs_only_in_timing(plan):
+            raise RefusedError(
+                f"Site {self.plan.site!r} moves its turns only before the first round, and keeps "
+                "the number that it reserved in each phase."
+            )
+        with self._store.transaction() as db:
+            mine = reservations.update().filter_by(id=self._id)
+            db.execute(mine.values(plan=plan.model_dump_json()))
+        self.plan = plan
+
     def close(self) -> None:
         """Frees all that was not charged."""
         with self._store.transaction() as db:

@@ -1,0 +1,92 @@
+"""What a guarantee means for an attacker who knows every unit but one.
+
+A membership attack says whether one unit took part; under replace-one, which of two did. The
+bounds hold for every attack, on all that was released.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import log_ndtr, ndtr, ndtri
+
+from fedml_ops.privacy import accounting, losses
+from fedml_ops.schema.release import SIDES, Release, SitePlan
+
+_EPSILONS = np.concatenate([np.arange(0, 10, 0.002), np.arange(10, 60, 0.02)])
+
+
+@dataclass(frozen=True, eq=False)
+class TradeOff:
+    """The limits that follow from being (ε, δ)-private at each of several points."""
+
+    epsilons: NDArray[np.float64]
+    deltas: NDArray[np.float64]
+
+    @classmethod
+    def of_guarantee(cls, epsilon: float, delta: float) -> Self:
+        """For any mechanism with this (ε, δ). Knowing the releases gives far lower bounds."""
+        if epsilon > _EPSILONS[-1]:
+            return cls(np.zeros(1), np.ones(1))
+        return cls(np.array([epsilon]), np.array([delta]))
+
+    @classmethod
+    def of_releases(cls, releases: Sequence[Release]) -> Self:
+        """For a unit that takes part in every one of `releases`, as `accounting.epsilon`."""
+        return cls(_EPSILONS, _profile(releases))
+
+    @classmethod
+    def of_plans(cls, plans: Sequence[SitePlan]) -> Self:
+        """For the most exposed unit of any of these sites, each holding different people."""
+        sides = {
+            tuple(r for r in (*plan.reused, *plan.releases) if r.side == side)
+            for plan in plans
+            for side in SIDES
+        }
+        return cls(_EPSILONS, np.max([_profile(releases) for releases in sides], axis=0))
+
+    @property
+    def advantage(self) -> float:
+        """The most by which an attack's true-positive rate exceeds its false-positive rate."""
+        growth = np.exp(self.epsilons)
+        return float(np.min(1 - 2 * (1 - self.deltas) / (growth + 1)))
+
+    def true_positive_rate(self, false_positive_rate: float) -> float:
+        """The most members that an attack finds while accusing this share of non-members.
+
+        It also bounds the chance of reconstructing a unit, for an attacker whose best blind guess
+        succeeds with probability `false_positive_rate` (Hayes, Mahloujifar and Balle 2023).
+        """
+        growth, rate = np.exp(self.epsilons), false_positive_rate
+        bounds = np.minimum(growth * rate + self.deltas, 1 - (1 - self.deltas - rate) / growth)
+        return min(1.0, float(bounds.min()))
+
+
+def mu_for_advantage(advantage: float) -> float:
+    """μ of the Gaussian mechanism, with noise 1/μ, that allows exactly this advantage."""
+    return 2 * float(ndtri((1 + advantage) / 2))
+
+
+def mu_for_rates(*, true_positive_rate: float, false_positive_rate: float) -> float:
+    """μ of the Gaussian mechanism whose trade-off curve passes through this point."""
+    return float(ndtri(true_positive_rate) - ndtri(false_positive_rate))
+
+
+def _profile(releases: Sequence[Release]) -> NDArray[np.float64]:
+    """δ at each of `_EPSILONS`."""
+    if not releases:
+        return np.zeros_like(_EPSILONS)
+    if any(release.sigma == 0 for release in releases):
+        return np.ones_like(_EPSILONS)
+    if all(release.sampler == "full" for release in releases):
+        mu = math.sqrt(losses.mu_squared(releases))
+        centre = -_EPSILONS / mu
+        deltas = ndtr(centre + mu / 2) - np.exp(_EPSILONS + log_ndtr(centre - mu / 2))
+    else:
+        rough = accounting.epsilon(releases, 1e-5)
+        composed = losses.compose(losses.distinct_steps(releases), rough)
+        deltas = composed.get_delta_for_epsilon(_EPSILONS)
+    return np.clip(deltas, 0, 1)
