@@ -12,9 +12,17 @@ from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
 
 for _switch in ("MLFLOW_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
     os.environ.setdefault(_switch, "true")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 
 if TYPE_CHECKING:
     from fedml_ops.privacy.ledger import Statement
+    from fedml_ops.registry.exporting import export
+    from fedml_ops.registry.keys import site_keys
+    from fedml_ops.registry.prediction import Predictions, predict
+    from fedml_ops.registry.promotion import rollback
+    from fedml_ops.registry.registration import register
+    from fedml_ops.registry.verification import verify
+    from fedml_ops.schema.certificate import Certificate, Promotion, Registration, Verification
     from fedml_ops.schema.listener import RunListener
     from fedml_ops.schema.results import RoundRecord, RunPlan, RunResult
     from fedml_ops.workflows.budgets import budget, set_budget
@@ -23,24 +31,42 @@ if TYPE_CHECKING:
     from fedml_ops.workflows.ui import ui
 
 __all__ = [
+    "Certificate",
     "FedmlOpsError",
     "InputError",
+    "Predictions",
+    "Promotion",
     "RefusedError",
+    "Registration",
     "RoundRecord",
     "RunListener",
     "RunPlan",
     "RunResult",
     "Statement",
+    "Verification",
     "budget",
     "dry_run",
+    "export",
     "init",
+    "predict",
+    "register",
+    "rollback",
     "run",
     "set_budget",
+    "site_keys",
     "ui",
+    "verify",
 ]
 
 _HOMES = {
     "privacy.ledger": ("Statement",),
+    "registry.exporting": ("export",),
+    "registry.keys": ("site_keys",),
+    "registry.prediction": ("Predictions", "predict"),
+    "registry.promotion": ("rollback",),
+    "registry.registration": ("register",),
+    "registry.verification": ("verify",),
+    "schema.certificate": ("Certificate", "Promotion", "Registration", "Verification"),
     "schema.listener": ("RunListener",),
     "schema.results": ("RoundRecord", "RunPlan", "RunResult"),
     "workflows.budgets": ("budget", "set_budget"),

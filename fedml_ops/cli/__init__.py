@@ -10,7 +10,9 @@ from fedml_ops.cli import (
     audit,
     budget,
     compare,
+    export,
     init,
+    keys,
     plan,
     predict,
     register,
@@ -35,6 +37,8 @@ app.command("search")(search.command)
 app.command("register")(register.command)
 app.command("verify")(verify.command)
 app.command("predict")(predict.command)
+app.command("export")(export.command)
+app.command("keys")(keys.command)
 app.command("plan")(plan.command)
 app.command("audit")(audit.command)
 app.add_typer(budget.app, name="budget")

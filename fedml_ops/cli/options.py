@@ -14,3 +14,6 @@ DataFolder = Annotated[
     Path | None,
     typer.Option("--data", metavar="FOLDER", help="Where the pipeline's data paths start."),
 ]
+Model = Annotated[
+    str, typer.Argument(help="models:/NAME@champion, models:/NAME/VERSION or an exported folder.")
+]

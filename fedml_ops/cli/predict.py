@@ -1,5 +1,52 @@
 """`fedml-ops predict`"""
 
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-def command() -> None:
-    raise NotImplementedError
+import typer
+
+import fedml_ops
+from fedml_ops.cli.options import Json, Model
+from fedml_ops.errors import InputError
+
+if TYPE_CHECKING:
+    from fedml_ops import Predictions
+
+
+def command(
+    model: Model,
+    file: Annotated[Path, typer.Argument(help="A table, or a .txt file of one text a line.")],
+    text: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="The text column, if not as trained; twice for pairs."),
+    ] = None,
+    target: Annotated[
+        Path | None, typer.Option("--output", metavar="FILE", help="Write the CSV here.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Label a file. Prints its rows as CSV, each with a label and probabilities added."""
+    from fedml_ops.cli import output
+
+    if target and target.exists() and file.exists() and target.samefile(file):
+        raise InputError(f"--output {target} would overwrite the file to label. Choose another.")
+    if target and (target.is_dir() or not target.parent.is_dir()):
+        raise InputError(f"--output {target}: name a file, in a folder that exists.")
+    predictions = fedml_ops.predict(model, file, text=text)
+    for note in predictions.notes:
+        typer.echo(f"note: {note}", err=True)
+    if target:
+        _write(predictions, target)
+    if as_json:
+        output.print_json(vars(predictions))
+    elif not target:
+        predictions.write_csv(sys.stdout)
+
+
+def _write(predictions: "Predictions", target: Path) -> None:
+    try:
+        with target.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            predictions.write_csv(file)
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}. Choose another.") from None

@@ -10,7 +10,6 @@ import safetensors.numpy
 
 from fedml_ops.schema.messages import Weights
 from fedml_ops.schema.recipe import ModelSpec
-from fedml_ops.training import head
 
 FORMAT_VERSION = 1
 
@@ -29,6 +28,8 @@ def lora_settings(spec: ModelSpec) -> dict[str, Any]:
 
 def adapter_files(spec: ModelSpec, weights: Weights) -> dict[str, bytes]:
     """The folder's files by name. The same weights give the same bytes on every machine."""
+    from fedml_ops.training import head  # It imports torch, which checking a digest must not need.
+
     config = {"peft_type": "LORA", "base_model_name_or_path": spec.name} | lora_settings(spec)
     for_peft = {name: w for name, w in weights.items() if name not in (head.WEIGHT, head.CENTRE)}
     files = {

@@ -1,0 +1,96 @@
+"""A registered model at the terminal."""
+
+from typing import Any
+
+from rich.console import Console
+
+from fedml_ops.cli import output
+from fedml_ops.schema.certificate import Certificate, Promotion, Registration, Verification
+
+_SUMMARY = {"name", "version", "run_id", "round", "epsilon", "delta", "total", "unit", "attack"}
+_SUMMARY |= {"adjacency", "samplers", "accountant", "adapter_sha256", "form", "forms"}
+
+
+def summary(certificate: Certificate) -> dict[str, Any]:
+    """What `--json` prints of a certificate."""
+    scores = certificate.deciding_scores
+    return certificate.model_dump(include=_SUMMARY) | {
+        "total_epsilon": certificate.total.epsilon,
+        "accuracy": scores.accuracy if scores else None,
+    }
+
+
+def show_registration(console: Console, result: Registration) -> None:
+    say, certificate = console.print, result.certificate
+    rows = [
+        (
+            f"{run.run_id[:8]} {run.name}",
+            run.round,
+            output.accuracy(run.accuracy, run.accuracy_noise),
+            None if run.epsilon is None else output.epsilon(run.epsilon),
+            "refused" if run.reasons else "ranks lower" if place else "chosen",
+        )
+        for place, run in enumerate(result.runs)
+    ]
+    say(output.table(("run", "round", "accuracy", "ε", "verdict"), rows))
+    if refused := [run for run in result.runs if run.reasons]:
+        say("".join(f"\n{run.run_id[:8]}: {'; '.join(run.reasons)}." for run in refused))
+    adapter = f"round {certificate.round} of run {certificate.run_id}"
+    if result.version is None:
+        say(f"\nWould register {adapter} as {result.name}", style="bold")
+    else:
+        verb = "is now" if result.created else "is already"
+        say(f"\n{adapter.capitalize()} {verb} models:/{result.name}/{result.version}", style="bold")
+    _show_guarantee(console, certificate, result.certificate_sha256)
+    say()
+    show_forms(console, certificate)
+    say()
+    show_promotion(console, result)
+    for note in result.notes:
+        say(f"note: {note}", style="yellow")
+
+
+def show_promotion(console: Console, result: Promotion) -> None:
+    verbs = ("would move to", "would stay at") if result.dry_run else ("moves to", "stays at")
+    holder = f"version {result.champion}" if result.champion else "the new version"
+    console.print(f"The champion alias {verbs[not result.promoted]} {holder}: {result.decision}.")
+
+
+def show_verification(console: Console, result: Verification, *, keys_pinned: bool) -> None:
+    say, certificate = console.print, result.certificate
+    say(f"Verified {certificate.name}, version {certificate.version}", style="bold")
+    say(
+        f"Its {len(certificate.files)} files, the signed reports of {len(certificate.sites)} "
+        f"site(s) and the adapter of round {certificate.round} agree, and it meets the policy.\n"
+    )
+    _show_guarantee(console, certificate, result.certificate_sha256)
+    if not keys_pinned:
+        say("\nnote: To check who signed, give --policy with the sites' keys.", style="yellow")
+
+
+def show_forms(console: Console, certificate: Certificate) -> None:
+    rows = [
+        (form, f"{m.size_mb:.1f} MB", f"{m.latency_ms:.1f} ms", output.accuracy(m.accuracy))
+        for form, m in certificate.forms.items()
+    ]
+    console.print(output.table(("form", "size", "latency", "public accuracy"), rows))
+
+
+def _show_guarantee(console: Console, certificate: Certificate, digest: str | None) -> None:
+    c, scores = certificate, certificate.deciding_scores
+    lines = {
+        "This model": f"ε = {output.epsilon(c.epsilon)} at δ = {c.delta:g}, for each {c.unit}",
+        "All runs on the data": "not counted: the data is marked public"
+        if c.public_data
+        else output.spending(c.total),
+        "Accounting": f"{c.accountant.upper()}; {' and '.join(c.samplers)} batches; {c.adjacency}",
+        "Membership attack": f"finds at most {c.attack.true_positives_at_1_percent:.2%} of "
+        "members at 1% false alarms",
+        "Validation accuracy": scores
+        and output.accuracy(scores.accuracy, scores.accuracy_noise)
+        + (" (on a public file, as measured at registration)" if c.public_validation else ""),
+        "Certificate SHA-256": digest,
+    }
+    for title, value in lines.items():
+        if value:
+            console.print(f"{title:<21}{value}")

@@ -1,0 +1,1 @@
+"""The gate, certificates, packaging and serving."""

@@ -1,0 +1,142 @@
+"""The model card: a certificate in words."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from fedml_ops.registry.totals import counted_together
+from fedml_ops.schema.certificate import Certificate
+
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
+
+
+def model_card(certificate: Certificate) -> str:
+    sections = (_summary, _guarantee, _scores, _forms, _releases, _assumptions, _policy, _hashes)
+    return "\n\n".join(part for section in sections for part in section(certificate)) + "\n"
+
+
+def _summary(c: Certificate) -> list[str]:
+    return [
+        f"# {_text(c.name)}" + (f", version {c.version}" if c.version else ""),
+        f"Labels {'a pair of texts' if c.pairs else 'a text'} as one of: "
+        f"{_text(', '.join(c.labels))}. It is the adapter of round {c.round} of run {c.run_id}, "
+        f"trained by {len(c.sites)} site(s) on top of {_text(c.base_model.name)}. "
+        "`fedml-ops verify` rechecks it from `certificate.json`.",
+    ]
+
+
+def _guarantee(c: Certificate) -> list[str]:
+    rows = [
+        ("This model", f"ε = {c.epsilon:g} at δ = {c.delta:g}"),
+        ("All runs on its data", _total(c)),
+        ("Protected unit", c.unit),
+        ("Adjacency", c.adjacency),
+        ("Sampling", ", ".join(c.samplers)),
+        ("Accountant", c.accountant),
+    ]
+    return [
+        "## Privacy",
+        _table(("Guarantee", "Value"), rows),
+        "Take an attacker who knows every other unit, sees all that this run released, and asks "
+        "whether one unit was in the data. If they wrongly accuse 1% of those who were not, they "
+        f"find at most {c.attack.true_positives_at_1_percent:.2%} of those who were. At any "
+        f"threshold, the two rates differ by at most {100 * c.attack.advantage:.2f} points. "
+        "Someone who also sees the other runs is bounded by the total instead.",
+    ]
+
+
+def _total(c: Certificate) -> str:
+    if c.public_data and not c.total.epsilon:
+        return "not counted, since the data is marked public"
+    when = "at registration" if c.accounts else "when the run ended, as its sites signed"
+    cost = f"ε = {c.total.epsilon:g} at δ = {c.total.delta:g} {when}"
+    if c.total.certified:
+        return f"{cost}; a budget set beforehand guarantees ε ≤ {c.total.limit:g}"
+    return f"{cost}; an estimate, since no budget was set beforehand"
+
+
+def _scores(c: Certificate) -> list[str]:
+    if (scores := c.deciding_scores) is None:
+        return []
+    values = zip(c.labels, scores.recall, scores.recall_noise, strict=True)
+    named = [("Accuracy", scores.accuracy, scores.accuracy_noise)]
+    named += [(f"Recall of {label}", recall, noise) for label, recall, noise in values]
+    rows = [(name, f"{value:.3f}", f"± {1.96 * noise:.3f}") for name, value, noise in named]
+    source = "a public file" if c.public_validation else "the sites' validation units"
+    return [
+        "## Scores",
+        f"On {source}. The model was chosen by them, so they may be slightly high.",
+        _table(("Score", "Value", "95% interval of the privacy noise"), rows),
+    ]
+
+
+def _forms(c: Certificate) -> list[str]:
+    rows = [
+        (
+            f"{form} (this one)" if form == c.form else form,
+            f"{m.size_mb:.1f}",
+            f"{m.latency_ms:.1f}",
+            "not measured" if m.accuracy is None else f"{m.accuracy:.3f} on {m.records:,}",
+        )
+        for form, m in c.forms.items()
+    ]
+    return ["## Forms", _table(("Form", "MB", "ms for one text", "Public accuracy"), rows)]
+
+
+def _releases(c: Certificate) -> list[str]:
+    rows = []
+    for name, signed in c.sites.items():
+        plan = signed.read().plan
+        for prefix, releases in (("reused ", plan.reused), ("", plan.releases)):
+            rows += [
+                (
+                    name,
+                    prefix + r.kind,
+                    r.steps,
+                    r.sampler,
+                    *_short(r.sampling_rate, r.sigma, r.clip),
+                )
+                for r in counted_together(releases)
+            ]
+    sites = [
+        (name, size.train, size.validation, f"{c.site_epsilons[name]:g}", signed.public_key)
+        for name, signed in c.sites.items()
+        for size in [signed.read().plan.size]
+    ]
+    return [
+        "## Sites and their releases",
+        _table(("Site", "Training units", "Validation units", "ε", "Public key"), sites),
+        _table(("Site", "Release", "Steps", "Sampler", "Rate", "σ", "Clip"), rows),
+    ]
+
+
+def _assumptions(c: Certificate) -> list[str]:
+    return ["## Assumptions", "\n".join(f"- {_text(line)}" for line in c.assumptions)]
+
+
+def _policy(c: Certificate) -> list[str]:
+    limits = c.policy.model_dump(exclude_defaults=True, exclude={"site_keys"})
+    keys = "pinned" if c.policy.site_keys else "not pinned"
+    return ["## Policy", _table(("Key", "Value"), [*limits.items(), ("site_keys", keys)])]
+
+
+def _hashes(c: Certificate) -> list[str]:
+    rows = [
+        ("Adapter", c.adapter_sha256),
+        ("Base model's weights", c.base_model.sha256),
+        ("Base model's revision", c.base_model.revision or "a local folder"),
+    ]
+    return ["## Hashes", _table(("Of", "Value"), rows)]
+
+
+def _short(*numbers: float | None) -> list[str]:
+    return ["none" if number is None else f"{number:.4g}" for number in numbers]
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [headers, ["---"] * len(headers), *([_text(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _text(value: object) -> str:
+    """Names come from users, and must stay text in Markdown."""
+    return _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", " ".join(str(value).split()))

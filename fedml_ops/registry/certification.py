@@ -1,0 +1,54 @@
+"""Packages the runs that passed the gate, and applies the limits that need a packaged model."""
+
+import tempfile
+from pathlib import Path
+
+from fedml_ops.registry import claims, files, packaging, public, rules, totals
+from fedml_ops.registry.gate import Candidate
+from fedml_ops.registry.rules import Fault
+from fedml_ops.schema.certificate import BaseModel, Certificate
+from fedml_ops.schema.policy import Form, Policy
+from fedml_ops.schema.recipe import ModelSpec
+
+
+class Certifier:
+    def __init__(self, name: str, policy: Policy) -> None:
+        self._name, self._policy = name, policy
+        self.form: Form = policy.form or "adapter"
+        self._too_costly: dict[ModelSpec, tuple[Fault, ...]] = {}
+
+    def certify(self, candidate: Candidate, folder: Path) -> Certificate | tuple[Fault, ...]:
+        """The certificate of the model that it writes to the new `folder`, or why there is none."""
+        adapter, evidence, form = candidate.adapter, candidate.evidence, self.form
+        spec = files.spec_of(adapter)
+        if spec in self._too_costly:  # The weights' values change neither size nor latency.
+            return self._too_costly[spec]
+        pipeline = public.logged_pipeline(candidate.run)
+        columns, records = public.columns_of(pipeline, spec), public.held_out(pipeline, spec)
+        forms = {form: packaging.package(adapter, form, folder, columns, records)}
+        if faults := tuple(rules.cost_faults(self._policy, form, forms[form])):
+            self._too_costly[spec] = faults
+            return faults
+        if form != "adapter":
+            with tempfile.TemporaryDirectory() as scratch:
+                exact = packaging.package(adapter, "adapter", Path(scratch), columns, records)
+            forms = {"adapter": exact, form: forms[form]}
+        draft = Certificate(
+            **dict(claims.claim(evidence, candidate.round)),
+            name=self._name,
+            version=None,
+            total=totals.total(evidence, candidate.accounts),
+            assumptions=claims.assumptions(evidence),
+            labels=spec.labels,
+            pairs=spec.pairs,
+            base_model=BaseModel(name=spec.name, revision=spec.revision, sha256=spec.fingerprint),
+            public_validation=candidate.public_validation,
+            policy=self._policy,
+            form=form,
+            forms=forms,
+            files={},
+            accounts=candidate.accounts,
+            sites=dict(evidence.signed),
+        )
+        faults = tuple(rules.certificate_faults(self._policy, draft, evidence, form))
+        return faults or packaging.seal(folder, draft)

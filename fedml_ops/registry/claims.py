@@ -1,0 +1,62 @@
+"""From a run's evidence to the claim that its certificate makes."""
+
+import math
+from collections.abc import Iterable
+
+from fedml_ops.privacy.accounting import round_up
+from fedml_ops.registry.evidence import Evidence
+from fedml_ops.schema.certificate import Attack, Claim
+
+_ASSUMPTIONS = (
+    "The guarantee holds for each site against everyone outside it, the coordinator and the "
+    "MLflow server included.",
+    "A person is at one site only. For someone at several, those sites' costs add.",
+    "The configuration, the labels, the sites' names and their numbers of units are public.",
+    "Each site ran unmodified software, kept its noise and its key secret, and signed what it did.",
+    "The coordinator built the adapter from the signed releases and public facts alone, and "
+    "declared every earlier release that it reused.",
+    "The total counts what the ledger was charged. Other uses of the same records are not in it.",
+    "Timing, memory use and floating-point effects are outside the guarantee, as is the data on "
+    "which the base model was pretrained.",
+)
+_PUBLIC_DATA = (
+    "The data was marked public: its validation scores are exact and nothing was charged. ε covers "
+    "training alone, and not the choice of run and round."
+)
+
+
+def claim(evidence: Evidence, round: int) -> Claim:
+    plans = evidence.plans.values()
+    releases = [r for plan in plans for r in (*plan.reused, *plan.releases)]
+    return Claim(
+        run_id=evidence.run_id,
+        round=round,
+        adapter_sha256=evidence.adapters[round],
+        epsilon=evidence.epsilon,
+        delta=evidence.delta,
+        site_epsilons=evidence.epsilons,
+        unit=_distinct(plan.unit for plan in plans),
+        adjacency="add or remove one unit",
+        samplers=tuple(sorted({release.sampler for release in releases})),
+        accountant=_distinct(plan.accountant for plan in plans),
+        public_data=evidence.public_data,
+        attack=_attack(evidence.epsilon, evidence.delta),
+        scores=evidence.scores(round),
+    )
+
+
+def assumptions(evidence: Evidence) -> tuple[str, ...]:
+    return (*_ASSUMPTIONS, _PUBLIC_DATA) if evidence.public_data else _ASSUMPTIONS
+
+
+def _distinct(values: Iterable[str]) -> str:
+    return ", ".join(sorted(set(values)))
+
+
+def _attack(epsilon: float, delta: float) -> Attack:
+    shrink = math.exp(-epsilon)
+    found = min(0.01 / max(shrink, 1e-9) + delta, 1 - shrink * (0.99 - delta))
+    return Attack(
+        advantage=round_up(1 - 2 * shrink * (1 - delta) / (1 + shrink)),
+        true_positives_at_1_percent=round_up(found),
+    )

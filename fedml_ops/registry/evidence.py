@@ -1,0 +1,123 @@
+"""A run as its sites signed it: the only account of it that the gate believes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from fedml_ops.errors import RefusedError
+from fedml_ops.privacy import scoring
+from fedml_ops.privacy.accounting import plan_epsilon
+from fedml_ops.privacy.signing import is_signed
+from fedml_ops.schema.release import SitePlan
+from fedml_ops.schema.results import Scores, SignedReport, SiteReport
+from fedml_ops.training.adapter import adapter_digest
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The complete, validly signed reports of a finished private run. Made by `examine`."""
+
+    run_id: str
+    signed: Mapping[str, SignedReport]
+    reports: Mapping[str, SiteReport]
+    adapters: Mapping[int, str]
+    """In order, the rounds whose adapter every site signed, and its hash. They include the last."""
+
+    @cached_property
+    def plans(self) -> dict[str, SitePlan]:
+        """What the guarantee covers. The exact scores of public data are no part of it."""
+        return {name: _covered(report) for name, report in self.reports.items()}
+
+    @cached_property
+    def epsilons(self) -> dict[str, float]:
+        return {name: plan_epsilon(plan) for name, plan in self.plans.items()}
+
+    @property
+    def epsilon(self) -> float:
+        return max(self.epsilons.values())
+
+    @property
+    def delta(self) -> float:
+        return max(plan.delta for plan in self.plans.values())
+
+    @property
+    def units(self) -> dict[str, int]:
+        return {name: plan.size.train + plan.size.validation for name, plan in self.plans.items()}
+
+    @property
+    def public_data(self) -> bool:
+        return any(report.public_data for report in self.reports.values())
+
+    @property
+    def last_round(self) -> int:
+        return max(self.adapters)
+
+    def scores(self, round: int, site: str | None = None) -> Scores | None:
+        """Of one site or of all together; None without validation units."""
+        reports = [self.reports[site]] if site else self.reports.values()
+        counts = [report.counts[round] for report in reports if round in report.counts]
+        return scoring.scores(counts) if counts else None
+
+    def rounds_of(self, adapter: Mapping[str, bytes]) -> list[int]:
+        """The rounds for which the sites signed exactly these files."""
+        digest = adapter_digest(adapter)
+        return [round for round, signed in self.adapters.items() if signed == digest]
+
+
+def examine(run_id: str, signed: Mapping[str, SignedReport]) -> Evidence:
+    """Raises `RefusedError`, with the reason as a clause, for a run that no policy can accept."""
+    if not signed:
+        raise RefusedError("no site signed a report of it")
+    reports = {name: _authentic(run_id, name, report) for name, report in signed.items()}
+    for name, report in reports.items():
+        if absent := [site for site in report.roster if site not in reports]:
+            raise RefusedError(f"the report of site {absent[0]!r} is missing")
+        if report.roster and len(report.roster) != len(reports):
+            raise RefusedError(f"it has the report of a site that {name!r} does not name")
+        _require_privacy(report)
+    return Evidence(run_id, signed, reports, _signed_adapters(reports))
+
+
+def _authentic(run_id: str, site: str, signed: SignedReport) -> SiteReport:
+    if not is_signed(signed.report, public_key=signed.public_key, signature=signed.signature):
+        raise RefusedError(f"the report of site {site!r} was changed: its signature does not fit")
+    try:
+        report = signed.read()
+    except ValueError:
+        raise RefusedError(f"this release cannot read the report of site {site!r}") from None
+    if (report.run_id, report.plan.site) != (run_id, site):
+        raise RefusedError(f"the report of site {site!r} was signed for another run or site")
+    return report
+
+
+def _covered(report: SiteReport) -> SitePlan:
+    plan = report.plan
+    releases = tuple(r for r in plan.releases if r.side == "train" or not report.public_data)
+    return plan.model_copy(update={"releases": releases})
+
+
+def _require_privacy(report: SiteReport) -> None:
+    plan = _covered(report)
+    if any(release.sigma == 0 for release in (*plan.reused, *plan.releases)):
+        raise RefusedError("it is not private: it ran without noise, so ε = ∞")
+    if report.repeatable_noise:
+        raise RefusedError("its noise is repeatable from a logged seed, and protects nothing")
+
+
+def _signed_adapters(reports: Mapping[str, SiteReport]) -> dict[int, str]:
+    trained = {r.round for report in reports.values() for r in report.plan.of_kind("gradient")}
+    last = max(trained, default=1)
+    for name, report in reports.items():
+        if report.charged != tuple(range(len(report.plan.releases))) or last not in report.adapters:
+            done = max(report.adapters, default=0)
+            raise RefusedError(f"it is unfinished: site {name!r} stopped at round {done} of {last}")
+    adapters = {}
+    for round in range(1, last + 1):
+        hashes = [report.adapters[round] for report in reports.values() if round in report.adapters]
+        if round not in trained or not hashes:
+            raise RefusedError(f"round {round} is missing from the sites' reports")
+        if len(set(hashes)) > 1:
+            raise RefusedError(f"the sites signed different adapters for round {round}")
+        if len(hashes) == len(reports):
+            adapters[round] = hashes[0]
+    return adapters

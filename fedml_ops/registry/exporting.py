@@ -1,0 +1,72 @@
+"""Writes a registered model to a folder, in any form."""
+
+import tempfile
+from pathlib import Path
+
+from fedml_ops.errors import InputError
+from fedml_ops.registry import files, forms, packaging, public
+from fedml_ops.registry.locations import opened
+from fedml_ops.registry.runs import find_runs
+from fedml_ops.registry.verification import check
+from fedml_ops.registry.versions import log_forms
+from fedml_ops.schema.certificate import Certificate
+from fedml_ops.schema.policy import FORMS, Form
+from fedml_ops.schema.settings import Settings
+from fedml_ops.tracking.store import Store
+
+
+def export(
+    model: Path | str, folder: Path | str, *, form: Form, public_test: Path | str | None = None
+) -> Certificate:
+    """Verifies a model, and writes it to a new folder as an MLflow model with its certificate.
+
+    The form's size, latency and accuracy are in the certificate, beside those of the adapter, and
+    for a registered model they are logged to its run.
+
+    Args:
+        model: `models:/NAME@ALIAS`, `models:/NAME/VERSION`, or an earlier export.
+        folder: Must not exist yet, or be empty.
+        form: `adapter` needs its base model; `bundle`, `merged` and `int8` need no hub.
+        public_test: A labelled file, never private records, on which to measure accuracy. By
+            default the public test or validation records of the model's run, if they are here.
+
+    Raises:
+        RefusedError: The model does not verify.
+        InputError: The folder is taken, or the base model is missing or cannot take that form.
+    """
+    target = Path(folder).expanduser().absolute()
+    if form not in FORMS:
+        raise InputError(f"There is no form {form!r}. Choose from {', '.join(FORMS)}.")
+    with opened(model) as (source, identity), _staging(target) as scratch:
+        certificate, _ = check(source, identity)
+        adapter = files.read_adapter(source / files.PAYLOAD / "adapter")
+        spec, columns = files.spec_of(adapter), forms.trained_columns(source / files.PAYLOAD)
+        store = Store(Settings.load()) if identity else None
+        try:
+            runs = find_runs(store, run_id=certificate.run_id) if store else []
+        except InputError:  # A model outlives its run.
+            runs = []
+        if public_test:
+            records = columns.read(Path(public_test).expanduser(), spec.labels)
+        else:
+            records = public.held_out(public.logged_pipeline(runs[0]), spec) if runs else None
+        measured = dict(certificate.forms)
+        for each in dict.fromkeys(("adapter", form)):
+            measured[each] = packaging.package(adapter, each, Path(scratch, each), columns, records)
+        exported = certificate.model_copy(update={"form": form, "forms": measured})
+        exported = packaging.seal(Path(scratch, form), exported)
+        if store and runs:
+            log_forms(store, exported)
+        Path(scratch, form).replace(target)
+    return exported
+
+
+def _staging(target: Path) -> "tempfile.TemporaryDirectory[str]":
+    """A folder beside `target`, so that the export appears whole or not at all."""
+    try:
+        if target.exists() and (target.is_file() or any(target.iterdir())):
+            raise InputError(f"{target} already exists. Choose a new folder, or remove it.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent)
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}. Choose another.") from None

@@ -1,0 +1,73 @@
+"""The files of an adapter and of a packaged model. Reading them needs neither torch nor MLflow."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.schema.certificate import Certificate
+from fedml_ops.schema.recipe import ModelSpec
+
+CERTIFICATE, CARD = "certificate.json", "MODEL_CARD.md"
+PAYLOAD = Path("data", "classifier")
+"""Where in a model the folder is that `runtime.Predictor` loads."""
+
+_LEFT_BY_LOADING = {"__pycache__", "registered_model_meta"}
+
+
+def read_adapter(folder: Path) -> dict[str, bytes]:
+    """The files by name; none if there is no such folder."""
+    return {name: path.read_bytes() for name, path in _files(folder).items()}
+
+
+def spec_of(adapter: Mapping[str, bytes]) -> ModelSpec:
+    document = json.loads(adapter["classifier.json"])
+    del document["format_version"]
+    return ModelSpec.model_validate(document)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def model_hashes(folder: Path) -> dict[str, str]:
+    return {
+        name: sha256(path)
+        for name, path in _files(folder).items()
+        if name != CERTIFICATE and _LEFT_BY_LOADING.isdisjoint(name.split("/"))
+    }
+
+
+def size_in_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in _files(folder).values())
+
+
+def read_certificate(folder: Path) -> Certificate:
+    """The certificate of a model whose files are the ones that it lists. Its claims are unchecked.
+
+    Raises:
+        RefusedError: There is no certificate, or a file is not as it says.
+        InputError: It has a later format.
+    """
+    try:
+        document = json.loads((folder / CERTIFICATE).read_bytes())
+        if document["format_version"] > Certificate.model_fields["format_version"].default:
+            raise InputError("The model's certificate has a later format. Upgrade fedml-ops.")
+        certificate = Certificate.model_validate(document)
+    except FileNotFoundError:
+        raise RefusedError(f"it has no {CERTIFICATE}") from None
+    except (OSError, ValueError, KeyError, TypeError):
+        raise RefusedError(f"its {CERTIFICATE} is damaged") from None
+    found, listed = model_hashes(folder), certificate.files
+    for name in sorted(found.keys() | listed.keys()):
+        if found.get(name) != listed.get(name):
+            change = "removed" if name not in found else "changed" if name in listed else "added"
+            raise RefusedError(f"its file {name} was {change} after the certificate was written")
+    return certificate
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path for path in paths}

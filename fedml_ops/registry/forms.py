@@ -1,0 +1,167 @@
+"""Writes an adapter in each form that `runtime` can run, and measures it."""
+
+import json
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedml_ops.data.formats.source import Source
+from fedml_ops.data.reader import read_rows
+from fedml_ops.data.records import Records
+from fedml_ops.data.units import record_units
+from fedml_ops.errors import InputError
+from fedml_ops.registry import runtime
+from fedml_ops.registry.files import size_in_bytes, spec_of
+from fedml_ops.registry.runtime import Predictor
+from fedml_ops.schema.certificate import Measurement
+from fedml_ops.schema.policy import Form
+from fedml_ops.schema.recipe import ModelSpec
+
+if TYPE_CHECKING:
+    from fedml_ops.training.backbone import Backbone
+
+_WARM_UP, _TIMED = 3, 20
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Where a file has its texts and its label."""
+
+    text: tuple[str, ...]
+    label: str
+
+    def read(self, path: Path, labels: tuple[str, ...]) -> Records:
+        rows = read_rows(Source(path, self.text, self.label, labels=labels))
+        return record_units(rows.texts, rows.labels)
+
+
+def write_form(adapter: Mapping[str, bytes], form: Form, folder: Path, columns: Columns) -> None:
+    """Fills the new `folder`. `columns` are those that were read in training.
+
+    Raises:
+        InputError: The base model is missing, or is not the one that was trained on.
+    """
+    spec = spec_of(adapter)
+    backbone = _backbone(spec)
+    (folder / "adapter").mkdir(parents=True)
+    for name, content in adapter.items():
+        (folder / "adapter" / name).write_bytes(content)
+    backbone.tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    manifest = _manifest(spec, backbone) | {"trained_columns": asdict(columns)}
+
+    def declare(form: Form) -> None:
+        (folder / runtime.MANIFEST).write_text(json.dumps(manifest | {"form": form}, indent=1))
+
+    declare("adapter")
+    if form == "bundle":
+        backbone.model.save_pretrained(folder / "base")
+    elif form == "merged":
+        _merged(folder).network.encoder.save_pretrained(folder / "merged")
+    elif form == "int8":
+        with _needing_onnx():
+            from fedml_ops.registry.int8 import write_int8
+
+            write_int8(_merged(folder), folder / "model.onnx")
+    declare(form)
+
+
+def trained_columns(folder: Path) -> Columns:
+    stored = json.loads((folder / runtime.MANIFEST).read_bytes())["trained_columns"]
+    return Columns(tuple(stored["text"]), stored["label"])
+
+
+def load_predictor(folder: Path) -> Predictor:
+    try:
+        with _needing_onnx():
+            return Predictor(folder)
+    except runtime.ModelError as error:
+        raise InputError(str(error)) from error
+
+
+def measure(folder: Path, public: Records | None) -> Measurement:
+    """Accuracy is exact, so `public` must never hold private records."""
+    from fedml_ops.training.corpus import invented_texts
+
+    predictor = load_predictor(folder)
+    texts = invented_texts(_WARM_UP + _TIMED, pairs=predictor.manifest["pairs"])
+    times = [latency_ms(predictor, text) for text in texts]
+    accuracy = None
+    if public:
+        predicted = predictor.probabilities(public.texts).argmax(1)
+        accuracy = float(np.mean(predicted == public.labels))
+    size = size_in_bytes(folder)
+    if predictor.manifest["form"] == "adapter":
+        size += predictor.manifest["base_model"]["bytes"]
+    return Measurement(
+        size_mb=round(size / 1e6, 3),
+        latency_ms=round(statistics.median(times[_WARM_UP:]), 3),
+        accuracy=accuracy,
+        records=len(public.texts) if public else 0,
+    )
+
+
+def latency_ms(predictor: Predictor, text: tuple[str, ...]) -> float:
+    start = time.perf_counter()
+    predictor.probabilities([text])
+    return 1000 * (time.perf_counter() - start)
+
+
+def _backbone(spec: ModelSpec) -> "Backbone":
+    from fedml_ops.training.backbone import load_backbone
+
+    classes = len(spec.labels) if spec.head == "stock" else 0
+    backbone = load_backbone(spec.name, revision=spec.revision, stock_classes=classes, device="cpu")
+    if backbone.fingerprint != spec.fingerprint:
+        raise InputError(f"The base model {spec.name!r} has changed since training. Restore it.")
+    if not hasattr(backbone.tokenizer, "backend_tokenizer"):
+        raise InputError(
+            f"{spec.name!r} has no tokenizer.json form of its tokenizer, which serving needs. "
+            "Train on a model that has one."
+        )
+    return backbone
+
+
+def _manifest(spec: ModelSpec, backbone: "Backbone") -> dict[str, Any]:
+    from fedml_ops.training.corpus import Corpus, invented_texts, unlabelled
+
+    tokenizer = backbone.tokenizer
+    corpus = Corpus.of(unlabelled(invented_texts(1, pairs=spec.pairs)), tokenizer, spec)
+    prompt = tokenizer(f" {spec.prompt}", add_special_tokens=False) if spec.prompt else {}
+    known = backbone.architecture if spec.head == "centred" else None
+    return {
+        "format_version": runtime.FORMAT_VERSION,
+        **spec.model_dump(include={"labels", "pairs", "max_length", "head", "pool_layers"}),
+        "segments": len(corpus.tokens) > 1,
+        "prompt_ids": prompt.get("input_ids", []),
+        "mask_from_end": corpus.mask_from_end,
+        "layers_module": known.layers if known else None,
+        "base_model": {
+            "name": spec.name,
+            "revision": spec.revision,
+            "sha256": spec.fingerprint,
+            "untrained": sorted(backbone.untrained),
+            "bytes": sum(weight.nbytes for weight in backbone.model.parameters()),
+        },
+    }
+
+
+def _merged(folder: Path) -> Any:
+    predictor: Any = load_predictor(folder)
+    predictor.network.encoder = predictor.network.encoder.merge_and_unload()
+    return predictor
+
+
+@contextmanager
+def _needing_onnx() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if not str(error.name).startswith("onnx"):
+            raise
+        raise InputError('The int8 form needs ONNX: pip install ".[onnx]".') from error

@@ -1,0 +1,151 @@
+"""Judges tracked runs against a policy, and finds the best round of each.
+
+It believes the sites' signatures, the hashes that they signed, and the ledger. It reads no metric,
+param or tag, and a run's status can only count against it.
+"""
+
+import math
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedml_ops.errors import RefusedError
+from fedml_ops.privacy.scoring import best_position
+from fedml_ops.registry import forms, public, rules
+from fedml_ops.registry.evidence import Evidence, examine
+from fedml_ops.registry.files import spec_of
+from fedml_ops.registry.rules import Fault
+from fedml_ops.registry.runs import StoredRun
+from fedml_ops.registry.totals import Books
+from fedml_ops.schema.certificate import Account, PublicScores, Verdict
+from fedml_ops.schema.policy import Policy
+from fedml_ops.schema.results import Scores
+from fedml_ops.tracking import privacy_record
+from fedml_ops.tracking.privacy_record import PrivacyRecord
+from fedml_ops.tracking.run_log import round_folder
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The best round of a run whose records are sound, with the adapter that its sites signed."""
+
+    run: StoredRun
+    evidence: Evidence
+    accounts: tuple[Account, ...]
+    round: int
+    adapter: dict[str, bytes]
+    public_validation: PublicScores | None
+    faults: tuple[Fault, ...]
+
+    @property
+    def scores(self) -> Scores | None:
+        scored = self.public_validation
+        return scored.scores if scored else self.evidence.scores(self.round)
+
+    @property
+    def merit(self) -> tuple[float, float]:
+        """The accuracy that it has at least, given its noise; then the lower ε."""
+        scores, z = self.scores, rules.margin(self.evidence, self.round)
+        least = scores.accuracy - z * scores.accuracy_noise if scores else -math.inf
+        return least, -self.evidence.epsilon
+
+    @property
+    def verdict(self) -> Verdict:
+        scores = self.scores
+        return Verdict(
+            run_id=self.run.id,
+            name=self.run.name,
+            epsilon=self.evidence.epsilon,
+            round=self.round,
+            accuracy=scores.accuracy if scores else None,
+            accuracy_noise=scores.accuracy_noise if scores else None,
+            reasons=tuple(fault.reason for fault in self.faults),
+        )
+
+
+@dataclass(frozen=True)
+class Gate:
+    policy: Policy
+    books: Books
+    public_validation: Path | None = None
+    """A public file on which to score each run's own choice of round, in place of the counts."""
+
+    def judge(self, run: StoredRun) -> Candidate:
+        """Raises `RefusedError`, with the reason as a clause, if the run's records are unsound."""
+        evidence = _evidence(run)
+        accounts = self.books.accounts_of(evidence)
+        result = run.adapter("adapter")
+        if not (rounds := evidence.rounds_of(result)):
+            raise RefusedError("its adapter was swapped or removed: no site signed its hash")
+        faults = tuple(rules.run_faults(self.policy, evidence, accounts))
+        labels, round, scored = spec_of(result).labels, rounds[-1], None
+        if self.public_validation is None and evidence.scores(round):
+            round = self._best_round(evidence, labels)
+        adapter = run.adapter(f"{round_folder(round)}/adapter")
+        if round not in evidence.rounds_of(adapter):
+            raise RefusedError(
+                f"the adapter of round {round} was swapped or removed: no site signed its hash"
+            )
+        if self.public_validation is None:
+            faults += self._score_faults(evidence, round, evidence.scores(round), labels)
+        elif not faults:
+            scored = _scored(run, adapter, self.public_validation)
+            faults += self._score_faults(evidence, round, scored.scores, labels)
+        return Candidate(run, evidence, accounts, round, adapter, scored, faults)
+
+    def _best_round(self, evidence: Evidence, labels: tuple[str, ...]) -> int:
+        """The last that passes, unless another beats it by more than noise; or the nearest miss."""
+        scores = {round: found for round in evidence.adapters if (found := evidence.scores(round))}
+        faults = {r: self._score_faults(evidence, r, scores[r], labels) for r in scores}
+        if passing := [round for round in scores if not faults[round]]:
+            return passing[best_position([scores[round] for round in passing])]
+        return min(reversed(faults), key=lambda round: rules.distance(faults[round]))
+
+    def _score_faults(
+        self, evidence: Evidence, round: int, scores: Scores | None, labels: tuple[str, ...]
+    ) -> tuple[Fault, ...]:
+        return tuple(rules.score_faults(self.policy, evidence, round, scores, labels))
+
+
+def _evidence(run: StoredRun) -> Evidence:
+    if run.status != "FINISHED":
+        is_going = run.status in ("RUNNING", "SCHEDULED")
+        state = "is still running" if is_going else f"ended as {run.status}"
+        raise RefusedError(f"it is unfinished: it {state}")
+    if (content := run.file(privacy_record.FILE)) is None:
+        raise RefusedError(f"it has no {privacy_record.FILE}, so nothing shows what it released")
+    try:
+        record = PrivacyRecord.model_validate_json(content)
+    except ValueError:
+        raise RefusedError(f"its {privacy_record.FILE} is damaged or of a later format") from None
+    evidence = examine(run.id, record.sites)
+    _require_same_rows(record, evidence)
+    stored = run.listing("rounds")
+    for round in range(1, evidence.last_round + 1):
+        if round_folder(round) not in stored:
+            raise RefusedError(f"round {round} was removed from its artifacts")
+    return evidence
+
+
+def _require_same_rows(record: PrivacyRecord, evidence: Evidence) -> None:
+    """The rows decide nothing, but people read them, so a run in which they lie is refused."""
+    shown = [(r.round, r.site, r.kind, r.sigma, r.clip, r.q, r.steps) for r in record.rounds]
+    signed = [
+        (r.round, site, r.kind, r.sigma, r.clip, r.sampling_rate, r.steps)
+        for site, report in evidence.reports.items()
+        for r in report.plan.releases
+    ]
+    if differing := set(shown) ^ set(signed):
+        round, site, *_ = min(differing, key=lambda row: row[:2])
+        change = "removed from" if len(shown) < len(signed) else "changed in"
+        raise RefusedError(
+            f"a release of round {round} was {change} {privacy_record.FILE}: its rows differ "
+            f"from what site {site!r} signed"
+        )
+
+
+def _scored(run: StoredRun, adapter: dict[str, bytes], path: Path) -> PublicScores:
+    columns = public.columns_of(public.logged_pipeline(run), spec_of(adapter))
+    with tempfile.TemporaryDirectory() as scratch:
+        forms.write_form(adapter, "adapter", Path(scratch), columns)
+        return public.score(forms.load_predictor(Path(scratch)), path, columns)

@@ -1,0 +1,92 @@
+"""From a merged model to an ONNX graph with 8-bit weights."""
+
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from onnxruntime.quantization import QuantType, quantize_dynamic
+
+from fedml_ops.errors import InputError
+from fedml_ops.registry.runtime import Tokens
+from fedml_ops.training.corpus import invented_texts
+
+_OPSET = 17
+_TOLERANCE = 2e-3
+
+
+class _Graph(torch.nn.Module):
+    def __init__(self, network: Any, inputs: list[str]) -> None:
+        super().__init__()
+        self.encoder, self._network, self._inputs = network.encoder, network, inputs
+
+    def forward(self, *ids: torch.Tensor) -> Any:
+        return self._network.logits(dict(zip(self._inputs, ids, strict=True)))
+
+
+def write_int8(predictor: Any, path: Path) -> None:
+    """The graph takes one text of any length, and keeps only the layers that the head reads.
+
+    Raises:
+        InputError: The encoder cannot be traced, or its trace holds for one length only.
+    """
+    (text,) = invented_texts(1, pairs=predictor.manifest["pairs"])
+    example, *probes = (
+        {name: ids[None] for name, ids in predictor.tokens(parts).items()}
+        for parts in (text, ["a"] * len(text), [" ".join([part] * 30) for part in text])
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        exact = Path(scratch, "fp32.onnx")
+        try:
+            _trace(predictor.network, example, exact)
+            _compare(predictor.network, probes, exact)
+        except Exception as error:  # torch and ONNX Runtime each have several of their own.
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+            raise InputError(
+                f"{predictor.manifest['base_model']['name']!r} cannot be exported to ONNX "
+                f"({cause}). Use the merged form."
+            ) from error
+        _quantise(exact, path)
+
+
+def _trace(network: Any, example: Tokens, path: Path) -> None:
+    with warnings.catch_warnings(action="ignore"):  # `_compare` tests what they warn of.
+        torch.onnx.export(
+            _Graph(network, list(example)).eval(),
+            tuple(map(torch.from_numpy, example.values())),
+            str(path),
+            input_names=list(example),
+            output_names=["logits"],
+            dynamic_axes={name: {1: "tokens"} for name in example},
+            opset_version=_OPSET,
+            dynamo=False,
+        )
+
+
+def _compare(network: Any, probes: list[Tokens], path: Path) -> None:
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    for probe in probes:
+        (logits,) = session.run(None, {i.name: probe[i.name] for i in session.get_inputs()})
+        if not np.allclose(logits, network(probe), rtol=_TOLERANCE, atol=_TOLERANCE):
+            raise ValueError("the graph gives other logits than the model")
+
+
+def _quantise(exact: Path, path: Path) -> None:
+    logging.disable(logging.WARNING)  # It advises on the root logger, for every model.
+    try:
+        # Without VNNI, sums of products are held in 16 bits, which full-range weights overflow.
+        # The head is a Gemm, which is left in fp32 by not being a MatMul.
+        quantize_dynamic(
+            exact,
+            path,
+            op_types_to_quantize=["MatMul", "Gather"],
+            weight_type=QuantType.QInt8,
+            per_channel=True,
+            reduce_range=True,
+        )
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,80 @@
+"""Wraps a form of the model as an MLflow pyfunc, and seals it with its card and certificate."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+
+import mlflow.pyfunc
+import pandas as pd
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, Schema
+
+from fedml_ops.data.records import Records
+from fedml_ops.registry import files, forms, runtime
+from fedml_ops.registry.card import model_card
+from fedml_ops.registry.forms import Columns
+from fedml_ops.schema.certificate import Certificate, Measurement
+from fedml_ops.schema.policy import Form
+from fedml_ops.schema.recipe import ModelSpec
+
+_LOADER = f"fedml_ops_runtime_{runtime.FORMAT_VERSION}"
+"""Python imports a module once, so models of different formats must name theirs differently."""
+
+_ALWAYS = ("mlflow", "numpy", "pandas", "tokenizers")
+_TORCH = ("safetensors", "torch", "transformers")
+_REQUIRED: dict[Form, tuple[str, ...]] = {
+    "adapter": (*_TORCH, "peft"),
+    "bundle": (*_TORCH, "peft"),
+    "merged": _TORCH,
+    "int8": ("onnxruntime",),
+}
+
+
+def package(
+    adapter: Mapping[str, bytes], form: Form, folder: Path, columns: Columns, public: Records | None
+) -> Measurement:
+    """Writes all of the model into the new `folder` but what `seal` adds, and measures it."""
+    spec = files.spec_of(adapter)
+    with tempfile.TemporaryDirectory() as scratch:
+        payload, loader = Path(scratch, files.PAYLOAD.name), Path(scratch, f"{_LOADER}.py")
+        forms.write_form(adapter, form, payload, columns)
+        shutil.copyfile(runtime.__file__, loader)
+        mlflow.pyfunc.save_model(
+            str(folder),
+            loader_module=_LOADER,
+            data_path=str(payload),
+            code_paths=[str(loader)],
+            signature=_signature(spec),
+            input_example=_example(spec),
+            pip_requirements=[_pinned(name) for name in sorted((*_ALWAYS, *_REQUIRED[form]))],
+            uv_project_path=scratch,  # Or MLflow copies the working folder's project files.
+        )
+    return forms.measure(folder / files.PAYLOAD, public)
+
+
+def seal(folder: Path, certificate: Certificate) -> Certificate:
+    """Writes the card, then the certificate with the hashes of all that `folder` holds."""
+    (folder / files.CARD).write_text(model_card(certificate), encoding="utf-8")
+    sealed = certificate.model_copy(update={"files": files.model_hashes(folder)})
+    (folder / files.CERTIFICATE).write_text(sealed.model_dump_json(indent=1), encoding="utf-8")
+    return sealed
+
+
+def _signature(spec: ModelSpec) -> ModelSignature:
+    label, *probabilities = runtime.output_names(spec.labels)
+    texts = [ColSpec("string", name) for name in runtime.COLUMNS[: 1 + spec.pairs]]
+    answers = [ColSpec("string", label), *(ColSpec("double", name) for name in probabilities)]
+    return ModelSignature(Schema([*texts]), Schema([*answers]))
+
+
+def _example(spec: ModelSpec) -> pd.DataFrame:
+    from fedml_ops.training.corpus import invented_texts
+
+    texts = invented_texts(2, pairs=spec.pairs)
+    return pd.DataFrame(texts, columns=runtime.COLUMNS[: 1 + spec.pairs])
+
+
+def _pinned(name: str) -> str:
+    return f"{name}=={version(name).partition('+')[0]}"  # PyPI has no local builds, such as +cpu.

@@ -1,0 +1,105 @@
+"""When the `champion` alias moves: forwards to a better model, or back to the one before."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.registry import files, forms, public
+from fedml_ops.registry.evidence import Evidence
+from fedml_ops.registry.gate import Candidate, Gate
+from fedml_ops.registry.verification import check, require
+from fedml_ops.registry.versions import Versions
+from fedml_ops.schema.certificate import Account, Promotion
+from fedml_ops.schema.policy import PolicySource, load_policy
+from fedml_ops.schema.results import Scores
+from fedml_ops.schema.settings import Settings
+from fedml_ops.tracking.store import Store
+
+_LEAD = 1.645
+"""In deviations of the noise. Noise alone gives a model such a lead once in twenty times."""
+_OVERRULE = "; --promote moves the alias all the same"
+
+
+def rollback(name: str, *, policy: PolicySource | None = None, dry_run: bool = False) -> Promotion:
+    """Gives `champion` back to the version that held it before. Each call goes one further back.
+
+    That version must verify, and meet `policy`, or else the policy of the present champion.
+
+    Raises:
+        InputError: The model has no champion.
+        RefusedError: There is no such version. The alias stays.
+    """
+    limits = None if policy is None else load_policy(policy)
+    settings = Settings.load()
+    versions = Versions(Store(settings), name)
+    with versions.lock(settings):
+        if (champion := versions.holder()) is None:
+            raise InputError(f"No model {name!r} has a champion to roll back. Check the name.")
+        if (earlier := versions.replaced_by(champion)) is None:
+            raise RefusedError(f"Version {champion} of {name!r} replaced no other champion.")
+        if limits is None:  # A damaged champion is the very one to roll back.
+            with versions.fetched(champion) as folder, suppress(RefusedError):
+                limits = files.read_certificate(folder).policy
+        with versions.fetched(earlier) as folder:
+            try:
+                certificate, evidence = check(folder, (name, earlier))
+                require(limits or certificate.policy, certificate, evidence)
+            except RefusedError as error:
+                raise RefusedError(
+                    f"Version {earlier} of {name!r} cannot be champion again: {error}. "
+                    f"Version {champion} keeps the alias."
+                ) from None
+        if not dry_run:
+            versions.roll_back(champion, earlier)
+    decision = f"it was champion before version {champion}"
+    return Promotion(name=name, champion=earlier, promoted=True, decision=decision, dry_run=dry_run)
+
+
+def challenge(versions: Versions, champion: int, new: Candidate, gate: Gate) -> tuple[bool, str]:
+    """Whether `new`, which passes the gate, is better than the champion, and why."""
+    holder = f"version {champion}"
+    with versions.fetched(champion) as folder:
+        try:
+            certificate, evidence = check(folder, (versions.name, champion))
+            accounts = gate.books.accounts_of(evidence)
+        except RefusedError as error:
+            return False, f"{holder} cannot be compared with it, since {error}{_OVERRULE}"
+        spec = files.spec_of(new.adapter)
+        if (set(spec.labels), spec.pairs) != (set(certificate.labels), certificate.pairs):
+            return False, f"{holder} has another task, so their scores do not compare{_OVERRULE}"
+        if data_of(evidence, accounts) != data_of(new.evidence, new.accounts):
+            return False, f"{holder} has other data, so their scores do not compare{_OVERRULE}"
+        try:
+            require(gate.policy, certificate, evidence)
+        except RefusedError as error:
+            return True, f"{holder} is no longer fit, since {error}"
+        scores = certificate.scores
+        if gate.public_validation:
+            scores = _public_scores(folder, new, gate.public_validation)
+    if scores is None or new.scores is None:
+        return False, f"it and {holder} need --public-validation to be compared{_OVERRULE}"
+    needed = _LEAD * math.hypot(scores.accuracy_noise, new.scores.accuracy_noise)
+    figures = f"its accuracy, {new.scores.accuracy:.3f}, {{}} the {scores.accuracy:.3f} of {holder}"
+    noise = f" by more than their noise, {needed:.3f}" if needed else ""
+    is_better = new.scores.accuracy - scores.accuracy > needed
+    return is_better, figures.format("beats" if is_better else "does not beat") + noise
+
+
+def data_of(evidence: Evidence, accounts: Sequence[Account]) -> frozenset[str]:
+    """Equal for runs on the same data. Accounts can be renamed, so the ledger's names come first.
+
+    Public data has no account and is known by its size. Synthetic cohorts each have a fresh
+    account, and are all drawn from one distribution.
+    """
+    if evidence.public_data:
+        return frozenset({f"{sum(evidence.units.values())} public units"})
+    signed = [name for report in evidence.reports.values() for name in report.accounts]
+    names = [account.name for account in accounts] or signed
+    return frozenset("synthetic-" if name.startswith("synthetic-") else name for name in names)
+
+
+def _public_scores(folder: Path, new: Candidate, path: Path) -> Scores:
+    columns = public.columns_of(public.logged_pipeline(new.run), files.spec_of(new.adapter))
+    return public.score(forms.load_predictor(folder / files.PAYLOAD), path, columns).scores

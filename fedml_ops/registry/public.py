@@ -1,0 +1,56 @@
+"""The public records on which a model may be scored exactly."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedml_ops.data.dataset import load_dataset
+from fedml_ops.data.records import Records
+from fedml_ops.data.split import PUBLIC_KEY
+from fedml_ops.errors import InputError
+from fedml_ops.privacy.scoring import exact_scores
+from fedml_ops.registry.files import sha256
+from fedml_ops.registry.forms import Columns
+from fedml_ops.registry.runs import StoredRun
+from fedml_ops.registry.runtime import COLUMNS, Predictor
+from fedml_ops.schema.certificate import PublicScores
+from fedml_ops.schema.loading import parse_yaml, validate
+from fedml_ops.schema.pipeline import Pipeline
+from fedml_ops.schema.recipe import ModelSpec
+
+
+def logged_pipeline(run: StoredRun) -> Pipeline | None:
+    """Nobody signed it, so it may say where to find things, but never lets a run pass."""
+    try:
+        config = parse_yaml((run.file("pipeline.yaml") or b"").decode(errors="replace"), run.id)
+        return validate(Pipeline, config, run.id) if isinstance(config, dict) else None
+    except InputError:
+        return None
+
+
+def columns_of(pipeline: Pipeline | None, spec: ModelSpec) -> Columns:
+    if pipeline and len(pipeline.data.text) == 1 + spec.pairs:
+        return Columns(pipeline.data.text, pipeline.data.label)
+    return Columns(COLUMNS[: 1 + spec.pairs], "label")
+
+
+def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:
+    """The run's public test records, or else its public validation records, if they are here."""
+    if pipeline is None:
+        return None
+    data = pipeline.data
+    for path in (data.public_test, data.public_validation):
+        if path and path.is_file():
+            return columns_of(pipeline, spec).read(path, spec.labels)
+    if data.synthetic and not data.public_test:
+        alone = data.model_copy(update={"public_validation": None, "public_text": None})
+        return load_dataset(alone, seed=pipeline.seed, key=PUBLIC_KEY).public_test
+    return None
+
+
+def score(predictor: Predictor, path: Path, columns: Columns) -> PublicScores:
+    """The scores are exact, so the file must never hold private records."""
+    records = columns.read(path, tuple(predictor.labels))
+    predicted = predictor.probabilities(records.texts).argmax(1).astype(np.int64)
+    scores = exact_scores(records, predicted, len(predictor.labels))
+    return PublicScores(file_sha256=sha256(path), scores=scores)

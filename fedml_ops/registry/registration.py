@@ -1,0 +1,184 @@
+"""Registers the best run that meets a policy."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.privacy.ledger import Ledger
+from fedml_ops.registry import files, rules, totals
+from fedml_ops.registry.certification import Certifier
+from fedml_ops.registry.gate import Candidate, Gate
+from fedml_ops.registry.promotion import challenge, data_of
+from fedml_ops.registry.runs import StoredRun, find_runs
+from fedml_ops.registry.verification import check, require
+from fedml_ops.registry.versions import Versions, log_forms
+from fedml_ops.schema.certificate import Certificate, Registration, Verdict
+from fedml_ops.schema.policy import Policy, PolicySource, load_policy
+from fedml_ops.schema.settings import Settings
+from fedml_ops.tracking.store import Store
+
+
+def register(
+    name: str,
+    *,
+    policy: PolicySource,
+    experiment: str | None = None,
+    study: str | None = None,
+    run_id: str | None = None,
+    public_validation: Path | str | None = None,
+    promote: bool = False,
+    dry_run: bool = False,
+) -> Registration:
+    """Makes the best run and round that meets `policy` a version of the registered model `name`.
+
+    An adapter that already is a version, in the same form, is not registered again. The version
+    becomes `champion` if it is better than the present one on the same task and data.
+
+    Args:
+        name: The registered model, which is created if need be.
+        policy: A YAML file, or a mapping with the same keys.
+        experiment: Choose among the runs of this MLflow experiment,
+        study: or among the runs of this search,
+        run_id: or take this run.
+        public_validation: A labelled file, never private records, on which to score the runs
+            exactly, in place of their sites' validation counts.
+        promote: Make the version champion even if it is not shown to be better.
+        dry_run: Make every check, and change nothing.
+
+    Raises:
+        RefusedError: No run meets the policy. It says why each fails. Nothing has changed.
+        InputError: The policy is wrong, or the runs or their base model cannot be found.
+    """
+    if sum(source is not None for source in (experiment, study, run_id)) != 1:
+        raise InputError("Give exactly one of --experiment, --study and --run.")
+    limits, settings = load_policy(policy), Settings.load()
+    store = Store(settings)
+    versions = Versions(store, name)
+    runs = find_runs(store, experiment=experiment, study=study, run_id=run_id)
+    with versions.lock(settings), tempfile.TemporaryDirectory() as scratch:
+        scored_on = Path(public_validation).expanduser() if public_validation else None
+        gate = Gate(limits, totals.Books(Ledger(settings.ledger_location)), scored_on)
+        contest = _Contest(gate, runs)
+        chosen, certificate, folder = contest.winner(versions, Path(scratch))
+        is_new = certificate.version is None
+        champion = versions.holder()
+        moves, decision = _decide(versions, champion, chosen, certificate.version, gate, promote)
+        if is_new and not dry_run:
+            certificate = versions.create(chosen.run, folder, certificate)
+            log_forms(store, certificate)
+        version = certificate.version
+        if moves and version and not dry_run:
+            versions.promote(version)
+        return Registration(
+            name=name,
+            champion=version if moves else champion,
+            promoted=moves,
+            decision=decision,
+            dry_run=dry_run,
+            version=version,
+            created=is_new and not dry_run,
+            certificate=certificate,
+            certificate_sha256=files.sha256(folder / files.CERTIFICATE) if version else None,
+            runs=contest.verdicts,
+            notes=tuple(_notes(contest.passing, limits, certificate)),
+        )
+
+
+class _Contest:
+    """The runs as the gate judged them; `passing` has the best first."""
+
+    def __init__(self, gate: Gate, runs: Sequence[StoredRun]) -> None:
+        self._policy = gate.policy
+        self.passing: list[Candidate] = []
+        self._failing: list[Candidate] = []
+        self._unsound: list[Verdict] = []
+        for run in runs:
+            try:
+                candidate = gate.judge(run)
+                (self._failing if candidate.faults else self.passing).append(candidate)
+            except RefusedError as error:
+                self._unsound.append(Verdict(run_id=run.id, name=run.name, reasons=(str(error),)))
+        self.passing.sort(key=lambda candidate: candidate.merit, reverse=True)
+        if len(self.passing) > 1 and self.passing[0].scores is None:
+            raise InputError(
+                f"{len(self.passing)} runs pass, but their sites signed no validation counts to "
+                "rank them by. Give --public-validation FILE, or name one with --run."
+            )
+
+    @property
+    def verdicts(self) -> tuple[Verdict, ...]:
+        misses = sorted(self._failing, key=lambda candidate: rules.distance(candidate.faults))
+        return (*(candidate.verdict for candidate in (*self.passing, *misses)), *self._unsound)
+
+    def winner(self, versions: Versions, scratch: Path) -> tuple[Candidate, Certificate, Path]:
+        """The best run that also passes once it is packaged, and the folder of its model."""
+        certifier = Certifier(versions.name, self._policy)
+        while self.passing:
+            best = self.passing[0]
+            folder = scratch / best.run.id
+            outcome = self._registered(versions, best, certifier, folder)
+            outcome = outcome or certifier.certify(best, folder)
+            if isinstance(outcome, Certificate):
+                return best, outcome, folder
+            shutil.rmtree(folder, ignore_errors=True)
+            self._failing.append(replace(self.passing.pop(0), faults=outcome))
+        raise RefusedError(_refusal(self.verdicts))
+
+    def _registered(
+        self, versions: Versions, candidate: Candidate, certifier: Certifier, folder: Path
+    ) -> Certificate | None:
+        """That of an intact version that already holds this adapter; it is copied to `folder`."""
+        for number in versions.numbers(candidate.run.id):
+            with versions.fetched(number) as fetched, suppress(RefusedError):
+                certificate, evidence = check(fetched, (versions.name, number))
+                require(self._policy, certificate, evidence)
+                if (certificate.round, certificate.form) == (candidate.round, certifier.form):
+                    folder.mkdir()
+                    shutil.copy(fetched / files.CERTIFICATE, folder)
+                    return certificate
+        return None
+
+
+def _decide(
+    versions: Versions,
+    champion: int | None,
+    chosen: Candidate,
+    version: int | None,
+    gate: Gate,
+    promote: bool,
+) -> tuple[bool, str]:
+    if champion is None:
+        return True, "there was no champion"
+    if champion == version:
+        return False, "it is the champion already"
+    if promote:
+        return True, "--promote was given"
+    if version and versions.was_rolled_back(version):
+        return False, f"version {version} was rolled back; --promote makes it champion again"
+    return challenge(versions, champion, chosen, gate)
+
+
+def _refusal(verdicts: Sequence[Verdict]) -> str:
+    nearest, *others = (f"{v.run_id} ({v.name}): {'; '.join(v.reasons)}." for v in verdicts)
+    lines = ["No run meets the policy, and nothing was changed.", f"Nearest miss: {nearest}"]
+    return "\n".join([*lines, *(f"Also refused: {line}" for line in others)])
+
+
+def _notes(passing: Sequence[Candidate], policy: Policy, certificate: Certificate) -> Iterator[str]:
+    chosen = passing[0]
+    kinds = {(files.spec_of(c.adapter).labels, data_of(c.evidence, c.accounts)) for c in passing}
+    if len(kinds) > 1:
+        yield "The runs that pass differ in their labels or data, so their scores may not compare."
+    if totals.unaccounted(chosen.evidence, chosen.accounts):
+        yield "This ledger did not pay for the run, so the total is the one its sites signed."
+    now = totals.total(chosen.evidence, chosen.accounts)
+    if now.epsilon > certificate.total.epsilon:
+        yield f"Since this version was registered, the total has risen to ε = {now.epsilon:g}."
+    if not policy.site_keys:
+        yield "The policy pins no site_keys, so the signatures do not show who signed."
+    if certificate.form == "int8" and certificate.forms["int8"].accuracy is None:
+        yield "The run has no public test file here, so the accuracy of int8 was not measured."

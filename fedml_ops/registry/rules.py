@@ -1,0 +1,190 @@
+"""A policy's limits, applied to what the sites signed, the ledger holds and the gate measured."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from fedml_ops.privacy.accounting import round_up
+from fedml_ops.privacy.budget import Budget
+from fedml_ops.registry import totals
+from fedml_ops.registry.evidence import Evidence
+from fedml_ops.schema.certificate import Account, Certificate, Measurement
+from fedml_ops.schema.policy import Form, Policy
+from fedml_ops.schema.results import Scores
+
+_FALSE_PASS = 0.025
+"""How often noise alone may lift the last round over a limit; the others share as much again."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    reason: str
+    gap: float = 1.0
+    """How far it is from passing: below 1 for a figure that misses its limit."""
+
+
+def distance(faults: Sequence[Fault]) -> float:
+    return sum(fault.gap for fault in faults)
+
+
+def margin(evidence: Evidence, round: int) -> float:
+    """By how many deviations of its noise a round's score must clear a limit."""
+    chances = 1 if round == evidence.last_round else len(evidence.adapters) - 1
+    return NormalDist().inv_cdf(1 - _FALSE_PASS / chances)
+
+
+def run_faults(policy: Policy, evidence: Evidence, accounts: Sequence[Account]) -> Iterator[Fault]:
+    """What rules out every round of a run."""
+    yield from _over("its ε is", evidence.epsilon, policy.epsilon, "epsilon")
+    yield from _over("its δ is", evidence.delta, policy.delta, "delta")
+    units = evidence.units
+    if loose := [site for site, plan in evidence.plans.items() if plan.delta > 1 / units[site]]:
+        yield Fault(
+            f"δ = {evidence.plans[loose[0]].delta:g} is above 1/n for site {loose[0]!r} of "
+            f"{units[loose[0]]:,} units, which would allow publishing some outright"
+        )
+    if evidence.public_data and not policy.allow_public_data:
+        yield Fault("its data is marked public, and the policy does not set allow_public_data")
+    for unit in sorted({plan.unit for plan in evidence.plans.values()}):
+        if not policy.accepts_unit(unit):
+            yield Fault(f"it protects each {unit}, and the policy's unit is {policy.unit}")
+    pinned, signed = policy.site_keys, evidence.signed
+    if pinned and (strangers := [s for s in signed if pinned.get(s) != signed[s].public_key]):
+        yield Fault(f"site {strangers[0]!r} did not sign with a key that site_keys pins for it")
+    yield from _under("its number of sites is", len(units), policy.min_sites, "min_sites")
+    smallest = min(units, key=units.__getitem__)
+    what = f"the number of units of site {smallest!r} is"
+    yield from _under(what, units[smallest], policy.min_units_per_site, "min_units_per_site")
+    yield from _traffic_faults(policy, evidence)
+    yield from _total_faults(policy, evidence, accounts)
+
+
+def score_faults(
+    policy: Policy, evidence: Evidence, round: int, scores: Scores | None, labels: Sequence[str]
+) -> Iterator[Fault]:
+    """What rules out one round, whose overall scores are `scores`."""
+    z = margin(evidence, round)
+    if scores:
+        accuracy = scores.accuracy, z * scores.accuracy_noise
+        yield from _unproven("its accuracy", *accuracy, policy.min_accuracy, "min_accuracy")
+        yield from _recall_faults(policy, scores, z, labels)
+    elif policy.min_accuracy or policy.min_recall:
+        yield Fault("no site signed validation counts; give --public-validation to score it")
+    if policy.min_site_accuracy:
+        sites = {site: evidence.scores(round, site) for site in evidence.reports}
+        scored = {name: (s.accuracy, z * s.accuracy_noise) for name, s in sites.items() if s}
+        if silent := sorted(sites.keys() - scored.keys()):
+            yield Fault(f"site {silent[0]!r} signed no validation counts for min_site_accuracy")
+        else:
+            worst = min(scored, key=lambda site: scored[site][0] - scored[site][1])
+            what, least = f"its accuracy at site {worst!r}", policy.min_site_accuracy
+            yield from _unproven(what, *scored[worst], least, "min_site_accuracy")
+
+
+def cost_faults(policy: Policy, form: Form, measured: Measurement) -> Iterator[Fault]:
+    size, latency = measured.size_mb, measured.latency_ms
+    yield from _over(f"its size as {form}, in MB, is", size, policy.max_size_mb, "max_size_mb")
+    what = f"its latency as {form}, in ms, is"
+    yield from _over(what, latency, policy.max_latency_ms, "max_latency_ms")
+
+
+def certificate_faults(
+    policy: Policy, certificate: Certificate, evidence: Evidence, form: Form
+) -> Iterator[Fault]:
+    """The whole policy, for a packaged model in one of the forms that were measured."""
+    scores, round, forms = certificate.deciding_scores, certificate.round, certificate.forms
+    yield from run_faults(policy, evidence, certificate.accounts)
+    yield from score_faults(policy, evidence, round, scores, certificate.labels)
+    if policy.form not in (None, form):
+        yield Fault(f"it is packaged as {form}, and the policy's form is {policy.form}")
+    yield from cost_faults(policy, form, forms[form])
+    exact, served = forms["adapter"].accuracy, forms[form].accuracy
+    if scores and exact is not None and served is not None and served < exact:
+        what = f"less the {exact - served:.3f} that it loses as {form}, its accuracy"
+        left = scores.accuracy - (exact - served), margin(evidence, round) * scores.accuracy_noise
+        yield from _unproven(what, *left, policy.min_accuracy, "min_accuracy")
+
+
+def _traffic_faults(policy: Policy, evidence: Evidence) -> Iterator[Fault]:
+    counted = [report.traffic for report in evidence.reports.values()]
+    if None not in counted:
+        most = max(count or 0 for count in counted) / 1e6
+        what = "its busiest site's traffic, in MB, is"
+        yield from _over(what, most, policy.max_traffic_mb, "max_traffic_mb")
+    elif policy.max_traffic_mb:
+        yield Fault("its sites did not sign their traffic, which max_traffic_mb limits")
+
+
+def _total_faults(
+    policy: Policy, evidence: Evidence, accounts: Sequence[Account]
+) -> Iterator[Fault]:
+    if policy.total_epsilon is None:
+        return
+    if unknown := totals.unaccounted(evidence, accounts):
+        yield Fault(
+            f"total_epsilon cannot be judged without the ledger that charged site {unknown[0]!r}; "
+            "register with its FEDML_OPS_SITE_HOME or FEDML_OPS_LEDGER_URL"
+        )
+    allowed = Budget.of(policy.total_epsilon, policy.delta)
+    faults = [fault for a in accounts for fault in _account_faults(policy, allowed, a)]
+    yield from sorted(faults, key=lambda fault: fault.gap)[-1:]
+
+
+def _account_faults(policy: Policy, allowed: Budget, account: Account) -> Iterator[Fault]:
+    if others := [c.unit for c in account.charges if not policy.accepts_unit(c.unit)]:
+        yield Fault(
+            f"a run on account {account.name!r} protected only each {others[0]}, so no total "
+            f"holds for the policy's unit, {policy.unit}"
+        )
+    spent, entries = account.spent, totals.entries(account)
+    limit = spent.limit if spent.certified else None
+    if limit and limit <= allowed.epsilon and spent.delta <= allowed.delta:
+        return
+    if allowed.admission(entries) == "refused":
+        counted = round_up(allowed.epsilon + allowed.used(entries) - allowed.capacity, 3)
+        runs = len({charge.run_id for charge in account.charges})
+        what = f"by the ledger's filter, the total ε of the {runs} run(s) on {account.name!r} is"
+        yield from _over(what, counted, allowed.epsilon, "total_epsilon")
+    if policy.require_budget:
+        found = f"a budget of ε = {limit:g} at δ = {spent.delta:g}" if limit else "none"
+        yield Fault(
+            "require_budget asks for a budget within total_epsilon and delta, set before the "
+            f"first release and covering every run, and account {account.name!r} has {found}",
+            0.5,
+        )
+
+
+def _recall_faults(
+    policy: Policy, scores: Scores, z: float, labels: Sequence[str]
+) -> Iterator[Fault]:
+    wanted = policy.min_recall
+    by_label = wanted if isinstance(wanted, dict) else dict.fromkeys(labels, wanted or 0.0)
+    for label, least in by_label.items():
+        if label in labels:
+            at = labels.index(label)
+            recall = scores.recall[at], z * scores.recall_noise[at]
+            yield from _unproven(f"its recall of {label!r}", *recall, least, "min_recall")
+        else:
+            yield Fault(f"min_recall names {label!r}, and its labels are {', '.join(labels)}")
+
+
+def _over(what: str, value: float, most: float | None, key: str) -> Iterator[Fault]:
+    if most is not None and value > most:
+        shown = "∞" if math.isinf(value) else f"{value:g}"
+        yield Fault(f"{what} {shown}, above {key} = {most:g}", 1 - most / value)
+
+
+def _under(what: str, value: int, least: int | None, key: str) -> Iterator[Fault]:
+    if least is not None and value < least:
+        yield Fault(f"{what} {value:,}, below {key} = {least:,}", 1 - value / least)
+
+
+def _unproven(
+    what: str, value: float, doubt: float, least: float | None, key: str
+) -> Iterator[Fault]:
+    if least and value - doubt < least:
+        noise = f" ± {doubt:.3f}" if doubt else ""
+        verdict = "below" if value < least else "within its noise of"
+        gap = 1 - max(0.0, value - doubt) / least
+        yield Fault(f"{what} is {value:.3f}{noise}, {verdict} {key} = {least:g}", gap)

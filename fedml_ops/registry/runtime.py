@@ -1,0 +1,222 @@
+"""Runs a packaged classifier: `Predictor(folder).probabilities([("a text",)])`.
+
+A copy of this file travels inside every model, as its MLflow loader, so it imports nothing from
+fedml_ops. The int8 form needs only numpy, tokenizers and onnxruntime.
+"""
+
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+FORMAT_VERSION = 1
+MANIFEST = "serving.json"
+COLUMNS = ("text", "text_pair")
+
+_CHARACTERS_PER_TOKEN = 100
+"""Far more than a token takes. Text past this many for each token is not even tokenised."""
+_TOKENS_AT_ONCE = 2048
+
+Tokens = dict[str, NDArray[np.int64]]
+
+
+class ModelError(ValueError):
+    """The model cannot be loaded as it was packaged."""
+
+
+class Predictor:
+    """A text's probabilities do not depend on the others: in fp32 to rounding, in int8 at all."""
+
+    def __init__(self, folder: Path | str) -> None:
+        folder = Path(folder)
+        self.manifest = manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise ModelError("The model was packaged by a later release. Upgrade fedml-ops.")
+        self.labels: list[str] = manifest["labels"]
+        self.columns = COLUMNS[: 1 + manifest["pairs"]]
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(manifest["max_length"] - len(manifest["prompt_ids"]))
+        kind = OnnxNetwork if manifest["form"] == "int8" else TorchNetwork
+        self.network = kind(folder, manifest)
+
+    def probabilities(self, texts: Sequence[Sequence[object]]) -> NDArray[np.float64]:
+        """A row for each text or pair. One with an empty or missing text gets NaN."""
+        by_length = defaultdict(list)
+        for position, parts in enumerate(texts):
+            if tokens := self.tokens(parts):
+                by_length[len(tokens["input_ids"])].append((position, tokens))
+        logits = np.full((len(texts), len(self.labels)), np.nan)
+        for length, group in by_length.items():  # Equal lengths need no padding.
+            size = max(1, _TOKENS_AT_ONCE // length)
+            for start in range(0, len(group), size):
+                positions, rows = zip(*group[start : start + size], strict=True)
+                batch = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+                logits[list(positions)] = self.network(batch)
+        odds = np.exp(logits - logits.max(1, keepdims=True))
+        probabilities: NDArray[np.float64] = odds / odds.sum(1, keepdims=True)
+        return probabilities
+
+    def tokens(self, parts: Sequence[object]) -> Tokens | None:
+        """As in training: a text that is too long is cut, and its prompt never is."""
+        longest = _CHARACTERS_PER_TOKEN * self.manifest["max_length"]
+        texts = [_cleaned(part, longest) for part in parts]
+        if not all(texts):
+            return None
+        encoded, prompt = self._tokenizer.encode(*texts), self.manifest["prompt_ids"]
+        tokens = {"input_ids": encoded.ids[:-1] + prompt + encoded.ids[-1:]}
+        if self.manifest["segments"]:
+            tokens["token_type_ids"] = encoded.type_ids + encoded.type_ids[-1:] * len(prompt)
+        return {name: np.array(ids, np.int64) for name, ids in tokens.items()}
+
+    @property
+    def outputs(self) -> list[str]:
+        return output_names(self.labels)
+
+    def answers(self, texts: Sequence[Sequence[object]]) -> list[list[Any]]:
+        """The values of `outputs` for each text: all None where it is empty or missing."""
+        return [
+            [None] * len(self.outputs)
+            if np.isnan(row).any()
+            else [self.labels[row.argmax()], *row.tolist()]
+            for row in self.probabilities(texts)
+        ]
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+        """MLflow's entry: a data frame of `columns` in, one of `outputs` out."""
+        import pandas as pd
+
+        frame = model_input[list(self.columns)]
+        if len(frame) == 1 and isinstance(frame.iloc[0, 0], list):
+            # MLflow reads {"text": ["a", "b"]} as one row that holds a list.
+            frame = pd.DataFrame(frame.iloc[0].to_dict())
+        answers = self.answers(frame.astype(object).where(frame.notna(), None).to_numpy().tolist())
+        # NaN is not JSON, so a frame with gaps keeps them as None.
+        has_gaps = any(row[0] is None for row in answers)
+        return pd.DataFrame(answers, frame.index, self.outputs, object if has_gaps else None)
+
+
+def output_names(labels: Sequence[str]) -> list[str]:
+    return ["prediction", *(f"probability_{label}" for label in labels)]
+
+
+def _cleaned(text: object, longest: int) -> str:
+    if isinstance(text, list | tuple | dict | np.ndarray):
+        raise ValueError("A text is a list or an object. Give one string in each cell.")
+    cut = "" if text is None else str(text).strip()[:longest]
+    return cut.replace("\r\n", "\n").replace("\r", "\n").encode(errors="replace").decode()
+
+
+class OnnxNetwork:
+    """Its graph takes one text, since int8 scales are taken from all that is computed at once."""
+
+    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
+        self._session = onnxruntime.InferenceSession(
+            str(folder / "model.onnx"), options, providers=["CPUExecutionProvider"]
+        )
+        self._inputs = [wanted.name for wanted in self._session.get_inputs()]
+
+    def __call__(self, batch: Tokens) -> Any:
+        rows = range(len(batch["input_ids"]))
+        feeds = ({name: batch[name][row : row + 1] for name in self._inputs} for row in rows)
+        return np.concatenate([self._session.run(None, feed)[0] for feed in feeds])
+
+
+class TorchNetwork:
+    """The encoder as `transformers` and `peft` run it, in fp32 on the CPU, and its head."""
+
+    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+        from safetensors.torch import load_file
+
+        self._manifest, self._head = manifest, None
+        if manifest["head"] == "centred":
+            self._head = load_file(folder / "adapter" / "head.safetensors")
+        if manifest["form"] == "merged":
+            self.encoder = _pretrained(str(folder / "merged"), None, manifest)
+        else:
+            from peft import PeftModel
+
+            base = _base_model(folder, manifest)
+            self.encoder = PeftModel.from_pretrained(base, folder / "adapter", torch_device="cpu")
+        self.encoder.requires_grad_(False).eval()
+        if path := manifest["layers_module"]:
+            self.encoder.config.num_hidden_layers = depth = max(1, *manifest["pool_layers"])
+            del self.encoder.get_submodule(path)[depth:]  # The head reads none of these.
+
+    def __call__(self, batch: Tokens) -> Any:
+        import torch
+
+        with torch.inference_mode():
+            return self.logits({name: torch.from_numpy(ids) for name, ids in batch.items()}).numpy()
+
+    def logits(self, batch: dict[str, Any]) -> Any:
+        import torch
+        from torch.nn.functional import linear, normalize
+
+        if self._head is None:
+            return self.encoder(**batch).logits
+        hidden = self.encoder(**batch, output_hidden_states=True).hidden_states
+        states = [hidden[layer] for layer in self._manifest["pool_layers"]]
+        back = self._manifest["mask_from_end"]
+        parts = [normalize(state[:, -back] if back else state.mean(1)) for state in states]
+        features = torch.cat(parts, 1) / len(parts) ** 0.5 - self._head["centre"]
+        return linear(normalize(features), self._head["weight"], self._head["bias"])
+
+
+def _base_model(folder: Path, manifest: dict[str, Any]) -> Any:
+    base = manifest["base_model"]
+    if manifest["form"] == "bundle":
+        model = _pretrained(str(folder / "base"), None, manifest)
+    else:
+        model = _pretrained(base["name"], base["revision"], manifest)
+    digest = hashlib.sha256()
+    for name, weight in sorted(model.named_parameters()):
+        if name not in base["untrained"]:
+            digest.update(name.encode() + weight.detach().numpy().tobytes())
+    if digest.hexdigest() != base["sha256"]:
+        raise ModelError(
+            f"The base model {base['name']!r} has other weights than the adapter was trained on. "
+            "Restore it."
+        )
+    return model
+
+
+def _pretrained(name: str, revision: str | None, manifest: dict[str, Any]) -> Any:
+    import torch
+    import transformers
+
+    options = {"revision": revision, "dtype": torch.float32, "trust_remote_code": False}
+    kind: Any = transformers.AutoModel
+    if manifest["head"] == "stock":
+        kind = transformers.AutoModelForSequenceClassification
+        options["num_labels"] = len(manifest["labels"])
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        try:
+            return kind.from_pretrained(name, local_files_only=True, **options)
+        except (OSError, ValueError):
+            if Path(name).is_absolute():
+                raise
+            return kind.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"The base model {name!r} cannot be loaded here. Restore its folder or the connection "
+            "to the model hub, or use `fedml-ops export --form bundle` where it can be loaded."
+        ) from error
+
+
+def _load_pyfunc(path: str) -> Predictor:
+    return Predictor(path)

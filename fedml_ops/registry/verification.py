@@ -1,0 +1,137 @@
+"""Rechecks a model from its own files: no data, no ledger and no tracked run."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedml_ops.errors import RefusedError
+from fedml_ops.privacy.budget import Budget, total_epsilon
+from fedml_ops.registry import claims, files, rules, runtime, totals
+from fedml_ops.registry.evidence import Evidence, examine
+from fedml_ops.registry.locations import Identity, opened
+from fedml_ops.schema.certificate import Account, Certificate, Verification
+from fedml_ops.schema.policy import Policy, PolicySource, load_policy
+
+_TOLERANCE = 2e-4
+"""ε is rounded up at the fourth decimal, where two machines may differ by one."""
+
+
+def verify(model: Path | str, *, policy: PolicySource | None = None) -> Verification:
+    """Checks a model's hashes and signatures, recomputes its guarantee, and applies the policy.
+
+    Args:
+        model: `models:/NAME@ALIAS`, `models:/NAME/VERSION`, or a folder that `export` wrote.
+        policy: One of your own to hold it to, as well as the one in its certificate. Only keys
+            that your own policy pins show who signed.
+
+    Raises:
+        RefusedError: With the reason, if anything does not hold.
+        InputError: There is no such model, or the policy cannot be read.
+    """
+    own = None if policy is None else load_policy(policy)
+    with opened(model) as (folder, identity):
+        certificate, evidence = check(folder, identity)
+        if own:
+            require(own, certificate, evidence)
+        return Verification(
+            certificate=certificate,
+            certificate_sha256=files.sha256(folder / files.CERTIFICATE),
+            policy=own or certificate.policy,
+        )
+
+
+def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidence]:
+    """Raises `RefusedError`, with the reason as a clause, unless the certificate holds."""
+    certificate = files.read_certificate(folder)
+    if identity and identity != (certificate.name, certificate.version):
+        raise RefusedError(
+            f"its certificate is that of {certificate.name!r}, version {certificate.version}"
+        )
+    evidence = examine(certificate.run_id, certificate.sites)
+    adapter = files.read_adapter(folder / files.PAYLOAD / "adapter")
+    if certificate.round not in evidence.rounds_of(adapter):
+        raise RefusedError(f"its adapter is not the one signed for round {certificate.round}")
+    _check_description(folder, certificate, adapter)
+    stated = certificate.model_dump()
+    derived = claims.claim(evidence, certificate.round).model_dump()
+    derived["total"] = totals.total(evidence, certificate.accounts).model_dump()
+    for key, claimed, found in _differences(stated, derived):
+        raise RefusedError(
+            f"its certificate gives {key} as {claimed}, but its records give {found}"
+        )
+    for account in certificate.accounts:
+        _check_account(account, evidence)
+    registered = certificate.policy.form or "adapter"
+    if not {"adapter", registered, certificate.form} <= certificate.forms.keys():
+        raise RefusedError("its certificate lacks the measurements of its form")
+    for fault in rules.certificate_faults(certificate.policy, certificate, evidence, registered):
+        raise RefusedError(f"it fails the policy in its certificate: {fault.reason}")
+    return certificate, evidence
+
+
+def require(policy: Policy, certificate: Certificate, evidence: Evidence) -> None:
+    """Raises `RefusedError` unless a checked model, in its own form, meets `policy`."""
+    if faults := list(rules.certificate_faults(policy, certificate, evidence, certificate.form)):
+        raise RefusedError(f"it fails the policy: {'; '.join(fault.reason for fault in faults)}")
+
+
+def _check_description(folder: Path, certificate: Certificate, adapter: dict[str, bytes]) -> None:
+    """What the certificate and the loader say of the model must be what the signed adapter says."""
+    spec = files.spec_of(adapter)
+    base = {"name": spec.name, "revision": spec.revision, "sha256": spec.fingerprint}
+    signed = {"labels": spec.labels, "pairs": spec.pairs, "base_model": base}
+    try:
+        manifest = json.loads((folder / files.PAYLOAD / runtime.MANIFEST).read_bytes())
+    except (OSError, ValueError):
+        manifest = {}
+    served = signed | spec.model_dump(include={"max_length", "head", "pool_layers"})
+    for source, stated, derived in (
+        ("certificate", certificate.model_dump(), signed),
+        (runtime.MANIFEST, manifest, served | {"form": certificate.form}),
+    ):
+        for key, claimed, found in _differences(stated, derived):
+            raise RefusedError(f"its {source} gives {key} as {claimed}, but it is {found}")
+
+
+def _check_account(account: Account, evidence: Evidence) -> None:
+    entries, spent = totals.entries(account), account.spent
+    charged = [entry.releases for entry in entries if entry.run_id == evidence.run_id]
+    for site in account.sites:
+        report = evidence.reports.get(site)
+        own = totals.counted_together(report.plan.releases) if report else None
+        if own in charged:
+            charged.remove(own)
+        elif own != ():
+            raise RefusedError(f"account {account.name!r} leaves out the releases of site {site!r}")
+    found = total_epsilon(entries, spent.delta, account.order)
+    for _ in _differences(spent.epsilon, found):
+        raise RefusedError(
+            f"its certificate gives the total of account {account.name!r} as {spent.epsilon:g}, "
+            f"but its releases cost {found:g}"
+        )
+    if spent.certified and not (
+        spent.limit
+        and account.order
+        and Budget(spent.limit, spent.delta, account.order).admission(entries) != "refused"
+    ):
+        raise RefusedError(f"the releases of account {account.name!r} do not fit its budget")
+
+
+def _differences(stated: Any, derived: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The dotted keys of `derived` whose values `stated` does not have."""
+    if isinstance(stated, Mapping) and isinstance(derived, Mapping):
+        for name, value in derived.items():
+            yield from _differences(stated.get(name), value, f"{key}.{name}".lstrip("."))
+    elif isinstance(stated, list | tuple) and isinstance(derived, tuple):
+        if len(stated) != len(derived) or any(
+            next(_differences(*pair), None) for pair in zip(stated, derived, strict=True)
+        ):
+            yield key, list(stated), list(derived)
+    elif isinstance(stated, float) and isinstance(derived, float):
+        slack = 0 if key.endswith("delta") else _TOLERANCE
+        if not math.isclose(stated, derived, abs_tol=slack):
+            yield key, stated, derived
+    elif stated != derived:
+        yield key, stated, derived

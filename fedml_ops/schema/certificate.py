@@ -1,0 +1,161 @@
+"""`certificate.json`, which travels with a model, and what the registry's commands return."""
+
+from typing import Literal
+
+from fedml_ops.schema.base import Count, Epsilon, Schema
+from fedml_ops.schema.policy import Form, Policy
+from fedml_ops.schema.release import Release, Spending
+from fedml_ops.schema.results import Scores, SignedReport
+
+
+class Charge(Schema):
+    """What one part of a data set released in one run, with equal releases counted together."""
+
+    run_id: str
+    part: str
+    split: str
+    unit: str
+    releases: tuple[Release, ...]
+
+
+class Account(Schema):
+    """All that one data set had released when the model was registered, from the ledger."""
+
+    name: str
+    sites: tuple[str, ...]
+    """The sites of the model's run that it paid for."""
+    spent: Spending
+    order: float | None
+    """The Rényi order of the budget, if there is one."""
+    charges: tuple[Charge, ...]
+
+
+class Attack(Schema):
+    """Bounds on any test of whether one unit was in the data, from the model's own ε and δ."""
+
+    advantage: float
+    """Its true-positive rate less its false-positive rate."""
+    true_positives_at_1_percent: float
+    """Its true-positive rate, if it wrongly accuses 1% of those who were not."""
+
+
+class Claim(Schema):
+    """What follows from the sites' signed reports alone, for the adapter of one round."""
+
+    run_id: str
+    round: Count
+    adapter_sha256: str
+    epsilon: Epsilon
+    """Of the whole run, since the round was picked from all of them."""
+    delta: float
+    site_epsilons: dict[str, Epsilon]
+    unit: str
+    adjacency: str
+    samplers: tuple[str, ...]
+    accountant: str
+    public_data: bool
+    attack: Attack
+    scores: Scores | None
+    """From the validation counts, if the sites released any."""
+
+
+class PublicScores(Schema):
+    """Exact scores on a public file, which were computed at registration."""
+
+    file_sha256: str
+    scores: Scores
+
+
+class BaseModel(Schema):
+    name: str
+    revision: str | None
+    sha256: str
+
+
+class Measurement(Schema):
+    """One form of a model, measured on the machine that packaged it."""
+
+    size_mb: float
+    """All that is needed to predict, the base model included."""
+    latency_ms: float
+    """The median for one invented text."""
+    accuracy: float | None
+    """On public records, if there were any."""
+    records: int
+
+
+class Certificate(Claim):
+    format_version: Literal[1] = 1
+    name: str
+    version: Count | None
+    """None until the registry has given the model its number."""
+    total: Spending
+    """Of the costliest account. Without `accounts`, as the sites signed it when the run ended."""
+    assumptions: tuple[str, ...]
+    labels: tuple[str, ...]
+    pairs: bool
+    base_model: BaseModel
+    public_validation: PublicScores | None
+    policy: Policy
+    form: Form
+    """Of this folder. An export's may differ from the policy's."""
+    forms: dict[Form, Measurement]
+    files: dict[str, str]
+    """The SHA-256 of every other file of the model."""
+    accounts: tuple[Account, ...]
+    """Empty for public data, and where the ledger was not at hand."""
+    sites: dict[str, SignedReport]
+    """Every release of every site, in its own signed words."""
+
+    @property
+    def deciding_scores(self) -> Scores | None:
+        """Those that the model was judged and ranked by."""
+        return self.public_validation.scores if self.public_validation else self.scores
+
+
+class Verdict(Schema):
+    """What the gate found for one run. A figure is None if the run's records did not give it."""
+
+    run_id: str
+    name: str
+    epsilon: Epsilon | None = None
+    round: int | None = None
+    accuracy: float | None = None
+    accuracy_noise: float | None = None
+    reasons: tuple[str, ...] = ()
+    """Why it fails; empty if nothing was found against it."""
+
+
+class Promotion(Schema):
+    """Where the `champion` alias of a registered model is, or on a dry run would be."""
+
+    name: str
+    champion: int | None
+    """The version that holds it afterwards; None for one that a dry run did not create."""
+    promoted: bool
+    """Whether it moved."""
+    decision: str
+    dry_run: bool
+
+
+class Registration(Promotion):
+    """What `register` did, or on a dry run would do."""
+
+    version: int | None
+    """None on a dry run, unless the version exists."""
+    created: bool
+    certificate: Certificate
+    certificate_sha256: str | None
+    """None with `version`."""
+    runs: tuple[Verdict, ...]
+    """The chosen run, then the others that pass, then those that fail, nearest miss first."""
+    notes: tuple[str, ...]
+
+
+class Verification(Schema):
+    """A model whose certificate holds."""
+
+    certificate: Certificate
+    certificate_sha256: str
+    policy: Policy
+    """The one that it was held to."""
