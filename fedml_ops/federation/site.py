@@ -132,6 +132,7 @@ class Site:
             delta=guarantee.delta,
             accountant=guarantee.accountant,
             releases=releases,
+            public=holding.config.public,
             reused=reused,
         )
 

@@ -40,6 +40,8 @@ def site_epsilon(releases: Sequence[Release], delta: float, accountant: Accounta
 def plan_epsilon(plan: SitePlan, through_round: float = math.inf) -> float:
     """ε of a plan, or of its releases up to a round, rounded up."""
     releases = [release for release in plan.releases if release.round <= through_round]
+    if plan.public:
+        releases = [release for release in releases if release.side == "train"]
     return round_up(site_epsilon([*plan.reused, *releases], plan.delta, plan.accountant))
 
 

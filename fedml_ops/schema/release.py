@@ -113,6 +113,8 @@ class SitePlan(Schema):
     releases: tuple[Release, ...]
     reused: tuple[Release, ...] = ()
     """Releases of an earlier run that this one builds on: part of its ε, but not charged again."""
+    public: bool = False
+    """The records are stand-in data and are scored exactly, so ε describes the training alone."""
 
     @model_validator(mode="after")
     def _has_one_analysis(self) -> Self:

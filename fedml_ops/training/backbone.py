@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
 from fedml_ops.errors import InputError
 from fedml_ops.training.architectures import BY_MODEL_TYPE, Architecture
@@ -104,10 +105,7 @@ def _load(name: str, revision: str | None, classes: int, device: str, _edition: 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        try:
-            model, tokenizer, missing = _read(name, revision, classes, local_files_only=True)
-        except (OSError, ValueError):
-            model, tokenizer, missing = _read(name, revision, classes, local_files_only=False)
+        model, tokenizer, missing = _find(name, revision, classes)
     except Exception as error:  # The hub, the network and each file format have their own.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(
@@ -127,14 +125,26 @@ def _load(name: str, revision: str | None, classes: int, device: str, _edition: 
             "random. Choose a complete checkpoint."
         )
     tokenizer.padding_side = tokenizer.truncation_side = "right"
+    if not hasattr(model.config, "type_vocab_size"):  # DistilBERT, whose tokenizer is BERT's.
+        tokenizer.model_input_names = ["input_ids", "attention_mask"]
     model.requires_grad_(False).eval().to(device)
     return Backbone(name, _commit(name, revision), model, tokenizer, frozenset(missing))
 
 
-def _read(
-    name: str, revision: str | None, classes: int, *, local_files_only: bool
-) -> tuple[Any, Any, set[str]]:
-    where = {"revision": revision, "local_files_only": local_files_only, "trust_remote_code": False}
+def _find(name: str, revision: str | None, classes: int) -> tuple[Any, Any, set[str]]:
+    """Asks the hub only if need be. By name, transformers does so even with `local_files_only`."""
+    if Path(name).is_dir():
+        return _read(name, None, classes)
+    if snapshot := _snapshot(name, revision):
+        with suppress(OSError, ValueError):  # Its download may have been cut short.
+            return _read(str(snapshot), None, classes)
+    # One request that fails at once, where the loaders would retry for minutes.
+    get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
+    return _read(name, revision, classes)
+
+
+def _read(name: str, revision: str | None, classes: int) -> tuple[Any, Any, set[str]]:
+    where = {"revision": revision, "trust_remote_code": False}
     kind = transformers.AutoModelForSequenceClassification if classes else transformers.AutoModel
     head = {"num_labels": classes} if classes else {}
     model, report = kind.from_pretrained(
@@ -149,5 +159,11 @@ def _read(
 def _commit(name: str, revision: str | None) -> str | None:
     if Path(name).is_dir():
         return None
+    snapshot = _snapshot(name, revision)
+    return snapshot.name if snapshot else revision
+
+
+def _snapshot(name: str, revision: str | None) -> Path | None:
+    """The folder of an earlier download, which is named after its commit."""
     config = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(config).parent.name if isinstance(config, str) else revision
+    return Path(config).parent if isinstance(config, str) else None

@@ -1,0 +1,119 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import fedml_ops
+from fedml_ops.cli import main
+from tests.support import cli, command, free_port, write_yaml
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """Runs the command line in this process, and returns its status, stdout and stderr."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fedml-ops", *map(str, arguments)])
+        handler = signal.getsignal(signal.SIGTERM)
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main()
+        signal.signal(signal.SIGTERM, handler)
+        return exit.value.code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def file(pipeline, tmp_path):
+    return write_yaml(tmp_path / "notes.yaml", pipeline)
+
+
+def test_help_imports_no_heavy_library():
+    check = "import sys, fedml_ops.cli; print({'torch', 'mlflow', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
+    assert "budget" in cli("--help").stdout
+
+
+def test_every_exported_name_exists():
+    assert all(getattr(fedml_ops, name).__doc__ for name in fedml_ops.__all__)
+
+
+def test_run_shows_the_plan_the_rounds_and_how_to_open_the_result(call, file, client):
+    status, out, _ = call("run", file, "--set", "name=[bold]x[/]y".replace("[bold]", "a[bold]"))
+    assert status == 0
+    for part in ("a[bold]x[/]y", "data after", "Round 3/3, LoRA", "estimate", "fedml-ops ui"):
+        assert part in out
+
+
+def test_json_is_one_object_and_nothing_else(call, file, client):
+    plan = json.loads(call("run", file, "--dry-run", "--json")[1])
+    result = json.loads(call("run", file, "--json")[1])
+    assert {"run_id", "epsilon", "delta", "accuracy", "test_accuracy", "sites"} <= result.keys()
+    assert {"epsilon", "sigma", "accuracy"} <= result["sites"]["site-1"].keys()
+    assert (plan["epsilon"], result["test_accuracy"]) == (result["epsilon"], None)
+    control = call("run", file, "--json", "--set", "privacy=off", "--allow-non-private")[1]
+    assert json.loads(control)["epsilon"] is None
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("data.text=notes", "'notes'"),
+        ("trainig.rounds=3", "Did you mean training?"),
+        ("data.labels=[normal, warning]", "critical"),
+        ("privacy.epsilon=0", "privacy.epsilon: must be greater than 0"),
+        ("data.files=[empty.csv]", "empty.csv"),
+        ("model.name=./absent", "does not exist"),
+    ],
+)
+def test_bad_input_gets_one_message_and_status_2(call, file, assignment, message):
+    (file.parent / "empty.csv").write_text("note,acuity\n")
+    status, out, error = call("run", file, "--set", assignment)
+    assert (status, out, fedml_ops.budget()) == (2, "", [])
+    assert message in error
+    assert error.startswith("error: ")
+    assert error.count("\n") == 1
+
+
+def test_a_hub_that_cannot_be_reached_is_an_error_and_never_another_model(file):
+    closed = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    done = cli("run", file, "--set", "model.name=some/encoder", env=os.environ | closed)
+    assert (done.returncode, fedml_ops.budget()) == (2, [])
+    assert done.stderr.startswith("error: model.name: cannot load 'some/encoder'")
+    assert done.stderr.count("\n") == 1
+
+
+def test_a_budget_is_set_drawn_on_shown_and_enforced(call, file, client):
+    assert "guaranteed" in call("budget", "set", file, "--epsilon", 10)[1]
+    assert call("run", file)[0] == 0
+    status, _, error = call("run", file)
+    assert status == 3
+    assert "lower privacy.epsilon" in error
+    (account,) = json.loads(call("budget", "--json")[1])["accounts"]
+    assert len(account["runs"]) == 1
+    assert account["spent"]["epsilon"] == pytest.approx(8, abs=0.01)
+    assert "site-2" in call("budget", "show", account["account"])[1]
+    assert call("budget", "show", "nothing")[0] == 2
+
+
+def test_a_terminated_run_ends_as_killed(file, client):
+    arguments = command("run", file, "--set", "training.rounds=500", "--set", "model.rank=0")
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        next(line for line in process.stdout if line.startswith("Round 2/"))
+        process.terminate()
+        process.communicate()
+    (run,) = client.search_runs([client.get_experiment_by_name("notes").experiment_id])
+    assert (process.returncode, run.info.status) == (130, "KILLED")
+    assert 0 < run.data.metrics["epsilon"] == fedml_ops.budget()[0].spent.epsilon < 8
+
+
+def test_init_writes_the_examples_and_overwrites_nothing(call, tmp_path):
+    assert "vitals.yaml" in call("init", tmp_path)[1]
+    (tmp_path / "pipelines/vitals.yaml").write_text("mine")
+    assert "already there" in call("init", tmp_path)[1]
+    assert (tmp_path / "pipelines/vitals.yaml").read_text() == "mine"

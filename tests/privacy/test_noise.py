@@ -1,0 +1,55 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from fedml_ops.privacy.noise import Mechanism, Randomness
+from tests.privacy.releases import steps
+
+
+def test_noise_is_normal_with_deviation_sigma_times_clip():
+    release = steps(1, 3, 1).model_copy(update={"clip": 0.5})
+    noise = Mechanism(release, Randomness()).step(5, lambda units, clip: np.zeros(400_000))
+    assert noise.std() == pytest.approx(1.5, rel=0.01)
+    assert abs(stats.kurtosis(noise)) < 0.06
+    assert stats.kstest(noise / 1.5, "norm").pvalue > 1e-7
+
+
+def test_no_seed_makes_noise_or_sampling_repeat():
+    def draw():
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        drawn = []
+        mechanism = Mechanism(steps(0.5, 1, 1), Randomness())
+        noise = mechanism.step(200, lambda units, clip: drawn.extend(units) or np.zeros(4))
+        return drawn, noise.tolist()
+
+    (first_batch, first_noise), (second_batch, second_noise) = draw(), draw()
+    assert first_batch != second_batch
+    assert first_noise != second_noise
+
+
+def test_repeatable_noise_depends_on_its_whole_seed():
+    def draw(*seed):
+        return Randomness.repeatable(*seed).normal(3).tolist()
+
+    assert draw(1, "ward") == draw(1, "ward") != draw(1, "icu")
+    assert draw(1) != draw(1 + 2**32)
+
+
+def test_poisson_batches_take_each_unit_independently_at_the_accounted_rate():
+    mechanism, batches = Mechanism(steps(0.64, 1, 4000), Randomness()), []
+    for _ in range(4000):
+        mechanism.step(100, lambda units, clip: batches.append(units) or np.zeros(1))
+    sizes = np.array([len(batch) for batch in batches])
+    assert sizes.mean() == pytest.approx(64, abs=0.5)
+    assert sizes.var() == pytest.approx(100 * 0.64 * 0.36, rel=0.15)
+    assert np.bincount(np.concatenate(batches)) / 4000 == pytest.approx(0.64, abs=0.05)
+
+
+def test_a_mechanism_takes_no_more_steps_than_were_charged():
+    mechanism = Mechanism(steps(1, 1, 1), Randomness())
+    mechanism.step(1, lambda units, clip: np.zeros(1))
+    with pytest.raises(RuntimeError, match="more steps"):
+        mechanism.step(1, lambda units, clip: np.zeros(1))
