@@ -39,8 +39,14 @@ def compose(steps: Steps, rough_epsilon: float) -> pld.PrivacyLossDistribution:
     wanted = min(0.004, 0.04 * min(step[0].rate / step[0].sigma for step, _ in steps))
     floor = max(1.25e-4 * min(1.0, rough_epsilon), 2e-5 * rough_epsilon, 1e-6)
     grid = 2.0 ** math.floor(math.log2(max(wanted, floor)))
-    parts = [_step(step, grid).self_compose(count) for step, count in steps]
+    parts = [_repeated(step, count, grid) for step, count in steps]
     return reduce(lambda left, right: left.compose(right), parts)
+
+
+@lru_cache(maxsize=64)
+def _repeated(step: Step, count: int, grid: float) -> pld.PrivacyLossDistribution:
+    """Calibration tries many σ for one stage after the same earlier stages."""
+    return _step(step, grid) if count == 1 else _step(step, grid).self_compose(count)
 
 
 @lru_cache(maxsize=256)

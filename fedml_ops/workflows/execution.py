@@ -31,6 +31,7 @@ def execute(
     listener: RunListener,
     *,
     stop_after: Callable[[Round], bool] = lambda round: False,
+    measure_speed: Callable[[Engine, Weights], latency.Speed] = latency.measure_speed,
 ) -> RunResult:
     """Trains until the last round, or until `stop_after` says so, and logs to `run`.
 
@@ -61,7 +62,7 @@ def execute(
         weights = safetensors.numpy.load_file(Path(kept, str(chosen.round)))
 
     test = _scorer(engine, dataset.public_test)(weights) if dataset.public_test else None
-    speed = dataclasses.asdict(latency.measure_speed(engine, weights))
+    speed = dataclasses.asdict(measure_speed(engine, weights))
     result = _result(run.id, records, chosen, spending, test, speed)
     log.finished(result, records, adapter_files(engine.spec, weights), test, speed)
     return result
