@@ -23,35 +23,50 @@ if TYPE_CHECKING:
     from fedml_ops.registry.registration import register
     from fedml_ops.registry.verification import verify
     from fedml_ops.schema.certificate import Certificate, Promotion, Registration, Verification
+    from fedml_ops.schema.comparison import Comparison, RepeatedRuns
     from fedml_ops.schema.listener import RunListener
     from fedml_ops.schema.results import RoundRecord, RunPlan, RunResult
+    from fedml_ops.schema.search_results import SearchListener, SearchPlan, SearchResult, Trial
+    from fedml_ops.search.api import plan_search, run_search
     from fedml_ops.workflows.budgets import budget, set_budget
+    from fedml_ops.workflows.compare import compare
     from fedml_ops.workflows.examples import init
+    from fedml_ops.workflows.repeats import run_repeats
     from fedml_ops.workflows.run import dry_run, run
     from fedml_ops.workflows.ui import ui
 
 __all__ = [
     "Certificate",
+    "Comparison",
     "FedmlOpsError",
     "InputError",
     "Predictions",
     "Promotion",
     "RefusedError",
     "Registration",
+    "RepeatedRuns",
     "RoundRecord",
     "RunListener",
     "RunPlan",
     "RunResult",
+    "SearchListener",
+    "SearchPlan",
+    "SearchResult",
     "Statement",
+    "Trial",
     "Verification",
     "budget",
+    "compare",
     "dry_run",
     "export",
     "init",
+    "plan_search",
     "predict",
     "register",
     "rollback",
     "run",
+    "run_repeats",
+    "run_search",
     "set_budget",
     "site_keys",
     "ui",
@@ -67,10 +82,15 @@ _HOMES = {
     "registry.registration": ("register",),
     "registry.verification": ("verify",),
     "schema.certificate": ("Certificate", "Promotion", "Registration", "Verification"),
+    "schema.comparison": ("Comparison", "RepeatedRuns"),
     "schema.listener": ("RunListener",),
     "schema.results": ("RoundRecord", "RunPlan", "RunResult"),
+    "schema.search_results": ("SearchListener", "SearchPlan", "SearchResult", "Trial"),
+    "search.api": ("plan_search", "run_search"),
     "workflows.budgets": ("budget", "set_budget"),
+    "workflows.compare": ("compare",),
     "workflows.examples": ("init",),
+    "workflows.repeats": ("run_repeats",),
     "workflows.run": ("dry_run", "run"),
     "workflows.ui": ("ui",),
 }

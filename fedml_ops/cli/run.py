@@ -22,21 +22,40 @@ def command(
             "--allow-non-private", help="Accept that `privacy: off` charges ε = ∞ for good."
         ),
     ] = False,
+    repeats: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Make N runs, each one charged, and give their means."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Train one model across the sites, and track it in MLflow."""
     from fedml_ops.cli import output
+    from fedml_ops.cli.compare_view import repeats_summary, show_repeats
     from fedml_ops.cli.run_view import RunView, plan_summary
     from fedml_ops.schema.loading import parse_overrides
 
     values = parse_overrides(overrides or ())
-    with RunView(output.console(as_json=as_json)) as view:
+    if dry_run and repeats is not None:
+        raise fedml_ops.InputError("--dry-run prices one run. Leave out --repeats.")
+    console = output.console(as_json=as_json)
+    with RunView(console) as view:
         if dry_run:
             plan = fedml_ops.dry_run(
                 pipeline, overrides=values, data_folder=data, allow_non_private=allow_non_private
             )
             view.on_plan(plan)
             summary = plan_summary(plan)
+        elif repeats is not None:
+            repeated = fedml_ops.run_repeats(
+                pipeline,
+                repeats,
+                overrides=values,
+                data_folder=data,
+                allow_non_private=allow_non_private,
+                listener=view,
+            )
+            show_repeats(console, repeated)
+            summary = repeats_summary(repeated)
         else:
             result = fedml_ops.run(
                 pipeline,

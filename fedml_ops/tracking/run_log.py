@@ -93,6 +93,8 @@ class RunLog:
             metrics["baseline_majority"] = scores.majority_share
         self._run.log_files(adapter, "adapter")
         self._run.log_metrics(metrics)
+
+    def plots(self, rounds: Sequence[RoundRecord]) -> None:
         self._run.log_files(plots.run_plots(rounds), "plots")
 
 

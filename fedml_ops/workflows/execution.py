@@ -32,6 +32,7 @@ def execute(
     *,
     stop_after: Callable[[Round], bool] = lambda round: False,
     measure_speed: Callable[[Engine, Weights], latency.Speed] = latency.measure_speed,
+    plots: bool = True,
 ) -> RunResult:
     """Trains until the last round, or until `stop_after` says so, and logs to `run`.
 
@@ -65,6 +66,8 @@ def execute(
     speed = dataclasses.asdict(measure_speed(engine, weights))
     result = _result(run.id, records, chosen, spending, test, speed)
     log.finished(result, records, adapter_files(engine.spec, weights), test, speed)
+    if plots:
+        log.plots(records)
     return result
 
 

@@ -1,0 +1,120 @@
+"""Comparisons and repeats at the terminal."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+
+from fedml_ops.cli import output
+from fedml_ops.schema.comparison import ComparedRuns, Comparison, Mean, RepeatedRuns
+
+_HEADERS = {
+    "accuracy": "accuracy",
+    "macro_f1": "macro-F1",
+    "worst_site_accuracy": "worst site",
+    "test_accuracy": "test",
+    "epsilon": "ε",
+    "bytes": "traffic",
+    "train_seconds": "seconds",
+    "latency_ms": "latency ms",
+    "composite": "composite",
+}
+_MOST_SITES, _MOST_COLUMNS = 12, 6
+
+
+def show_comparison(console: Console, comparison: Comparison) -> None:
+    rows = comparison.rows
+
+    def section(title: str, columns: Mapping[str, Sequence[object]]) -> None:
+        """A column with nothing in it is left out."""
+        used = {k: cells for k, cells in columns.items() if any(c is not None for c in cells)}
+        if used:
+            lines = zip((row.name for row in rows), *used.values(), strict=True)
+            console.print(output.table((title, *used), lines))
+            console.print()
+
+    figures = {_HEADERS[n]: [_figure(n, row.metrics.get(n)) for row in rows] for n in _HEADERS}
+    figures["accuracy"] = [_accuracy(row) for row in rows]
+    figures["ε"] = [output.epsilon(row.epsilon) for row in rows]
+    ids = [row.run_ids[0][:8] + f" ×{len(row.run_ids)}" * (len(row.run_ids) > 1) for row in rows]
+    section("Results", {"run": ids} | figures | {"data's ε": [_total(row) for row in rows]})
+    settings = {key: [_setting(row.settings[key]) for row in rows] for key in rows[0].settings}
+    if len("   ".join(["Settings that differ", *settings])) <= console.width:
+        section("Settings that differ", settings)
+    elif len(rows) <= _MOST_COLUMNS:
+        lines = [(key, *values) for key, values in settings.items()]
+        console.print(output.table(("Settings that differ", *(row.name for row in rows)), lines))
+        console.print()
+    else:
+        console.print("Settings that differ", style="bold")
+        for position, row in enumerate(rows):
+            own = (f"{key}={values[position] or '–'}" for key, values in settings.items())
+            console.print(f"{row.name}: {', '.join(own)}")
+        console.print()
+    section(
+        f"Against {comparison.baseline}",
+        {_HEADERS[n]: [_figure(n, row.deltas.get(n), "+") for row in rows] for n in _HEADERS},
+    )
+    sites = list(dict.fromkeys(site for row in rows for site in row.sites))
+    shown = sites[:_MOST_SITES]
+    section("Accuracy by site", {s: [_figure("f1", r.sites.get(s)) for r in rows] for s in shown})
+    if len(sites) > len(shown):
+        console.print(f"--output and --json give all {len(sites)} sites.")
+    console.print("± is a 95% interval: of the mean for repeats (×n), else of the privacy noise.")
+    console.print("The data's ε is that of all runs up to this one; ~ marks an estimate.")
+    if any("composite" in row.metrics for row in rows):
+        console.print("A model at chance can have a high composite score: read it with accuracy.")
+    for run_id, reason in comparison.left_out.items():
+        console.print(f"Left out {run_id[:8]}: {reason}.", style="dim")
+
+
+def show_repeats(console: Console, repeated: RepeatedRuns) -> None:
+    say, count = console.print, len(repeated.runs)
+    rows: list[Sequence[object]] = [
+        (run.run_id, output.accuracy(run.accuracy), output.accuracy(run.test_accuracy))
+        for run in repeated.runs
+    ]
+    means = (_figure(name, repeated.means.get(name)) for name in ("accuracy", "test_accuracy"))
+    rows.append((f"mean of {count}, with 95% interval", *means))
+    say()
+    say(output.table(("run", "validation accuracy", "test accuracy"), rows))
+    say(f"\nEach model           ε = {output.epsilon(repeated.epsilon)} at δ = {repeated.delta:g}")
+    if repeated.total.epsilon:
+        say(f"All runs on the data {output.spending(repeated.total)}")
+
+
+def repeats_summary(repeated: RepeatedRuns) -> dict[str, Any]:
+    """What `run --repeats --json` prints: the last run's keys, with means for its figures."""
+    means = {name: mean.value for name, mean in repeated.means.items()}
+    return repeated.runs[-1].model_dump() | means | repeated.model_dump()
+
+
+def _setting(value: str | None) -> str | None:
+    """A derived number is shown to four digits."""
+    return f"{float(value):.4g}" if value and re.fullmatch(r"\d+\.\d{7,}", value) else value
+
+
+def _accuracy(row: ComparedRuns) -> str | None:
+    mean = row.metrics.get("accuracy")
+    if mean and mean.interval is None:
+        return output.accuracy(mean.value, row.accuracy_noise)
+    return _figure("accuracy", mean)
+
+
+def _total(row: ComparedRuns) -> str | None:
+    if row.public_data:
+        return "public"
+    if row.total_epsilon is None:
+        return None
+    return "~" * (not row.total_is_certified) + output.epsilon(row.total_epsilon)
+
+
+def _figure(name: str, mean: Mean | None, sign: str = "") -> str | None:
+    if mean is None:
+        return None
+    if name == "bytes":
+        return ("-" if mean.value < 0 else sign) + output.size(abs(mean.value))
+    digits = 1 if name in ("train_seconds", "latency_ms", "composite") else 3
+    interval = "" if mean.interval is None else f" ± {mean.interval:.{digits}f}"
+    return f"{mean.value:{sign}.{digits}f}{interval}"

@@ -1,0 +1,101 @@
+"""Runs side by side, and means over repeats."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from fedml_ops.schema.base import Epsilon, Schema
+from fedml_ops.schema.release import Spending
+from fedml_ops.schema.results import RunResult
+
+Weight = Annotated[float, Field(ge=0)]
+
+
+class Mean(Schema):
+    """A mean over repeats, and the half-width of its 95% interval; None for a single value."""
+
+    value: float
+    interval: float | None = None
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Mean":
+        """By Student's t."""
+        if len(values) == 1:
+            return cls(value=values[0])
+        from scipy.special import stdtrit
+
+        error = statistics.stdev(values) / len(values) ** 0.5
+        return cls(value=statistics.mean(values), interval=stdtrit(len(values) - 1, 0.975) * error)
+
+    def minus(self, other: "Mean") -> "Mean":
+        """With an interval if both have one. Adding their squares errs on the wide side."""
+        if self.interval is None or other.interval is None:
+            return Mean(value=self.value - other.value)
+        interval = (self.interval**2 + other.interval**2) ** 0.5
+        return Mean(value=self.value - other.value, interval=interval)
+
+
+class RepeatedRuns(Schema):
+    """One pipeline, run several times with fresh noise."""
+
+    runs: tuple[RunResult, ...]
+    means: dict[str, Mean]
+    """By the name of a field of `RunResult`."""
+    epsilon: Epsilon
+    """Of each run's model."""
+    delta: float
+    total: Spending
+    """What all runs so far have cost the data, every repeat included."""
+
+
+class ScoreWeights(Schema):
+    """The weight of each part of the composite score. Only their proportions matter."""
+
+    utility: Weight = 0.30
+    privacy: Weight = 0.20
+    parameters: Weight = 0.15
+    communication: Weight = 0.15
+    latency: Weight = 0.10
+    memory: Weight = 0.10
+
+    @model_validator(mode="after")
+    def _weighs_something(self) -> Self:
+        if not any(weight for _, weight in self):
+            raise ValueError("give at least one part a weight above 0")
+        return self
+
+
+class ComparedRuns(Schema):
+    """One row of a comparison: a run, or all the runs that have the same settings."""
+
+    name: str
+    run_ids: tuple[str, ...]
+    settings: dict[str, str | None]
+    """Those that differ within the comparison."""
+    epsilon: Epsilon
+    """The largest of its models' own."""
+    total_epsilon: Epsilon | None
+    """Of all runs on the data, when the last of these ended."""
+    total_is_certified: bool
+    public_data: bool
+    metrics: dict[str, Mean]
+    """`composite` is one of them."""
+    accuracy_noise: float | None
+    """The standard deviation that privacy noise adds to one run's validation accuracy."""
+    sites: dict[str, Mean]
+    """Validation accuracy by site."""
+    parts: dict[str, float]
+    """Of the composite score, each from 0 to 1."""
+    deltas: dict[str, Mean] = Field(default_factory=dict)
+    """Its metrics and ε, less the baseline's."""
+
+
+class Comparison(Schema):
+    rows: tuple[ComparedRuns, ...]
+    baseline: str
+    """A row's name."""
+    weights: ScoreWeights
+    left_out: dict[str, str]
+    """By run id, why a run of the experiment or study is not compared."""

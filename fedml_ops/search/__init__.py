@@ -1,0 +1,1 @@
+"""An Optuna study under a privacy budget, with its Pareto front."""

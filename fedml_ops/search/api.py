@@ -1,0 +1,131 @@
+"""A search, from its file to its report."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedml_ops.errors import InputError
+from fedml_ops.privacy.ledger.store import LIFETIME
+from fedml_ops.schema.search_results import SearchListener, SearchPlan, SearchResult
+from fedml_ops.schema.settings import Settings
+from fedml_ops.search import front
+from fedml_ops.search.definition import Definition, SearchSource, load_search
+
+if TYPE_CHECKING:
+    from fedml_ops.search.session import Session
+
+MOST_WORKERS = 64
+
+
+def run_search(
+    search: SearchSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    data_folder: Path | str | None = None,
+    workers: int = 1,
+    listener: SearchListener | None = None,
+) -> SearchResult:
+    """Runs a study's trials within its budget, or resumes the study of that name.
+
+    If no trial is feasible, the result's `front` is empty.
+
+    Args:
+        search: A YAML file, or a mapping with the same keys.
+        overrides: Values by dotted key, of the search (`trials`) or its pipeline (`data.id`).
+        data_folder: Where the pipeline's data paths start, if not beside its file.
+        workers: Processes that run trials, this one included.
+        listener: Told of the plan, and of each trial as it ends.
+
+    Raises:
+        InputError: A key, a file or the model is wrong, or the study was defined differently.
+        RefusedError: Not one trial fits, or the study is charged to another ledger.
+    """
+    if not 1 <= workers <= MOST_WORKERS:
+        raise InputError(f"--workers must be from 1 to {MOST_WORKERS}, not {workers}.")
+    arguments = {"source": search, "overrides": overrides, "data_folder": data_folder}
+    session = _session(load_search(search, overrides, data_folder))
+    listener = listener or SearchListener()
+    with session.study.explaining_faults():
+        listener.on_plan(session.plan())
+        session.open()
+        with session.parent:
+            ended = _run_trials(session, workers, arguments, listener)
+            return _conclude(session, ended)
+
+
+def plan_search(
+    search: SearchSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    data_folder: Path | str | None = None,
+) -> SearchPlan:
+    """How many trials `run_search` would fit. It makes the same checks, and spends nothing."""
+    session = _session(load_search(search, overrides, data_folder))
+    with session.study.explaining_faults():
+        return session.plan()
+
+
+def _session(definition: Definition) -> "Session":
+    # torch takes seconds to import, so a mistake in the files is reported first.
+    from fedml_ops.search.session import Session
+
+    return Session(definition, Settings.load())
+
+
+def _run_trials(
+    session: "Session", workers: int, arguments: Mapping[str, Any], listener: SearchListener
+) -> str:
+    from fedml_ops.search.crew import helpers
+    from fedml_ops.search.worker import Worker
+
+    told = {record.number for record in session.study.records() if record.state != "running"}
+
+    def tell() -> None:
+        for record in session.study.records():
+            if record.state != "running" and record.number not in told:
+                told.add(record.number)
+                listener.on_trial(record.public())
+
+    worker = Worker(session)
+    with helpers(workers - 1, arguments) as others:
+        worker.work(tell)
+        while any(other.poll() is None for other in others):
+            time.sleep(0.5)
+            tell()
+    # Another worker may have died, or stopped a trial early and so freed some budget.
+    ended = worker.work(tell)
+    tell()
+    return ended
+
+
+def _conclude(session: "Session", ended: str) -> SearchResult:
+    from fedml_ops.search import final, report
+
+    study, objectives = session.study, session.config.objectives
+    with study.locked():
+        records = study.records()
+        trials = [record.public() for record in records]
+        members = front.pareto_front(trials, objectives)
+        winner = front.recommend(members, objectives)
+        is_last = all(trial.state != "running" for trial in trials)
+        try:
+            if winner and is_last and final.is_wanted(session) and study.final() is None:
+                study.keep_final(final.run_final(session, winner))
+        finally:
+            result = SearchResult(
+                study=session.config.name,
+                run_id=session.parent.id,
+                scope=session.scope,
+                objectives=objectives,
+                trials=sum(record.counts and record.state != "running" for record in records),
+                spent=session.purse.spending(),
+                total=session.purse.spending(LIFETIME),
+                front=tuple(members),
+                recommended=winner,
+                final=study.final(),
+                history=tuple(trials),
+                ended=ended,
+            )
+            report.publish(session, result)
+    return result

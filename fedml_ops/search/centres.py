@@ -1,0 +1,75 @@
+"""Feature means that trials have released, which later trials reuse without paying again."""
+
+import base64
+import hashlib
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedml_ops.privacy.accounting import gaussian_mu_squared, mu_squared
+from fedml_ops.schema.base import Schema
+from fedml_ops.schema.pipeline import Pipeline
+from fedml_ops.schema.release import Release
+from fedml_ops.workflows.preparation import KnownCentre, PreparedRun
+
+_FEATURE_KEYS = {
+    "model": {"name", "revision", "head", "pool_layers", "prompt", "max_length"},
+    "privacy": {"centre_share"},
+}
+_NOISIEST = 1 / 8
+"""A reused centre has at least this fraction of the share that it had of its own run."""
+_DEARER, _DEAREST = 0.15, 0.5
+"""And it takes at most that much more of the new model's ε, and at most that much in all."""
+
+
+class Centre(Schema):
+    format_version: Literal[1] = 1
+    features: str
+    """A hash of the settings that decide the features."""
+    value: str
+    """Little-endian float32, in base 64."""
+    share: float
+    releases: dict[str, tuple[Release, ...]]
+
+    @classmethod
+    def of(cls, prepared: PreparedRun, value: NDArray[np.float32]) -> "Centre":
+        sites = prepared.plan.sites
+        return cls(
+            features=_features(prepared.pipeline),
+            value=base64.b64encode(value.astype("<f4").tobytes()).decode(),
+            share=prepared.plan.recipe.centre_share,
+            releases={name: tuple(site.plan.of_kind("centre")) for name, site in sites.items()},
+        )
+
+    @property
+    def cost(self) -> float:
+        return max(mu_squared(releases) for releases in self.releases.values())
+
+
+def reusable(centres: Iterable[Centre], pipeline: Pipeline) -> KnownCentre | None:
+    """The most exact centre that suits the pipeline's ε.
+
+    A model's own ε includes the centre that it reuses, so one from a much larger ε would leave
+    nothing to train with. One from a much smaller ε is too noisy.
+    """
+    privacy = pipeline.privacy
+    if privacy is None or privacy.delta is None:
+        return None
+    whole, features = gaussian_mu_squared(privacy.epsilon, privacy.delta), _features(pipeline)
+    suitable = [
+        centre
+        for centre in centres
+        if centre.features == features
+        and _NOISIEST * centre.share <= centre.cost / whole <= min(centre.share + _DEARER, _DEAREST)
+    ]
+    if not suitable:
+        return None
+    best = max(suitable, key=lambda centre: centre.cost)
+    value = np.frombuffer(base64.b64decode(best.value), "<f4").astype(np.float32)
+    return KnownCentre(value, best.releases)
+
+
+def _features(pipeline: Pipeline) -> str:
+    return hashlib.sha256(pipeline.model_dump_json(include=_FEATURE_KEYS).encode()).hexdigest()[:16]

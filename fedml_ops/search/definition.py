@@ -1,0 +1,160 @@
+"""A search file, read and checked, with its pipeline and its space."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from fedml_ops.errors import InputError
+from fedml_ops.schema.loading import flatten, read_yaml, validate, with_overrides
+from fedml_ops.schema.pipeline import Pipeline, PrivacyConfig, load_pipeline
+from fedml_ops.schema.search import SCORES, Measure, SearchConfig
+from fedml_ops.search.space import EPSILON, Choices, Dimension, Space, read_space
+
+SearchSource = Mapping[str, Any] | Path | str
+
+_PIPELINE_SECTIONS = ("data.", "model.", "training.", "privacy.", "per_site.")
+_PATH_KEYS = ("data.files", "data.sites.", "data.public_", "model.name")
+
+
+@dataclass(frozen=True)
+class Definition:
+    config: SearchConfig
+    pipeline: Pipeline
+    """On the user's own data."""
+    trial_pipeline: Pipeline
+    """The same, but on the stand-in data if there is any."""
+    space: Space
+
+    @property
+    def privacy(self) -> PrivacyConfig:
+        return self.pipeline.privacy or PrivacyConfig()
+
+    @property
+    def epsilons(self) -> Dimension:
+        """The dimension of ε, which has one choice if ε is not searched."""
+        return self.space.get(EPSILON) or Choices((self.privacy.epsilon,))
+
+    @property
+    def measures(self) -> set[Measure]:
+        """Those that are an objective or have a constraint."""
+        return {*self.config.objectives, *self.config.constraints.bounds()}
+
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for trials to be compared. Folders may differ by machine."""
+        config = self.config.model_dump(
+            mode="json", include={"budget", "objectives", "constraints"}
+        )
+        identity = flatten(config)
+        for key, dimension in self.space.items():
+            values = list(dimension.values) if isinstance(dimension, Choices) else asdict(dimension)
+            identity[f"space.{key}"] = _file_names(values) if key in _PATH_KEYS else values
+        sections = {"pipeline": self.pipeline.to_config(defaults=True)}
+        if self.config.stand_in:
+            sections["stand_in"] = {"data": self.trial_pipeline.to_config(defaults=True)["data"]}
+        for name, section in sections.items():
+            for key, value in flatten(section).items():
+                if key != "name" and key not in self.space:
+                    is_path = key.startswith(_PATH_KEYS)
+                    identity[f"{name}.{key}"] = _file_names(value) if is_path else value
+        return identity
+
+
+def load_search(
+    source: SearchSource,
+    overrides: Mapping[str, Any] | None = None,
+    data_folder: Path | str | None = None,
+) -> Definition:
+    """Reads a search file or a mapping. Overrides of a pipeline's keys go to its pipeline.
+
+    Raises:
+        InputError: A file cannot be read, or a key or value is wrong.
+    """
+    if isinstance(source, Path | str):
+        path = Path(source).expanduser()
+        given, origin, folder = {"name": path.stem} | read_yaml(path), str(path), path.parent
+    else:
+        given, origin, folder = dict(source), "search", Path()
+    if "data" in given and "space" not in given:
+        raise InputError(
+            f"{origin} is a pipeline, not a search file. `fedml-ops init` writes one of those "
+            "into search_spaces/."
+        )
+    for_pipeline = {}
+    for key, value in (overrides or {}).items():
+        if key.startswith(_PIPELINE_SECTIONS):
+            for_pipeline[key] = value
+        elif key.startswith("space.") and isinstance(given.get("space"), Mapping):
+            given["space"] = {**given["space"], key.removeprefix("space."): value}
+        else:
+            given = with_overrides(given, {key: value})
+    config = validate(SearchConfig, given, origin)
+
+    pipeline = _pipeline(config, for_pipeline, folder, data_folder, origin)
+    trial_pipeline = pipeline
+    if config.stand_in:
+        trial_pipeline = _on_stand_in(pipeline, config.stand_in, data_folder or folder, origin)
+    space = read_space(config.space, pipeline, origin)
+    if both := sorted(for_pipeline.keys() & space.keys()):
+        raise InputError(f"{both[0]} is searched, so to fix it write --set space.{both[0]}=VALUE.")
+    definition = Definition(config, pipeline, trial_pipeline, space)
+    _require_scores(definition, origin)
+    return definition
+
+
+def _pipeline(
+    config: SearchConfig,
+    overrides: Mapping[str, Any],
+    folder: Path,
+    data_folder: Path | str | None,
+    origin: str,
+) -> Pipeline:
+    if isinstance(config.pipeline, Mapping):
+        pipeline = load_pipeline(config.pipeline, overrides, data_folder or folder)
+    elif isinstance(config.pipeline, Path | str):
+        path = folder / Path(config.pipeline).expanduser()
+        pipeline = load_pipeline(path, overrides, data_folder)
+    else:
+        raise InputError(f"{origin}: pipeline: give one pipeline file, or its keys.")
+    if pipeline.privacy is None:
+        raise InputError(
+            f"{origin}: the pipeline has `privacy: off`, which no budget can pay for. Turn it on."
+        )
+    for site, own in pipeline.per_site.items():
+        if own.delta and own.delta > config.budget.delta:
+            raise InputError(f"{origin}: per_site.{site}.delta is above budget.delta. Lower it.")
+    return pipeline.with_overrides({"name": config.name})
+
+
+def _on_stand_in(
+    pipeline: Pipeline, data: Mapping[str, Any], folder: Path | str, origin: str
+) -> Pipeline:
+    # Its sites are not the pipeline's, so their exceptions do not apply.
+    own = {"data": {"public": bool(data.get("synthetic")), **data}, "per_site": {}}
+    try:
+        stand_in = load_pipeline(pipeline.to_config() | own, data_folder=folder)
+    except InputError as error:
+        raise InputError(str(error).replace("pipeline: data", f"{origin}: stand_in")) from None
+    if not stand_in.data.public:
+        raise InputError(
+            f"{origin}: stand_in: its records are scored exactly and never charged. If they may "
+            "be published, add `public: true`."
+        )
+    return stand_in
+
+
+def _require_scores(definition: Definition, origin: str) -> None:
+    data = definition.trial_pipeline.data
+    for measure in sorted(definition.measures & set(SCORES)):
+        is_public_enough = data.public_validation and measure != "worst_site_accuracy"
+        if not (data.validation_share or is_public_enough):
+            raise InputError(
+                f"{origin}: {measure} needs validation records, and the sites hold none back. "
+                "Set data.validation in the pipeline."
+            )
+
+
+def _file_names(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_file_names(item) for item in value]
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value

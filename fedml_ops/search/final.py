@@ -1,0 +1,59 @@
+"""The one run that follows a search's trials, on the user's own data."""
+
+import math
+
+from fedml_ops.errors import RefusedError
+from fedml_ops.privacy.accounting import gaussian_epsilon
+from fedml_ops.schema.listener import RunListener
+from fedml_ops.schema.results import RunResult
+from fedml_ops.schema.search_results import Trial
+from fedml_ops.search.session import Session
+from fedml_ops.search.space import EPSILON
+from fedml_ops.workflows.execution import execute
+from fedml_ops.workflows.preparation import PreparedRun, prepare
+
+_ATTEMPTS = 30
+
+
+def is_wanted(session: Session) -> bool:
+    config = session.config
+    return bool(config.stand_in or (config.budget.final_share and session.scope == "total"))
+
+
+def run_final(session: Session, winner: Trial) -> RunResult:
+    """After stand-in trials, the winner as it is; after private ones, with all the ε that is left.
+
+    Raises:
+        RefusedError: A budget cannot pay for it.
+    """
+    if session.config.stand_in:
+        pipeline = session.pipeline(winner.params, final=True)
+        prepared = prepare(pipeline, session.workspace, scope=session.purse.scope)
+    else:
+        prepared = _with_what_is_left(session, winner)
+    with session.tracked_run("final", {"final_of_trial": winner.number}) as run:
+        result = execute(prepared, run, RunListener())
+        run.log_metrics({"search_epsilon": session.purse.spending().epsilon})
+    return result
+
+
+def _with_what_is_left(session: Session, winner: Trial) -> PreparedRun:
+    """Sampled batches may cost the filter more than full ones, so ε comes down until they fit."""
+    left = session.purse.left()
+    epsilon = min(gaussian_epsilon(left, session.delta), session.most_epsilon)
+    for _ in range(_ATTEMPTS):
+        if (epsilon := math.floor(epsilon * 1000) / 1000) == 0:
+            break
+        pipeline = session.pipeline(winner.params | {EPSILON: epsilon}, final=True)
+        try:
+            prepared = prepare(pipeline, session.workspace, scope=session.purse.scope)
+        except RefusedError:
+            pass
+        else:
+            if session.purse.price(prepared) <= left:
+                return prepared
+        epsilon *= 0.95
+    raise RefusedError(
+        f"The budget has nothing left for the final run. Trial {winner.number} is the model to "
+        "use; `fedml-ops budget` shows where the rest went."
+    )

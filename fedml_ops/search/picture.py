@@ -1,0 +1,58 @@
+"""The front as a PNG file."""
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from fedml_ops.schema.search import SCORES, Measure
+from fedml_ops.search.findings import LABELS, Findings, noise_95
+from fedml_ops.tracking import plots
+
+STYLES = {
+    "stopped early": ("x", "#999999", 6),
+    "breaks a constraint": ("s", "#d55e00", 5),
+    "dominated": ("o", "#b8b8b8", 5),
+    "front": ("o", "#0072b2", 7),
+    "recommended": ("*", "#e69f00", 15),
+}
+
+
+def front_png(findings: Findings, caption: str) -> bytes:
+    panels = findings.panels
+    figure = Figure(figsize=(2.2 + 4.6 * len(panels), 4.6), layout="constrained")
+    row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (x, y) in zip(row, panels, strict=True):
+        _panel(axes, findings, x, y)
+    note = ", with 95% noise interval" if panels[0][1] == "accuracy" else ""
+    row[0].set(ylabel=LABELS[panels[0][1]] + note)
+    figure.suptitle(caption, fontsize=10, wrap=True)
+    return plots.png(row[-1])
+
+
+def _panel(axes: Axes, findings: Findings, x: Measure | None, y: Measure) -> None:
+    for name, trials in findings.groups.items():
+        if not trials:
+            continue
+        marker, colour, size = STYLES[name]
+        xs = [trial.measures[x] if x else trial.number for trial in trials]
+        ys = [trial.measures[y] for trial in trials]
+        for position, noise in ((0, x), (1, y)):
+            if any(spread := [noise_95(trial, noise) for trial in trials]):
+                bars = (spread, None) if position else (None, spread)
+                axes.errorbar(xs, ys, *bars, fmt="none", ecolor=colour, elinewidth=1, alpha=0.5)
+        axes.plot(xs, ys, marker, color=colour, markersize=size, label=name)
+        if name in ("front", "recommended"):
+            for trial, point in zip(trials, zip(xs, ys, strict=True), strict=True):
+                axes.annotate(str(trial.number), point, (6, 4), textcoords="offset points", size=8)
+    axes.set(xlabel=LABELS[x] if x else "trial")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    if x is None:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    elif x not in SCORES:
+        low, high = axes.dataLim.intervalx
+        if low > 0 and high > 4 * low:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,)))
+            axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.xaxis.set_major_formatter(EngFormatter("B") if x == "bytes" else "{x:g}")

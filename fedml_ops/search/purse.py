@@ -1,0 +1,111 @@
+"""A search's side of the ledger: what its budgets have left, and what a run would take."""
+
+import hmac
+import math
+from dataclasses import dataclass
+
+from fedml_ops.errors import RefusedError
+from fedml_ops.privacy.budget import Budget
+from fedml_ops.privacy.ledger import Claim
+from fedml_ops.privacy.ledger.history import History
+from fedml_ops.privacy.ledger.store import LIFETIME
+from fedml_ops.schema.pipeline import Pipeline
+from fedml_ops.schema.release import Spending
+from fedml_ops.schema.search import SearchConfig
+from fedml_ops.workflows.preparation import PreparedRun
+from fedml_ops.workflows.pricing import planned_entries
+from fedml_ops.workflows.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class _Limit:
+    claim: Claim
+    budget: Budget
+    left: float
+    """Of the budget's capacity."""
+
+
+class Purse:
+    """The study's own budget and the data's lifetime budgets. Amounts are μ²; see `pacing`.
+
+    The scope is named after the study alone, so deleting a study does not renew its budget.
+    """
+
+    def __init__(self, config: SearchConfig, pipeline: Pipeline, workspace: Workspace) -> None:
+        self.scope = f"the search {config.name}"
+        self._config, self._data, self._workspace = config, pipeline.data, workspace
+        self._ledger = workspace.ledger
+        self._budget = None
+        if config.budget.scope == "total" and not pipeline.data.public:
+            self._budget = Budget.of(config.budget.epsilon, config.budget.delta)
+
+    @property
+    def ledger_id(self) -> str | None:
+        """Tells ledgers apart, and says nothing of their key. Public data needs no ledger."""
+        if self._data.public:
+            return None
+        return hmac.digest(self._ledger.key, b"ledger id", "sha256").hex()[:16]
+
+    def open(self) -> None:
+        """Sets the study's budget, which must come before its first release.
+
+        Raises:
+            RefusedError: A search of this name has drawn on another budget.
+        """
+        histories = self._histories(self.scope)
+        for history in histories:
+            if history.has_released and history.budget != self._budget:
+                had = history.budget
+                terms = (
+                    f"a total of ε = {had.epsilon:g} at δ = {had.delta:g}" if had else "no total"
+                )
+                raise RefusedError(
+                    f"The ledger knows a search {self._config.name!r} on this data, with {terms}. "
+                    "Restore its budget, or give this search a new `name`."
+                )
+        if self._budget is None:
+            return
+        # A cohort's account lasts as long as the study, so this is its lifetime budget too.
+        for scope in (self.scope, LIFETIME) if self._data.synthetic else (self.scope,):
+            for claim in self._workspace.claims:
+                self._ledger.set_budget(claim, self._budget, scope=scope)
+
+    def left(self, *, keep: float = 0) -> float:
+        """What the tightest budget has left, less the share `keep` of the study's own."""
+        left = min((2 * x.left / x.budget.order for x in self._limits()), default=math.inf)
+        kept = 2 * keep * self._budget.capacity / self._budget.order if self._budget else 0
+        return max(0.0, left - kept)
+
+    def price(self, prepared: PreparedRun) -> float:
+        """The most that a run takes from any budget. At most `left`, it passes every filter."""
+        prices = (
+            2 * limit.budget.used(planned_entries(prepared, limit.claim)) / limit.budget.order
+            for limit in self._limits()
+        )
+        return max(prices, default=0.0)
+
+    def spending(self, scope: str | None = None) -> Spending:
+        """What the search, or with `LIFETIME` all runs, have cost the costliest account."""
+        histories = self._histories(self.scope if scope is None else scope)
+        costs = [history.spending(history.charged) for history in histories]
+        nothing = Spending(epsilon=0, delta=self._config.budget.delta)
+        return max(costs, key=lambda cost: cost.epsilon, default=nothing)
+
+    def run_ids(self) -> set[str]:
+        return {line.run_id for history in self._histories(self.scope) for line in history.lines}
+
+    def _histories(self, scope: str) -> list[History]:
+        claims = [] if self._data.public else self._workspace.claims
+        return [history for claim in claims for history in self._ledger.histories(claim, scope)]
+
+    def _limits(self) -> list[_Limit]:
+        limits = []
+        for claim in [] if self._data.public else self._workspace.claims:
+            own = self._ledger.histories(claim, self.scope)
+            if self._budget and not any(history.budget for history in own):
+                limits.append(_Limit(claim, self._budget, self._budget.capacity))  # Before `open`.
+            for history in (*own, *self._ledger.histories(claim)):
+                if budget := history.budget:
+                    left = budget.capacity - budget.used(history.committed)
+                    limits.append(_Limit(claim, budget, 0 if history.is_closed else left))
+        return limits

@@ -1,0 +1,43 @@
+"""What a study stores of each trial."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fedml_ops.schema.base import Schema
+from fedml_ops.schema.search import Measure
+from fedml_ops.schema.search_results import Trial
+
+
+class Record(Trial):
+    """A trial, with what the workers need to learn from it."""
+
+    format_version: Literal[1] = 1
+    price: float | None = None
+    """See `Purse.price`. None if the setting could not be priced."""
+    curve: tuple[float, ...] = ()
+    """Its accuracy after each round."""
+    planned_costs: dict[Measure, float] = Field(default_factory=dict)
+    """For a stopped trial: what all its rounds would have cost."""
+    host: str = ""
+    pid: int = 0
+    started_at: float = 0
+
+    @property
+    def counts(self) -> bool:
+        """Whether it is one of the trials that the file asks for."""
+        return self.state not in ("rejected", "lost")
+
+    def public(self) -> Trial:
+        return Trial(**self.model_dump(include=set(Trial.model_fields)))
+
+
+class Manifest(Schema):
+    """What every worker of a study must agree on."""
+
+    format_version: Literal[1] = 1
+    identity: dict[str, object]
+    ledger_id: str | None
+    cohort_account: str
+    run_id: str
+    """The parent run."""

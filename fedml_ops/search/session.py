@@ -1,0 +1,228 @@
+"""One process's hold on a study: its data, ledger, Optuna study and MLflow store, all checked."""
+
+import copy
+import json
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal
+
+from fedml_ops import process
+from fedml_ops.data.identity import fingerprints
+from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.privacy.ledger.accounts import overlap_largely
+from fedml_ops.privacy.planning import default_delta
+from fedml_ops.schema.pipeline import Pipeline
+from fedml_ops.schema.search_results import SearchPlan
+from fedml_ops.schema.settings import Settings
+from fedml_ops.search.definition import Definition
+from fedml_ops.search.pacing import Pace
+from fedml_ops.search.purse import Purse
+from fedml_ops.search.record import Manifest, Record
+from fedml_ops.search.sampler import propose
+from fedml_ops.search.space import Params
+from fedml_ops.search.study import Study
+from fedml_ops.tracking.keys import TAG
+from fedml_ops.tracking.store import Store
+from fedml_ops.tracking.tracked_run import TrackedRun
+from fedml_ops.workflows.preparation import prepare
+from fedml_ops.workflows.workspace import Workspace
+
+_PROBES = 8
+
+
+class Session:
+    """Checks a search against the study of its name. Nothing is stored until `open`.
+
+    Raises:
+        InputError: The data or the model cannot be used, or the study was defined differently.
+        RefusedError: The study is charged to another ledger.
+    """
+
+    def __init__(self, definition: Definition, settings: Settings) -> None:
+        self.definition, self.config, self._settings = definition, definition.config, settings
+        if "memory_mb" in definition.measures and not process.reset_peak_memory():
+            raise InputError("This system cannot measure one trial's memory. Remove memory_mb.")
+        self.study = Study(definition, settings)
+        with self.study.explaining_faults():
+            self._load(self.study.load())
+
+    @property
+    def scope(self) -> Literal["total", "per_trial", "public"]:
+        return "public" if self.definition.trial_pipeline.data.public else self.config.budget.scope
+
+    @property
+    def most_epsilon(self) -> float:
+        """For any one model."""
+        budget, bound = self.config.budget, self.config.constraints.epsilon
+        return min(budget.epsilon, bound.max) if bound else budget.epsilon
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self._settings)
+
+    def open(self) -> None:
+        """Creates the study, or joins it.
+
+        Raises:
+            RefusedError: Not one trial of a new study fits its budget.
+        """
+        with self.study.locked():
+            if self._manifest is None and (manifest := self.study.load()):
+                self._load(manifest)  # Another worker was quicker.
+            if self._manifest:
+                self.parent = self._resume_parent(self._manifest)
+                self.purse.open()
+                return
+            self._require_a_trial()
+            self.purse.open()
+            # Without a host, no later run takes the parent for dead when its creator has gone.
+            tags = {f"{TAG}search": self.config.name, f"{TAG}host": ""}
+            self.parent = TrackedRun(self.store, self.config.name, name="search", tags=tags)
+            self._manifest = Manifest(
+                identity=self._identity,
+                ledger_id=self.purse.ledger_id,
+                cohort_account=self._cohort_account,
+                run_id=self.parent.id,
+            )
+            self.parent.log_params({k: v for k, v in self._identity.items() if v is not None})
+            self.study.create(self._manifest)
+
+    def plan(self) -> SearchPlan:
+        """Also loads the model, and checks that some setting of a new study is valid."""
+        records = self.study.records() if self._manifest else []
+        pace = self.pace(records)
+        if not records:
+            self._probe(pace)
+        epsilons = self.definition.epsilons.up_to(pace.largest_epsilon)
+        return SearchPlan(
+            study=self.config.name,
+            trials=self.config.trials,
+            trials_done=sum(record.counts for record in records),
+            trials_that_fit=pace.trials_that_fit,
+            largest_epsilon=epsilons.high if pace.fits else 0,
+            scope=self.scope,
+            epsilon=self.config.budget.epsilon,
+            delta=self.config.budget.delta,
+            warnings=tuple(self.workspace.notes),
+        )
+
+    def pace(self, records: Sequence[Record]) -> Pace:
+        return Pace(
+            left=self.trial_purse.left(keep=self.config.budget.final_share),
+            trials=self.config.trials - sum(record.counts for record in records),
+            epsilons=self.definition.epsilons,
+            delta=self.delta,
+            most_epsilon=self.most_epsilon,
+        )
+
+    def pipeline(self, params: Params, *, final: bool = False) -> Pipeline:
+        """Of a trial; or with `final`, of the same settings on the user's own data."""
+        base = self.definition.pipeline if final else self.definition.trial_pipeline
+        return base.with_overrides({"privacy.delta": self.delta, **params})
+
+    def tracked_run(self, name: str, tags: dict[str, Any]) -> TrackedRun:
+        """A new run under the parent."""
+        own = {f"{TAG}{key}": str(value) for key, value in tags.items()}
+        own |= {f"{TAG}study": self.config.name, "mlflow.parentRunId": self.parent.id}
+        return TrackedRun(self.store, self.config.name, name=name, tags=own)
+
+    def require_charges(self, records: Sequence[Record]) -> None:
+        """A copy of the ledger has the same key, but lacks what was charged after it was made."""
+        trained = {record.run_id for record in records if record.measures}
+        if self.scope != "public" and not trained <= self.purse.run_ids():
+            raise self._other_ledger()
+
+    def _load(self, manifest: Manifest | None) -> None:
+        definition, settings, self._manifest = self.definition, self._settings, manifest
+        account = manifest.cohort_account if manifest else f"synthetic-{secrets.token_hex(4)}"
+        self._cohort_account = account
+        self.workspace = Workspace(definition.pipeline, settings, cohort_account=account)
+        self.purse = Purse(self.config, definition.pipeline, self.workspace)
+        holdings = self.workspace.holdings
+        if self.config.stand_in:
+            self.trial_workspace = Workspace(definition.trial_pipeline, settings)
+            self._refuse_private_stand_in()
+        else:
+            self.trial_workspace = copy.copy(self.workspace)
+        # No trial sees the test set, so nobody can choose among them by it.
+        self.trial_workspace.dataset = replace(self.trial_workspace.dataset, public_test=None)
+        self.trial_purse = Purse(self.config, definition.trial_pipeline, self.trial_workspace)
+
+        units = {name: site.size.train + site.size.validation for name, site in holdings.items()}
+        own_delta = definition.privacy.delta or default_delta(max(units.values()))
+        self.delta = min(own_delta, self.config.budget.delta)
+        self._identity = json.loads(json.dumps(definition.identity() | {"units": units}))
+        if manifest:
+            self._require_same(manifest)
+
+    def _require_same(self, manifest: Manifest) -> None:
+        # A pipeline key that the study has never heard of came with a later release.
+        was, now = manifest.identity, self._identity
+        keys = [*was, *(k for k in now if k not in was and not k.startswith("pipeline."))]
+        if changed := [key for key in keys if was.get(key) != now.get(key)]:
+            lines = [f"  {k}: {_shown(was.get(k))} → {_shown(now.get(k))}" for k in changed]
+            raise InputError(
+                f"The study {self.config.name!r} exists, and this search differs from it:\n"
+                + "\n".join(lines)
+                + "\nUndo that to resume it, or give this search a new `name`. A new study gets "
+                "a new budget, and what the old one spent stays charged to the data."
+            )
+        if manifest.ledger_id != self.purse.ledger_id:
+            raise self._other_ledger()
+        self.require_charges(self.study.records())
+
+    def _other_ledger(self) -> RefusedError:
+        return RefusedError(
+            f"The study {self.config.name!r} is charged to another ledger than this worker's, so "
+            "its budget could not be kept. Give every worker the same FEDML_OPS_LEDGER_URL or "
+            "FEDML_OPS_SITE_HOME."
+        )
+
+    def _resume_parent(self, manifest: Manifest) -> TrackedRun:
+        if parent := TrackedRun.resume(self.store, manifest.run_id):
+            return parent
+        raise InputError(
+            f"The study {self.config.name!r} is tracked in the MLflow run {manifest.run_id}, which "
+            "this store lacks or has deleted. Give every worker the same MLFLOW_TRACKING_URI, "
+            "restore the run, or give this search a new `name`."
+        )
+
+    def _refuse_private_stand_in(self) -> None:
+        key = self.workspace.ledger.key
+        for site in self.trial_workspace.dataset.sites.values():
+            marks = fingerprints(site, key)
+            if any(overlap_largely(marks, claim.fingerprints) for claim in self.workspace.claims):
+                raise InputError(
+                    "stand_in holds many of the pipeline's private records, which its trials "
+                    "would release uncharged. Give it other records."
+                )
+
+    def _require_a_trial(self) -> None:
+        pace, budget = self.pace([]), self.config.budget
+        if not pace.fits:
+            raise RefusedError(
+                f"No trial is feasible: the lowest ε in the search is {pace.epsilons.low:g}, and "
+                f"the budgets and constraints leave a trial at most {pace.largest_epsilon:.3g}. "
+                f"Lower privacy.epsilon, or raise budget.epsilon above {budget.epsilon:g}; "
+                "`fedml-ops budget` shows any lifetime limit."
+            )
+
+    def _probe(self, pace: Pace) -> None:
+        """A mistake that every setting shares is reported before it is fixed into a study."""
+        for attempt in range(1, _PROBES + 1):
+            try:
+                params = propose(self.definition, [], pace, attempt - 1) or {}
+                prepare(self.pipeline(params), self.trial_workspace)
+            except RefusedError:
+                pass
+            except InputError:
+                if attempt == _PROBES:
+                    raise
+                continue
+            return
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)

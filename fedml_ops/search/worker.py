@@ -1,0 +1,226 @@
+"""Runs a study's trials, one after another. Any number of workers may share the study."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import takewhile
+
+from fedml_ops import process
+from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
+from fedml_ops.federation.coordinator import Round
+from fedml_ops.schema.listener import RunListener
+from fedml_ops.schema.messages import Weights
+from fedml_ops.schema.results import RoundRecord, RunResult
+from fedml_ops.schema.search import Measure
+from fedml_ops.search import centres, front, sampler, stopping
+from fedml_ops.search.pacing import Pace
+from fedml_ops.search.record import Record
+from fedml_ops.search.session import Session
+from fedml_ops.search.space import Params
+from fedml_ops.training import head, latency
+from fedml_ops.training.engines import Engine
+from fedml_ops.workflows.execution import execute
+from fedml_ops.workflows.preparation import PreparedRun, prepare
+
+_PATIENCE = 6
+"""After this many rejections in a row, a trial may take as much as the cheapest of them."""
+_MOST_REJECTIONS, _MOST_FAILURES = 20, 3
+"""In a row, before a worker gives up."""
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    params: Params
+    prepared: PreparedRun | None = None
+    price: float | None = None
+    objection: str | None = None
+
+
+class Worker:
+    def __init__(self, session: Session, index: int = 0) -> None:
+        self._session, self._study, self._index = session, session.study, index
+        self._failures = self._rejections = 0
+        self._speeds: dict[object, latency.Speed] = {}
+
+    def work(self, after_trial: Callable[[], None] = lambda: None) -> str:
+        """Runs trials while any is wanted and fits, and says why it stopped.
+
+        Raises:
+            FedmlOpsError: Several trials in a row failed; this is the last one's error.
+        """
+        while (ending := self._step()) is None:
+            after_trial()
+        return ending
+
+    def _step(self) -> str | None:
+        """Proposing and pricing take seconds, so they are done outside the lock."""
+        with self._study.locked():
+            records, pace = self._survey()
+            queued = self._study.queued()
+        if ending := self._ending(pace):
+            return ending
+        params = sampler.propose(self._session.definition, records, pace, self._index)
+        if params is None:
+            return "every setting that fits has been tried"
+        candidate = self._priced(params | (queued or {}))
+
+        with ExitStack() as lock:
+            lock.enter_context(self._study.locked())
+            records, pace = self._survey()
+            taken = [record.params for record in records if sampler.is_settled(record, pace)]
+            is_duplicate = queued is None and candidate.params in taken
+            if self._ending(pace) or is_duplicate or self._study.queued() != queued:
+                return None
+            objection = candidate.objection or _too_dear(candidate.price or 0, pace, records)
+            record = self._study.begin(candidate.params, candidate.price)
+            if candidate.prepared and not objection:
+                self._rejections = 0
+                with self._study.heartbeat(record):
+                    self._run(record, candidate.prepared, on_reserved=lock.close)
+            else:
+                self._rejections += 1
+                self._end(record, state="rejected", reason=objection)
+        return None
+
+    def _survey(self) -> tuple[list[Record], Pace]:
+        self._study.end_dead_trials()
+        records = self._study.records()
+        self._session.require_charges(records)
+        return records, self._session.pace(records)
+
+    def _ending(self, pace: Pace) -> str | None:
+        if pace.trials <= 0:
+            return "all trials have run"
+        if not pace.fits:
+            return "no further trial fits the budget"
+        if self._rejections >= _MOST_REJECTIONS:
+            return f"{_MOST_REJECTIONS} settings in a row were rejected"
+        return None
+
+    def _priced(self, params: Params) -> _Candidate:
+        session = self._session
+        try:
+            pipeline = session.pipeline(params)
+            centre = centres.reusable(self._study.centres(), pipeline)
+            scope = session.trial_purse.scope
+            prepared = prepare(pipeline, session.trial_workspace, scope=scope, centre=centre)
+        except InputError as error:
+            return _Candidate(params, objection=str(error).removeprefix("overrides: "))
+        except RefusedError:
+            return _Candidate(params, objection="the budget cannot pay for it")
+        if prepared.plan.epsilon > session.most_epsilon + 1e-4:
+            return _Candidate(params, objection=f"its ε is above {session.most_epsilon:g}")
+        return _Candidate(params, prepared, session.trial_purse.price(prepared))
+
+    def _run(self, record: Record, prepared: PreparedRun, on_reserved: Callable[[], None]) -> None:
+        session, shape = self._session, (prepared.plan.recipe.model, prepared.plan.recipe.compute)
+
+        def speed(engine: Engine, weights: Weights) -> latency.Speed:
+            """The weights' values do not change it, so trials of one shape share a measurement."""
+            if shape not in self._speeds:
+                self._speeds[shape] = latency.measure_speed(engine, weights)
+            return self._speeds[shape]
+
+        try:
+            with session.tracked_run(f"trial {record.number}", {"trial": record.number}) as run:
+                record = record.model_copy(update={"run_id": run.id})
+                self._study.save(record)
+                watcher = _Watcher(session, record, prepared, on_reserved)
+                process.reset_peak_memory()
+                result = execute(
+                    prepared,
+                    run,
+                    watcher,
+                    stop_after=watcher.should_stop,
+                    measure_speed=speed,
+                    plots=False,
+                )
+                ended = watcher.outcome(result)
+                spent = session.trial_purse.spending().epsilon
+                metrics = {f"trial/{name}": value for name, value in ended.measures.items()}
+                run.log_metrics(metrics | {"search_epsilon": spent})
+                run.log_tags({"trial_state": ended.state, "feasible": str(ended.feasible).lower()})
+        except BaseException as error:
+            # An error's text may concern a record, so only its type is stored.
+            is_fault = isinstance(error, Exception)
+            self._end(record, state="failed" if is_fault else "lost", reason=type(error).__name__)
+            self._failures += 1
+            if not isinstance(error, FedmlOpsError) or self._failures >= _MOST_FAILURES:
+                raise
+        else:
+            self._failures = 0
+            self._study.save(ended.model_copy(update={"epsilon_spent": spent}))
+            session.parent.log_metrics({"search_epsilon": spent}, step=record.number)
+
+    def _end(self, record: Record, **changes: object) -> None:
+        changes["epsilon_spent"] = self._session.trial_purse.spending().epsilon
+        self._study.save(record.model_copy(update=changes))
+
+
+def _too_dear(price: float, pace: Pace, records: Sequence[Record]) -> str | None:
+    streak = list(takewhile(lambda record: record.state == "rejected", reversed(records)))
+    prices = [record.price for record in streak if record.price is not None]
+    allowance = max(pace.allowance, min(prices)) if len(prices) >= _PATIENCE else pace.allowance
+    if price > pace.left:
+        return "the budget cannot pay for it"
+    if price > allowance:
+        return f"it would take {price / pace.left:.0%} of the budget that is left"
+    return None
+
+
+class _Watcher(RunListener):
+    """Follows one trial's rounds."""
+
+    def __init__(
+        self,
+        session: Session,
+        record: Record,
+        prepared: PreparedRun,
+        on_reserved: Callable[[], None],
+    ) -> None:
+        self._session, self._record, self._prepared = session, record, prepared
+        self._on_reserved = on_reserved
+        self._others = session.study.records()
+        self._rounds: list[RoundRecord] = []
+        self._reason: str | None = None
+
+    def on_start(self, run_id: str) -> None:
+        self._on_reserved()
+
+    def should_stop(self, round: Round) -> bool:
+        config, plan = self._session.config, self._prepared.plan
+        # Trials on public data each find their own centre, as the private run will.
+        if not self._rounds and plan.recipe.centre_radii and not plan.public_data:
+            centre = centres.Centre.of(self._prepared, round.weights[head.CENTRE])
+            self._session.study.keep_centre(self._record.number, centre)
+        self._rounds.append(round.record)
+        if config.stop_early:
+            self._reason = stopping.reason_to_stop(config, plan, self._rounds, self._others)
+        return self._reason is not None
+
+    def outcome(self, result: RunResult) -> Record:
+        config, rounds = self._session.config, self._rounds
+        measures: dict[Measure, float] = stopping.scores_of(rounds[result.round - 1]) | {
+            "epsilon": result.epsilon,
+            "bytes": result.bytes,
+            "train_seconds": result.train_seconds,
+            "latency_ms": round(result.latency_p50_ms, 2),
+            "memory_mb": result.peak_memory_mb,
+        }
+        excess = max(front.violations(config.constraints, measures).values(), default=0)
+        changes = {
+            "state": "finished",
+            "values": {name: measures[name] for name in config.objectives},
+            "measures": measures,
+            "accuracy_noise": result.accuracy_noise,
+            "feasible": excess <= 0,
+            "curve": tuple(round.scores.accuracy for round in rounds if round.scores),
+        }
+        if self._reason:
+            changes |= {
+                "state": "stopped",
+                "feasible": False,
+                "reason": f"after round {len(rounds)}, {self._reason}",
+                "planned_costs": stopping.planned_costs(self._prepared.plan, rounds),
+            }
+        return self._record.model_copy(update=changes)
