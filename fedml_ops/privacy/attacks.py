@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import log_ndtr, ndtr, ndtri
+from scipy.special import ndtri
 
 from fedml_ops.privacy import accounting, losses
 from fedml_ops.schema.release import SIDES, Release, SitePlan
@@ -82,9 +82,7 @@ def _profile(releases: Sequence[Release]) -> NDArray[np.float64]:
     if any(release.sigma == 0 for release in releases):
         return np.ones_like(_EPSILONS)
     if all(release.sampler == "full" for release in releases):
-        mu = math.sqrt(losses.mu_squared(releases))
-        centre = -_EPSILONS / mu
-        deltas = ndtr(centre + mu / 2) - np.exp(_EPSILONS + log_ndtr(centre - mu / 2))
+        deltas = losses.gaussian_delta(_EPSILONS, math.sqrt(losses.mu_squared(releases)))
     else:
         rough = accounting.epsilon(releases, 1e-5)
         composed = losses.compose(losses.distinct_steps(releases), rough)

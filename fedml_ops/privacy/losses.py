@@ -6,15 +6,20 @@ from collections.abc import Sequence
 from functools import lru_cache, reduce
 
 import numpy as np
-from dp_accounting import NeighboringRelation
-from dp_accounting.pld import pld_pmf, privacy_loss_mechanism
+from dp_accounting.pld import pld_pmf
 from dp_accounting.pld import privacy_loss_distribution as pld
+from numpy.typing import NDArray
+from scipy.special import log_ndtr, ndtr
 
 from fedml_ops.privacy import pairs
 from fedml_ops.privacy.pairs import Pair, Step
 from fedml_ops.schema.release import Release
 
 Steps = tuple[tuple[Step, int], ...]
+Floats = NDArray[np.float64]
+
+_TAIL_DEVIATIONS = 9.5
+"""Noise beyond this, a chance of 1e-21, counts as an infinite loss."""
 
 
 def mu_squared(releases: Sequence[Release]) -> float:
@@ -59,29 +64,64 @@ def _step(step: Step, grid: float) -> pld.PrivacyLossDistribution:
 
 
 def _pair(pair: Pair, grid: float) -> pld.PrivacyLossDistribution:
-    if pair.shape == "symmetrised":
-        return _symmetrised(pair, grid)
-    relations = {
-        "one_sided": NeighboringRelation.ADD_OR_REMOVE_ONE,
-        "two_sided": NeighboringRelation.REPLACE_ONE,
-    }
-    return pld.from_gaussian_mechanism(
-        pair.sigma,
-        sampling_prob=pair.rate,
-        value_discretization_interval=grid,
-        pessimistic_estimate=True,
-        neighboring_relation=relations[pair.shape],
-    )
+    """Connects the dots of the pair's δ(ε) (Doroshenko et al. 2022).
 
+    dp-accounting has no symmetrised pair, and finds the others' δ one ε at a time, which would be
+    most of the work of calibrating σ.
+    """
+    rate, mu = pair.rate, 1 / pair.sigma
+    absent = math.log1p(-rate) if rate < 1 else -math.inf
+    largest_loss = np.logaddexp(absent, math.log(rate) + mu * (mu / 2 + _TAIL_DEVIATIONS))
+    if pair.shape == "two_sided" and rate < 1:
+        largest_loss -= absent
 
-def _symmetrised(pair: Pair, grid: float) -> pld.PrivacyLossDistribution:
-    """δ(ε) is that of removing a unit for ε ≥ 0, and δ(−ε) = 1 − e^(−ε)·(1 − δ(ε))."""
-    removal = privacy_loss_mechanism.GaussianPrivacyLoss(pair.sigma, sampling_prob=pair.rate)
-    top = math.ceil(removal.connect_dots_bounds().epsilon_upper / grid)
+    def pmf(low: int, deltas: Floats) -> pld_pmf.PLDPmf:
+        return pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(
+            grid, low, low + len(deltas) - 1, deltas.clip(0, 1)
+        )
+
+    def mirrored(epsilons: Floats, deltas: Floats) -> Floats:
+        """δ(−ε) of the pair in the other order, by ascending −ε."""
+        return (deltas * np.exp(-epsilons) - np.expm1(-epsilons))[:0:-1]
+
+    top = math.ceil(largest_loss / grid)
     epsilons = np.arange(top + 1) * grid
-    deltas = removal.get_delta_for_epsilon(epsilons)
-    mirrored = (deltas * np.exp(-epsilons) - np.expm1(-epsilons))[:0:-1]
-    profile = np.concatenate([mirrored, deltas]).clip(0, 1)
+    if pair.shape == "two_sided" and rate < 1:
+        deltas = _two_sided_delta(epsilons, rate, mu)
+    else:
+        deltas = rate * gaussian_delta(_unsampled(epsilons, rate), mu)
+    if pair.shape != "one_sided" or rate == 1:
+        return pld.PrivacyLossDistribution(
+            pmf(-top, np.concatenate([mirrored(epsilons, deltas), deltas]))
+        )
+
+    # Adding a unit loses at most −ln(1 − q).
+    bottom = math.ceil(-absent / grid)
+    few = np.arange(bottom + 1) * grid
+    few_deltas, possible = np.zeros_like(few), few + absent < -1e-12
+    weights = -np.expm1(few[possible] + absent)
+    few_deltas[possible] = weights * gaussian_delta(-_unsampled(-few[possible], rate), mu)
     return pld.PrivacyLossDistribution(
-        pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(grid, -top, top, profile)
+        pmf(-bottom, np.concatenate([mirrored(few, few_deltas), deltas])),
+        pmf(-top, np.concatenate([mirrored(epsilons, deltas), few_deltas])),
     )
+
+
+def gaussian_delta(epsilons: Floats, mu: float) -> Floats:
+    """δ(ε) of the Gaussian mechanism with noise 1/μ."""
+    return ndtr(mu / 2 - epsilons / mu) - np.exp(epsilons + log_ndtr(-mu / 2 - epsilons / mu))
+
+
+def _unsampled(epsilons: Floats, rate: float) -> Floats:
+    """The loss that sampling at `rate` amplifies to each ε: ln(1 + (e^ε − 1)/q)."""
+    return epsilons + np.log1p(-np.expm1(-epsilons) * (1 - rate) / rate)
+
+
+def _two_sided_delta(epsilons: Floats, rate: float, mu: float) -> Floats:
+    """For ε ≥ 0. The loss passes ε at `edge` deviations of the noise."""
+    with np.errstate(divide="ignore"):
+        log_growth = epsilons + np.log(-np.expm1(-epsilons))
+    log_sinh = log_growth - epsilons / 2 + mu**2 / 2 + math.log((1 - rate) / (2 * rate))
+    edge = (epsilons / 2 + np.logaddexp(log_sinh, np.logaddexp(2 * log_sinh, 0) / 2)) / mu
+    present = ndtr(mu - edge) - np.exp(epsilons + log_ndtr(-mu - edge))
+    return rate * present - (1 - rate) * np.exp(log_growth + log_ndtr(-edge))

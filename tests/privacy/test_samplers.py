@@ -15,6 +15,7 @@ from fedml_ops.privacy import accounting, fsrdp, losses, renyi
 from fedml_ops.privacy.budget import Budget, Entry
 from fedml_ops.privacy.calibration import calibrate
 from fedml_ops.privacy.noise import Mechanism, Randomness
+from fedml_ops.privacy.pairs import worst_case
 from fedml_ops.schema.release import Release, SitePlan, SiteSize
 
 SAMPLERS = ["poisson", "truncated", "fixed"]
@@ -121,6 +122,22 @@ def test_truncation_agrees_with_dp_accounting(adjacency, relation):
     ours = release("truncated", adjacency, n=500, batch=50, cap=55, sigma=2, steps=20)
     expected = theirs.self_compose(20).get_epsilon_for_delta(1e-5)
     assert accounting.epsilon([ours], 1e-5) == pytest.approx(expected, rel=1e-3)
+
+
+@given(batch=st.integers(1, 1000), sigma=st.floats(0.4, 10), replaces=st.booleans())
+def test_a_poisson_steps_profile_is_that_of_dp_accounting_in_both_orders(batch, sigma, replaces):
+    step = release("poisson", ADJACENCIES[replaces], n=1000, batch=batch, sigma=sigma)
+    relations = NeighboringRelation.ADD_OR_REMOVE_ONE, NeighboringRelation.REPLACE_ONE
+    theirs = pld.from_gaussian_mechanism(
+        sigma,
+        sampling_prob=step.sampling_rate,
+        value_discretization_interval=0.02,
+        neighboring_relation=relations[replaces],
+    )
+    ours, epsilons = losses._step(worst_case(step), 0.02), np.linspace(-3, 8, 200)
+    for order in ("_pmf_remove", "_pmf_add"):
+        found, expected = (getattr(d, order).get_delta_for_epsilon(epsilons) for d in (ours, theirs))
+        assert found == pytest.approx(expected, rel=1e-6, abs=1e-12)
 
 
 @pytest.mark.parametrize("adjacency", ADJACENCIES)
