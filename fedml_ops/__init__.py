@@ -25,12 +25,14 @@ if TYPE_CHECKING:
     from fedml_ops.schema.certificate import Certificate, Promotion, Registration, Verification
     from fedml_ops.schema.comparison import Comparison, RepeatedRuns
     from fedml_ops.schema.listener import RunListener
+    from fedml_ops.schema.proposal import Proposal
     from fedml_ops.schema.results import RoundRecord, RunPlan, RunResult
     from fedml_ops.schema.search_results import SearchListener, SearchPlan, SearchResult, Trial
     from fedml_ops.search.api import plan_search, run_search
     from fedml_ops.workflows.budgets import budget, set_budget
     from fedml_ops.workflows.compare import compare
     from fedml_ops.workflows.examples import init
+    from fedml_ops.workflows.plan import plan
     from fedml_ops.workflows.repeats import run_repeats
     from fedml_ops.workflows.run import dry_run, run
     from fedml_ops.workflows.ui import ui
@@ -42,6 +44,7 @@ __all__ = [
     "InputError",
     "Predictions",
     "Promotion",
+    "Proposal",
     "RefusedError",
     "Registration",
     "RepeatedRuns",
@@ -60,6 +63,7 @@ __all__ = [
     "dry_run",
     "export",
     "init",
+    "plan",
     "plan_search",
     "predict",
     "register",
@@ -84,6 +88,7 @@ _HOMES = {
     "schema.certificate": ("Certificate", "Promotion", "Registration", "Verification"),
     "schema.comparison": ("Comparison", "RepeatedRuns"),
     "schema.listener": ("RunListener",),
+    "schema.proposal": ("Proposal",),
     "schema.results": ("RoundRecord", "RunPlan", "RunResult"),
     "schema.search_results": ("SearchListener", "SearchPlan", "SearchResult", "Trial"),
     "search.api": ("plan_search", "run_search"),
@@ -91,6 +96,7 @@ _HOMES = {
     "workflows.compare": ("compare",),
     "workflows.examples": ("init",),
     "workflows.repeats": ("run_repeats",),
+    "workflows.plan": ("plan",),
     "workflows.run": ("dry_run", "run"),
     "workflows.ui": ("ui",),
 }

@@ -71,7 +71,10 @@ class RunView(RunListener):
             after = max((site.after for site in plan.sites.values()), key=lambda s: s.epsilon)
             say(f"All runs on this data will have cost {output.spending(after)}.")
         for warning in plan.warnings:
-            say(f"warning: {warning}", style="yellow")
+            self.on_warning(warning)
+
+    def on_warning(self, warning: str) -> None:
+        self._console.print(f"warning: {warning}", style="yellow")
 
     def on_start(self, run_id: str) -> None:
         rounds = self._plan.recipe.rounds
@@ -127,6 +130,8 @@ class RunView(RunListener):
         if not self._plan.public_data:
             say(f"All runs on the data {output.spending(result.total)}")
         say(f"Traffic              {output.size(result.bytes)}")
+        for verdict in result.requirements:
+            say(f"Requirement          {verdict}", style=None if verdict.met else "yellow")
         say(f"\nOpen it in MLflow with: {os.environ.get('FEDML_OPS_COMMAND', 'fedml-ops')} ui")
 
 
@@ -137,6 +142,7 @@ def plan_summary(plan: RunPlan) -> dict[str, Any]:
         "epsilon": plan.epsilon,
         "delta": plan.delta,
         "rounds": plan.recipe.rounds,
+        "warnings": plan.warnings,
         "sites": {
             name: {
                 "epsilon": site.epsilon,

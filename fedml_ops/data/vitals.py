@@ -1,6 +1,6 @@
 """A synthetic cohort of vital signs. It is a demonstration, not clinical data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -30,23 +30,29 @@ CLASS_SHARES = {
 }
 
 
-def cohort(*, sites: int, records_per_site: int, validation_share: float, seed: int) -> Dataset:
+def cohort(
+    *, sites: int, records_per_site: int | Mapping[str, int], validation_share: float, seed: int
+) -> Dataset:
     """The sites, and a separately drawn public test set in their overall class mix.
 
     A site's records do not depend on how many sites there are. Each cohort has a fresh ledger
-    account, so no unit has a side to keep, and the validation share is met exactly.
+    account, so no unit has a side to keep, and the validation share is met exactly. Sizes by
+    name take the place of `sites`.
     """
-    if sites * records_per_site > MAX_ROWS:
+    if isinstance(records_per_site, int):
+        records_per_site = dict.fromkeys(_site_shares(sites), records_per_site)
+    sites = len(records_per_site)
+    if sum(records_per_site.values()) > MAX_ROWS:
         raise InputError(
             f"The cohort is limited to {MAX_ROWS:,} records. "
             "Lower data.records_per_site or data.partition.sites."
         )
-    shares = _site_shares(sites)
+    shares = dict(zip(records_per_site, _site_shares(sites).values(), strict=True))
     test_rng, *site_rngs = np.random.default_rng(seed).spawn(1 + sites)
     return Dataset(
         labels=LABELS,
         sites={
-            name: _split_exactly(draw(records_per_site, shares[name], rng), validation_share)
+            name: _split_exactly(draw(records_per_site[name], shares[name], rng), validation_share)
             for name, rng in zip(shares, site_rngs, strict=True)
         },
         public_test=draw(TEST_RECORDS, np.mean(list(shares.values()), axis=0).tolist(), test_rng),

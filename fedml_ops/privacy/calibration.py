@@ -80,7 +80,7 @@ def calibrate(
 
     floors = {"full": _LEAST_SIGMA, "fixed": 2 * LEAST_SAMPLED_SIGMA}
     floor = math.log(max(floors.get(r.sampler, LEAST_SAMPLED_SIGMA) for r in releases))
-    low = high = max(floor, math.log(_first_guess(releases, epsilon, delta)))
+    low = high = max(floor, math.log(rough_sigma(releases, epsilon, delta)))
     while excess(high) > 0:
         low, high = high, high + 0.3
         if high > math.log(_MOST_SIGMA):
@@ -97,10 +97,12 @@ def calibrate(
     return sigma
 
 
-def _first_guess(releases: Sequence[Release], epsilon: float, delta: float) -> float:
-    """σ by the central limit theorem; it only starts the search."""
+def rough_sigma(
+    releases: Sequence[Release], epsilon: float, delta: float, share: float = 1
+) -> float:
+    """σ by the central limit theorem, for a `share` of the budget. It guarantees nothing."""
     exposure = sum(release.steps * release.sampling_rate**2 for release in releases)
-    ratio = accounting.gaussian_mu_squared(epsilon, delta) / exposure
+    ratio = share * accounting.gaussian_mu_squared(epsilon, delta) / exposure
     full = all(release.sampler == "full" for release in releases)
     return releases[0].sensitivity / math.sqrt(ratio if full else math.log1p(ratio))
 

@@ -51,7 +51,8 @@ def compose(steps: Steps, rough_epsilon: float) -> pld.PrivacyLossDistribution:
 @lru_cache(maxsize=64)
 def _repeated(step: Step, count: int, grid: float) -> pld.PrivacyLossDistribution:
     """Calibration tries many σ for one stage after the same earlier stages."""
-    return _step(step, grid) if count == 1 else _step(step, grid).self_compose(count)
+    with np.errstate(over="ignore"):  # dp-accounting drops the tail bounds that overflow.
+        return _step(step, grid) if count == 1 else _step(step, grid).self_compose(count)
 
 
 @lru_cache(maxsize=256)

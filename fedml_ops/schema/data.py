@@ -33,8 +33,13 @@ class DataConfig(Schema):
     """One file a site, by site name."""
     synthetic: Literal["vitals"] | None = None
     """A generated cohort, with its own labels and public test set."""
-    records_per_site: Annotated[int, Field(ge=2, le=1_000_000)] = 50
-    """Size of each site of the synthetic cohort."""
+    records_per_site: (
+        Annotated[int, Field(ge=2, le=1_000_000)]
+        | Annotated[
+            dict[SiteName, Annotated[int, Field(ge=2)]], Field(min_length=1, max_length=1000)
+        ]
+    ) = 50
+    """Size of each site of the synthetic cohort: one for all, or by site name."""
     text: Annotated[tuple[Column, ...], OneOrMany, Field(min_length=1, max_length=2)] = ("text",)
     """The text column, by name or by number from 1; a list of two for sentence pairs."""
     label: Column = "label"

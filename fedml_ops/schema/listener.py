@@ -17,3 +17,6 @@ class RunListener:
 
     def on_round(self, record: RoundRecord) -> None:
         """A round has ended, and is in MLflow."""
+
+    def on_warning(self, warning: str) -> None:
+        """The rounds so far suggest that the target accuracy will be missed."""

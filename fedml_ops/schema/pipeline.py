@@ -1,6 +1,6 @@
 """A pipeline file. A key left as None is derived from public facts; see `training.defaults`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +11,7 @@ from fedml_ops.schema.data import DataConfig, SiteName
 from fedml_ops.schema.loading import read_yaml, validate, with_overrides
 from fedml_ops.schema.recipe import SelectionKind, SiteSettings
 from fedml_ops.schema.release import Accountant, Adjacency, BatchSampler, require_analysis
+from fedml_ops.schema.requirements import Requirements
 
 Rounds = Annotated[int, Field(ge=1, le=1000)]
 
@@ -141,6 +142,8 @@ class Pipeline(Schema):
     privacy: PrivacyConfig | None = PrivacyConfig()
     per_site: dict[SiteName, SiteSettings] = Field(default_factory=dict)
     """By site name: its own `epsilon`, `delta`, `batch_size` and `max_batch_size`."""
+    requirements: Requirements = Requirements()
+    """Goals that `run` warns about and logs as met or not. They change nothing in training."""
 
     @model_validator(mode="after")
     def _can_be_accounted(self) -> Self:
@@ -202,6 +205,16 @@ def load_pipeline(
         config = source.to_config() if isinstance(source, Pipeline) else dict(source)
         origin, folder = "pipeline", Path()
     pipeline = validate(Pipeline, with_overrides(config, overrides), origin)
+    return pipeline.with_overrides(locate_paths(pipeline, folder, data_folder, overrides))
+
+
+def locate_paths(
+    pipeline: Pipeline,
+    folder: Path,
+    data_folder: Path | str | None = None,
+    overrides: Collection[str] = (),
+) -> dict[str, Any]:
+    """The pipeline's paths, made absolute, by dotted key. See `load_pipeline`."""
 
     def locate(key: str, path: Path, base: Path) -> str:
         found = (base / path.expanduser()).absolute()
@@ -223,4 +236,4 @@ def load_pipeline(
         located = locate("model.name", Path(name), folder)
         if Path(located).is_dir() or name.startswith((".", "~")):
             paths["model.name"] = located
-    return pipeline.with_overrides(paths)
+    return paths

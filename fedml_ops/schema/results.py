@@ -5,6 +5,7 @@ from typing import Any, Literal
 from fedml_ops.schema.base import Epsilon, Schema
 from fedml_ops.schema.recipe import Recipe
 from fedml_ops.schema.release import Release, SitePlan, Spending
+from fedml_ops.schema.requirements import Verdict
 
 
 class Counts(Schema):
@@ -172,3 +173,4 @@ class RunResult(Schema):
     latency_p50_ms: float
     peak_memory_mb: float
     sites: dict[str, SiteResult]
+    requirements: tuple[Verdict, ...] = ()

@@ -1,5 +1,6 @@
 """What a federated run logs, and when."""
 
+import json
 import platform
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
@@ -9,6 +10,7 @@ import yaml
 
 from fedml_ops.schema.loading import flatten
 from fedml_ops.schema.pipeline import Pipeline
+from fedml_ops.schema.requirements import Verdict
 from fedml_ops.schema.results import RoundRecord, RunPlan, RunResult, Scores, SignedReport
 from fedml_ops.tracking import keys, label_plots, plots, privacy_record
 from fedml_ops.tracking.privacy_record import PrivacyRecord
@@ -75,6 +77,16 @@ class RunLog:
             self._run.log_metrics({"epsilon": record.epsilon}, step=last)
         return record
 
+    def requirements(self, verdicts: Sequence[Verdict], warnings: Sequence[str]) -> None:
+        if not verdicts:
+            return
+        words = {True: "met", False: "not met", None: "not known"}
+        tags = {f"requirement.{verdict.requirement}": words[verdict.met] for verdict in verdicts}
+        self._run.log_tags(tags | {"requirements_met": str(all(v.met for v in verdicts)).lower()})
+        listed = [json.loads(verdict.model_dump_json()) for verdict in verdicts]
+        document = {"format_version": 1, "requirements": listed, "warnings": warnings}
+        self._run.log_files({"requirements.json": json.dumps(document, indent=1).encode()})
+
     def finished(
         self,
         result: RunResult,
@@ -120,5 +132,6 @@ def _params(pipeline: Pipeline, plan: RunPlan) -> dict[str, Any]:
         }
     )
     derived["data.labels"] = list(recipe.model.labels)
-    given = flatten(pipeline.to_config(defaults=True))
+    stated = pipeline.requirements.model_dump(exclude_unset=True)
+    given = flatten(pipeline.to_config(defaults=True) | {"requirements": stated})
     return {k: derived.get(k, v) if v is None or v == [] else v for k, v in given.items()}

@@ -8,20 +8,20 @@ from torch import nn
 from fedml_ops.errors import InputError
 from fedml_ops.schema.pipeline import ModelConfig
 from fedml_ops.schema.recipe import ModelSpec
-from fedml_ops.training import defaults
 from fedml_ops.training.architectures import ROLES
 from fedml_ops.training.backbone import Backbone
+from fedml_ops.training.layers import adapted, pooled
 
 
 def resolve_model(
     config: ModelConfig, backbone: Backbone, *, labels: tuple[str, ...], pairs: bool, rank: int
 ) -> ModelSpec:
     """Raises `InputError` for a module or layer that the encoder lacks or never uses."""
-    pool_layers = _pool_layers(config, backbone.depth)
+    pool_layers = pooled(config, backbone.depth)
     used = max(pool_layers, default=backbone.depth)
     linears = _linear_modules(backbone)
     if rank:
-        layers = _lora_layers(config, used)
+        layers = adapted(config, used)
         targets = _targets(config, backbone, {p: at for p, at in linears.items() if at in layers})
     else:
         layers, targets = (), (list(linears)[-1],)
@@ -44,13 +44,6 @@ def resolve_model(
     )
 
 
-def _pool_layers(config: ModelConfig, depth: int) -> tuple[int, ...]:
-    if config.head == "stock":
-        return ()
-    wanted = config.pool_layers or defaults.pool_layers(depth)
-    return _positions("model.pool_layers", wanted, depth + 1, "hidden states")
-
-
 def _prompt(config: ModelConfig, backbone: Backbone) -> str | None:
     if config.prompt is None:
         return None
@@ -60,24 +53,6 @@ def _prompt(config: ModelConfig, backbone: Backbone) -> str | None:
     if len(backbone.tokenizer.tokenize(prompt)) > min(config.max_length, backbone.window) / 2:
         raise InputError("model.prompt takes over half of model.max_length. Shorten it.")
     return prompt
-
-
-def _lora_layers(config: ModelConfig, used: int) -> tuple[int, ...]:
-    """`used` is the number of layers below the highest state that the head reads."""
-    if used == 0:
-        raise InputError(
-            "model.pool_layers reads the embeddings alone, so LoRA would get no gradient. "
-            "Pool a higher layer too, or set model.rank to 0."
-        )
-    if isinstance(config.layers, tuple):
-        return _positions("model.layers", config.layers, used, "layers that get a gradient")
-    return tuple(range(0 if config.layers == "all" else max(0, used - config.layers), used))
-
-
-def _positions(key: str, wanted: tuple[int, ...], count: int, what: str) -> tuple[int, ...]:
-    if not wanted or not all(-count <= position < count for position in wanted):
-        raise InputError(f"{key}: {list(wanted)} is outside the {what}. Use 0 to {count - 1}.")
-    return tuple(sorted({position % count for position in wanted}))
 
 
 def _linear_modules(backbone: Backbone) -> dict[str, int]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from fedml_ops.errors import InputError
 
 _PACKAGE = Path(__file__).parent.parent
-_KINDS = ("pipelines", "search_spaces", "policies")
+_KINDS = ("pipelines", "search_spaces", "policies", "requirements")
 
 
 def init(folder: Path | str = ".") -> list[Path]:

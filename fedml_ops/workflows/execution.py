@@ -10,6 +10,7 @@ import safetensors.numpy
 from fedml_ops import process
 from fedml_ops.data.records import Records
 from fedml_ops.federation.coordinator import Round
+from fedml_ops.planning import outcomes
 from fedml_ops.privacy import scoring
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.schema.listener import RunListener
@@ -39,7 +40,7 @@ def execute(
     However it ends, the sites free what they did not spend, and `run` records what they did.
     """
     engine, coordinator, dataset = prepared.engine, prepared.coordinator, prepared.workspace.dataset
-    log = RunLog(run, prepared.plan)
+    log, watch = RunLog(run, prepared.plan), prepared.watch
     log.started(prepared.pipeline, {"engine": engine.name, "device": str(engine.backbone.device)})
     engine.on_progress = listener.on_records
     score_publicly = (
@@ -55,6 +56,8 @@ def execute(
                 log.round(round.record, round.adapter)
                 records.append(round.record)
                 listener.on_round(round.record)
+                if warning := watch.during(records):
+                    listener.on_warning(warning)
                 if stop_after(round):
                     break
         finally:
@@ -65,6 +68,12 @@ def execute(
     test = _scorer(engine, dataset.public_test)(weights) if dataset.public_test else None
     speed = dataclasses.asdict(measure_speed(engine, weights))
     result = _result(run.id, records, chosen, spending, test, speed)
+    charged = [signed.read().charged_plan for signed in spending.sites.values()]
+    result = result.model_copy(update={"requirements": watch.verdicts(result, records, charged)})
+    log.requirements(result.requirements, watch.warnings)
+    outcome = watch.outcome(result, len(dataset.public_test or ()))
+    if outcome and len(records) == prepared.plan.recipe.rounds:
+        outcomes.remember(prepared.workspace.settings.home, outcome)
     log.finished(result, records, adapter_files(engine.spec, weights), test, speed)
     if plots:
         log.plots(records)

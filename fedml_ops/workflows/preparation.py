@@ -10,6 +10,8 @@ from fedml_ops.federation.coordinator import Coordinator
 from fedml_ops.federation.selection import schedule
 from fedml_ops.federation.site import Site
 from fedml_ops.federation.transport import LocalTransport
+from fedml_ops.planning import outcomes
+from fedml_ops.planning.advice import Watch
 from fedml_ops.schema.messages import Weights
 from fedml_ops.schema.pipeline import Pipeline
 from fedml_ops.schema.recipe import Compute
@@ -42,6 +44,7 @@ class PreparedRun:
     engine: Engine
     weights: Weights
     coordinator: Coordinator
+    watch: Watch
 
 
 def prepare(
@@ -100,7 +103,11 @@ def prepare(
         total_parameters=engine.classifier.parameter_count(),
         warnings=(*workspace.notes, *recipes.guarantee_warnings(scale)),
     )
-    return PreparedRun(pipeline, workspace, plan, engine, weights, coordinator)
+    task = outcomes.task_of(pipeline, engine.spec)
+    earlier = outcomes.comparable(workspace.settings.home, task)
+    watch = Watch(pipeline.requirements, plan, task, earlier)
+    plan = plan.model_copy(update={"warnings": (*plan.warnings, *watch.warnings)})
+    return PreparedRun(pipeline, workspace, plan, engine, weights, coordinator, watch)
 
 
 def _engine(

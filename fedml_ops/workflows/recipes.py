@@ -14,10 +14,13 @@ _HISTOGRAM_SHARE = 0.05
 
 
 def scale_of(pipeline: Pipeline, sizes: Mapping[str, SiteSize]) -> defaults.Scale:
-    """Raises `InputError` if `per_site` names a site that there is not."""
-    for name in sorted(pipeline.per_site.keys() - sizes.keys()):
-        close = difflib.get_close_matches(name, sizes, n=5, cutoff=0)
-        raise InputError(f"per_site: there is no site {name!r}. Did you mean {', '.join(close)}?")
+    """Raises `InputError` if the pipeline has a setting for a site that there is not."""
+    memory = pipeline.requirements.memory_mb
+    named = {"per_site": pipeline.per_site, "memory_mb": memory if isinstance(memory, dict) else {}}
+    for key, names in named.items():
+        if unknown := [name for name in names if name not in sizes]:
+            close = ", ".join(difflib.get_close_matches(unknown[0], sizes, n=5, cutoff=0))
+            raise InputError(f"{key}: there is no site {unknown[0]!r}. Did you mean {close}?")
     privacy = pipeline.privacy
     largest = max(size.train + size.validation for size in sizes.values())
     guarantee = Guarantee(

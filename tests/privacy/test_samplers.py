@@ -136,7 +136,9 @@ def test_a_poisson_steps_profile_is_that_of_dp_accounting_in_both_orders(batch, 
     )
     ours, epsilons = losses._step(worst_case(step), 0.02), np.linspace(-3, 8, 200)
     for order in ("_pmf_remove", "_pmf_add"):
-        found, expected = (getattr(d, order).get_delta_for_epsilon(epsilons) for d in (ours, theirs))
+        found, expected = (
+            getattr(d, order).get_delta_for_epsilon(epsilons) for d in (ours, theirs)
+        )
         assert found == pytest.approx(expected, rel=1e-6, abs=1e-12)
 
 

@@ -1,0 +1,93 @@
+"""Estimates of traffic and of memory on a CPU. `benchmarks/plan_memory.py` checks the latter."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedml_ops.planning.shape import Shape
+from fedml_ops.schema.recipe import Recipe
+from fedml_ops.schema.release import SitePlan
+
+USUAL_MICRO_BATCH_TOKENS = 1024
+
+_LIBRARIES_MB = 900
+"""Python, torch, transformers, MLflow and matplotlib, as `run` leaves them."""
+_BYTES_A_RECORD, _BYTES_A_TOKEN = 500, 24
+_MESSAGE_BYTES, _ARRAY_BYTES = 110, 90
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Of one recipe, for units of `tokens` tokens."""
+
+    recipe: Recipe
+    shape: Shape
+    tokens: int
+
+    def traffic(self, plan: SitePlan) -> tuple[int, int]:
+        """The bytes up and down of a site that trains in every round."""
+        recipe, compression = self.recipe, self.recipe.compression
+        centring = len(recipe.centre_radii) * _message(4 * self._features)
+        # The plan is asked for twice: to price it, and to reserve it.
+        up = 2 * _message(len(plan.model_dump_json())) + centring
+        down = 2 * _message(len(recipe.model_dump_json())) + centring
+        down += _message(4 * (self._head + sum(self._lora)), 2 + 2 * len(recipe.model.targets))
+        for phase in recipe.phases:
+            matrices = len(recipe.model.targets) * (1 + recipe.model.train_a) if phase.lora else 0
+            trained = self._trained(lora=phase.lora)
+            counts = 8 * (3 * len(recipe.model.labels) + 3)
+            update = math.ceil(trained * compression.bits / 8)
+            up += phase.rounds * (_message(update, 2) + _message(counts, 2))
+            down += phase.rounds * (_message(0, 0) + _message(4 * trained, 1 + matrices))
+        return up, down
+
+    def memory_mb(self, site_records: Sequence[int]) -> float:
+        """The peak of one process that holds these sites, to the nearest 10 MB."""
+        records, tokens = sum(site_records), min(self.tokens, self.recipe.model.max_length)
+        held = 4 * self.shape.parameters + records * (_BYTES_A_RECORD + tokens * _BYTES_A_TOKEN)
+        # Every record's features are kept, and centring one site's makes two more copies.
+        held += 4 * self._features * (records + 2 * max(site_records))
+        at_once = self.recipe.compute.micro_batch_tokens or USUAL_MICRO_BATCH_TOKENS
+        return round(_LIBRARIES_MB + held / 1e6 + self.step_mb(max(at_once, tokens)), -1)
+
+    def step_mb(self, tokens_at_once: int) -> float:
+        """The activations and per-record gradients of one micro-batch."""
+        model, shape = self.recipe.model, self.shape
+        top = max(model.pool_layers, default=shape.depth)
+        kept_layers = top - min(model.layers, default=top)
+        floats = (1 + kept_layers) * (8 * shape.width + 2 * shape.inner_width)
+        if model.rank or model.head == "stock":
+            floats += 2 * min(8192, self._trained(lora=True) // self.tokens)
+        return 4 * floats * tokens_at_once / 1e6
+
+    def _trained(self, *, lora: bool) -> int:
+        a, b = self._lora
+        return self._head + (b + a * self.recipe.model.train_a if lora else 0)
+
+    @property
+    def _features(self) -> int:
+        return self.shape.width * len(self.recipe.model.pool_layers)
+
+    @property
+    def _head(self) -> int:
+        classes, width = len(self.recipe.model.labels), self.shape.width
+        if self.recipe.model.head == "stock":
+            return (width + 1) * (width + classes)
+        return (self._features + 1) * classes
+
+    @property
+    def _lora(self) -> tuple[int, int]:
+        """The weights in all A matrices, and in all B matrices."""
+        model, shape = self.recipe.model, self.shape
+        if not model.rank:  # The adapter then holds one matrix pair of rank 1, which stays zero.
+            return shape.inner_width, shape.width
+
+        def weights(wide_module: str) -> int:
+            widths = (shape.inner_width if t == wide_module else shape.width for t in model.targets)
+            return model.rank * sum(widths)
+
+        return weights("down"), weights("up")
+
+
+def _message(payload: int, arrays: int = 1) -> int:
+    return _MESSAGE_BYTES + arrays * _ARRAY_BYTES + payload

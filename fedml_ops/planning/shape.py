@@ -1,0 +1,92 @@
+"""An encoder's dimensions, and the model that a pipeline makes of it, without its weights."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedml_ops.errors import InputError
+from fedml_ops.schema.pipeline import ModelConfig
+from fedml_ops.schema.recipe import ModelSpec
+from fedml_ops.training import layers
+
+
+@dataclass(frozen=True)
+class Shape:
+    depth: int
+    width: int
+    inner_width: int
+    vocabulary: int
+
+    @property
+    def parameters(self) -> int:
+        layer = 4 * self.width**2 + 2 * self.width * self.inner_width
+        return self.depth * layer + (self.vocabulary + 512 + self.width) * self.width
+
+
+KNOWN = {
+    "cross-encoder/ms-marco-MiniLM-L6-v2": Shape(6, 384, 1536, 30522),
+    "distilbert/distilbert-base-uncased": Shape(6, 768, 3072, 30522),
+    "FacebookAI/roberta-base": Shape(12, 768, 3072, 50265),
+    "google-bert/bert-base-cased": Shape(12, 768, 3072, 28996),
+    "intfloat/e5-base-v2": Shape(12, 768, 3072, 30522),
+    "intfloat/e5-small-v2": Shape(12, 384, 1536, 30522),
+    "sentence-transformers/all-MiniLM-L6-v2": Shape(6, 384, 1536, 30522),
+}
+"""So that planning for these needs no network."""
+
+
+def read_shape(name: str, revision: str | None = None) -> Shape:
+    """From the `config.json` of a folder or of the hub.
+
+    Raises:
+        InputError: It cannot be had, or does not describe a transformer encoder.
+    """
+    path = Path(name, "config.json")
+    try:
+        if not Path(name).is_absolute():
+            from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+            cached = try_to_load_from_cache(name, path.name, revision=revision)
+            is_cached = isinstance(cached, str)
+            path = Path(
+                str(cached) if is_cached else hf_hub_download(name, path.name, revision=revision)
+            )
+        config = json.loads(path.read_bytes())
+        width = int(config.get("hidden_size") or config["dim"])
+        return Shape(
+            depth=int(config.get("num_hidden_layers") or config["n_layers"]),
+            width=width,
+            inner_width=int(config.get("intermediate_size") or config.get("hidden_dim", 4 * width)),
+            vocabulary=int(config["vocab_size"]),
+        )
+    except Exception as error:  # The hub, the network and the file each have their own.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise InputError(
+            f"model.name: cannot read the dimensions of {name!r} from its config.json ({cause}). "
+            "Check the name and the connection to the model hub, or give the model's folder."
+        ) from error
+
+
+def outline(
+    config: ModelConfig, name: str, shape: Shape, *, labels: tuple[str, ...], pairs: bool, rank: int
+) -> ModelSpec:
+    """As `training.spec.resolve_model`, but with no fingerprint, and module names for paths."""
+    pooled = layers.pooled(config, shape.depth)
+    adapted = layers.adapted(config, max(pooled, default=shape.depth)) if rank else ()
+    return ModelSpec(
+        name=name,
+        revision=config.revision,
+        fingerprint="",
+        labels=labels,
+        pairs=pairs,
+        max_length=config.max_length,
+        head=config.head,
+        pool_layers=pooled,
+        prompt=config.prompt,
+        rank=rank,
+        alpha=config.alpha or 2 * max(rank, 1),
+        dropout=config.dropout,
+        train_a=config.head == "stock" if config.train_a is None else config.train_a,
+        layers=adapted,
+        targets=tuple(module for _ in adapted for module in config.modules),
+    )

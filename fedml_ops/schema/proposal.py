@@ -1,0 +1,167 @@
+"""A requirements file, and the planner's answer to it. Both hold public facts only."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from fedml_ops.schema.base import Count, Positive, Schema
+from fedml_ops.schema.data import DataConfig, SiteName
+from fedml_ops.schema.loading import read_yaml, validate, with_overrides
+from fedml_ops.schema.pipeline import ModelConfig, Rounds
+from fedml_ops.schema.recipe import SiteSettings
+from fedml_ops.schema.release import Accountant, Adjacency, BatchSampler, Sampler
+from fedml_ops.schema.requirements import Requirements, Verdict
+
+Units = Annotated[int, Field(ge=2, le=10**9)]
+
+
+class PlanRequest(Requirements):
+    """The requirements, and the public facts that a plan rests on."""
+
+    name: Annotated[str, Field(min_length=1, max_length=200)] = "planned"
+    """The pipeline's name. Earlier runs of that name inform the forecast."""
+    records: Annotated[dict[SiteName, Units], Field(min_length=1, max_length=1000)]
+    """Each site's number of units, as a list or by name."""
+    data: DataConfig = DataConfig(synthetic="vitals")
+    """Copied into the pipeline, and never opened. Default: a synthetic stand-in."""
+    model: ModelConfig = ModelConfig()
+    tokens: Annotated[int, Field(ge=1, le=100_000)] = 32
+    """The usual length of a unit's text."""
+    rounds: Rounds | None = None
+    batch_size: Count | None = None
+    max_batch_size: Count | None = None
+    """The most units that one step may hold."""
+    sampler: BatchSampler | None = None
+    """Default: the one with the least noise that keeps to `max_batch_size`."""
+    accountant: Accountant = "pld"
+    adjacency: Adjacency = "add_remove"
+    per_site: dict[SiteName, SiteSettings] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_sites(cls, keys: Any) -> Any:
+        records, memory = keys.get("records"), keys.get("memory_mb")
+        if records is not None and not isinstance(records, Mapping):
+            sizes = records if isinstance(records, list | tuple) else [records]
+            data = keys.get("data")
+            named = data.get("sites") if isinstance(data, Mapping) else None
+            usual = [f"site-{number}" for number in range(1, len(sizes) + 1)]
+            records = _by_site("records", sizes, named if isinstance(named, Mapping) else usual)
+            keys = {**keys, "records": records}
+        if records and isinstance(memory, list | tuple):
+            by_site = memory[0] if len(memory) == 1 else _by_site("memory_mb", memory, records)
+            keys = {**keys, "memory_mb": by_site}
+        return keys
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _stand_in_by_default(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and not data.keys() & {"files", "sites", "synthetic"}:
+            return {"synthetic": "vitals", **data}
+        return data
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if not (self.limits_attacks or self.epsilon):
+            raise ValueError("give a goal: max_advantage, max_tpr, max_reconstruction or epsilon")
+        data, pooled = self.data, [f"site-{n + 1}" for n in range(self.data.partition.sites)]
+        names = list(data.sites) or (pooled if data.files else list(self.records))
+        if set(names) != set(self.records):
+            raise ValueError(f"records must give the size of each site: {', '.join(names)}")
+        if not (data.synthetic or data.labels):
+            raise ValueError("data.labels is needed, since the files are not opened")
+        if self.sampler == "poisson" and self.max_batch_size:
+            raise ValueError("a poisson batch has no limit; remove sampler or max_batch_size")
+        return self
+
+
+def _by_site(key: str, values: list[Any] | tuple[Any, ...], names: Any) -> dict[str, Any]:
+    if len(values) != len(names):
+        raise ValueError(f"{key} has {len(values)} values for {len(names)} sites")
+    return dict(zip(names, values, strict=True))
+
+
+def load_request(
+    source: Mapping[str, Any] | Path | str | None, overrides: Mapping[str, Any]
+) -> PlanRequest:
+    """Raises `InputError` if the file cannot be read, or a key or value is wrong."""
+    if isinstance(source, Path | str):
+        path = Path(source).expanduser()
+        config, origin = {"name": path.stem} | read_yaml(path), str(path)
+    else:
+        config, origin = dict(source or {}), "requirements"
+    return validate(PlanRequest, with_overrides(config, overrides), origin)
+
+
+class SiteProposal(Schema):
+    """One site's part. The sampler, batch size and σ are those of its last rounds."""
+
+    records: int
+    epsilon: float
+    delta: float
+    sampler: Sampler
+    accountant: Accountant
+    batch_size: int
+    max_batch_size: int | None
+    """None where a Poisson batch has no limit but the site's size."""
+    steps: int
+    sigma: float
+    sigma_is_estimate: bool
+    """It was interpolated between sites of other sizes. A run always calibrates its own."""
+    noise: float
+    """In the mean of its units' gradients over the whole run, relative to the clipping norm."""
+    bytes_up: int
+    bytes_down: int
+    memory_mb: float
+    """The peak of a process that runs this site alone."""
+
+
+class SamplerOption(Schema):
+    """What the noisiest site would get with one sampler."""
+
+    sampler: Sampler
+    sigma: float
+    batch_size: int
+    max_batch_size: int
+    step_memory_mb: float
+    """Of the largest batch, if it were computed at once and not in micro-batches."""
+    accuracy: float
+    """The forecast, if all sites used it."""
+
+
+class AttackBounds(Schema):
+    """What no attack can beat, at the most exposed site."""
+
+    advantage: float
+    curve: tuple[tuple[float, float], ...]
+    """False-positive rates, each with the largest true-positive rate."""
+
+
+class Proposal(Schema):
+    """A plan. `epsilon` and `delta` are the largest of any site."""
+
+    format_version: Literal[1] = 1
+    epsilon: Positive
+    delta: float
+    sampler: Sampler
+    accountant: Accountant
+    adjacency: Adjacency
+    model: str
+    rounds: int
+    sites: dict[str, SiteProposal]
+    bytes: int
+    memory_mb: float
+    """The peak of `run`, which holds all sites in one process."""
+    accuracy: float
+    """A forecast. Without `comparable_runs` it is that of an easy task."""
+    comparable_runs: int
+    attacks: AttackBounds
+    samplers: tuple[SamplerOption, ...]
+    requirements: tuple[Verdict, ...]
+    meaning: tuple[str, ...]
+    """The guarantee in plain words."""
+    warnings: tuple[str, ...]
+    pipeline: dict[str, Any]
+    """The keys of a pipeline that `run` accepts."""

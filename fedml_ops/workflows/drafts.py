@@ -1,0 +1,260 @@
+"""The pipelines that `plan` considers, each compiled as `run` would compile it."""
+
+import bisect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fedml_ops.data import vitals
+from fedml_ops.data.keys import refuse_unused_keys
+from fedml_ops.errors import InputError
+from fedml_ops.planning import forecast, goals, shape, site_plans
+from fedml_ops.planning.costs import USUAL_MICRO_BATCH_TOKENS, Costs
+from fedml_ops.planning.forecast import Forecast
+from fedml_ops.privacy.attacks import TradeOff
+from fedml_ops.privacy.planning import default_delta, usual_cap
+from fedml_ops.schema.loading import validate, with_overrides
+from fedml_ops.schema.pipeline import Pipeline, locate_paths
+from fedml_ops.schema.proposal import PlanRequest, SamplerOption
+from fedml_ops.schema.recipe import Recipe
+from fedml_ops.schema.release import ACCOUNTANTS, BatchSampler, SitePlan, SiteSize
+from fedml_ops.schema.requirements import Requirements
+from fedml_ops.training import defaults
+from fedml_ops.workflows import recipes
+
+_LEAST_MICRO_BATCH_TOKENS = 64
+_COMPARED_BATCH_SHARE = 0.1
+"""Where a plan has full batches, the samplers are compared at this share of the site."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The keys of a pipeline, and all that follows from them and the sites' sizes."""
+
+    request: PlanRequest
+    config: dict[str, Any]
+
+    def changed(self, overrides: Mapping[str, Any]) -> "Draft":
+        return replace(self, config=with_overrides(self.config, overrides))
+
+    def within_memory(self) -> "Draft":
+        """With smaller micro-batches, if a site's memory calls for them."""
+        draft, tokens, request = self, USUAL_MICRO_BATCH_TOKENS, self.request
+        while tokens > _LEAST_MICRO_BATCH_TOKENS and any(
+            draft.costs.memory_mb([records]) > (request.memory_of(name) or math.inf)
+            for name, records in request.records.items()
+        ):
+            tokens //= 2
+            draft = self.changed({"training.micro_batch_tokens": tokens})
+        return draft
+
+    def within_goals(self) -> "Draft":
+        """With less ε, if sampled batches miss a goal that full ones would meet."""
+        draft, share = self, 1.0
+        while not all(v.met for v in goals.attack_verdicts(self.request, draft.trade_off)):
+            share *= 0.98
+            draft = replace(self, config=_with_epsilons(self.config, self.request, share))
+        return draft
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return validate(Pipeline, self.config, "the planned pipeline")
+
+    @cached_property
+    def sizes(self) -> dict[str, SiteSize]:
+        def split(records: int) -> SiteSize:
+            validation = min(records - 1, round(records * self.request.data.validation_share))
+            return SiteSize(train=records - validation, validation=validation)
+
+        return {name: split(records) for name, records in self.request.records.items()}
+
+    @cached_property
+    def scale(self) -> defaults.Scale:
+        return recipes.scale_of(self.pipeline, self.sizes)
+
+    @cached_property
+    def costs(self) -> Costs:
+        pipeline, model, data = self.pipeline, self.pipeline.model, self.pipeline.data
+        pairs = len(data.text) == 2
+        name = model.name or defaults.encoder(pairs=pairs)
+        encoder = shape.KNOWN.get(name) or shape.read_shape(name, model.revision)
+        labels = vitals.LABELS if data.synthetic else tuple(label.strip() for label in data.labels)
+        rank = defaults.rank(pipeline, self.scale)
+        spec = shape.outline(model, name, encoder, labels=labels, pairs=pairs, rank=rank)
+        width = 0 if data.public_text else encoder.width * len(spec.pool_layers)
+        recipe = recipes.recipe_of(pipeline, spec, self.scale, width)
+        return Costs(recipe, encoder, self.request.tokens)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.costs.recipe
+
+    @property
+    def plans(self) -> dict[str, SitePlan]:
+        return self._plans[0]
+
+    @property
+    def estimated(self) -> set[str]:
+        return self._plans[1]
+
+    @property
+    def exact_plans(self) -> list[SitePlan]:
+        return [plan for name, plan in self.plans.items() if name not in self.estimated]
+
+    @cached_property
+    def trade_off(self) -> TradeOff:
+        return TradeOff.of_plans(self.exact_plans)
+
+    @cached_property
+    def _plans(self) -> tuple[dict[str, SitePlan], set[str]]:
+        return site_plans.site_plans(self.recipe, self.sizes, self.pipeline.data)
+
+
+def first_draft(request: PlanRequest, folder: Path) -> Draft:
+    """With ε from the goals, and the quietest sampler. Relative paths start at `folder`."""
+    given = request.model_dump(mode="json", exclude_unset=True)
+    data = given.get("data", {"synthetic": "vitals"})
+    if request.data.synthetic:
+        data |= {"records_per_site": request.records}
+    delta = request.delta or default_delta(max(request.records.values()))
+    sections = {
+        "name": request.name,
+        "data": data,
+        "model": given.get("model"),
+        "training": {
+            key: given[key] for key in ("rounds", "batch_size", "sampler") if key in given
+        },
+        "privacy": {
+            "delta": delta,
+            "accountant": request.accountant,
+            "adjacency": request.adjacency,
+        },
+        "per_site": given.get("per_site"),
+        "requirements": {key: given[key] for key in Requirements.model_fields if key in given},
+    }
+    config = _with_epsilons({key: value for key, value in sections.items() if value}, request, 1)
+    draft = Draft(request, config)
+    if request.max_batch_size is not None:
+        draft = _within_cap(draft, request.max_batch_size)
+    elif request.accountant == "fsrdp" and request.sampler is None:
+        draft = draft.changed({"training.sampler": "fixed"})
+    refuse_unused_keys(draft.pipeline.data)
+    return draft.changed(locate_paths(draft.pipeline, folder))
+
+
+def sampler_options(draft: Draft, curve: Forecast) -> tuple[SamplerOption, ...]:
+    """The three samplers at the noisiest site, with one batch size and the PLD accountant."""
+    chosen = max(draft.plans.values(), key=forecast.site_noise)
+    last, units = chosen.of_kind("gradient")[-1], chosen.size.train
+    rate = _COMPARED_BATCH_SHARE if last.sampler == "full" else last.sampling_rate
+    batch_size, noise = max(1, round(rate * units)), forecast.total_noise([*draft.plans.values()])
+    recipe = draft.recipe.for_site(chosen.site)
+
+    def option(sampler: BatchSampler) -> SamplerOption:
+        batches = {"sampler": sampler, "batch_size": batch_size, "max_batch_size": None}
+        phases = tuple(
+            phase.model_copy(update=batches)
+            if phase.batch_size or rate != last.sampling_rate
+            else phase
+            for phase in recipe.phases
+        )
+        guarantee = recipe.guarantee.model_copy(update={"accountant": "pld"})
+        changed = recipe.model_copy(update={"phases": phases, "guarantee": guarantee})
+        plan = chosen.model_copy(update={"releases": site_plans.calibrated(changed, chosen.size)})
+        step = plan.of_kind("gradient")[-1]
+        largest = step.max_batch or units
+        ratio = forecast.site_noise(plan) / forecast.site_noise(chosen)
+        return SamplerOption(
+            sampler=step.sampler,
+            sigma=step.sigma,
+            batch_size=batch_size,
+            max_batch_size=largest,
+            step_memory_mb=round(draft.costs.step_mb(largest * draft.request.tokens)),
+            accuracy=round(curve.accuracy(noise * ratio), 3),
+        )
+
+    return option("poisson"), option("truncated"), option("fixed")
+
+
+def _with_epsilons(config: dict[str, Any], request: PlanRequest, share: float) -> dict[str, Any]:
+    """Gives each site `share` of the largest ε that meets the goals at its δ, or its own."""
+
+    def largest(delta: float) -> float:
+        epsilon = goals.largest_epsilon(request, delta)
+        return epsilon if share == 1 else float(f"{epsilon * share:.4g}")
+
+    privacy = config["privacy"]
+    config = config | {
+        "privacy": {"epsilon": 0, **privacy} | {"epsilon": largest(privacy["delta"])}
+    }
+    for name, own in request.per_site.items():
+        delta = own.delta or privacy["delta"]
+        allowed = goals.largest_epsilon(request, delta)
+        if (own.epsilon or 0) > allowed or delta > (request.delta or 1):
+            raise InputError(
+                f"per_site.{name}: the goals allow at most ε = {allowed:g} at δ = "
+                f"{min(delta, request.delta or 1):g}. Lower the site's own, or loosen the goals."
+            )
+        if own.epsilon or own.delta:
+            settings = config["per_site"][name] | {
+                "epsilon": min(own.epsilon or allowed, largest(delta))
+            }
+            config = config | {"per_site": config["per_site"] | {name: settings}}
+    return config
+
+
+def _within_cap(draft: Draft, cap: int) -> Draft:
+    """Sites that fit take full batches. The rest take whichever bounded sampler is quieter."""
+    request = draft.request
+    large = max(draft.sizes, key=lambda name: draft.sizes[name].train)
+    units, wanted = draft.sizes[large].train, min(cap, request.batch_size or cap)
+    per_site = draft.config.get("per_site", {})
+    for name, own in request.per_site.items():
+        size = (
+            draft.sizes[name].train
+            if own.batch_size == "full" and name in draft.sizes
+            else own.batch_size
+        )
+        if max(size if isinstance(size, int) else 0, own.max_batch_size or 0) > cap:
+            raise InputError(
+                f"per_site.{name}: its batch is over max_batch_size, {cap:,}. Lower it."
+            )
+    if units <= cap:
+        return draft.changed({"training.sampler": "fixed"} if request.accountant == "fsrdp" else {})
+    if request.batch_size is None:
+        small = (name for name, size in draft.sizes.items() if size.train <= cap)
+        per_site = per_site | {
+            name: {"batch_size": "full"} | per_site.get(name, {}) for name in small
+        }
+
+    fitting = bisect.bisect(range(1, wanted + 1), cap, key=lambda size: usual_cap(size, units))
+    options: dict[BatchSampler, dict[str, int]] = {
+        "truncated": {"batch_size": max(1, fitting), "max_batch_size": cap},
+        "fixed": {"batch_size": wanted},
+    }
+    drafts = [
+        draft.changed(
+            {"training": draft.config.get("training", {}) | {"sampler": sampler, **keys}}
+            | ({"per_site": per_site} if per_site else {})
+        )
+        for sampler, keys in options.items()
+        if sampler == request.sampler
+        or (request.sampler is None and request.accountant in ACCOUNTANTS[sampler])
+    ]
+    if not drafts:
+        raise InputError("The rdp accountant has no sampler with a max_batch_size. Use pld.")
+    # Fixed batches need twice the σ, and noise falls no faster than the batch grows.
+    if len(drafts) == 1 or (request.adjacency == "add_remove" and fitting >= wanted / 2):
+        return drafts[0]
+
+    def noise(draft: Draft) -> float:
+        # A cap that is hardly ever reached leaves σ as it is, and is slow to price.
+        plain = {"training.sampler": "poisson", "training.max_batch_size": None, "per_site": None}
+        priced = draft.changed(plain) if draft.pipeline.training.sampler == "truncated" else draft
+        plans, _ = site_plans.site_plans(priced.recipe, {large: draft.sizes[large]}, request.data)
+        return forecast.site_noise(plans[large])
+
+    return min(drafts, key=noise)
