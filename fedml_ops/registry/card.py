@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from fedml_ops.registry.totals import counted_together
 from fedml_ops.schema.certificate import Certificate
+from fedml_ops.schema.release import Release
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 
@@ -83,30 +84,26 @@ def _forms(c: Certificate) -> list[str]:
 
 
 def _releases(c: Certificate) -> list[str]:
-    rows = []
+    sites, releases = [], []
     for name, signed in c.sites.items():
         plan = signed.read().plan
-        for prefix, releases in (("reused ", plan.reused), ("", plan.releases)):
-            rows += [
-                (
-                    name,
-                    prefix + r.kind,
-                    r.steps,
-                    r.sampler,
-                    *_short(r.sampling_rate, r.sigma, r.clip),
-                )
-                for r in counted_together(releases)
+        guarantee = f"{c.site_epsilons[name]:g}", f"{plan.delta:g}"
+        sites.append((name, plan.size.train, plan.size.validation, *guarantee, signed.public_key))
+        for prefix, made in (("reused ", plan.reused), ("", plan.releases)):
+            releases += [
+                (name, prefix + r.kind, r.steps, _batch(r), f"{r.sigma:.4g}", r.clip or "none")
+                for r in counted_together(made)
             ]
-    sites = [
-        (name, size.train, size.validation, f"{c.site_epsilons[name]:g}", signed.public_key)
-        for name, signed in c.sites.items()
-        for size in [signed.read().plan.size]
-    ]
     return [
         "## Sites and their releases",
-        _table(("Site", "Training units", "Validation units", "ε", "Public key"), sites),
-        _table(("Site", "Release", "Steps", "Sampler", "Rate", "σ", "Clip"), rows),
+        _table(("Site", "Training units", "Validation units", "ε", "δ", "Public key"), sites),
+        _table(("Site", "Release", "Steps", "Batch", "σ", "Clip"), releases),
     ]
+
+
+def _batch(release: Release) -> str:
+    rate = f", rate {release.sampling_rate:.4g}" if release.sampler != "full" else ""
+    return release.sampler + rate + (f", at most {release.max_batch}" if release.max_batch else "")
 
 
 def _assumptions(c: Certificate) -> list[str]:
@@ -126,10 +123,6 @@ def _hashes(c: Certificate) -> list[str]:
         ("Base model's revision", c.base_model.revision or "a local folder"),
     ]
     return ["## Hashes", _table(("Of", "Value"), rows)]
-
-
-def _short(*numbers: float | None) -> list[str]:
-    return ["none" if number is None else f"{number:.4g}" for number in numbers]
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

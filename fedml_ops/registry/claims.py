@@ -1,9 +1,9 @@
 """From a run's evidence to the claim that its certificate makes."""
 
-import math
 from collections.abc import Iterable
 
 from fedml_ops.privacy.accounting import round_up
+from fedml_ops.privacy.attacks import TradeOff
 from fedml_ops.registry.evidence import Evidence
 from fedml_ops.schema.certificate import Attack, Claim
 
@@ -15,7 +15,8 @@ _ASSUMPTIONS = (
     "Each site ran unmodified software, kept its noise and its key secret, and signed what it did.",
     "The coordinator built the adapter from the signed releases and public facts alone, and "
     "declared every earlier release that it reused.",
-    "The total counts what the ledger was charged. Other uses of the same records are not in it.",
+    "The total is for adding or removing a unit, and counts what the ledger was charged. Other "
+    "uses of the same records are not in it.",
     "Timing, memory use and floating-point effects are outside the guarantee, as is the data on "
     "which the base model was pretrained.",
 )
@@ -28,6 +29,7 @@ _PUBLIC_DATA = (
 def claim(evidence: Evidence, round: int) -> Claim:
     plans = evidence.plans.values()
     releases = [r for plan in plans for r in (*plan.reused, *plan.releases)]
+    replaces = all(plan.adjacency == "replace_one" for plan in plans)
     return Claim(
         run_id=evidence.run_id,
         round=round,
@@ -36,11 +38,11 @@ def claim(evidence: Evidence, round: int) -> Claim:
         delta=evidence.delta,
         site_epsilons=evidence.epsilons,
         unit=_distinct(plan.unit for plan in plans),
-        adjacency="add or remove one unit",
+        adjacency="replace one unit" if replaces else "add or remove one unit",
         samplers=tuple(sorted({release.sampler for release in releases})),
         accountant=_distinct(plan.accountant for plan in plans),
         public_data=evidence.public_data,
-        attack=_attack(evidence.epsilon, evidence.delta),
+        attack=_attack(evidence),
         scores=evidence.scores(round),
     )
 
@@ -53,10 +55,9 @@ def _distinct(values: Iterable[str]) -> str:
     return ", ".join(sorted(set(values)))
 
 
-def _attack(epsilon: float, delta: float) -> Attack:
-    shrink = math.exp(-epsilon)
-    found = min(0.01 / max(shrink, 1e-9) + delta, 1 - shrink * (0.99 - delta))
+def _attack(evidence: Evidence) -> Attack:
+    limits = TradeOff.of_plans(list(evidence.plans.values()))
     return Attack(
-        advantage=round_up(1 - 2 * shrink * (1 - delta) / (1 + shrink)),
-        true_positives_at_1_percent=round_up(found),
+        advantage=round_up(limits.advantage),
+        true_positives_at_1_percent=round_up(limits.true_positive_rate(0.01)),
     )

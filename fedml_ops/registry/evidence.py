@@ -114,7 +114,7 @@ def _signed_adapters(reports: Mapping[str, SiteReport]) -> dict[int, str]:
     adapters = {}
     for round in range(1, last + 1):
         hashes = [report.adapters[round] for report in reports.values() if round in report.adapters]
-        if round not in trained or not hashes:
+        if round not in trained:
             raise RefusedError(f"round {round} is missing from the sites' reports")
         if len(set(hashes)) > 1:
             raise RefusedError(f"the sites signed different adapters for round {round}")

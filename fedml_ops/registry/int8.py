@@ -28,8 +28,27 @@ class _Graph(torch.nn.Module):
         return self._network.logits(dict(zip(self._inputs, ids, strict=True)))
 
 
+class _ScaledByToken(torch.nn.Module):
+    """The same linear layer, which sees each token's values scaled to at most 1.
+
+    ONNX Runtime takes one int8 scale for a whole tensor. In the feed-forward block a few tokens
+    have values so large that all others would be rounded to a handful of levels.
+    """
+
+    def __init__(self, layer: torch.nn.Linear) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        peak = values.abs().amax(-1, keepdim=True) + 1e-9
+        product = torch.nn.functional.linear(values / peak, self.layer.weight) * peak
+        return product if self.layer.bias is None else product + self.layer.bias
+
+
 def write_int8(predictor: Any, path: Path) -> None:
     """The graph takes one text of any length, and keeps only the layers that the head reads.
+
+    It changes the predictor's modules, though not its answers.
 
     Raises:
         InputError: The encoder cannot be traced, or its trace holds for one length only.
@@ -39,11 +58,16 @@ def write_int8(predictor: Any, path: Path) -> None:
         {name: ids[None] for name, ids in predictor.tokens(parts).items()}
         for parts in (text, ["a"] * len(text), [" ".join([part] * 30) for part in text])
     )
+    expected = [predictor.network(probe) for probe in probes]
+    encoder = predictor.network.encoder.base_model
+    for name, layer in list(encoder.named_modules()):
+        if isinstance(layer, torch.nn.Linear) and layer.in_features > layer.out_features:
+            encoder.set_submodule(name, _ScaledByToken(layer))
     with tempfile.TemporaryDirectory() as scratch:
         exact = Path(scratch, "fp32.onnx")
         try:
             _trace(predictor.network, example, exact)
-            _compare(predictor.network, probes, exact)
+            _compare(probes, expected, exact)
         except Exception as error:  # torch and ONNX Runtime each have several of their own.
             cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
             raise InputError(
@@ -67,11 +91,11 @@ def _trace(network: Any, example: Tokens, path: Path) -> None:
         )
 
 
-def _compare(network: Any, probes: list[Tokens], path: Path) -> None:
+def _compare(probes: list[Tokens], expected: list[Any], path: Path) -> None:
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    for probe in probes:
+    for probe, wanted in zip(probes, expected, strict=True):
         (logits,) = session.run(None, {i.name: probe[i.name] for i in session.get_inputs()})
-        if not np.allclose(logits, network(probe), rtol=_TOLERANCE, atol=_TOLERANCE):
+        if not np.allclose(logits, wanted, rtol=_TOLERANCE, atol=_TOLERANCE):
             raise ValueError("the graph gives other logits than the model")
 
 

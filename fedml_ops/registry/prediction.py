@@ -1,7 +1,6 @@
 """Labels a file with a registered or exported model."""
 
 import csv
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +13,9 @@ from fedml_ops.registry import files, forms
 from fedml_ops.registry.locations import opened
 from fedml_ops.registry.runtime import COLUMNS
 from fedml_ops.schema.certificate import Certificate
+from fedml_ops.tracking.spreadsheet import as_text
 
 _ROWS_AT_ONCE = 4096
-_FORMULA = re.compile(r"[\t\r]|\s*[=@]|\s*[+-](?![\d.,]*([eE][+-]?\d+)?\s*$)")
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,8 @@ class Predictions:
 
     def write_csv(self, file: TextIO) -> None:
         """A cell that a spreadsheet would run as a formula gets an apostrophe before it."""
-        csv.writer(file, lineterminator="\n").writerows(
-            [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
-            for row in (self.columns, *self.rows)
-        )
+        rows = (map(as_text, row) for row in (self.columns, *self.rows))
+        csv.writer(file, lineterminator="\n").writerows(rows)
 
 
 def predict(

@@ -31,7 +31,7 @@ class Account(Schema):
 
 
 class Attack(Schema):
-    """Bounds on any test of whether one unit was in the data, from the model's own ε and δ."""
+    """Bounds on any test of whether one unit was in the data, from all that the run released."""
 
     advantage: float
     """Its true-positive rate less its false-positive rate."""

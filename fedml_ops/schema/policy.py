@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, StringConstraints, field_validator, model_validator
 
+from fedml_ops.errors import InputError
 from fedml_ops.schema.base import Count, Positive, Probability, Schema
-from fedml_ops.schema.loading import read_yaml, validate
+from fedml_ops.schema.loading import flatten, read_yaml, validate
 
 Form = Literal["adapter", "bundle", "merged", "int8"]
 FORMS: tuple[Form, ...] = get_args(Form)
@@ -76,6 +77,10 @@ def load_policy(source: PolicySource) -> Policy:
     """Raises `InputError` if the file cannot be read, or a key or value is wrong."""
     if isinstance(source, Policy):
         return source
-    if isinstance(source, Path | str):
-        return validate(Policy, read_yaml(Path(source).expanduser()), str(source))
-    return validate(Policy, source, "policy")
+    if not isinstance(source, Path | str):
+        return validate(Policy, source, "policy")
+    config = read_yaml(Path(source).expanduser())
+    # Elsewhere an empty key counts as left out. Here that would lift a limit without a word.
+    if empty := [key for key, value in flatten(config).items() if value is None]:
+        raise InputError(f"{source}: {empty[0]} has no value. Give it one, or remove the key.")
+    return validate(Policy, config, str(source))
