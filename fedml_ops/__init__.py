@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fedml_ops.registry.promotion import rollback
     from fedml_ops.registry.registration import register
     from fedml_ops.registry.verification import verify
+    from fedml_ops.schema.audit import AuditResult
     from fedml_ops.schema.certificate import Certificate, Promotion, Registration, Verification
     from fedml_ops.schema.comparison import Comparison, RepeatedRuns
     from fedml_ops.schema.listener import RunListener
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from fedml_ops.schema.results import RoundRecord, RunPlan, RunResult
     from fedml_ops.schema.search_results import SearchListener, SearchPlan, SearchResult, Trial
     from fedml_ops.search.api import plan_search, run_search
+    from fedml_ops.workflows.audit import audit
     from fedml_ops.workflows.budgets import budget, set_budget
     from fedml_ops.workflows.compare import compare
     from fedml_ops.workflows.examples import init
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from fedml_ops.workflows.ui import ui
 
 __all__ = [
+    "AuditResult",
     "Certificate",
     "Comparison",
     "FedmlOpsError",
@@ -58,6 +61,7 @@ __all__ = [
     "Statement",
     "Trial",
     "Verification",
+    "audit",
     "budget",
     "compare",
     "dry_run",
@@ -87,11 +91,13 @@ _HOMES = {
     "registry.verification": ("verify",),
     "schema.certificate": ("Certificate", "Promotion", "Registration", "Verification"),
     "schema.comparison": ("Comparison", "RepeatedRuns"),
+    "schema.audit": ("AuditResult",),
     "schema.listener": ("RunListener",),
     "schema.proposal": ("Proposal",),
     "schema.results": ("RoundRecord", "RunPlan", "RunResult"),
     "schema.search_results": ("SearchListener", "SearchPlan", "SearchResult", "Trial"),
     "search.api": ("plan_search", "run_search"),
+    "workflows.audit": ("audit",),
     "workflows.budgets": ("budget", "set_budget"),
     "workflows.compare": ("compare",),
     "workflows.examples": ("init",),

@@ -1,5 +1,66 @@
 """`fedml-ops audit`"""
 
+from pathlib import Path
+from typing import Annotated
 
-def command() -> None:
-    raise NotImplementedError
+import typer
+
+import fedml_ops
+from fedml_ops.cli.options import DataFolder, Json, Overrides
+from fedml_ops.errors import FedmlOpsError
+
+
+def command(
+    pipeline: Annotated[Path, typer.Argument(help="A pipeline on synthetic or public data.")],
+    overrides: Overrides = None,
+    data: DataFolder = None,
+    canaries: Annotated[int, typer.Option(help="In all, divided among runs and sites.")] = 1000,
+    guesses: Annotated[
+        int | None, typer.Option(help="Default: a tenth of the canaries, or more for a high ε.")
+    ] = None,
+    runs: Annotated[int, typer.Option(help="Independent runs; more give a stronger attack.")] = 2,
+    as_json: Json = False,
+) -> None:
+    """Measure leakage with canaries, and fail if it is above the claimed ε."""
+    from rich.progress import Progress
+
+    from fedml_ops.cli import output
+    from fedml_ops.schema.loading import parse_overrides
+
+    console = output.console(as_json=as_json)
+    hidden = not console.is_terminal
+    with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
+        task = bar.add_task("Training with canaries", total=None)
+        result = fedml_ops.audit(
+            pipeline,
+            overrides=parse_overrides(overrides or ()),
+            data_folder=data,
+            canaries=canaries,
+            guesses=guesses,
+            runs=runs,
+            on_round=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+
+    say, claim = console.print, output.epsilon(result.epsilon_claimed)
+    relation = ", for replacing one unit" * (result.adjacency == "replace_one")
+    say(f"Audit {result.run_id}", style="bold")
+    say(f"Claimed   ε ≤ {claim} at δ = {result.delta:g}{relation}")
+    say(f"Measured  ε ≥ {result.epsilon_lower:.3f}, with {result.confidence:.0%} confidence")
+    say(
+        f"Attack    {result.correct:,} of {result.guesses:,} guesses right, among "
+        f"{result.canaries:,} canaries; AUC {result.auc:.3f}"
+    )
+    if as_json:
+        output.print_json(result.model_dump())
+    if result.refuted:
+        raise FedmlOpsError(
+            f"The audit refutes the claim of ε ≤ {claim}. Do not train on private data with this "
+            "installation until the cause is found."
+        )
+    say("\nThe claim was not refuted. An audit can never confirm one.")
+    if result.epsilon_detectable <= result.epsilon_claimed:
+        say(
+            f"warning: even a perfect attack would show only ε ≥ {result.epsilon_detectable:.2f}, "
+            "so this audit could not have failed. Add canaries, or --set privacy.epsilon=1.",
+            style="yellow",
+        )

@@ -1,0 +1,1 @@
+"""Canaries, the attack that looks for them, and what its success proves."""

@@ -1,0 +1,136 @@
+"""A membership attack by the coordinator, who knows every record and is not told the coins.
+
+An update is close to a multiple of the known records' gradient, plus the gradients of the planted
+canaries, plus noise. The attack removes the first and solves for the coins by ridge regression
+over all rounds. Any attack gives a valid bound; a better one only gives a higher bound.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fedml_ops.auditing.canaries import Canaries
+from fedml_ops.data.records import Records
+from fedml_ops.federation.compression import decompress
+from fedml_ops.federation.transport import Transport
+from fedml_ops.schema import messages
+from fedml_ops.schema.messages import Arrays, Message, Weights
+from fedml_ops.schema.recipe import Compression, Phase, Recipe
+from fedml_ops.training.engines import Engine
+from fedml_ops.training.learner import Learner
+
+Vector = NDArray[np.float64]
+
+_CLIP_SCALE, _STEP_LENGTH = 0.01, 1e-3
+_PARTIAL_SUMS = 32
+_SKETCH_SIZE = 8192
+"""Longer gradients are hashed to this length to estimate their overlaps, which bounds memory."""
+
+
+def revealing(recipe: Recipe) -> Recipe:
+    """The recipe that an attacking coordinator would send. It gets the same σ, batches and ε.
+
+    Small steps of plain SGD, uncompressed, show the noised gradients as they are. No text has an
+    unbounded gradient, so the clipping norm is lowered until every canary's is far above it.
+    """
+
+    def changed(phase: Phase) -> Phase:
+        clip = phase.clip * _CLIP_SCALE
+        rates = dict.fromkeys(("learning_rate", "lora_learning_rate"), _STEP_LENGTH / clip)
+        return phase.model_copy(update={"clip": clip, "optimizer": "sgd", **rates})
+
+    phases = tuple(map(changed, recipe.phases))
+    return recipe.model_copy(update={"phases": phases, "compression": Compression()})
+
+
+class Attack:
+    """Against one site. `recipe` is that site's, and `revealing`."""
+
+    def __init__(self, engine: Engine, recipe: Recipe, known: Records, canaries: Canaries) -> None:
+        self._engine, self._recipe, self._canaries = engine, recipe, canaries
+        self._known = Learner(engine, known)
+        self._candidates = Learner(engine, canaries.candidates)
+        self._matches = np.zeros(canaries.count)
+        self._overlaps = np.zeros((canaries.count, canaries.count))
+
+    def observe(self, round: int, start: Weights, reply: Arrays) -> None:
+        """Takes in the update with which the site answered the weights `start`."""
+        phase, count = self._recipe.phase(round), self._canaries.count
+        trained = self._engine.classifier.trained_names(lora=phase.lora)
+        update = decompress(reply, sum(start[name].size for name in trained)).astype(np.float64)
+        weights = self._engine.tensors(start)
+
+        def gradient(learner: Learner, units: ArrayLike, clip: float | None = phase.clip) -> Vector:
+            return (
+                learner.gradient_sum(np.asarray(units), weights, trained, clip)
+                .double()
+                .cpu()
+                .numpy()
+            )
+
+        def signature(canary: int) -> Vector:
+            heads = _unit(gradient(self._candidates, [canary], clip=None))
+            if not self._canaries.swaps:
+                return heads
+            return heads - _unit(gradient(self._candidates, [count + canary], clip=None))
+
+        # Sampling makes the known records' part vary, mostly within the span of a few partial sums.
+        units = np.arange(self._known.records.units)
+        parts = min(len(units), _PARTIAL_SUMS) if phase.batch_size else 1
+        sums = [gradient(self._known, part) for part in np.array_split(units, parts)]
+        sums[0] += gradient(self._candidates, np.arange(len(self._canaries.candidates))) / 2
+        expected = np.linalg.qr(np.array(sums).T).Q
+        surprise = _unit(_without(-update, expected)) * np.sqrt(update.size)
+        sketch, sketches = _Sketch(update.size), []
+        for canary in range(count):
+            direction = _without(signature(canary), expected)
+            self._matches[canary] += direction @ surprise
+            sketches.append(sketch(direction))
+        self._overlaps += np.array(sketches) @ np.array(sketches).T
+
+    def scores(self) -> Vector:
+        """Higher for heads. They are standardised, so that sites and runs can be pooled."""
+        strengths, axes = np.linalg.eigh(self._overlaps)
+        strengths, matches = strengths.clip(min=0), axes.T @ self._matches
+        # Noise alone gives a match the variance `strength`. What exceeds that is signal.
+        signal = max(0.0, (matches**2 - strengths).sum()) / max((strengths**2).sum(), 1e-30)
+        scores = axes @ (matches / (1 + signal * strengths))
+        return (scores - scores.mean()) / (scores.std() or 1)
+
+
+class Eavesdropper:
+    """A transport that shows each site's updates to the attack on it."""
+
+    def __init__(self, transport: Transport, attacks: Mapping[str, Attack]) -> None:
+        self._transport, self._attacks = transport, attacks
+        self._weights: dict[str, Weights] = {name: {} for name in attacks}
+
+    def exchange(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
+        replies = self._transport.exchange(requests)
+        for name, raw in requests.items():
+            request = Message.decode(raw)
+            self._weights[name] |= {k: w.astype(np.float32) for k, w in request.arrays.items()}
+            if isinstance(request.header, messages.Train):
+                update = Message.decode(replies[name]).arrays
+                self._attacks[name].observe(request.header.round, self._weights[name], update)
+        return replies
+
+
+class _Sketch:
+    """A count sketch, which keeps inner products on average."""
+
+    def __init__(self, size: int) -> None:
+        self._signs = np.random.default_rng(0).choice([-1.0, 1.0], size)
+        self._buckets = np.arange(size) % _SKETCH_SIZE
+
+    def __call__(self, vector: Vector) -> Vector:
+        return np.bincount(self._buckets, self._signs * vector).astype(np.float64)
+
+
+def _unit(vector: Vector) -> Vector:
+    return vector / (np.linalg.norm(vector) or 1)
+
+
+def _without(vector: Vector, orthonormal_columns: Vector) -> Vector:
+    return vector - orthonormal_columns @ (vector @ orthonormal_columns)

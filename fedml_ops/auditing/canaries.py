@@ -1,0 +1,67 @@
+"""Records that a coin puts into a site, or keeps out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedml_ops.data.records import Records, SiteData
+from fedml_ops.data.units import record_units
+from fedml_ops.federation.holding import Holding
+from fedml_ops.schema.recipe import ModelSpec
+from fedml_ops.schema.release import SiteSize
+
+_TOKENS = 6
+"""Few enough that the canaries' features, which are means over tokens, stay far apart."""
+
+
+@dataclass(frozen=True)
+class Canaries:
+    """Heads plants record `i` of `candidates`. Tails plants nothing, or record `count + i`."""
+
+    candidates: Records
+    count: int
+
+    @classmethod
+    def invent(
+        cls, count: int, spec: ModelSpec, tokenizer: Any, random: np.random.Generator, *, swap: bool
+    ) -> "Canaries":
+        """Random words with random labels. With `swap`, tails plants them with another label."""
+        words = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
+        drawn = random.choice(words, (count, 1 + spec.pairs, _TOKENS)).tolist()
+        texts = [tuple(tokenizer.decode(ids) for ids in record) for record in drawn]
+        labels = random.integers(len(spec.labels), size=count)
+        if swap:
+            others = (labels + random.integers(1, len(spec.labels), count)) % len(spec.labels)
+            texts, labels = texts * 2, np.concatenate([labels, others])
+        return cls(record_units(texts, labels), count)
+
+    @property
+    def swaps(self) -> bool:
+        return len(self.candidates) > self.count
+
+    def plant(self, holding: Holding, coins: NDArray[np.bool_]) -> Holding:
+        """The site's training units with the canaries that `coins` choose, and no validation."""
+        known = holding.data.train
+        added = self.candidates.select(np.flatnonzero([*coins, *~coins][: len(self.candidates)]))
+        train = Records(
+            texts=known.texts + added.texts,
+            labels=np.concatenate([known.labels, added.labels]),
+            offsets=np.concatenate([known.offsets, len(known) + added.offsets[1:]]),
+            identities=known.identities + added.identities,
+        )
+        data = SiteData(train, known.select(np.empty(0, np.int64)))
+        declared = known.units + (self.count if self.swaps else self.count // 2)
+        return _Planted(holding.name, data, holding.config, holding.claim, holding.part, declared)
+
+
+@dataclass(frozen=True)
+class _Planted(Holding):
+    """Its declared size sets σ and the divisor, so it must not depend on the coins."""
+
+    declared: int
+
+    @property
+    def size(self) -> SiteSize:
+        return SiteSize(train=self.declared, validation=0)
