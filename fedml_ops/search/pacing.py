@@ -7,7 +7,7 @@ adds up over trials, and is the same for budgets that count at different Rényi 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -61,9 +61,10 @@ class Pace:
         while pace.trials > 0 and pace.fits:
             epsilons = _spread(self.epsilons.up_to(pace.largest_epsilon))
             price = np.mean([gaussian_mu_squared(value, self.delta) for value in epsilons])
-            left = pace.left - float(price)
-            pace = Pace(left, pace.trials - 1, self.epsilons, self.delta, self.most_epsilon)
-            count += 1
+            # Long searches are forecast a tenth at a time.
+            step = max(1, int(min(pace.trials, pace.left / price) / 10))
+            pace = replace(pace, left=pace.left - step * float(price), trials=pace.trials - step)
+            count += step
         return count
 
 
