@@ -1,9 +1,10 @@
 """From a target ε to σ."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain, repeat
 
 from scipy.optimize import brentq
 
@@ -73,26 +74,39 @@ def calibrate(
         InputError: No σ is large enough.
     """
 
+    def sigma_at(log_sigma: float) -> float:
+        return accounting.round_up(math.exp(log_sigma), 5)
+
     @lru_cache
+    def cost(sigma: float) -> float:
+        return accounting.epsilon(after + _with_sigma(releases, sigma), delta, accountant)
+
     def excess(log_sigma: float) -> float:
-        noised = after + _with_sigma(releases, math.exp(log_sigma))
-        return accounting.epsilon(noised, delta, accountant) - epsilon
+        return cost(sigma_at(log_sigma)) - epsilon
 
     floors = {"full": _LEAST_SIGMA, "fixed": 2 * LEAST_SAMPLED_SIGMA}
     floor = math.log(max(floors.get(r.sampler, LEAST_SAMPLED_SIGMA) for r in releases))
-    low = high = max(floor, math.log(rough_sigma(releases, epsilon, delta)))
+    guess = max(math.exp(floor), rough_sigma(releases, epsilon, delta))
+    if any(release.sampler != "full" for release in (*after, *releases)):
+        before = accounting.epsilon(after, delta, accountant)
+        guess = _better_guess(cost, guess, before, epsilon, delta)
+    low = high = max(floor, math.log(guess) + _TOLERANCE / 2)
+    strides = chain((_TOLERANCE, 0.003, 0.03), repeat(0.3))
     while excess(high) > 0:
-        low, high = high, high + 0.3
+        low, high = high, high + next(strides)
         if high > math.log(_MOST_SIGMA):
             raise InputError(
                 f"No amount of noise reaches ε = {epsilon:g} at δ = {delta:g} with the "
                 f"{accountant} accountant. Raise privacy.epsilon or privacy.delta."
             )
     while excess(low) <= 0 and low > floor:
-        low, high = max(floor, low - 0.3), low
-    root = low if excess(low) <= 0 else brentq(excess, low, high, xtol=_TOLERANCE)
-    sigma = accounting.round_up(math.exp(root), 5)
-    while excess(math.log(sigma)) > -1e-9:
+        low, high = max(floor, low - next(strides)), low
+    if excess(low) <= 0:
+        high = low
+    elif high - low > 2 * _TOLERANCE:
+        high = brentq(excess, low, high, xtol=_TOLERANCE)
+    sigma = sigma_at(high)
+    while cost(sigma) > epsilon - 1e-9:
         sigma = accounting.round_up(sigma * (1 + _TOLERANCE), 5)
     return sigma
 
@@ -105,6 +119,31 @@ def rough_sigma(
     ratio = share * accounting.gaussian_mu_squared(epsilon, delta) / exposure
     full = all(release.sampler == "full" for release in releases)
     return releases[0].sensitivity / math.sqrt(ratio if full else math.log1p(ratio))
+
+
+def _better_guess(
+    cost: Callable[[float], float], sigma: float, before: float, epsilon: float, delta: float
+) -> float:
+    """A few secant steps, since each `cost` is slow, and as μ² it is nearly linear in 1/σ².
+
+    `before` is the cost at infinite σ. Where that is far from true, at small σ, it gives up.
+    """
+
+    def mu_squared(epsilon: float) -> float:
+        return accounting.gaussian_mu_squared(epsilon, delta) if epsilon > 0 else 0.0
+
+    last_x, last_y = 0.0, mu_squared(min(before, epsilon))
+    for _ in range(4):
+        if cost(sigma) > 10 * epsilon:
+            break
+        x, y = sigma**-2, mu_squared(cost(sigma))
+        aim = x + (mu_squared(epsilon) - y) * (x - last_x) / (y - last_y) if y != last_y else 0
+        if not x / 100 < aim < min(100 * x, (2 * LEAST_SAMPLED_SIGMA) ** -2):
+            break
+        last_x, last_y, sigma = x, y, aim**-0.5
+        if abs(aim / x - 1) < 0.01:
+            break
+    return sigma
 
 
 def _with_sigma(releases: Sequence[Release], sigma: float) -> tuple[Release, ...]:
