@@ -1,0 +1,56 @@
+"""One DP-SGD step with Opacus and PEFT, written as a careful user would write it."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from opacus import GradSampleModule
+from opacus.grad_sample import GradSampleModuleFastGradientClipping
+from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
+from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
+
+from fedml_ops.training.classifier import Classifier
+from fedml_ops.training.corpus import Corpus, Rows
+from fedml_ops.training.engines import Engine
+
+MODES = ("hooks", "ghost")
+
+
+def opacus_step(
+    engine: Engine, corpus: Corpus, mode: str, physical_batches: Sequence[Rows], clip: float
+) -> Callable[[], None]:
+    """A step on the engine's model. Each physical batch is padded to its own longest record.
+
+    The batches are built beforehand and the backbone's dropout is off; both favour Opacus.
+    """
+    warnings.filterwarnings("ignore", "Full backward hook is firing")
+    model = Classifier(engine.backbone, engine.spec)
+    model.load(engine.tensors(model.initial_weights(0)))
+    trained = [model.weights[name] for name in model.trained_names(lora=True)]
+    model.requires_grad_(False)
+    for weight in trained:
+        weight.requires_grad_()
+    for module in model.modules():
+        module.training = not isinstance(module, torch.nn.Dropout)
+
+    settings = {"noise_multiplier": 1.0, "max_grad_norm": clip, "expected_batch_size": len(corpus)}
+    adam, loss = torch.optim.AdamW(trained), torch.nn.CrossEntropyLoss()
+    if mode == "hooks":
+        hooked, optimizer = GradSampleModule(model, strict=False), DPOptimizer(adam, **settings)
+    else:
+        hooked = GradSampleModuleFastGradientClipping(model, max_grad_norm=clip, strict=False)
+        optimizer = DPOptimizerFastGradientClipping(adam, **settings)
+        loss = DPLossFastGradientClipping(hooked, optimizer, loss)
+    batches = [
+        (corpus.padded(rows, engine.backbone.device), torch.from_numpy(corpus.records.labels[rows]))
+        for rows in physical_batches
+    ]
+
+    def step() -> None:
+        for count, (inputs, labels) in enumerate(batches, 1):
+            optimizer.signal_skip_step(count < len(batches))
+            loss(hooked(**inputs), labels).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step

@@ -1,0 +1,70 @@
+"""Records from the public data sets, and one of our own training steps on them."""
+
+import csv
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedml_ops.data.records import Records
+from fedml_ops.privacy.noise import Mechanism, Randomness
+from fedml_ops.schema.pipeline import ModelConfig
+from fedml_ops.schema.recipe import Compute, Phase
+from fedml_ops.schema.release import Release
+from fedml_ops.training.backbone import load_backbone
+from fedml_ops.training.cache import ActivationCache
+from fedml_ops.training.engines import make_engine
+from fedml_ops.training.learner import Learner
+from fedml_ops.training.local import LocalTrainer
+from fedml_ops.training.spec import resolve_model
+
+DISTILBERT = "distilbert/distilbert-base-uncased"
+CLIP = 0.3
+
+
+def sample(file: Path, count: int) -> Records:
+    """`count` random rows of a CSV file with the columns `sentence` and `label`."""
+    with file.open(newline="", encoding="utf-8") as lines:
+        rows = list(csv.DictReader(lines))
+    rows = random.Random(0).sample(rows, count)
+    labels = np.unique([row["label"] for row in rows], return_inverse=True)[1]
+    texts = [row["sentence"] for row in rows]
+    return Records([(text,) for text in texts], labels, np.arange(count + 1), texts)
+
+
+def learner_for(
+    records: Records,
+    model: str,
+    layers: Any,
+    compute: Compute | None = None,
+    cache: ActivationCache | None = None,
+) -> Learner:
+    """LoRA of rank 4 on query and value, with A, B and the head all trained."""
+    backbone = load_backbone(model, device="cpu")
+    labels = tuple(map(str, range(records.labels.max() + 1)))
+    config = ModelConfig(layers=layers, train_a=True)
+    spec = resolve_model(config, backbone, labels=labels, pairs=False, rank=4)
+    return Learner(make_engine(backbone, spec, compute or Compute(), cache), records)
+
+
+def own_step(learner: Learner, *, private: bool = True) -> Callable[[], object]:
+    """A step on all of the learner's records as a site takes it, noise and optimiser included."""
+    phase = Phase(
+        lora=True,
+        rounds=1,
+        batch_size=None,
+        local_steps=1,
+        local_epochs=None,
+        clip=CLIP,
+        share=1,
+        optimizer="adamw",
+        learning_rate=1e-3,
+        lora_learning_rate=1e-3,
+        server_momentum=0,
+    )
+    release = Release(kind="gradient", round=1, sigma=private, clip=CLIP if private else None)
+    trainer = LocalTrainer(learner, phase, learner.records.units)
+    weights = learner.engine.classifier.initial_weights(0)
+    return lambda: trainer.update(weights, Mechanism(release, Randomness()))

@@ -1,0 +1,149 @@
+"""A private training step: ours beside Opacus + PEFT, and beside the matrix-product floor.
+
+    python benchmarks/step.py --data FOLDER --json
+
+FOLDER holds sst2/ and nicta_piboso/, or is one data set's folder. Each has a train.csv with the
+columns `sentence` and `label`. All contenders take turns in one process, on the same model,
+trained weights, records and threads, and each ratio is the median over the turns.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from opacus_step import MODES, opacus_step
+from own_step import CLIP, DISTILBERT, learner_for, own_step, sample
+
+from fedml_ops.data.records import Records
+from fedml_ops.schema.recipe import Compute
+from fedml_ops.training.cache import ActivationCache
+from fedml_ops.training.corpus import Limit
+from fedml_ops.training.learner import Learner
+
+Step = Callable[[], object]
+
+PHYSICAL_BATCHES = (8, 16, 32, 64)
+RECORDS = {"sst2": 256, "nicta_piboso": 128}
+
+
+def seconds(step: Step) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def padded_step(learner: Learner, mode: str, size: int, records: int) -> Step:
+    batches = np.split(np.arange(records), range(size, records, size))
+    return opacus_step(learner.engine, learner.corpus, mode, batches, CLIP)
+
+
+def fastest_opacus(learner: Learner) -> tuple[str, int]:
+    """The mode and physical batch size, the size first, on half of the records."""
+    records = len(learner.corpus) // 2
+    padded_step(learner, "hooks", 8, 8)()
+    times = {
+        ("hooks", size): seconds(padded_step(learner, "hooks", size, records))
+        for size in PHYSICAL_BATCHES
+    }
+    size = min(times, key=times.__getitem__)[1]
+    times |= {(mode, size): seconds(padded_step(learner, mode, size, records)) for mode in MODES[1:]}
+    return min(times, key=times.__getitem__)
+
+
+def floor_seconds(learner: Learner) -> float:
+    """The frozen products of one step on real tokens, at the best fp32 rate that torch reaches.
+
+    Each weight takes part once forwards and once backwards. Nothing goes back through the lowest
+    layer's query, key and value.
+    """
+    backbone = learner.engine.backbone
+    layers = backbone.model.get_submodule(backbone.architecture.layers)  # type: ignore[union-attr]
+    weights = sum(weight.numel() for weight in layers.parameters() if weight.ndim == 2)
+    operations = 2 * (2 * weights - 3 * backbone.width**2) * int(learner.corpus.lengths.sum())
+    left, right, product = torch.randn(2048, 768), torch.randn(768, 3072), torch.empty(2048, 3072)
+    quickest = min(seconds(lambda: torch.mm(left, right, out=product)) for _ in range(8))
+    return float(operations * quickest / (2 * left.numel() * right.shape[1]))
+
+
+def take_turns(timers: Mapping[str, Callable[[], float]], turns: int) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for turn in range(turns):
+        for name in list(timers)[:: -1 if turn % 2 else 1]:
+            times[name].append(timers[name]())
+    return times
+
+
+def measure(records: Records, model: str, layers: int | str, turns: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        cache = ActivationCache(Path(folder, "activations.db"), 10**9)
+        learner = learner_for(records, model, layers, cache=cache)
+        steps: dict[str, Step] = {
+            "not_private": own_step(learner, private=False),
+            "ours": own_step(learner),
+            "int8": own_step(learner_for(records, model, layers, Compute(precision="int8"), cache)),
+        }
+        for step in steps.values():
+            step()  # Fills the cache.
+        mode, size = fastest_opacus(learner)
+        rows = np.arange(len(records))
+        by_length = list(learner.corpus.micro_batches(rows, Limit(512, 512)))
+        steps["opacus"] = padded_step(learner, mode, size, len(records))
+        steps["opacus_sorted"] = opacus_step(learner.engine, learner.corpus, mode, by_length, CLIP)
+        timers = {name: lambda step=step: seconds(step) for name, step in steps.items()}
+        times = take_turns({"floor": lambda: floor_seconds(learner), **timers}, turns)
+
+    def ratio(top: str, bottom: str) -> float:
+        return round(statistics.median(np.divide(times[top], times[bottom])), 3)
+
+    result = {
+        "speedup": ratio("opacus", "ours"),
+        "speedup_int8": ratio("opacus", "int8"),
+        "speedup_over_sorted_opacus": ratio("opacus_sorted", "ours"),
+        "cost_of_privacy": round(ratio("ours", "not_private") - 1, 3),
+        "opacus": {"mode": mode, "physical_batch": size},
+        "tokens_per_record": round(learner.corpus.lengths.mean(), 1),
+        "records_per_second": {
+            name: round(len(records) / statistics.median(times[name]), 1) for name in steps
+        },
+    }
+    if layers == "all":
+        result["share_of_floor"] = ratio("floor", "ours")
+        result["share_of_floor_int8"] = ratio("floor", "int8")
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--model", default=DISTILBERT)
+    parser.add_argument("--records", type=int, help="in a batch; 256, or 128 of NICTA")
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--json", action="store_true", help="print one line")
+    options = parser.parse_args()
+    folders = [options.data / name for name in RECORDS] + [options.data.resolve()]
+    files = [folder / "train.csv" for folder in folders if (folder / "train.csv").is_file()]
+    if not files:
+        parser.error(f"{options.data} holds neither train.csv nor sst2/train.csv")
+
+    cases: dict[str, dict[str, Any]] = {}
+    for file in files:
+        name = file.parent.name
+        records = sample(file, options.records or RECORDS.get(name, 128))
+        cases[f"{name}, all layers"] = measure(records, options.model, "all", options.turns)
+        if file == files[0]:
+            cases[f"{name}, top 2 layers"] = measure(records, options.model, 2, options.turns)
+    first = next(iter(cases.values()))
+    report = {key: first[key] for key in ("speedup", "share_of_floor")}
+    report |= {"model": options.model, "threads": torch.get_num_threads(), "cases": cases}
+    print(json.dumps(report, indent=None if options.json else 2))
+
+
+if __name__ == "__main__":
+    main()
