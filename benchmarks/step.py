@@ -30,6 +30,8 @@ from fedml_ops.training.learner import Learner
 Step = Callable[[], object]
 
 PHYSICAL_BATCHES = (8, 16, 32, 64)
+PRECISIONS = {"fp32": Compute(precision="fp32"), "int8": Compute(precision="int8")}
+"""Measured beside the default, which is `ours`."""
 RECORDS = {"sst2": 256, "nicta_piboso": 128}
 
 
@@ -53,7 +55,9 @@ def fastest_opacus(learner: Learner) -> tuple[str, int]:
         for size in PHYSICAL_BATCHES
     }
     size = min(times, key=times.__getitem__)[1]
-    times |= {(mode, size): seconds(padded_step(learner, mode, size, records)) for mode in MODES[1:]}
+    times |= {
+        (mode, size): seconds(padded_step(learner, mode, size, records)) for mode in MODES[1:]
+    }
     return min(times, key=times.__getitem__)
 
 
@@ -87,8 +91,9 @@ def measure(records: Records, model: str, layers: int | str, turns: int) -> dict
         steps: dict[str, Step] = {
             "not_private": own_step(learner, private=False),
             "ours": own_step(learner),
-            "int8": own_step(learner_for(records, model, layers, Compute(precision="int8"), cache)),
         }
+        for name, compute in PRECISIONS.items():
+            steps[name] = own_step(learner_for(records, model, layers, compute, cache))
         for step in steps.values():
             step()  # Fills the cache.
         mode, size = fastest_opacus(learner)
@@ -104,6 +109,7 @@ def measure(records: Records, model: str, layers: int | str, turns: int) -> dict
 
     result = {
         "speedup": ratio("opacus", "ours"),
+        "speedup_fp32": ratio("opacus", "fp32"),
         "speedup_int8": ratio("opacus", "int8"),
         "speedup_over_sorted_opacus": ratio("opacus_sorted", "ours"),
         "cost_of_privacy": round(ratio("ours", "not_private") - 1, 3),
@@ -115,6 +121,7 @@ def measure(records: Records, model: str, layers: int | str, turns: int) -> dict
     }
     if layers == "all":
         result["share_of_floor"] = ratio("floor", "ours")
+        result["share_of_floor_fp32"] = ratio("floor", "fp32")
         result["share_of_floor_int8"] = ratio("floor", "int8")
     return result
 

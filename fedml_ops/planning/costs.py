@@ -66,7 +66,7 @@ class Costs:
 
     @property
     def _features(self) -> int:
-        return self.shape.width * len(self.recipe.model.pool_layers)
+        return self.shape.width * self.recipe.model.pooled_vectors
 
     @property
     def _head(self) -> int:

@@ -82,6 +82,7 @@ def outline(
         max_length=config.max_length,
         head=config.head,
         pool_layers=pooled,
+        pool_first_token=layers.pools_first_token(config, name),
         prompt=config.prompt,
         rank=rank,
         alpha=config.alpha or 2 * max(rank, 1),

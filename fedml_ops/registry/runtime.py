@@ -170,7 +170,11 @@ class TorchNetwork:
         hidden = self.encoder(**batch, output_hidden_states=True).hidden_states
         states = [hidden[layer] for layer in self._manifest["pool_layers"]]
         back = self._manifest["mask_from_end"]
-        parts = [normalize(state[:, -back] if back else state.mean(1)) for state in states]
+        parts = []
+        for state in states:
+            parts.append(normalize(state[:, -back] if back else state.mean(1)))
+            if self._manifest["pool_first_token"]:
+                parts.append(normalize(state[:, 0]))
         features = torch.cat(parts, 1) / len(parts) ** 0.5 - self._head["centre"]
         return linear(normalize(features), self._head["weight"], self._head["bias"])
 

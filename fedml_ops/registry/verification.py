@@ -86,7 +86,9 @@ def _check_description(folder: Path, certificate: Certificate, adapter: dict[str
         manifest = json.loads((folder / files.PAYLOAD / runtime.MANIFEST).read_bytes())
     except (OSError, ValueError):
         manifest = {}
-    served = signed | spec.model_dump(include={"max_length", "head", "pool_layers"})
+    served = signed | spec.model_dump(
+        include={"max_length", "head", "pool_layers", "pool_first_token"}
+    )
     for source, stated, derived in (
         ("certificate", certificate.model_dump(), signed),
         (runtime.MANIFEST, manifest, served | {"form": certificate.form}),

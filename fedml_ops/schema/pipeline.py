@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from fedml_ops.schema.base import Count, OneOrMany, Positive, Probability, Schema
 from fedml_ops.schema.data import DataConfig, SiteName
 from fedml_ops.schema.loading import read_yaml, validate, with_overrides
-from fedml_ops.schema.recipe import SelectionKind, SiteSettings
+from fedml_ops.schema.recipe import Precision, SelectionKind, SiteSettings
 from fedml_ops.schema.release import Accountant, Adjacency, BatchSampler, require_analysis
 from fedml_ops.schema.requirements import Requirements
 
@@ -39,6 +39,8 @@ class ModelConfig(Schema):
     """One linear layer on centred features, or the model's own classification head."""
     pool_layers: Annotated[tuple[int, ...], OneOrMany, Field(min_length=1)] | None = None
     """The hidden states that the centred head reads: 0 is the embeddings, -1 the last layer."""
+    pool_first_token: bool | None = None
+    """Read each state's first token beside its mean. Default: only with the default encoder."""
     prompt: str | None = None
     """Words to append, such as `It was {mask}.`; the head then reads that one token."""
     max_length: Annotated[int, Field(ge=8)] = 256
@@ -46,8 +48,10 @@ class ModelConfig(Schema):
 
     @model_validator(mode="after")
     def _fits_the_head(self) -> Self:
-        if self.head == "stock" and (self.pool_layers or self.prompt):
-            raise ValueError("pool_layers and prompt are for the centred head; remove them")
+        if self.head == "stock" and (self.pool_layers or self.pool_first_token or self.prompt):
+            raise ValueError("pooling and prompts are for the centred head; remove those keys")
+        if self.prompt and self.pool_first_token:
+            raise ValueError("with a prompt the head reads its mask alone; remove pool_first_token")
         if self.prompt is not None and self.prompt.count("{mask}") != 1:
             raise ValueError("prompt must hold {mask} once, as in `It was {mask}.`")
         return self
@@ -90,8 +94,8 @@ class TrainingConfig(Schema):
     """`auto` is the fast engine where it knows the model, and otherwise Opacus."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is CUDA when present."""
-    precision: Literal["auto", "fp32", "bf16", "int8"] = "auto"
-    """Of products with frozen weights. `auto` is bf16 on CUDA and fp32 on a CPU."""
+    precision: Precision = "auto"
+    """Of products with frozen weights. `auto`: bf16 on CUDA, `mixed` on x86, otherwise fp32."""
     micro_batch_tokens: Annotated[int, Field(ge=16)] | None = None
     """Tokens computed at once, which sets memory use: 1,024 on a CPU and 16,384 on CUDA."""
 

@@ -9,6 +9,8 @@ from fedml_ops.schema.base import Count, Positive, Probability, Schema
 from fedml_ops.schema.release import Accountant, Adjacency, BatchSampler, require_analysis
 
 SelectionKind = Literal["all", "random", "size", "labels"]
+Precision = Literal["auto", "fp32", "mixed", "int8", "bf16"]
+"""`mixed` is fp32 forwards and int8 backwards: predictions are exact, and gradients nearly so."""
 
 
 class ModelSpec(Schema):
@@ -24,6 +26,8 @@ class ModelSpec(Schema):
     head: Literal["centred", "stock"]
     pool_layers: tuple[int, ...]
     """Ascending positions in the model's hidden states; empty for the stock head."""
+    pool_first_token: bool = False
+    """After each state's mean, the head reads its first token too."""
     prompt: str | None
     """Appended to each record. The head then reads its mask token, not the mean of all tokens."""
     rank: int
@@ -35,13 +39,18 @@ class ModelSpec(Schema):
     targets: tuple[str, ...]
     """Paths of the modules that have LoRA weights."""
 
+    @property
+    def pooled_vectors(self) -> int:
+        """How many vectors of the encoder's width the centred head reads."""
+        return len(self.pool_layers) * (1 + self.pool_first_token)
+
 
 class Compute(Schema):
     """How a site computes; the privacy cost does not depend on it."""
 
     engine: Literal["auto", "fast", "opacus"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["auto", "fp32", "bf16", "int8"] = "auto"
+    precision: Precision = "auto"
     micro_batch_tokens: Count | None = None
 
 

@@ -15,7 +15,15 @@ from fedml_ops.schema.release import Release
 from fedml_ops.workflows.preparation import KnownCentre, PreparedRun
 
 _FEATURE_KEYS = {
-    "model": {"name", "revision", "head", "pool_layers", "prompt", "max_length"},
+    "model": {
+        "name",
+        "revision",
+        "head",
+        "pool_layers",
+        "pool_first_token",
+        "prompt",
+        "max_length",
+    },
     "privacy": {"centre_share"},
 }
 _NOISIEST = 1 / 8

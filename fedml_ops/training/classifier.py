@@ -42,7 +42,7 @@ class Classifier(nn.Module):
             if weight.requires_grad
         }
         if spec.head == "centred":
-            width = backbone.width * len(spec.pool_layers)
+            width = backbone.width * spec.pooled_vectors
             like = {"device": backbone.device, "dtype": backbone.dtype}
             self.head = nn.Linear(width + 1, len(spec.labels), bias=False, **like)
             self.register_buffer("centre", self.head.weight.new_zeros(width))
@@ -94,9 +94,12 @@ class Classifier(nn.Module):
             # The prompt's mask token is the last one; a record's own text may hold others.
             is_mask = batch["input_ids"] == self._mask_id
             mask = is_mask & (is_mask.cumsum(1) == is_mask.sum(1, keepdim=True))
-        return head.join_layers(
-            [head.mean_over_tokens(hidden[layer], mask) for layer in self.spec.pool_layers]
-        )
+        vectors = []
+        for layer in self.spec.pool_layers:
+            vectors.append(head.mean_over_tokens(hidden[layer], mask))
+            if self.spec.pool_first_token:
+                vectors.append(hidden[layer][:, 0])
+        return head.join(vectors)
 
     def forward(self, **batch: Tensor) -> Tensor:
         if self.spec.head == "stock":

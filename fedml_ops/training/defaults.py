@@ -14,7 +14,7 @@ from fedml_ops.schema.pipeline import Pipeline
 from fedml_ops.schema.recipe import Guarantee, ModelSpec, Phase
 from fedml_ops.schema.release import SiteSize
 
-TEXT_ENCODER = "intfloat/e5-small-v2"
+TEXT_ENCODER = "intfloat/e5-base-v2"
 PAIR_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 LABEL_PRIOR = 10.0
 """The length of each class's starting weights, which point at the features of its name."""

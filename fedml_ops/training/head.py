@@ -21,9 +21,11 @@ def mean_over_tokens(hidden: Tensor, mask: Tensor) -> Tensor:
     return (hidden * mask.unsqueeze(-1)).sum(1) / mask.sum(1, keepdim=True)
 
 
-def join_layers(means: Sequence[Tensor]) -> Tensor:
-    """The pooled features, of length 1, in which each layer has the same weight."""
-    return torch.cat([functional.normalize(mean, dim=1) for mean in means], 1) / len(means) ** 0.5
+def join(vectors: Sequence[Tensor]) -> Tensor:
+    """The pooled features, of length 1, in which each of `vectors` has the same weight."""
+    return (
+        torch.cat([functional.normalize(part, dim=1) for part in vectors], 1) / len(vectors) ** 0.5
+    )
 
 
 def inputs(pooled: Tensor, centre: Tensor) -> Tensor:

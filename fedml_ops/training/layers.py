@@ -12,6 +12,12 @@ def pooled(config: ModelConfig, depth: int) -> tuple[int, ...]:
     return _positions("model.pool_layers", wanted, depth + 1, "hidden states")
 
 
+def pools_first_token(config: ModelConfig, name: str) -> bool:
+    if config.pool_first_token is not None:
+        return config.pool_first_token
+    return name == defaults.TEXT_ENCODER and config.head == "centred" and not config.prompt
+
+
 def adapted(config: ModelConfig, used: int) -> tuple[int, ...]:
     """`used` is the number of layers below the highest state that the head reads."""
     if used == 0:

@@ -10,7 +10,7 @@ from fedml_ops.schema.pipeline import ModelConfig
 from fedml_ops.schema.recipe import ModelSpec
 from fedml_ops.training.architectures import ROLES
 from fedml_ops.training.backbone import Backbone
-from fedml_ops.training.layers import adapted, pooled
+from fedml_ops.training.layers import adapted, pooled, pools_first_token
 
 
 def resolve_model(
@@ -34,6 +34,7 @@ def resolve_model(
         max_length=min(config.max_length, backbone.window),
         head=config.head,
         pool_layers=pool_layers,
+        pool_first_token=pools_first_token(config, backbone.name),
         prompt=_prompt(config, backbone),
         rank=rank,
         alpha=config.alpha or 2 * max(rank, 1),

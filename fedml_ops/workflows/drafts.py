@@ -84,7 +84,7 @@ class Draft:
         labels = vitals.LABELS if data.synthetic else tuple(label.strip() for label in data.labels)
         rank = defaults.rank(pipeline, self.scale)
         spec = shape.outline(model, name, encoder, labels=labels, pairs=pairs, rank=rank)
-        width = 0 if data.public_text else encoder.width * len(spec.pool_layers)
+        width = 0 if data.public_text else encoder.width * spec.pooled_vectors
         recipe = recipes.recipe_of(pipeline, spec, self.scale, width)
         return Costs(recipe, encoder, self.request.tokens)
 

@@ -17,7 +17,8 @@ def path(tmp_path):
 
 def outputs(folder, records, path=None, **model):
     cache = ActivationCache(path, 10**8) if path else None
-    engine = engine_for(folder, cache=cache, **{"layers": 1, "pool_layers": (1, 3)} | model)
+    usual = {"layers": 1, "pool_layers": (1, 3), "pool_first_token": "prompt" not in model}
+    engine = engine_for(folder, cache=cache, **usual | model)
     corpus, weights = corpus_of(engine, records), random_weights(engine)
     trained = engine.classifier.trained_names(lora=True)
     total = engine.clipped_sum(corpus, np.arange(records.units), weights, trained, 0.3)
@@ -30,14 +31,13 @@ def test_a_later_run_skips_the_frozen_layers_and_gets_the_same_result(
     records = notes([1] * 20)
     uncached = outputs(tiny_model, records)
     torch.testing.assert_close(outputs(tiny_model, records, path), uncached)
-    monkeypatch.delattr(PackedLayer, "__call__")  # The top layer runs through `pooled` alone.
-    monkeypatch.setattr(PackedLayer, "pooled", top_layer)
+    ran, forward = set(), PackedLayer.__call__
+    monkeypatch.setattr(
+        PackedLayer, "__call__", lambda *given: ran.add(given[0]) or forward(*given)
+    )
     torch.testing.assert_close(outputs(tiny_model, records, path), uncached)
+    assert len(ran) == 1  # The one layer that has LoRA.
     assert path.stat().st_mode & 0o077 == 0
-
-
-def top_layer(self, x, layout, lora):
-    return layout.pool(self._forward(x, layout, x, layout, lora))
 
 
 @pytest.mark.parametrize("change", ["text", "weights", "config", "tokenizer", "layers", "prompt"])
@@ -57,7 +57,7 @@ def test_it_is_never_stale(tmp_path, path, change):
         model = {"layers": {"pool_layers": (0, 3)}, "prompt": {"prompt": "{mask}"}}[change]
     after = outputs(folder, records, path, **model)
     torch.testing.assert_close(after, outputs(folder, records, **model))
-    assert not torch.allclose(after[0], before[0])
+    assert not torch.allclose(after[0][:, :64], before[0][:, :64])
 
 
 def fill(cache, recipe, count):

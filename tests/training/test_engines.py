@@ -6,6 +6,7 @@ from torch.nn import functional
 from fedml_ops.errors import InputError
 from fedml_ops.training import head
 from fedml_ops.training.architectures import ROLES
+from fedml_ops.training.engines.products import cpu_has_int8
 from fedml_ops.training.learner import Learner
 from tests.support import build_tiny_model
 from tests.training.parts import corpus_of, engine_for, notes, random_weights
@@ -16,6 +17,7 @@ SETTINGS = {
     "early pooling": {"pool_layers": (0, 2), "layers": (0,)},
     "prompt": {"prompt": "it was {mask} .", "modules": ROLES, "train_a": True, "layers": 1},
     "pairs": {"pairs": True},
+    "first token": {"pool_layers": (1, 3), "pool_first_token": True, "layers": 1},
 }
 
 
@@ -41,6 +43,11 @@ def one_at_a_time(engine, corpus, weights, trained, clip):
         gradient = torch.cat([part.flatten() for part in parts])
         total = total + gradient * (1 if clip is None else min(1, clip / gradient.norm()))
     return total
+
+
+def skip_without(precision):
+    if precision in ("mixed", "int8") and (torch.cuda.is_available() or not cpu_has_int8()):
+        pytest.skip("int8 is for x86 CPUs")
 
 
 def whole_sum(engine, records, clip, weights=None):
@@ -105,10 +112,9 @@ def test_stock_heads_and_unknown_architectures_fall_back_to_opacus(tiny_model, t
 
 
 @pytest.mark.parametrize("size", [1, 50])
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "mixed", "int8"])
 def test_one_unit_moves_the_sum_by_at_most_the_clip(tiny_model, size, precision):
-    if precision == "int8" and torch.cuda.is_available():
-        pytest.skip("int8 is for CPUs")
+    skip_without(precision)
     engine = engine_for(tiny_model, double=False, compute={"precision": precision})
     records = notes([1, 3, 1, 2, 1, 1, size])
     without = whole_sum(engine, records.select(np.arange(6)), 0.01)
@@ -116,10 +122,9 @@ def test_one_unit_moves_the_sum_by_at_most_the_clip(tiny_model, size, precision)
     assert moved == pytest.approx(0.01, rel=2e-3)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "int8"])
+@pytest.mark.parametrize("precision", ["bf16", "mixed", "int8"])
 def test_low_precision_gives_nearly_the_same_gradient(tiny_model, precision):
-    if precision == "int8" and torch.cuda.is_available():
-        pytest.skip("int8 is for CPUs")
+    skip_without(precision)
     exact, rounded = (
         whole_sum(engine_for(tiny_model, double=False, compute={"precision": p}), notes([1] * 9), 1)
         for p in ("fp32", precision)

@@ -22,7 +22,7 @@ assert "fedml_ops" not in sys.modules
 
 VARIANTS = [
     {},
-    {"model.rank": 0},
+    {"model.rank": 0, "model.pool_first_token": True},
     {"model.prompt": "it was {mask} .", "model.train_a": True},
     {"model.head": "stock", "model.pool_layers": None, "training.learning_rate": 0.03},
     {"data.text": ["note", "patient"]},

@@ -16,6 +16,7 @@ from fedml_ops.training.cache import ActivationCache
 from fedml_ops.training.corpus import Corpus, Rows
 from fedml_ops.training.engines.base import Engine, Tensors
 from fedml_ops.training.engines.packed import Layout, Lora, PackedLayer
+from fedml_ops.training.engines.products import cpu_has_int8
 
 
 class FastEngine(Engine):
@@ -41,7 +42,7 @@ class FastEngine(Engine):
         def compute(rows: Rows) -> Sequence[Tensor]:
             return self._pooled(corpus, rows, None).split(1)
 
-        width = self.backbone.width * len(self.spec.pool_layers)
+        width = self.backbone.width * self.spec.pooled_vectors
         return torch.cat(self._cached("pooled", width, corpus, rows, compute))
 
     def _logits(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
@@ -85,26 +86,32 @@ class FastEngine(Engine):
 
     def _pooled(self, corpus: Corpus, rows: Rows, lora: Lora | None) -> Tensor:
         layout = self._layout(corpus, rows)
-        x, means = self._frozen_state(corpus, rows, layout)
-        if self._top == 0:
-            return head.join_layers([layout.pool(x)])
+        x, read = self._frozen_state(corpus, rows, layout)
+        if self._top == 0 or not layout.from_end:
+            x, read = self._climb(x, read, range(self._frozen_depth, self._top), layout, lora)
+            return head.join([*read, *self._read(self._top, x, layout)])
         last = self._top - 1
-        x, means = self._climb(x, means, range(self._frozen_depth, last), layout, lora)
-        below = [*means, layout.pool(x)] if last in self.spec.pool_layers else means
-        return head.join_layers([*below, self._layers[last].pooled(x, layout, lora)])
+        x, read = self._climb(x, read, range(self._frozen_depth, last), layout, lora)
+        top = self._layers[last].at_mask(x, layout, lora)
+        return head.join([*read, *self._read(last, x, layout), top])
+
+    def _read(self, index: int, x: Tensor, layout: Layout) -> list[Tensor]:
+        """The vectors that the head takes from hidden state `index`."""
+        if index not in self.spec.pool_layers:
+            return []
+        return [layout.pool(x), *([layout.first_tokens(x)] if self.spec.pool_first_token else [])]
 
     def _layout(self, corpus: Corpus, rows: Rows) -> Layout:
         return Layout(corpus.lengths[rows], self.backbone.device, corpus.mask_from_end)
 
     def _climb(
-        self, x: Tensor, means: list[Tensor], layers: range, layout: Layout, lora: Lora | None
+        self, x: Tensor, read: list[Tensor], layers: range, layout: Layout, lora: Lora | None
     ) -> tuple[Tensor, list[Tensor]]:
-        """Runs `layers`, and adds to `means` the pooled states that enter them."""
+        """Runs `layers`, and adds to `read` what the head takes from the states that enter them."""
         for index in layers:
-            if index in self.spec.pool_layers:
-                means = [*means, layout.pool(x)]
+            read = [*read, *self._read(index, x, layout)]
             x = self._layers[index](x, layout, lora)
-        return x, means
+        return x, read
 
     @torch.no_grad()
     def _frozen_state(
@@ -119,19 +126,20 @@ class FastEngine(Engine):
             return self._climb(x, [], range(self._frozen_depth), layout, None)
 
         def by_record(rows: Rows) -> Sequence[Tensor]:
-            x, means = run(rows, self._layout(corpus, rows))
+            x, read = run(rows, self._layout(corpus, rows))
             return [
-                torch.cat([*(mean[i : i + 1] for mean in means), tokens])
+                torch.cat([*(vector[i : i + 1] for vector in read), tokens])
                 for i, tokens in enumerate(x.split(corpus.lengths[rows].tolist()))
             ]
 
         if self._cache is None or self._frozen_depth == 0 or not self.spec.layers:
             return run(rows, layout)
         below = sum(layer < self._frozen_depth for layer in self.spec.pool_layers)
+        below *= 1 + self.spec.pool_first_token
         what = f"layer {self._frozen_depth}"
         states = self._cached(what, self.backbone.width, corpus, rows, by_record)
-        means = torch.stack([state[:below] for state in states], 1).unbind()
-        return torch.cat([state[below:] for state in states]), list(means)
+        read = torch.stack([state[:below] for state in states], 1).unbind()
+        return torch.cat([state[below:] for state in states]), list(read)
 
     def _cached(
         self,
@@ -144,8 +152,9 @@ class FastEngine(Engine):
         """One matrix of `width` columns for each of `rows`, computed only where none is stored."""
         if self._cache is None:
             return list(compute(rows))
-        pooling = (self.spec.pool_layers, corpus.mask_from_end)
-        settings = (self.backbone.behaviour, self._precision, pooling, what)
+        pooling = (self.spec.pool_layers, self.spec.pool_first_token, corpus.mask_from_end)
+        forwards = "fp32" if self._precision == "mixed" else self._precision
+        settings = (self.backbone.behaviour, forwards, pooling, what)
         recipe = hashlib.sha256(repr(settings).encode()).digest()
         keys = [hashlib.sha256(corpus.tokens_of(row).tobytes()).digest() for row in rows]
         found = {
@@ -165,8 +174,11 @@ def _tracked(weights: Tensors, trained: Sequence[str]) -> Tensors:
 
 def _precision(wanted: str, device: torch.device) -> str:
     on_gpu = device.type == "cuda"
+    has_int8 = not on_gpu and cpu_has_int8()
     if wanted == "auto":
-        return "bf16" if on_gpu and torch.cuda.is_bf16_supported(False) else "fp32"
-    if wanted == "int8" and (on_gpu or not torch.backends.mkldnn.is_available()):
-        raise InputError("training.precision: int8 needs a CPU that oneDNN supports. Use auto.")
+        if on_gpu and torch.cuda.is_bf16_supported(False):
+            return "bf16"
+        return "mixed" if has_int8 else "fp32"
+    if wanted in ("mixed", "int8") and not has_int8:
+        raise InputError(f"training.precision: {wanted} needs an x86 CPU with AVX2. Use auto.")
     return wanted

@@ -51,6 +51,9 @@ class Layout:
         shares = self.mask.to(packed.dtype) / self._lengths
         return (shares[:, None] @ self.pad(packed))[:, 0]
 
+    def first_tokens(self, packed: Tensor) -> Tensor:
+        return packed.index_select(0, self._source[:: self.longest])
+
     def outer_sums(self, left: Tensor, right: Tensor) -> Tensor:
         """For each record, the sum over its tokens of the outer product of two packed tensors."""
         if left.shape[1] > right.shape[1]:
@@ -106,10 +109,8 @@ class PackedLayer:
     def __call__(self, x: Tensor, layout: Layout, lora: Lora | None) -> Tensor:
         return self._forward(x, layout, x, layout, lora)
 
-    def pooled(self, x: Tensor, layout: Layout, lora: Lora | None) -> Tensor:
-        """The layer's pooled output. If that is one token, the others serve only as context."""
-        if not layout.from_end:
-            return layout.pool(self(x, layout, lora))
+    def at_mask(self, x: Tensor, layout: Layout, lora: Lora | None) -> Tensor:
+        """The output for each record's prompt token. The others serve only as context."""
         one_each = Layout(np.ones(layout.records, np.int64), x.device)
         return self._forward(layout.pool(x), one_each, x, layout, lora)
 

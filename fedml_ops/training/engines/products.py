@@ -20,8 +20,17 @@ def frozen_product(linear: nn.Linear, precision: str) -> Product:
         return linear.forward
     known = _converted.setdefault(linear, {})
     if precision not in known:
-        known[precision] = _Int8Linear(linear) if precision == "int8" else _bf16_linear(linear)
+        known[precision] = (
+            _bf16_linear(linear)
+            if precision == "bf16"
+            else _Int8Linear(linear, exact_forwards=precision == "mixed")
+        )
     return known[precision]
+
+
+def cpu_has_int8() -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_x86 and torch.backends.mkldnn.is_available()
 
 
 def _bf16_linear(linear: nn.Linear) -> Product:
@@ -55,9 +64,16 @@ class _Int8Matrix:
 
 
 class _Int8Linear:
-    def __init__(self, linear: nn.Linear) -> None:
-        self._weight, self.bias = linear.weight, linear.bias
-        self.matrix = _Int8Matrix(linear.weight)
+    """Gradients go back through it in 8 bits. They are clipped afterwards, so ε is unchanged."""
+
+    def __init__(self, linear: nn.Linear, *, exact_forwards: bool) -> None:
+        self._weight, self._bias = linear.weight, linear.bias
+        self._matrix = None if exact_forwards else _Int8Matrix(linear.weight)
+
+    def forwards(self, x: Tensor) -> Tensor:
+        if self._matrix is None:
+            return functional.linear(x, self._weight, self._bias)
+        return self._matrix(x).add_(self._bias)
 
     @cached_property
     def transposed(self) -> _Int8Matrix:
@@ -72,7 +88,7 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, linear: _Int8Linear) -> Tensor:
         context.linear = linear
-        return linear.matrix(x).add_(linear.bias)
+        return linear.forwards(x)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
