@@ -71,7 +71,7 @@ def outline(
     config: ModelConfig, name: str, shape: Shape, *, labels: tuple[str, ...], pairs: bool, rank: int
 ) -> ModelSpec:
     """As `training.spec.resolve_model`, but with no fingerprint, and module names for paths."""
-    pooled = layers.pooled(config, shape.depth)
+    pooled, first_token = layers.pooled(config, name, shape.depth, len(labels))
     adapted = layers.adapted(config, max(pooled, default=shape.depth)) if rank else ()
     return ModelSpec(
         name=name,
@@ -82,7 +82,7 @@ def outline(
         max_length=config.max_length,
         head=config.head,
         pool_layers=pooled,
-        pool_first_token=layers.pools_first_token(config, name),
+        pool_first_token=first_token,
         prompt=config.prompt,
         rank=rank,
         alpha=config.alpha or 2 * max(rank, 1),

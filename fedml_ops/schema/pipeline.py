@@ -40,7 +40,7 @@ class ModelConfig(Schema):
     pool_layers: Annotated[tuple[int, ...], OneOrMany, Field(min_length=1)] | None = None
     """The hidden states that the centred head reads: 0 is the embeddings, -1 the last layer."""
     pool_first_token: bool | None = None
-    """Read each state's first token beside its mean. Default: only with the default encoder."""
+    """Read each state's first token beside its mean. The default depends on the encoder."""
     prompt: str | None = None
     """Words to append, such as `It was {mask}.`; the head then reads that one token."""
     max_length: Annotated[int, Field(ge=8)] = 256

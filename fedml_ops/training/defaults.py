@@ -6,7 +6,7 @@ is, and the further training can go before the noise outweighs the signal.
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedml_ops.errors import InputError
 from fedml_ops.privacy.accounting import gaussian_mu_squared
@@ -19,6 +19,7 @@ PAIR_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 LABEL_PRIOR = 10.0
 """The length of each class's starting weights, which point at the features of its name."""
 
+_MANY_CLASSES = 10
 _CENTRE_RADII = (1.0, 0.4, 0.16)
 _HEAD_STEPS, _HEAD_CLIP, _HEAD_MOMENTUM = 40, 0.3, 0.8
 _LONGEST_STEP = 30.0
@@ -56,9 +57,21 @@ def encoder(*, pairs: bool) -> str:
     return PAIR_ENCODER if pairs else TEXT_ENCODER
 
 
-def pool_layers(depth: int) -> tuple[int, ...]:
-    """Four states of the upper half; the last alone is too tuned to the pretraining task."""
-    return (depth // 2, 2 * depth // 3, 5 * depth // 6, depth)
+class Pooling(NamedTuple):
+    layers: tuple[int, ...]
+    first_token: bool
+
+
+def pooling(name: str, depth: int, classes: int) -> Pooling:
+    """Four states of the upper half; the last alone is too tuned to the pretraining task.
+
+    The default encoder keeps a text's form in its first token, and its topic in the last layer's
+    mean. Many classes are nearly always topics, and other features would only add noise to them.
+    """
+    if name == TEXT_ENCODER and classes >= _MANY_CLASSES:
+        return Pooling((depth,), first_token=False)
+    upper = (depth // 2, 2 * depth // 3, 5 * depth // 6, depth)
+    return Pooling(upper, first_token=name == TEXT_ENCODER)
 
 
 def rank(pipeline: Pipeline, scale: Scale) -> int:

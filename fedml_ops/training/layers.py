@@ -5,17 +5,15 @@ from fedml_ops.schema.pipeline import ModelConfig
 from fedml_ops.training import defaults
 
 
-def pooled(config: ModelConfig, depth: int) -> tuple[int, ...]:
+def pooled(config: ModelConfig, name: str, depth: int, classes: int) -> defaults.Pooling:
     if config.head == "stock":
-        return ()
-    wanted = config.pool_layers or defaults.pool_layers(depth)
-    return _positions("model.pool_layers", wanted, depth + 1, "hidden states")
-
-
-def pools_first_token(config: ModelConfig, name: str) -> bool:
-    if config.pool_first_token is not None:
-        return config.pool_first_token
-    return name == defaults.TEXT_ENCODER and config.head == "centred" and not config.prompt
+        return defaults.Pooling((), first_token=False)
+    usual = defaults.pooling(name, depth, classes)
+    wanted, first_token = config.pool_layers or usual.layers, config.pool_first_token
+    return defaults.Pooling(
+        _positions("model.pool_layers", wanted, depth + 1, "hidden states"),
+        usual.first_token and not config.prompt if first_token is None else first_token,
+    )
 
 
 def adapted(config: ModelConfig, used: int) -> tuple[int, ...]:

@@ -10,14 +10,14 @@ from fedml_ops.schema.pipeline import ModelConfig
 from fedml_ops.schema.recipe import ModelSpec
 from fedml_ops.training.architectures import ROLES
 from fedml_ops.training.backbone import Backbone
-from fedml_ops.training.layers import adapted, pooled, pools_first_token
+from fedml_ops.training.layers import adapted, pooled
 
 
 def resolve_model(
     config: ModelConfig, backbone: Backbone, *, labels: tuple[str, ...], pairs: bool, rank: int
 ) -> ModelSpec:
     """Raises `InputError` for a module or layer that the encoder lacks or never uses."""
-    pool_layers = pooled(config, backbone.depth)
+    pool_layers, first_token = pooled(config, backbone.name, backbone.depth, len(labels))
     used = max(pool_layers, default=backbone.depth)
     linears = _linear_modules(backbone)
     if rank:
@@ -34,7 +34,7 @@ def resolve_model(
         max_length=min(config.max_length, backbone.window),
         head=config.head,
         pool_layers=pool_layers,
-        pool_first_token=pools_first_token(config, backbone.name),
+        pool_first_token=first_token,
         prompt=_prompt(config, backbone),
         rank=rank,
         alpha=config.alpha or 2 * max(rank, 1),
