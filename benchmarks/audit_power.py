@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
-from pytest import MonkeyPatch
 
 import fedml_ops
 from fedml_ops.privacy.noise import Mechanism
@@ -20,15 +20,15 @@ from fedml_ops.training import clipping
 PIPELINE = Path(__file__).parent.parent / "pipelines/audit.yaml"
 
 
-def no_noise(patch: MonkeyPatch) -> None:
+def no_noise(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(Release, "deviation", property(lambda release: 0.0))
 
 
-def no_clipping(patch: MonkeyPatch) -> None:
+def no_clipping(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(clipping, "clip_factors", lambda norms, clip: torch.ones_like(norms))
 
 
-def noise_divided_twice(patch: MonkeyPatch) -> None:
+def noise_divided_twice(patch: pytest.MonkeyPatch) -> None:
     """The noise is scaled for a mean and added to the sum, which is then divided again."""
     step = Mechanism.step
 
@@ -55,7 +55,7 @@ def main() -> None:
     cases = [*((None, epsilon) for epsilon in (1, 3, 8)), *((fault, 1) for fault in FAULTS)]
     rows = []
     for fault, epsilon in cases:
-        with MonkeyPatch.context() as patch:
+        with pytest.MonkeyPatch.context() as patch:
             if fault:
                 fault(patch)
             result = fedml_ops.audit(PIPELINE, overrides={"privacy.epsilon": epsilon}, guesses=100)

@@ -10,8 +10,8 @@ from fedml_ops.schema.release import SitePlan
 
 USUAL_MICRO_BATCH_TOKENS = 1024
 
-_LIBRARIES_MB = 900
-"""Python, torch, transformers, MLflow and matplotlib, as `run` leaves them."""
+_LIBRARIES_MB = 700
+"""Python, torch, transformers, MLflow and matplotlib, as `run` leaves them on Linux."""
 _BYTES_A_RECORD, _BYTES_A_TOKEN = 500, 24
 _MESSAGE_BYTES, _ARRAY_BYTES = 110, 90
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import runpy
 import sys
 
 import numpy as np
@@ -7,12 +8,12 @@ import pytest
 from scipy.special import expit
 
 import fedml_ops
-from benchmarks.audit_power import FAULTS, no_clipping
 from fedml_ops import cli
 from fedml_ops.auditing import bound
 from fedml_ops.errors import InputError, RefusedError
-from tests.support import write_yaml
+from tests.support import ROOT, write_yaml
 
+_, no_clipping, _ = FAULTS = runpy.run_path(str(ROOT / "benchmarks/audit_power.py"))["FAULTS"]
 HEAD = {"model.rank": 0, "training": {"rounds": 2, "local_steps": 1}}
 LORA = {"training": {"rounds": 1, "head_rounds": 0, "batch_size": 100, "local_steps": 4}}
 
