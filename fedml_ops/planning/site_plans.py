@@ -1,54 +1,71 @@
-"""Every site's releases, quickly enough for a hundred sites.
+"""Every site's releases, quickly enough for a hundred sites."""
 
-Full batches cost nothing to calibrate. Sampled ones take about a second for each size of site, so
-among many sizes a few are calibrated and the rest interpolated.
-"""
-
-import math
-from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 
-import numpy as np
-
+from fedml_ops.planning.estimate import estimate_sigma, usual_pair
+from fedml_ops.privacy import accounting, pairs
 from fedml_ops.privacy.calibration import rough_sigma
-from fedml_ops.privacy.planning import plan_releases, training_stages
+from fedml_ops.privacy.planning import gradient_release, plan_releases
 from fedml_ops.schema.data import DataConfig
 from fedml_ops.schema.recipe import Recipe
 from fedml_ops.schema.release import Release, SitePlan, SiteSize
 
-_MOST_EXACT_SIZES, _ANCHORS = 4, 3
+_MOST_CALIBRATIONS = 3
+_RARE_TRUNCATION = 1e-8
+
+
+@dataclass(frozen=True)
+class SitePlans:
+    """The plans of sites that train in every round."""
+
+    by_site: dict[str, SitePlan]
+    estimated: set[str]
+    """The sites whose σ is an estimate."""
+    distinct: list[SitePlan]
+    """One of each calibrated plan. For an estimate, full batches at the same (ε, δ) stand in."""
 
 
 def site_plans(
-    recipe: Recipe, sizes: Mapping[str, SiteSize], data: DataConfig
-) -> tuple[dict[str, SitePlan], set[str]]:
-    """The plans of sites that train in every round, and the names of those that are estimates."""
-    alike: dict[object, list[str]] = defaultdict(list)
-    for name, size in sizes.items():
-        own = recipe.for_site(name)
-        sampled = tuple(phase.sampling_rate(size.train) < 1 for phase in own.phases)
-        alike[own.guarantee, own.phases, sampled].append(name)
+    recipe: Recipe, sizes: Mapping[str, SiteSize], data: DataConfig, *, exact: bool = True
+) -> SitePlans:
+    """Sampled batches are estimated unless `exact`, and also if many sites differ in them."""
+    recipes = {name: recipe.for_site(name) for name in sizes}
+    steps = {
+        name: tuple(
+            gradient_release(p, sizes[name].train, own.guarantee.adjacency) for p in own.phases
+        )
+        for name, own in recipes.items()
+    }
+    sampled = {name for name in sizes if any(step.sampler != "full" for step in steps[name])}
+    exact &= len({(steps[name], recipes[name].guarantee) for name in sampled}) <= _MOST_CALIBRATIONS
+    estimated = {
+        name
+        for name in sampled
+        if not exact and recipe.guarantee.accountant == "pld" and all(map(_is_plain, steps[name]))
+    }
 
-    plans, estimated = {}, set()
-    for names in alike.values():
-        own = recipe.for_site(names[0])
-        distinct = sorted({sizes[name] for name in names}, key=lambda size: size.train)
-        exact = {size: calibrated(own, size) for size in _anchors(own, distinct)}
-        for name in names:
-            if sizes[name] not in exact:
-                estimated.add(name)
-            releases = exact.get(sizes[name]) or _interpolated(own, sizes[name], exact)
-            plans[name] = site_plan(name, own, sizes[name], data, releases)
-    return {name: plans[name] for name in sizes}, estimated
+    by_site, distinct = {}, dict[object, SitePlan]()
+    for name, size in sizes.items():
+        own = recipes[name]
+        key = own.guarantee, size.validation > 0, None if name in estimated else steps[name]
+        if key not in distinct:
+            priced = _with_full_batches(own) if name in estimated else own
+            distinct[key] = _site_plan(name, priced, size, data)
+        releases = distinct[key].releases
+        if name in estimated:
+            releases = _estimated(own, steps[name], releases)
+        by_site[name] = distinct[key].model_copy(
+            update={"site": name, "size": size, "releases": releases}
+        )
+    return SitePlans(by_site, estimated, list(distinct.values()))
 
 
 def calibrated(recipe: Recipe, size: SiteSize) -> tuple[Release, ...]:
-    return plan_releases(recipe, size, range(1, recipe.rounds + 1), exact_metrics=False)
+    return plan_releases(recipe, size, range(1, recipe.rounds + 1))
 
 
-def site_plan(
-    name: str, recipe: Recipe, size: SiteSize, data: DataConfig, releases: tuple[Release, ...]
-) -> SitePlan:
+def _site_plan(name: str, recipe: Recipe, size: SiteSize, data: DataConfig) -> SitePlan:
     return SitePlan(
         site=name,
         size=size,
@@ -56,47 +73,35 @@ def site_plan(
         validation_share=data.validation_share,
         delta=recipe.guarantee.delta,
         accountant=recipe.guarantee.accountant,
-        releases=releases,
+        releases=calibrated(recipe, size),
     )
 
 
-def _rough_sigmas(recipe: Recipe, units: int) -> list[tuple[Release, float]]:
-    """For each phase: a round's release, and about the σ that it will get."""
-    guarantee = recipe.guarantee
-    stages = training_stages(recipe, units, range(1, recipe.rounds + 1))[-len(recipe.phases) :]
-    epsilon, delta = guarantee.epsilon or math.inf, guarantee.delta
-    return [(s.releases[0], rough_sigma(s.releases, epsilon, delta, s.share)) for s in stages]
+def _is_plain(release: Release) -> bool:
+    return all(pair.weight < _RARE_TRUNCATION for pair in pairs.worst_case(release)[1:])
 
 
-def _anchors(recipe: Recipe, sizes: list[SiteSize]) -> list[SiteSize]:
-    """Of ascending `sizes`, those to calibrate."""
-    is_full = all(phase.sampling_rate(sizes[0].train) == 1 for phase in recipe.phases)
-    if is_full or len(sizes) <= _MOST_EXACT_SIZES:
-        return sizes
-    logs = np.log([size.train for size in sizes])
-    wanted = np.linspace(logs[0], logs[-1], _ANCHORS)
-    return [sizes[i] for i in np.unique(np.abs(logs - wanted[:, None]).argmin(1))]
+def _with_full_batches(recipe: Recipe) -> Recipe:
+    full = {"batch_size": None, "max_batch_size": None}
+    phases = tuple(phase.model_copy(update=full) for phase in recipe.phases)
+    return recipe.model_copy(update={"phases": phases})
 
 
-def _interpolated(
-    recipe: Recipe, size: SiteSize, exact: Mapping[SiteSize, tuple[Release, ...]]
+def _estimated(
+    recipe: Recipe, steps: tuple[Release, ...], full: tuple[Release, ...]
 ) -> tuple[Release, ...]:
-    """The ratio of the true σ to the rough one changes slowly and smoothly with the rough one."""
-    rough = {anchor: _rough_sigmas(recipe, anchor.train) for anchor in exact}
-    by_phase = []
-    for index, (release, guess) in enumerate(_rough_sigmas(recipe, size.train)):
-        points = sorted(
-            (rough[anchor][index][1], r.sigma / rough[anchor][index][1])
-            for anchor, releases in exact.items()
-            for r in releases
-            if r.kind == "gradient" and r.round == release.round
-        )
-        guesses, ratios = np.array(points).T
-        sigma = guess * np.interp(-1 / guess, -1 / guesses, ratios)
-        by_phase.append(release.model_copy(update={"sigma": round(float(sigma), 3)}))
-    return tuple(
-        by_phase[recipe.phase_index(r.round)].model_copy(update={"round": r.round})
-        if r.kind == "gradient"
-        else r
-        for r in next(reversed(exact.values()))
-    )
+    """`full` with each phase's `steps`, at the σ that leaves ε as it is at the phase's end."""
+    delta, gradients = recipe.guarantee.delta, [r for r in full if r.kind == "gradient"]
+    spent = accounting.mu_squared([r for r in full if r.round == 0])
+    done = [(pairs.gaussian(spent**-0.5)[0], 1)] if spent else []
+    releases = [release for release in full if release.kind != "gradient"]
+    for index, step in enumerate(steps):
+        rounds = recipe.rounds_of(index)
+        share = accounting.mu_squared(gradients[rounds.start - 1 : rounds.stop - 1])
+        spent, count = spent + share, step.steps * len(rounds)
+        epsilon = accounting.gaussian_epsilon(spent, delta)
+        guess = rough_sigma([step] * len(rounds), epsilon, delta, share / spent)
+        sigma = estimate_sigma(step, count, done, epsilon=epsilon, delta=delta, guess=guess)
+        releases += [step.model_copy(update={"round": r, "sigma": round(sigma, 3)}) for r in rounds]
+        done.append((usual_pair(releases[-1]), count))
+    return tuple(releases)

@@ -38,7 +38,7 @@ def plan_releases(
     disjoint, so each side may spend the whole ε.
     """
     guarantee = recipe.guarantee
-    releases = _noised(training_stages(recipe, size.train, rounds), guarantee, reused)
+    releases = _noised(_training_stages(recipe, size.train, rounds), guarantee, reused)
     if size.validation:
         stages = _metrics_stages(recipe, rounds)
         releases += _exact(stages) if exact_metrics else _noised(stages, guarantee, ())
@@ -50,7 +50,7 @@ def usual_cap(batch_size: int, units: int) -> int:
     return int(binom.isf(_TRUNCATION_CHANCE, units, batch_size / units)) + 1
 
 
-def training_stages(recipe: Recipe, units: int, rounds: Collection[int]) -> list[Stage]:
+def _training_stages(recipe: Recipe, units: int, rounds: Collection[int]) -> list[Stage]:
     """What the training units pay for, with no σ yet."""
 
     def before_training(kind: Literal["histogram", "centre"], clip: float) -> Release:
@@ -60,14 +60,14 @@ def training_stages(recipe: Recipe, units: int, rounds: Collection[int]) -> list
     centre = tuple(before_training("centre", radius) for radius in recipe.centre_radii)
     stages = [Stage(histogram, recipe.histogram_share), Stage(centre, recipe.centre_share)]
     for index, phase in enumerate(recipe.phases):
-        release = _gradient_release(phase, units, recipe.guarantee.adjacency)
+        release = gradient_release(phase, units, recipe.guarantee.adjacency)
         joined = (round for round in recipe.rounds_of(index) if round in rounds)
         releases = tuple(release.model_copy(update={"round": round}) for round in joined)
         stages.append(Stage(releases, phase.share))
     return stages
 
 
-def _gradient_release(phase: Phase, units: int, adjacency: Adjacency) -> Release:
+def gradient_release(phase: Phase, units: int, adjacency: Adjacency) -> Release:
     batch_size, cap = min(phase.batch_size or units, units), None
     sampler: Sampler = "full" if batch_size == units else phase.sampler
     if phase.batch_size and phase.max_batch_size and phase.max_batch_size < batch_size:

@@ -109,7 +109,7 @@ class SiteProposal(Schema):
     steps: int
     sigma: float
     sigma_is_estimate: bool
-    """It was interpolated between sites of other sizes. A run always calibrates its own."""
+    """Many sites draw batches, so the accountant was spared. A run always calibrates its own."""
     noise: float
     """In the mean of its units' gradients over the whole run, relative to the clipping norm."""
     bytes_up: int

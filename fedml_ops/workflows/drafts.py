@@ -94,22 +94,22 @@ class Draft:
 
     @property
     def plans(self) -> dict[str, SitePlan]:
-        return self._plans[0]
+        return self._plans.by_site
 
     @property
     def estimated(self) -> set[str]:
-        return self._plans[1]
+        return self._plans.estimated
 
     @property
     def exact_plans(self) -> list[SitePlan]:
-        return [plan for name, plan in self.plans.items() if name not in self.estimated]
+        return self._plans.distinct
 
     @cached_property
     def trade_off(self) -> TradeOff:
         return TradeOff.of_plans(self.exact_plans)
 
     @cached_property
-    def _plans(self) -> tuple[dict[str, SitePlan], set[str]]:
+    def _plans(self) -> site_plans.SitePlans:
         return site_plans.site_plans(self.recipe, self.sizes, self.pipeline.data)
 
 
@@ -251,10 +251,8 @@ def _within_cap(draft: Draft, cap: int) -> Draft:
         return drafts[0]
 
     def noise(draft: Draft) -> float:
-        # A cap that is hardly ever reached leaves σ as it is, and is slow to price.
-        plain = {"training.sampler": "poisson", "training.max_batch_size": None, "per_site": None}
-        priced = draft.changed(plain) if draft.pipeline.training.sampler == "truncated" else draft
-        plans, _ = site_plans.site_plans(priced.recipe, {large: draft.sizes[large]}, request.data)
-        return forecast.site_noise(plans[large])
+        sizes = {large: draft.sizes[large]}
+        plans = site_plans.site_plans(draft.recipe, sizes, request.data, exact=False)
+        return forecast.site_noise(plans.by_site[large])
 
     return min(drafts, key=noise)

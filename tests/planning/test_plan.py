@@ -126,15 +126,23 @@ def test_the_samplers_side_by_side():
     assert truncated.accuracy > fixed.accuracy
 
 
-def test_interpolated_noise_is_marked_and_close():
-    sizes = np.geomspace(500, 50_000, 100).astype(int).tolist()
-    keys = {"epsilon": 3, "delta": 1e-6, "batch_size": 256, "data": {"public_text": "any.csv"}}
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"epsilon": 3, "batch_size": 256},
+        {"epsilon": 8, "model": {"rank": 4}},
+        {"epsilon": 1, "batch_size": 256, "sampler": "fixed", "adjacency": "replace_one"},
+        {"epsilon": 1, "max_batch_size": 512, "adjacency": "replace_one", "sampler": "truncated"},
+    ],
+)
+def test_among_many_sites_sigma_is_marked_as_an_estimate_and_is_close(keys):
+    keys = keys | {"data": {"public_text": "any.csv"}}  # A centre's share depends on all sites.
+    sizes = np.geomspace(1000, 10_000, 100).astype(int).tolist()
     sites = list(plan(records=sizes, **keys).sites.values())
-    assert sum(site.sigma_is_estimate for site in sites) == 97
-    for site in sites[15::30]:
-        (alone,) = plan(records=[site.records], **keys).sites.values()
-        assert not alone.sigma_is_estimate
-        assert site.sigma == pytest.approx(alone.sigma, rel=0.05)
+    assert all(site.sigma_is_estimate for site in sites)
+    (alone,) = plan(records=sizes[-1], **keys).sites.values()
+    assert not alone.sigma_is_estimate
+    assert sites[-1].sigma == pytest.approx(alone.sigma, rel=0.02)
 
 
 def test_tight_memory_shrinks_the_micro_batches_or_names_the_site():

@@ -1,0 +1,66 @@
+"""The planner's memory and traffic beside those of `fedml-ops run` on the pipeline that it wrote.
+
+python benchmarks/plan_memory.py
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import fedml_ops
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+DISTILBERT = "distilbert/distilbert-base-uncased"
+CASES: dict[str, dict[str, Any]] = {
+    "default model, 2 sites": {"records": [50, 150]},
+    "MiniLM head, 20,000 records": {
+        "records": [4000, 16_000],
+        "model": {"name": MINILM, "rank": 0, "pool_layers": [0]},
+    },
+    "DistilBERT, LoRA in 2 layers": {"records": [80], "model": {"name": DISTILBERT, "rank": 4}},
+    "DistilBERT, stock head": {"records": [50], "model": {"name": DISTILBERT, "head": "stock"}},
+    "RoBERTa, LoRA in 12 layers": {
+        "records": [60],
+        "batch_size": 48,
+        "model": {"name": "FacebookAI/roberta-base", "rank": 8, "layers": "all"},
+    },
+}
+
+
+def compare(keys: dict[str, Any]) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        pipeline = Path(folder, "planned.yaml")
+        proposal = fedml_ops.plan({"epsilon": 3, "rounds": 2} | keys, output=pipeline)
+        homes = {"FEDML_OPS_HOME": f"{folder}/mlruns", "FEDML_OPS_SITE_HOME": f"{folder}/site"}
+        command = [sys.executable, "-m", "fedml_ops", "run", str(pipeline), "--json"]
+        done = subprocess.run(command, env=os.environ | homes, check=True, capture_output=True)
+    result = json.loads(done.stdout)
+    return {
+        "planned_mb": proposal.memory_mb,
+        "measured_mb": result["peak_memory_mb"],
+        "planned_bytes": proposal.bytes,
+        "measured_bytes": result["bytes"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="run the cases whose names hold this")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    rows = {}
+    for name in (name for name in CASES if options.only in name):
+        rows[name] = row = compare(CASES[name])
+        if not options.json:
+            print(f"{name:30}", *(f"{key} {value:,.0f} " for key, value in row.items()), flush=True)
+    if options.json:
+        print(json.dumps(rows))
+
+
+if __name__ == "__main__":
+    main()
