@@ -8,6 +8,8 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
+import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -92,6 +94,29 @@ def program(*names):
     if path is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
     return path
+
+
+@contextmanager
+def ui_server():
+    """The address of `fedml-ops ui`, once it answers."""
+    port = free_port()
+    address = f"http://127.0.0.1:{port}"
+    with subprocess.Popen(command("ui", "--port", port), stdout=subprocess.DEVNULL) as server:
+        try:
+            while not _answers(f"{address}/health"):
+                assert server.poll() is None
+                time.sleep(0.5)
+            yield address
+        finally:
+            server.terminate()
+
+
+def _answers(url):
+    try:
+        with urllib.request.urlopen(url, timeout=60):
+            return True
+    except OSError:
+        return False
 
 
 @contextmanager

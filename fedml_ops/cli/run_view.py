@@ -45,7 +45,7 @@ class RunView(RunListener):
             f"{model.name}, {adapter}: {plan.trained_parameters:,} of "
             f"{plan.total_parameters:,} weights, {plan.recipe.rounds} rounds\n"
         )
-        headers = ("site", "train", "validation", "steps", "σ", "ε", "data before", "data after")
+        headers = ("site", "train", "validation", "steps", "σ", "ε", "before", "after")
         rows = [
             (
                 name,
@@ -69,7 +69,8 @@ class RunView(RunListener):
             say("The data is marked public: metrics are exact, and nothing is charged.")
         else:
             after = max((site.after for site in plan.sites.values()), key=lambda s: s.epsilon)
-            say(f"All runs on this data will have cost {output.spending(after)}.")
+            say("Before and after give the ε of all runs on a site's data.")
+            say(f"They will have cost {output.spending(after)}.")
         for warning in plan.warnings:
             self.on_warning(warning)
 

@@ -1,0 +1,32 @@
+"""The MLflow UI, in a real browser."""
+
+import json
+from urllib.parse import quote, urlencode
+
+from playwright.sync_api import expect
+
+import fedml_ops
+from tests.support import browser_page, ui_server
+
+
+def link(address, page, **query):
+    values = {key: json.dumps(value) for key, value in query.items()}
+    return f"{address}/#/{page}?{urlencode(values, quote_via=quote)}"
+
+
+def test_the_ui_compares_two_runs_and_draws_each_sites_curve(pipeline, client):
+    runs = [fedml_ops.run(pipeline, overrides={"privacy.epsilon": e}).run_id for e in (2, 8)]
+    chosen = {"runs": runs, "experiments": [client.get_run(runs[0]).info.experiment_id]}
+    keys = ["site/site-1/accuracy", "site/site-2/accuracy"]
+    expect.set_options(timeout=90_000)
+    with browser_page() as page, ui_server() as address:
+        page.goto(link(address, "compare-runs", **chosen))
+        expect(page.get_by_text("Comparing 2 Runs")).to_be_visible()
+        row = page.get_by_role("row").filter(has_text="privacy.epsilon").last
+        expect(row.get_by_role("cell")).to_have_text(["2.0", "8.0"])
+
+        page.goto(link(address, "metric", metric=keys[0], plot_metric_keys=keys, **chosen))
+        expect(page.locator(".js-plotly-plot .scatterlayer .trace")).to_have_count(4)
+        drawn = page.locator(".js-plotly-plot").evaluate("plot => plot.data.map(t => [...t.y])")
+    logged = [client.get_metric_history(run, key) for run in runs for key in keys]
+    assert sorted(drawn) == sorted([metric.value for metric in curve] for curve in logged)
