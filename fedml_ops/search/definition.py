@@ -130,7 +130,8 @@ def _on_stand_in(
     pipeline: Pipeline, data: Mapping[str, Any], folder: Path | str, origin: str
 ) -> Pipeline:
     # Its sites are not the pipeline's, so their exceptions do not apply.
-    own = {"data": {"public": bool(data.get("synthetic")), **data}, "per_site": {}}
+    own: dict[str, Any] = {"data": {"public": bool(data.get("synthetic")), **data}, "per_site": {}}
+    own["seed"] = pipeline.seed + 1  # With one seed, two synthetic cohorts are the same.
     try:
         stand_in = load_pipeline(pipeline.to_config() | own, data_folder=folder)
     except InputError as error:
