@@ -76,7 +76,9 @@ def measure(sampler: str, seed: int, trials: int, test: TestSet) -> dict[str, fl
     own = {"name": f"{sampler}-{seed}", "sampler": sampler, "seed": seed, "trials": trials}
     result = fedml_ops.run_search(SEARCH | own)
     seen = [trial.values for trial in result.front]
-    held_out = [trial.values | {"accuracy": test.accuracy(trial.run_id)} for trial in result.front]
+    held_out: list[dict[Measure, float]] = [
+        {**trial.values, "accuracy": test.accuracy(trial.run_id)} for trial in result.front
+    ]
     return {
         "validation": BOX.hypervolumes(seen)[-1],
         "test": BOX.hypervolumes(held_out)[-1],

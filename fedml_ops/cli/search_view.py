@@ -51,16 +51,21 @@ class SearchView(SearchListener):
         say(f"\n{_tally(result)}; {result.ended}.\n")
         if winner := result.recommended:
             names = _shown(result.objectives, winner)
+            varied = [
+                key
+                for key, value in winner.params.items()
+                if any(trial.params[key] != value for trial in result.history)
+            ]
             rows = [
                 (
                     f"{trial.number}{' *' * (trial == winner)}",
-                    *trial.params.values(),
+                    *(trial.params[key] for key in varied),
                     *(_figure(trial, name) for name in names),
                     (trial.run_id or "")[:8],
                 )
                 for trial in result.front
             ]
-            keys = [key.partition(".")[2].replace("epsilon", "ε asked") for key in winner.params]
+            keys = [key.partition(".")[2].replace("epsilon", "ε asked") for key in varied]
             say(output.table(("front", *keys, *names, "run"), rows))
             band = " ± is the 95% interval of the privacy noise." * bool(winner.accuracy_noise)
             say(f"\n* is recommended.{band}")

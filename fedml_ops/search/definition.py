@@ -70,6 +70,7 @@ def load_search(
     Raises:
         InputError: A file cannot be read, or a key or value is wrong.
     """
+    given: dict[str, Any]
     if isinstance(source, Path | str):
         path = Path(source).expanduser()
         given, origin, folder = {"name": path.stem} | read_yaml(path), str(path), path.parent
@@ -84,8 +85,8 @@ def load_search(
     for key, value in (overrides or {}).items():
         if key.startswith(_PIPELINE_SECTIONS):
             for_pipeline[key] = value
-        elif key.startswith("space.") and isinstance(given.get("space"), Mapping):
-            given["space"] = {**given["space"], key.removeprefix("space."): value}
+        elif key.startswith("space.") and isinstance(keys := given.get("space"), Mapping):
+            given["space"] = {**keys, key.removeprefix("space."): value}
         else:
             given = with_overrides(given, {key: value})
     config = validate(SearchConfig, given, origin)

@@ -141,7 +141,7 @@ def _table(findings: Findings) -> str:
             trial.number,
             trial.state,
             *(shown(trial.params[key]) for key in keys),
-            *(figure_text(name, trial) for name in measures),  # type: ignore[arg-type]
+            *(figure_text(name, trial) for name in measures),
             "" if trial.epsilon_spent is None else f"{round_up(trial.epsilon_spent, 3):.3f}",
             (trial.run_id or "")[:8],
             trial.reason or mark,

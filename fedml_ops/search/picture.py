@@ -1,5 +1,7 @@
 """The front as a PNG file."""
 
+from typing import Any
+
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
@@ -36,10 +38,10 @@ def _panel(axes: Axes, findings: Findings, x: Measure | None, y: Measure) -> Non
         marker, colour, size = STYLES[name]
         xs = [trial.measures[x] if x else trial.number for trial in trials]
         ys = [trial.measures[y] for trial in trials]
-        for position, noise in ((0, x), (1, y)):
+        for position, noise in (("xerr", x), ("yerr", y)):
             if any(spread := [noise_95(trial, noise) for trial in trials]):
-                bars = (spread, None) if position else (None, spread)
-                axes.errorbar(xs, ys, *bars, fmt="none", ecolor=colour, elinewidth=1, alpha=0.5)
+                bars: dict[str, Any] = {position: spread}
+                axes.errorbar(xs, ys, fmt="none", ecolor=colour, elinewidth=1, alpha=0.5, **bars)
         axes.plot(xs, ys, marker, color=colour, markersize=size, label=name)
         if name in ("front", "recommended"):
             for trial, point in zip(trials, zip(xs, ys, strict=True), strict=True):
@@ -53,6 +55,8 @@ def _panel(axes: Axes, findings: Findings, x: Measure | None, y: Measure) -> Non
         low, high = axes.dataLim.intervalx
         if low > 0 and high > 4 * low:
             axes.set_xscale("log")
-            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,)))
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if high < 50 * low else (1,)))
             axes.xaxis.set_minor_formatter(NullFormatter())
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(5))
         axes.xaxis.set_major_formatter(EngFormatter("B") if x == "bytes" else "{x:g}")

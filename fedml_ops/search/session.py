@@ -40,6 +40,11 @@ class Session:
         RefusedError: The study is charged to another ledger.
     """
 
+    purse: Purse
+    _manifest: Manifest | None
+    _identity: dict[str, Any]
+    _cohort_account: str
+
     def __init__(self, definition: Definition, settings: Settings) -> None:
         self.definition, self.config, self._settings = definition, definition.config, settings
         if "memory_mb" in definition.measures and not process.reset_peak_memory():

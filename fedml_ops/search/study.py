@@ -13,6 +13,7 @@ from typing import Any
 import optuna
 import sqlalchemy as sa
 from filelock import FileLock
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from fedml_ops import process
@@ -100,7 +101,10 @@ class Study:
         objectives = self._definition.config.objectives
         with suppress(KeyError):  # What a worker that died right here may have left.
             optuna.delete_study(study_name=self._name, storage=self._storage)
-        directions = ["maximize" if name in SCORES else "minimize" for name in objectives]
+        directions = [
+            StudyDirection.MAXIMIZE if name in SCORES else StudyDirection.MINIMIZE
+            for name in objectives
+        ]
         optuna.create_study(storage=self._storage, study_name=self._name, directions=directions)
         self._attach()
         with warnings.catch_warnings(action="ignore"):

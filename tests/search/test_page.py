@@ -30,7 +30,7 @@ def test_the_page_and_the_nested_runs_show_in_a_browser(search, client):
     result = run_search(search | {"stop_early": False})
     experiment, port = client.get_run(result.run_id).info.experiment_id, free_port()
     address, problems = f"http://127.0.0.1:{port}", []
-    expect.set_options(timeout=90_000)
+    expect.set_options(timeout=60_000)
 
     server = subprocess.Popen(command("ui", "--port", port), env=os.environ)
     try:
@@ -56,7 +56,7 @@ def test_the_page_and_the_nested_runs_show_in_a_browser(search, client):
             for trial in result.history:
                 expect(page.get_by_role("link", name=f"trial {trial.number}").first).to_be_visible()
             page.goto(f"{runs}/{result.run_id}/artifacts/front.html")
-            framed = page.frame_locator("iframe.html-iframe")
+            framed = page.frame_locator("iframe.mlflow-html-iframe")
             expect(framed.locator(".js-plotly-plot .scatterlayer .point").first).to_be_visible()
             page.goto(f"{runs}?searchFilter=tags.`fedml_ops.front`='true'")
             for trial in result.front:
