@@ -25,6 +25,7 @@ from fedml_ops.data.records import Records
 from fedml_ops.schema.recipe import Compute
 from fedml_ops.training.cache import ActivationCache
 from fedml_ops.training.corpus import Limit
+from fedml_ops.training.engines.products import cpu_is_x86, onednn_linear
 from fedml_ops.training.learner import Learner
 
 Step = Callable[[], object]
@@ -72,7 +73,10 @@ def floor_seconds(learner: Learner) -> float:
     weights = sum(weight.numel() for weight in layers.parameters() if weight.ndim == 2)
     operations = 2 * (2 * weights - 3 * backbone.width**2) * int(learner.corpus.lengths.sum())
     left, right, product = torch.randn(2048, 768), torch.randn(768, 3072), torch.empty(2048, 3072)
-    quickest = min(seconds(lambda: torch.mm(left, right, out=product)) for _ in range(8))
+    kernels: list[Step] = [lambda: torch.mm(left, right, out=product)]
+    if cpu_is_x86():
+        kernels.append(lambda: onednn_linear(left, right.T))
+    quickest = min(seconds(kernel) for kernel in kernels for _ in range(8))
     return float(operations * quickest / (2 * left.numel() * right.shape[1]))
 
 

@@ -6,7 +6,7 @@ from torch.nn import functional
 from fedml_ops.errors import InputError
 from fedml_ops.training import head
 from fedml_ops.training.architectures import ROLES
-from fedml_ops.training.engines.products import cpu_has_int8
+from fedml_ops.training.engines.products import cpu_is_x86
 from fedml_ops.training.learner import Learner
 from tests.support import build_tiny_model
 from tests.training.parts import corpus_of, engine_for, notes, random_weights
@@ -46,7 +46,7 @@ def one_at_a_time(engine, corpus, weights, trained, clip):
 
 
 def skip_without(precision):
-    if precision in ("mixed", "int8") and (torch.cuda.is_available() or not cpu_has_int8()):
+    if precision in ("mixed", "int8") and (torch.cuda.is_available() or not cpu_is_x86()):
         pytest.skip("int8 is for x86 CPUs")
 
 

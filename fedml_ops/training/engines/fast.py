@@ -16,7 +16,7 @@ from fedml_ops.training.cache import ActivationCache
 from fedml_ops.training.corpus import Corpus, Rows
 from fedml_ops.training.engines.base import Engine, Tensors
 from fedml_ops.training.engines.packed import Layout, Lora, PackedLayer
-from fedml_ops.training.engines.products import cpu_has_int8
+from fedml_ops.training.engines.products import cpu_is_x86
 
 
 class FastEngine(Engine):
@@ -174,7 +174,7 @@ def _tracked(weights: Tensors, trained: Sequence[str]) -> Tensors:
 
 def _precision(wanted: str, device: torch.device) -> str:
     on_gpu = device.type == "cuda"
-    has_int8 = not on_gpu and cpu_has_int8()
+    has_int8 = not on_gpu and cpu_is_x86()
     if wanted == "auto":
         if on_gpu and torch.cuda.is_bf16_supported(False):
             return "bf16"

@@ -1,7 +1,7 @@
 """Products with frozen weights, which take most of a step's time, at each precision."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,31 +11,41 @@ from torch.nn import functional
 
 Product = Callable[[Tensor], Tensor]
 
+_FEW_TOKENS = 64
+"""oneDNN compiles a kernel for each new shape, which takes longer than a product this small."""
+
 _converted: WeakKeyDictionary[nn.Linear, dict[str, Product]] = WeakKeyDictionary()
 
 
 def frozen_product(linear: nn.Linear, precision: str) -> Product:
     """`linear` as a function of [tokens, features]. Converted weights are made once a backbone."""
-    if precision == "fp32":
-        return linear.forward
     known = _converted.setdefault(linear, {})
     if precision not in known:
-        known[precision] = (
-            _bf16_linear(linear)
-            if precision == "bf16"
-            else _Int8Linear(linear, exact_forwards=precision == "mixed")
-        )
+        if precision == "bf16":
+            known[precision] = _bf16_linear(linear)
+        elif linear.weight.is_cpu and linear.weight.dtype == torch.float32 and cpu_is_x86():
+            known[precision] = _X86Linear(linear, precision)
+        else:
+            return linear.forward
     return known[precision]
 
 
-def cpu_has_int8() -> bool:
-    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return is_x86 and torch.backends.mkldnn.is_available()
+def cpu_is_x86() -> bool:
+    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return has_avx2 and torch.backends.mkldnn.is_available()
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear` goes through MKL, which leaves AVX-512 unused on AMD's processors."""
+    if len(x) < _FEW_TOKENS:
+        return functional.linear(x, weight, bias)
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return product
 
 
 def _bf16_linear(linear: nn.Linear) -> Product:
     weight, bias = linear.weight.bfloat16(), linear.bias
-    return lambda x: functional.linear(x.bfloat16(), weight).to(x.dtype) + bias
+    return lambda x: functional.linear(x.bfloat16(), weight).to(x.dtype).add_(bias)
 
 
 class _Int8Matrix:
@@ -63,33 +73,37 @@ class _Int8Matrix:
         return product.mul_(scales)
 
 
-class _Int8Linear:
-    """Gradients go back through it in 8 bits. They are clipped afterwards, so ε is unchanged."""
+class _X86Linear:
+    """In fp32 or int8, each way. Gradients are clipped afterwards, so rounding cannot change ε."""
 
-    def __init__(self, linear: nn.Linear, *, exact_forwards: bool) -> None:
-        self._weight, self._bias = linear.weight, linear.bias
-        self._matrix = None if exact_forwards else _Int8Matrix(linear.weight)
-
-    def forwards(self, x: Tensor) -> Tensor:
-        if self._matrix is None:
-            return functional.linear(x, self._weight, self._bias)
-        return self._matrix(x).add_(self._bias)
-
-    @cached_property
-    def transposed(self) -> _Int8Matrix:
-        return _Int8Matrix(self._weight.T)
+    def __init__(self, linear: nn.Linear, precision: str) -> None:
+        self._weight, self._bias, self._precision = linear.weight, linear.bias, precision
 
     def __call__(self, x: Tensor) -> Tensor:
-        product: Tensor = _StraightThrough.apply(x, self)
+        product: Tensor = _Frozen.apply(x, self)
         return product
 
+    @cached_property
+    def forwards(self) -> Product:
+        weight, bias = self._weight, self._bias
+        if self._precision != "int8":
+            return partial(onednn_linear, weight=weight, bias=bias)
+        matrix = _Int8Matrix(weight)
+        return lambda x: matrix(x).add_(bias)
 
-class _StraightThrough(torch.autograd.Function):
+    @cached_property
+    def backwards(self) -> Product:
+        if self._precision == "fp32":
+            return partial(onednn_linear, weight=self._weight.T)
+        return _Int8Matrix(self._weight.T)
+
+
+class _Frozen(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, linear: _Int8Linear) -> Tensor:
+    def forward(context: Any, x: Tensor, linear: _X86Linear) -> Tensor:
         context.linear = linear
         return linear.forwards(x)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return context.linear.transposed(gradients[0].contiguous()), None
+        return context.linear.backwards(gradients[0].contiguous()), None
