@@ -17,7 +17,8 @@ import fedml_ops
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILBERT = "distilbert/distilbert-base-uncased"
 CASES: dict[str, dict[str, Any]] = {
-    "default model, 2 sites": {"records": [50, 150]},
+    "default model, 2 sites": {"records": [200, 600]},
+    "default model, LoRA in 2 layers": {"records": [80], "model": {"rank": 4}},
     "MiniLM head, 20,000 records": {
         "records": [4000, 16_000],
         "model": {"name": MINILM, "rank": 0, "pool_layers": [0]},
