@@ -3,6 +3,7 @@ name: medical
 data:
   synthetic: vitals
   records_per_site: 500
+  validation: 0.4         # at this ε, recall by class needs many units to stand out of its noise
   partition: {sites: 20}
 model:
   name: sentence-transformers/all-MiniLM-L6-v2

@@ -9,7 +9,7 @@ min_sites: 20
 min_units_per_site: 500
 min_accuracy: 0.9         # each score must clear its limit by more than its privacy noise
 min_recall: {critical: 0.75}
-min_site_accuracy: 0.7
+min_site_accuracy: 0.75
 
 # For real records, also:
 # unit: group:patient_id  # protect a patient, not a row

@@ -46,10 +46,11 @@ def export(
             runs = find_runs(store, run_id=certificate.run_id) if store else []
         except InputError:  # A model outlives its run.
             runs = []
+        records = None
         if public_test:
-            records = columns.read(Path(public_test).expanduser(), spec.labels)
-        else:
-            records = public.held_out(public.logged_pipeline(runs[0]), spec) if runs else None
+            records = public.read(Path(public_test).expanduser(), columns, spec.labels)
+        elif runs:
+            records = public.held_out(public.logged_pipeline(runs[0]), spec)
         measured = dict(certificate.forms)
         for each in dict.fromkeys(("adapter", form)):
             measured[each] = packaging.package(adapter, each, Path(scratch, each), columns, records)

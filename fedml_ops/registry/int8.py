@@ -45,10 +45,22 @@ class _ScaledByToken(torch.nn.Module):
         return product if self.layer.bias is None else product + self.layer.bias
 
 
+class _Int8Embedding(torch.nn.Module):
+    """Word vectors with a scale each, where ONNX Runtime would give the whole table one."""
+
+    def __init__(self, table: torch.Tensor) -> None:
+        super().__init__()
+        self.scales = table.abs().amax(1, keepdim=True).clamp(min=1e-9) / 127
+        self.levels = (table / self.scales).round().to(torch.int8)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.levels[ids].float() * self.scales[ids]
+
+
 def write_int8(predictor: Any, path: Path) -> None:
     """The graph takes one text of any length, and keeps only the layers that the head reads.
 
-    It changes the predictor's modules, though not its answers.
+    It changes the predictor's modules, so the predictor is of no use afterwards.
 
     Raises:
         InputError: The encoder cannot be traced, or its trace holds for one length only.
@@ -58,8 +70,10 @@ def write_int8(predictor: Any, path: Path) -> None:
         {name: ids[None] for name, ids in predictor.tokens(parts).items()}
         for parts in (text, ["a"] * len(text), [" ".join([part] * 30) for part in text])
     )
-    expected = [predictor.network(probe) for probe in probes]
     encoder = predictor.network.encoder.base_model
+    if type(words := encoder.get_input_embeddings()) is torch.nn.Embedding:
+        encoder.set_input_embeddings(_Int8Embedding(words.weight))
+    expected = [predictor.network(probe) for probe in probes]
     for name, layer in list(encoder.named_modules()):
         if isinstance(layer, torch.nn.Linear) and layer.in_features > layer.out_features:
             encoder.set_submodule(name, _ScaledByToken(layer))
@@ -107,7 +121,7 @@ def _quantise(exact: Path, path: Path) -> None:
         quantize_dynamic(
             exact,
             path,
-            op_types_to_quantize=["MatMul", "Gather"],
+            op_types_to_quantize=["MatMul"],
             weight_type=QuantType.QInt8,
             per_channel=True,
             reduce_range=True,

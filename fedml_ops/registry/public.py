@@ -1,13 +1,16 @@
 """The public records on which a model may be scored exactly."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from fedml_ops.data.dataset import load_dataset
-from fedml_ops.data.records import Records
+from fedml_ops.data.identity import fingerprints
+from fedml_ops.data.records import Records, SiteData
 from fedml_ops.data.split import PUBLIC_KEY
 from fedml_ops.errors import InputError
+from fedml_ops.privacy.ledger import Claim, Ledger
 from fedml_ops.privacy.scoring import exact_scores
 from fedml_ops.registry.files import sha256
 from fedml_ops.registry.forms import Columns
@@ -17,6 +20,7 @@ from fedml_ops.schema.certificate import PublicScores
 from fedml_ops.schema.loading import parse_yaml, validate
 from fedml_ops.schema.pipeline import Pipeline
 from fedml_ops.schema.recipe import ModelSpec
+from fedml_ops.schema.settings import Settings
 
 
 def logged_pipeline(run: StoredRun) -> Pipeline | None:
@@ -34,14 +38,28 @@ def columns_of(pipeline: Pipeline | None, spec: ModelSpec) -> Columns:
     return Columns(COLUMNS[: 1 + spec.pairs], "label")
 
 
+def read(path: Path, columns: Columns, labels: tuple[str, ...]) -> Records:
+    """Raises `InputError` if the file cannot be read, or this ledger knows it as private."""
+    records = columns.read(path, labels)
+    ledger = Ledger(Settings.load().ledger_location)
+    whole = SiteData(train=records, validation=records.select(np.arange(0)))
+    if accounts := ledger.account_names(Claim(None, fingerprints(whole, ledger.key))):
+        raise InputError(
+            f"{path} holds private records of account {accounts[0]!r}, and exact scores on them "
+            "would leak. Give a public file."
+        )
+    return records
+
+
 def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:
     """The run's public test records, or else its public validation records, if they are here."""
     if pipeline is None:
         return None
     data = pipeline.data
     for path in (data.public_test, data.public_validation):
-        if path and path.is_file():
-            return columns_of(pipeline, spec).read(path, spec.labels)
+        with suppress(InputError):
+            if path:
+                return read(path, columns_of(pipeline, spec), spec.labels)
     if data.synthetic and not data.public_test:
         alone = data.model_copy(update={"public_validation": None, "public_text": None})
         return load_dataset(alone, seed=pipeline.seed, key=PUBLIC_KEY).public_test
@@ -49,8 +67,7 @@ def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:
 
 
 def score(predictor: Predictor, path: Path, columns: Columns) -> PublicScores:
-    """The scores are exact, so the file must never hold private records."""
-    records = columns.read(path, tuple(predictor.labels))
+    records = read(path, columns, tuple(predictor.labels))
     predicted = predictor.probabilities(records.texts).argmax(1).astype(np.int64)
     scores = exact_scores(records, predicted, len(predictor.labels))
     return PublicScores(file_sha256=sha256(path), scores=scores)

@@ -120,8 +120,8 @@ class _Contest:
         while self.passing:
             best = self.passing[0]
             folder = scratch / best.run.id
-            outcome = self._registered(versions, best, certifier, folder)
-            outcome = outcome or certifier.certify(best, folder)
+            existing = self._registered(versions, best, certifier, folder)
+            outcome = existing or certifier.certify(best, folder)
             if isinstance(outcome, Certificate):
                 return best, outcome, folder
             shutil.rmtree(folder, ignore_errors=True)
@@ -181,4 +181,4 @@ def _notes(passing: Sequence[Candidate], policy: Policy, certificate: Certificat
     if not policy.site_keys:
         yield "The policy pins no site_keys, so the signatures do not show who signed."
     if certificate.form == "int8" and certificate.forms["int8"].accuracy is None:
-        yield "The run has no public test file here, so the accuracy of int8 was not measured."
+        yield "The run's public test records cannot be read, so int8's accuracy was not measured."

@@ -104,7 +104,8 @@ def _study(store: Store, name: str) -> list[Run]:
 
 
 def _experiments(store: Store) -> dict[str, str]:
-    found, token = {}, None
+    found: dict[str, str] = {}
+    token = None
     while True:
         page = store.client.search_experiments(page_token=token)
         found |= {experiment.name: experiment.experiment_id for experiment in page}

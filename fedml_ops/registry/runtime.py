@@ -70,7 +70,8 @@ class Predictor:
         texts = [_cleaned(part, longest) for part in parts]
         if not all(texts):
             return None
-        encoded, prompt = self._tokenizer.encode(*texts), self.manifest["prompt_ids"]
+        encoded = self._tokenizer.encode(texts[0], texts[1] if len(texts) > 1 else None)
+        prompt = self.manifest["prompt_ids"]
         tokens = {"input_ids": encoded.ids[:-1] + prompt + encoded.ids[-1:]}
         if self.manifest["segments"]:
             tokens["token_type_ids"] = encoded.type_ids + encoded.type_ids[-1:] * len(prompt)
@@ -201,7 +202,11 @@ def _pretrained(name: str, revision: str | None, manifest: dict[str, Any]) -> An
     import torch
     import transformers
 
-    options = {"revision": revision, "dtype": torch.float32, "trust_remote_code": False}
+    options: dict[str, Any] = {
+        "revision": revision,
+        "dtype": torch.float32,
+        "trust_remote_code": False,
+    }
     kind: Any = transformers.AutoModel
     if manifest["head"] == "stock":
         kind = transformers.AutoModelForSequenceClassification

@@ -1,0 +1,84 @@
+import json
+import shutil
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+import pytest
+
+import fedml_ops
+from fedml_ops.privacy.signing import site_key
+from fedml_ops.schema.settings import Settings
+
+
+class Bench:
+    """Runs the small pipeline, and lets a test change what the runs left in the store."""
+
+    def __init__(self, pipeline, client):
+        self.pipeline, self.client = pipeline, client
+
+    def run(self, overrides=None, **options):
+        return fedml_ops.run(self.pipeline, overrides=overrides, **options).run_id
+
+    def register(self, run_id=None, *, limits=None, name="triage", **options):
+        policy = {"epsilon": 8, "delta": 1e-5} | (limits or {})
+        source = {"run_id": run_id} if run_id else {"experiment": "notes"}
+        return fedml_ops.register(name, policy=policy, **source, **options)
+
+    def refusal(self, run_id=None, **options):
+        """Why the gate refuses, having checked that it changed nothing."""
+        before = self.registry()
+        with pytest.raises(fedml_ops.RefusedError) as refused:
+            self.register(run_id, **options)
+        assert self.registry() == before
+        return str(refused.value)
+
+    def registry(self):
+        models = {model.name: model.aliases for model in self.client.search_registered_models()}
+        return models, len(self.client.search_model_versions())
+
+    def artifacts(self, run_id):
+        return local(self.client.get_run(run_id).info.artifact_uri)
+
+    def model(self, version, name="triage"):
+        return local(self.client.get_model_version(name, str(version)).source)
+
+    def record(self, run_id):
+        return self.artifacts(run_id) / "privacy.json"
+
+    @staticmethod
+    def edit(path, change):
+        document = json.loads(path.read_text())
+        change(document)
+        path.write_text(json.dumps(document))
+
+    @staticmethod
+    def sign_again(sites):
+        """As anyone could who can write to the store: with keys of their own."""
+        key = site_key(Settings.load(), "someone else")
+        for signed in sites.values():
+            signed.update(public_key=key.public_key, signature=key.sign(signed["report"]))
+
+
+def local(uri):
+    return Path(unquote(urlparse(uri).path))
+
+
+@pytest.fixture
+def bench(pipeline, client, monkeypatch):
+    monkeypatch.setattr("fedml_ops.tracking.plots.run_plots", lambda rounds: {"none.txt": b""})
+    return Bench(pipeline, client)
+
+
+@pytest.fixture
+def restore(tmp_path):
+    """Puts a folder back as it was at the first call, so that one run serves many edits."""
+
+    def put_back(folder):
+        kept = tmp_path / "kept" / folder.name
+        if kept.exists():
+            shutil.rmtree(folder)
+            shutil.copytree(kept, folder)
+        else:
+            shutil.copytree(folder, kept)
+
+    return put_back
