@@ -27,11 +27,13 @@ if TYPE_CHECKING:
     from fedml_ops.schema.comparison import Comparison, RepeatedRuns
     from fedml_ops.schema.listener import RunListener
     from fedml_ops.schema.proposal import Proposal
+    from fedml_ops.schema.reading import Reading
     from fedml_ops.schema.results import RoundRecord, RunPlan, RunResult
     from fedml_ops.schema.search_results import SearchListener, SearchPlan, SearchResult, Trial
     from fedml_ops.search.api import plan_search, run_search
     from fedml_ops.workflows.audit import audit
     from fedml_ops.workflows.budgets import budget, set_budget
+    from fedml_ops.workflows.check import check
     from fedml_ops.workflows.compare import compare
     from fedml_ops.workflows.examples import init
     from fedml_ops.workflows.plan import plan
@@ -48,6 +50,7 @@ __all__ = [
     "Predictions",
     "Promotion",
     "Proposal",
+    "Reading",
     "RefusedError",
     "Registration",
     "RepeatedRuns",
@@ -63,6 +66,7 @@ __all__ = [
     "Verification",
     "audit",
     "budget",
+    "check",
     "compare",
     "dry_run",
     "export",
@@ -94,11 +98,13 @@ _HOMES = {
     "schema.audit": ("AuditResult",),
     "schema.listener": ("RunListener",),
     "schema.proposal": ("Proposal",),
+    "schema.reading": ("Reading",),
     "schema.results": ("RoundRecord", "RunPlan", "RunResult"),
     "schema.search_results": ("SearchListener", "SearchPlan", "SearchResult", "Trial"),
     "search.api": ("plan_search", "run_search"),
     "workflows.audit": ("audit",),
     "workflows.budgets": ("budget", "set_budget"),
+    "workflows.check": ("check",),
     "workflows.compare": ("compare",),
     "workflows.examples": ("init",),
     "workflows.repeats": ("run_repeats",),

@@ -9,6 +9,7 @@ import typer
 from fedml_ops.cli import (
     audit,
     budget,
+    check,
     compare,
     export,
     init,
@@ -39,6 +40,7 @@ app.command("verify")(verify.command)
 app.command("predict")(predict.command)
 app.command("export")(export.command)
 app.command("keys")(keys.command)
+app.command("check")(check.command)
 app.command("plan")(plan.command)
 app.command("audit")(audit.command)
 app.add_typer(budget.app, name="budget")

@@ -12,7 +12,7 @@ from fedml_ops.data.keys import refuse_unused_keys
 from fedml_ops.data.labels import index_labels, undeclared_labels
 from fedml_ops.data.partition import partition, sample
 from fedml_ops.data.reader import Rows, label_cells, read_rows
-from fedml_ops.data.records import Dataset, Records
+from fedml_ops.data.records import Dataset, FileContent, Records
 from fedml_ops.data.split import PUBLIC_KEY, split
 from fedml_ops.data.units import group_units, record_units
 from fedml_ops.errors import InputError
@@ -49,8 +49,14 @@ def load_dataset(config: DataConfig, *, seed: int, key: bytes) -> Dataset:
             sites={name: split(records, share=share, key=key) for name, records in sites.items()},
         )
     _require_training_units(dataset)
+    contents = (_content(path, rows, is_public=False) for path, rows in files.items())
+    dataset = replace(dataset, files=tuple(contents))
     dataset = _with_public_files(dataset, config, {} if config.public else files, notes)
     return replace(dataset, notes=tuple(notes))
+
+
+def _content(path: Path, rows: Rows, *, is_public: bool) -> FileContent:
+    return FileContent(path, rows.form, rows.texts, rows.labels, is_public)
 
 
 def _read_files(config: DataConfig, notes: list[str]) -> dict[Path, Rows]:
@@ -120,12 +126,15 @@ def _require_training_units(dataset: Dataset) -> None:
 def _with_public_files(
     dataset: Dataset, config: DataConfig, private: Mapping[Path, Rows], notes: list[str]
 ) -> Dataset:
+    contents = list(dataset.files)
+
     def read(path: Path, label: str | None) -> Rows:
         source = Source(path, config.text, label, labels=dataset.labels)
         overlap.refuse_private_file(source, private)
         rows = read_rows(source)
         overlap.refuse_private_texts(source, rows.texts, private)
         notes.extend(source.notes())
+        contents.append(_content(path, rows, is_public=True))
         return rows
 
     def scored(path: Path) -> Records:
@@ -138,4 +147,4 @@ def _with_public_files(
         dataset = replace(dataset, public_test=scored(config.public_test))
     if config.public_text:
         dataset = replace(dataset, public_text=read(config.public_text, None).texts)
-    return dataset
+    return replace(dataset, files=tuple(contents))

@@ -24,6 +24,7 @@ class Rows:
     texts: list[Text] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
     groups: list[str] = field(default_factory=list)
+    form: str = ""
 
     def extend(self, other: "Rows") -> None:
         self.texts += other.texts
@@ -63,6 +64,7 @@ def read_rows(source: Source) -> Rows:
             rows.groups.append(_group(source, number, cells[-1]))
     if not rows.texts:
         raise source.error("the file holds no records with a text.")
+    rows.form = " ".join(source.form)
     return rows
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +57,17 @@ class SiteData:
 
 
 @dataclass(frozen=True)
+class FileContent:
+    """One file's rows, in its own order. See `schema.reading.FileReading`."""
+
+    path: Path
+    form: str
+    texts: list[Text]
+    labels: list[int]
+    is_public: bool
+
+
+@dataclass(frozen=True)
 class Dataset:
     """All that a pipeline's `data` section names.
 
@@ -69,3 +81,10 @@ class Dataset:
     public_test: Records | None = None
     public_text: list[Text] | None = None
     notes: tuple[str, ...] = ()
+    files: tuple[FileContent, ...] = ()
+
+    @property
+    def texts(self) -> list[Text]:
+        """Of all sites, on both sides."""
+        sides = (side for site in self.sites.values() for side in (site.train, site.validation))
+        return [text for side in sides for text in side.texts]

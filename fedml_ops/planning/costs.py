@@ -43,10 +43,12 @@ class Costs:
 
     def memory_mb(self, site_records: Sequence[int]) -> float:
         """The peak of one process that holds these sites, to the nearest 10 MB."""
-        records, tokens = sum(site_records), min(self.tokens, self.recipe.model.max_length)
+        model, records = self.recipe.model, sum(site_records)
+        tokens = min(self.tokens, model.max_length * model.max_chunks)
         held = 4 * self.shape.parameters + records * (_BYTES_A_RECORD + tokens * _BYTES_A_TOKEN)
         # Every record's features are kept, and centring one site's makes two more copies.
-        held += 4 * self._features * (records + 2 * max(site_records))
+        chunks = math.ceil(tokens / model.max_length)
+        held += 4 * self._features * chunks * (records + 2 * max(site_records))
         at_once = self.recipe.compute.micro_batch_tokens or USUAL_MICRO_BATCH_TOKENS
         return round(_LIBRARIES_MB + held / 1e6 + self.step_mb(max(at_once, tokens)), -1)
 

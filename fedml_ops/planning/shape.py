@@ -35,23 +35,27 @@ KNOWN = {
 """So that planning for these needs no network."""
 
 
+def model_file(name: str, file: str, revision: str | None) -> Path:
+    """One file of a model's folder, or of the hub, which is asked only if need be."""
+    if Path(name).is_absolute():
+        return Path(name, file)
+    import huggingface_hub as hub
+
+    if isinstance(cached := hub.try_to_load_from_cache(name, file, revision=revision), str):
+        return Path(cached)
+    # One request that fails at once, where the download would retry for minutes.
+    hub.get_hf_file_metadata(hub.hf_hub_url(name, file, revision=revision))
+    return Path(hub.hf_hub_download(name, file, revision=revision))
+
+
 def read_shape(name: str, revision: str | None = None) -> Shape:
     """From the `config.json` of a folder or of the hub.
 
     Raises:
         InputError: It cannot be had, or does not describe a transformer encoder.
     """
-    path = Path(name, "config.json")
     try:
-        if not Path(name).is_absolute():
-            from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-            cached = try_to_load_from_cache(name, path.name, revision=revision)
-            is_cached = isinstance(cached, str)
-            path = Path(
-                str(cached) if is_cached else hf_hub_download(name, path.name, revision=revision)
-            )
-        config = json.loads(path.read_bytes())
+        config = json.loads(model_file(name, "config.json", revision).read_bytes())
         width = int(config.get("hidden_size") or config["dim"])
         return Shape(
             depth=int(config.get("num_hidden_layers") or config["n_layers"]),
@@ -80,6 +84,8 @@ def outline(
         labels=labels,
         pairs=pairs,
         max_length=config.max_length,
+        long_text=config.long_text,
+        max_chunks=config.max_chunks if config.long_text == "chunks" else 1,
         head=config.head,
         pool_layers=pooled,
         pool_first_token=first_token,

@@ -137,7 +137,7 @@ def _manifest(spec: ModelSpec, backbone: "Backbone") -> dict[str, Any]:
     return {
         "format_version": runtime.FORMAT_VERSION,
         **spec.model_dump(include={"labels", "pairs", "max_length", "head", "pool_layers"}),
-        "pool_first_token": spec.pool_first_token,
+        **spec.model_dump(include={"pool_first_token", "long_text", "max_chunks"}),
         "segments": len(corpus.tokens) > 1,
         "prompt_ids": prompt.get("input_ids", []),
         "mask_from_end": corpus.mask_from_end,

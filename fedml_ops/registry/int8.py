@@ -67,7 +67,7 @@ def write_int8(predictor: Any, path: Path) -> None:
     """
     (text,) = invented_texts(1, pairs=predictor.manifest["pairs"])
     example, *probes = (
-        {name: ids[None] for name, ids in predictor.tokens(parts).items()}
+        {name: ids[None] for name, ids in predictor.chunks(parts)[0].items()}
         for parts in (text, ["a"] * len(text), [" ".join([part] * 30) for part in text])
     )
     encoder = predictor.network.encoder.base_model

@@ -18,6 +18,7 @@ from fedml_ops.registry.forms import Columns
 from fedml_ops.schema.certificate import Certificate, Measurement
 from fedml_ops.schema.policy import Form
 from fedml_ops.schema.recipe import ModelSpec
+from fedml_ops.training import windows
 
 _LOADER = f"fedml_ops_runtime_{runtime.FORMAT_VERSION}"
 """Python imports a module once, so models of different formats must name theirs differently."""
@@ -38,12 +39,12 @@ def package(
     """Writes all of the model into the new `folder` but what `seal` adds, and measures it."""
     spec = files.spec_of(adapter)
     with tempfile.TemporaryDirectory() as scratch:
-        payload, loader = Path(scratch, files.PAYLOAD.name), Path(scratch, f"{_LOADER}.py")
+        payload, loader = Path(scratch, files.PAYLOAD.name), Path(scratch, _LOADER)
         forms.write_form(adapter, form, payload, columns)
-        shutil.copyfile(runtime.__file__, loader)
+        _copy_loader(loader)
         mlflow.pyfunc.save_model(
             str(folder),
-            loader_module=_LOADER,
+            loader_module=f"{_LOADER}.registry.runtime",
             data_path=str(payload),
             code_paths=[str(loader)],
             signature=_signature(spec),
@@ -60,6 +61,16 @@ def seal(folder: Path, certificate: Certificate) -> Certificate:
     sealed = certificate.model_copy(update={"files": files.model_hashes(folder)})
     (folder / files.CERTIFICATE).write_text(sealed.model_dump_json(indent=1), encoding="utf-8")
     return sealed
+
+
+def _copy_loader(package: Path) -> None:
+    """The two modules that serve a model, as a package of their own with the same layout."""
+    for module in (runtime, windows):
+        source = Path(str(module.__file__))
+        (package / source.parent.name).mkdir(parents=True)
+        (package / source.parent.name / "__init__.py").touch()
+        shutil.copyfile(source, package / source.parent.name / source.name)
+    (package / "__init__.py").touch()
 
 
 def _signature(spec: ModelSpec) -> ModelSignature:

@@ -1,7 +1,7 @@
 """Runs a packaged classifier: `Predictor(folder).probabilities([("a text",)])`.
 
-A copy of this file travels inside every model, as its MLflow loader, so it imports nothing from
-fedml_ops. The int8 form needs only numpy, tokenizers and onnxruntime.
+A copy of this file travels inside every model, as its MLflow loader, so of fedml_ops it imports
+only `windows`, which travels with it. The int8 form needs only numpy, tokenizers and onnxruntime.
 """
 
 import hashlib
@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
+
+from ..training.windows import windows
 
 FORMAT_VERSION = 1
 MANIFEST = "serving.json"
@@ -43,39 +45,48 @@ class Predictor:
         self.columns = COLUMNS[: 1 + manifest["pairs"]]
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(manifest["max_length"] - len(manifest["prompt_ids"]))
+        self._tokenizer.no_truncation()
+        self._length = manifest["max_length"] - len(manifest["prompt_ids"])
+        if manifest["long_text"] == "start":
+            self._tokenizer.enable_truncation(self._length)
         kind = OnnxNetwork if manifest["form"] == "int8" else TorchNetwork
         self.network = kind(folder, manifest)
 
     def probabilities(self, texts: Sequence[Sequence[object]]) -> NDArray[np.float64]:
         """A row for each text or pair. One with an empty or missing text gets NaN."""
-        by_length = defaultdict(list)
+        by_length, counts = defaultdict(list), np.zeros((len(texts), 1))
         for position, parts in enumerate(texts):
-            if tokens := self.tokens(parts):
+            for tokens in self.chunks(parts):
                 by_length[len(tokens["input_ids"])].append((position, tokens))
-        logits = np.full((len(texts), len(self.labels)), np.nan)
+                counts[position] += 1
+        sums = np.zeros((len(texts), len(self.labels)))
         for length, group in by_length.items():  # Equal lengths need no padding.
             size = max(1, _TOKENS_AT_ONCE // length)
             for start in range(0, len(group), size):
                 positions, rows = zip(*group[start : start + size], strict=True)
                 batch = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-                logits[list(positions)] = self.network(batch)
+                np.add.at(sums, list(positions), self.network(batch))
+        logits = sums / np.where(counts, counts, np.nan)
         odds = np.exp(logits - logits.max(1, keepdims=True))
         probabilities: NDArray[np.float64] = odds / odds.sum(1, keepdims=True)
         return probabilities
 
-    def tokens(self, parts: Sequence[object]) -> Tokens | None:
-        """As in training: a text that is too long is cut, and its prompt never is."""
-        longest = _CHARACTERS_PER_TOKEN * self.manifest["max_length"]
+    def chunks(self, parts: Sequence[object]) -> list[Tokens]:
+        """As in training: a text that is too long is cut or divided, and its prompt never is."""
+        manifest, prompt = self.manifest, self.manifest["prompt_ids"]
+        is_start = manifest["long_text"] == "start"
+        longest = _CHARACTERS_PER_TOKEN * manifest["max_length"] if is_start else None
         texts = [_cleaned(part, longest) for part in parts]
         if not all(texts):
-            return None
+            return []
         encoded = self._tokenizer.encode(texts[0], texts[1] if len(texts) > 1 else None)
-        prompt = self.manifest["prompt_ids"]
-        tokens = {"input_ids": encoded.ids[:-1] + prompt + encoded.ids[-1:]}
-        if self.manifest["segments"]:
-            tokens["token_type_ids"] = encoded.type_ids + encoded.type_ids[-1:] * len(prompt)
-        return {name: np.array(ids, np.int64) for name, ids in tokens.items()}
+        whole, chunks = np.array([encoded.ids, encoded.type_ids], np.int64), []
+        for kept in windows(encoded.sequence_ids, length=self._length, most=manifest["max_chunks"]):
+            ids, segments = whole[:, kept]
+            chunks.append({"input_ids": np.insert(ids, -1, prompt)})
+            if manifest["segments"]:
+                chunks[-1]["token_type_ids"] = np.pad(segments, (0, len(prompt)), "edge")
+        return chunks
 
     @property
     def outputs(self) -> list[str]:
@@ -108,7 +119,7 @@ def output_names(labels: Sequence[str]) -> list[str]:
     return ["prediction", *(f"probability_{label}" for label in labels)]
 
 
-def _cleaned(text: object, longest: int) -> str:
+def _cleaned(text: object, longest: int | None) -> str:
     if isinstance(text, list | tuple | dict | np.ndarray):
         raise ValueError("A text is a list or an object. Give one string in each cell.")
     cut = "" if text is None else str(text).strip()[:longest]

@@ -87,7 +87,7 @@ def _check_description(folder: Path, certificate: Certificate, adapter: dict[str
     except (OSError, ValueError):
         manifest = {}
     served = signed | spec.model_dump(
-        include={"max_length", "head", "pool_layers", "pool_first_token"}
+        include={"max_length", "long_text", "max_chunks", "head", "pool_layers", "pool_first_token"}
     )
     for source, stated, derived in (
         ("certificate", certificate.model_dump(), signed),

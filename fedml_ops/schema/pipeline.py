@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from fedml_ops.schema.base import Count, OneOrMany, Positive, Probability, Schema
 from fedml_ops.schema.data import DataConfig, SiteName
 from fedml_ops.schema.loading import read_yaml, validate, with_overrides
-from fedml_ops.schema.recipe import Precision, SelectionKind, SiteSettings
+from fedml_ops.schema.recipe import LongText, Precision, SelectionKind, SiteSettings
 from fedml_ops.schema.release import Accountant, Adjacency, BatchSampler, require_analysis
 from fedml_ops.schema.requirements import Requirements
 
@@ -44,7 +44,11 @@ class ModelConfig(Schema):
     prompt: str | None = None
     """Words to append, such as `It was {mask}.`; the head then reads that one token."""
     max_length: Annotated[int, Field(ge=8)] = 256
-    """Tokens read from each record, at most the model's window; the rest is cut."""
+    """Tokens that the encoder reads at once, at most its window."""
+    long_text: LongText = "start"
+    """Of a longer text, read the `start`, both `ends`, or `chunks` whose logits are averaged."""
+    max_chunks: Annotated[int, Field(ge=2, le=64)] = 8
+    """With `chunks`: a text that needs more loses its middle."""
 
     @model_validator(mode="after")
     def _fits_the_head(self) -> Self:

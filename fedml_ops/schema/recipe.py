@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from fedml_ops.schema.base import Count, Positive, Probability, Schema
 from fedml_ops.schema.release import Accountant, Adjacency, BatchSampler, require_analysis
 
+LongText = Literal["start", "ends", "chunks"]
 SelectionKind = Literal["all", "random", "size", "labels"]
 Precision = Literal["auto", "fp32", "mixed", "int8", "bf16"]
 """`mixed` is fp32 forwards and int8 backwards: predictions are exact, and gradients nearly so."""
@@ -23,6 +24,9 @@ class ModelSpec(Schema):
     labels: tuple[str, ...]
     pairs: bool
     max_length: Count
+    long_text: LongText = "start"
+    max_chunks: Count = 1
+    """The most windows of `max_length` tokens that one text is read in."""
     head: Literal["centred", "stock"]
     pool_layers: tuple[int, ...]
     """Ascending positions in the model's hidden states; empty for the stock head."""

@@ -23,6 +23,8 @@ _FEATURE_KEYS = {
         "pool_first_token",
         "prompt",
         "max_length",
+        "long_text",
+        "max_chunks",
     },
     "privacy": {"centre_share"},
 }

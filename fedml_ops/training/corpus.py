@@ -1,7 +1,7 @@
 """Tokenised records, and their division into micro-batches."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fedml_ops.data.records import Records, Text
 from fedml_ops.schema.recipe import ModelSpec
+from fedml_ops.training.windows import windows
 
 Rows = NDArray[np.int64]
 
@@ -33,6 +34,8 @@ class Corpus:
     padding_id: int
     mask_from_end: int | None
     """With a prompt: its mask token's place in each row, where 1 is the last."""
+    divided: "Corpus | None" = None
+    """See `chunks`."""
 
     @classmethod
     def of(cls, records: Records, tokenizer: Any, spec: ModelSpec) -> "Corpus":
@@ -41,19 +44,29 @@ class Corpus:
         if spec.prompt:
             prompt = tokenizer(f" {spec.prompt}", add_special_tokens=False)["input_ids"]
         has_segments = "token_type_ids" in tokenizer.model_input_names
-        blocks, lengths = [np.empty((1 + has_segments, 0), np.int32)], [0]
+        blocks, lengths, counts = [np.empty((1 + has_segments, 0), np.int32)], [0], [0]
         for start in range(0, len(records), _TEXTS_AT_ONCE):
-            columns = map(list, zip(*records.texts[start : start + _TEXTS_AT_ONCE], strict=True))
-            encoded = tokenizer(*columns, truncation=True, max_length=spec.max_length - len(prompt))
+            texts = records.texts[start : start + _TEXTS_AT_ONCE]
+            encoded, chunks = _encode(texts, tokenizer, spec, spec.max_length - len(prompt))
             rows = [ids[:-1] + prompt + ids[-1:] for ids in encoded["input_ids"]]
             lengths += map(len, rows)
+            counts += chunks
             block = [list(chain(*rows))]
             if has_segments:
                 segments = (ids + ids[-1:] * len(prompt) for ids in encoded["token_type_ids"])
                 block.append(list(chain(*segments)))
             blocks.append(np.array(block, np.int32))
         from_end = len(prompt) + 1 - prompt.index(tokenizer.mask_token_id) if prompt else None
-        return cls(records, np.hstack(blocks), np.cumsum(lengths), tokenizer.pad_token_id, from_end)
+        corpus = cls(
+            records, np.hstack(blocks), np.cumsum(lengths), tokenizer.pad_token_id, from_end
+        )
+        if len(lengths) == len(counts):
+            return corpus
+        owners, firsts = np.repeat(np.arange(len(records)), counts[1:]), np.cumsum(counts)
+        pieces = Records([()] * len(owners), records.labels[owners], firsts, [""] * len(records))
+        return replace(
+            corpus, starts=corpus.starts[firsts], divided=replace(corpus, records=pieces)
+        )
 
     def __len__(self) -> int:
         return len(self.records)
@@ -65,6 +78,30 @@ class Corpus:
     @cached_property
     def unit_sizes(self) -> Rows:
         return np.diff(self.records.offsets)
+
+    @property
+    def chunks(self) -> "Corpus":
+        """What the encoder reads: a row for each chunk. That is each record, if none is divided."""
+        return self if self.divided is None else self.divided
+
+    def chunks_of(self, rows: Rows) -> Rows:
+        return rows if self.divided is None else self.divided.records.rows_of(rows)
+
+    def chunk_sums(self, values: torch.Tensor, rows: Rows) -> torch.Tensor:
+        """From a value for each of `chunks_of(rows)`, one for each of `rows`."""
+        if self.divided is None:
+            return values
+        counts = torch.from_numpy(self.divided.unit_sizes[rows]).to(values.device)
+        sums = values.new_zeros(len(rows), *values.shape[1:])
+        return sums.index_add(0, torch.repeat_interleave(counts), values)
+
+    def chunk_means(self, vectors: torch.Tensor, rows: Rows | None = None) -> torch.Tensor:
+        """As `chunk_sums`; by default for all records."""
+        if self.divided is None:
+            return vectors
+        rows = np.arange(len(self)) if rows is None else rows
+        counts = vectors.new_tensor(self.divided.unit_sizes[rows])
+        return self.chunk_sums(vectors, rows) / counts[:, None]
 
     def tokens_of(self, row: int) -> NDArray[np.int32]:
         return self.tokens[:, self.starts[row] : self.starts[row + 1]]
@@ -113,6 +150,26 @@ class Limit:
             total += length
         if lengths:
             yield slice(start, len(lengths))
+
+
+def _encode(
+    texts: Sequence[Text], tokenizer: Any, spec: ModelSpec, length: int
+) -> tuple[Mapping[str, list[list[int]]], list[int]]:
+    """The tokenizer's rows, of at most `length` tokens, and how many belong to each text."""
+    columns = map(list, zip(*texts, strict=True))
+    if spec.long_text == "start":
+        return tokenizer(*columns, truncation=True, max_length=length), [1] * len(texts)
+    whole = tokenizer(*columns, verbose=False)
+    kept = [windows(e.sequence_ids, length=length, most=spec.max_chunks) for e in whole.encodings]
+    rows = {
+        name: [
+            [ids[at] for at in part]
+            for ids, parts in zip(by_text, kept, strict=True)
+            for part in parts
+        ]
+        for name, by_text in whole.items()
+    }
+    return rows, [len(parts) for parts in kept]
 
 
 def unlabelled(texts: Sequence[Text]) -> Records:

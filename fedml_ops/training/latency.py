@@ -37,7 +37,7 @@ def measure_speed(engine: Engine, weights: Weights) -> Speed:
 @torch.no_grad()
 def _seconds(engine: Engine, texts: list[Text]) -> float:
     start = time.perf_counter()
-    corpus = Corpus.of(unlabelled(texts), engine.backbone.tokenizer, engine.spec)
-    batch = corpus.padded(np.arange(len(texts)), engine.backbone.device)
+    corpus = Corpus.of(unlabelled(texts), engine.backbone.tokenizer, engine.spec).chunks
+    batch = corpus.padded(np.arange(len(corpus)), engine.backbone.device)
     engine.classifier(**batch).argmax(1).tolist()
     return time.perf_counter() - start

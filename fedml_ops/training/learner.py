@@ -34,7 +34,9 @@ class Learner:
         total = torch.zeros_like(centre)
         for part in np.array_split(units, len(units) // _UNITS_AT_ONCE + 1):
             sizes = torch.from_numpy(self.corpus.unit_sizes[part]).to(centre.device)
-            features = self._frozen_features()[self.records.rows_of(part)]
+            rows = self.records.rows_of(part)
+            by_chunk = self._frozen_features()[self.corpus.chunks_of(rows)]
+            features = self.corpus.chunk_means(by_chunk, rows)
             sums = centre.new_zeros(len(part), len(centre))
             sums.index_add_(0, torch.repeat_interleave(sizes), features)
             total += clipping.clipped_sum([sums / sizes[:, None] - centre], clip)
@@ -63,7 +65,8 @@ class Learner:
 
     def _head_inputs(self, centre: Tensor) -> Tensor:
         if self._inputs is None or not torch.equal(self._inputs[0], centre):
-            self._inputs = centre, head.inputs(self._frozen_features(), centre)
+            by_chunk = head.inputs(self._frozen_features(), centre)
+            self._inputs = centre, self.corpus.chunk_means(by_chunk)
             self._features = None
         return self._inputs[1]
 

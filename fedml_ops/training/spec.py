@@ -18,6 +18,8 @@ def resolve_model(
 ) -> ModelSpec:
     """Raises `InputError` for a module or layer that the encoder lacks or never uses."""
     pool_layers, first_token = pooled(config, backbone.name, backbone.depth, len(labels))
+    if config.long_text != "start" and not hasattr(backbone.tokenizer, "backend_tokenizer"):
+        raise InputError(f"model.long_text: the tokenizer of {backbone.name!r} allows only start.")
     used = max(pool_layers, default=backbone.depth)
     linears = _linear_modules(backbone)
     if rank:
@@ -32,6 +34,8 @@ def resolve_model(
         labels=labels,
         pairs=pairs,
         max_length=min(config.max_length, backbone.window),
+        long_text=config.long_text,
+        max_chunks=config.max_chunks if config.long_text == "chunks" else 1,
         head=config.head,
         pool_layers=pool_layers,
         pool_first_token=first_token,

@@ -20,7 +20,7 @@ def starting_weights(engine: Engine, seed: int, public_text: Sequence[Text] | No
 
     def features(texts: Sequence[Text]) -> Tensor:
         corpus = Corpus.of(unlabelled(texts), engine.backbone.tokenizer, spec)
-        return engine.frozen_features(corpus).float().cpu()
+        return corpus.chunk_means(engine.frozen_features(corpus)).float().cpu()
 
     if public_text:
         weights[head.CENTRE] = features(public_text).mean(0).numpy()

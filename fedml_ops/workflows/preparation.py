@@ -22,6 +22,7 @@ from fedml_ops.training.backbone import load_backbone
 from fedml_ops.training.cache import ActivationCache
 from fedml_ops.training.corpus import Corpus, invented_texts, unlabelled
 from fedml_ops.training.engines import Engine, make_engine
+from fedml_ops.training.long_texts import long_text_note
 from fedml_ops.training.spec import resolve_model
 from fedml_ops.training.start import starting_weights
 from fedml_ops.workflows import recipes
@@ -101,13 +102,25 @@ def prepare(
         public_data=data.public,
         trained_parameters=sum(weights[name].size for name in trained),
         total_parameters=engine.classifier.parameter_count(),
-        warnings=(*workspace.notes, *recipes.guarantee_warnings(scale)),
+        warnings=(
+            *workspace.notes,
+            *_long_texts(pipeline, workspace, engine),
+            *recipes.guarantee_warnings(scale),
+        ),
     )
     task = outcomes.task_of(pipeline, engine.spec)
     earlier = outcomes.comparable(workspace.settings.home, task)
     watch = Watch(pipeline.requirements, plan, task, earlier)
     plan = plan.model_copy(update={"warnings": (*plan.warnings, *watch.warnings)})
     return PreparedRun(pipeline, workspace, plan, engine, weights, coordinator, watch)
+
+
+def _long_texts(pipeline: Pipeline, workspace: Workspace, engine: Engine) -> list[str]:
+    backbone = engine.backbone
+    tokenizer = getattr(backbone.tokenizer, "backend_tokenizer", None)
+    texts = workspace.dataset.texts
+    note = tokenizer and long_text_note(texts, tokenizer, pipeline.model, backbone.window)
+    return [note] if note else []
 
 
 def _engine(

@@ -39,10 +39,12 @@ def _decode(source: Source, data: bytes) -> str:
     if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) or _looks_binary(sample):
         return _decode_wide(source, data)
     try:
-        return data.decode()
+        content = data.decode()
     except UnicodeDecodeError as error:
         _refuse_damaged_utf8(source, data, error.start)
-    return _decode_legacy(source, data)
+        return _decode_legacy(source, data)
+    source.form.append("UTF-8")
+    return content
 
 
 def _decode_wide(source: Source, data: bytes) -> str:
@@ -50,6 +52,7 @@ def _decode_wide(source: Source, data: bytes) -> str:
     best = from_bytes(data, cp_isolation=_WIDE).best()
     if best is None or not re.search("[\r\n]", str(best)):
         raise source.error(_NOT_TEXT)
+    source.form.append(f"UTF-{best.encoding.split('_')[1]}")
     return str(best)
 
 
@@ -59,6 +62,7 @@ def _decode_legacy(source: Source, data: bytes) -> str:
     best = western or from_bytes(data, cp_isolation=_CODE_PAGES).best()
     if best is None:
         raise source.error(_NOT_TEXT)
+    source.form.append(best.encoding)
     source.note(f"not UTF-8, so read as {best.encoding}; if that is wrong, save it as UTF-8")
     return str(best)
 

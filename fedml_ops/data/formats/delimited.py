@@ -21,6 +21,7 @@ def read_delimited(source: Source, lines: Sequence[str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_FILE_BYTES - 1)
     head = list(islice(filter(str.strip, lines), HEAD_ROWS))
     separator = max(SEPARATORS, key=lambda candidate: _fit(source, head, candidate))
+    source.form.append(f"text, separated by {separator!r}")
     if separator == "\t" and not _is_well_quoted(lines, separator):
         source.note("its double quotes do not pair up, so they were all read as text")
         rows: Iterator[Row] = enumerate((_split(line, separator) for line in lines), start=1)

@@ -50,10 +50,12 @@ def _open(source: Source) -> Iterator[Row]:
     if signature == b"PAR1":
         from fedml_ops.data.formats.parquet import read_parquet
 
+        source.form.append("Parquet")
         return read_parquet(source)
     if signature == b"PK\x03\x04":
         from fedml_ops.data.formats.xlsx import read_xlsx
 
+        source.form.append("xlsx")
         return read_xlsx(source)
     if signature == b"\xd0\xcf\x11\xe0":
         raise source.error("this is an old or password-protected workbook. Save it as plain xlsx.")
@@ -64,10 +66,12 @@ def _open_text(source: Source, lines: list[str]) -> Iterator[Row]:
     suffix = source.path.suffix.lower()
     first = next(filter(str.strip, lines), "")
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_OBJECT.match(first):
+        source.form.append("JSON Lines")
         return read_jsonl(source, lines)
     if suffix == ".txt" and source.label is None:
         if len(source.text) > 1:
             raise source.error("one text a line cannot hold pairs. Use a table of two columns.")
+        source.form.append("text, one a line")
         source.header = ["text"] if source.whole_rows else []
         return (
             (number, [line.removesuffix("\n")] * (1 + source.whole_rows))

@@ -29,6 +29,8 @@ class Source:
     labels: tuple[str, ...] = ()
     whole_rows: bool = False
     header: list[str] = field(default_factory=list, init=False)
+    form: list[str] = field(default_factory=list, init=False)
+    """What the file turned out to be: its encoding if it is text, then its format."""
     _counts: Counter[str] = field(default_factory=Counter, init=False)
     _first_rows: dict[str, int | None] = field(default_factory=dict, init=False)
 

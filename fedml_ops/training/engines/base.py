@@ -39,11 +39,15 @@ class Engine(ABC):
         return {name: torch.tensor(w, device=device, dtype=dtype) for name, w in weights.items()}
 
     def frozen_features(self, corpus: Corpus) -> Tensor:
-        """Each record's pooled features without LoRA."""
-        return self._map(corpus, lambda rows: self._frozen_features(corpus, rows))
+        """The pooled features of each of `corpus.chunks`, without LoRA."""
+        return self._map(corpus.chunks, lambda rows: self._frozen_features(corpus.chunks, rows))
 
     def logits(self, corpus: Corpus, weights: Tensors) -> Tensor:
-        return self._map(corpus, lambda rows: self._logits(corpus, rows, weights))
+        """Each record's logits: the mean over its chunks."""
+        chunks = corpus.chunks
+        return corpus.chunk_means(
+            self._map(chunks, lambda rows: self._logits(chunks, rows, weights))
+        )
 
     def clipped_sum(
         self,

@@ -53,8 +53,8 @@ class FastEngine(Engine):
         self, corpus: Corpus, rows: Rows, weights: Tensors, trained: Sequence[str]
     ) -> tuple[Tensor, list[Tensor]]:
         weights = _tracked(weights, trained)
-        pooled = self._pooled(corpus, rows, self._lora(weights, dropout=True))
-        logits = head.inputs(pooled, weights[head.CENTRE]) @ weights[head.WEIGHT].T
+        inputs = self._head_inputs(corpus, rows, weights, self._lora(weights, dropout=True))
+        logits = inputs @ weights[head.WEIGHT].T
         losses = functional.cross_entropy(logits, self._labels(corpus, rows), reduction="none")
         return losses, [weights[name] for name in trained]
 
@@ -69,16 +69,21 @@ class FastEngine(Engine):
     ) -> list[Tensor]:
         """A linear map's gradient is the outer product of its output's gradient and its input."""
         lora = self._lora(_tracked(weights, trained), dropout=dropout)
-        pooled = self._pooled(corpus, rows, lora)
-        inputs = head.inputs(pooled, weights[head.CENTRE])
+        inputs = self._head_inputs(corpus, rows, weights, lora)
         logits = inputs @ weights[head.WEIGHT].T
         errors = head.errors(logits.detach(), self._labels(corpus, rows))
         gradients = {head.WEIGHT: errors[:, :, None] * inputs.detach()[:, None, :]}
         if taps := {name: lora.taps[name] for name in trained if name != head.WEIGHT}:
             by_output = torch.autograd.grad(logits, [tap.output for tap in taps.values()], errors)
             for (name, tap), gradient in zip(taps.items(), by_output, strict=True):
-                gradients[name] = tap.layout.outer_sums(gradient, tap.input.detach())
+                by_chunk = tap.layout.outer_sums(gradient, tap.input.detach())
+                gradients[name] = corpus.chunk_sums(by_chunk, rows)
         return [gradients[name] for name in trained]
+
+    def _head_inputs(self, corpus: Corpus, rows: Rows, weights: Tensors, lora: Lora) -> Tensor:
+        """The head is linear, so the mean of the chunks' inputs gives the mean of their logits."""
+        pooled = self._pooled(corpus.chunks, corpus.chunks_of(rows), lora)
+        return corpus.chunk_means(head.inputs(pooled, weights[head.CENTRE]), rows)
 
     def _lora(self, weights: Tensors, *, dropout: bool) -> Lora:
         scale = self.spec.alpha / max(self.spec.rank, 1)

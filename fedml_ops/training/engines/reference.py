@@ -49,7 +49,9 @@ class OpacusEngine(Engine):
             hooked.to_standard_module()
             self.classifier.zero_grad()
         return [
-            leaf.new_zeros(len(rows), *leaf.shape) if sample is None else sample
+            leaf.new_zeros(len(rows), *leaf.shape)
+            if sample is None
+            else corpus.chunk_sums(sample, rows)
             for leaf, sample in zip(leaves, samples, strict=True)
         ]
 
@@ -65,5 +67,6 @@ class OpacusEngine(Engine):
 
     @torch.enable_grad()
     def _forward(self, corpus: Corpus, rows: Rows) -> Tensor:
-        logits = self.classifier.forward(**corpus.padded(rows, self.backbone.device))
+        batch = corpus.chunks.padded(corpus.chunks_of(rows), self.backbone.device)
+        logits = corpus.chunk_means(self.classifier.forward(**batch), rows)
         return functional.cross_entropy(logits, self._labels(corpus, rows), reduction="none")
