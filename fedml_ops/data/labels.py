@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 
 from fedml_ops.data.limits import MAX_LABELS
-from fedml_ops.data.spelling import canonical, is_name, quoted, suggestion
+from fedml_ops.data.spelling import is_name, label_key, quoted, suggestion
 from fedml_ops.errors import InputError
 
 
@@ -18,7 +18,7 @@ def index_labels(labels: Sequence[str]) -> dict[str, int]:
         raise InputError(f"data.labels must list 2 to {MAX_LABELS:,} labels, not {len(labels):,}.")
     index: dict[str, int] = {}
     for position, label in enumerate(labels):
-        spelling = canonical(label)
+        spelling = label_key(label)
         if not spelling:
             raise InputError(f"data.labels: label {position + 1} is blank. Name it or remove it.")
         if index.setdefault(spelling, position) != position:
@@ -45,7 +45,7 @@ def undeclared_labels(cells: Iterable[str]) -> str:
     problem = "data.labels is missing. The list is public, so it has to be declared"
     found: dict[str, str] = {}
     for cell in cells:
-        if spelling := canonical(cell):
+        if spelling := label_key(cell):
             found.setdefault(spelling, cell.strip())
         if len(found) > MAX_LABELS:
             break

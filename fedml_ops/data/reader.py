@@ -10,7 +10,7 @@ from fedml_ops.data.formats.source import Source
 from fedml_ops.data.labels import index_labels, unknown_label
 from fedml_ops.data.limits import MAX_TEXT_CHARACTERS
 from fedml_ops.data.records import Text
-from fedml_ops.data.spelling import canonical, quoted
+from fedml_ops.data.spelling import canonical, label_key, quoted
 from fedml_ops.schema.data import DataConfig
 
 _LOST_ID = re.compile(r"na|n/a|nan|null|none|-?inf|#n/a|#[a-z/0]+[!?]|[0-9][.,][0-9]+e\+[0-9]+")
@@ -78,9 +78,9 @@ def label_cells(config: DataConfig, paths: Sequence[Path]) -> Iterator[str]:
 def _label(source: Source, number: int, cell: str, positions: dict[str, int]) -> int:
     """The position of a cell's label. `positions` learns each new spelling of one."""
     if cell not in positions:
-        if canonical(cell) not in positions:
+        if label_key(cell) not in positions:
             raise source.error(unknown_label(cell, source.labels), number, source.label)
-        positions[cell] = positions[canonical(cell)]
+        positions[cell] = positions[label_key(cell)]
     return positions[cell]
 
 

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 
 _WHOLE_NUMBER = re.compile(r"\+?(-?[0-9]+)(?:\.0+|,00?)")
+_EXPONENT_FORM = re.compile(r"-?[0-9](\.[0-9]+)?e\+0?[0-9]")
 
 
 def fold(text: str) -> str:
@@ -24,6 +25,19 @@ def canonical(value: str) -> str:
     folded = fold(value)
     number = _WHOLE_NUMBER.fullmatch(folded)
     return number[1] if number else folded
+
+
+def label_key(value: str) -> str:
+    """`canonical`, and a whole number in exponent form, as numpy saves it, is that number."""
+    key = canonical(value)
+    if _EXPONENT_FORM.fullmatch(key) and float(key).is_integer():
+        return str(int(float(key)))
+    return key
+
+
+def column_key(name: str) -> str:
+    """A column's name, such that `Patient ID` is `patient_id`."""
+    return fold(fold(name).replace("_", " ")) or name.strip()
 
 
 def is_name(cell: str) -> bool:

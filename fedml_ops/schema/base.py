@@ -1,8 +1,9 @@
 """The base class and field types that every schema shares."""
 
+import unicodedata
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
 class Schema(BaseModel):
@@ -25,6 +26,16 @@ def _listed(value: Any) -> Any:
 OneOrMany = BeforeValidator(_listed)
 """Lets a file say `x` for `[x]`."""
 
+
+def _as_it_looks(name: str) -> str:
+    """Two names that look the same must not make two experiments, studies or accounts."""
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+        raise ValueError("a name cannot hold a line break, a tab or another control character")
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ")
+
+
+Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_as_it_looks)]
+SiteName = Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_as_it_looks)]
 Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
 Probability = Annotated[float, Field(gt=0, lt=1)]

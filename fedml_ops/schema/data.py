@@ -5,12 +5,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedml_ops.schema.base import Count, OneOrMany, Positive, Schema
+from fedml_ops.schema.base import Count, Name, OneOrMany, Positive, Schema, SiteName
 
 Column = Annotated[str, Field(min_length=1)]
 """A column's name, or its number from 1."""
 
-SiteName = Annotated[str, Field(min_length=1, max_length=100)]
+MOST_SITES = 1000
 
 
 class Partition(Schema):
@@ -18,7 +18,7 @@ class Partition(Schema):
 
     kind: Literal["iid", "linear", "square", "exponential", "dirichlet"] = "iid"
     """Site i gets a share in proportion to 1, i, i² or eⁱ; `dirichlet` skews the labels."""
-    sites: Annotated[int, Field(ge=1, le=1000)] = 3
+    sites: Annotated[int, Field(ge=1, le=MOST_SITES)] = 3
     """Number of sites."""
     alpha: Positive = 0.5
     """Concentration for `dirichlet`; smaller is more skewed."""
@@ -29,14 +29,14 @@ class DataConfig(Schema):
 
     files: Annotated[tuple[Path, ...], OneOrMany] = ()
     """Pooled files, divided by `partition`."""
-    sites: dict[SiteName, Path] = Field(default_factory=dict)
+    sites: dict[SiteName, Path] = Field(default_factory=dict, max_length=MOST_SITES)
     """One file a site, by site name."""
     synthetic: Literal["vitals"] | None = None
     """A generated cohort, with its own labels and public test set."""
     records_per_site: (
         Annotated[int, Field(ge=2, le=1_000_000)]
         | Annotated[
-            dict[SiteName, Annotated[int, Field(ge=2)]], Field(min_length=1, max_length=1000)
+            dict[SiteName, Annotated[int, Field(ge=2)]], Field(min_length=1, max_length=MOST_SITES)
         ]
     ) = 50
     """Size of each site of the synthetic cohort: one for all, or by site name."""
@@ -50,7 +50,7 @@ class DataConfig(Schema):
     """A column, such as a patient id, whose rows are protected together as one unit."""
     max_records_per_unit: Count = 64
     """With `group`: a unit's records past this many are left out."""
-    id: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    id: Name | None = None
     """Name of the ledger account. Without it, the account is found from the records."""
     validation: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Each site's private validation share: 0.2, or 0 with `public_validation`."""

@@ -2,8 +2,11 @@
 
 import copy
 import difflib
+import re
 import typing
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +24,10 @@ MOST_NODES = 100_000
 """Values in a file, with its aliases expanded."""
 MOST_DEPTH = 20
 
+_CHARACTERS_A_NODE = 100
+_CODE_FENCE = re.compile(r"^```\w*(?=\s*$)", re.MULTILINE)
+_PASTED_SPACES = re.compile(r"(?:^|[:,-])[ \xa0]*\xa0", re.MULTILINE)
+
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The file's top-level mapping. See `parse_yaml`."""
@@ -32,10 +39,21 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if len(raw) > MOST_BYTES:
         raise InputError(f"{path} is over {MOST_BYTES:,} bytes. Give a YAML config file.")
     text = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    config = parse_yaml(str(text) if text else raw.decode(errors="replace"), str(path))
+    config = parse_yaml(_as_typed(str(text) if text else raw.decode(errors="replace")), str(path))
     if not isinstance(config, dict):
         raise InputError(f"{path} must hold lines of `key: value`. `fedml-ops init` has examples.")
     return config
+
+
+def read_named(path: Path) -> dict[str, Any]:
+    """`read_yaml`, with the file's name as the default `name`."""
+    config = read_yaml(path)
+    return config | {"name": config.get("name") or path.stem}
+
+
+def _as_typed(text: str) -> str:
+    """Without the code fence and no-break indentation of a copy from a web page."""
+    return _PASTED_SPACES.sub(lambda m: m[0].replace("\xa0", " "), _CODE_FENCE.sub("", text))
 
 
 def parse_yaml(text: str, origin: str) -> Any:
@@ -61,7 +79,9 @@ def _value(node: yaml.Node, depth: int, allowance: Iterator[int]) -> Any:
     def fail(problem: str, at: yaml.Node = node) -> yaml.YAMLError:
         return yaml.MarkedYAMLError(problem=problem, problem_mark=at.start_mark)
 
-    if depth > MOST_DEPTH or not next(allowance, 0):
+    # A long text counts as several values, or aliases could repeat it beyond any memory.
+    extra = len(node.value) // _CHARACTERS_A_NODE if isinstance(node, yaml.ScalarNode) else 0
+    if depth > MOST_DEPTH or not next(islice(allowance, extra, None), 0):
         raise fail(f"more than {MOST_DEPTH} levels or {MOST_NODES:,} values, with aliases expanded")
     if isinstance(node, yaml.ScalarNode):
         return node.value
@@ -123,9 +143,12 @@ def validate(schema: type[Model], config: Mapping[str, Any], origin: str) -> Mod
     Raises:
         InputError: With one line for each key that is wrong.
     """
+    config = _without_empty(config)
     try:
-        return schema.model_validate(_without_empty(config))
+        return schema.model_validate(config)
     except pydantic.ValidationError as error:
+        if (respelt := _with_keywords(config, error.errors())) != config:
+            return validate(schema, respelt, origin)
         problems: dict[str, list[str]] = {}
         for detail in error.errors():
             key, problem = _explain(schema, detail)
@@ -140,6 +163,27 @@ def _without_empty(config: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if value is not None
     }
+
+
+def _with_keywords(config: dict[str, Any], errors: list[ErrorDetails]) -> dict[str, Any]:
+    """With keywords such as `PLD` in the case that the schema has them in."""
+
+    def respelt(value: Any, place: tuple[int | str, ...], keyword: str) -> Any:
+        if isinstance(value, dict) and place and place[0] in value:
+            return value | {place[0]: respelt(value[place[0]], place[1:], keyword)}
+        if isinstance(value, list):
+            return [respelt(item, (), keyword) for item in value]
+        return keyword if isinstance(value, str) and _folded(value) == keyword else value
+
+    for detail in errors:
+        keyword = _folded(str(detail["input"])) if detail["type"] == "literal_error" else None
+        if keyword and repr(keyword) in detail["ctx"]["expected"]:
+            config = respelt(config, detail["loc"], keyword)
+    return config
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def _either(problems: list[str]) -> str:
@@ -168,6 +212,8 @@ def _explain(schema: type[pydantic.BaseModel], detail: ErrorDetails) -> tuple[st
     if detail["type"] == "value_error":
         return key, f"{detail['msg'].removeprefix('Value error, ')}."
     wanted = detail["msg"].replace("Input should", "must").split(", unable to")[0]
+    if detail["type"] == "too_long":
+        return key, f"has too many entries; the most is {detail['ctx']['max_length']:,}."
     if detail["type"] in ("model_type", "dict_type"):
         wanted = "must hold `key: value` pairs"
     return key, f"{wanted.replace('tuple', 'list')}, not {str(detail['input'])[:80]!r}."
@@ -179,6 +225,8 @@ def _suggestion(
     siblings = list(section.model_fields) if section else []
     name = path[-1].casefold()
     elsewhere = [key for key in _dotted_keys(schema) if key.rpartition(".")[2] == name]
+    if name in _dotted_keys(schema) and "." in name:
+        return "In a file, write it as {}: {{{}: ...}}.".format(*name.split(".", 1))
     close = difflib.get_close_matches(name, siblings, n=1)
     if found := elsewhere or [".".join([*path[:-1], key]) for key in close]:
         return f"Did you mean {found[0]}?"

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedml_ops.schema.base import Count, OneOrMany, Positive, Probability, Schema
-from fedml_ops.schema.data import DataConfig, SiteName
-from fedml_ops.schema.loading import read_yaml, validate, with_overrides
+from fedml_ops.schema.base import Count, Name, OneOrMany, Positive, Probability, Schema, SiteName
+from fedml_ops.schema.data import DataConfig
+from fedml_ops.schema.loading import read_named, validate, with_overrides
 from fedml_ops.schema.recipe import LongText, Precision, SelectionKind, SiteSettings
 from fedml_ops.schema.release import Accountant, Adjacency, BatchSampler, require_analysis
 from fedml_ops.schema.requirements import Requirements
@@ -140,7 +140,7 @@ class PrivacyConfig(Schema):
 class Pipeline(Schema):
     """One federated run."""
 
-    name: Annotated[str, Field(min_length=1, max_length=200)] = "fedml-ops"
+    name: Name = "fedml-ops"
     """The MLflow experiment. Default: the file's name."""
     seed: Annotated[int, Field(ge=0)] = 0
     """For public choices: the partition, the cohort, starting weights and sites. Never noise."""
@@ -208,7 +208,7 @@ def load_pipeline(
     overrides = overrides or {}
     if isinstance(source, Path | str):
         path = Path(source).expanduser()
-        config, origin, folder = {"name": path.stem} | read_yaml(path), str(path), path.parent
+        config, origin, folder = read_named(path), str(path), path.parent
     else:
         config = source.to_config() if isinstance(source, Pipeline) else dict(source)
         origin, folder = "pipeline", Path()

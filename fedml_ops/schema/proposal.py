@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedml_ops.schema.base import Count, Positive, Schema
-from fedml_ops.schema.data import DataConfig, SiteName
-from fedml_ops.schema.loading import read_yaml, validate, with_overrides
+from fedml_ops.schema.base import Count, Name, Positive, Schema, SiteName
+from fedml_ops.schema.data import MOST_SITES, DataConfig
+from fedml_ops.schema.loading import read_named, validate, with_overrides
 from fedml_ops.schema.pipeline import ModelConfig, Rounds
 from fedml_ops.schema.recipe import SiteSettings
 from fedml_ops.schema.release import Accountant, Adjacency, BatchSampler, Sampler
@@ -20,9 +20,9 @@ Units = Annotated[int, Field(ge=2, le=10**9)]
 class PlanRequest(Requirements):
     """The requirements, and the public facts that a plan rests on."""
 
-    name: Annotated[str, Field(min_length=1, max_length=200)] = "planned"
+    name: Name = "planned"
     """The pipeline's name. Earlier runs of that name inform the forecast."""
-    records: Annotated[dict[SiteName, Units], Field(min_length=1, max_length=1000)]
+    records: Annotated[dict[SiteName, Units], Field(min_length=1, max_length=MOST_SITES)]
     """Each site's number of units, as a list or by name."""
     data: DataConfig = DataConfig(synthetic="vitals")
     """Copied into the pipeline, and never opened. Default: a synthetic stand-in."""
@@ -89,7 +89,7 @@ def load_request(
     """Raises `InputError` if the file cannot be read, or a key or value is wrong."""
     if isinstance(source, Path | str):
         path = Path(source).expanduser()
-        config, origin = {"name": path.stem} | read_yaml(path), str(path)
+        config, origin = read_named(path), str(path)
     else:
         config, origin = dict(source or {}), "requirements"
     return validate(PlanRequest, with_overrides(config, overrides), origin)

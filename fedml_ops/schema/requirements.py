@@ -4,8 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from fedml_ops.schema.base import Positive, Probability, Schema
-from fedml_ops.schema.data import SiteName
+from fedml_ops.schema.base import Positive, Probability, Schema, SiteName
 
 
 class Requirements(Schema):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedml_ops.schema.base import OneOrMany, Positive, Probability, Schema
+from fedml_ops.schema.base import Name, OneOrMany, Positive, Probability, Schema
 
 Measure = Literal[
     "accuracy",
@@ -75,7 +75,7 @@ class Range(Schema):
 class SearchConfig(Schema):
     """A study of one pipeline."""
 
-    name: Annotated[str, Field(min_length=1, max_length=200)] = "search"
+    name: Name = "search"
     """The study, and its MLflow experiment. Default: the file's name."""
     pipeline: Any
     """A pipeline file, or its keys."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedml_ops.errors import InputError
-from fedml_ops.schema.loading import flatten, read_yaml, validate, with_overrides
+from fedml_ops.schema.loading import flatten, read_named, validate, with_overrides
 from fedml_ops.schema.pipeline import Pipeline, PrivacyConfig, load_pipeline
 from fedml_ops.schema.search import SCORES, Measure, SearchConfig
 from fedml_ops.search.space import EPSILON, Choices, Dimension, Space, read_space
@@ -73,7 +73,7 @@ def load_search(
     given: dict[str, Any]
     if isinstance(source, Path | str):
         path = Path(source).expanduser()
-        given, origin, folder = {"name": path.stem} | read_yaml(path), str(path), path.parent
+        given, origin, folder = read_named(path), str(path), path.parent
     else:
         given, origin, folder = dict(source), "search", Path()
     if "data" in given and "space" not in given:

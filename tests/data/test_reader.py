@@ -89,6 +89,8 @@ def test_every_format_gives_back_what_was_saved(tmp_path_factory, form, records)
         CLEAN.replace("critical", " Critical "),
         CLEAN.replace("Fever", "Fe\0ver") + "\x1a",
         CLEAN + "text,label\n",
+        json.dumps([{"text": text, "label": LABELS[at]} for text, at in RECORDS], indent=2),
+        json.dumps([{"text": text, "label": LABELS[at]} for text, at in RECORDS]),
         "Ward notes\nExported 1 May, 2026\n\n" + CLEAN,
         "sep=;\ntext;label\nCalm, at the café;normal\nFever of 39 °C;critical",
         'label, text\nnormal, "Calm, at the café"\ncritical, Fever of 39 °C\n',
@@ -128,6 +130,13 @@ def test_columns_by_number(write, top, note):
 def test_a_first_record_with_a_wrong_label_is_not_taken_for_a_header(write, first):
     with pytest.raises(InputError, match="row 1, column 2"):
         read(write(f"{first}\nc,normal\n"), text=("1",), label="2")
+
+
+def test_a_header_in_words_and_labels_as_numpy_saves_them(write):
+    path = write("Triage Note,label\na,0.000000000000000000e+00\nb,1E+01\n")
+    assert read(path, text=("triage_note",), labels=("0", "10"))[0] == [("a", 0), ("b", 1)]
+    path = write("triage note,triage_note,label\na,b,normal\n")
+    assert read(path, text=("triage_note",))[0] == [("b", 0)]
 
 
 def test_the_labels_decide_between_separators(write):
@@ -198,7 +207,8 @@ def test_the_sheet_with_the_columns_is_read(write):
         ("label,text\n" + 'normal,a","b\n' * 5000, "too many double quotes"),
         ("text,label\nééé,normal\n".encode() + b"\xe9,normal\n", "row 3: the file is UTF-8, but"),
         ('{"text": "a", "label": "normal"}\n{"text"', "row 2: this is not one JSON object"),
-        ('[{"text": "a", "label": "normal"}]', "row 1: this is not one JSON object"),
+        ('[{"text": "a", "label": "normal"}, {"text"', "row 2: this item is not a whole"),
+        ('[{"text": "a", "label": "normal"}] []', "more follows"),
         ('{"text": ["a"], "label": "normal"}', "row 1, column 'text': this is a list"),
         ('{"text": "a", "text": "b", "label": "normal"}', "appears twice"),
         (f"text,label\n{'a' * 1_000_001},normal\n", "more than 1,000,000 characters"),

@@ -1,3 +1,5 @@
+import unicodedata
+
 import pytest
 
 from fedml_ops.errors import InputError
@@ -25,6 +27,20 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     assert (pipeline.name, pipeline.privacy.delta) == ("café", 1e-5)
     assert pipeline.data.labels == ("no", "yes")
     assert pipeline.data.files == (tmp_path / "notes.csv",)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"```yaml\n{CLEAN}```\n",
+        CLEAN.replace(" ", "\xa0"),
+        unicodedata.normalize("NFD", CLEAN),
+        CLEAN.replace("1e-5", "1E-5, accountant: PLD"),
+        CLEAN + "training: {sampler: Poisson, engine: AUTO}",
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_typed_or_pasted(tmp_path, text):
+    assert load(tmp_path, text).model_dump() == load(tmp_path, CLEAN).model_dump()
 
 
 def test_labels_stay_as_they_were_typed(tmp_path):
@@ -61,6 +77,8 @@ def test_overrides_reach_any_key_and_find_files_in_the_working_folder(tmp_path, 
         ("seed: 1\nseed: 2", "line 3: not valid YAML: the key 'seed' appears twice"),
         ("model:\n\trank: 1", "Indent with spaces"),
         ("a: &a [*a]", "20 levels"),
+        ("training.rounds: 3", "write it as training: {rounds: ...}"),
+        ('name: "a\\e[2J"', "name: a name cannot hold"),
     ],
 )
 def test_a_mistake_is_named_with_its_fix(tmp_path, text, message):

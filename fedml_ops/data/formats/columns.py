@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fedml_ops.data.formats.source import Source
-from fedml_ops.data.spelling import fold, quoted, suggestion
+from fedml_ops.data.spelling import column_key, fold, quoted, suggestion
 
 
 def _number(column: str) -> int | None:
@@ -13,8 +13,8 @@ def _number(column: str) -> int | None:
 
 
 def wanted_names(source: Source) -> set[str]:
-    """The folded names of the columns that are not given by number."""
-    return {fold(column) for column in source.columns if _number(column) is None}
+    """The keys of the columns that are not given by number."""
+    return {column_key(column) for column in source.columns if _number(column) is None}
 
 
 def locate(source: Source, header: Sequence[str]) -> list[int]:
@@ -36,6 +36,7 @@ def _position(source: Source, header: Sequence[str], column: str) -> int:
             raise source.error(f"there is no column {number}. They run from 1 to {len(header)}.")
         return number - 1
     matches = [at for at, name in enumerate(header) if fold(name) == fold(column)]
+    matches = matches or [at for at, n in enumerate(header) if column_key(n) == column_key(column)]
     if not matches:
         raise source.error(_absent(source, header, column))
     if len(matches) > 1:

@@ -7,6 +7,7 @@ from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from charset_normalizer import from_bytes
 
 from fedml_ops.data.formats.source import Source
+from fedml_ops.data.limits import MAX_ROWS, too_large
 
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _CODE_PAGES = [f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949, 950)]
@@ -22,12 +23,23 @@ def read_lines(source: Source) -> list[str]:
     Raises:
         InputError: if the file is binary, or its encoding cannot be told.
     """
+    _refuse_many_lines(source)
     content = _decode(source, source.path.read_bytes())
     if _looks_binary(content[:_SAMPLE]):
         raise source.error(_NOT_TEXT)
     # Joined files keep their byte-order marks, databases pad with NUL, and DOS appends Ctrl-Z.
     content = content.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
     return io.StringIO(content, newline=None).readlines()
+
+
+def _refuse_many_lines(source: Source) -> None:
+    """Before the file is loaded, since short lines take many times their size in memory."""
+    feeds = returns = 0
+    with source.path.open("rb") as file:
+        while block := file.read(2**20):
+            feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
+            if max(feeds, returns) > MAX_ROWS + 1:
+                raise source.error(too_large(f"{MAX_ROWS:,} lines"))
 
 
 def _looks_binary(sample: str) -> bool:

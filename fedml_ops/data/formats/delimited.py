@@ -9,8 +9,8 @@ from itertools import islice
 from fedml_ops.data.formats.columns import wanted_names
 from fedml_ops.data.formats.grid import HEAD_ROWS, filled, find_layout, read_grid
 from fedml_ops.data.formats.source import Row, Source
-from fedml_ops.data.limits import MAX_FILE_BYTES
-from fedml_ops.data.spelling import fold
+from fedml_ops.data.limits import MAX_FILE_BYTES, MAX_LINE_CHARACTERS
+from fedml_ops.data.spelling import column_key
 from fedml_ops.errors import InputError
 
 SEPARATORS = "\t;|,"
@@ -19,6 +19,12 @@ SEPARATORS = "\t;|,"
 
 def read_delimited(source: Source, lines: Sequence[str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_FILE_BYTES - 1)
+    if len(longest := max(lines, key=len, default="")) > MAX_LINE_CHARACTERS:
+        raise source.error(
+            f"the line has more than {MAX_LINE_CHARACTERS:,} characters, which is the limit. "
+            "Check that this is a table, with one record a row.",
+            lines.index(longest) + 1,
+        )
     head = list(islice(filter(str.strip, lines), HEAD_ROWS))
     separator = max(SEPARATORS, key=lambda candidate: _fit(source, head, candidate))
     source.form.append(f"text, separated by {separator!r}")
@@ -35,7 +41,7 @@ def _fit(source: Source, head: Sequence[str], separator: str) -> tuple[int, int,
     rows = list(filled(enumerate(csv.reader(head, delimiter=separator, skipinitialspace=True))))
     loose = [_split(line.replace('"', ""), separator) for line in head]
     names = wanted_names(source)
-    named = max((len(names.intersection(map(fold, cells))) for cells in loose), default=0)
+    named = max((len(names.intersection(map(column_key, cells))) for cells in loose), default=0)
     labelled = 0
     if source.label is not None:
         with suppress(InputError):

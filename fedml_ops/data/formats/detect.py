@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from fedml_ops.data.formats.decoding import read_lines
 from fedml_ops.data.formats.delimited import read_delimited
-from fedml_ops.data.formats.jsonl import read_jsonl
+from fedml_ops.data.formats.jsonl import array_items, read_jsonl
 from fedml_ops.data.formats.source import Row, Source
 from fedml_ops.data.limits import MAX_FILE_BYTES, MAX_ROWS, too_large
 from fedml_ops.data.spelling import suggestion
@@ -64,8 +65,11 @@ def _open(source: Source) -> Iterator[Row]:
 
 def _open_text(source: Source, lines: list[str]) -> Iterator[Row]:
     suffix = source.path.suffix.lower()
-    first = next(filter(str.strip, lines), "")
+    first = "".join(line[:100] for line in islice(filter(str.strip, lines), 2))
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_OBJECT.match(first):
+        if first.lstrip().startswith("["):
+            source.form.append("JSON")
+            return read_jsonl(source, array_items(source, "".join(lines)))
         source.form.append("JSON Lines")
         return read_jsonl(source, lines)
     if suffix == ".txt" and source.label is None:

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from fedml_ops.data.formats.columns import locate, wanted_names
 from fedml_ops.data.formats.source import Row, Source
-from fedml_ops.data.spelling import canonical, fold, is_name, nearest
+from fedml_ops.data.spelling import canonical, column_key, is_name, nearest
 
 HEAD_ROWS = 200
 """How many rows are looked at to find a file's layout."""
@@ -41,7 +41,7 @@ def find_layout(source: Source, head: Sequence[Row]) -> Layout:
     rows = [cells for _, cells in head]
     if names := wanted_names(source):
         top = max(range(len(rows)), key=lambda at: _likeness(rows[at], names))
-        if not names & set(map(fold, rows[top])):
+        if not names & set(map(column_key, rows[top])):
             top = _first_full_row(rows)
     else:
         top = _first_full_row(rows)
@@ -86,7 +86,7 @@ def read_grid(source: Source, rows: Iterable[Row], separator: str | None = None)
 
 
 def _likeness(cells: Sequence[str], names: set[str]) -> int:
-    return len(names.intersection(map(fold, cells)))
+    return len(names.intersection(map(column_key, cells)))
 
 
 def _first_full_row(rows: Sequence[Sequence[str]]) -> int:

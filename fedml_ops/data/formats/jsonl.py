@@ -1,6 +1,7 @@
-"""JSON Lines: one object a line."""
+"""JSON Lines, with one object a line, and JSON arrays of objects."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
@@ -13,6 +14,7 @@ from fedml_ops.data.spelling import fold
 # Numbers stay as written, so that long ids keep every digit; pairs keep a repeated key visible.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=tuple)
 
+_OPENING, _BETWEEN = re.compile(r"\s*\[\s*"), re.compile(r"\s*,?\s*")
 _fold_key = lru_cache(maxsize=1024)(fold)
 
 
@@ -33,6 +35,33 @@ def read_jsonl(source: Source, lines: Sequence[str]) -> Iterator[Row]:
         return
     for number, fields in chain(head, objects):
         yield source.typed_row(number, [_without_surrogates(fields.get(key)) for key in keys])
+
+
+def array_items(source: Source, document: str) -> list[str]:
+    """The text of each item, so that it can be read as a line. Rows are numbered by item."""
+
+    def past(pattern: re.Pattern[str], position: int) -> int:
+        match = pattern.match(document, position)
+        return match.end() if match else position
+
+    items: list[str] = []
+    start = past(_OPENING, 0)
+    while not document.startswith("]", start):
+        try:
+            if not document.startswith("{", start):
+                raise ValueError
+            end = _DECODER.raw_decode(document, start)[1]
+        except (ValueError, RecursionError):
+            raise source.error(
+                "this item is not a whole JSON object. Write one array of objects, or one object "
+                "on each line.",
+                len(items) + 1,
+            ) from None
+        items.append(document[start:end])
+        start = past(_BETWEEN, end)
+    if document[start + 1 :].strip():
+        raise source.error("more follows the end of the JSON array. Write one array of objects.")
+    return items
 
 
 def _whole_rows(

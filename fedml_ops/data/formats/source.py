@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from fedml_ops.data.spelling import canonical
+from fedml_ops.data.spelling import label_key
 from fedml_ops.errors import InputError
 
 Row = tuple[int, Sequence[str]]
@@ -41,10 +41,10 @@ class Source:
 
     @cached_property
     def _spellings(self) -> frozenset[str]:
-        return frozenset(map(canonical, self.labels))
+        return frozenset(map(label_key, self.labels))
 
     def is_label(self, cell: str) -> bool:
-        return canonical(cell) in self._spellings
+        return label_key(cell) in self._spellings
 
     def error(self, problem: str, row: int | None = None, column: str | None = None) -> InputError:
         place = str(self.path)
