@@ -3,6 +3,7 @@
 import json
 from urllib.parse import quote, urlencode
 
+import numpy as np
 from playwright.sync_api import expect
 
 import fedml_ops
@@ -25,8 +26,11 @@ def test_the_ui_compares_two_runs_and_draws_each_sites_curve(pipeline, client):
         row = page.get_by_role("row").filter(has_text="privacy.epsilon").last
         expect(row.get_by_role("cell")).to_have_text(["2.0", "8.0"])
 
-        page.goto(link(address, "metric", metric=keys[0], plot_metric_keys=keys, **chosen))
-        expect(page.locator(".js-plotly-plot .scatterlayer .trace")).to_have_count(4)
+        curves = link(address, "metric", metric=keys[0], plot_metric_keys=keys, **chosen)
+        page.goto(f"{curves}&x_axis=step")
+        # MLflow draws each curve twice: as logged, and smoothed by a factor that starts at 0.
+        expect(page.locator(".js-plotly-plot .trace")).to_have_count(8)
         drawn = page.locator(".js-plotly-plot").evaluate("plot => plot.data.map(t => [...t.y])")
     logged = [client.get_metric_history(run, key) for run in runs for key in keys]
-    assert sorted(drawn) == sorted([metric.value for metric in curve] for curve in logged)
+    expected = sorted([metric.value for metric in curve] for curve in logged)
+    assert np.allclose(sorted(drawn[::2]), expected)
