@@ -69,7 +69,7 @@ def floor_seconds(learner: Learner) -> float:
     layer's query, key and value.
     """
     backbone = learner.engine.backbone
-    layers = backbone.model.get_submodule(backbone.architecture.layers)  # type: ignore[union-attr]
+    layers = backbone.model.get_submodule(backbone.parts.layers)
     weights = sum(weight.numel() for weight in layers.parameters() if weight.ndim == 2)
     operations = 2 * (2 * weights - 3 * backbone.width**2) * int(learner.corpus.lengths.sum())
     left, right, product = torch.randn(2048, 768), torch.randn(768, 3072), torch.empty(2048, 3072)

@@ -1,6 +1,6 @@
 """Where the encoders that the fast engine knows keep their parts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 ROLES = ("query", "key", "value", "output", "up", "down")
 """A layer's six linear modules, by the names that `model.modules` accepts for any of them."""
@@ -8,9 +8,10 @@ ROLES = ("query", "key", "value", "output", "up", "down")
 
 @dataclass(frozen=True)
 class Architecture:
-    """Module paths of a post-norm transformer encoder; all but `layers` are within a layer."""
+    """Module paths of a post-norm transformer encoder."""
 
     layers: str
+    """Within the encoder. The next nine are within a layer."""
     query: str
     key: str
     value: str
@@ -20,6 +21,11 @@ class Architecture:
     activation: str
     down: str
     output_norm: str
+    head_hidden: str
+    """Within the model for sequence classification, as is `head_output`."""
+    head_activation: str
+    """A function of torch."""
+    head_output: str
 
 
 _BERT = Architecture(
@@ -33,7 +39,11 @@ _BERT = Architecture(
     activation="intermediate.intermediate_act_fn",
     down="output.dense",
     output_norm="output.LayerNorm",
+    head_hidden="bert.pooler.dense",
+    head_activation="tanh",
+    head_output="classifier",
 )
+_ROBERTA = replace(_BERT, head_hidden="classifier.dense", head_output="classifier.out_proj")
 _DISTILBERT = Architecture(
     layers="transformer.layer",
     query="attention.q_lin",
@@ -45,6 +55,14 @@ _DISTILBERT = Architecture(
     activation="ffn.activation",
     down="ffn.lin2",
     output_norm="output_layer_norm",
+    head_hidden="pre_classifier",
+    head_activation="relu",
+    head_output="classifier",
 )
 
-BY_MODEL_TYPE = {"bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT, "distilbert": _DISTILBERT}
+BY_MODEL_TYPE = {
+    "bert": _BERT,
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+    "distilbert": _DISTILBERT,
+}

@@ -63,6 +63,13 @@ class Backbone:
             return None
         return BY_MODEL_TYPE.get(config.model_type)
 
+    @property
+    def parts(self) -> Architecture:
+        """The architecture, for callers that have found it to be known."""
+        if self.architecture is None:
+            raise ValueError(f"the fast engine does not know {self.name}")
+        return self.architecture
+
     @cached_property
     def fingerprint(self) -> str:
         """SHA-256 of the pretrained weights."""

@@ -16,9 +16,13 @@ from fedml_ops.training.adapter import lora_settings
 from fedml_ops.training.backbone import Backbone
 
 
+def peft_name(weight: str) -> str:
+    """What PEFT calls one of the model's weights in a saved adapter."""
+    return f"base_model.model.{weight}"
+
+
 def lora_name(target: str, matrix: str) -> str:
-    """What PEFT calls matrix A or B of a module in a saved adapter."""
-    return f"base_model.model.{target}.lora_{matrix}.weight"
+    return peft_name(f"{target}.lora_{matrix}.weight")
 
 
 def is_lora(name: str) -> bool:

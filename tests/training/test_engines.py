@@ -18,6 +18,8 @@ SETTINGS = {
     "prompt": {"prompt": "it was {mask} .", "modules": ROLES, "train_a": True, "layers": 1},
     "pairs": {"pairs": True},
     "first token": {"pool_layers": (1, 3), "pool_first_token": True, "layers": 1},
+    "stock head": {"head": "stock"},
+    "stock head alone": {"head": "stock", "rank": 0},
 }
 
 
@@ -102,9 +104,9 @@ def test_the_fast_engine_equals_the_optimizer_of_opacus(tiny_model):
     torch.testing.assert_close(whole_sum(engine, records, 0.5), theirs, rtol=1e-4, atol=1e-6)
 
 
-def test_stock_heads_and_unknown_architectures_fall_back_to_opacus(tiny_model, tmp_path):
+def test_unknown_architectures_fall_back_to_opacus(tmp_path):
     mpnet = build_tiny_model(tmp_path / "mpnet", "mpnet")
-    for engine in (engine_for(tiny_model, head="stock"), engine_for(mpnet)):
+    for engine in (engine_for(mpnet, head="stock"), engine_for(mpnet)):
         assert engine.name == "opacus"
         assert_matches_the_definition(engine, notes([1, 2, 1, 1]), clip=0.3)
     with pytest.raises(InputError, match=r"training\.engine"):

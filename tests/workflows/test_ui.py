@@ -28,6 +28,7 @@ def test_the_ui_compares_two_runs_and_draws_each_sites_curve(pipeline, client):
 
         curves = link(address, "metric", metric=keys[0], plot_metric_keys=keys, **chosen)
         page.goto(f"{curves}&x_axis=step")
+        page.reload()
         # MLflow draws each curve twice: as logged, and smoothed by a factor that starts at 0.
         expect(page.locator(".js-plotly-plot .trace")).to_have_count(8)
         drawn = page.locator(".js-plotly-plot").evaluate("plot => plot.data.map(t => [...t.y])")

@@ -14,13 +14,12 @@ def make_engine(
     backbone: Backbone, spec: ModelSpec, compute: Compute, cache: ActivationCache | None = None
 ) -> Engine:
     """The fast engine where it knows the model, and otherwise Opacus."""
-    is_known = backbone.architecture is not None and spec.head == "centred"
-    if is_known and compute.engine != "opacus":
+    if backbone.architecture and compute.engine != "opacus":
         return FastEngine(backbone, spec, compute, cache)
     if compute.engine == "fast":
         raise InputError(
             "training.engine: the fast engine runs BERT, DistilBERT, RoBERTa and XLM-RoBERTa "
-            "models with the centred head. Use auto."
+            "models. Use auto."
         )
     if compute.precision not in ("auto", "fp32"):
         raise InputError(f"training.precision: {compute.precision} is for the fast engine only.")

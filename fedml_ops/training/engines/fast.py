@@ -15,7 +15,8 @@ from fedml_ops.training.backbone import Backbone
 from fedml_ops.training.cache import ActivationCache
 from fedml_ops.training.corpus import Corpus, Rows
 from fedml_ops.training.engines.base import Engine, Tensors
-from fedml_ops.training.engines.packed import Layout, Lora, PackedLayer
+from fedml_ops.training.engines.heads import centred_logits, stock_logits
+from fedml_ops.training.engines.packed import Layout, PackedLayer, Pass
 from fedml_ops.training.engines.products import cpu_is_x86
 
 
@@ -30,7 +31,7 @@ class FastEngine(Engine):
         super().__init__(backbone, spec, compute)
         self._cache = cache
         self._precision = _precision(compute.precision, backbone.device)
-        self._top = max(spec.pool_layers)
+        self._top = max(spec.pool_layers, default=backbone.depth)
         self._frozen_depth = min(spec.layers, default=max(0, self._top - 1))
         self._layers = [PackedLayer(backbone, i, self._precision) for i in range(self._top)]
 
@@ -46,15 +47,13 @@ class FastEngine(Engine):
         return torch.cat(self._cached("pooled", width, corpus, rows, compute))
 
     def _logits(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
-        pooled = self._pooled(corpus, rows, self._lora(weights, dropout=False))
-        return head.inputs(pooled, weights[head.CENTRE]) @ weights[head.WEIGHT].T
+        return self._forward(corpus, rows, self._pass(weights, dropout=False))
 
     def _losses(
         self, corpus: Corpus, rows: Rows, weights: Tensors, trained: Sequence[str]
     ) -> tuple[Tensor, list[Tensor]]:
         weights = _tracked(weights, trained)
-        inputs = self._head_inputs(corpus, rows, weights, self._lora(weights, dropout=True))
-        logits = inputs @ weights[head.WEIGHT].T
+        logits = self._forward(corpus, rows, self._pass(weights, dropout=True))
         losses = functional.cross_entropy(logits, self._labels(corpus, rows), reduction="none")
         return losses, [weights[name] for name in trained]
 
@@ -68,36 +67,37 @@ class FastEngine(Engine):
         dropout: bool = True,
     ) -> list[Tensor]:
         """A linear map's gradient is the outer product of its output's gradient and its input."""
-        lora = self._lora(_tracked(weights, trained), dropout=dropout)
-        inputs = self._head_inputs(corpus, rows, weights, lora)
-        logits = inputs @ weights[head.WEIGHT].T
+        current = self._pass(_tracked(weights, trained), dropout=dropout)
+        logits = self._forward(corpus, rows, current)
         errors = head.errors(logits.detach(), self._labels(corpus, rows))
-        gradients = {head.WEIGHT: errors[:, :, None] * inputs.detach()[:, None, :]}
-        if taps := {name: lora.taps[name] for name in trained if name != head.WEIGHT}:
-            by_output = torch.autograd.grad(logits, [tap.output for tap in taps.values()], errors)
-            for (name, tap), gradient in zip(taps.items(), by_output, strict=True):
-                by_chunk = tap.layout.outer_sums(gradient, tap.input.detach())
-                gradients[name] = corpus.chunk_sums(by_chunk, rows)
-        return [gradients[name] for name in trained]
+        taps = [current.taps[name] for name in trained]
+        by_output = torch.autograd.grad(logits, [tap.output for tap in taps], errors)
+        return [
+            corpus.chunk_sums(tap.layout.outer_sums(gradient, tap.input.detach()), rows)
+            for tap, gradient in zip(taps, by_output, strict=True)
+        ]
 
-    def _head_inputs(self, corpus: Corpus, rows: Rows, weights: Tensors, lora: Lora) -> Tensor:
-        """The head is linear, so the mean of the chunks' inputs gives the mean of their logits."""
-        pooled = self._pooled(corpus.chunks, corpus.chunks_of(rows), lora)
-        return corpus.chunk_means(head.inputs(pooled, weights[head.CENTRE]), rows)
+    def _forward(self, corpus: Corpus, rows: Rows, current: Pass) -> Tensor:
+        pooled = self._pooled(corpus.chunks, corpus.chunks_of(rows), current)
+        if self.spec.head == "stock":
+            return corpus.chunk_means(stock_logits(pooled, current, self.backbone), rows)
+        return corpus.chunk_means(centred_logits(pooled, current), rows)
 
-    def _lora(self, weights: Tensors, *, dropout: bool) -> Lora:
+    def _pass(self, weights: Tensors, *, dropout: bool) -> Pass:
         scale = self.spec.alpha / max(self.spec.rank, 1)
-        return Lora(weights, scale, self.spec.dropout if dropout else 0.0)
+        return Pass(weights, scale, self.spec.dropout if dropout else 0.0)
 
-    def _pooled(self, corpus: Corpus, rows: Rows, lora: Lora | None) -> Tensor:
+    def _pooled(self, corpus: Corpus, rows: Rows, current: Pass | None) -> Tensor:
         layout = self._layout(corpus, rows)
         x, read = self._frozen_state(corpus, rows, layout)
-        if self._top == 0 or not layout.from_end:
-            x, read = self._climb(x, read, range(self._frozen_depth, self._top), layout, lora)
+        if self._top == 0 or layout.token is None:
+            x, read = self._climb(x, read, range(self._frozen_depth, self._top), layout, current)
             return head.join([*read, *self._read(self._top, x, layout)])
         last = self._top - 1
-        x, read = self._climb(x, read, range(self._frozen_depth, last), layout, lora)
-        top = self._layers[last].at_mask(x, layout, lora)
+        x, read = self._climb(x, read, range(self._frozen_depth, last), layout, current)
+        top = self._layers[last].at_token(x, layout, current)
+        if self.spec.head == "stock":
+            return top
         return head.join([*read, *self._read(last, x, layout), top])
 
     def _read(self, index: int, x: Tensor, layout: Layout) -> list[Tensor]:
@@ -107,15 +107,17 @@ class FastEngine(Engine):
         return [layout.pool(x), *([layout.first_tokens(x)] if self.spec.pool_first_token else [])]
 
     def _layout(self, corpus: Corpus, rows: Rows) -> Layout:
-        return Layout(corpus.lengths[rows], self.backbone.device, corpus.mask_from_end)
+        mask = -corpus.mask_from_end if corpus.mask_from_end else None
+        token = 0 if self.spec.head == "stock" else mask
+        return Layout(corpus.lengths[rows], self.backbone.device, token)
 
     def _climb(
-        self, x: Tensor, read: list[Tensor], layers: range, layout: Layout, lora: Lora | None
+        self, x: Tensor, read: list[Tensor], layers: range, layout: Layout, current: Pass | None
     ) -> tuple[Tensor, list[Tensor]]:
         """Runs `layers`, and adds to `read` what the head takes from the states that enter them."""
         for index in layers:
             read = [*read, *self._read(index, x, layout)]
-            x = self._layers[index](x, layout, lora)
+            x = self._layers[index](x, layout, current)
         return x, read
 
     @torch.no_grad()
@@ -127,7 +129,7 @@ class FastEngine(Engine):
         def run(rows: Rows, layout: Layout) -> tuple[Tensor, list[Tensor]]:
             batch = corpus.padded(rows, self.backbone.device)
             del batch["attention_mask"]
-            x = layout.pack(self.backbone.model.embeddings(**batch))
+            x = layout.pack(self.backbone.model.base_model.embeddings(**batch))
             return self._climb(x, [], range(self._frozen_depth), layout, None)
 
         def by_record(rows: Rows) -> Sequence[Tensor]:
@@ -137,7 +139,8 @@ class FastEngine(Engine):
                 for i, tokens in enumerate(x.split(corpus.lengths[rows].tolist()))
             ]
 
-        if self._cache is None or self._frozen_depth == 0 or not self.spec.layers:
+        is_needed_again = self.spec.layers or self.spec.head == "stock"
+        if self._cache is None or self._frozen_depth == 0 or not is_needed_again:
             return run(rows, layout)
         below = sum(layer < self._frozen_depth for layer in self.spec.pool_layers)
         below *= 1 + self.spec.pool_first_token

@@ -22,11 +22,12 @@ from fedml_ops.training.engines.products import frozen_product
 class Layout:
     """Moves between packed [tokens, ...] and padded [records, longest, ...] tensors.
 
-    A record is pooled as the mean of its tokens, or as the one at `from_end`.
+    A record is pooled as the mean of its tokens, or as the one at `token`: 0, or counted back
+    from -1.
     """
 
-    def __init__(self, lengths: Rows, device: torch.device, from_end: int | None = None) -> None:
-        self.from_end = from_end
+    def __init__(self, lengths: Rows, device: torch.device, token: int | None = None) -> None:
+        self.token = token
         self.records, self.longest = len(lengths), int(lengths.max())
         self.is_even = bool(lengths.min() == self.longest)
         self._lengths = torch.from_numpy(lengths).to(device)[:, None]
@@ -37,6 +38,10 @@ class Layout:
         starts = self._lengths.cumsum(0) - self._lengths
         self._source = (starts + positions.minimum(self._lengths - 1)).flatten()
 
+    @classmethod
+    def one_each(cls, vectors: Tensor) -> "Layout":
+        return cls(np.ones(len(vectors), np.int64), vectors.device)
+
     def pad(self, packed: Tensor) -> Tensor:
         spread = packed if self.is_even else packed.index_select(0, self._source)
         return spread.unflatten(0, (self.records, self.longest))
@@ -46,8 +51,10 @@ class Layout:
         return flat if self.is_even else flat.index_select(0, self._real)
 
     def pool(self, packed: Tensor) -> Tensor:
-        if self.from_end:
-            return packed.index_select(0, self._lengths.cumsum(0)[:, 0] - self.from_end)
+        if self.token == 0:
+            return self.first_tokens(packed)
+        if self.token:
+            return packed.index_select(0, self._lengths.cumsum(0)[:, 0] + self.token)
         shares = self.mask.to(packed.dtype) / self._lengths
         return (shares[:, None] @ self.pad(packed))[:, 0]
 
@@ -68,15 +75,15 @@ class Tap(NamedTuple):
 
 
 @dataclass
-class Lora:
-    """LoRA weights for one pass. `taps` collects what each matrix saw, by its name."""
+class Pass:
+    """The trained weights for one pass. `taps` collects what each matrix saw, by its name."""
 
     weights: dict[str, Tensor]
     scale: float
     dropout: float = 0.0
     taps: dict[str, Tap] = field(default_factory=dict)
 
-    def add(self, target: str, x: Tensor, frozen_output: Tensor, layout: Layout) -> Tensor:
+    def add_lora(self, target: str, x: Tensor, frozen_output: Tensor, layout: Layout) -> Tensor:
         a, b = lora_name(target, "A"), lora_name(target, "B")
         if a not in self.weights:
             return frozen_output
@@ -92,12 +99,11 @@ class PackedLayer:
     """One transformer layer of a backbone whose architecture is known."""
 
     def __init__(self, backbone: Backbone, index: int, precision: str) -> None:
-        parts = backbone.architecture
-        if parts is None:
-            raise ValueError(f"{backbone.name} has no packed form")
+        model, parts = backbone.model, backbone.parts
+        prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
         path = f"{parts.layers}.{index}"
-        find = backbone.model.get_submodule(path).get_submodule
-        self._targets = {role: f"{path}.{getattr(parts, role)}" for role in ROLES}
+        find = model.base_model.get_submodule(path).get_submodule
+        self._targets = {role: f"{prefix}{path}.{getattr(parts, role)}" for role in ROLES}
         self._products = {
             role: frozen_product(find(getattr(parts, role)), precision) for role in ROLES
         }
@@ -106,20 +112,27 @@ class PackedLayer:
         self._output_norm = find(parts.output_norm)
         self._heads = backbone.model.config.num_attention_heads
 
-    def __call__(self, x: Tensor, layout: Layout, lora: Lora | None) -> Tensor:
-        return self._forward(x, layout, x, layout, lora)
+    def __call__(self, x: Tensor, layout: Layout, current: Pass | None) -> Tensor:
+        return self._forward(x, layout, x, layout, current)
 
-    def at_mask(self, x: Tensor, layout: Layout, lora: Lora | None) -> Tensor:
-        """The output for each record's prompt token. The others serve only as context."""
-        one_each = Layout(np.ones(layout.records, np.int64), x.device)
-        return self._forward(layout.pool(x), one_each, x, layout, lora)
+    def at_token(self, x: Tensor, layout: Layout, current: Pass | None) -> Tensor:
+        """The output for each record's pooled token. The others serve only as context."""
+        pooled = layout.pool(x)
+        return self._forward(pooled, Layout.one_each(pooled), x, layout, current)
 
     def _forward(
-        self, x: Tensor, layout: Layout, context: Tensor, context_layout: Layout, lora: Lora | None
+        self,
+        x: Tensor,
+        layout: Layout,
+        context: Tensor,
+        context_layout: Layout,
+        current: Pass | None,
     ) -> Tensor:
         def linear(role: str, value: Tensor, layout: Layout = layout) -> Tensor:
             output = self._products[role](value)
-            return lora.add(self._targets[role], value, output, layout) if lora else output
+            return (
+                current.add_lora(self._targets[role], value, output, layout) if current else output
+            )
 
         def heads(role: str, value: Tensor, layout: Layout) -> Tensor:
             padded = layout.pad(linear(role, value, layout))

@@ -1,4 +1,4 @@
-"""The reference engine: Opacus's hooks on the PEFT model. It runs any encoder, and stock heads."""
+"""The reference engine: Opacus's hooks on the PEFT model. It runs any encoder."""
 
 import warnings
 from collections.abc import Sequence
