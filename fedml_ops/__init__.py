@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from fedml_ops.workflows.examples import init
     from fedml_ops.workflows.plan import plan
     from fedml_ops.workflows.repeats import run_repeats
-    from fedml_ops.workflows.run import dry_run, run
+    from fedml_ops.workflows.run import dry_run, resume, run
     from fedml_ops.workflows.ui import ui
 
 __all__ = [
@@ -75,6 +75,7 @@ __all__ = [
     "plan_search",
     "predict",
     "register",
+    "resume",
     "rollback",
     "run",
     "run_repeats",
@@ -109,7 +110,7 @@ _HOMES = {
     "workflows.examples": ("init",),
     "workflows.repeats": ("run_repeats",),
     "workflows.plan": ("plan",),
-    "workflows.run": ("dry_run", "run"),
+    "workflows.run": ("dry_run", "resume", "run"),
     "workflows.ui": ("ui",),
 }
 

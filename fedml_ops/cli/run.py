@@ -10,7 +10,7 @@ from fedml_ops.cli.options import DataFolder, Json, Overrides
 
 
 def command(
-    pipeline: Annotated[Path, typer.Argument(help="A pipeline file.")],
+    pipeline: Annotated[Path | None, typer.Argument(help="A pipeline file.")] = None,
     overrides: Overrides = None,
     data: DataFolder = None,
     dry_run: Annotated[
@@ -26,6 +26,10 @@ def command(
         int | None,
         typer.Option(metavar="N", help="Make N runs, each one charged, and give their means."),
     ] = None,
+    resume: Annotated[
+        str | None,
+        typer.Option(metavar="RUN_ID", help="Continue an interrupted run, in place of PIPELINE."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Train one model across the sites, and track it in MLflow."""
@@ -37,9 +41,19 @@ def command(
     values = parse_overrides(overrides or ())
     if dry_run and repeats is not None:
         raise fedml_ops.InputError("--dry-run prices one run. Leave out --repeats.")
+    if resume is not None and (pipeline or values or data or dry_run or repeats is not None):
+        raise fedml_ops.InputError(
+            "A run is resumed with the settings that it began with. Give --resume RUN_ID alone."
+        )
+    if resume is None and pipeline is None:
+        raise fedml_ops.InputError("Name a pipeline file. `fedml-ops init` writes some examples.")
     console = output.console(as_json=as_json)
     with RunView(console) as view:
-        if dry_run:
+        if pipeline is None:
+            result = fedml_ops.resume(resume or "", listener=view)
+            view.show_result(result)
+            summary = result.model_dump()
+        elif dry_run:
             plan = fedml_ops.dry_run(
                 pipeline, overrides=values, data_folder=data, allow_non_private=allow_non_private
             )

@@ -79,6 +79,7 @@ class RunView(RunListener):
 
     def on_start(self, run_id: str) -> None:
         rounds = self._plan.recipe.rounds
+        self._console.print(f"Started run {run_id}")
         self._rounds = self._progress.add_task("Rounds", total=rounds, count=f"0/{rounds}")
         self._progress.update(self._work, description="Encoding")
 
@@ -88,7 +89,9 @@ class RunView(RunListener):
 
     def on_round(self, record: RoundRecord) -> None:
         rounds, scores = self._plan.recipe.rounds, record.scores
-        self._progress.update(self._rounds, advance=1, count=f"{record.round}/{rounds}")
+        self._progress.update(
+            self._rounds, completed=record.round, count=f"{record.round}/{rounds}"
+        )
         rows = [
             (
                 name,

@@ -9,7 +9,7 @@ from fedml_ops.schema.messages import Weights
 
 
 def weighted_mean(
-    vectors: Mapping[str, NDArray[np.float32]], units: Mapping[str, int]
+    vectors: Mapping[str, NDArray[np.floating]], units: Mapping[str, int]
 ) -> NDArray[np.float32]:
     """Sums in the order of the names, so that the order of replies cannot change the result."""
     total = sum(units[name] for name in vectors)

@@ -17,6 +17,13 @@ class Compressor:
         self._settings = settings
         self._left_over: NDArray[np.float32] | float = 0.0
 
+    def state(self) -> Arrays:
+        return {"left_over": np.asarray(self._left_over, np.float32)}
+
+    def restore(self, state: Arrays) -> None:
+        if state:
+            self._left_over = state["left_over"].astype(np.float32)
+
     def compress(self, update: NDArray[np.float32]) -> Arrays:
         update = values = (update + self._left_over).astype(np.float32)
         arrays: Arrays = {}

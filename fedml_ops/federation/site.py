@@ -1,13 +1,15 @@
 """The privacy boundary. A site owns its records, its noise and its ledger."""
 
-import hashlib
 import json
+import time
 from collections.abc import Callable
+from pathlib import Path
 
-from fedml_ops.errors import FedmlOpsError, RefusedError
+from fedml_ops.errors import RefusedError
 from fedml_ops.federation.holding import Holding
+from fedml_ops.federation.journal import Journal
 from fedml_ops.federation.site_run import SiteRun
-from fedml_ops.privacy.ledger import Booking, Ledger
+from fedml_ops.privacy.ledger import Booking, Ledger, Reservation
 from fedml_ops.privacy.planning import plan_releases
 from fedml_ops.privacy.signing import SigningKey
 from fedml_ops.schema import messages
@@ -17,12 +19,15 @@ from fedml_ops.schema.release import SitePlan, Spending
 from fedml_ops.schema.results import SignedReport, SiteReport
 from fedml_ops.training.engines import Engine
 
+_MOST_OPEN_RUNS = 8
+
 
 class Site:
-    """Answers a coordinator's messages, one run at a time.
+    """Answers a coordinator's messages.
 
     It works out σ itself, and every number in a reply that depends on its records comes from a
-    release that its ledger charged first.
+    release that its ledger charged first. `engine_for` may refuse a recipe. With a folder for
+    `journals`, a run outlives this object and its process.
     """
 
     def __init__(
@@ -33,13 +38,13 @@ class Site:
         key: SigningKey,
         engine_for: Callable[[Recipe], Engine],
         allow_non_private: bool = False,
+        journals: Path | None = None,
     ) -> None:
         self._holding, self._ledger, self._key = holding, ledger, key
-        self._engine_for = engine_for
+        self._engine_for, self._journals = engine_for, journals
         self._allow_non_private = allow_non_private
-        self._run: SiteRun | None = None
-        self._last: tuple[bytes, bytes] | None = None
-        self._traffic = 0
+        self._runs: dict[str, SiteRun] = {}
+        self._used_at: dict[str, float] = {}
 
     def handle(self, request: bytes) -> bytes:
         """The reply to a request. A repeated request for a release gets the same reply, free.
@@ -48,64 +53,110 @@ class Site:
             RefusedError: The ledger or the plan does not pay for it.
         """
         message = Message.decode(request)
-        match message.header:
+        match header := message.header:
             case messages.Open():
-                return Message(self._open(message.header)).encode()
-            case messages.Reschedule(rounds=rounds):
-                return Message(self._reschedule(rounds)).encode()
+                return Message(self._open(header)).encode()
+            case messages.Reschedule():
+                return Message(self._reschedule(self._run(header.run_id), header.rounds)).encode()
             case messages.Close():
-                return Message(messages.Closed(signed=self._close())).encode()
-        digest = hashlib.sha256(request).digest()
-        if self._last is None or self._last[0] != digest:
-            self._last = digest, self._release(message).encode()
-        self._traffic += len(request) + len(self._last[1])
-        return self._last[1]
+                return Message(messages.Closed(signed=self._close(header.run_id))).encode()
+            case messages.Histogram() | messages.Centre() | messages.Train() | messages.Evaluate():
+                run = self._run(header.run_id)
+                reply = _release(run, message).encode()
+                run.journal.traffic += len(request) + len(reply)
+                run.journal.save()
+                return reply
+        raise RefusedError(f"A site does not answer {header.type!r} messages.")
 
-    def _release(self, message: Message) -> Message:
-        run = self._open_run()
-        if isinstance(message.header, messages.Histogram):
-            return Message(messages.Released(), run.count_labels())
-        run.receive(message.arrays)
-        match message.header:
-            case messages.Centre(step=step):
-                arrays = run.centre(step)
-            case messages.Train(round=round):
-                arrays = run.train(round)
-            case messages.Evaluate(round=round):
-                arrays = run.evaluate(round)
-            case other:
-                raise FedmlOpsError(f"A site does not answer {other.type!r} messages.")
-        return Message(messages.Released(), arrays)
-
-    def _open_run(self) -> SiteRun:
-        if self._run is None:
-            raise RefusedError(f"Site {self._holding.name!r} has no run open.")
-        return self._run
-
-    def _reschedule(self, rounds: tuple[int, ...]) -> messages.Opened:
-        run = self._open_run()
-        run.reservation.reschedule(self._plan(run.request.model_copy(update={"rounds": rounds})))
-        return messages.Opened(plan=run.reservation.plan, cost=None)
+    def set_aside(self, idle_seconds: float = 0) -> None:
+        """Frees the budget and memory of runs that have gone quiet. Their journals remain."""
+        for run_id, used_at in list(self._used_at.items()):
+            if time.monotonic() - used_at >= idle_seconds:
+                self._unload(run_id)
 
     def _open(self, request: messages.Open) -> messages.Opened:
-        holding, plan = self._holding, self._plan(request)
-        booking = Booking(
-            holding.claim, plan, request.run_id, request.run_name, holding.part, request.scope
-        )
+        booking = self._booking(request)
+        if request.dry_run:
+            free = Spending(epsilon=0, delta=booking.plan.delta)
+            self._engine(request, booking)
+            cost = (free, free) if self._holding.config.public else self._ledger.preview(booking)
+            return messages.Opened(plan=booking.plan, cost=cost)
+        if not (request.resume or self._journal(request.run_id)):
+            engine = self._engine(request, booking)
+            journal = Journal(self._path(request.run_id), request)
+            self._load(journal, engine, self._ledger.reserve(booking))
+            journal.save()
+        run = self._run(request.run_id)
+        if run.journal.request.recipe != request.recipe:
+            raise RefusedError(
+                f"Site {self._holding.name!r} knows this run with other settings. Start a new run."
+            )
+        return messages.Opened(plan=run.reservation.plan, cost=None)
+
+    def _run(self, run_id: str) -> SiteRun:
+        """An open run. One that is only in its journal reserves what it has left once more."""
+        if run_id not in self._runs:
+            if (journal := self._journal(run_id)) is None:
+                raise RefusedError(
+                    f"Site {self._holding.name!r} has no such run open, and no journal of it. A "
+                    "run goes on only with the FEDML_OPS_SITE_HOME that it began with."
+                )
+            booking = self._booking(journal.request)
+            engine = self._engine(journal.request, booking)
+            self._load(journal, engine, self._reserve_again(journal, booking))
+        self._used_at[run_id] = time.monotonic()
+        return self._runs[run_id]
+
+    def _reserve_again(self, journal: Journal, booking: Booking) -> Reservation:
+        if not self._holding.config.public or self._ledger.reservation(booking):
+            return self._ledger.reopen(booking)
+        # Public data's ledger lives in memory, so its journal is all that is left of the charges.
+        reservation = self._ledger.reserve(booking)
+        for position in journal.answered:
+            reservation.charge(position)
+        return reservation
+
+    def _load(self, journal: Journal, engine: Engine, reservation: Reservation) -> None:
+        if len(self._runs) >= _MOST_OPEN_RUNS:
+            self._unload(min(self._used_at, key=self._used_at.__getitem__))
+        run_id = journal.request.run_id
+        self._runs[run_id] = SiteRun(journal, self._holding.data, engine, reservation)
+        self._used_at[run_id] = time.monotonic()
+
+    def _unload(self, run_id: str) -> None:
+        del self._used_at[run_id]
+        self._runs.pop(run_id).reservation.close()
+
+    def _path(self, run_id: str) -> Path | None:
+        return self._journals and Journal.locate(self._journals, run_id, self._holding.name)
+
+    def _journal(self, run_id: str) -> Journal | None:
+        if run_id in self._runs:
+            return self._runs[run_id].journal
+        path = self._path(run_id)
+        return Journal.read(path) if path and path.exists() else None
+
+    def _engine(self, request: messages.Open, booking: Booking) -> Engine:
         if request.recipe.guarantee.epsilon is None and not self._allow_non_private:
             self._ledger.preview(booking)  # A budget's refusal comes first: no flag lifts it.
             raise RefusedError(
                 "privacy is off, so this run would charge the data ε = ∞ for good. Pass "
                 "--allow-non-private to accept that, or set data.public: true for stand-in data."
             )
-        if request.dry_run:
-            free = Spending(epsilon=0, delta=plan.delta)
-            cost = (free, free) if holding.config.public else self._ledger.preview(booking)
-            return messages.Opened(plan=plan, cost=cost)
-        self._close()
-        engine = self._engine_for(request.recipe)
-        self._run = SiteRun(request, holding.data, engine, self._ledger.reserve(booking))
-        return messages.Opened(plan=plan, cost=None)
+        return self._engine_for(request.recipe)
+
+    def _reschedule(self, run: SiteRun, rounds: tuple[int, ...]) -> messages.Opened:
+        moved = run.journal.request.model_copy(update={"rounds": rounds})
+        run.reservation.reschedule(self._plan(moved))
+        run.journal.request = moved
+        run.journal.save()
+        return messages.Opened(plan=run.reservation.plan, cost=None)
+
+    def _booking(self, request: messages.Open) -> Booking:
+        holding, plan = self._holding, self._plan(request)
+        return Booking(
+            holding.claim, plan, request.run_id, request.run_name, holding.part, request.scope
+        )
 
     def _plan(self, request: messages.Open) -> SitePlan:
         holding = self._holding
@@ -136,28 +187,47 @@ class Site:
             reused=reused,
         )
 
-    def _close(self) -> SignedReport | None:
-        run, self._run, self._last = self._run, None, None
-        traffic, self._traffic = self._traffic, 0
-        if run is None:
+    def _close(self, run_id: str) -> SignedReport | None:
+        if (journal := self._journal(run_id)) is None:
             return None
-        run.reservation.close()
+        if run_id in self._runs:
+            reservation: Reservation | None = self._runs[run_id].reservation
+            self._unload(run_id)
+        else:
+            reservation = self._ledger.reservation(self._booking(journal.request))
+        if reservation is None:
+            return None
         claim, is_public = self._holding.claim, self._holding.config.public
-        free = Spending(epsilon=0, delta=run.reservation.plan.delta)
+        free = Spending(epsilon=0, delta=reservation.plan.delta)
         report = SiteReport(
-            run_id=run.request.run_id,
-            plan=run.reservation.plan,
-            charged=run.reservation.charged,
-            counts=run.counts,
-            histogram=run.histogram,
-            adapters=run.adapters,
+            run_id=run_id,
+            plan=reservation.plan,
+            charged=reservation.charged,
+            counts=journal.counts,
+            histogram=journal.histogram,
+            adapters=journal.adapters,
             public_data=is_public,
-            repeatable_noise=run.request.recipe.guarantee.repeatable_seed is not None,
+            repeatable_noise=journal.request.recipe.guarantee.repeatable_seed is not None,
             accounts=() if is_public else tuple(self._ledger.account_names(claim)),
             spent=free if is_public else self._ledger.spending(claim),
-            roster=run.request.roster,
-            traffic=traffic,
+            roster=journal.request.roster,
+            traffic=journal.traffic,
         )
         document = json.loads(report.model_dump_json())
         signature = self._key.sign(document)
         return SignedReport(report=document, public_key=self._key.public_key, signature=signature)
+
+
+def _release(run: SiteRun, message: Message) -> Message:
+    match message.header:
+        case messages.Histogram():
+            arrays = run.count_labels()
+        case _ if not run.receive(message.arrays):
+            return Message(messages.SendAll())
+        case messages.Centre(step=step):
+            arrays = run.centre(step)
+        case messages.Train(round=round):
+            arrays = run.train(round)
+        case messages.Evaluate(round=round):
+            arrays = run.evaluate(round)
+    return Message(messages.Released(), arrays)

@@ -1,18 +1,21 @@
-"""One run at one site: each release is charged, then computed, then noised."""
+"""One run at one site: each release is charged, then computed, then noised, then journalled."""
 
+import hashlib
 import time
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 
 from fedml_ops import process
 from fedml_ops.data.records import SiteData
-from fedml_ops.errors import FedmlOpsError, RefusedError
+from fedml_ops.errors import RefusedError
 from fedml_ops.federation.compression import Compressor
+from fedml_ops.federation.journal import Journal
 from fedml_ops.privacy import scoring
 from fedml_ops.privacy.ledger import Reservation
 from fedml_ops.privacy.noise import Mechanism, Randomness
-from fedml_ops.schema.messages import Arrays, Open, Weights
+from fedml_ops.schema.messages import Arrays, Weights
 from fedml_ops.schema.release import SitePlan
 from fedml_ops.schema.results import Counts
 from fedml_ops.training import head, latency
@@ -23,16 +26,16 @@ from fedml_ops.training.local import LocalTrainer
 
 
 class SiteRun:
+    """Each release comes back empty if it was charged, and then lost in a crash."""
+
     def __init__(
-        self, request: Open, data: SiteData, engine: Engine, reservation: Reservation
+        self, journal: Journal, data: SiteData, engine: Engine, reservation: Reservation
     ) -> None:
-        self.request, self.reservation = request, reservation
-        self.counts: dict[int, Counts] = {}
-        self.histogram: Counts | None = None
-        self.adapters: dict[int, str] = {}
+        self.journal, self.reservation = journal, reservation
         self._data, self._engine = data, engine
-        self._recipe = request.recipe.for_site(reservation.plan.site)
+        self._recipe = journal.request.recipe.for_site(reservation.plan.site)
         self._weights: Weights = {}
+        self._charged = set(reservation.charged)
         self._phases: dict[int, tuple[LocalTrainer, Compressor]] = {}
         self._latency_ms: float | None = None
 
@@ -48,74 +51,114 @@ class SiteRun:
     def _validation(self) -> Learner:
         return Learner(self._engine, self._data.validation)
 
-    def receive(self, arrays: Arrays) -> None:
-        """Takes the weights that changed. The first message must bring them all."""
-        weights = self._weights | {name: array.astype(np.float32) for name, array in arrays.items()}
+    def receive(self, arrays: Arrays) -> bool:
+        """Takes the weights that changed, and says whether it now holds them all."""
         expected = {name: tuple(w.shape) for name, w in self._engine.classifier.weights.items()}
-        if {name: weight.shape for name, weight in weights.items()} != expected:
-            raise FedmlOpsError("The coordinator's weights do not have the model's shapes.")
-        self._weights = weights
+        if any(a.shape != expected.get(k) or a.dtype != np.float32 for k, a in arrays.items()):
+            raise RefusedError("The coordinator's weights do not have the model's shapes.")
+        self._weights |= {name: array.astype(np.float32) for name, array in arrays.items()}
+        return len(self._weights) == len(expected)
 
     def count_labels(self) -> Arrays:
-        mechanism, records = self._charge("histogram", 0), self._data.train
-        exact = scoring.label_counts(records, len(self._recipe.model.labels))
-        counts = mechanism.step(records.units, lambda units, clip: exact)
-        self.histogram = Counts(
-            units=self._plan.size.train, values=tuple(counts), noise=mechanism.release.deviation
-        )
-        return {"counts": counts}
+        def release(mechanism: Mechanism) -> Arrays:
+            records = self._data.train
+            exact = scoring.label_counts(records, len(self._recipe.model.labels))
+            counts = mechanism.step(records.units, lambda units, clip: exact)
+            self.journal.histogram = Counts(
+                units=self._plan.size.train, values=tuple(counts), noise=mechanism.release.deviation
+            )
+            return {"counts": counts}
+
+        return self._once("histogram", 0, release)
 
     def centre(self, step: int) -> Arrays:
-        mechanism = self._charge("centre", 0, step)
-        centre = self._engine.tensors(self._weights)[head.CENTRE]
-        total = mechanism.step(
-            self._data.train.units,
-            lambda units, clip: self._training.centre_sum(units, centre, clip).cpu().numpy(),
-        )
-        return {"shift": (total / self._plan.size.train).astype(np.float32)}
+        def release(mechanism: Mechanism) -> Arrays:
+            centre = self._engine.tensors(self._weights)[head.CENTRE]
+            total = mechanism.step(
+                self._data.train.units,
+                lambda units, clip: self._training.centre_sum(units, centre, clip).cpu().numpy(),
+            )
+            return {"shift": (total / self._plan.size.train).astype(np.float32)}
+
+        return self._once("centre", 0, release, step)
 
     def train(self, round: int) -> Arrays:
-        start = time.perf_counter()
-        mechanism = self._charge("gradient", round)
-        index = self._recipe.phase_index(round)
-        if index not in self._phases:
-            trainer = LocalTrainer(self._training, self._recipe.phase(round), self._plan.size.train)
-            self._phases[index] = trainer, Compressor(self._recipe.compression)
-        trainer, compressor = self._phases[index]
-        update = compressor.compress(trainer.update(self._weights, mechanism))
-        tenths = np.ceil(10 * (time.perf_counter() - start))
-        return update | {"seconds": np.array([tenths / 10])}
+        def release(mechanism: Mechanism) -> Arrays:
+            start, index = time.perf_counter(), self._recipe.phase_index(round)
+            trainer, compressor = self._phase(index)
+            update = compressor.compress(trainer.update(self._weights, mechanism))
+            self.journal.drop("gradient")  # Only the last update is ever asked for again.
+            self.journal.drop("state")
+            self.journal.put(f"state/{index}/optimizer", trainer.state())
+            self.journal.put(f"state/{index}/compressor", compressor.state())
+            tenths = np.ceil(10 * (time.perf_counter() - start))
+            return update | {"seconds": np.array([tenths / 10])}
+
+        return self._once("gradient", round, release)
 
     def evaluate(self, round: int) -> Arrays:
-        arrays: Arrays = {}
-        if self._plan.size.validation:
-            mechanism, records = self._charge("metrics", round), self._data.validation
+        def release(mechanism: Mechanism) -> Arrays:
+            records = self._data.validation
             predicted = self._validation.predict(self._engine.tensors(self._weights))
             # A unit's counts have a norm within the clip by construction.
             exact = scoring.count(records, predicted, len(self._recipe.model.labels))
-            arrays["counts"] = counts = mechanism.step(records.units, lambda units, clip: exact)
-            self.counts[round] = Counts(
+            counts = mechanism.step(records.units, lambda units, clip: exact)
+            self.journal.counts[round] = Counts(
                 units=self._plan.size.validation,
                 values=tuple(counts),
                 noise=mechanism.release.deviation,
             )
-        self.adapters[round] = adapter_digest(adapter_files(self._recipe.model, self._weights))
+            return {"counts": counts}
+
+        if round > self._recipe.rounds:
+            raise RefusedError(f"Site {self._plan.site!r} has no round {round} in its plan.")
+        arrays = self._once("metrics", round, release) if self._plan.size.validation else {}
+        adapter = adapter_files(self._recipe.model, self._weights)
+        self.journal.adapters[round] = adapter_digest(adapter)
         if self._latency_ms is None:
             # The weights' values do not change the time, so one measurement serves every round.
             self._latency_ms = min(latency.latencies_ms(self._engine, self._weights, repeats=2))
         return arrays | {"costs": np.array([self._latency_ms, process.peak_memory_mb()]).round(1)}
 
-    def _charge(self, kind: str, round: int, step: int = 0) -> Mechanism:
+    def _phase(self, index: int) -> tuple[LocalTrainer, Compressor]:
+        if index not in self._phases:
+            phase = self._recipe.phases[index]
+            trainer = LocalTrainer(self._training, phase, self._plan.size.train)
+            trainer.restore(self.journal.get(f"state/{index}/optimizer"))
+            compressor = Compressor(self._recipe.compression)
+            compressor.restore(self.journal.get(f"state/{index}/compressor"))
+            self._phases[index] = trainer, compressor
+        return self._phases[index]
+
+    def _once(
+        self, kind: str, round: int, release: Callable[[Mechanism], Arrays], step: int = 0
+    ) -> Arrays:
+        """Charges a release and makes it, or repeats what it gave when it was charged."""
         positions = self._plan.find(kind, round)[step:]
         if not positions:
             raise RefusedError(
                 f"Site {self._plan.site!r} has no budget for a {kind} release in round {round}: "
                 "the plan that it reserved does not have one."
             )
+        position, journal = positions[0], self.journal
+        source = "" if kind == "histogram" else _digest(self._weights)
+        if position not in self._charged or journal.answered.get(position, source) != source:
+            charged = self.reservation.charge(position)  # Which refuses a second time.
+            self._charged.add(position)
+            arrays = release(Mechanism(charged, self._randomness(position)))
+            journal.put(f"{kind}/{position}", arrays)
+            journal.answered[position] = source
+        return journal.get(f"{kind}/{position}")
+
+    def _randomness(self, position: int) -> Randomness:
         seed = self._recipe.guarantee.repeatable_seed
-        randomness = (
-            Randomness()
-            if seed is None
-            else Randomness.repeatable(seed, self._plan.site, positions[0])
-        )
-        return Mechanism(self.reservation.charge(positions[0]), randomness)
+        if seed is None:
+            return Randomness()
+        return Randomness.repeatable(seed, self._plan.site, position)
+
+
+def _digest(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(weights[name].tobytes())
+    return digest.hexdigest()[:16]

@@ -8,7 +8,10 @@ from fedml_ops.federation.site import Site
 
 class Transport(Protocol):
     def exchange(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
-        """Delivers each request to the site of that name, and returns their replies."""
+        """Delivers each request to the site of that name, and returns their replies.
+
+        A site that does not answer in time is left out.
+        """
 
 
 class LocalTransport:

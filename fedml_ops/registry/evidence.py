@@ -108,7 +108,8 @@ def _signed_adapters(reports: Mapping[str, SiteReport]) -> dict[int, str]:
     trained = {r.round for report in reports.values() for r in report.plan.of_kind("gradient")}
     last = max(trained, default=1)
     for name, report in reports.items():
-        if report.charged != tuple(range(len(report.plan.releases))) or last not in report.adapters:
+        # A site may have missed a round. ε is that of its whole plan all the same.
+        if last not in report.adapters:
             done = max(report.adapters, default=0)
             raise RefusedError(f"it is unfinished: site {name!r} stopped at round {done} of {last}")
     adapters = {}

@@ -19,4 +19,4 @@ class RunListener:
         """A round has ended, and is in MLflow."""
 
     def on_warning(self, warning: str) -> None:
-        """The rounds so far suggest that the target accuracy will be missed."""
+        """A site or the MLflow server is away, or the target accuracy is likely to be missed."""

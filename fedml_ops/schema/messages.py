@@ -22,15 +22,20 @@ from fedml_ops.schema.results import SignedReport
 Weights = dict[str, NDArray[np.float32]]
 Arrays = dict[str, NDArray[np.generic]]
 
+MOST_BYTES = 256 * 2**20
+_MOST_HEADER_BYTES = 16 * 2**20
 _HEADER = "__header__"
 
 
-class Open(Schema):
+class _AboutARun(Schema):
+    run_id: Annotated[str, Field(max_length=200)]
+
+
+class Open(_AboutARun):
     """Asks a site to plan a run and reserve its cost, or with `dry_run` only to price it."""
 
     type: Literal["open"] = "open"
-    run_id: str
-    run_name: str
+    run_name: Annotated[str, Field(max_length=200)]
     recipe: Recipe
     rounds: tuple[Count, ...]
     """The rounds in which this site trains."""
@@ -39,6 +44,8 @@ class Open(Schema):
     roster: tuple[str, ...] = ()
     """Every site of the run."""
     dry_run: bool = False
+    resume: bool = False
+    """The site has opened this run before, and must go on from its journal."""
 
 
 class Opened(Schema):
@@ -48,34 +55,34 @@ class Opened(Schema):
     """For a dry run: what the site's data has cost, and will have cost after the run."""
 
 
-class Histogram(Schema):
+class Histogram(_AboutARun):
     """Asks for noised counts of the training units' labels."""
 
     type: Literal["histogram"] = "histogram"
 
 
-class Reschedule(Schema):
+class Reschedule(_AboutARun):
     """Moves a site's turns, before the first round. It answers with `Opened`."""
 
     type: Literal["reschedule"] = "reschedule"
     rounds: tuple[Count, ...]
 
 
-class Centre(Schema):
+class Centre(_AboutARun):
     """Asks for one noised step from the centre in the arrays towards the features' mean."""
 
     type: Literal["centre"] = "centre"
     step: Annotated[int, Field(ge=0)]
 
 
-class Train(Schema):
+class Train(_AboutARun):
     """Asks for an update. The arrays are the weights that changed since the last request."""
 
     type: Literal["train"] = "train"
     round: Count
 
 
-class Evaluate(Schema):
+class Evaluate(_AboutARun):
     """Asks for noised validation counts. The arrays are the weights that changed."""
 
     type: Literal["evaluate"] = "evaluate"
@@ -83,12 +90,29 @@ class Evaluate(Schema):
 
 
 class Released(Schema):
-    """The answer to `Histogram`, `Centre`, `Train` and `Evaluate`, which is all in the arrays."""
+    """The answer to `Histogram`, `Centre`, `Train` and `Evaluate`, which is all in the arrays.
+
+    They lack the release if it was charged and then lost in a crash: it is not made again.
+    """
 
     type: Literal["released"] = "released"
 
 
-class Close(Schema):
+class SendAll(Schema):
+    """The site has restarted, and needs the request again with every weight."""
+
+    type: Literal["send_all"] = "send_all"
+
+
+class Failed(Schema):
+    """A refusal or a fault. The reason never concerns a record."""
+
+    type: Literal["failed"] = "failed"
+    reason: Annotated[str, Field(max_length=2000)]
+    exit_status: Literal[1, 2, 3] = 1
+
+
+class Close(_AboutARun):
     """Ends the run, finished or not, and frees what was not spent."""
 
     type: Literal["close"] = "close"
@@ -97,11 +121,22 @@ class Close(Schema):
 class Closed(Schema):
     type: Literal["closed"] = "closed"
     signed: SignedReport | None
-    """None if the site had no run open."""
+    """None if the site does not know the run."""
 
 
 Header = (
-    Open | Opened | Histogram | Reschedule | Centre | Train | Evaluate | Released | Close | Closed
+    Open
+    | Opened
+    | Histogram
+    | Reschedule
+    | Centre
+    | Train
+    | Evaluate
+    | Released
+    | SendAll
+    | Failed
+    | Close
+    | Closed
 )
 _headers: TypeAdapter[Header] = TypeAdapter(Annotated[Header, Field(discriminator="type")])
 
@@ -118,11 +153,18 @@ class Message:
 
     @classmethod
     def decode(cls, data: bytes) -> "Message":
-        """Raises `FedmlOpsError` for a message that is malformed or holds NaN or infinity."""
+        """Raises `FedmlOpsError` for a message that is malformed, too large or not finite."""
+        too_large = FedmlOpsError("A message is too large. Train fewer weights, or fewer rounds.")
+        if len(data) > MOST_BYTES:
+            raise too_large
         try:
             arrays = safetensors.numpy.load(data)
+            if arrays[_HEADER].nbytes > _MOST_HEADER_BYTES:
+                raise too_large
             header = _headers.validate_json(arrays.pop(_HEADER).tobytes())
-        except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            if any(array.dtype.kind not in "fu" for array in arrays.values()):
+                raise ValueError("an array holds neither real numbers nor bits")
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise FedmlOpsError(
                 "A message is malformed. Run the same release of fedml-ops everywhere."
             ) from error

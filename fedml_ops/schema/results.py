@@ -58,6 +58,8 @@ class RoundRecord(Schema):
     seconds: float
     peak_memory_mb: float
     adapter_sha256: str
+    absent: tuple[str, ...] = ()
+    """The sites whose update or answer was asked for and did not come. They may have paid."""
 
     @property
     def epsilon(self) -> float:
@@ -174,3 +176,5 @@ class RunResult(Schema):
     peak_memory_mb: float
     sites: dict[str, SiteResult]
     requirements: tuple[Verdict, ...] = ()
+    unsigned: tuple[str, ...] = ()
+    """The sites that were away at the end. The run cannot be registered until it is resumed."""

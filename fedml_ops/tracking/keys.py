@@ -26,6 +26,7 @@ def round_metrics(record: RoundRecord, labels: tuple[str, ...]) -> dict[str, flo
         "bytes_down": record.bytes_down,
         "round_seconds": record.seconds,
         "peak_memory_mb": record.peak_memory_mb,
+        "sites_absent": len(record.absent) or None,
     }
     if record.scores:
         metrics |= score_metrics(record.scores, labels)

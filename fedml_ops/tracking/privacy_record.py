@@ -6,7 +6,7 @@ from typing import Literal
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.schema.base import Epsilon, Schema
 from fedml_ops.schema.recipe import Recipe
-from fedml_ops.schema.release import Spending
+from fedml_ops.schema.release import SitePlan, Spending
 from fedml_ops.schema.results import SignedReport
 
 FILE = "privacy.json"
@@ -28,7 +28,7 @@ class Row(Schema):
 
 
 class PrivacyRecord(Schema):
-    """`rounds` and `epsilon` are for the reader; both follow from the reports in `sites`."""
+    """`rounds` and `epsilon` are for the reader; both follow from the sites' plans."""
 
     format_version: Literal[1] = 1
     epsilon: Epsilon
@@ -46,10 +46,13 @@ class PrivacyRecord(Schema):
         return max(costs, key=lambda cost: cost.epsilon, default=nothing)
 
     @classmethod
-    def of(cls, recipe: Recipe, reports: Mapping[str, SignedReport]) -> "PrivacyRecord":
+    def of(
+        cls, recipe: Recipe, reports: Mapping[str, SignedReport], reserved: Mapping[str, SitePlan]
+    ) -> "PrivacyRecord":
+        """A site that sent no report is taken to have spent all that it `reserved`."""
         rows = []
-        for name, signed in reports.items():
-            plan = signed.read().charged_plan
+        charged = {name: signed.read().charged_plan for name, signed in reports.items()}
+        for name, plan in {**reserved, **charged}.items():
             rounds = {release.round for release in plan.releases}
             epsilons = {round: plan_epsilon(plan, round) for round in rounds}
             rows += [

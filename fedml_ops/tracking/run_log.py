@@ -10,6 +10,7 @@ import yaml
 
 from fedml_ops.schema.loading import flatten
 from fedml_ops.schema.pipeline import Pipeline
+from fedml_ops.schema.release import SitePlan
 from fedml_ops.schema.requirements import Verdict
 from fedml_ops.schema.results import RoundRecord, RunPlan, RunResult, Scores, SignedReport
 from fedml_ops.tracking import keys, label_plots, plots, privacy_record
@@ -55,15 +56,20 @@ class RunLog:
             }
         )
 
-    def round(self, record: RoundRecord, adapter: Mapping[str, bytes]) -> None:
-        self._run.log_metrics(keys.round_metrics(record, self._labels), step=record.round)
+    def round(self, record: RoundRecord, adapter: Mapping[str, bytes], ended_at: float) -> None:
+        self._run.log_metrics(keys.round_metrics(record, self._labels), record.round, ended_at)
         files = {f"adapter/{name}": content for name, content in adapter.items()}
         files["round.json"] = record.model_dump_json(indent=1).encode()
         self._run.log_files(files, round_folder(record.round))
 
-    def spending(self, reports: Mapping[str, SignedReport], rounds_done: int) -> PrivacyRecord:
+    def spending(
+        self,
+        reports: Mapping[str, SignedReport],
+        reserved: Mapping[str, SitePlan],
+        rounds_done: int,
+    ) -> PrivacyRecord:
         """Records what was charged, whether or not the run finished."""
-        record = PrivacyRecord.of(self._plan.recipe, reports)
+        record = PrivacyRecord.of(self._plan.recipe, reports, reserved)
         self._run.log_files({privacy_record.FILE: record.model_dump_json(indent=1).encode()})
         if reports:
             total = record.total

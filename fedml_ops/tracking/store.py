@@ -1,5 +1,6 @@
 """The MLflow store: SQLite under `FEDML_OPS_HOME`, unless `MLFLOW_TRACKING_URI` names another."""
 
+import hashlib
 import logging
 import os
 import re
@@ -33,8 +34,19 @@ class Store:
         self._home = settings.home.expanduser().absolute()
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.WARNING)
+        self.patience = settings.tracking_patience
+        # By default MLflow takes four minutes to find that a server is down.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
         with self.explaining_faults(), self._lock():
             self.client = MlflowClient(self.uri)
+
+    @property
+    def outboxes(self) -> Path | None:
+        """Where writes wait while the store is down. A SQLite file never is."""
+        if self.uri.startswith("sqlite:"):
+            return None
+        name = hashlib.sha256(without_password(self.uri).encode()).hexdigest()[:16]
+        return self._home / "outbox" / name
 
     @property
     def is_server(self) -> bool:

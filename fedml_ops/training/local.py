@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 
 from fedml_ops.privacy.noise import Mechanism
-from fedml_ops.schema.messages import Weights
+from fedml_ops.schema.messages import Arrays, Weights
 from fedml_ops.schema.recipe import Phase
 from fedml_ops.training.classifier import is_lora
 from fedml_ops.training.corpus import Rows
@@ -27,6 +27,21 @@ class LocalTrainer:
         self._optimizer = (torch.optim.AdamW if phase.optimizer == "adamw" else torch.optim.SGD)(
             groups
         )
+
+    def state(self) -> Arrays:
+        """The optimiser's, for `restore`."""
+        return {
+            f"{index}.{name}": value.cpu().numpy().copy()
+            for index, values in self._optimizer.state_dict()["state"].items()
+            for name, value in values.items()
+        }
+
+    def restore(self, state: Arrays) -> None:
+        saved = self._optimizer.state_dict()
+        for key, value in state.items():
+            index, name = key.split(".")
+            saved["state"].setdefault(int(index), {})[name] = torch.tensor(value)
+        self._optimizer.load_state_dict(saved)
 
     def update(self, start: Weights, mechanism: Mechanism) -> NDArray[np.float32]:
         """Takes the release's steps from `start`. Returns the trained weights' change, flat."""

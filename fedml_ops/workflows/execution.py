@@ -5,8 +5,6 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import safetensors.numpy
-
 from fedml_ops import process
 from fedml_ops.data.records import Records
 from fedml_ops.federation.coordinator import Round
@@ -15,6 +13,7 @@ from fedml_ops.privacy import scoring
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.schema.listener import RunListener
 from fedml_ops.schema.messages import Weights
+from fedml_ops.schema.release import SitePlan
 from fedml_ops.schema.results import RoundRecord, RunResult, Scores, SiteResult
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.run_log import RunLog
@@ -23,6 +22,7 @@ from fedml_ops.training import latency
 from fedml_ops.training.adapter import adapter_files
 from fedml_ops.training.engines import Engine
 from fedml_ops.training.learner import Learner
+from fedml_ops.workflows.checkpoint import Checkpoint, Rounds
 from fedml_ops.workflows.preparation import PreparedRun
 
 
@@ -34,41 +34,55 @@ def execute(
     stop_after: Callable[[Round], bool] = lambda round: False,
     measure_speed: Callable[[Engine, Weights], latency.Speed] = latency.measure_speed,
     plots: bool = True,
+    checkpoint: Checkpoint | None = None,
 ) -> RunResult:
     """Trains until the last round, or until `stop_after` says so, and logs to `run`.
 
     However it ends, the sites free what they did not spend, and `run` records what they did.
+    With a `checkpoint`, it goes on from where that run had got to.
     """
     engine, coordinator, dataset = prepared.engine, prepared.coordinator, prepared.workspace.dataset
     log, watch = RunLog(run, prepared.plan), prepared.watch
-    log.started(prepared.pipeline, {"engine": engine.name, "device": str(engine.backbone.device)})
+    progress = checkpoint.progress if checkpoint else None
+    if not (progress and progress.exists()):
+        facts = {"engine": engine.name, "device": str(engine.backbone.device)}
+        log.started(prepared.pipeline, facts)
+    run.outlast_outages(listener.on_warning)
     engine.on_progress = listener.on_records
     score_publicly = (
         _scorer(engine, dataset.public_validation) if dataset.public_validation else None
     )
-    records: list[RoundRecord] = []
-    with tempfile.TemporaryDirectory() as kept:
+    with tempfile.TemporaryDirectory() as scratch:
+        kept = checkpoint.rounds if checkpoint else Rounds(Path(scratch))
+        records = kept.records()
         try:
-            coordinator.open(run.id)
+            coordinator.open(run.id, progress)
             listener.on_start(run.id)
             for round in coordinator.rounds(prepared.weights, engine.classifier, score_publicly):
-                safetensors.numpy.save_file(round.weights, Path(kept, str(round.record.round)))
-                log.round(round.record, round.adapter)
-                records.append(round.record)
+                kept.keep(round.record, round.weights)
+                log.round(round.record, round.adapter, round.ended_at)
+                records[round.record.round - 1 :] = [round.record]
                 listener.on_round(round.record)
+                if absent := ", ".join(round.record.absent):
+                    listener.on_warning(f"Round {round.record.round} went on without {absent}.")
                 if warning := watch.during(records):
                     listener.on_warning(warning)
                 if stop_after(round):
                     break
         finally:
-            spending = log.spending(coordinator.close(), len(records))
+            spending = log.spending(coordinator.close(), coordinator.plans, len(records))
         chosen = scoring.chosen_round(records)
-        weights = safetensors.numpy.load_file(Path(kept, str(chosen.round)))
+        weights = kept.weights(chosen.round)
 
     test = _scorer(engine, dataset.public_test)(weights) if dataset.public_test else None
     speed = dataclasses.asdict(measure_speed(engine, weights))
-    result = _result(run.id, records, chosen, spending, test, speed)
-    charged = [signed.read().charged_plan for signed in spending.sites.values()]
+    reports = {name: report.read() for name, report in spending.sites.items()}
+    spent = {**coordinator.plans, **{name: r.charged_plan for name, r in reports.items()}}
+    last = records[-1]
+    signed = {n for n, r in reports.items() if n not in last.absent or last.round in r.adapters}
+    unsigned = tuple(name for name in spent if name not in signed)
+    result = _result(run.id, records, chosen, spending, spent, test, speed)
+    result, charged = result.model_copy(update={"unsigned": unsigned}), list(spent.values())
     result = result.model_copy(update={"requirements": watch.verdicts(result, records, charged)})
     log.requirements(result.requirements, watch.warnings)
     outcome = watch.outcome(result, len(dataset.public_test or ()))
@@ -91,13 +105,13 @@ def _result(
     records: list[RoundRecord],
     chosen: RoundRecord,
     spending: PrivacyRecord,
+    spent: Mapping[str, SitePlan],
     test: Scores | None,
     speed: Mapping[str, float],
 ) -> RunResult:
-    reports = {name: signed.read() for name, signed in spending.sites.items()}
     sites = {}
-    for name, report in reports.items():
-        plan, scores = report.charged_plan, chosen.sites[name].scores
+    for name, plan in spent.items():
+        scores = chosen.sites[name].scores
         sites[name] = SiteResult(
             epsilon=plan_epsilon(plan),
             sigma=plan.last_sigma,

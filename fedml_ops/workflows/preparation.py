@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedml_ops.errors import InputError
 from fedml_ops.federation.coordinator import Coordinator
 from fedml_ops.federation.selection import schedule
 from fedml_ops.federation.site import Site
@@ -55,8 +57,13 @@ def prepare(
     allow_non_private: bool = False,
     scope: str = "",
     centre: KnownCentre | None = None,
+    journals: Path | None = None,
+    earlier: RunPlan | None = None,
 ) -> PreparedRun:
     """Loads the model, fills in the defaults, and has each site price its part.
+
+    Simulated sites keep their `journals` in that folder. A run that is resumed keeps its `earlier`
+    plan.
 
     Raises:
         InputError: The model cannot be loaded or trained as the pipeline asks.
@@ -72,6 +79,12 @@ def prepare(
     is_centred = centre is not None or data.public_text is not None
     width = 0 if is_centred else len(weights.get(head.CENTRE, ()))
     recipe = recipes.recipe_of(pipeline, engine.spec, scale, width)
+    if earlier and earlier.recipe.model != recipe.model:
+        raise InputError(
+            f"The model {recipe.model.name} or the data's size is not what this run began with. "
+            "Restore it, or start a new run."
+        )
+    recipe = earlier.recipe if earlier else recipe
 
     trained = engine.classifier.trained_names(lora=recipe.phases[-1].lora)
     probe = unlabelled(invented_texts(3, pairs=engine.spec.pairs))
@@ -84,6 +97,7 @@ def prepare(
             key=workspace.signing_key(name),
             engine_for=lambda recipe: engine,
             allow_non_private=allow_non_private or data.public or data.synthetic is not None,
+            journals=journals,
         )
         for name, holding in workspace.holdings.items()
     }
@@ -98,7 +112,7 @@ def prepare(
     plan = RunPlan(
         name=pipeline.name,
         recipe=recipe,
-        sites=coordinator.quote(),
+        sites=earlier.sites if earlier else coordinator.quote(),
         public_data=data.public,
         trained_parameters=sum(weights[name].size for name in trained),
         total_parameters=engine.classifier.parameter_count(),
@@ -109,8 +123,8 @@ def prepare(
         ),
     )
     task = outcomes.task_of(pipeline, engine.spec)
-    earlier = outcomes.comparable(workspace.settings.home, task)
-    watch = Watch(pipeline.requirements, plan, task, earlier)
+    comparable = outcomes.comparable(workspace.settings.home, task)
+    watch = Watch(pipeline.requirements, plan, task, comparable)
     plan = plan.model_copy(update={"warnings": (*plan.warnings, *watch.warnings)})
     return PreparedRun(pipeline, workspace, plan, engine, weights, coordinator, watch)
 

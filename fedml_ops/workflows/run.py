@@ -1,16 +1,20 @@
-"""One federated run."""
+"""One federated run, begun or resumed."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedml_ops.errors import InputError
 from fedml_ops.schema.listener import RunListener
+from fedml_ops.schema.loading import validate
 from fedml_ops.schema.pipeline import Pipeline, PipelineSource, load_pipeline
 from fedml_ops.schema.results import RunPlan, RunResult
 from fedml_ops.schema.settings import Settings
+from fedml_ops.workflows.checkpoint import Beginning, Checkpoint, simulated_journals
 from fedml_ops.workflows.workspace import Workspace
 
 if TYPE_CHECKING:
+    from fedml_ops.tracking.tracked_run import TrackedRun
     from fedml_ops.workflows.preparation import PreparedRun
 
 
@@ -41,10 +45,52 @@ def run(
 
     from fedml_ops.tracking.store import Store
     from fedml_ops.tracking.tracked_run import TrackedRun
-    from fedml_ops.workflows.execution import execute
 
-    with TrackedRun(Store(prepared.workspace.settings), prepared.pipeline.name) as tracked:
-        return execute(prepared, tracked, listener)
+    settings = prepared.workspace.settings
+    beginning = Beginning(
+        pipeline=prepared.pipeline.to_config(),
+        plan=prepared.plan.model_copy(update={"warnings": ()}),
+        cohort_account=prepared.workspace.cohort_account,
+        allow_non_private=allow_non_private,
+    )
+    tracked = TrackedRun(Store(settings), prepared.pipeline.name)
+    checkpoint = Checkpoint(settings, tracked.id)
+    with checkpoint.held():
+        checkpoint.begin(beginning)
+        return _carry_out(prepared, tracked, checkpoint, listener)
+
+
+def resume(run_id: str, *, listener: RunListener | None = None) -> RunResult:
+    """Continues a `run` that was interrupted or killed, in the same MLflow run.
+
+    Nothing is charged twice, and nothing is trained twice for one charge: a site that was cut off
+    in mid-round sits that round out.
+
+    Args:
+        run_id: The MLflow run's id, or enough of its start.
+        listener: As for `run`.
+
+    Raises:
+        InputError: `FEDML_OPS_HOME` has no such unfinished run, or it is still going on.
+        RefusedError: A site's records or ledger have changed, or its budget is now used up.
+    """
+    settings, listener = Settings.load(), listener or RunListener()
+    checkpoint = Checkpoint.find(settings, run_id)
+    with checkpoint.held():
+        beginning = checkpoint.beginning()
+        pipeline = validate(Pipeline, beginning.pipeline, f"run {checkpoint.run_id}")
+        prepared = _prepare(pipeline, beginning.allow_non_private, beginning)
+        listener.on_plan(prepared.plan)
+
+        from fedml_ops.tracking.store import Store
+        from fedml_ops.tracking.tracked_run import TrackedRun
+
+        if (tracked := TrackedRun.resume(Store(settings), checkpoint.run_id)) is None:
+            raise InputError(
+                f"MLflow lacks run {checkpoint.run_id}, or has deleted it. Set MLFLOW_TRACKING_URI "
+                "as it was when the run began, or restore the run."
+            )
+        return _carry_out(prepared, tracked, checkpoint, listener)
 
 
 def dry_run(
@@ -58,9 +104,42 @@ def dry_run(
     return _prepare(load_pipeline(pipeline, overrides, data_folder), allow_non_private).plan
 
 
-def _prepare(pipeline: Pipeline, allow_non_private: bool) -> "PreparedRun":
-    workspace = Workspace(pipeline, Settings.load())
+def _prepare(
+    pipeline: Pipeline, allow_non_private: bool, beginning: Beginning | None = None
+) -> "PreparedRun":
+    settings, account = Settings.load(), beginning.cohort_account if beginning else None
+    workspace = Workspace(pipeline, settings, cohort_account=account)
     # torch takes seconds to import, so a mistake in the files is reported first.
     from fedml_ops.workflows.preparation import prepare
 
-    return prepare(pipeline, workspace, allow_non_private=allow_non_private)
+    return prepare(
+        pipeline,
+        workspace,
+        allow_non_private=allow_non_private,
+        journals=simulated_journals(settings),
+        earlier=beginning.plan if beginning else None,
+    )
+
+
+def _carry_out(
+    prepared: "PreparedRun", tracked: "TrackedRun", checkpoint: Checkpoint, listener: RunListener
+) -> RunResult:
+    from fedml_ops.workflows.execution import execute
+
+    try:
+        with tracked:
+            result = execute(prepared, tracked, listener, checkpoint=checkpoint)
+    except BaseException:
+        if checkpoint.progress.exists():
+            listener.on_warning(f"To go on with this run: fedml-ops run --resume {tracked.id}")
+        else:
+            checkpoint.remove()
+        raise
+    if result.unsigned:
+        listener.on_warning(
+            f"The run cannot be registered without the signature of {', '.join(result.unsigned)}. "
+            f"Once it is back: fedml-ops run --resume {tracked.id}"
+        )
+    else:
+        checkpoint.remove()
+    return result

@@ -30,7 +30,7 @@ class Workspace:
         self, pipeline: Pipeline, settings: Settings, *, cohort_account: str | None = None
     ) -> None:
         self.settings, self._config, self._seed = settings, pipeline.data, pipeline.seed
-        self._cohort_account = cohort_account or f"synthetic-{secrets.token_hex(4)}"
+        self.cohort_account = cohort_account or f"synthetic-{secrets.token_hex(4)}"
         self.ledger = Ledger(None if pipeline.data.public else settings.ledger_location)
         self.dataset = load_dataset(pipeline.data, seed=pipeline.seed, key=self.ledger.key)
 
@@ -73,7 +73,7 @@ class Workspace:
     def _claims(self) -> dict[str, Claim]:
         config, sites, key = self._config, self.dataset.sites, self.ledger.key
         if config.synthetic or config.public:
-            return dict.fromkeys(sites, Claim(self._cohort_account))
+            return dict.fromkeys(sites, Claim(self.cohort_account))
         if config.sites:
             return {name: Claim(config.id, fingerprints(data, key)) for name, data in sites.items()}
         parts = [fingerprints(data, key) for data in self._whole_dataset().sites.values()]

@@ -165,7 +165,7 @@ def test_a_site_makes_no_release_that_its_plan_does_not_pay_for(pipeline, wire, 
 
     def train(round, scale=1):
         weights = {name: w * np.float32(scale) for name, w in prepared.weights.items()}
-        return sites[0].handle(Message(messages.Train(round=round), weights).encode())
+        return sites[0].handle(Message(messages.Train(run_id="run", round=round), weights).encode())
 
     assert train(1) == train(1)
     assert wire[-1][2] == 1

@@ -5,6 +5,7 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -134,6 +135,34 @@ class Ledger:
         with self._store.transaction() as db:
             return Reservation(self._store, _book(db, booking)[0], booking.plan)
 
+    def reservation(self, booking: Booking) -> Reservation | None:
+        """What an earlier `reserve` gave this site in this run, whether or not it has ended."""
+        with self._store.transaction() as db:
+            row = _find(db, booking)
+        return row and Reservation(self._store, row.id, SitePlan.model_validate_json(row.plan))
+
+    def reopen(self, booking: Booking) -> Reservation:
+        """Sets aside again what an interrupted run has left. What it was charged stays charged.
+
+        Raises:
+            RefusedError: The records or the plan have changed, or a budget can no longer pay.
+        """
+        with self._store.transaction() as db:
+            _free_dead(db)
+            row, ids = _find(db, booking), accounts.join(db, booking.claim)
+            posted = sa.select(store.postings.c.account_id).filter_by(reservation_id=row and row.id)
+            plan = row and SitePlan.model_validate_json(row.plan)
+            is_same = plan and plan.differs_only_in_timing(booking.plan)
+            if not (row and plan and is_same and set(ids) <= set(db.scalars(posted))):
+                raise RefusedError(
+                    f"Site {booking.plan.site!r} cannot go on with this run: its records or its "
+                    "ledger are not those that the run began with. Restore them, or start anew."
+                )
+            mine = reservations.update().filter_by(id=row.id)
+            db.execute(mine.values(is_open=True, **_this_process()))
+            _admit_everywhere(db, list(db.scalars(posted)), booking, is_resumed=True)
+            return Reservation(self._store, row.id, plan)
+
     def set_budget(
         self, claim: Claim, budget: Budget, *, scope: str = LIFETIME, replace: bool = False
     ) -> list[Statement]:
@@ -163,7 +192,6 @@ class Ledger:
 
 def _book(db: sa.Connection, booking: Booking) -> tuple[int, list[int]]:
     _free_dead(db)
-    now = time.time()
     created = reservations.insert().values(
         run_id=booking.run_id,
         run_name=booking.run_name,
@@ -171,27 +199,47 @@ def _book(db: sa.Connection, booking: Booking) -> tuple[int, list[int]]:
         scope=booking.scope,
         plan=booking.plan.model_dump_json(),
         is_open=True,
-        host=process.host(),
-        pid=os.getpid(),
-        created_at=now,
-        active_at=now,
+        created_at=time.time(),
+        **_this_process(),
     )
     id = db.execute(created.returning(reservations.c.id)).scalar_one()
     ids = accounts.join(db, booking.claim)
     for account in ids:
         db.execute(store.postings.insert().values(account_id=account, reservation_id=id))
-        limited = sa.select(budgets.c.scope).filter_by(account_id=account)
-        for scope in {LIFETIME, booking.scope} & set(db.scalars(limited)):
-            _admit(db, account, scope, booking)
+    _admit_everywhere(db, ids, booking)
     return id, ids
 
 
-def _admit(db: sa.Connection, account: int, scope: str, booking: Booking) -> None:
+def _this_process() -> dict[str, object]:
+    return {"host": process.host(), "pid": os.getpid(), "active_at": time.time()}
+
+
+def _find(db: sa.Connection, booking: Booking) -> sa.Row[Any] | None:
+    ids = [account.id for account in accounts.find(db, booking.claim)]
+    posted = sa.select(store.postings.c.reservation_id).where(store.postings.c.account_id.in_(ids))
+    mine = reservations.select().filter_by(run_id=booking.run_id, scope=booking.scope)
+    rows = db.execute(mine.where(reservations.c.id.in_(posted)).order_by(reservations.c.id.desc()))
+    site = booking.plan.site
+    return next((r for r in rows.all() if SitePlan.model_validate_json(r.plan).site == site), None)
+
+
+def _admit_everywhere(
+    db: sa.Connection, ids: list[int], booking: Booking, *, is_resumed: bool = False
+) -> None:
+    for account in ids:
+        limited = sa.select(budgets.c.scope).filter_by(account_id=account)
+        for scope in {LIFETIME, booking.scope} & set(db.scalars(limited)):
+            _admit(db, account, scope, booking, is_resumed)
+
+
+def _admit(db: sa.Connection, account: int, scope: str, booking: Booking, is_resumed: bool) -> None:
     history = read_history(db, account, scope)
     if history.budget is None:
         return
     admission = history.budget.admission(history.committed)
-    is_first = not history.has_released and all(
+    # A resumed run's plan was fixed before its own releases, so those do not count against it.
+    is_sole = is_resumed and history.sole_run_id == booking.run_id
+    is_first = (is_sole or not history.has_released) and all(
         entry.run_id == booking.run_id for entry in history.committed if entry.releases
     )
     if is_first and admission == "whole":
@@ -249,11 +297,11 @@ def _set_budget(db: sa.Connection, account: int, scope: str, new: Budget, replac
 
 def _free_dead(db: sa.Connection) -> None:
     """Ends the reservations of dead runs. A mistake here stops a run; it cannot hide spending."""
-    columns = reservations.c["id", "host", "pid", "created_at", "active_at"]
+    columns = reservations.c["id", "host", "pid", "active_at"]
     host = process.host()
     for row in db.execute(sa.select(*columns).where(reservations.c.is_open)).all():
         if row.host == host:
-            alive = process.has_run_since(row.pid, row.created_at)
+            alive = process.has_run_since(row.pid, row.active_at)
         else:
             alive = time.time() - row.active_at < _SILENT_SECONDS
         if not alive:
