@@ -83,6 +83,15 @@ def cli(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
 
 
+def run_together(pipeline, environment, barrier):
+    """The body of one of several processes that start a run at the same moment."""
+    import fedml_ops
+
+    os.environ.update(environment)
+    barrier.wait()
+    fedml_ops.run(pipeline)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

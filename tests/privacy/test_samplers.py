@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from dp_accounting import NeighboringRelation
 from dp_accounting.pld import privacy_loss_distribution as pld
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import integrate, stats
 from scipy.optimize import brentq
@@ -100,6 +100,19 @@ def test_every_noise_level_of_flip_is_reproduced(shared):
     ]
     assert len(errors) == 192
     assert np.abs(errors).max() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("sampler", "accountant"), [("truncated", "pld"), ("fixed", "pld"), ("fixed", "fsrdp")]
+)
+@settings(max_examples=8)
+@given(st.sampled_from(ADJACENCIES), st.integers(500, 5000), st.floats(2, 8), st.integers(1, 20))
+def test_epsilon_is_monotone(sampler, accountant, adjacency, batch, sigma, steps):
+    def cost(**changed):
+        sizes = {"batch": batch, "sigma": sigma, "steps": steps} | changed
+        return accounting.epsilon([release(sampler, adjacency, **sizes)], 1e-5, accountant)
+
+    assert cost(sigma=1.2 * sigma) < cost() < min(cost(steps=2 * steps), cost(batch=batch + 500))
 
 
 def test_a_cap_on_poisson_batches_costs_almost_no_noise():
