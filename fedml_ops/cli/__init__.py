@@ -1,5 +1,6 @@
 """The `fedml-ops` command. Each subcommand parses, calls the Python API, and prints."""
 
+import errno
 import os
 import signal
 import sys
@@ -23,6 +24,8 @@ from fedml_ops.cli import (
     verify,
 )
 from fedml_ops.errors import FedmlOpsError
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 app = typer.Typer(
     help="Federated LoRA fine-tuning with differential privacy, tracked in MLflow.",
@@ -57,6 +60,9 @@ def main() -> None:
             raise
         if isinstance(error, FedmlOpsError):
             message, status = str(error), error.exit_status
+        elif isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+            where = f"{error.filename}: " if error.filename else ""
+            message, status = f"{where}{error.strerror}. Check free space and permissions.", 1
         else:
             message, status = f"{error!r}. Set FEDML_OPS_DEBUG=1 to see where it came from.", 1
         typer.echo(f"error: {message}", err=True)

@@ -34,6 +34,8 @@ class Store:
         self._home = settings.home.expanduser().absolute()
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.WARNING)
+        # It would print a traceback for each fault that `explaining_faults` explains.
+        logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
         self.patience = settings.tracking_patience
         # By default MLflow takes four minutes to find that a server is down.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
@@ -78,12 +80,13 @@ class Store:
         except FedmlOpsError:
             raise
         except Exception as error:
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+            root = getattr(error.__cause__, "orig", error)  # The database's own words, if any.
+            cause = (str(root).strip() or type(root).__name__).splitlines()[0][:300]
             raise FedmlOpsError(
                 without_password(
                     f"The MLflow store {self.uri} cannot be used: {cause}. Check FEDML_OPS_HOME "
-                    "or MLFLOW_TRACKING_URI; for artifacts on S3, also MLFLOW_S3_ENDPOINT_URL and "
-                    "the AWS_ credentials on this machine."
+                    "or MLFLOW_TRACKING_URI, and free space; for artifacts on S3, also "
+                    "MLFLOW_S3_ENDPOINT_URL and the AWS_ credentials on this machine."
                 )
             ) from error
 

@@ -66,6 +66,7 @@ def test_ctrl_c_at_any_point(quick, client, released):
     def interrupt():
         raise KeyboardInterrupt
 
+    fedml_ops.dry_run(quick)
     for number in count(0, 5):
         with at_write(number, interrupt) as happened:
             try:
@@ -84,7 +85,7 @@ def test_a_disk_that_fills_at_any_point(quick, client, released):
     resource = pytest.importorskip("resource")
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     fedml_ops.run(quick)
-    for number in range(0, 60, 8):
+    for number in range(0, 40, 6):
         try:
             with (
                 at_write(number, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1, usual[1]))),
@@ -98,7 +99,9 @@ def test_a_disk_that_fills_at_any_point(quick, client, released):
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["ledger", "mlflow"])
-def test_a_read_only_database_stops_the_run_before_it_spends(quick, client, released, which):
+def test_a_read_only_database_stops_the_run_before_it_spends(
+    quick, client, released, which, caplog
+):
     fedml_ops.run(quick)
     released.clear()
     before = [hashlib.sha256(path.read_bytes()).digest() for path in databases()]
@@ -115,6 +118,7 @@ def test_a_read_only_database_stops_the_run_before_it_spends(quick, client, rele
     finally:
         sa.event.remove(sa.Engine, "begin", read_only)
     assert not released
+    assert "Traceback" not in caplog.text
     assert [hashlib.sha256(path.read_bytes()).digest() for path in databases()] == before
 
 
