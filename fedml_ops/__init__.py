@@ -10,8 +10,15 @@ from typing import TYPE_CHECKING
 
 from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
 
-for _switch in ("MLFLOW_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
-    os.environ.setdefault(_switch, "true")
+_NO_TELEMETRY = {
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
+for _switch, _value in _NO_TELEMETRY.items():
+    os.environ.setdefault(_switch, _value)
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 
 if TYPE_CHECKING:

@@ -130,6 +130,7 @@ class OnnxNetwork:
     """Its graph takes one text, since int8 scales are taken from all that is computed at once."""
 
     def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
