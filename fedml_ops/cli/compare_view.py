@@ -38,7 +38,14 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
     figures["accuracy"] = [_accuracy(row) for row in rows]
     figures["ε"] = [output.epsilon(row.epsilon) for row in rows]
     ids = [row.run_ids[0][:8] + f" ×{len(row.run_ids)}" * (len(row.run_ids) > 1) for row in rows]
-    section("Results", {"run": ids} | figures | {"data's ε": [_total(row) for row in rows]})
+    totals = {
+        "search ε": [_total(row.search_epsilon or None, row.search_is_certified) for row in rows],
+        "data's ε": [
+            "public" if row.public_data else _total(row.total_epsilon, row.total_is_certified)
+            for row in rows
+        ],
+    }
+    section("Results", {"run": ids} | figures | totals)
     settings = {key: [_setting(row.settings[key]) for row in rows] for key in rows[0].settings}
     if len("   ".join(["Settings that differ", *settings])) <= console.width:
         section("Settings that differ", settings)
@@ -63,6 +70,8 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
         console.print(f"--output and --json give all {len(sites)} sites.")
     console.print("± is a 95% interval: of the mean for repeats (×n), else of the privacy noise.")
     console.print("The data's ε is that of all runs up to this one; ~ marks an estimate.")
+    if any(totals["search ε"]):
+        console.print("A model that is picked from a search costs the whole search's ε.")
     if any("composite" in row.metrics for row in rows):
         console.print("A model at chance can have a high composite score: read it with accuracy.")
     for run_id, reason in comparison.left_out.items():
@@ -102,12 +111,8 @@ def _accuracy(row: ComparedRuns) -> str | None:
     return _figure("accuracy", mean)
 
 
-def _total(row: ComparedRuns) -> str | None:
-    if row.public_data:
-        return "public"
-    if row.total_epsilon is None:
-        return None
-    return "~" * (not row.total_is_certified) + output.epsilon(row.total_epsilon)
+def _total(epsilon: float | None, is_certified: bool) -> str | None:
+    return None if epsilon is None else "~" * (not is_certified) + output.epsilon(epsilon)
 
 
 def _figure(name: str, mean: Mean | None, sign: str = "") -> str | None:

@@ -14,8 +14,10 @@ from fedml_ops.schema.search_results import SearchListener, SearchPlan, SearchRe
 class SearchView(SearchListener):
     def __init__(self, console: Console) -> None:
         self._say = console.print
+        self._has_total = False
 
     def on_plan(self, plan: SearchPlan) -> None:
+        self._has_total = plan.scope == "total"
         budget = f"ε = {plan.epsilon:g} at δ = {plan.delta:g}"
         promise = {
             "total": f"All trials together stay within {budget}.",
@@ -43,7 +45,8 @@ class SearchView(SearchListener):
         elif not trial.feasible:
             facts.append("breaks a constraint")
         if trial.epsilon_spent and trial.run_id:
-            facts.append(f"search ε {output.epsilon(trial.epsilon_spent)}")
+            label = "" if self._has_total else " (estimate)"
+            facts.append(f"search ε {output.epsilon(trial.epsilon_spent)}{label}")
         self._say(f"  {', '.join(facts)}", style=None if trial.feasible else "dim")
 
     def show_result(self, result: SearchResult) -> None:
@@ -71,6 +74,8 @@ class SearchView(SearchListener):
             say(f"\n* is recommended.{band}")
         if final := result.final:
             accuracy = output.accuracy(final.accuracy, final.accuracy_noise)
+            if final.test_accuracy is not None:
+                accuracy = f"{accuracy}, test {output.accuracy(final.test_accuracy)}"
             epsilon = output.epsilon(final.epsilon)
             say(f"Final run            {final.run_id}: accuracy {accuracy}, ε = {epsilon}")
         if result.spent.epsilon:

@@ -79,6 +79,9 @@ class ComparedRuns(Schema):
     total_epsilon: Epsilon | None
     """Of all runs on the data, when the last of these ended."""
     total_is_certified: bool
+    search_epsilon: Epsilon | None
+    """Of the whole search that these runs belong to."""
+    search_is_certified: bool
     public_data: bool
     metrics: dict[str, Mean]
     """`composite` is one of them."""

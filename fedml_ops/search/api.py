@@ -63,6 +63,7 @@ def plan_search(
     """How many trials `run_search` would fit. It makes the same checks, and spends nothing."""
     session = _session(load_search(search, overrides, data_folder))
     with session.study.explaining_faults():
+        session.require_a_trial()
         return session.plan()
 
 

@@ -13,7 +13,7 @@ from fedml_ops.search.space import EPSILON, Choices, Dimension, Space, read_spac
 
 SearchSource = Mapping[str, Any] | Path | str
 
-_PIPELINE_SECTIONS = ("data.", "model.", "training.", "privacy.", "per_site.")
+_PIPELINE_SECTIONS = ("data.", "model.", "training.", "privacy.", "per_site.", "requirements.")
 _PATH_KEYS = ("data.files", "data.sites.", "data.public_", "model.name")
 
 
@@ -95,7 +95,7 @@ def load_search(
     trial_pipeline = pipeline
     if config.stand_in:
         trial_pipeline = _on_stand_in(pipeline, config.stand_in, data_folder or folder, origin)
-    space = read_space(config.space, pipeline, origin)
+    space = read_space(config.space, pipeline, origin, folder)
     if both := sorted(for_pipeline.keys() & space.keys()):
         raise InputError(f"{both[0]} is searched, so to fix it write --set space.{both[0]}=VALUE.")
     definition = Definition(config, pipeline, trial_pipeline, space)
@@ -121,9 +121,17 @@ def _pipeline(
         raise InputError(
             f"{origin}: the pipeline has `privacy: off`, which no budget can pay for. Turn it on."
         )
+    if pipeline.privacy.repeatable_noise and not pipeline.data.public:
+        raise InputError(
+            f"{origin}: privacy.repeatable_noise protects nothing, so no budget would hold. "
+            "Turn it off in the pipeline."
+        )
     for site, own in pipeline.per_site.items():
-        if own.delta and own.delta > config.budget.delta:
-            raise InputError(f"{origin}: per_site.{site}.delta is above budget.delta. Lower it.")
+        for key in ("epsilon", "delta"):
+            if (getattr(own, key) or 0) > getattr(config.budget, key):
+                raise InputError(
+                    f"{origin}: per_site.{site}.{key} is above budget.{key}. Lower it."
+                )
     return pipeline.with_overrides({"name": config.name})
 
 

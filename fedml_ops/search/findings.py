@@ -66,6 +66,10 @@ class Findings:
             "recommended": [result.recommended] if result.recommended else [],
         }
 
+    @property
+    def cost_is(self) -> str:
+        return "certified" if self.result.spent.certified else "estimate"
+
     def rows(self, trials: Sequence[Trial]) -> list[dict[str, Any]]:
         result = self.result
         return [
@@ -79,6 +83,7 @@ class Findings:
                 "accuracy_noise_95": noise_95(trial, "accuracy"),
                 "search_epsilon_so_far": trial.epsilon_spent,
                 "search_epsilon": result.spent.epsilon,
+                "search_epsilon_is": self.cost_is,
                 "hypervolume": self.hypervolumes.get(trial.number),
                 "run_id": trial.run_id,
                 "reason": trial.reason,

@@ -16,6 +16,7 @@ Measures = Mapping[Measure, float]
 Z_95 = 1.96
 _MARGIN = 0.1
 """How far beyond the worst trial the hypervolume's reference point lies, so that each counts."""
+_SAME_TRAFFIC = 0.002
 
 
 def loss(measure: Measure, value: float) -> float:
@@ -35,6 +36,15 @@ def violations(constraints: Constraints, measures: Measures) -> dict[str, float]
 def dominates(left: Measures, right: Measures, objectives: Sequence[Measure]) -> bool:
     gaps = [loss(name, right[name]) - loss(name, left[name]) for name in objectives]
     return min(gaps) >= 0 and max(gaps) > 0
+
+
+def level_traffic(sent: float, earlier: Iterable[Trial]) -> float:
+    """`sent`, or an earlier trial's bytes if they are nearly the same.
+
+    Messages differ by the digits of the numbers in them, which must not put a trial on the front.
+    """
+    known = (trial.measures["bytes"] for trial in earlier if trial.measures)
+    return next((other for other in known if abs(other - sent) <= _SAME_TRAFFIC * sent), sent)
 
 
 def pareto_front(trials: Iterable[Trial], objectives: Sequence[Measure]) -> list[Trial]:

@@ -1,6 +1,9 @@
 """What a search leaves in MLflow: the parent's files and metrics, and the front's tags."""
 
+import time
+
 import yaml
+from mlflow.entities import Metric, RunTag
 
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.schema.release import Spending
@@ -26,7 +29,10 @@ def publish(session: Session, result: SearchResult) -> None:
     }
     if winner := result.recommended:
         config = session.pipeline(winner.params, final=True).to_config()
-        heading = f"# The settings of trial {winner.number}. Running this is charged anew.\n"
+        heading = (
+            f"# The settings of trial {winner.number}. Running this is charged anew.\n"
+            f"# {cost(result)}\n"
+        )
         text = heading + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
         files["recommended.yaml"] = text.encode()
         parent.log_tags({"recommended_run_id": winner.run_id})
@@ -41,8 +47,8 @@ def publish(session: Session, result: SearchResult) -> None:
         "hypervolume": max(findings.hypervolumes.values(), default=0),
     }
     parent.log_metrics(metrics, step=len(result.history))
-    parent.log_tags({"search_epsilon_is": "certified" if result.spent.certified else "estimate"})
-    _mark_trials(session, result)
+    parent.log_tags({"search_epsilon_is": findings.cost_is})
+    _mark_runs(session, findings)
 
 
 def cost(result: SearchResult) -> str:
@@ -65,27 +71,45 @@ def _summary(result: SearchResult) -> list[str]:
     if result.recommended is None:
         lines.append("No trial is feasible.")
     if final := result.final:
-        lines.append(f"The final run is {final.run_id}, with ε = {round_up(final.epsilon, 3):g}.")
+        test = (
+            "" if final.test_accuracy is None else f" and test accuracy {final.test_accuracy:.3f}"
+        )
+        lines.append(
+            f"The final run is {final.run_id}, with ε = {round_up(final.epsilon, 3):g}{test}."
+        )
     return lines
 
 
-def _mark_trials(session: Session, result: SearchResult) -> None:
-    """Also unmarks the trials that a resumed search has beaten, and ends the runs of lost ones."""
-    client = session.store.client
+def _mark_runs(session: Session, findings: Findings) -> None:
+    """Brings each nested run up to date, and ends those of lost trials.
+
+    A model is picked from all trials, so even the first one's run carries the whole search's ε.
+    """
+    client, result = session.store.client, findings.result
+    marks = {
+        trial.run_id: {
+            "trial_state": trial.state,
+            "front": str(trial in result.front).lower(),
+            "recommended": str(trial == result.recommended).lower(),
+        }
+        for trial in result.history
+        if trial.run_id and trial.state != "running"
+    }
+    if result.final:
+        marks[result.final.run_id] = {}
+    total = Metric(
+        "search_epsilon", result.spent.epsilon, int(time.time() * 1000), len(result.history)
+    )
     with session.store.explaining_faults():
-        for trial in result.history:
-            if trial.run_id is None or trial.state == "running":
-                continue
-            run = client.get_run(trial.run_id)
+        for run_id, tags in marks.items():
+            run = client.get_run(run_id)
             if run.info.lifecycle_stage == "deleted":
                 continue
             if run.info.status == "RUNNING":
-                client.set_terminated(trial.run_id, "KILLED")
-            tags = {
-                "trial_state": trial.state,
-                "front": str(trial in result.front).lower(),
-                "recommended": str(trial == result.recommended).lower(),
-            }
-            for key, value in tags.items():
-                if run.data.tags.get(f"{TAG}{key}") != value:
-                    client.set_tag(trial.run_id, f"{TAG}{key}", value)
+                client.set_terminated(run_id, "KILLED")
+            tags["search_epsilon_is"] = findings.cost_is
+            client.log_batch(
+                run_id,
+                metrics=[total] * (run.data.metrics.get(total.key) != total.value),
+                tags=[RunTag(f"{TAG}{key}", value) for key, value in tags.items()],
+            )

@@ -26,6 +26,7 @@ from fedml_ops.search.study import Study
 from fedml_ops.tracking.keys import TAG
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.tracked_run import TrackedRun
+from fedml_ops.workflows import recipes
 from fedml_ops.workflows.preparation import prepare
 from fedml_ops.workflows.workspace import Workspace
 
@@ -80,7 +81,7 @@ class Session:
                 self.parent = self._resume_parent(self._manifest)
                 self.purse.open()
                 return
-            self._require_a_trial()
+            self.require_a_trial()
             self.purse.open()
             # Without a host, no later run takes the parent for dead when its creator has gone.
             tags = {f"{TAG}search": self.config.name, f"{TAG}host": ""}
@@ -110,7 +111,7 @@ class Session:
             scope=self.scope,
             epsilon=self.config.budget.epsilon,
             delta=self.config.budget.delta,
-            warnings=tuple(self.workspace.notes),
+            warnings=(*self.workspace.notes, *self._delta_warnings()),
         )
 
     def pace(self, records: Sequence[Record]) -> Pace:
@@ -132,6 +133,17 @@ class Session:
         own = {f"{TAG}{key}": str(value) for key, value in tags.items()}
         own |= {f"{TAG}study": self.config.name, "mlflow.parentRunId": self.parent.id}
         return TrackedRun(self.store, self.config.name, name=name, tags=own)
+
+    def require_a_trial(self) -> None:
+        """Refuses a new study of which not one trial fits."""
+        pace, budget = self.pace([]), self.config.budget
+        if self._manifest is None and not pace.fits:
+            raise RefusedError(
+                f"No trial is feasible: the lowest ε in the search is {pace.epsilons.low:g}, and "
+                f"the budgets and constraints leave a trial at most {pace.largest_epsilon:.3g}. "
+                f"Lower privacy.epsilon, or raise budget.epsilon above {budget.epsilon:g}; "
+                "`fedml-ops budget` shows any lifetime limit."
+            )
 
     def require_charges(self, records: Sequence[Record]) -> None:
         """A copy of the ledger has the same key, but lacks what was charged after it was made."""
@@ -180,9 +192,9 @@ class Session:
 
     def _other_ledger(self) -> RefusedError:
         return RefusedError(
-            f"The study {self.config.name!r} is charged to another ledger than this worker's, so "
-            "its budget could not be kept. Give every worker the same FEDML_OPS_LEDGER_URL or "
-            "FEDML_OPS_SITE_HOME."
+            f"The study {self.config.name!r} is charged to another ledger than this worker's, or "
+            "to other records, so its budget could not be kept. Give every worker the same data, "
+            "and the same FEDML_OPS_LEDGER_URL or FEDML_OPS_SITE_HOME."
         )
 
     def _resume_parent(self, manifest: Manifest) -> TrackedRun:
@@ -204,15 +216,15 @@ class Session:
                     "would release uncharged. Give it other records."
                 )
 
-    def _require_a_trial(self) -> None:
-        pace, budget = self.pace([]), self.config.budget
-        if not pace.fits:
-            raise RefusedError(
-                f"No trial is feasible: the lowest ε in the search is {pace.epsilons.low:g}, and "
-                f"the budgets and constraints leave a trial at most {pace.largest_epsilon:.3g}. "
-                f"Lower privacy.epsilon, or raise budget.epsilon above {budget.epsilon:g}; "
-                "`fedml-ops budget` shows any lifetime limit."
-            )
+    def _delta_warnings(self) -> list[str]:
+        """The total is stated at the budget's δ, and no trial has a larger one."""
+        pipeline = self.definition.pipeline
+        if pipeline.data.public:
+            return []
+        sizes = {name: holding.size for name, holding in self.workspace.holdings.items()}
+        at_budget = pipeline.with_overrides({"privacy.delta": self.config.budget.delta})
+        warnings = recipes.guarantee_warnings(recipes.scale_of(at_budget, sizes))
+        return [warning.replace("privacy.delta", "budget.delta") for warning in warnings]
 
     def _probe(self, pace: Pace) -> None:
         """A mistake that every setting shares is reported before it is fixed into a study."""

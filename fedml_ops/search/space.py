@@ -4,13 +4,14 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from optuna import distributions as optuna
 
 from fedml_ops.errors import InputError
 from fedml_ops.schema.loading import flatten, validate, with_overrides
-from fedml_ops.schema.pipeline import Pipeline
+from fedml_ops.schema.pipeline import Pipeline, locate_paths
 from fedml_ops.schema.search import Range
 
 EPSILON = "privacy.epsilon"
@@ -114,13 +115,17 @@ Dimension = Interval | Choices
 Space = Mapping[str, Dimension]
 
 
-def read_space(given: Mapping[str, Any], pipeline: Pipeline, origin: str) -> dict[str, Dimension]:
+def read_space(
+    given: Mapping[str, Any], pipeline: Pipeline, origin: str, folder: Path
+) -> dict[str, Dimension]:
     """The file's `space`, with each choice and bound checked as a value of `pipeline`.
+
+    A model's folder is relative to `folder`.
 
     Raises:
         InputError: A key is unknown or cannot be searched, or a value does not suit it.
     """
-    return {key: _dimension(key, values, pipeline, origin) for key, values in given.items()}
+    return {key: _dimension(key, values, pipeline, origin, folder) for key, values in given.items()}
 
 
 def from_stored(space: Space, stored: Mapping[str, Any]) -> Params:
@@ -133,7 +138,7 @@ def from_stored(space: Space, stored: Mapping[str, Any]) -> Params:
     return {key: load(space[key], stored[key]) for key in space if key in stored}
 
 
-def _dimension(key: str, values: Any, pipeline: Pipeline, origin: str) -> Dimension:
+def _dimension(key: str, values: Any, pipeline: Pipeline, origin: str, folder: Path) -> Dimension:
     where = f"{origin}: space: {key}"
     if key in ("model", "training", "privacy"):
         raise InputError(f"{where}: write each key in full, such as `training.rounds: [3, 5]`.")
@@ -146,7 +151,8 @@ def _dimension(key: str, values: Any, pipeline: Pipeline, origin: str) -> Dimens
 
     def typed(value: Any) -> Any:
         config = with_overrides(pipeline.to_config(), {key: value})
-        checked = flatten(validate(Pipeline, config, f"{origin}: space").to_config())
+        changed = validate(Pipeline, config, f"{origin}: space")
+        checked = flatten(changed.to_config()) | locate_paths(changed, folder)
         if key not in checked:
             raise InputError(f"{where}: {value!r} is not a value. List numbers or words.")
         return checked[key]

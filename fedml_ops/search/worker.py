@@ -1,5 +1,6 @@
 """Runs a study's trials, one after another. Any number of workers may share the study."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from itertools import takewhile
 from fedml_ops import process
 from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
 from fedml_ops.federation.coordinator import Round
+from fedml_ops.privacy.accounting import round_up
 from fedml_ops.schema.listener import RunListener
 from fedml_ops.schema.messages import Weights
 from fedml_ops.schema.results import RoundRecord, RunResult
@@ -108,7 +110,7 @@ class Worker:
             return _Candidate(params, objection=str(error).removeprefix("overrides: "))
         except RefusedError:
             return _Candidate(params, objection="the budget cannot pay for it")
-        if prepared.plan.epsilon > session.most_epsilon + 1e-4:
+        if prepared.plan.epsilon > round_up(session.most_epsilon):
             return _Candidate(params, objection=f"its ε is above {session.most_epsilon:g}")
         return _Candidate(params, prepared, session.trial_purse.price(prepared))
 
@@ -147,6 +149,7 @@ class Worker:
             self._failures += 1
             if not isinstance(error, FedmlOpsError) or self._failures >= _MOST_FAILURES:
                 raise
+            logging.getLogger(__name__).warning("Trial %d failed: %s", record.number, error)
         else:
             self._failures = 0
             self._study.save(ended.model_copy(update={"epsilon_spent": spent}))
@@ -202,7 +205,7 @@ class _Watcher(RunListener):
         config, rounds = self._session.config, self._rounds
         measures: dict[Measure, float] = stopping.scores_of(rounds[result.round - 1]) | {
             "epsilon": result.epsilon,
-            "bytes": result.bytes,
+            "bytes": front.level_traffic(result.bytes, self._session.study.records()),
             "train_seconds": result.train_seconds,
             "latency_ms": round(result.latency_p50_ms, 2),
             "memory_mb": result.peak_memory_mb,

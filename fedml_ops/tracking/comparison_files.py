@@ -42,11 +42,13 @@ def _flat(row: ComparedRuns) -> dict[str, object]:
                 cells[f"{pattern.format(name)}_interval_95"] = mean.interval
         return cells
 
+    searched = {"search_epsilon", "search_is_certified"}
     return {
         "name": row.name,
         "runs": len(row.run_ids),
         **row.settings,
         **row.model_dump(include={"epsilon", "total_epsilon", "total_is_certified", "public_data"}),
+        **(row.model_dump(include=searched) if row.search_epsilon is not None else {}),
         **with_intervals(row.metrics, "{}"),
         "accuracy_noise": row.accuracy_noise,
         **with_intervals(row.sites, "site/{}/accuracy"),

@@ -143,6 +143,8 @@ def _row(
         epsilon=max(run.metrics["epsilon"] for run in group),
         total_epsilon=last.metrics.get("total_epsilon"),
         total_is_certified=last.tags.get("total_epsilon_is") == "certified",
+        search_epsilon=last.metrics.get("search_epsilon"),
+        search_is_certified=last.tags.get("search_epsilon_is") == "certified",
         public_data=last.tags.get("public_data") == "true",
         metrics=_means(metrics),
         accuracy_noise=last.metrics.get("accuracy_noise"),

@@ -66,6 +66,8 @@ def test_what_defines_the_guarantee_cannot_be_searched(key):
         ({"pipeline": "missing.yaml"}, "Cannot read missing.yaml"),
         ({"pipeline": BASE["pipeline"] | {"privacy": "off"}}, "privacy: off"),
         ({"pipeline": {"data": {"synthetic": "vitals", "validation": 0}}}, "needs validation"),
+        ({"pipeline": BASE["pipeline"] | {"privacy": {"repeatable_noise": True}}}, "no budget"),
+        ({"pipeline": BASE["pipeline"] | {"per_site": {"a": {"epsilon": 9}}}}, "above budget.eps"),
         ({"stand_in": {"files": ["public.csv"]}}, "add `public: true`"),
         ({"stand_in": {"synthetic": "vitals", "lable": "x"}}, "stand_in.lable: unknown key"),
     ],
@@ -73,6 +75,12 @@ def test_what_defines_the_guarantee_cannot_be_searched(key):
 def test_a_mistake_is_named(change, message):
     with pytest.raises(InputError, match=message):
         load_search(BASE | change)
+
+
+def test_model_folders_are_relative_to_the_search_file(tmp_path):
+    (tmp_path / "mine").mkdir()
+    file = write_yaml(tmp_path / "s.yaml", BASE | {"space": {"model.name": ["mine", "org/hub"]}})
+    assert load_search(file).space["model.name"] == Choices((str(tmp_path / "mine"), "org/hub"))
 
 
 def test_a_pipeline_is_not_taken_for_a_search():

@@ -61,6 +61,15 @@ def test_the_front_holds_only_feasible_trials_that_none_beats():
     assert [trial.number for trial in front.pareto_front(trials, BOTH)] == [0, 1]
 
 
+@pytest.mark.parametrize(("sent", "counted"), [(250_390, 250_480), (248_000, 248_000)])
+def test_a_few_bytes_make_no_trade_off(sent, counted):
+    earlier = [
+        Record(number=0, state="lost", params={}),
+        finished(1, 1, 1, measures={"bytes": 250_480}),
+    ]
+    assert front.level_traffic(sent, earlier) == counted
+
+
 def test_hypervolume_is_the_area_that_the_front_dominates():
     scale = front.Scale(BOTH, best=(-1, 0), spans=(1, 1))
     points = [(0.5, 0.25), (0.4, 0.5), (0.75, 0.5)]

@@ -45,7 +45,7 @@ def test_a_search_is_tracked_linked_and_within_its_budget(search, client):
         assert trial.user_attrs["mlflow_run_id"] == run.info.run_id
         assert run.data.params["privacy.epsilon"] == str(trial.params["privacy.epsilon"])
         assert run.data.tags["fedml_ops.study"] == "notes"
-        assert run.data.metrics["search_epsilon"] >= run.data.metrics["epsilon"]
+        assert run.data.metrics["search_epsilon"] == result.epsilon_spent
     tagged = client.search_runs(experiment, "tags.`fedml_ops.front` = 'true'")
     assert {run.info.run_id for run in tagged} == members
 
@@ -89,8 +89,9 @@ def test_a_setting_that_cannot_fit_or_work_is_rejected_for_free(search):
 
 def test_no_trial_is_admitted_whole(search):
     """ε = 7.9 fits a budget of 8 by its PLD alone, and would close it to every other trial."""
-    with pytest.raises(RefusedError, match="No trial is feasible"):
-        run_search(search | {"space": {"privacy.epsilon": 7.9}})
+    for attempt in (fedml_ops.plan_search, run_search):
+        with pytest.raises(RefusedError, match="No trial is feasible"):
+            attempt(search | {"space": {"privacy.epsilon": 7.9}})
     assert run_search(search | {"trials": 1}).trials == 1
 
 
@@ -124,6 +125,18 @@ def test_per_trial_shows_the_composed_epsilon(call, search, tmp_path):  # noqa: 
     assert summary["epsilon_spent"] > 5
     assert {"run_id", "params", "values"} <= summary["front"][0].keys()
     assert "an estimate" in err.partition("The whole search")[2].splitlines()[0]
+
+    rows = fedml_ops.compare(study="notes").rows
+    shown = {(row.search_epsilon, row.search_is_certified) for row in rows}
+    assert shown == {(summary["epsilon_spent"], False)}
+    assert "costs the whole search's ε" in call("compare", "--study", "notes")[1]
+
+
+def test_a_budget_with_a_large_delta_draws_a_warning(search):
+    assert fedml_ops.plan_search(search).warnings == ()
+    (warning,) = fedml_ops.plan_search(search, overrides={"budget.delta": 0.05}).warnings
+    assert "above 1/n" in warning
+    assert "budget.delta" in warning
 
 
 def test_without_a_feasible_trial_it_exits_with_3(call, search, tmp_path):  # noqa: F811
@@ -206,7 +219,9 @@ def test_a_mistake_in_every_setting_leaves_no_study_behind(search, tmp_path):
     assert run_search(search | {"trials": 1}).front
 
 
-def test_a_failed_trial_is_charged_and_its_error_text_is_not_kept(search, monkeypatch, tmp_path):
+def test_a_failed_trial_is_charged_and_its_error_text_is_not_kept(
+    search, monkeypatch, tmp_path, caplog
+):
     train, faults = SiteRun.train, [fedml_ops.FedmlOpsError("SECRET")]
 
     def failing(self, round):
@@ -218,6 +233,7 @@ def test_a_failed_trial_is_charged_and_its_error_text_is_not_kept(search, monkey
     monkeypatch.setattr(SiteRun, "train", failing)
     result = run_search(search | {"trials": 2})
     assert states(result) == ["failed", "finished"]
+    assert "Trial 0 failed: SECRET" in caplog.text
     assert result.history[0].run_id in {run for run, _, _ in charges()}
     files = (path for path in (tmp_path / "mlruns").rglob("*") if path.is_file())
     assert not [path for path in files if b"SECRET" in path.read_bytes().replace(b"_SECRET", b"")]
