@@ -41,6 +41,8 @@ def test_the_page_and_the_nested_runs_show_in_a_browser(search, client):
         framed = page.frame_locator("iframe.mlflow-html-iframe")
         expect(framed.locator(".js-plotly-plot .scatterlayer .point").first).to_be_visible()
         page.goto(f"{runs}?searchFilter=tags.`fedml_ops.front`='true'")
+        parent = page.get_by_role("gridcell").filter(has=page.get_by_role("link", name="search"))
+        parent.get_by_role("button").first.click()  # Nested runs start folded.
         for trial in result.front:
             expect(page.get_by_role("link", name=f"trial {trial.number}").first).to_be_visible()
         for trial in set(range(5)) - {trial.number for trial in result.front}:
