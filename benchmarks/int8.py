@@ -1,24 +1,31 @@
-"""Size, latency and accuracy of each form of one SST-2 model, against the fp32 PEFT model.
+"""Size, latency and accuracy of one SST-2 model in int8, against the fp32 PEFT model.
 
     python benchmarks/int8.py --data FOLDER
 
 It trains with LoRA at ε = 3, registers the run and exports it, all in a temporary store. The head
-reads the last layer, so every form runs the whole encoder.
+reads the last layer, so both forms run the whole encoder.
 """
 
 import argparse
 import json
 import os
-import statistics
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
-import fedml_ops
-from fedml_ops.registry import files, forms
-from fedml_ops.schema.policy import Form
+import numpy as np
 
-FORMS: tuple[Form, ...] = ("adapter", "merged", "int8")
+import fedml_ops
+from fedml_ops.data.records import Text
+from fedml_ops.registry import files, forms
+from fedml_ops.registry.runtime import Predictor
+from fedml_ops.schema.policy import Form
+from fedml_ops.training.defaults import TEXT_ENCODER
+
+FORMS: tuple[Form, ...] = ("adapter", "int8")
+TURN = 25
+"""The forms take turns of this many sentences, so that a busy moment hits both."""
 
 
 def pipeline(data: Path, model: str, sample: int) -> dict[str, Any]:
@@ -30,10 +37,17 @@ def pipeline(data: Path, model: str, sample: int) -> dict[str, Any]:
             "sample": sample,
             "partition": {"sites": 4},
         },
-        "model": {"name": model, "rank": 4, "pool_layers": [-3, -2, -1]},
+        "model": {"name": model, "rank": 4},
         "training": {"rounds": 12, "head_rounds": 10},
         "privacy": {"epsilon": 3, "delta": 1e-5},
     }
+
+
+def timed(predictor: Predictor, text: Text) -> tuple[int, float]:
+    """The label of one text, and the milliseconds that it took."""
+    start = time.perf_counter()
+    label = int(predictor.probabilities([text]).argmax())
+    return label, 1000 * (time.perf_counter() - start)
 
 
 def compare(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, float]]:
@@ -44,29 +58,30 @@ def compare(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, f
     test = forms.Columns(("sentence",), "label").read(
         options.data / "sst2/dev.csv", exports["adapter"].labels
     )
-    predicted = {form: predictors[form].probabilities(test.texts).argmax(1) for form in FORMS}
-    times: dict[Form, list[float]] = {form: [] for form in FORMS}
-    for start in range(0, options.timed, 25):  # In turns, so that a busy moment hits every form.
+    texts, labels = test.texts[: options.sentences], test.labels[: options.sentences]
+    answers: dict[Form, list[tuple[int, float]]] = {form: [] for form in FORMS}
+    for start in range(0, len(texts), TURN):
         for form, predictor in predictors.items():
-            texts = test.texts[start : min(start + 25, options.timed)]
-            times[form] += [forms.latency_ms(predictor, text) for text in texts]
-    return {
-        form: {
+            answers[form] += [timed(predictor, text) for text in texts[start : start + TURN]]
+    exact = np.array(answers["adapter"])[:, 0]
+    results = {}
+    for form in FORMS:
+        predicted, times = np.array(answers[form]).T
+        results[str(form)] = {
             "size_mb": exports[form].forms[form].size_mb,
-            "latency_ms": statistics.median(times[form]),
-            "accuracy": float((predicted[form] == test.labels).mean()),
-            "same_label": float((predicted[form] == predicted["adapter"]).mean()),
+            "latency_ms": float(np.median(times)),
+            "accuracy": float(np.mean(predicted == labels)),
+            "same_label": float(np.mean(predicted == exact)),
         }
-        for form in FORMS
-    }
+    return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds sst2/")
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--sample", type=int, default=4000, help="records to train on")
-    parser.add_argument("--timed", type=int, default=400, help="sentences to time, one at a time")
+    parser.add_argument("--model", default=TEXT_ENCODER)
+    parser.add_argument("--sample", type=int, default=2000, help="records to train on")
+    parser.add_argument("--sentences", type=int, default=872, help="to score and time, one by one")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -64,6 +64,13 @@ def show_verification(console: Console, result: Verification, *, keys_pinned: bo
         f"site(s) and the adapter of round {certificate.round} agree, and it meets the policy.\n"
     )
     _show_guarantee(console, certificate, result.certificate_sha256)
+    registered = certificate.policy.form or "adapter"
+    if certificate.form != registered and result.policy is certificate.policy:
+        say(
+            f"\nnote: The certificate's policy judged it as {registered}. To judge this "
+            f"{certificate.form} export, give --policy.",
+            style="yellow",
+        )
     if not keys_pinned:
         say("\nnote: To check who signed, give --policy with the sites' keys.", style="yellow")
 

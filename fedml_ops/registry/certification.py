@@ -50,5 +50,5 @@ class Certifier:
             accounts=candidate.accounts,
             sites=dict(evidence.signed),
         )
-        faults = tuple(rules.certificate_faults(self._policy, draft, evidence, form))
+        faults = tuple(rules.certificate_faults(self._policy, draft, evidence))
         return faults or packaging.seal(folder, draft)

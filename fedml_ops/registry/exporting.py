@@ -51,11 +51,13 @@ def export(
             records = public.read(Path(public_test).expanduser(), columns, spec.labels)
         elif runs:
             records = public.held_out(public.logged_pipeline(runs[0]), spec)
-        measured = dict(certificate.forms)
-        for each in dict.fromkeys(("adapter", form)):
-            measured[each] = packaging.package(adapter, each, Path(scratch, each), columns, records)
-        exported = certificate.model_copy(update={"form": form, "forms": measured})
-        exported = packaging.seal(Path(scratch, form), exported)
+        measured = {
+            each: packaging.package(adapter, each, Path(scratch, each), columns, records)
+            for each in dict.fromkeys(("adapter", form))
+        }
+        registered = certificate.registered_forms or certificate.forms
+        changes = {"form": form, "forms": measured, "registered_forms": registered}
+        exported = packaging.seal(Path(scratch, form), certificate.model_copy(update=changes))
         if store and runs:
             log_forms(store, exported)
         Path(scratch, form).replace(target)

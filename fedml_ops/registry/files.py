@@ -12,8 +12,11 @@ from fedml_ops.schema.recipe import ModelSpec
 CERTIFICATE, CARD = "certificate.json", "MODEL_CARD.md"
 PAYLOAD = Path("data", "classifier")
 """Where in a model the folder is that `runtime.Predictor` loads."""
+NO_BYTECODE = "__pycache__"
+"""A plain file. Python would run bytecode in a folder of this name, in place of the hashed code."""
 
-_LEFT_BY_LOADING = {"__pycache__", "registered_model_meta"}
+_UNLISTED = {CERTIFICATE, "registered_model_meta"}
+"""MLflow writes the second when it loads a model."""
 
 
 def read_adapter(folder: Path) -> dict[str, bytes]:
@@ -36,7 +39,7 @@ def model_hashes(folder: Path) -> dict[str, str]:
     return {
         name: sha256(path)
         for name, path in _files(folder).items()
-        if name != CERTIFICATE and _LEFT_BY_LOADING.isdisjoint(name.split("/"))
+        if name not in _UNLISTED and path.name != NO_BYTECODE  # Copying tools may drop those.
     }
 
 

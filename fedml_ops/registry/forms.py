@@ -90,7 +90,7 @@ def measure(folder: Path, public: Records | None) -> Measurement:
 
     predictor = load_predictor(folder)
     texts = invented_texts(_WARM_UP + _TIMED, pairs=predictor.manifest["pairs"])
-    times = [latency_ms(predictor, text) for text in texts]
+    times = [_latency_ms(predictor, text) for text in texts]
     accuracy = None
     if public:
         predicted = predictor.probabilities(public.texts).argmax(1)
@@ -106,7 +106,7 @@ def measure(folder: Path, public: Records | None) -> Measurement:
     )
 
 
-def latency_ms(predictor: Predictor, text: tuple[str, ...]) -> float:
+def _latency_ms(predictor: Predictor, text: tuple[str, ...]) -> float:
     start = time.perf_counter()
     predictor.probabilities([text])
     return 1000 * (time.perf_counter() - start)

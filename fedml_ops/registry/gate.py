@@ -133,7 +133,7 @@ def _require_same_rows(record: PrivacyRecord, evidence: Evidence) -> None:
     signed = [
         (r.round, site, r.kind, r.sigma, r.clip, r.sampling_rate, r.steps)
         for site, report in evidence.reports.items()
-        for r in report.plan.releases
+        for r in report.charged_plan.releases
     ]
     if differing := set(shown) ^ set(signed):
         round, site, *_ = min(differing, key=lambda row: row[:2])

@@ -44,7 +44,7 @@ def package(
         _copy_loader(loader)
         mlflow.pyfunc.save_model(
             str(folder),
-            loader_module=f"{_LOADER}.registry.runtime",
+            loader_module=_LOADER,
             data_path=str(payload),
             code_paths=[str(loader)],
             signature=_signature(spec),
@@ -52,6 +52,8 @@ def package(
             pip_requirements=[_pinned(name) for name in sorted((*_ALWAYS, *_REQUIRED[form]))],
             uv_project_path=scratch,  # Or MLflow copies the working folder's project files.
         )
+    for marker in sorted((folder / "code").rglob("__init__.py")):
+        marker.with_name(files.NO_BYTECODE).write_text("Keeps Python from caching bytecode.\n")
     return forms.measure(folder / files.PAYLOAD, public)
 
 
@@ -70,7 +72,7 @@ def _copy_loader(package: Path) -> None:
         (package / source.parent.name).mkdir(parents=True)
         (package / source.parent.name / "__init__.py").touch()
         shutil.copyfile(source, package / source.parent.name / source.name)
-    (package / "__init__.py").touch()
+    (package / "__init__.py").write_text("from .registry.runtime import Predictor, _load_pyfunc\n")
 
 
 def _signature(spec: ModelSpec) -> ModelSignature:

@@ -11,6 +11,7 @@ from fedml_ops.registry import totals
 from fedml_ops.registry.evidence import Evidence
 from fedml_ops.schema.certificate import Account, Certificate, Measurement
 from fedml_ops.schema.policy import Form, Policy
+from fedml_ops.schema.release import Spending
 from fedml_ops.schema.results import Scores
 
 _FALSE_PASS = 0.025
@@ -90,10 +91,11 @@ def cost_faults(policy: Policy, form: Form, measured: Measurement) -> Iterator[F
 
 
 def certificate_faults(
-    policy: Policy, certificate: Certificate, evidence: Evidence, form: Form
+    policy: Policy, certificate: Certificate, evidence: Evidence
 ) -> Iterator[Fault]:
-    """The whole policy, for a packaged model in one of the forms that were measured."""
-    scores, round, forms = certificate.deciding_scores, certificate.round, certificate.forms
+    """The whole policy, for a packaged model."""
+    scores, round = certificate.deciding_scores, certificate.round
+    form, forms = certificate.form, certificate.forms
     yield from run_faults(policy, evidence, certificate.accounts)
     yield from score_faults(policy, evidence, round, scores, certificate.labels)
     if policy.form not in (None, form):
@@ -121,12 +123,17 @@ def _total_faults(
 ) -> Iterator[Fault]:
     if policy.total_epsilon is None:
         return
-    if unknown := totals.unaccounted(evidence, accounts):
-        yield Fault(
-            f"total_epsilon cannot be judged without the ledger that charged site {unknown[0]!r}; "
-            "register with its FEDML_OPS_SITE_HOME or FEDML_OPS_LEDGER_URL"
-        )
     allowed = Budget.of(policy.total_epsilon, policy.delta)
+    for site in totals.unaccounted(evidence, accounts):
+        # A signed budget still holds after the run, but not for the unit of other runs.
+        report = evidence.reports[site]
+        if policy.unit or len(report.accounts) != 1 or not _guarantees(report.spent, allowed):
+            lack = "the policy sets a unit" if policy.unit else "it signed no budget within that"
+            yield Fault(
+                f"total_epsilon cannot be judged without the ledger that charged site {site!r}, "
+                f"since {lack}: register with its FEDML_OPS_SITE_HOME or FEDML_OPS_LEDGER_URL"
+            )
+            break
     faults = [fault for a in accounts for fault in _account_faults(policy, allowed, a)]
     yield from sorted(faults, key=lambda fault: fault.gap)[-1:]
 
@@ -138,8 +145,7 @@ def _account_faults(policy: Policy, allowed: Budget, account: Account) -> Iterat
             f"holds for the policy's unit, {policy.unit}"
         )
     spent, entries = account.spent, totals.entries(account)
-    limit = spent.limit if spent.certified else None
-    if limit and limit <= allowed.epsilon and spent.delta <= allowed.delta:
+    if _guarantees(spent, allowed):
         return
     if allowed.admission(entries) == "refused":
         counted = round_up(allowed.epsilon + allowed.used(entries) - allowed.capacity, 3)
@@ -147,12 +153,18 @@ def _account_faults(policy: Policy, allowed: Budget, account: Account) -> Iterat
         what = f"by the ledger's filter, the total ε of the {runs} run(s) on {account.name!r} is"
         yield from _over(what, counted, allowed.epsilon, "total_epsilon")
     if policy.require_budget:
+        limit = spent.limit if spent.certified else None
         found = f"a budget of ε = {limit:g} at δ = {spent.delta:g}" if limit else "none"
         yield Fault(
             "require_budget asks for a budget within total_epsilon and delta, set before the "
             f"first release and covering every run, and account {account.name!r} has {found}",
             0.5,
         )
+
+
+def _guarantees(spent: Spending, allowed: Budget) -> bool:
+    limit = spent.limit if spent.certified else None
+    return limit is not None and limit <= allowed.epsilon and spent.delta <= allowed.delta
 
 
 def _recall_faults(

@@ -63,18 +63,24 @@ def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidenc
         )
     for account in certificate.accounts:
         _check_account(account, evidence)
-    registered = certificate.policy.form or "adapter"
-    if not {"adapter", registered, certificate.form} <= certificate.forms.keys():
+    registered = _as_registered(certificate)
+    if not all({"adapter", c.form} <= c.forms.keys() for c in (certificate, registered)):
         raise RefusedError("its certificate lacks the measurements of its form")
-    for fault in rules.certificate_faults(certificate.policy, certificate, evidence, registered):
+    for fault in rules.certificate_faults(certificate.policy, registered, evidence):
         raise RefusedError(f"it fails the policy in its certificate: {fault.reason}")
     return certificate, evidence
 
 
 def require(policy: Policy, certificate: Certificate, evidence: Evidence) -> None:
     """Raises `RefusedError` unless a checked model, in its own form, meets `policy`."""
-    if faults := list(rules.certificate_faults(policy, certificate, evidence, certificate.form)):
+    if faults := list(rules.certificate_faults(policy, certificate, evidence)):
         raise RefusedError(f"it fails the policy: {'; '.join(fault.reason for fault in faults)}")
+
+
+def _as_registered(certificate: Certificate) -> Certificate:
+    forms = certificate.registered_forms or certificate.forms
+    form = certificate.policy.form or "adapter"
+    return certificate.model_copy(update={"form": form, "forms": forms})
 
 
 def _check_description(folder: Path, certificate: Certificate, adapter: dict[str, bytes]) -> None:
@@ -102,7 +108,7 @@ def _check_account(account: Account, evidence: Evidence) -> None:
     charged = [entry.releases for entry in entries if entry.run_id == evidence.run_id]
     for site in account.sites:
         report = evidence.reports.get(site)
-        own = totals.counted_together(report.plan.releases) if report else None
+        own = totals.counted_together(report.charged_plan.releases) if report else None
         if own in charged:
             charged.remove(own)
         elif own != ():

@@ -100,6 +100,9 @@ class Certificate(Claim):
     form: Form
     """Of this folder. An export's may differ from the policy's."""
     forms: dict[Form, Measurement]
+    """That form and the adapter, measured on the same machine and records."""
+    registered_forms: dict[Form, Measurement] | None = None
+    """In an export: `forms` as they were at registration, where the policy judged them."""
     files: dict[str, str]
     """The SHA-256 of every other file of the model."""
     accounts: tuple[Account, ...]

@@ -78,6 +78,12 @@ def test_a_changed_model_does_not_verify(bench, restore):
     def relabel():
         bench.edit(payload / "serving.json", lambda manifest: manifest["labels"].reverse())
 
+    def plant_bytecode():
+        cache = next(folder.rglob("__pycache__"))
+        cache.unlink()
+        cache.mkdir()
+        (cache / "loader.pyc").touch()
+
     def forget(run_id):
         def change(certificate):
             (account,) = certificate["accounts"]
@@ -114,6 +120,7 @@ def test_a_changed_model_does_not_verify(bench, restore):
         (and_rehash(swap), "its adapter is not the one signed"),
         (and_rehash(relabel), "its serving.json gives labels as"),
         (lambda: (folder / "code/extra.py").touch(), "code/extra.py was added"),
+        (plant_bytecode, "loader.pyc was added"),
         ((folder / "MODEL_CARD.md").unlink, "MODEL_CARD.md was removed"),
         (lambda: (folder / "certificate.json").write_text("[]"), "is damaged"),
         (lambda: [shutil.rmtree(folder), folder.mkdir()], "it has no certificate.json"),

@@ -22,8 +22,9 @@ from fedml_ops.schema.policy import load_policy
 from tests.support import ROOT, SIGNS, cli, free_port, program, write_notes, write_yaml
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
+def blocks(page, heading, language):
+    section = (ROOT / page).read_text("utf-8").partition(f"# {heading}\n")[2].partition("\n## ")[0]
+    return re.findall(rf"```{language}\n(.*?)```", section, re.S)
 
 
 def invoke(*arguments):
@@ -56,7 +57,8 @@ def serving(script, port, log, **options):
 def test_from_a_run_to_a_prediction_over_http(client, tmp_path):
     program("curl")
     port = free_port()
-    steps, request = (b.replace("5001", str(port)) for b in blocks("docs/registry.md", "sh")[:2])
+    given = blocks("README.md", "From a run to a served model", "sh")
+    steps, request = (block.replace("5001", str(port)) for block in given)
     prepare, export, serve = steps.partition("export ")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     options = {"cwd": tmp_path, "env": os.environ | {"PATH": path}}
@@ -131,7 +133,7 @@ def test_what_the_commands_print(bench, tmp_path, monkeypatch):
 
     export = ("export", "triage", "triage-int8", "--form", "int8", "--public-test", notes)
     assert json.loads(invoke(*export, "--json"))["forms"]["int8"]["records"] == 4
-    alone = blocks("docs/serving.md", "python")[-1] + "print(*sys.modules)"
+    alone = blocks("docs/serving.md", "On a small device", "python")[0] + "print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", alone], text=True).split()
     assert "onnxruntime" in modules
     assert not {"torch", "mlflow", "transformers", "fedml_ops"} & set(modules)

@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 import fedml_ops
+from fedml_ops.federation.transport import LocalTransport
+from fedml_ops.schema.messages import Message, Train
 from tests.support import write_notes, write_yaml
 
 
@@ -118,6 +120,24 @@ def test_a_run_that_is_going_or_was_interrupted_is_refused_whatever_its_status(b
     assert "unfinished: site 'site-1' stopped at round 2 of 3" in bench.refusal()
 
 
+def test_a_site_that_missed_a_round_is_certified_for_its_whole_plan(bench, monkeypatch):
+    exchange = LocalTransport.exchange
+
+    def losing_one(self, requests):
+        header = Message.decode(next(iter(requests.values()))).header
+        is_lost = isinstance(header, Train) and header.round == 2
+        return exchange(self, {"site-1": requests["site-1"]} if is_lost else requests)
+
+    monkeypatch.setattr(LocalTransport, "exchange", losing_one)
+    monkeypatch.setattr("fedml_ops.federation.channel._enough", lambda _, replies, needed: replies)
+    bench.register(bench.run())
+
+    certificate = fedml_ops.verify("triage").certificate
+    report = certificate.sites["site-2"].read()
+    assert len(report.charged) < len(report.plan.releases)
+    assert certificate.site_epsilons["site-2"] == pytest.approx(8, abs=0.01)
+
+
 def test_runs_without_a_real_guarantee_are_refused(bench):
     loose = {"limits": {"epsilon": 100, "delta": 0.1}}
     large_delta = bench.run({"privacy.delta": 0.02})
@@ -177,6 +197,21 @@ def test_require_budget_takes_only_a_budget_that_came_first(bench, tmp_path):
     early = bench.run()
     assert "has a budget of ε = 12" in bench.refusal(early, limits=limits | {"total_epsilon": 11})
     bench.register(early, limits=limits)
+    total = fedml_ops.verify("triage").certificate.total
+    assert (total.certified, total.limit) == (True, 12)
+
+
+def test_a_site_with_its_own_ledger_shows_its_total_by_a_signed_budget(
+    bench, monkeypatch, tmp_path
+):
+    fedml_ops.set_budget(write_yaml(tmp_path / "pipeline.yaml", bench.pipeline), epsilon=12)
+    bench.run()
+    monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(tmp_path / "another machine"))
+    limits = {"total_epsilon": 12, "require_budget": True}
+
+    assert "signed no budget within" in bench.refusal(limits=limits | {"total_epsilon": 11})
+    assert "the policy sets a unit" in bench.refusal(limits=limits | {"unit": "record"})
+    bench.register(limits=limits)
     total = fedml_ops.verify("triage").certificate.total
     assert (total.certified, total.limit) == (True, 12)
 

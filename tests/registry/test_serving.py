@@ -30,7 +30,7 @@ AWKWARD = [
 VARIANTS = {
     "lora": {},
     "low layers": {"model.rank": 0, "model.pool_layers": [0, 1]},
-    "pairs": {"data.text": ["patient", "note"]},
+    "pairs": {"data.text": ["patient", "note"], "model.pool_first_token": True},
     "prompt": {"model.prompt": "it was {mask} .", "model.max_length": 12},
     "stock": {"model.head": "stock", "model.pool_layers": None, "training.learning_rate": 0.03},
 }
@@ -161,6 +161,22 @@ def test_what_int8_loses_counts_against_min_accuracy(bench, tmp_path, monkeypatc
         lambda self, batch: np.zeros((len(batch["input_ids"]), 3)),
     )
     assert "that it loses as int8" in bench.refusal(limits=limits)
+
+
+def test_an_export_on_a_slower_machine_still_verifies_as_registered(bench, tmp_path, monkeypatch):
+    bench.run()
+    limits = {"epsilon": 8, "delta": 1e-5, "max_latency_ms": 1e6}
+    bench.register(limits=limits)
+    monkeypatch.setattr(forms, "_latency_ms", lambda predictor, text: 2e6)
+
+    fedml_ops.export("triage", tmp_path / "first", form="bundle")
+    fedml_ops.export(tmp_path / "first", tmp_path / "second", form="merged")
+
+    certificate = fedml_ops.verify(tmp_path / "second").certificate
+    assert list(certificate.forms) == ["adapter", "merged"]
+    assert certificate.registered_forms == fedml_ops.verify("triage").certificate.forms
+    with pytest.raises(fedml_ops.RefusedError, match="its latency as merged"):
+        fedml_ops.verify(tmp_path / "second", policy=limits)
 
 
 def test_predict_keeps_every_row_and_column(bench, tmp_path):
