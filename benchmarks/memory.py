@@ -1,0 +1,45 @@
+"""Peak memory of private steps by batch size: DistilBERT, with LoRA in all layers.
+
+    python benchmarks/memory.py --data FOLDER
+
+FOLDER holds sst2/train.csv. Each batch size gets a process of its own, and the figure is that
+process's whole peak, with Python, torch and the model.
+"""
+
+import argparse
+import json
+import multiprocessing
+from pathlib import Path
+
+import numpy as np
+
+BATCHES = (16, 256, 4096)
+_RECORDS = 512
+"""Small batches take several steps, so that every process meets as many lengths of text."""
+
+
+def peak_mb(file: Path, batch: int) -> float:
+    from own_step import DISTILBERT, learner_for, own_step, sample
+
+    from fedml_ops import process
+    from fedml_ops.training.learner import Learner
+
+    records = sample(file, max(batch, _RECORDS))
+    engine = learner_for(records, DISTILBERT, "all").engine
+    for start in range(0, records.units, batch):
+        own_step(Learner(engine, records.select(np.arange(start, start + batch))))()
+    return process.peak_memory_mb()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    file = parser.parse_args().data / "sst2" / "train.csv"
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        peaks = {batch: pool.apply(peak_mb, (file, batch)) for batch in BATCHES}
+    spread = round(max(peaks.values()) / min(peaks.values()) - 1, 3)
+    print(json.dumps({"peak_mb": peaks, "spread": spread}))
+
+
+if __name__ == "__main__":
+    main()

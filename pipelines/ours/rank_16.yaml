@@ -1,0 +1,13 @@
+# The lab notebook's experiment at rank 16, with our head and training. See docs/baselines.md.
+name: ours_rank_16
+data:
+  synthetic: vitals
+  records_per_site: 50
+  partition: {sites: 3}
+model:
+  name: sentence-transformers/all-MiniLM-L6-v2
+  pool_layers: [0, 1]
+  rank: 16
+training:
+  rounds: 5
+privacy: {epsilon: 10, delta: 1e-3}

@@ -1,0 +1,16 @@
+# All 67,349 records of SST-2 at four sites, with bert-base-cased. See docs/baselines.md.
+#
+#   fedml-ops run pipelines/sst2_bert.yaml --data FOLDER
+name: sst2_bert
+data:
+  files: [sst2/train.csv]
+  public_test: sst2/dev.csv
+  text: sentence
+  label: label
+  labels: [negative, positive]
+  validation: 0.05
+  partition: {kind: iid, sites: 4}
+model:
+  name: google-bert/bert-base-cased
+  prompt: It was {mask}.
+privacy: {epsilon: 6, delta: 1e-5}
