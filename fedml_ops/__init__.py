@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from fedml_ops.registry.verification import verify
     from fedml_ops.schema.audit import AuditResult
     from fedml_ops.schema.certificate import Certificate, Promotion, Registration, Verification
+    from fedml_ops.schema.checkup import Checkup
     from fedml_ops.schema.comparison import Comparison, RepeatedRuns
     from fedml_ops.schema.listener import RunListener
     from fedml_ops.schema.proposal import Proposal
@@ -42,6 +43,8 @@ if TYPE_CHECKING:
     from fedml_ops.workflows.budgets import budget, set_budget
     from fedml_ops.workflows.check import check
     from fedml_ops.workflows.compare import compare
+    from fedml_ops.workflows.deployment import make_credentials, serve_link, serve_site
+    from fedml_ops.workflows.doctor import doctor
     from fedml_ops.workflows.examples import init
     from fedml_ops.workflows.plan import plan
     from fedml_ops.workflows.repeats import run_repeats
@@ -51,6 +54,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AuditResult",
     "Certificate",
+    "Checkup",
     "Comparison",
     "FedmlOpsError",
     "InputError",
@@ -75,9 +79,11 @@ __all__ = [
     "budget",
     "check",
     "compare",
+    "doctor",
     "dry_run",
     "export",
     "init",
+    "make_credentials",
     "plan",
     "plan_search",
     "predict",
@@ -87,6 +93,8 @@ __all__ = [
     "run",
     "run_repeats",
     "run_search",
+    "serve_link",
+    "serve_site",
     "set_budget",
     "site_keys",
     "ui",
@@ -102,6 +110,7 @@ _HOMES = {
     "registry.registration": ("register",),
     "registry.verification": ("verify",),
     "schema.certificate": ("Certificate", "Promotion", "Registration", "Verification"),
+    "schema.checkup": ("Checkup",),
     "schema.comparison": ("Comparison", "RepeatedRuns"),
     "schema.audit": ("AuditResult",),
     "schema.listener": ("RunListener",),
@@ -114,6 +123,8 @@ _HOMES = {
     "workflows.budgets": ("budget", "set_budget"),
     "workflows.check": ("check",),
     "workflows.compare": ("compare",),
+    "workflows.deployment": ("make_credentials", "serve_link", "serve_site"),
+    "workflows.doctor": ("doctor",),
     "workflows.examples": ("init",),
     "workflows.repeats": ("run_repeats",),
     "workflows.plan": ("plan",),

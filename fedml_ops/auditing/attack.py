@@ -106,8 +106,10 @@ class Eavesdropper:
         self._transport, self._attacks = transport, attacks
         self._weights: dict[str, Weights] = {name: {} for name in attacks}
 
-    def exchange(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
-        replies = self._transport.exchange(requests)
+    def exchange(
+        self, requests: Mapping[str, bytes], needed: int | None = None
+    ) -> dict[str, bytes]:
+        replies = self._transport.exchange(requests, needed)
         for name, raw in requests.items():
             request = Message.decode(raw)
             self._weights[name] |= {k: w.astype(np.float32) for k, w in request.arrays.items()}

@@ -12,6 +12,7 @@ from fedml_ops.cli import (
     budget,
     check,
     compare,
+    doctor,
     export,
     init,
     keys,
@@ -20,6 +21,7 @@ from fedml_ops.cli import (
     register,
     run,
     search,
+    site,
     ui,
     verify,
 )
@@ -47,6 +49,10 @@ app.command("check")(check.command)
 app.command("plan")(plan.command)
 app.command("audit")(audit.command)
 app.add_typer(budget.app, name="budget")
+app.command("site")(site.command)
+app.command("link")(site.link)
+app.command("credentials")(site.credentials)
+app.command("doctor")(doctor.command)
 app.command("ui")(ui.command)
 app.command("init")(init.command)
 

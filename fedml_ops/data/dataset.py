@@ -1,12 +1,12 @@
 """Loads all that a pipeline's `data` section names."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fedml_ops.data import overlap, vitals
+from fedml_ops.data import overlap, s3, vitals
 from fedml_ops.data.formats.source import Source
 from fedml_ops.data.keys import refuse_unused_keys
 from fedml_ops.data.labels import index_labels, undeclared_labels
@@ -32,6 +32,29 @@ def load_dataset(config: DataConfig, *, seed: int, key: bytes) -> Dataset:
             certainty. It may quote a label or a header, so it must stay at the site.
     """
     refuse_unused_keys(config)
+    with s3.local_copies(config) as (local, with_urls):
+        return _named(_load(local, seed, key), with_urls)
+
+
+def load_public(config: DataConfig) -> Dataset:
+    """The labels and the public files alone, for a coordinator whose sites are elsewhere."""
+    refuse_unused_keys(config)
+    if not config.labels:
+        raise InputError("data.labels: list every label, in the order of the sites' own files.")
+    index_labels(config.labels)
+    notes: list[str] = []
+    dataset = Dataset(labels=tuple(label.strip() for label in config.labels), sites={})
+    with s3.local_copies(config.model_copy(update={"sites": {}})) as (local, with_urls):
+        dataset = _with_public_files(dataset, local, {}, notes)
+    return _named(replace(dataset, notes=tuple(notes)), with_urls)
+
+
+def _named(dataset: Dataset, with_urls: Callable[[str], str]) -> Dataset:
+    files = (replace(file, path=Path(with_urls(str(file.path)))) for file in dataset.files)
+    return replace(dataset, files=tuple(files), notes=tuple(map(with_urls, dataset.notes)))
+
+
+def _load(config: DataConfig, seed: int, key: bytes) -> Dataset:
     notes: list[str] = []
     files = {} if config.synthetic else _read_files(config, notes)
     if config.synthetic:

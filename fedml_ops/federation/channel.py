@@ -22,7 +22,7 @@ class Channel:
 
     def ask(self, requests: Mapping[str, Message], needed: int | None = None) -> dict[str, Message]:
         """Raises `FedmlOpsError` unless `needed` of the sites answer; by default, all."""
-        return _enough(requests, self._exchange(requests), needed)
+        return _enough(requests, self._exchange(requests, needed), needed)
 
     def ask_about(
         self, weights: Weights, header: Header, sites: Iterable[str], needed: int | None = None
@@ -33,20 +33,20 @@ class Channel:
             held = self._held.pop(name, {})
             changed = {key: value for key, value in weights.items() if held.get(key) is not value}
             requests[name] = Message(header, dict(changed))
-        replies = self._exchange(requests)
+        replies = self._exchange(requests, needed)
         restarted = [n for n, r in replies.items() if isinstance(r.header, messages.SendAll)]
         replies = {name: reply for name, reply in replies.items() if name not in restarted}
-        replies |= self._exchange(dict.fromkeys(restarted, Message(header, dict(weights))))
+        replies |= self._exchange(dict.fromkeys(restarted, Message(header, dict(weights))), 0)
         answers = _enough(requests, replies, needed)
         self._held |= dict.fromkeys(answers, weights)
         return answers
 
-    def _exchange(self, requests: Mapping[str, Message]) -> dict[str, Message]:
+    def _exchange(self, requests: Mapping[str, Message], needed: int | None) -> dict[str, Message]:
         if not requests:
             return {}
         encoded = {name: request.encode() for name, request in requests.items()}
         self.bytes_down.update({name: len(request) for name, request in encoded.items()})
-        replies = self._transport.exchange(encoded)
+        replies = self._transport.exchange(encoded, needed)
         self.bytes_up.update({name: len(reply) for name, reply in replies.items()})
         return {name: _decoded(reply) for name, reply in replies.items()}
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from fedml_ops.registry.totals import counted_together
+from fedml_ops.privacy.accounting import counted_together
 from fedml_ops.schema.certificate import Certificate
 from fedml_ops.schema.release import Release
 

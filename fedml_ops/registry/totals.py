@@ -1,16 +1,16 @@
 """All that a run's data has released: taken from the ledger, and recomputed without it."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from fedml_ops.errors import RefusedError
+from fedml_ops.privacy.accounting import counted_together
 from fedml_ops.privacy.budget import Entry
 from fedml_ops.privacy.ledger import Claim, Ledger
 from fedml_ops.privacy.ledger.history import History, Line
 from fedml_ops.privacy.ledger.store import LIFETIME
 from fedml_ops.registry.evidence import Evidence
 from fedml_ops.schema.certificate import Account, Charge
-from fedml_ops.schema.release import Release, Spending
+from fedml_ops.schema.release import Spending
 
 
 class Books:
@@ -85,14 +85,6 @@ def total(evidence: Evidence, accounts: Sequence[Account]) -> Spending:
     if costliest.certified:
         return Spending(epsilon=costliest.epsilon, delta=costliest.delta)
     return costliest
-
-
-def counted_together(releases: Iterable[Release]) -> tuple[Release, ...]:
-    """The same cost in fewer releases: those that differ only in their round become one."""
-    steps: Counter[Release] = Counter()
-    for release in releases:
-        steps[release.model_copy(update={"round": 0, "steps": 1})] += release.steps
-    return tuple(release.model_copy(update={"steps": count}) for release, count in steps.items())
 
 
 def _charge(line: Line) -> Charge:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedml_ops.errors import RefusedError
+from fedml_ops.privacy.accounting import counted_together
 from fedml_ops.privacy.budget import Budget, total_epsilon
 from fedml_ops.registry import claims, files, rules, runtime, totals
 from fedml_ops.registry.evidence import Evidence, examine
@@ -108,7 +109,7 @@ def _check_account(account: Account, evidence: Evidence) -> None:
     charged = [entry.releases for entry in entries if entry.run_id == evidence.run_id]
     for site in account.sites:
         report = evidence.reports.get(site)
-        own = totals.counted_together(report.charged_plan.releases) if report else None
+        own = counted_together(report.charged_plan.releases) if report else None
         if own in charged:
             charged.remove(own)
         elif own != ():

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PlainSerializer, model_validator
 
 from fedml_ops.schema.base import Count, Name, OneOrMany, Positive, Schema, SiteName
 
@@ -11,6 +11,19 @@ Column = Annotated[str, Field(min_length=1)]
 """A column's name, or its number from 1."""
 
 MOST_SITES = 1000
+
+
+def is_s3(path: Path) -> bool:
+    """A `Path` keeps `s3://bucket/key` as `s3:/bucket/key`."""
+    return path.parts[:1] == ("s3:",)
+
+
+def location_text(path: Path) -> str:
+    return f"s3://{'/'.join(path.parts[1:])}" if is_s3(path) else str(path)
+
+
+Location = Annotated[Path, PlainSerializer(location_text, when_used="json")]
+"""A file's path, or its `s3://` URL."""
 
 
 class Partition(Schema):
@@ -27,9 +40,9 @@ class Partition(Schema):
 class DataConfig(Schema):
     """Where the records are, and which unit is protected."""
 
-    files: Annotated[tuple[Path, ...], OneOrMany] = ()
+    files: Annotated[tuple[Location, ...], OneOrMany] = ()
     """Pooled files, divided by `partition`."""
-    sites: dict[SiteName, Path] = Field(default_factory=dict, max_length=MOST_SITES)
+    sites: dict[SiteName, Location] = Field(default_factory=dict, max_length=MOST_SITES)
     """One file a site, by site name."""
     synthetic: Literal["vitals"] | None = None
     """A generated cohort, with its own labels and public test set."""
@@ -54,11 +67,11 @@ class DataConfig(Schema):
     """Name of the ledger account. Without it, the account is found from the records."""
     validation: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Each site's private validation share: 0.2, or 0 with `public_validation`."""
-    public_validation: Path | None = None
+    public_validation: Location | None = None
     """A public file that is scored exactly after each round."""
-    public_test: Path | None = None
+    public_test: Location | None = None
     """A public file that is scored exactly, once, at the end. Never patient data."""
-    public_text: Path | None = None
+    public_text: Location | None = None
     """Public text like the sites' own; centring on it saves that share of the budget."""
     public: bool = False
     """The records are stand-in data: the same noise in training, exact metrics, no charge."""

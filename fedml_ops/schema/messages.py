@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter
 
 from fedml_ops.errors import FedmlOpsError
-from fedml_ops.schema.base import Count, Schema
+from fedml_ops.schema.base import Count, Positive, Probability, Schema
 from fedml_ops.schema.recipe import Recipe
-from fedml_ops.schema.release import Release, SitePlan, Spending
+from fedml_ops.schema.release import Release, SitePlan, SiteSize, Spending
 from fedml_ops.schema.results import SignedReport
 
 Weights = dict[str, NDArray[np.float32]]
@@ -29,6 +29,59 @@ _HEADER = "__header__"
 
 class _AboutARun(Schema):
     run_id: Annotated[str, Field(max_length=200)]
+
+
+class Describe(Schema):
+    """Asks a site on another machine for its size, and says what the pipeline takes it to hold."""
+
+    type: Literal["describe"] = "describe"
+    site: str
+    file: str
+    labels: tuple[str, ...]
+    pairs: bool
+    grouped: bool
+    validation_share: float
+    exact_metrics: bool
+
+
+class Described(Schema):
+    type: Literal["described"] = "described"
+    size: SiteSize
+    public_key: str
+
+
+class Inquire(Schema):
+    """Asks what a site has spent, in all and within a scope. It may first limit that scope."""
+
+    type: Literal["inquire"] = "inquire"
+    scope: Annotated[str, Field(max_length=300)]
+    limit: tuple[Positive, Probability] | None = None
+    """ε and δ."""
+
+
+class Posting(Schema):
+    """One run: the first `charged` releases of the plan were made, and the rest are reserved."""
+
+    run_id: str
+    part: str
+    plan: SitePlan
+    charged: Annotated[int, Field(ge=0)]
+
+
+class Account(Schema):
+    name: str
+    postings: tuple[Posting, ...]
+    budget: tuple[Positive, Probability, Positive] | None
+    """ε, δ and the Rényi order."""
+    set_beforehand: bool
+    sole_run_id: str | None
+
+
+class Accounts(Schema):
+    """The answer to `Inquire`. It describes mechanisms, and nothing in it comes from records."""
+
+    type: Literal["accounts"] = "accounts"
+    scopes: dict[str, tuple[Account, ...]]
 
 
 class Open(_AboutARun):
@@ -125,7 +178,11 @@ class Closed(Schema):
 
 
 Header = (
-    Open
+    Describe
+    | Described
+    | Inquire
+    | Accounts
+    | Open
     | Opened
     | Histogram
     | Reschedule

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedml_ops.schema.base import Count, Name, OneOrMany, Positive, Probability, Schema, SiteName
-from fedml_ops.schema.data import DataConfig
+from fedml_ops.schema.data import DataConfig, is_s3, location_text
+from fedml_ops.schema.deployment import FederationConfig
 from fedml_ops.schema.loading import read_named, validate, with_overrides
 from fedml_ops.schema.recipe import LongText, Precision, SelectionKind, SiteSettings
 from fedml_ops.schema.release import Accountant, Adjacency, BatchSampler, require_analysis
@@ -152,6 +153,18 @@ class Pipeline(Schema):
     """By site name: its own `epsilon`, `delta`, `batch_size` and `max_batch_size`."""
     requirements: Requirements = Requirements()
     """Goals that `run` warns about and logs as met or not. They change nothing in training."""
+    federation: FederationConfig | None = None
+    """Where the sites are, if they are not to be simulated."""
+
+    @model_validator(mode="after")
+    def _names_its_sites(self) -> Self:
+        if self.federation and not self.data.sites:
+            raise ValueError(
+                "`federation` needs data.sites: each site's name, and that of its file"
+            )
+        if self.federation and (self.federation.min_sites or 0) > len(self.data.sites):
+            raise ValueError(f"federation.min_sites is above the {len(self.data.sites)} sites")
+        return self
 
     @model_validator(mode="after")
     def _can_be_accounted(self) -> Self:
@@ -225,6 +238,8 @@ def locate_paths(
     """The pipeline's paths, made absolute, by dotted key. See `load_pipeline`."""
 
     def locate(key: str, path: Path, base: Path) -> str:
+        if is_s3(path):
+            return location_text(path)
         found = (base / path.expanduser()).absolute()
         is_overridden = any(f"{key}.".startswith(f"{given}.") for given in overrides)
         is_here = is_overridden and not found.exists() and path.exists()
@@ -240,6 +255,8 @@ def locate_paths(
     for key in ("public_validation", "public_test", "public_text"):
         if file := getattr(data, key):
             paths[f"data.{key}"] = locate(f"data.{key}", file, base)
+    if pipeline.federation:
+        paths["federation.keys"] = locate("federation.keys", pipeline.federation.keys, folder)
     if name := pipeline.model.name:
         located = locate("model.name", Path(name), folder)
         if Path(located).is_dir() or name.startswith((".", "~")):

@@ -54,7 +54,7 @@ class Definition:
             sections["stand_in"] = {"data": self.trial_pipeline.to_config(defaults=True)["data"]}
         for name, section in sections.items():
             for key, value in flatten(section).items():
-                if key != "name" and key not in self.space:
+                if key.split(".")[0] not in ("name", "federation") and key not in self.space:
                     is_path = key.startswith(_PATH_KEYS)
                     identity[f"{name}.{key}"] = _file_names(value) if is_path else value
         return identity
@@ -140,6 +140,7 @@ def _on_stand_in(
 ) -> Pipeline:
     # Its sites are not the pipeline's, so their exceptions do not apply.
     own: dict[str, Any] = {"data": {"public": bool(data.get("synthetic")), **data}, "per_site": {}}
+    own["federation"] = None
     own["seed"] = pipeline.seed + 1  # With one seed, two synthetic cohorts are the same.
     try:
         stand_in = load_pipeline(pipeline.to_config() | own, data_folder=folder)

@@ -14,7 +14,7 @@ from fedml_ops.schema.release import Spending
 from fedml_ops.schema.search import SearchConfig
 from fedml_ops.workflows.preparation import PreparedRun
 from fedml_ops.workflows.pricing import planned_entries
-from fedml_ops.workflows.workspace import Workspace
+from fedml_ops.workflows.remote import AnyWorkspace
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Purse:
     The scope is named after the study alone, so deleting a study does not renew its budget.
     """
 
-    def __init__(self, config: SearchConfig, pipeline: Pipeline, workspace: Workspace) -> None:
+    def __init__(self, config: SearchConfig, pipeline: Pipeline, workspace: AnyWorkspace) -> None:
         self.scope = f"the search {config.name}"
         self._config, self._data, self._workspace = config, pipeline.data, workspace
         self._ledger = workspace.ledger

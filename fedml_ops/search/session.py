@@ -28,7 +28,7 @@ from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.tracked_run import TrackedRun
 from fedml_ops.workflows import recipes
 from fedml_ops.workflows.preparation import prepare
-from fedml_ops.workflows.workspace import Workspace
+from fedml_ops.workflows.remote import open_workspace
 
 _PROBES = 8
 
@@ -155,11 +155,11 @@ class Session:
         definition, settings, self._manifest = self.definition, self._settings, manifest
         account = manifest.cohort_account if manifest else f"synthetic-{secrets.token_hex(4)}"
         self._cohort_account = account
-        self.workspace = Workspace(definition.pipeline, settings, cohort_account=account)
+        self.workspace = open_workspace(definition.pipeline, settings, cohort_account=account)
         self.purse = Purse(self.config, definition.pipeline, self.workspace)
         holdings = self.workspace.holdings
         if self.config.stand_in:
-            self.trial_workspace = Workspace(definition.trial_pipeline, settings)
+            self.trial_workspace = open_workspace(definition.trial_pipeline, settings)
             self._refuse_private_stand_in()
         else:
             self.trial_workspace = copy.copy(self.workspace)

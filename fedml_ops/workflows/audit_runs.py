@@ -26,6 +26,7 @@ from fedml_ops.schema.audit import AuditResult
 from fedml_ops.schema.recipe import Recipe
 from fedml_ops.schema.release import Adjacency, SitePlan
 from fedml_ops.workflows.preparation import PreparedRun
+from fedml_ops.workflows.workspace import Workspace
 
 
 class _Evidence(NamedTuple):
@@ -103,6 +104,8 @@ def _one_run(
     on_round: Callable[[], None],
 ) -> list[_Evidence]:
     engine, workspace, recipe = prepared.engine, prepared.workspace, _recipe(prepared, run)
+    if not isinstance(workspace, Workspace):
+        raise TypeError("an audit plants canaries among records, so its sites must be simulated")
     seed, ledger = recipe.guarantee.repeatable_seed, Ledger(None)
     secret = Randomness() if seed is None else Randomness.repeatable(seed, "coins")
     public = np.random.default_rng([prepared.pipeline.seed, run])

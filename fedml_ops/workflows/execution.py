@@ -109,6 +109,7 @@ def _result(
     test: Scores | None,
     speed: Mapping[str, float],
 ) -> RunResult:
+    peaks = [site.peak_memory_mb or 0 for record in records for site in record.sites.values()]
     sites = {}
     for name, plan in spent.items():
         scores = chosen.sites[name].scores
@@ -130,6 +131,6 @@ def _result(
         bytes=sum(record.bytes_up + record.bytes_down for record in records),
         train_seconds=round(sum(record.seconds for record in records), 1),
         latency_p50_ms=speed["latency_p50_ms"],
-        peak_memory_mb=process.peak_memory_mb(),
+        peak_memory_mb=max(process.peak_memory_mb(), *peaks),
         sites=sites,
     )

@@ -11,7 +11,7 @@ from fedml_ops.errors import InputError
 from fedml_ops.federation.coordinator import Coordinator
 from fedml_ops.federation.selection import schedule
 from fedml_ops.federation.site import Site
-from fedml_ops.federation.transport import LocalTransport
+from fedml_ops.federation.transport import LocalTransport, Transport
 from fedml_ops.planning import outcomes
 from fedml_ops.planning.advice import Watch
 from fedml_ops.schema.messages import Weights
@@ -28,6 +28,7 @@ from fedml_ops.training.long_texts import long_text_note
 from fedml_ops.training.spec import resolve_model
 from fedml_ops.training.start import starting_weights
 from fedml_ops.workflows import recipes
+from fedml_ops.workflows.remote import AnyWorkspace, RemoteWorkspace
 from fedml_ops.workflows.workspace import Workspace
 
 
@@ -42,7 +43,7 @@ class KnownCentre:
 @dataclass(frozen=True)
 class PreparedRun:
     pipeline: Pipeline
-    workspace: Workspace
+    workspace: AnyWorkspace
     plan: RunPlan
     engine: Engine
     weights: Weights
@@ -52,7 +53,7 @@ class PreparedRun:
 
 def prepare(
     pipeline: Pipeline,
-    workspace: Workspace,
+    workspace: AnyWorkspace,
     *,
     allow_non_private: bool = False,
     scope: str = "",
@@ -90,24 +91,19 @@ def prepare(
     probe = unlabelled(invented_texts(3, pairs=engine.spec.pairs))
     engine.check(Corpus.of(probe, engine.backbone.tokenizer, engine.spec), trained)
 
-    sites = {
-        name: Site(
-            holding,
-            ledger=workspace.ledger,
-            key=workspace.signing_key(name),
-            engine_for=lambda recipe: engine,
-            allow_non_private=allow_non_private or data.public or data.synthetic is not None,
-            journals=journals,
-        )
-        for name, holding in workspace.holdings.items()
-    }
+    if isinstance(workspace, RemoteWorkspace):
+        transport: Transport = workspace.transport
+    else:
+        allow_non_private |= data.public or data.synthetic is not None
+        transport = _simulation(workspace, engine, allow_non_private, journals)
     coordinator = Coordinator(
-        LocalTransport(sites),
+        transport,
         recipe,
         schedule(recipe, {name: size.train for name, size in sizes.items()}),
         name=pipeline.name,
         scope=scope,
         reused=centre.releases if centre else None,
+        min_sites=pipeline.federation.min_sites if pipeline.federation else None,
     )
     plan = RunPlan(
         name=pipeline.name,
@@ -129,7 +125,7 @@ def prepare(
     return PreparedRun(pipeline, workspace, plan, engine, weights, coordinator, watch)
 
 
-def _long_texts(pipeline: Pipeline, workspace: Workspace, engine: Engine) -> list[str]:
+def _long_texts(pipeline: Pipeline, workspace: AnyWorkspace, engine: Engine) -> list[str]:
     backbone = engine.backbone
     tokenizer = getattr(backbone.tokenizer, "backend_tokenizer", None)
     texts = workspace.dataset.texts
@@ -137,8 +133,25 @@ def _long_texts(pipeline: Pipeline, workspace: Workspace, engine: Engine) -> lis
     return [note] if note else []
 
 
+def _simulation(
+    workspace: Workspace, engine: Engine, allow_non_private: bool, journals: Path | None
+) -> LocalTransport:
+    sites = {
+        name: Site(
+            holding,
+            ledger=workspace.ledger,
+            key=workspace.signing_key(name),
+            engine_for=lambda recipe: engine,
+            allow_non_private=allow_non_private,
+            journals=journals,
+        )
+        for name, holding in workspace.holdings.items()
+    }
+    return LocalTransport(sites)
+
+
 def _engine(
-    pipeline: Pipeline, workspace: Workspace, scale: defaults.Scale, compute: Compute
+    pipeline: Pipeline, workspace: AnyWorkspace, scale: defaults.Scale, compute: Compute
 ) -> Engine:
     config, labels, settings = pipeline.model, workspace.dataset.labels, workspace.settings
     pairs = len(pipeline.data.text) == 2

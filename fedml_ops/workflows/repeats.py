@@ -10,7 +10,7 @@ from fedml_ops.schema.listener import RunListener
 from fedml_ops.schema.pipeline import PipelineSource, load_pipeline
 from fedml_ops.schema.results import RunResult
 from fedml_ops.schema.settings import Settings
-from fedml_ops.workflows.workspace import Workspace
+from fedml_ops.workflows.remote import open_workspace
 
 if TYPE_CHECKING:
     from fedml_ops.workflows.preparation import PreparedRun
@@ -42,7 +42,7 @@ def run_repeats(
     loaded = load_pipeline(pipeline, overrides, data_folder)
     if repeats > 1 and loaded.privacy and loaded.privacy.repeatable_noise:
         raise InputError("With privacy.repeatable_noise, all repeats are the same. Turn it off.")
-    workspace, listener = Workspace(loaded, Settings.load()), listener or RunListener()
+    workspace, listener = open_workspace(loaded, Settings.load()), listener or RunListener()
 
     from fedml_ops.tracking.keys import TAG
     from fedml_ops.tracking.store import Store

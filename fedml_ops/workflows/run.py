@@ -11,7 +11,7 @@ from fedml_ops.schema.pipeline import Pipeline, PipelineSource, load_pipeline
 from fedml_ops.schema.results import RunPlan, RunResult
 from fedml_ops.schema.settings import Settings
 from fedml_ops.workflows.checkpoint import Beginning, Checkpoint, simulated_journals
-from fedml_ops.workflows.workspace import Workspace
+from fedml_ops.workflows.remote import open_workspace
 
 if TYPE_CHECKING:
     from fedml_ops.tracking.tracked_run import TrackedRun
@@ -108,7 +108,8 @@ def _prepare(
     pipeline: Pipeline, allow_non_private: bool, beginning: Beginning | None = None
 ) -> "PreparedRun":
     settings, account = Settings.load(), beginning.cohort_account if beginning else None
-    workspace = Workspace(pipeline, settings, cohort_account=account)
+    sizes = {n: site.plan.size for n, site in beginning.plan.sites.items()} if beginning else None
+    workspace = open_workspace(pipeline, settings, cohort_account=account, sizes=sizes)
     # torch takes seconds to import, so a mistake in the files is reported first.
     from fedml_ops.workflows.preparation import prepare
 

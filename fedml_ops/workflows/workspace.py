@@ -9,6 +9,7 @@ import numpy as np
 from fedml_ops.data.dataset import load_dataset
 from fedml_ops.data.identity import fingerprints
 from fedml_ops.data.records import Dataset
+from fedml_ops.errors import InputError
 from fedml_ops.federation.holding import Holding
 from fedml_ops.privacy.ledger import Claim, Ledger
 from fedml_ops.privacy.ledger.accounts import overlap_largely
@@ -29,6 +30,11 @@ class Workspace:
     def __init__(
         self, pipeline: Pipeline, settings: Settings, *, cohort_account: str | None = None
     ) -> None:
+        if pipeline.federation:
+            raise InputError(
+                "This needs the sites' files, which a real federation keeps at the sites. Run it "
+                "there, or on files of your own with --set federation=null."
+            )
         self.settings, self._config, self._seed = settings, pipeline.data, pipeline.seed
         self.cohort_account = cohort_account or f"synthetic-{secrets.token_hex(4)}"
         self.ledger = Ledger(None if pipeline.data.public else settings.ledger_location)

@@ -1,0 +1,23 @@
+"""Sites on other machines, reached through a Flower SuperLink."""
+
+import os
+from importlib import metadata
+
+from fedml_ops.errors import InputError
+
+VERSION = "1.42.0"
+
+os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
+os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
+
+
+def require() -> None:
+    """Comes before any import of `runtime`."""
+    try:
+        found = f"{metadata.version('flwr')} is installed"
+    except metadata.PackageNotFoundError:
+        found = "it is not installed"
+    if found != f"{VERSION} is installed":
+        raise InputError(
+            f'A real federation needs Flower {VERSION}, and {found}: pip install ".[flower]".'
+        )

@@ -1,0 +1,140 @@
+"""A `Site` as a stranger may talk to it: each request is vetted, and no error gets out."""
+
+import shutil
+import traceback
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+
+from fedml_ops import process
+from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
+from fedml_ops.federation import accounts, rules
+from fedml_ops.federation.holding import Holding
+from fedml_ops.federation.site import Site
+from fedml_ops.privacy.budget import Budget
+from fedml_ops.privacy.ledger import Ledger
+from fedml_ops.privacy.ledger.store import LIFETIME
+from fedml_ops.privacy.signing import site_key
+from fedml_ops.schema import messages
+from fedml_ops.schema.deployment import SiteFile
+from fedml_ops.schema.messages import Message
+from fedml_ops.schema.recipe import Compute, ModelSpec, Recipe
+from fedml_ops.schema.settings import Settings
+from fedml_ops.training.cache import ActivationCache
+from fedml_ops.training.corpus import Corpus, invented_texts, unlabelled
+from fedml_ops.training.engines import Engine, make_engine
+
+_IDLE_SECONDS = 3600
+"""A run that has asked nothing for this long gives its budget back, until it asks again."""
+_KEPT_RUNS = 100
+_FAULT = "It failed. The cause may concern a record, so it is in the site's own log alone."
+
+
+class Host:
+    """`say` writes the site's own log, which may quote records."""
+
+    def __init__(
+        self,
+        file: SiteFile,
+        holding: Holding,
+        ledger: Ledger,
+        settings: Settings,
+        say: Callable[[str], None],
+    ) -> None:
+        self._file, self._holding, self._ledger, self._say = file, holding, ledger, say
+        self._key, self._journals = site_key(settings, file.name), settings.private_path("runs")
+        size = int(settings.cache_gb * 1e9)
+        self._cache = ActivationCache(settings.private_path("activations.db"), size)
+        self._engine = lru_cache(maxsize=2)(self._make_engine)
+        self._site = Site(
+            holding,
+            ledger=ledger,
+            key=self._key,
+            engine_for=self._engine_for,
+            journals=self._journals,
+        )
+        for backbone in rules.allowed_backbones(file):
+            say(f"Allows {backbone.name}, with SHA-256 {backbone.fingerprint[:12]}.")
+        say(f"Signs with {self._key.public_key}.")
+
+    def handle(self, request: bytes) -> bytes:
+        """The reply. Only an error that arises before any record is touched keeps its text."""
+        may_tell: tuple[type[Exception], ...] = (FedmlOpsError,)
+        try:
+            header = Message.decode(request).header
+            is_open = isinstance(header, messages.Open)
+            may_tell = (RefusedError, InputError) if is_open else (RefusedError,)
+            return self._answer(header, request)
+        except Exception as error:
+            if isinstance(error, FedmlOpsError) and isinstance(error, may_tell):
+                self._say(f"Refused: {error}")
+                failed = messages.Failed(reason=str(error)[:2000], exit_status=error.exit_status)
+            else:
+                self._say(traceback.format_exc())
+                failed = messages.Failed(reason=_FAULT)
+        return Message(failed).encode()
+
+    def tidy(self) -> None:
+        self._site.set_aside(_IDLE_SECONDS)
+
+    def close(self) -> None:
+        self._site.set_aside()
+
+    def _answer(self, header: messages.Header, request: bytes) -> bytes:
+        match header:
+            case messages.Describe():
+                rules.check_terms(self._file, header)
+                facts = messages.Described(size=self._holding.size, public_key=self._key.public_key)
+                return Message(facts).encode()
+            case messages.Inquire():
+                return Message(self._accounts(header)).encode()
+            case messages.Open():
+                rules.check_recipe(self._file, header.recipe)
+                if not header.dry_run:
+                    process.reset_peak_memory()
+                    _forget_old(self._journals)
+        reply = self._site.handle(request)
+        if line := _log_line(header):
+            self._say(f"{line}; sent {len(reply):,} bytes.")
+        return reply
+
+    def _accounts(self, inquiry: messages.Inquire) -> messages.Accounts:
+        claim = self._holding.claim
+        if inquiry.limit:
+            if inquiry.scope == LIFETIME:
+                raise rules.refusal(self._file, "to change its lifetime budget")
+            self._ledger.set_budget(claim, Budget.of(*inquiry.limit), scope=inquiry.scope)
+        found = {s: self._ledger.histories(claim, s) for s in (LIFETIME, inquiry.scope)}
+        return messages.Accounts(scopes={s: tuple(map(accounts.told, h)) for s, h in found.items()})
+
+    def _engine_for(self, recipe: Recipe) -> Engine:
+        rules.check_recipe(self._file, recipe)  # A journal may be older than the site file.
+        return self._engine(recipe.model, recipe.compute, any(p.lora for p in recipe.phases))
+
+    def _make_engine(self, spec: ModelSpec, compute: Compute, lora: bool) -> Engine:
+        backbone = rules.backbone_for(self._file, spec)
+        engine = make_engine(backbone, spec, compute, self._cache)
+        probe = Corpus.of(unlabelled(invented_texts(3, pairs=spec.pairs)), backbone.tokenizer, spec)
+        engine.check(probe, engine.classifier.trained_names(lora=lora))
+        return engine
+
+
+def _log_line(header: messages.Header) -> str | None:
+    match header:
+        case messages.Open(dry_run=False):
+            what = f"opened {header.run_name!r}"
+        case messages.Histogram() | messages.Close():
+            what = header.type
+        case messages.Centre():
+            what = f"centre, step {header.step + 1}"
+        case messages.Train() | messages.Evaluate():
+            what = f"{header.type}, round {header.round}"
+        case _:
+            return None
+    return f"Run {header.run_id[:8]!r}: {what}"
+
+
+def _forget_old(journals: Path) -> None:
+    """Their charges stay in the ledger; the runs just cannot be resumed."""
+    for folder in sorted(journals.glob("*"), key=lambda path: path.stat().st_mtime)[:-_KEPT_RUNS]:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,83 @@
+"""What a real site refuses. It takes nothing from a coordinator on trust."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import nn
+
+from fedml_ops.data.spelling import canonical
+from fedml_ops.errors import RefusedError
+from fedml_ops.schema.deployment import SiteFile
+from fedml_ops.schema.messages import Describe
+from fedml_ops.schema.recipe import ModelSpec, Recipe
+from fedml_ops.training.backbone import Backbone, load_backbone
+
+_MOST_ROUNDS, _MOST_CENTRE_STEPS, _MOST_STEPS, _HIGHEST_RANK = 1000, 100, 100_000, 256
+
+
+def check_terms(site: SiteFile, terms: Describe) -> None:
+    """The pipeline must describe the records as the site does, or its run would be mislabelled."""
+    data = site.data
+    if terms.site != site.name:
+        raise refusal(site, f"the name {terms.site!r}, under which the link lists its key")
+    if terms.exact_metrics:
+        raise refusal(site, "to release exact metrics. Remove data.public")
+    if terms.file != data.file.name:
+        raise refusal(site, f"to read {terms.file!r}, which its site file does not name")
+    if terms.grouped != bool(data.group):
+        unit, fix = ("groups", "Set") if data.group else ("single records", "Remove")
+        raise refusal(site, f"another unit of privacy: it protects {unit}. {fix} data.group")
+    if terms.validation_share != data.validation:
+        raise refusal(site, f"to split its records anew. Set data.validation: {data.validation:g}")
+    _check_task(site, terms.labels, terms.pairs)
+
+
+def check_recipe(site: SiteFile, recipe: Recipe) -> None:
+    if recipe.guarantee.epsilon is None:
+        raise refusal(site, "to train without privacy. Set privacy.epsilon")
+    if recipe.guarantee.repeatable_seed is not None and not site.allow_repeatable_noise:
+        raise refusal(
+            site, "repeatable noise, which hides nothing. Remove privacy.repeatable_noise"
+        )
+    _check_task(site, recipe.model.labels, recipe.model.pairs)
+    if not (
+        0 < recipe.rounds <= _MOST_ROUNDS
+        and len(recipe.centre_radii) <= _MOST_CENTRE_STEPS
+        and 0 <= recipe.model.rank <= _HIGHEST_RANK
+        and all(max(p.local_steps or 0, p.local_epochs or 0) <= _MOST_STEPS for p in recipe.phases)
+    ):
+        raise refusal(site, "more rounds, steps or weights than a pipeline can ask for")
+
+
+def allowed_backbones(site: SiteFile, spec: ModelSpec | None = None) -> Iterator[Backbone]:
+    """Loads the site's own models in turn. A name from the coordinator only sets their order."""
+    classes = len(spec.labels) if spec and spec.head == "stock" else 0
+    for entry in sorted(site.models, key=lambda entry: not spec or not entry.startswith(spec.name)):
+        name, _, revision = (entry, "", "") if Path(entry).is_absolute() else entry.partition("@")
+        yield load_backbone(
+            name, revision=revision or None, stock_classes=classes, device=site.device
+        )
+
+
+def backbone_for(site: SiteFile, spec: ModelSpec) -> Backbone:
+    """The allowed model that has the very weights that the coordinator trains."""
+    for backbone in allowed_backbones(site, spec):
+        if backbone.fingerprint == spec.fingerprint:
+            modules = backbone.model.base_model.named_modules()
+            linear = {path for path, module in modules if isinstance(module, nn.Linear)}
+            if not set(spec.targets) <= linear or spec.max_length > backbone.window:
+                raise refusal(site, "modules or a length that the model does not have")
+            return backbone
+    names = ", ".join(Path(m).name if Path(m).is_absolute() else m for m in site.models)
+    raise refusal(site, f"the model {spec.name!r}: its weights are not those of {names}")
+
+
+def refusal(site: SiteFile, what: str) -> RefusedError:
+    return RefusedError(f"Site {site.name!r} refuses {what}.")
+
+
+def _check_task(site: SiteFile, labels: tuple[str, ...], pairs: bool) -> None:
+    if list(map(canonical, labels)) != list(map(canonical, site.data.labels)):
+        raise refusal(site, f"other labels. Set data.labels: [{', '.join(site.data.labels)}]")
+    if pairs != (len(site.data.text) == 2):
+        raise refusal(site, f"another task: its records have {len(site.data.text)} text columns")

@@ -1,0 +1,79 @@
+"""The long-running parties of a real federation, and their keys."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from fedml_ops.data.dataset import load_dataset
+from fedml_ops.data.identity import fingerprints
+from fedml_ops.federation import flower
+from fedml_ops.federation.flower import keys
+from fedml_ops.schema.deployment import CONTROL_ADDRESS, SITES_ADDRESS, load_site_file
+from fedml_ops.schema.settings import Settings
+
+
+def make_credentials(
+    folder: Path | str, sites: Sequence[str], *, hosts: Sequence[str] = ()
+) -> list[Path]:
+    """Makes a folder of keys for the link, the coordinator and each site, and returns them.
+
+    `hosts` are the names under which the link is dialled, besides `localhost`.
+    """
+    return keys.make(Path(folder).expanduser(), sites, hosts)
+
+
+def serve_link(
+    folder: Path | str,
+    *,
+    listen: str = SITES_ADDRESS,
+    control: str = CONTROL_ADDRESS,
+    log: Callable[[str], None] = print,
+) -> None:
+    """Runs a Flower SuperLink with the keys in `folder`, until interrupted.
+
+    Sites dial `listen`, which offers them messages and nothing else. The coordinator dials
+    `control`, and needs the token.
+    """
+    flower.require()
+    from fedml_ops.federation.flower import link
+
+    link.serve(Path(folder).expanduser(), listen, control, log)
+
+
+def serve_site(
+    site_file: Path | str, *, replace_budget: bool = False, log: Callable[[str], None] = print
+) -> None:
+    """Takes part in a federation within the site file's limits, until interrupted.
+
+    `log` is told what happens. It may quote records, so it must stay at the site.
+
+    Raises:
+        InputError: The site file, the records, a model or the keys cannot be used.
+        RefusedError: The link does not know the site's key; or the budget differs from one that
+            has been drawn on, and `replace_budget` is not set.
+    """
+    file, settings = load_site_file(site_file), Settings.load()
+    flower.require()
+    from fedml_ops.federation.flower.node import Node
+    from fedml_ops.federation.holding import Holding
+    from fedml_ops.privacy.budget import Budget
+    from fedml_ops.privacy.ledger import Claim, Ledger
+
+    node, ledger = Node(file.coordinator, file.keys, log), Ledger(settings.ledger_location)
+    dataset = load_dataset(file.data_config, seed=0, key=ledger.key)
+    data = dataset.sites[file.name]
+    claim = Claim(file.data.id, fingerprints(data, ledger.key))
+    holding = Holding(file.name, data, file.data_config, claim, file.name)
+    size = holding.size
+    log(f"Site {file.name}: {size.train:,} units for training, {size.validation:,} for validation.")
+    for note in dataset.notes:
+        log(note)
+
+    from fedml_ops.federation.host import Host  # torch is slow to import, so it comes last.
+
+    with closing(Host(file, holding, ledger, settings, log)) as host:
+        budget = Budget.of(file.budget.epsilon, file.budget.delta)
+        for account in ledger.set_budget(claim, budget, replace=replace_budget):
+            spent = f"{account.spent.epsilon:g} of its ε = {budget.epsilon:g}"
+            log(f"Account {account.account} has spent {spent} at δ = {budget.delta:g}.")
+        node.serve(host.handle, host.tidy)
