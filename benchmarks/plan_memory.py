@@ -19,6 +19,7 @@ DISTILBERT = "distilbert/distilbert-base-uncased"
 CASES: dict[str, dict[str, Any]] = {
     "default model, 2 sites": {"records": [200, 600]},
     "default model, LoRA in 2 layers": {"records": [80], "model": {"rank": 4}},
+    "default model's embeddings": {"records": [8000, 32_000], "model": {"pool_layers": [0]}},
     "MiniLM head, 20,000 records": {
         "records": [4000, 16_000],
         "model": {"name": MINILM, "rank": 0, "pool_layers": [0]},

@@ -94,13 +94,13 @@ def show(proposal: Proposal, written: Path | None) -> None:
     ]
     say(output.table(headers, rows))
     runs = proposal.comparable_runs
-    basis = (
-        f"from {runs} comparable run{'s' * (runs > 1)}"
+    accuracy = (
+        f"about {proposal.accuracy:.2f}, from {runs} comparable run{'s' * (runs > 1)}"
         if runs
-        else "on an easy task; yours may be harder"
+        else f"no comparable run yet; about {proposal.accuracy:.2f} on an easy task"
     )
     say(f"\nAll sites in one process  {proposal.memory_mb:,.0f} MB")
-    say(f"Accuracy                  about {proposal.accuracy:.2f}, {basis}\n")
+    say(f"Accuracy                  {accuracy}\n")
     if proposal.samplers:
         options = [
             (

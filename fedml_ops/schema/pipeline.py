@@ -67,7 +67,7 @@ class TrainingConfig(Schema):
 
     rounds: Rounds | None = None
     """Rounds in all."""
-    head_rounds: Annotated[int, Field(ge=0)] | None = None
+    head_rounds: Annotated[int, Field(ge=0, le=1000)] | None = None
     """How many of the first rounds train the head alone, before LoRA joins."""
     batch_size: Count | Literal["full"] | None = None
     """The expected number of units in a batch, or `full` for all of them."""

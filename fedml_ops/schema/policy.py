@@ -34,9 +34,11 @@ class Policy(Schema):
     site_keys: dict[str, PublicKey] = Field(default_factory=dict)
     """Public keys by site name. If any is given, every site of a run must sign with its own."""
     min_sites: Count | None = None
+    """The fewest sites that a run may have had."""
     min_units_per_site: Count | None = None
     """Training and validation units together, as each site declares them."""
     min_accuracy: Share | None = None
+    """Over all sites, or on the public validation file if one is given."""
     min_recall: Share | dict[str, Share] | None = None
     """For every class, or by label."""
     min_site_accuracy: Share | None = None

@@ -27,17 +27,23 @@ class PlanRequest(Requirements):
     data: DataConfig = DataConfig(synthetic="vitals")
     """Copied into the pipeline, and never opened. Default: a synthetic stand-in."""
     model: ModelConfig = ModelConfig()
+    """Copied into the pipeline. Its size sets the memory and the traffic."""
     tokens: Annotated[int, Field(ge=1, le=100_000)] = 32
-    """The usual length of a unit's text."""
+    """The usual length of a unit's text in tokens, for the memory estimate."""
     rounds: Rounds | None = None
+    """Rounds in all. Default: as `run` would choose."""
     batch_size: Count | None = None
+    """The expected number of units in a batch. Default: as `run` would choose."""
     max_batch_size: Count | None = None
     """The most units that one step may hold."""
     sampler: BatchSampler | None = None
     """Default: the one with the least noise that keeps to `max_batch_size`."""
     accountant: Accountant = "pld"
+    """As `privacy.accountant`."""
     adjacency: Adjacency = "add_remove"
+    """As `privacy.adjacency`."""
     per_site: dict[SiteName, SiteSettings] = Field(default_factory=dict)
+    """A site's own ε and δ may only be stricter than the goals."""
 
     @model_validator(mode="before")
     @classmethod

@@ -24,10 +24,12 @@ SCORES: tuple[Measure, ...] = ("accuracy", "macro_f1", "worst_site_accuracy")
 
 class AtLeast(Schema):
     min: Annotated[float, Field(gt=0, le=1)]
+    """The lowest score to accept."""
 
 
 class AtMost(Schema):
     max: Positive
+    """The highest cost to accept."""
 
 
 class Constraints(Schema):
@@ -48,8 +50,12 @@ class Constraints(Schema):
 
 
 class SearchBudget(Schema):
+    """What the search may cost the data."""
+
     epsilon: Annotated[float, Field(gt=0, le=1000)]
+    """For any one unit."""
     delta: Probability = 1e-5
+    """At which `epsilon` holds."""
     scope: Literal["total", "per_trial"] = "total"
     """Whether all trials together stay within the budget, or each one does."""
     final_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -89,10 +95,11 @@ class SearchConfig(Schema):
     """The first decides which member of the front is recommended."""
     constraints: Constraints = Constraints()
     space: Annotated[dict[str, Any], Field(min_length=1)]
-    """By the pipeline's dotted key: a `Range`, or a list of choices."""
+    """By the pipeline's dotted key: `{low: …, high: …, log: …}`, or a list of choices."""
     stand_in: dict[str, Any] | None = None
     """A `data` section of public records for the trials. One run on the pipeline's own follows."""
     sampler: Literal["gp", "random"] = "gp"
+    """How trials are chosen: by a Gaussian process, or at random."""
     stop_early: bool = True
     """Stop a trial that can no longer reach the front."""
     seed: Annotated[int, Field(ge=0)] = 0
