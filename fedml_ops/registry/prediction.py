@@ -91,7 +91,10 @@ def _first_readable(sources: Sequence[Source]) -> tuple[Source, list[Row]]:
     errors = []
     for source in sources:
         try:
-            return source, list(read_cells(source))
+            rows = list(read_cells(source))
+            if not source.header:
+                raise source.error("the file holds no records.")
+            return source, rows
         except InputError as error:
             errors.append(str(error))
     raise InputError(errors[0].replace("data.text", "--text"))

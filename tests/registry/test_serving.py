@@ -210,6 +210,9 @@ def test_predict_keeps_every_row_and_column(bench, tmp_path):
     assert fedml_ops.predict("triage", tmp_path / "body.csv", text="body").rows[0][2] == pale
     with pytest.raises(fedml_ops.InputError, match=r"no column 'note'.*--text"):
         fedml_ops.predict("triage", tmp_path / "body.csv")
+    (tmp_path / "empty.jsonl").touch()
+    with pytest.raises(fedml_ops.InputError, match="holds no records"):
+        fedml_ops.predict("triage", tmp_path / "empty.jsonl")
     with pytest.raises(fedml_ops.InputError, match="give --text once"):
         fedml_ops.predict("triage", tmp_path / "body.csv", text=["id", "body"])
 
