@@ -6,8 +6,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fedml_ops  # noqa: F401  Turns the libraries' telemetry off before they load.
-from tests.services import new_database, postgres_url  # noqa: F401
+from tests.services import new_database, postgres_url, s3  # noqa: F401
 from tests.support import ROOT, build_tiny_model, write_notes
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Or boto3 looks for a cloud's credentials.
 
 settings.register_profile(
     "seeded",

@@ -3,13 +3,57 @@
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support import free_port, program
+
+
+def wait_for(condition, seconds=240):
+    end = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < end, "waited in vain"
+        time.sleep(0.1)
+    return result
+
+
+class Process:
+    """A command in a process group of its own, which can be killed and started again."""
+
+    def __init__(self, arguments, log, environment=None, **options):
+        self._arguments, self._log = arguments, log
+        self._options = options | {"env": os.environ | (environment or {})}
+        self.start()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def start(self):
+        with self._log.open("w") as log:
+            self.popen = subprocess.Popen(
+                self._arguments, stdout=log, stderr=log, start_new_session=True, **self._options
+            )
+
+    def wait_until(self, condition):
+        wait_for(lambda: condition() or self.popen.poll() is not None)
+        assert condition(), self.output
+
+    def wait_for(self, text):
+        self.wait_until(lambda: text in self.output)
+
+    def kill(self):
+        with suppress(ProcessLookupError):
+            if self.popen.returncode is None:
+                os.killpg(self.popen.pid, signal.SIGKILL)
+        self.popen.wait()
 
 
 @pytest.fixture(scope="session")
@@ -46,3 +90,41 @@ def new_database():
 def postgres_url(new_database):
     """An empty database. Its URL holds a password, which must never be shown or logged."""
     return new_database()
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """A bucket on SeaweedFS, with the environment in which boto3 and MLflow find it."""
+    boto3 = pytest.importorskip("boto3")
+    from botocore.config import Config
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    weed, folder = program("weed"), tmp_path_factory.mktemp("s3")
+    parts = ("master", "volume", "filer", "s3")
+    ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
+    key, secret = "tester", secrets.token_hex(16)
+    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+    environment = {
+        "AWS_ACCESS_KEY_ID": key,
+        "AWS_SECRET_ACCESS_KEY": secret,
+        "AWS_ENDPOINT_URL_S3": endpoint,
+        "MLFLOW_S3_ENDPOINT_URL": endpoint,
+    }
+    options = ["-dir=.", "-ip=127.0.0.1", "-master.telemetry=false", "-master.volumeSizeLimitMB=64"]
+    options += ["-volume.max=32", "-s3", "-s3.port.iceberg=0"]
+    options += [f"-{name}={port}" for name, port in ports.items()]
+    server = Process([weed, "server", *options], folder / "log", environment, cwd=folder)
+    once = Config(retries={"total_max_attempts": 1})
+    client = boto3.Session(key, secret).client("s3", endpoint_url=endpoint, config=once)
+
+    def has_bucket():
+        with suppress(BotoCoreError, ClientError):
+            client.create_bucket(Bucket="team")
+        with suppress(BotoCoreError, ClientError):
+            return client.put_object(Bucket="team", Key="ready", Body=b"yes")
+
+    try:
+        server.wait_until(has_bucket)
+        yield SimpleNamespace(client=client, bucket="team", environment=environment)
+    finally:
+        server.kill()

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+import fedml_ops
+
 ROOT = Path(__file__).parent.parent
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -69,6 +71,20 @@ def build_tiny_model(folder, model_type="bert", seed=0, **config):
     return folder
 
 
+class Follower(fedml_ops.RunListener):
+    def __init__(self):
+        self.rounds, self.warnings = [], []
+
+    def on_start(self, run_id):
+        self.run_id = run_id
+
+    def on_round(self, record):
+        self.rounds.append(record)
+
+    def on_warning(self, warning):
+        self.warnings.append(warning)
+
+
 def write_yaml(path, config):
     path.write_text(json.dumps(config))
     return path
@@ -112,7 +128,7 @@ def ui_server():
     address = f"http://127.0.0.1:{port}"
     with subprocess.Popen(command("ui", "--port", port), stdout=subprocess.DEVNULL) as server:
         try:
-            while not _answers(f"{address}/health"):
+            while not answers(f"{address}/health"):
                 assert server.poll() is None
                 time.sleep(0.5)
             yield address
@@ -120,7 +136,7 @@ def ui_server():
             server.terminate()
 
 
-def _answers(url):
+def answers(url):
     try:
         with urllib.request.urlopen(url, timeout=60):
             return True

@@ -7,7 +7,7 @@ from fedml_ops.federation.site import Site
 from fedml_ops.schema.messages import Message
 from fedml_ops.tracking.run_log import RunLog
 from fedml_ops.training.local import LocalTrainer
-from tests.support import command, write_notes, write_yaml
+from tests.support import Follower, command, write_notes, write_yaml
 
 STATEFUL = {
     "privacy.repeatable_noise": True,
@@ -16,20 +16,6 @@ STATEFUL = {
     "training.server_momentum": 0.5,
     "training.top_k": 0.5,
 }
-
-
-class Follower(fedml_ops.RunListener):
-    def __init__(self):
-        self.rounds, self.warnings = [], []
-
-    def on_start(self, run_id):
-        self.run_id = run_id
-
-    def on_round(self, record):
-        self.rounds.append(record)
-
-    def on_warning(self, warning):
-        self.warnings.append(warning)
 
 
 def interrupted(pipeline, owner, method, is_time, overrides=None):

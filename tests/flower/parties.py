@@ -1,55 +1,10 @@
 """The processes of a federation on loopback."""
 
-import os
-import signal
-import subprocess
-import time
-from contextlib import suppress
-
 import fedml_ops
+from tests.services import Process
 from tests.support import command, free_port, write_notes, write_yaml
 
 COLUMNS = {"text": "note", "label": "acuity", "labels": ["normal", "warning", "critical"]}
-
-
-def wait_for(condition, seconds=240):
-    end = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < end, "waited in vain"
-        time.sleep(0.1)
-    return result
-
-
-class Process:
-    """A command in a process group of its own, which can be killed and started again."""
-
-    def __init__(self, arguments, log, environment=None, **options):
-        self._arguments, self._log = arguments, log
-        self._options = options | {"env": os.environ | (environment or {})}
-        self.start()
-
-    @property
-    def output(self):
-        return self._log.read_text()
-
-    def start(self):
-        with self._log.open("w") as log:
-            self.popen = subprocess.Popen(
-                self._arguments, stdout=log, stderr=log, start_new_session=True, **self._options
-            )
-
-    def wait_until(self, condition):
-        wait_for(lambda: condition() or self.popen.poll() is not None)
-        assert condition(), self.output
-
-    def wait_for(self, text):
-        self.wait_until(lambda: text in self.output)
-
-    def kill(self):
-        with suppress(ProcessLookupError):
-            if self.popen.returncode is None:
-                os.killpg(self.popen.pid, signal.SIGKILL)
-        self.popen.wait()
 
 
 class Link(Process):

@@ -12,7 +12,8 @@ import pytest
 import fedml_ops
 from fedml_ops.federation.flower import gate, keys
 from fedml_ops.schema.deployment import FederationConfig
-from tests.flower.parties import Link, wait_for
+from tests.flower.parties import Link
+from tests.services import wait_for
 from tests.support import ROOT, free_port
 
 pytest.importorskip("flwr")
@@ -40,7 +41,7 @@ def ward(link):
 
 
 def transport(link, **settings):
-    return FlowerTransport(FederationConfig(**link.federation(**settings)))
+    return FlowerTransport(FederationConfig(**link.federation(deadline=60) | settings))
 
 
 def echo(fleet):
@@ -57,8 +58,10 @@ def test_flower_carries_bytes_and_does_not_wait_for_a_site_that_is_away(link, wa
     large = bytes(range(256)) * 30_000
     with ThreadPoolExecutor() as pool:
         pool.submit(echo, ward)
-        replies = transport(link, deadline=86400).exchange({"ward": large, "icu": b"?"}, needed=1)
+        coordinator = transport(link)
+        replies = coordinator.exchange({"ward": large, "icu": b"?"}, needed=1)
     assert replies == {"ward": large[::-1]}
+    assert coordinator.online() == ["ward"]  # It has no heartbeat, so the deadline is yet to come.
 
 
 def test_flower_drops_a_late_reply(link, ward):
@@ -74,7 +77,7 @@ def test_flower_drops_a_late_reply(link, ward):
 
 def test_flower_sends_again_what_a_restart_of_the_link_lost(link, ward):
     with ThreadPoolExecutor() as pool:
-        replies = pool.submit(transport(link, deadline=200).exchange, {"ward": b"abc"})
+        replies = pool.submit(transport(link).exchange, {"ward": b"abc"})
         wait_for(ward.receive)
         link.kill()
         link.start()

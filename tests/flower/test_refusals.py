@@ -19,7 +19,8 @@ from fedml_ops.schema.settings import Settings
 from fedml_ops.training.learner import Learner
 from fedml_ops.workflows.preparation import prepare
 from fedml_ops.workflows.remote import open_workspace
-from tests.flower.parties import COLUMNS, Link, wait_for
+from tests.flower.parties import COLUMNS, Link
+from tests.services import wait_for
 from tests.support import build_tiny_model, write_yaml
 
 pytest.importorskip("flwr")
