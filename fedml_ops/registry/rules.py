@@ -150,7 +150,12 @@ def _account_faults(policy: Policy, allowed: Budget, account: Account) -> Iterat
     if allowed.admission(entries) == "refused":
         counted = round_up(allowed.epsilon + allowed.used(entries) - allowed.capacity, 3)
         runs = len({charge.run_id for charge in account.charges})
-        what = f"by the ledger's filter, the total ε of the {runs} run(s) on {account.name!r} is"
+        what = f"the total ε of the {runs} run(s) on {account.name!r} is"
+        # The filter is tuned to its limit, so far above that its count says little.
+        if spent.delta == allowed.delta and spent.epsilon > allowed.epsilon:
+            counted = spent.epsilon
+        else:
+            what = f"by the ledger's filter, {what}"
         yield from _over(what, counted, allowed.epsilon, "total_epsilon")
     if policy.require_budget:
         limit = spent.limit if spent.certified else None

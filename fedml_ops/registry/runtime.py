@@ -222,7 +222,7 @@ def _pretrained(name: str, revision: str | None, manifest: dict[str, Any]) -> An
     kind: Any = transformers.AutoModel
     if manifest["head"] == "stock":
         kind = transformers.AutoModelForSequenceClassification
-        options["num_labels"] = len(manifest["labels"])
+        options |= {"num_labels": len(manifest["labels"]), "ignore_mismatched_sizes": True}
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:

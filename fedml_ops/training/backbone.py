@@ -153,14 +153,15 @@ def _find(name: str, revision: str | None, classes: int) -> tuple[Any, Any, set[
 def _read(name: str, revision: str | None, classes: int) -> tuple[Any, Any, set[str]]:
     where = {"revision": revision, "trust_remote_code": False}
     kind = transformers.AutoModelForSequenceClassification if classes else transformers.AutoModel
-    head = {"num_labels": classes} if classes else {}
+    # A checkpoint's own head may be for other classes, as a cross-encoder's is.
+    head = {"num_labels": classes, "ignore_mismatched_sizes": True} if classes else {}
     model, report = kind.from_pretrained(
         name, dtype=torch.float32, output_loading_info=True, **where, **head
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, **where)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError("its tokenizer has no vocabulary")
-    return model, tokenizer, set(report["missing_keys"])
+    return model, tokenizer, {*report["missing_keys"], *(k for k, *_ in report["mismatched_keys"])}
 
 
 def _commit(name: str, revision: str | None) -> str | None:

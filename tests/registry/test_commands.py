@@ -96,7 +96,7 @@ def test_from_a_run_to_a_prediction_over_http(client, tmp_path):
     policy = write_yaml(tmp_path / "strict.yaml", strict)
     refused = cli("register", "--study", "vitals", "--policy", policy, "--name", "strict", "--json")
     assert (refused.returncode, refused.stdout) == (3, "")
-    assert re.search(rf"{certificate.run_id} \(.*\): by the ledger's filter", refused.stderr)
+    assert re.search(rf"{certificate.run_id} \(.*\): [^;]*above total_epsilon", refused.stderr)
     assert "Traceback" not in refused.stderr
     assert [model.name for model in client.search_registered_models()] == ["triage"]
 

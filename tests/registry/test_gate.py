@@ -179,6 +179,9 @@ def test_the_total_counts_every_run_up_to_registration(bench, monkeypatch, tmp_p
     unlimited = bench.register(winner, limits={"epsilon": 3}, dry_run=True).certificate
     assert unlimited.epsilon <= 3 < 5 < unlimited.total.epsilon
     assert not unlimited.total.certified
+    assert f"is {unlimited.total.epsilon:g}, above" in reason
+    barely = limits | {"total_epsilon": unlimited.total.epsilon}
+    assert "by the ledger's filter" in bench.refusal(winner, limits=barely)
 
     monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(tmp_path / "another machine"))
     assert "cannot be judged without the ledger" in bench.refusal(winner, limits=limits)

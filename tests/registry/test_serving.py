@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 import torch
+from transformers import AutoModelForSequenceClassification
 
 import fedml_ops
 from fedml_ops.registry import files, forms
@@ -149,6 +150,18 @@ def test_other_encoders_export(bench, tmp_path, model_type):
         for folder in (bench.model(1), tmp_path / "merged")
     )
     assert np.abs(int8 - merged).mean() < 0.06
+
+
+def test_a_checkpoint_with_a_head_for_other_classes_takes_the_stock_head(bench, tmp_path):
+    base = build_tiny_model(tmp_path / "base")
+    AutoModelForSequenceClassification.from_pretrained(base, num_labels=1).save_pretrained(base)
+    test_file = write_notes(tmp_path / "test.csv", 30, seed=1)
+    overrides = {"model.name": str(base), "data.public_test": str(test_file), "data.validation": 0}
+    result = fedml_ops.run(bench.pipeline, overrides=VARIANTS["stock"] | overrides)
+
+    served = bench.register().certificate.forms["adapter"]
+
+    assert served.accuracy == pytest.approx(result.test_accuracy)
 
 
 def test_what_int8_loses_counts_against_min_accuracy(bench, tmp_path, monkeypatch):
