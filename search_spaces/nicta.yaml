@@ -10,8 +10,7 @@ trials: 16
 budget: {epsilon: 8, delta: 1e-5, final_share: 0.3}
 objectives: [accuracy, epsilon, bytes]
 space:
-  model.name: sentence-transformers/all-MiniLM-L6-v2   # one value fixes a key
-  model.rank: 0
+  model.rank: 0   # one value fixes a key
   privacy.epsilon: {low: 0.3, high: 3, log: true}
   training.rounds: {low: 2, high: 40, log: true}
   training.update_bits: [16, 32]

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,20 +14,8 @@ from fedml_ops.schema.pipeline import Pipeline
 from fedml_ops.schema.release import Release
 from fedml_ops.workflows.preparation import KnownCentre, PreparedRun
 
-_FEATURE_KEYS = {
-    "model": {
-        "name",
-        "revision",
-        "head",
-        "pool_layers",
-        "pool_first_token",
-        "prompt",
-        "max_length",
-        "long_text",
-        "max_chunks",
-    },
-    "privacy": {"centre_share"},
-}
+_LORA_KEYS = {"rank", "alpha", "dropout", "modules", "layers", "train_a"}
+"""LoRA starts at zero, so of the model's keys these alone leave the features as they are."""
 _NOISIEST = 1 / 8
 """A reused centre has at least this fraction of the share that it had of its own run."""
 _DEARER, _DEAREST = 0.15, 0.5
@@ -82,4 +70,6 @@ def reusable(centres: Iterable[Centre], pipeline: Pipeline) -> KnownCentre | Non
 
 
 def _features(pipeline: Pipeline) -> str:
-    return hashlib.sha256(pipeline.model_dump_json(include=_FEATURE_KEYS).encode()).hexdigest()[:16]
+    keys: dict[str, Any] = {"model": True, "privacy": {"centre_share"}}
+    settings = pipeline.model_dump_json(include=keys, exclude={"model": _LORA_KEYS})
+    return hashlib.sha256(settings.encode()).hexdigest()[:16]

@@ -49,7 +49,7 @@ def reason_to_stop(
         outlook["train_seconds"] = sum(round.seconds for round in rounds)
     is_last_phase = rounds[-1].trained_lora == plan.recipe.phases[-1].lora
     if is_last_phase and 2 * done >= total:
-        outlook |= _best_case(rounds[-1], done / total, others)
+        outlook |= _best_case(rounds, done / total, others)
 
     for name, excess in front.violations(config.constraints, outlook).items():
         if excess > 0:
@@ -62,9 +62,13 @@ def reason_to_stop(
 
 
 def _best_case(
-    round: RoundRecord, progress: float, others: Sequence[Record]
+    rounds: Sequence[RoundRecord], progress: float, others: Sequence[Record]
 ) -> dict[Measure, float]:
-    """Its scores, raised by their noise and by what most finished trials gained from here on."""
+    """Its scores, raised by their noise and by what most finished trials gained from here on.
+
+    One unlucky draw of noise must not end a trial, so this is never below an earlier round's score.
+    """
+    round = rounds[-1]
     curves = [other.curve for other in others if other.state == "finished" and other.curve]
     if round.scores is None or len(curves) < _LEAST_CURVES:
         return {}
@@ -76,4 +80,8 @@ def _best_case(
         "macro_f1": max(round.scores.recall_noise),
         "worst_site_accuracy": site_noise,
     }
-    return {name: v + gain + front.Z_95 * noise[name] for name, v in scores_of(round).items()}
+    so_far = [scores_of(earlier) for earlier in rounds]
+    return {
+        name: max(value + gain + front.Z_95 * noise[name], *(s.get(name, 0) for s in so_far))
+        for name, value in so_far[-1].items()
+    }

@@ -118,6 +118,7 @@ def rounds(*accuracies, noise=0.01):
     [
         (rounds(0.4, 0.5), 2, (0.8, 0.85, 0.9, 0.9), True),
         (rounds(0.4), 2, (0.8, 0.85, 0.9, 0.9), False),  # too early
+        (rounds(0.95, 0.5), 2, (0.8, 0.85, 0.9, 0.9), False),  # has been ahead
         (rounds(0.4, 0.5), 0.5, (0.8, 0.85, 0.9, 0.9), False),  # cheaper than the rest
         (rounds(0.4, 0.5, noise=0.2), 2, (0.8, 0.85, 0.9, 0.9), False),  # may be noise
         (rounds(0.4, 0.5), 2, (0.4, 0.45, 0.7, 0.9), False),  # others were late too

@@ -72,6 +72,14 @@ def test_it_stops_when_nothing_fits_and_pays_for_the_centre_once(search, client,
     assert "test_accuracy" not in client.get_run(first.run_id).data.metrics
 
 
+def test_a_centre_is_reused_only_for_the_same_features(search):
+    space = {"privacy.epsilon": 2, "model.alpha": [1, 2], "model.pool_layers": [[1], [3]]}
+    result = run_search(search | {"space": space, "stop_early": False})
+    paid = {run for run, _, release in charges() if release["kind"] == "centre"}
+    layers = [trial.params["model.pool_layers"] for trial in result.history if trial.run_id in paid]
+    assert (result.trials, sorted(layers)) == (4, [[1], [3]])
+
+
 def test_a_setting_that_cannot_fit_or_work_is_rejected_for_free(search):
     search["pipeline"]["model"]["rank"] = 2
     # Small sampled batches cost the filter far more than their ε, and two rounds leave LoRA none.
