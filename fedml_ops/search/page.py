@@ -21,6 +21,7 @@ main { max-width: 1240px; margin: 2em auto; padding: 0 1em; }
 .table { overflow-x: auto; }
 table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums; }
 th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #ddd; }
+td:not(:last-child) { white-space: nowrap; }
 td:last-child, th:last-child { text-align: left; }
 tr.front { background: #e8f2f9; }
 tr.recommended { background: #fcf0d6; font-weight: 600; }
@@ -92,7 +93,9 @@ def _front(findings: Findings, x: Measure | None, y: Measure) -> go.Figure:
             hoverinfo="text",
             **bars,
         )
-    return figure.update_xaxes(type="log") if x and x not in SCORES else figure
+    if x and x not in SCORES:
+        figure.update_xaxes(type="log", tickformat="~s" if x == "bytes" else "~g")
+    return figure
 
 
 def _hover(findings: Findings, trial: Trial) -> str:
