@@ -123,10 +123,10 @@ def test_a_run_that_is_going_or_was_interrupted_is_refused_whatever_its_status(b
 def test_a_site_that_missed_a_round_is_certified_for_its_whole_plan(bench, monkeypatch):
     exchange = LocalTransport.exchange
 
-    def losing_one(self, requests):
+    def losing_one(self, requests, needed):
         header = Message.decode(next(iter(requests.values()))).header
         is_lost = isinstance(header, Train) and header.round == 2
-        return exchange(self, {"site-1": requests["site-1"]} if is_lost else requests)
+        return exchange(self, {"site-1": requests["site-1"]} if is_lost else requests, needed)
 
     monkeypatch.setattr(LocalTransport, "exchange", losing_one)
     monkeypatch.setattr("fedml_ops.federation.channel._enough", lambda _, replies, needed: replies)
