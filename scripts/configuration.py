@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from fedml_ops.schema.deployment import SiteFile
 from fedml_ops.schema.pipeline import Pipeline
 from fedml_ops.schema.policy import Policy
 from fedml_ops.schema.proposal import PlanRequest
@@ -31,6 +32,7 @@ FILES: dict[str, tuple[type[BaseModel], str]] = {
     "Pipeline": (Pipeline, "For `run`, `check` and `audit`."),
     "Search": (SearchConfig, "For `search`; see [search.md](search.md)."),
     "Policy": (Policy, "For `register` and `verify`; see [registry.md](registry.md)."),
+    "Site": (SiteFile, "For `site`; see [federation.md](federation.md)."),
     "Requirements": (PlanRequest, "For `plan`; see [planning.md](planning.md)."),
 }
 _TYPES = {"integer": "whole number", "boolean": "true or false", "string": "text"}

@@ -32,6 +32,11 @@ def refuse_unused_keys(config: DataConfig) -> None:
     for key in _UNUSED_KEYS[source]:
         if attrgetter(key)(config) != attrgetter(key)(_DEFAULTS):
             raise InputError(f"data.{key} has no meaning with data.{source}. Remove it.")
+    if not config.group and config.max_records_per_unit != _DEFAULTS.max_records_per_unit:
+        raise InputError(
+            "data.max_records_per_unit has no meaning without data.group, where each row is a "
+            "unit. Name the column that says whose a row is, or remove the key."
+        )
     if config.synthetic and tuple(map(canonical, config.labels)) not in ((), vitals.LABELS):
         raise InputError(
             f"The vitals cohort has its own labels: {', '.join(vitals.LABELS)}. Remove data.labels."

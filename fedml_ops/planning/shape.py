@@ -1,13 +1,10 @@
-"""An encoder's dimensions, and the model that a pipeline makes of it, without its weights."""
+"""An encoder's dimensions, without its weights."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedml_ops.errors import InputError
-from fedml_ops.schema.pipeline import ModelConfig
-from fedml_ops.schema.recipe import ModelSpec
-from fedml_ops.training import layers
 
 
 @dataclass(frozen=True)
@@ -69,31 +66,3 @@ def read_shape(name: str, revision: str | None = None) -> Shape:
             f"model.name: cannot read the dimensions of {name!r} from its config.json ({cause}). "
             "Check the name and the connection to the model hub, or give the model's folder."
         ) from error
-
-
-def outline(
-    config: ModelConfig, name: str, shape: Shape, *, labels: tuple[str, ...], pairs: bool, rank: int
-) -> ModelSpec:
-    """As `training.spec.resolve_model`, but with no fingerprint, and module names for paths."""
-    pooled, first_token = layers.pooled(config, name, shape.depth, len(labels))
-    adapted = layers.adapted(config, max(pooled, default=shape.depth)) if rank else ()
-    return ModelSpec(
-        name=name,
-        revision=config.revision,
-        fingerprint="",
-        labels=labels,
-        pairs=pairs,
-        max_length=config.max_length,
-        long_text=config.long_text,
-        max_chunks=config.max_chunks if config.long_text == "chunks" else 1,
-        head=config.head,
-        pool_layers=pooled,
-        pool_first_token=first_token,
-        prompt=config.prompt,
-        rank=rank,
-        alpha=config.alpha or 2 * max(rank, 1),
-        dropout=config.dropout,
-        train_a=config.head == "stock" if config.train_a is None else config.train_a,
-        layers=adapted,
-        targets=tuple(module for _ in adapted for module in config.modules),
-    )

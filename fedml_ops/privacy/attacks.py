@@ -34,11 +34,6 @@ class TradeOff:
         return cls(np.array([epsilon]), np.array([delta]))
 
     @classmethod
-    def of_releases(cls, releases: Sequence[Release]) -> Self:
-        """For a unit that takes part in every one of `releases`, as `accounting.epsilon`."""
-        return cls(_EPSILONS, _profile(releases))
-
-    @classmethod
     def of_plans(cls, plans: Sequence[SitePlan]) -> Self:
         """For the most exposed unit of any of these sites, each holding different people."""
         sides = {

@@ -5,10 +5,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from fedml_ops.errors import InputError
 from fedml_ops.registry.files import read_adapter
@@ -26,9 +29,14 @@ class StoredRun:
     status: str
     artifact_uri: str
 
+    @cached_property
+    def _artifacts(self) -> ArtifactRepository:
+        """The client's methods would read the whole run again, twice for every file."""
+        return get_artifact_repository(self.artifact_uri, tracking_uri=self.store.uri)
+
     def listing(self, folder: str | None = None) -> set[str]:
         with self.store.explaining_faults():
-            return {entry.path for entry in self.store.client.list_artifacts(self.id, folder)}
+            return {entry.path for entry in self._artifacts.list_artifacts(folder)}
 
     def file(self, path: str) -> bytes | None:
         with self._fetched(path) as local:
@@ -44,7 +52,7 @@ class StoredRun:
         with tempfile.TemporaryDirectory() as scratch, self.store.explaining_faults():
             local = scratch
             if path in self.listing(path.rpartition("/")[0] or None):
-                local = self.store.client.download_artifacts(self.id, path, scratch)
+                local = self._artifacts.download_artifacts(path, scratch)
             yield Path(local)
 
 

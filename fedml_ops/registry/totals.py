@@ -1,5 +1,6 @@
 """All that a run's data has released: taken from the ledger, and recomputed without it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from fedml_ops.errors import RefusedError
@@ -19,6 +20,11 @@ class Books:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._histories = ledger, ledger.histories()
         self._accounts: dict[str, Account] = {}
+        self._lines: dict[str, dict[int, list[Line]]] = defaultdict(lambda: defaultdict(list))
+        """By run, and then by position in `_histories`."""
+        for position, history in enumerate(self._histories):
+            for line in history.lines:
+                self._lines[line.run_id][position].append(line)
 
     def accounts_of(self, evidence: Evidence) -> tuple[Account, ...]:
         """Those that paid for a run. None did if its sites keep ledgers of their own.
@@ -27,8 +33,7 @@ class Books:
             RefusedError: They were charged for other releases than the sites' reports show.
         """
         accounts = []
-        for history in self._histories:
-            lines = [line for line in history.lines if line.run_id == evidence.run_id]
+        for position, lines in self._lines[evidence.run_id].items():
             for line in lines:
                 report = evidence.reports.get(line.plan.site)
                 if report is None or report.charged_plan.releases != line.charged.releases:
@@ -36,9 +41,8 @@ class Books:
                         f"the ledger charged site {line.plan.site!r} for other releases than "
                         "the run's records show"
                     )
-            if lines:
-                sites = tuple(line.plan.site for line in lines)
-                accounts.append(self._account(history).model_copy(update={"sites": sites}))
+            sites = {"sites": tuple(line.plan.site for line in lines)}
+            accounts.append(self._account(self._histories[position]).model_copy(update=sites))
         return tuple(accounts)
 
     def _account(self, history: History) -> Account:

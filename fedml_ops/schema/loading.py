@@ -1,9 +1,7 @@
 """Reads YAML config files into schemas, with errors that name the key and the fix."""
 
 import copy
-import difflib
 import re
-import typing
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
@@ -16,6 +14,7 @@ import yaml
 from pydantic_core import ErrorDetails
 
 from fedml_ops.errors import InputError
+from fedml_ops.schema.mistakes import explain
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
@@ -149,11 +148,7 @@ def validate(schema: type[Model], config: Mapping[str, Any], origin: str) -> Mod
     except pydantic.ValidationError as error:
         if (respelt := _with_keywords(config, error.errors())) != config:
             return validate(schema, respelt, origin)
-        problems: dict[str, list[str]] = {}
-        for detail in error.errors():
-            key, problem = _explain(schema, detail)
-            problems.setdefault(key, []).append(problem)
-        lines = [f"{origin}: {key}: {_either(found)}" for key, found in problems.items()]
+        lines = [f"{origin}: {line}" for line in explain(schema, error.errors())]
         raise InputError("\n".join(lines)) from None
 
 
@@ -184,66 +179,3 @@ def _with_keywords(config: dict[str, Any], errors: list[ErrorDetails]) -> dict[s
 
 def _folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
-
-
-def _either(problems: list[str]) -> str:
-    """One sentence for a value that fits none of a key's alternatives."""
-    parts = [problem.rpartition(", not ") for problem in dict.fromkeys(problems)]
-    if len(parts) == 1 or not all(wanted for wanted, _, _ in parts):
-        return problems[0]
-    wanted = " or ".join(wanted.removeprefix("must be ") for wanted, _, _ in parts)
-    return f"must be {wanted}, not {parts[0][2]}"
-
-
-def _explain(schema: type[pydantic.BaseModel], detail: ErrorDetails) -> tuple[str, str]:
-    path: list[str] = []
-    section: type[pydantic.BaseModel] | None = schema
-    for part in map(str, detail["loc"]):
-        if section is None:
-            break  # What follows a value's key is a position or one of its alternative types.
-        path.append(part)
-        if part in section.model_fields:
-            section = _section_of(section.model_fields[part].annotation)
-    key = ".".join(path) or "top level"
-    if detail["type"] == "extra_forbidden":
-        return key, f"unknown key. {_suggestion(schema, path, section)}"
-    if detail["type"] == "missing":
-        return key, "this key is required. Add it."
-    if detail["type"] == "value_error":
-        return key, f"{detail['msg'].removeprefix('Value error, ')}."
-    wanted = detail["msg"].replace("Input should", "must").split(", unable to")[0]
-    if detail["type"] == "too_long":
-        return key, f"has too many entries; the most is {detail['ctx']['max_length']:,}."
-    if detail["type"] in ("model_type", "dict_type"):
-        wanted = "must hold `key: value` pairs"
-    return key, f"{wanted.replace('tuple', 'list')}, not {str(detail['input'])[:80]!r}."
-
-
-def _suggestion(
-    schema: type[pydantic.BaseModel], path: list[str], section: type[pydantic.BaseModel] | None
-) -> str:
-    siblings = list(section.model_fields) if section else []
-    name = path[-1].casefold()
-    elsewhere = [key for key in _dotted_keys(schema) if key.rpartition(".")[2] == name]
-    if name in _dotted_keys(schema) and "." in name:
-        return "In a file, write it as {}: {{{}: ...}}.".format(*name.split(".", 1))
-    close = difflib.get_close_matches(name, siblings, n=1)
-    if found := elsewhere or [".".join([*path[:-1], key]) for key in close]:
-        return f"Did you mean {found[0]}?"
-    return f"The keys here are {', '.join(siblings)}."
-
-
-def _dotted_keys(schema: type[pydantic.BaseModel]) -> Iterator[str]:
-    for name, field in schema.model_fields.items():
-        yield name
-        if section := _section_of(field.annotation):
-            yield from (f"{name}.{key}" for key in _dotted_keys(section))
-
-
-def _section_of(annotation: Any) -> type[pydantic.BaseModel] | None:
-    if typing.get_origin(annotation) in (dict, tuple, list):
-        return None
-    for option in (annotation, *typing.get_args(annotation)):
-        if isinstance(option, type) and issubclass(option, pydantic.BaseModel):
-            return option
-    return None

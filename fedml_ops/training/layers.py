@@ -1,11 +1,40 @@
-"""Which of an encoder's layers a pipeline pools and adapts. It imports no torch."""
+"""The model that a pipeline makes of an encoder's layers. It imports no torch."""
 
 from fedml_ops.errors import InputError
 from fedml_ops.schema.pipeline import ModelConfig
+from fedml_ops.schema.recipe import ModelSpec
 from fedml_ops.training import defaults
 
 
-def pooled(config: ModelConfig, name: str, depth: int, classes: int) -> defaults.Pooling:
+def outline(
+    config: ModelConfig, name: str, depth: int, *, labels: tuple[str, ...], pairs: bool, rank: int
+) -> ModelSpec:
+    """The model as far as its depth decides it: no fingerprint, and module names for paths."""
+    pooled, first_token = _pooled(config, name, depth, len(labels))
+    adapted = _adapted(config, max(pooled, default=depth)) if rank else ()
+    return ModelSpec(
+        name=name,
+        revision=config.revision,
+        fingerprint="",
+        labels=labels,
+        pairs=pairs,
+        max_length=config.max_length,
+        long_text=config.long_text,
+        max_chunks=config.max_chunks if config.long_text == "chunks" else 1,
+        head=config.head,
+        pool_layers=pooled,
+        pool_first_token=first_token,
+        prompt=config.prompt,
+        rank=rank,
+        alpha=config.alpha or 2 * max(rank, 1),
+        dropout=config.dropout,
+        train_a=config.head == "stock" if config.train_a is None else config.train_a,
+        layers=adapted,
+        targets=tuple(module for _ in adapted for module in config.modules),
+    )
+
+
+def _pooled(config: ModelConfig, name: str, depth: int, classes: int) -> defaults.Pooling:
     if config.head == "stock":
         return defaults.Pooling((), first_token=False)
     usual = defaults.pooling(name, depth, classes)
@@ -16,7 +45,7 @@ def pooled(config: ModelConfig, name: str, depth: int, classes: int) -> defaults
     )
 
 
-def adapted(config: ModelConfig, used: int) -> tuple[int, ...]:
+def _adapted(config: ModelConfig, used: int) -> tuple[int, ...]:
     """`used` is the number of layers below the highest state that the head reads."""
     if used == 0:
         raise InputError(

@@ -10,42 +10,26 @@ from fedml_ops.schema.pipeline import ModelConfig
 from fedml_ops.schema.recipe import ModelSpec
 from fedml_ops.training.architectures import ROLES
 from fedml_ops.training.backbone import Backbone
-from fedml_ops.training.layers import adapted, pooled
+from fedml_ops.training.layers import outline
 
 
 def resolve_model(
     config: ModelConfig, backbone: Backbone, *, labels: tuple[str, ...], pairs: bool, rank: int
 ) -> ModelSpec:
     """Raises `InputError` for a module or layer that the encoder lacks or never uses."""
-    pool_layers, first_token = pooled(config, backbone.name, backbone.depth, len(labels))
+    spec = outline(config, backbone.name, backbone.depth, labels=labels, pairs=pairs, rank=rank)
     if config.long_text != "start" and not hasattr(backbone.tokenizer, "backend_tokenizer"):
         raise InputError(f"model.long_text: the tokenizer of {backbone.name!r} allows only start.")
-    used = max(pool_layers, default=backbone.depth)
     linears = _linear_modules(backbone)
-    if rank:
-        layers = adapted(config, used)
-        targets = _targets(config, backbone, {p: at for p, at in linears.items() if at in layers})
-    else:
-        layers, targets = (), (list(linears)[-1],)
-    return ModelSpec(
-        name=backbone.name,
-        revision=backbone.revision,
-        fingerprint=backbone.fingerprint,
-        labels=labels,
-        pairs=pairs,
-        max_length=min(config.max_length, backbone.window),
-        long_text=config.long_text,
-        max_chunks=config.max_chunks if config.long_text == "chunks" else 1,
-        head=config.head,
-        pool_layers=pool_layers,
-        pool_first_token=first_token,
-        prompt=_prompt(config, backbone),
-        rank=rank,
-        alpha=config.alpha or 2 * max(rank, 1),
-        dropout=config.dropout,
-        train_a=config.head == "stock" if config.train_a is None else config.train_a,
-        layers=layers,
-        targets=targets,
+    adapted = {path: layer for path, layer in linears.items() if layer in spec.layers}
+    return spec.model_copy(
+        update={
+            "revision": backbone.revision,
+            "fingerprint": backbone.fingerprint,
+            "max_length": min(config.max_length, backbone.window),
+            "prompt": _prompt(config, backbone),
+            "targets": _targets(config, backbone, adapted) if rank else (list(linears)[-1],),
+        }
     )
 
 

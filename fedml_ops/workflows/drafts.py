@@ -22,7 +22,7 @@ from fedml_ops.schema.proposal import PlanRequest, SamplerOption
 from fedml_ops.schema.recipe import Recipe
 from fedml_ops.schema.release import ACCOUNTANTS, BatchSampler, SitePlan, SiteSize
 from fedml_ops.schema.requirements import Requirements
-from fedml_ops.training import defaults
+from fedml_ops.training import defaults, layers
 from fedml_ops.workflows import recipes
 
 _LEAST_MICRO_BATCH_TOKENS = 64
@@ -83,7 +83,7 @@ class Draft:
         encoder = shape.KNOWN.get(name) or shape.read_shape(name, model.revision)
         labels = vitals.LABELS if data.synthetic else tuple(label.strip() for label in data.labels)
         rank = defaults.rank(pipeline, self.scale)
-        spec = shape.outline(model, name, encoder, labels=labels, pairs=pairs, rank=rank)
+        spec = layers.outline(model, name, encoder.depth, labels=labels, pairs=pairs, rank=rank)
         width = 0 if data.public_text else encoder.width * spec.pooled_vectors
         recipe = recipes.recipe_of(pipeline, spec, self.scale, width)
         return Costs(recipe, encoder, self.request.tokens)

@@ -108,6 +108,7 @@ def test_texts_are_not_listed_as_labels(load, write):
         ({"sample": 301}, "the files hold 300 units"),
         ({"validation": 0.999999}, "'site-1' has nothing to train on"),
         ({"records_per_site": 9}, "no meaning with data.files"),
+        ({"max_records_per_unit": 3}, "no meaning without data.group"),
         ({"public_test": "/absent/test.csv"}, "no such file"),
     ],
 )

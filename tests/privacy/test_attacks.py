@@ -7,6 +7,10 @@ from fedml_ops.privacy.attacks import TradeOff
 from tests.privacy.releases import plan, steps
 
 
+def trade_off(releases):
+    return TradeOff.of_plans([plan(tuple(releases))])
+
+
 def test_bounds_match_the_reference_table(shared):
     with (shared / "reference/attack_bounds.csv").open() as file:
         table = list(csv.DictReader(file))
@@ -16,7 +20,7 @@ def test_bounds_match_the_reference_table(shared):
             curve = TradeOff.of_guarantee(float(row["epsilon"]), float(row["delta"]))
         else:
             release = steps(float(row["q"]), float(row["sigma"]), int(row["steps"]))
-            curve = TradeOff.of_releases([release])
+            curve = trade_off([release])
         assert curve.advantage == pytest.approx(float(row["max_advantage"]), abs=2e-4), row
         for rate in (0.001, 0.01, 0.1):
             expected = float(row[f"bound_at_{rate}"])
@@ -38,11 +42,11 @@ def test_goals_become_epsilon(mu, epsilon):
 def test_plans_are_as_exposed_as_their_most_exposed_side():
     quiet, loud = steps(1, 8, 1), steps(1, 2, 1, kind="metrics")
     curve = TradeOff.of_plans([plan((quiet,)), plan((quiet, loud))])
-    assert curve.advantage == TradeOff.of_releases([loud]).advantage
+    assert curve.advantage == trade_off([loud]).advantage
 
 
 def test_no_noise_bounds_nothing_and_no_release_reveals_nothing():
-    for curve in (TradeOff.of_releases([steps(1, 0, 1)]), TradeOff.of_guarantee(float("inf"), 0)):
+    for curve in (trade_off([steps(1, 0, 1)]), TradeOff.of_guarantee(float("inf"), 0)):
         assert (curve.advantage, curve.true_positive_rate(0.01)) == (1, 1)
-    nothing = TradeOff.of_releases([])
+    nothing = trade_off([])
     assert (nothing.advantage, nothing.true_positive_rate(0.01)) == (0, pytest.approx(0.01))
