@@ -37,7 +37,26 @@ class Partition(Schema):
     """Concentration for `dirichlet`; smaller is more skewed."""
 
 
-class DataConfig(Schema):
+class RecordKeys(Schema):
+    """What a pipeline and a site's own file both say of the records."""
+
+    text: Annotated[tuple[Column, ...], OneOrMany, Field(min_length=1, max_length=2)] = ("text",)
+    """The text column, by name or by number from 1; a list of two for sentence pairs."""
+    label: Column = "label"
+    """The label column."""
+    labels: tuple[str, ...] = ()
+    """Every label. The list is public, so it is declared and never read from the records."""
+    group: Column | None = None
+    """A column, such as a patient id, whose rows are protected together as one unit."""
+    max_records_per_unit: Count = 64
+    """With `group`: a unit's records past this many are left out."""
+    id: Name | None = None
+    """Name of the ledger account. Without it, the account is found from the records."""
+    round_sizes_to: Count = 1
+    """Sites declare their numbers of units rounded to a multiple of this."""
+
+
+class DataConfig(RecordKeys):
     """Where the records are, and which unit is protected."""
 
     files: Annotated[tuple[Location, ...], OneOrMany] = ()
@@ -53,18 +72,6 @@ class DataConfig(Schema):
         ]
     ) = 50
     """Size of each site of the synthetic cohort: one for all, or by site name."""
-    text: Annotated[tuple[Column, ...], OneOrMany, Field(min_length=1, max_length=2)] = ("text",)
-    """The text column, by name or by number from 1; a list of two for sentence pairs."""
-    label: Column = "label"
-    """The label column."""
-    labels: tuple[str, ...] = ()
-    """Every label. The list is public, so it is declared and never read from the records."""
-    group: Column | None = None
-    """A column, such as a patient id, whose rows are protected together as one unit."""
-    max_records_per_unit: Count = 64
-    """With `group`: a unit's records past this many are left out."""
-    id: Name | None = None
-    """Name of the ledger account. Without it, the account is found from the records."""
     validation: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Each site's private validation share: 0.2, or 0 with `public_validation`."""
     public_validation: Location | None = None
@@ -77,8 +84,6 @@ class DataConfig(Schema):
     """The records are stand-in data: the same noise in training, exact metrics, no charge."""
     sample: Count | None = None
     """Use only this many units of the pooled files, drawn with `seed`."""
-    round_sizes_to: Count = 1
-    """Sites declare their numbers of units rounded to a multiple of this."""
     partition: Partition = Partition()
 
     @model_validator(mode="after")

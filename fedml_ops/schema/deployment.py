@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from fedml_ops.schema.base import Count, Name, OneOrMany, Positive, Probability, Schema, SiteName
-from fedml_ops.schema.data import Column, DataConfig, Location, is_s3
+from fedml_ops.schema.base import Count, OneOrMany, Positive, Probability, Schema, SiteName
+from fedml_ops.schema.data import DataConfig, Location, RecordKeys, is_s3
 from fedml_ops.schema.loading import read_yaml, validate
 
 SITES_ADDRESS, CONTROL_ADDRESS = "127.0.0.1:9092", "127.0.0.1:9093"
@@ -43,23 +43,20 @@ class FederationConfig(Schema):
     """A round goes on if this many of the sites that it asks have answered. Default: all."""
 
 
-class SiteRecords(Schema):
+class SiteRecords(RecordKeys):
     """A site's one file. The other keys are those of a pipeline's `data`."""
 
     file: Location
-    text: Annotated[tuple[Column, ...], OneOrMany, Field(min_length=1, max_length=2)] = ("text",)
-    label: Column = "label"
-    labels: tuple[str, ...] = ()
-    group: Column | None = None
-    max_records_per_unit: Count = 64
-    id: Name | None = None
+    """A path, or an `s3://` address."""
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.2
-    round_sizes_to: Count = 1
+    """The private validation share."""
 
 
 class SiteBudget(Schema):
     epsilon: Positive
+    """For any one unit."""
     delta: Probability = 1e-5
+    """At which `epsilon` holds."""
 
 
 class SiteFile(Schema):
@@ -77,6 +74,7 @@ class SiteFile(Schema):
     models: Annotated[tuple[str, ...], OneOrMany, Field(min_length=1)]
     """The encoders that may be trained: folders, or names on the hub, optionally `@revision`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is CUDA when present."""
     allow_repeatable_noise: bool = False
     """For tests on made-up records. The coordinator can subtract such noise."""
 
