@@ -1,7 +1,7 @@
 # A team's stack, with two example sites. docs/team.md explains it.
 #
 #   docker/make-env
-#   docker compose -f docker/compose.yaml up --build --wait
+#   docker compose -f docker/compose.yaml up --build --detach
 #   docker compose -f docker/compose.yaml run --rm coordinator run /example/pipeline.yaml
 name: fedml-ops
 

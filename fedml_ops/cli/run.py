@@ -41,7 +41,7 @@ def command(
     values = parse_overrides(overrides or ())
     if dry_run and repeats is not None:
         raise fedml_ops.InputError("--dry-run prices one run. Leave out --repeats.")
-    if resume is not None and (pipeline or values or data or dry_run or repeats is not None):
+    if resume is not None and (pipeline or data or dry_run or repeats is not None):
         raise fedml_ops.InputError(
             "A run is resumed with the settings that it began with. Give --resume RUN_ID alone."
         )
@@ -50,7 +50,7 @@ def command(
     console = output.console(as_json=as_json)
     with RunView(console) as view:
         if pipeline is None:
-            result = fedml_ops.resume(resume or "", listener=view)
+            result = fedml_ops.resume(resume or "", overrides=values, listener=view)
             view.show_result(result)
             summary = result.model_dump()
         elif dry_run:

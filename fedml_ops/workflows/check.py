@@ -70,7 +70,7 @@ def _alone(pipeline: Pipeline, site: str) -> Pipeline:
     if site not in sites:
         choice = f"Choose one of {', '.join(sites)}." if sites else "Leave it out."
         raise InputError(f"The site {site!r} is not among data.sites. {choice}")
-    return pipeline.with_overrides({"data.sites": {site: sites[site]}})
+    return pipeline.with_overrides({"data.sites": {site: sites[site]}, "federation": None})
 
 
 def _counts(found: ArrayLike, labels: Sequence[str]) -> dict[str, int]:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from fedml_ops.errors import InputError
 from fedml_ops.schema.listener import RunListener
-from fedml_ops.schema.loading import validate
 from fedml_ops.schema.pipeline import Pipeline, PipelineSource, load_pipeline
 from fedml_ops.schema.results import RunPlan, RunResult
 from fedml_ops.schema.settings import Settings
@@ -60,7 +59,9 @@ def run(
         return _carry_out(prepared, tracked, checkpoint, listener)
 
 
-def resume(run_id: str, *, listener: RunListener | None = None) -> RunResult:
+def resume(
+    run_id: str, *, overrides: Mapping[str, Any] | None = None, listener: RunListener | None = None
+) -> RunResult:
     """Continues a `run` that was interrupted or killed, in the same MLflow run.
 
     Nothing is charged twice, and nothing is trained twice for one charge: a site that was cut off
@@ -68,6 +69,7 @@ def resume(run_id: str, *, listener: RunListener | None = None) -> RunResult:
 
     Args:
         run_id: The MLflow run's id, or enough of its start.
+        overrides: Keys of `federation`, such as `{"federation.deadline": 3600}`, and no others.
         listener: As for `run`.
 
     Raises:
@@ -75,10 +77,14 @@ def resume(run_id: str, *, listener: RunListener | None = None) -> RunResult:
         RefusedError: A site's records or ledger have changed, or its budget is now used up.
     """
     settings, listener = Settings.load(), listener or RunListener()
+    if fixed := [key for key in overrides or () if not key.startswith("federation.")]:
+        raise InputError(f"{fixed[0]} cannot change in mid-run. Only keys of `federation` can.")
     checkpoint = Checkpoint.find(settings, run_id)
     with checkpoint.held():
         beginning = checkpoint.beginning()
-        pipeline = validate(Pipeline, beginning.pipeline, f"run {checkpoint.run_id}")
+        pipeline = load_pipeline(beginning.pipeline, overrides)
+        if pipeline.federation and not beginning.pipeline.get("federation"):
+            raise InputError(f"Run {checkpoint.run_id} is a simulation. Leave out `federation`.")
         prepared = _prepare(pipeline, beginning.allow_non_private, beginning)
         listener.on_plan(prepared.plan)
 

@@ -32,8 +32,8 @@ class Workspace:
     ) -> None:
         if pipeline.federation:
             raise InputError(
-                "This needs the sites' files, which a real federation keeps at the sites. Run it "
-                "there, or on files of your own with --set federation=null."
+                "This needs the sites' files, which a real federation keeps at the sites. To use "
+                "files on this machine, add --set federation=null."
             )
         self.settings, self._config, self._seed = settings, pipeline.data, pipeline.seed
         self.cohort_account = cohort_account or f"synthetic-{secrets.token_hex(4)}"

@@ -83,6 +83,23 @@ def test_a_resumed_run_equals_one_that_never_stopped(
         fedml_ops.resume(run_id)
 
 
+def test_a_site_that_forgets_all_between_requests_goes_on_from_its_journal(
+    pipeline, client, monkeypatch
+):
+    whole, restarted, handle = Follower(), Follower(), Site.handle
+
+    def forgetful(site, raw):
+        if request("train")(site, raw):
+            site.set_aside()
+        return handle(site, raw)
+
+    fedml_ops.run(pipeline, overrides=STATEFUL, listener=whole)
+    monkeypatch.setattr(Site, "handle", forgetful)
+    fedml_ops.run(pipeline, overrides=STATEFUL, listener=restarted)
+    assert restarted.rounds[-1].adapter_sha256 == whole.rounds[-1].adapter_sha256
+    assert restarted.rounds[-1].bytes_down > whole.rounds[-1].bytes_down
+
+
 def test_a_round_that_was_charged_and_lost_is_not_trained_again(
     pipeline, client, tmp_path, monkeypatch
 ):
@@ -104,6 +121,8 @@ def test_a_round_that_was_charged_and_lost_is_not_trained_again(
 def test_a_run_is_not_resumed_on_other_records_or_past_a_budget(pipeline, client, tmp_path):
     fedml_ops.set_budget(write_yaml(tmp_path / "pipeline.yaml", pipeline), epsilon=10)
     run_id = interrupted(pipeline, Site, "handle", request("centre", step=0))
+    with pytest.raises(fedml_ops.InputError, match=r"privacy\.epsilon cannot change"):
+        fedml_ops.resume(run_id, overrides={"privacy.epsilon": 1})
     write_notes(tmp_path / "notes.csv", 240, seed=1)
     with pytest.raises(fedml_ops.RefusedError, match="not those that the run began with"):
         fedml_ops.resume(run_id)

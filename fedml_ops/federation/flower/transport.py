@@ -1,5 +1,6 @@
 """The coordinator's transport to sites on other machines."""
 
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from fedml_ops.federation.flower.node import untrusted
 from fedml_ops.federation.flower.runtime import Grid, LinkError, LostMessageError, Presence
 from fedml_ops.schema.deployment import FederationConfig
 
-_PAUSE_SECONDS, _BEAT_SECONDS = 0.5, 15
+_PAUSE_SECONDS, _BEAT_SECONDS, _QUIET_SECONDS = 0.5, 15, 10
+_log = logging.getLogger("fedml_ops")
 
 
 @dataclass
@@ -20,6 +22,10 @@ class _Exchange:
     replies: dict[str, bytes] = field(default_factory=dict)
     sent: dict[str, tuple[str, Presence]] = field(default_factory=dict)
     """For each site whose reply is awaited: the request's id, and the node that it went to."""
+
+    @property
+    def awaited(self) -> list[str]:
+        return [name for name in self.requests if name not in self.replies]
 
 
 class FlowerTransport:
@@ -53,8 +59,8 @@ class FlowerTransport:
         self.exchanges += 1
         exchange = _Exchange(requests, time.monotonic() + self._config.deadline)
         needed = len(requests) if needed is None else min(needed, len(requests))
-        failure = None
-        while len(exchange.replies) < len(requests) and time.monotonic() < exchange.end:
+        failure, tell_at = None, time.monotonic() + _QUIET_SECONDS
+        while exchange.awaited and time.monotonic() < exchange.end:
             had_grid = self._grid is not None
             try:
                 is_waiting, failure = self._advance(exchange), None
@@ -63,6 +69,10 @@ class FlowerTransport:
                 exchange.sent.clear()
             if not is_waiting and len(exchange.replies) >= needed:
                 break
+            if not is_waiting and (now := time.monotonic()) > tell_at:
+                away = "the link" if failure else ", ".join(exchange.awaited)
+                _log.warning("Waiting up to %.0f s for %s to connect.", exchange.end - now, away)
+                tell_at = exchange.end
             if failure or not is_waiting:
                 time.sleep(_PAUSE_SECONDS)
         if failure and len(exchange.replies) < needed:
@@ -72,8 +82,7 @@ class FlowerTransport:
     def _advance(self, exchange: _Exchange) -> bool:
         """Sends and collects what it can. Says whether any site was there to wait for."""
         grid, sent = self._connected(), exchange.sent
-        online = grid.online()
-        awaited = [name for name in exchange.requests if name not in exchange.replies]
+        online, awaited = grid.online(), exchange.awaited
         for name in awaited:
             if name in online and (name not in sent or sent[name][1] != online[name]):
                 seconds = max(1, exchange.end - time.monotonic())

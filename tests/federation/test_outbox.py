@@ -1,0 +1,39 @@
+import pytest
+from mlflow.exceptions import MlflowException
+
+from fedml_ops.tracking import outbox
+from fedml_ops.tracking.writes import Write
+
+
+def test_what_a_store_missed_is_delivered_by_a_later_process(client, tmp_path, monkeypatch):
+    def down(*_):
+        raise ConnectionError
+
+    experiment = client.create_experiment("notes", (tmp_path / "artifacts").as_uri())
+    run_id, root, delays = client.create_run(experiment).info.run_id, tmp_path / "outbox", []
+    with monkeypatch.context() as patch:
+        patch.setattr(outbox, "_PROMPT_SECONDS", 0.1)
+        patch.setattr(client, "log_batch", down)
+        box = outbox.Outbox(client, root, lambda: delays.append(1))
+        box.post(Write(run_id, metrics={"epsilon": float("inf")}, step=2, timestamp=5))
+        box.post(Write(run_id, files={"a/b.bin": b"\0\1"}, folder="rounds"))
+        box.post(Write(run_id, status="FINISHED", timestamp=6))
+        outbox.deliver_leftovers(client, root)  # It leaves alone an outbox that is in use.
+        assert not box.close(patience=0)
+    assert (delays, client.get_run(run_id).info.status) == ([1], "RUNNING")
+
+    outbox.deliver_leftovers(client, root)
+    assert client.get_run(run_id).info.status == "FINISHED"
+    assert [metric.step for metric in client.get_metric_history(run_id, "epsilon")] == [2]
+    assert [path.read_bytes() for path in tmp_path.rglob("rounds/a/b.bin")] == [b"\0\1"]
+    assert not box.folder.exists()
+
+
+def test_a_write_that_can_never_succeed_is_reported_and_blocks_nothing(client, tmp_path):
+    run_id = client.create_run("0").info.run_id
+    box = outbox.Outbox(client, tmp_path / "outbox", pytest.fail)
+    with pytest.raises(MlflowException):
+        box.post(Write(run_id, metrics={"a,b": 1}))
+    box.post(Write(run_id, metrics={"a": 1}))
+    assert box.close(patience=0)
+    assert client.get_run(run_id).data.metrics == {"a": 1}
