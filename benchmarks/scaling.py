@@ -26,7 +26,6 @@ import fedml_ops
 import fedml_ops.registry.registration
 import fedml_ops.workflows.check  # Imported once here, and not in each measurement.
 from fedml_ops import process
-from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.ledger import Booking, Claim, Ledger
 from fedml_ops.privacy.signing import site_key
 from fedml_ops.schema.release import Release, SitePlan, SiteSize
@@ -80,7 +79,8 @@ def entries(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
             reservation.charge(0)
             reservation.close()
         shutil.copyfile(folder / "filled.db", Settings.load().private_path("ledger.db"))
-        ledger().set_budget(claim, Budget.of(8, 1e-5))
+        with ProcessPoolExecutor(1, FORK) as pool:  # Or this process would cache the entries.
+            pool.submit(fedml_ops.set_budget, "notes", epsilon=8).result()
         yield {"admit a run": lambda: ledger().reserve(booking(-1)), "budget": fedml_ops.budget}
 
 
@@ -128,6 +128,7 @@ def measure(name: str) -> dict[str, float]:
     seconds = time.perf_counter() - start
     return {
         "seconds": round(seconds, 2),
+        "cpu_seconds": round(time.process_time(), 2),
         "mb": max(0, round(process.peak_memory_mb() - before, -1)),
     }
 

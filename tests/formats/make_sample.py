@@ -1,0 +1,89 @@
+"""Stores what this release leaves on disk: python -m tests.formats.make_sample
+
+Run it once for each release that changes a format. The records and the encoder are made up.
+"""
+
+import json
+import os
+import shutil
+import tarfile
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import fedml_ops
+from fedml_ops import process
+from fedml_ops.tracking import outbox, plots
+from fedml_ops.tracking.writes import Write
+from tests.support import SIGNS, build_tiny_model, write_notes, write_yaml
+
+ORIGIN = Path("/tmp/fedml-ops-sample")
+PIPELINE = {
+    "data": {"files": "notes.csv", "text": "note", "label": "acuity", "labels": list(SIGNS)}
+    | {"group": "patient", "partition": {"sites": 2}},
+    "model": {"name": "./base", "rank": 1, "pool_layers": [1], "layers": 1},
+    "training": {"rounds": 2, "head_rounds": 1, "batch_size": 16, "sampler": "truncated"},
+    "privacy": {"epsilon": 2, "histogram_share": 0.1},
+    "requirements": {"epsilon": 2},
+}
+SEARCH = {
+    "pipeline": "notes.yaml",
+    "trials": 1,
+    "budget": {"epsilon": 6},
+    "space": {"privacy.epsilon": [1, 1.5], "training.batch_size": ["full"]},
+    "sampler": "random",
+}
+
+
+class Interrupter(fedml_ops.RunListener):
+    def on_round(self, record):
+        raise KeyboardInterrupt
+
+
+def fill():
+    build_tiny_model(Path("base"), intermediate_size=4, max_position_embeddings=32)
+    write_notes(Path("notes.csv"), 200, per_patient=2)
+    write_yaml(Path("notes.yaml"), PIPELINE)
+    write_yaml(Path("tuning.yaml"), SEARCH)
+    fedml_ops.set_budget("notes.yaml", epsilon=20)
+    run = fedml_ops.run("notes.yaml")
+    fedml_ops.run_search("tuning.yaml")
+    fedml_ops.register("triage", policy={"epsilon": 2, "delta": 1e-5}, run_id=run.run_id)
+    fedml_ops.export("triage", "exported", form="bundle")
+    with suppress(KeyboardInterrupt):
+        fedml_ops.run("notes.yaml", listener=Interrupter())
+    Path("outbox/1").mkdir(parents=True)
+    outbox._save(Path("outbox/1/00000000.zip"), Write(run.run_id, tags={"late": "yes"}))
+    expected = {
+        "origin": str(ORIGIN),
+        "run": run.model_dump(mode="json"),
+        "spent": fedml_ops.budget()[0].spent.epsilon,
+        "sites": fedml_ops.check("notes.yaml").model_dump(mode="json")["sites"],
+        "predictions": fedml_ops.predict("exported", "notes.csv").rows[:10],
+    }
+    Path("expected.json").write_text(json.dumps(expected, indent=1))
+    shutil.rmtree("site/keys")
+    for cache in Path("site").glob("activations.db*"):
+        cache.unlink()
+
+
+def anonymous(member):
+    is_wanted = not member.name.endswith((".png", ".html", "lock", "__pycache__"))
+    member.uname = member.gname = ""
+    return member if is_wanted else None
+
+
+if __name__ == "__main__":
+    target = Path(__file__).absolute().with_name(f"{version('fedml-ops')}.tar.xz")
+    ORIGIN.mkdir()
+    os.chdir(ORIGIN)
+    os.environ.update(
+        FEDML_OPS_HOME=str(ORIGIN / "mlruns"), FEDML_OPS_SITE_HOME=str(ORIGIN / "site")
+    )
+    process.host, plots.run_plots = lambda: "sample", lambda rounds: {"none.png": b""}
+    try:
+        fill()
+        with tarfile.open(target, "x:xz") as archive:
+            archive.add(".", filter=anonymous)
+    finally:
+        shutil.rmtree(ORIGIN)

@@ -1,0 +1,87 @@
+"""What each release left on disk must still open, and mean the same. See `make_sample.py`."""
+
+import json
+import sqlite3
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import fedml_ops
+from fedml_ops.federation.journal import Journal
+from fedml_ops.federation.progress import Progress
+from fedml_ops.planning import outcomes
+from fedml_ops.privacy.ledger import Ledger
+from fedml_ops.registry.gate import Gate
+from fedml_ops.registry.runs import find_runs
+from fedml_ops.registry.totals import Books
+from fedml_ops.schema.pipeline import load_pipeline
+from fedml_ops.schema.policy import Policy
+from fedml_ops.schema.settings import Settings
+from fedml_ops.tracking.outbox import deliver_leftovers
+from fedml_ops.tracking.store import Store
+from fedml_ops.workflows.checkpoint import Checkpoint
+
+URIS = {
+    "experiments": "artifact_location",
+    "runs": "artifact_uri",
+    "model_versions": "storage_location",
+}
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)
+def expected(request, tmp_path, monkeypatch):
+    """Unpacks a sample as the working folder, and returns what its own release found."""
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(tmp_path / "site"))
+    found = json.loads(Path("expected.json").read_text())
+    with closing(sqlite3.connect("mlruns/mlflow.db")) as db, db:
+        for table, column in URIS.items():
+            moved = f"UPDATE {table} SET {column} = replace({column}, ?, ?)"
+            db.execute(moved, (found["origin"], str(tmp_path)))
+    return found
+
+
+def test_the_ledger_knows_its_records_their_sides_and_what_they_cost(expected):
+    (account,) = fedml_ops.budget("notes.yaml")
+    assert (account.spent.limit, account.spent.certified, len(account.runs)) == (20, True, 3)
+    assert account.spent.epsilon == pytest.approx(expected["spent"], rel=1e-3)
+    assert fedml_ops.check("notes.yaml").model_dump(mode="json")["sites"] == expected["sites"]
+
+
+def test_the_run_is_compared_and_passes_the_gate(expected):
+    settings, id = Settings.load(), expected["run"]["run_id"]
+    store = Store(settings)
+    assert fedml_ops.compare([id]).rows[0].epsilon == expected["run"]["epsilon"]
+    gate = Gate(Policy(epsilon=2, delta=1e-5), Books(Ledger(settings.ledger_location)))
+    assert gate.judge(*find_runs(store, run_id=id)).faults == ()
+    deliver_leftovers(store.client, Path("outbox"))
+    assert store.client.get_run(id).data.tags["late"] == "yes"
+    task = json.loads(Path("mlruns/outcomes.jsonl").read_text().splitlines()[0])["task"]
+    assert outcomes.comparable(settings.home, task)
+
+
+def test_the_models_verify_and_predict(expected):
+    for model in ("exported", "models:/triage@champion"):
+        assert fedml_ops.verify(model).certificate.run_id == expected["run"]["run_id"]
+    rows = fedml_ops.predict("exported", "notes.csv").rows
+    for row, earlier in zip(rows, expected["predictions"], strict=False):
+        assert row == pytest.approx(earlier, abs=1e-4)
+
+
+def test_the_study_goes_on(expected):
+    result = fedml_ops.run_search("tuning.yaml", overrides={"trials": 2})
+    assert [trial.number for trial in result.history] == [0, 1]
+    assert len(fedml_ops.budget()[0].runs) == 4
+
+
+def test_the_interrupted_run_is_read(expected):
+    (folder,) = Path("mlruns/checkpoints").iterdir()
+    checkpoint = Checkpoint.find(Settings.load(), folder.name)
+    assert load_pipeline(checkpoint.beginning().pipeline).training.rounds == 2
+    assert Progress.read(checkpoint.progress).trained == len(checkpoint.rounds.records()) == 1
+    journals = [Journal.read(path) for path in Path("site/simulated").rglob("*.safetensors")]
+    assert [journal.request.run_id for journal in journals] == [folder.name] * 2
