@@ -10,7 +10,7 @@ import typer
 from fedml_ops.cli import output
 from fedml_ops.schema.proposal import Proposal
 
-_GOALS = {
+_GOALS: dict[str, dict[str, tuple[str, str | None]]] = {
     "Someone could tell who took part (limit their advantage over guessing)": {
         "max_advantage": ("The largest advantage", "0.1"),
     },

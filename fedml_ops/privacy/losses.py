@@ -86,7 +86,7 @@ def _pair(pair: Pair, grid: float) -> pld.PrivacyLossDistribution:
         return (deltas * np.exp(-epsilons) - np.expm1(-epsilons))[:0:-1]
 
     top = math.ceil(largest_loss / grid)
-    epsilons = np.arange(top + 1) * grid
+    epsilons = np.arange(top + 1, dtype=np.float64) * grid
     if pair.shape == "two_sided" and rate < 1:
         deltas = _two_sided_delta(epsilons, rate, mu)
     else:
@@ -98,7 +98,7 @@ def _pair(pair: Pair, grid: float) -> pld.PrivacyLossDistribution:
 
     # Adding a unit loses at most −ln(1 − q).
     bottom = math.ceil(-absent / grid)
-    few = np.arange(bottom + 1) * grid
+    few = np.arange(bottom + 1, dtype=np.float64) * grid
     few_deltas, possible = np.zeros_like(few), few + absent < -1e-12
     weights = -np.expm1(few[possible] + absent)
     few_deltas[possible] = weights * gaussian_delta(-_unsampled(-few[possible], rate), mu)

@@ -16,8 +16,8 @@ _HISTOGRAM_SHARE = 0.05
 def scale_of(pipeline: Pipeline, sizes: Mapping[str, SiteSize]) -> defaults.Scale:
     """Raises `InputError` if the pipeline has a setting for a site that there is not."""
     memory = pipeline.requirements.memory_mb
-    named = {"per_site": pipeline.per_site, "memory_mb": memory if isinstance(memory, dict) else {}}
-    for key, names in named.items():
+    limited = list(memory) if isinstance(memory, dict) else []
+    for key, names in (("per_site", list(pipeline.per_site)), ("memory_mb", limited)):
         if unknown := [name for name in names if name not in sizes]:
             close = ", ".join(difflib.get_close_matches(unknown[0], sizes, n=5, cutoff=0))
             raise InputError(f"{key}: there is no site {unknown[0]!r}. Did you mean {close}?")

@@ -1,6 +1,8 @@
 """Failures that users of neighbouring tools have reported, and that no other test rules out."""
 
 import math
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 
 import numpy as np
 import pytest
@@ -51,3 +53,26 @@ def test_a_nan_metric_loses_neither_the_spend_nor_the_adapter(pipeline, client, 
     trained = [w for name, w in safetensors.numpy.load_file(saved).items() if "lora_B" in name]
     assert len(trained) == 4
     assert all(weight.any() for weight in trained)
+
+
+class Forbidding(BaseHTTPRequestHandler):
+    def do_PUT(self):
+        self.send_error(403)
+
+
+def test_a_bucket_that_rejects_uploads_fails_the_run_before_it_spends(
+    pipeline, client, monkeypatch
+):
+    pytest.importorskip("boto3")
+    client.create_experiment("notes", "s3://team/artifacts")
+    with HTTPServer(("127.0.0.1", 0), Forbidding) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("MLFLOW_S3_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "tester")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "made-up")
+        try:
+            with pytest.raises(fedml_ops.FedmlOpsError, match=r"403.*MLFLOW_S3_ENDPOINT_URL"):
+                fedml_ops.run(pipeline)
+        finally:
+            server.shutdown()
+    assert fedml_ops.budget() == []
