@@ -1,4 +1,4 @@
-# All 67,349 records of SST-2 at four sites, with the default encoder. See docs/baselines.md.
+# All 67,349 records of SST-2 at four sites, with RoBERTa. See docs/baselines.md.
 #
 #   fedml-ops run pipelines/sst2.yaml --data FOLDER
 name: sst2
@@ -10,4 +10,10 @@ data:
   labels: [negative, positive]
   validation: 0.05
   partition: {kind: iid, sites: 4}
+model:
+  name: FacebookAI/roberta-base
+  prompt: It was {mask}.
+  rank: 8
+  layers: 4
+training: {rounds: 47, head_rounds: 40}
 privacy: {epsilon: 3, delta: 1e-5}

@@ -13,4 +13,7 @@ data:
 model:
   name: google-bert/bert-base-cased
   prompt: It was {mask}.
+  rank: 8
+  layers: 4
+training: {rounds: 47, head_rounds: 40}
 privacy: {epsilon: 6, delta: 1e-5}

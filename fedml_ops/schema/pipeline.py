@@ -25,7 +25,7 @@ class ModelConfig(Schema):
     revision: str | None = None
     """A commit, tag or branch on the hub."""
     rank: Annotated[int, Field(ge=0, le=256)] | None = None
-    """LoRA's rank; 0 trains the head alone. By default LoRA is used where the data can pay."""
+    """LoRA's rank; 0 trains the head alone. Default: 0, or 4 with the stock head."""
     alpha: Positive | None = None
     """LoRA's update is scaled by alpha / rank. Default: twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0

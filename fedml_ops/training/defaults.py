@@ -25,6 +25,8 @@ _HEAD_STEPS, _HEAD_CLIP, _HEAD_MOMENTUM = 40, 0.3, 0.8
 _LONGEST_STEP = 30.0
 """In clipping norms. Beyond it the head's steps overshoot, however small the noise."""
 _LORA_ROUNDS, _LORA_SHARE = 5, 0.4
+_LORA_NOISE = 5e-4
+"""Above this `Scale.noise`, LoRA did not improve on the head in any of our measurements."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def pooling(name: str, depth: int, classes: int) -> Pooling:
     return Pooling(upper, first_token=name == TEXT_ENCODER)
 
 
-def rank(pipeline: Pipeline, scale: Scale) -> int:
+def rank(pipeline: Pipeline) -> int:
     if pipeline.model.rank is not None:
         return pipeline.model.rank
     return 4 if pipeline.model.head == "stock" else 0
@@ -129,7 +131,7 @@ def _phase(
         usual |= {"batch_size": 64, "local_epochs": 1, "clip": 1}
         usual |= {"lora_learning_rate": given.get("learning_rate", 1e-3)}
     elif lora:
-        usual |= {"batch_size": 256, "local_epochs": 0.4}
+        usual |= {"batch_size": 256, "local_epochs": 0.4, "lora_learning_rate": _lora_rate(scale)}
     else:
         usual |= {"local_steps": math.ceil(_HEAD_STEPS / rounds), "optimizer": "sgd"}
         usual |= {"server_momentum": _HEAD_MOMENTUM}
@@ -149,6 +151,15 @@ def _head_rate(phase: Phase, scale: Scale) -> float:
     if phase.optimizer == "adamw":  # Adam moves every weight by about its rate in each step.
         return 3 / travel
     return 1 / max(noise * travel, 1 / _LONGEST_STEP) / phase.clip
+
+
+def _lora_rate(scale: Scale) -> float:
+    """Adam divides by a gradient's size, which is mostly noise, so DP needs up to 10× the rate.
+
+    With few records most of each step is noise too, and the usual rate is enough.
+    """
+    usual = 1e-3
+    return usual * min(max(_LORA_NOISE / scale.noise, 1), 10) if scale.noise else usual
 
 
 def _given(pipeline: Pipeline) -> dict[str, Any]:

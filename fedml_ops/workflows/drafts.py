@@ -82,7 +82,7 @@ class Draft:
         name = model.name or defaults.encoder(pairs=pairs)
         encoder = shape.KNOWN.get(name) or shape.read_shape(name, model.revision)
         labels = vitals.LABELS if data.synthetic else tuple(label.strip() for label in data.labels)
-        rank = defaults.rank(pipeline, self.scale)
+        rank = defaults.rank(pipeline)
         spec = layers.outline(model, name, encoder.depth, labels=labels, pairs=pairs, rank=rank)
         width = 0 if data.public_text else encoder.width * spec.pooled_vectors
         recipe = recipes.recipe_of(pipeline, spec, self.scale, width)

@@ -73,7 +73,7 @@ def prepare(
     data = pipeline.data
     sizes = {name: holding.size for name, holding in workspace.holdings.items()}
     scale = recipes.scale_of(pipeline, sizes)
-    engine = _engine(pipeline, workspace, scale, recipes.compute_of(pipeline))
+    engine = _engine(pipeline, workspace, recipes.compute_of(pipeline))
     weights = starting_weights(engine, pipeline.seed, workspace.dataset.public_text)
     if centre:
         weights[head.CENTRE] = centre.value
@@ -150,9 +150,7 @@ def _simulation(
     return LocalTransport(sites)
 
 
-def _engine(
-    pipeline: Pipeline, workspace: AnyWorkspace, scale: defaults.Scale, compute: Compute
-) -> Engine:
+def _engine(pipeline: Pipeline, workspace: AnyWorkspace, compute: Compute) -> Engine:
     config, labels, settings = pipeline.model, workspace.dataset.labels, workspace.settings
     pairs = len(pipeline.data.text) == 2
     backbone = load_backbone(
@@ -161,7 +159,7 @@ def _engine(
         stock_classes=len(labels) if config.head == "stock" else 0,
         device=compute.device,
     )
-    rank = defaults.rank(pipeline, scale)
+    rank = defaults.rank(pipeline)
     spec = resolve_model(config, backbone, labels=labels, pairs=pairs, rank=rank)
     cache = ActivationCache(settings.private_path("activations.db"), int(settings.cache_gb * 1e9))
     return make_engine(backbone, spec, compute, cache)

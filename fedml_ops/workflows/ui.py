@@ -14,6 +14,8 @@ from fedml_ops.schema.settings import Settings
 from fedml_ops.tracking.store import Store, without_password
 
 _HOST = "127.0.0.1"
+_TRAINING_VIEW = "#/experiments?workflowType=machine_learning"
+"""MLflow otherwise opens on its pages for generative models, which show no runs."""
 
 
 def ui(*, port: int = 5000, on_address: Callable[[str], None] = print) -> None:
@@ -36,7 +38,7 @@ def ui(*, port: int = 5000, on_address: Callable[[str], None] = print) -> None:
     command = [sys.executable, "-m", "mlflow", "server", *options]
     with subprocess.Popen(command, env=environment) as server:
         try:
-            on_address(f"http://{_HOST}:{port}")
+            on_address(f"http://{_HOST}:{port}/{_TRAINING_VIEW}")
             if server.wait():
                 raise FedmlOpsError("The MLflow server stopped; its own message is above.")
         finally:

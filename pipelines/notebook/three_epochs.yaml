@@ -13,7 +13,7 @@ model:
   layers: all
 training:
   rounds: 5
-  local_epochs: 3
+  local_steps: 9          # three passes of three batches
   batch_size: 16
   optimizer: adamw
   learning_rate: 5e-4

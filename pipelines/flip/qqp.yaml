@@ -1,0 +1,14 @@
+# QQP in FLIP's setting. benchmarks/flip_grid.py varies the partition, ε and the sampler.
+# On all of the data it needs a GPU. See docs/baselines.md.
+name: flip_qqp
+data:
+  files: [qqp/train.csv]
+  public_test: qqp/dev.csv
+  text: [question1, question2]
+  label: label
+  labels: [not_duplicate, duplicate]
+  public: true            # the grid's 20 runs would otherwise add up in one account
+  partition: {kind: iid, sites: 4}
+model: {name: google-bert/bert-base-cased, rank: 8, layers: all}
+training: {rounds: 5, head_rounds: 1, batch_size: 550}
+privacy: {epsilon: 6, delta: 1e-6}
