@@ -15,7 +15,7 @@ Kind = TypeVar("Kind", bound=Schema)
 
 
 def headers(replies: Mapping[str, Message], kind: type[Kind]) -> dict[str, Kind]:
-    found = {}
+    found: dict[str, Kind] = {}
     for site, reply in replies.items():
         if not isinstance(reply.header, kind):
             raise malformed(site, f"a {reply.header.type!r} message out of turn")

@@ -141,6 +141,19 @@ def test_flower_site_refuses_bad_weights_and_releases_outside_its_plan(ward, pre
     assert (first, ward.charges()) == (again, before + 1)
 
 
+def test_flower_site_keeps_the_runs_of_two_coordinators_apart(ward):
+    pipeline = load_pipeline(ward.pipeline, {"privacy.epsilon": 1})
+    runs = {id: prepare(pipeline, open_workspace(pipeline, Settings.load())) for id in "xy"}
+    for id, run in runs.items():
+        run.coordinator.open(id)
+    rounds = [run.coordinator.rounds(run.weights, run.engine.classifier) for run in runs.values()]
+    interleaved = list(zip(*rounds, strict=True))
+    for run, own in zip(runs.values(), zip(*interleaved, strict=True), strict=True):
+        signed = run.coordinator.close()["ward"].read().adapters
+        assert signed == {r.record.round: r.record.adapter_sha256 for r in own}
+    assert interleaved[-1][0].adapter != interleaved[-1][1].adapter
+
+
 def test_flower_site_runs_no_code_from_the_coordinator(ward, prepared, tmp_path):
     marker, folder = tmp_path / "ran", ward.link.folder / "coordinator"
     app = runtime.bundle(

@@ -14,8 +14,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fedml_ops.schema.messages import MOST_BYTES
 
-_CARRYING = ("pull-messages", "push-messages", "pull-object", "push-object")
-_CARRYING += ("confirm-message-received",)
+_CARRYING = (
+    "pull-messages",
+    "push-messages",
+    "pull-object",
+    "push-object",
+    "confirm-message-received",
+)
 _NODES = ("activate-node", "deactivate-node", "send-node-heartbeat")
 _TASKS = ("acquire-task", "pull-task-input", "send-task-heartbeat", "get-nodes")
 SITE_PATHS = {f"/v1/fleet/{call}" for call in (*_CARRYING, *_NODES)}
