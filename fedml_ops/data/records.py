@@ -1,6 +1,6 @@
 """Labelled records, grouped into the units that privacy protects."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,23 @@ from numpy.typing import NDArray
 
 Text = tuple[str, ...]
 """One text, or a sentence pair."""
+
+
+_TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 2048, 1_000_000
+
+
+def text_batches(texts: Iterable[Text]) -> Iterator[list[Text]]:
+    """Few enough to tokenise at once, which takes many times the memory of the text."""
+    batch: list[Text] = []
+    characters = 0
+    for text in texts:
+        batch.append(text)
+        characters += sum(map(len, text))
+        if len(batch) == _TEXTS_AT_ONCE or characters >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
 
 
 @dataclass(frozen=True)

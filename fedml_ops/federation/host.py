@@ -116,6 +116,9 @@ class Host:
         engine = make_engine(backbone, spec, compute, self._cache)
         probe = Corpus.of(unlabelled(invented_texts(3, pairs=spec.pairs)), backbone.tokenizer, spec)
         engine.check(probe, engine.classifier.trained_names(lora=lora))
+        data = self._holding.data
+        for note in engine.long_text_notes(data.train.texts + data.validation.texts):
+            self._say(note)
         return engine
 
 

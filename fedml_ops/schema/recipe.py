@@ -25,7 +25,7 @@ class ModelSpec(Schema):
     pairs: bool
     max_length: Count
     long_text: LongText = "start"
-    max_chunks: Count = 1
+    max_chunks: Annotated[int, Field(ge=1, le=64)] = 1
     """The most windows of `max_length` tokens that one text is read in."""
     head: Literal["centred", "stock"]
     pool_layers: tuple[int, ...]

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedml_ops.data.records import Records, Text
+from fedml_ops.data.records import Records, Text, text_batches
 from fedml_ops.schema.recipe import ModelSpec
 from fedml_ops.training.windows import windows
 
 Rows = NDArray[np.int64]
 
-_TEXTS_AT_ONCE = 2048
 _INVENTED = (
     "The visitor walked to the station after breakfast , bought a paper and a ticket , and "
     "waited for the first train that would take her along the coast to the old harbour town"
@@ -45,8 +44,7 @@ class Corpus:
             prompt = tokenizer(f" {spec.prompt}", add_special_tokens=False)["input_ids"]
         has_segments = "token_type_ids" in tokenizer.model_input_names
         blocks, lengths, counts = [np.empty((1 + has_segments, 0), np.int32)], [0], [0]
-        for start in range(0, len(records), _TEXTS_AT_ONCE):
-            texts = records.texts[start : start + _TEXTS_AT_ONCE]
+        for texts in text_batches(records.texts):
             encoded, chunks = _encode(texts, tokenizer, spec, spec.max_length - len(prompt))
             rows = [ids[:-1] + prompt + ids[-1:] for ids in encoded["input_ids"]]
             lengths += map(len, rows)

@@ -16,7 +16,7 @@ from fedml_ops.schema.pipeline import Pipeline, PipelineSource, load_pipeline
 from fedml_ops.schema.reading import FileReading, Reading, SiteReading
 from fedml_ops.schema.settings import Settings
 from fedml_ops.training import defaults
-from fedml_ops.training.long_texts import long_text_note, possibly_long
+from fedml_ops.training.long_texts import long_text_notes, possibly_long
 from fedml_ops.workflows import recipes
 from fedml_ops.workflows.workspace import Workspace
 
@@ -112,5 +112,4 @@ def _long_texts(pipeline: Pipeline, dataset: Dataset) -> list[str]:
     # RoBERTa's family keeps two positions for padding.
     window = config.get("max_position_embeddings", _USUAL_WINDOW)
     window -= 2 * ("roberta" in config.get("model_type", ""))
-    note = long_text_note(texts, tokenizer, model, window)
-    return [note] if note else []
+    return long_text_notes(texts, tokenizer, model, window)

@@ -24,7 +24,6 @@ from fedml_ops.training.backbone import load_backbone
 from fedml_ops.training.cache import ActivationCache
 from fedml_ops.training.corpus import Corpus, invented_texts, unlabelled
 from fedml_ops.training.engines import Engine, make_engine
-from fedml_ops.training.long_texts import long_text_note
 from fedml_ops.training.spec import resolve_model
 from fedml_ops.training.start import starting_weights
 from fedml_ops.workflows import recipes
@@ -114,7 +113,7 @@ def prepare(
         total_parameters=engine.classifier.parameter_count(),
         warnings=(
             *workspace.notes,
-            *_long_texts(pipeline, workspace, engine),
+            *engine.long_text_notes(workspace.dataset.texts),
             *recipes.guarantee_warnings(scale),
         ),
     )
@@ -123,14 +122,6 @@ def prepare(
     watch = Watch(pipeline.requirements, plan, task, comparable)
     plan = plan.model_copy(update={"warnings": (*plan.warnings, *watch.warnings)})
     return PreparedRun(pipeline, workspace, plan, engine, weights, coordinator, watch)
-
-
-def _long_texts(pipeline: Pipeline, workspace: AnyWorkspace, engine: Engine) -> list[str]:
-    backbone = engine.backbone
-    tokenizer = getattr(backbone.tokenizer, "backend_tokenizer", None)
-    texts = workspace.dataset.texts
-    note = tokenizer and long_text_note(texts, tokenizer, pipeline.model, backbone.window)
-    return [note] if note else []
 
 
 def _simulation(

@@ -21,7 +21,7 @@ from fedml_ops.workflows.preparation import prepare
 from fedml_ops.workflows.remote import open_workspace
 from tests.flower.parties import COLUMNS, Link
 from tests.services import wait_for
-from tests.support import build_tiny_model, write_yaml
+from tests.support import Follower, build_tiny_model, write_yaml
 
 pytest.importorskip("flwr")
 from fedml_ops.federation.flower import runtime
@@ -94,6 +94,13 @@ def test_flower_site_refuses(ward, overrides, reason):
     with pytest.raises(fedml_ops.RefusedError, match=f"Site 'ward' .*{reason}"):
         fedml_ops.run(ward.pipeline, overrides=overrides, allow_non_private=True)
     assert ward.charges() == before
+
+
+def test_flower_site_alone_is_told_of_its_long_texts(ward, client):
+    follower, short = Follower(), {"model.max_length": 8, "model.long_text": "chunks"}
+    fedml_ops.run(ward.pipeline, overrides=short | {"privacy.epsilon": 1}, listener=follower)
+    assert any("of 120 texts have over 8 tokens" in line for line in ward.log)
+    assert follower.warnings == []
 
 
 def test_flower_site_refuses_a_model_that_it_did_not_allow(ward, prepared, tmp_path, tiny_model):

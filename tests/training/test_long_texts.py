@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from fedml_ops.data.records import text_batches
 from fedml_ops.registry import forms
 from fedml_ops.training import head
 from fedml_ops.training.adapter import adapter_files
@@ -52,6 +53,11 @@ def test_what_is_read_of_a_long_text(tiny_model, long_text, expected):
     ).chunks
     decode = engine.backbone.tokenizer.decode
     assert [decode(chunks.tokens_of(row)[0, 1:-1]) for row in range(len(chunks))] == expected
+
+
+def test_long_texts_are_tokenised_a_few_at_a_time():
+    texts = [("a" * 600_000,)] * 3 + [("b",)] * 3000
+    assert [len(batch) for batch in text_batches(texts)] == [2, 2048, 953]
 
 
 def by_definition(engine, corpus, weights, trained, clip):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedml_ops.data.records import Text
 from fedml_ops.errors import InputError
 from fedml_ops.schema.messages import Weights
 from fedml_ops.schema.recipe import Compute, ModelSpec
@@ -14,6 +15,7 @@ from fedml_ops.training import clipping
 from fedml_ops.training.backbone import Backbone
 from fedml_ops.training.classifier import Classifier
 from fedml_ops.training.corpus import Corpus, Limit, Rows
+from fedml_ops.training.long_texts import long_text_notes
 
 Tensors = dict[str, Tensor]
 
@@ -37,6 +39,10 @@ class Engine(ABC):
     def tensors(self, weights: Weights) -> Tensors:
         device, dtype = self.backbone.device, self.backbone.dtype
         return {name: torch.tensor(w, device=device, dtype=dtype) for name, w in weights.items()}
+
+    def long_text_notes(self, texts: Sequence[Text]) -> list[str]:
+        tokenizer = getattr(self.backbone.tokenizer, "backend_tokenizer", None)
+        return long_text_notes(texts, tokenizer, self.spec, self.backbone.window)
 
     def frozen_features(self, corpus: Corpus) -> Tensor:
         """The pooled features of each of `corpus.chunks`, without LoRA."""
