@@ -26,4 +26,8 @@ jobs:
             ~/.cache/pip
             ~/.cache/huggingface
           key: downloads-${{ hashFiles('constraints.txt') }}
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
       - run: .ci/run
