@@ -14,18 +14,19 @@ from pathlib import Path
 import numpy as np
 
 BATCHES = (16, 256, 4096)
-_RECORDS = 512
+_RECORDS = 256
 """Small batches take several steps, so that every process meets as many lengths of text."""
 
 
-def peak_mb(file: Path, batch: int) -> float:
+def peak_mb(file: Path, batch: int, tokens: int | None) -> float:
     from own_step import DISTILBERT, learner_for, own_step, sample
 
     from fedml_ops import process
+    from fedml_ops.schema.recipe import Compute
     from fedml_ops.training.learner import Learner
 
     records = sample(file, max(batch, _RECORDS))
-    engine = learner_for(records, DISTILBERT, "all").engine
+    engine = learner_for(records, DISTILBERT, "all", Compute(micro_batch_tokens=tokens)).engine
     for start in range(0, records.units, batch):
         own_step(Learner(engine, records.select(np.arange(start, start + batch))))()
     return process.peak_memory_mb()
@@ -34,9 +35,11 @@ def peak_mb(file: Path, batch: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    file = parser.parse_args().data / "sst2" / "train.csv"
+    parser.add_argument("--tokens", type=int, help="in a micro-batch")
+    options = parser.parse_args()
+    file = options.data / "sst2" / "train.csv"
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        peaks = {batch: pool.apply(peak_mb, (file, batch)) for batch in BATCHES}
+        peaks = {batch: pool.apply(peak_mb, (file, batch, options.tokens)) for batch in BATCHES}
     spread = round(max(peaks.values()) / min(peaks.values()) - 1, 3)
     print(json.dumps({"peak_mb": peaks, "spread": spread}))
 

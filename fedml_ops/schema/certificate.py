@@ -85,6 +85,8 @@ class Measurement(Schema):
 
 
 class Certificate(Claim):
+    """A model version's guarantee, with the signed evidence from which `verify` recomputes it."""
+
     format_version: Literal[1] = 1
     name: str
     version: Count | None

@@ -96,6 +96,8 @@ class ComparedRuns(Schema):
 
 
 class Comparison(Schema):
+    """Runs side by side, with repeats in one row."""
+
     rows: tuple[ComparedRuns, ...]
     baseline: str
     """A row's name."""

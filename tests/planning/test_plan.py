@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import hf_hub_download
 from typer.testing import CliRunner
 
 import fedml_ops
@@ -208,7 +208,5 @@ def test_the_default_encoders_are_known_without_the_network():
 
 @pytest.mark.parametrize("name", shape.KNOWN)
 def test_known_dimensions_are_those_of_the_hub(name):
-    cached = try_to_load_from_cache(name, "config.json")
-    if not isinstance(cached, str):
-        pytest.skip("the model has not been downloaded")
-    assert shape.read_shape(str(Path(cached).parent)) == shape.KNOWN[name]
+    config = hf_hub_download(name, "config.json")
+    assert shape.read_shape(str(Path(config).parent)) == shape.KNOWN[name]

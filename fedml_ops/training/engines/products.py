@@ -1,5 +1,6 @@
 """Products with frozen weights, which take most of a step's time, at each precision."""
 
+import os
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -13,6 +14,10 @@ Product = Callable[[Tensor], Tensor]
 
 _FEW_TOKENS = 64
 """oneDNN compiles a kernel for each new shape, which takes longer than a product this small."""
+
+# Each micro-batch has its own number of tokens. The usual 1,024 kept kernels would take 500 MB.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "32")
 
 _converted: WeakKeyDictionary[nn.Linear, dict[str, Product]] = WeakKeyDictionary()
 
