@@ -24,6 +24,8 @@ _CENTRE_RADII = (1.0, 0.4, 0.16)
 _HEAD_STEPS, _HEAD_CLIP, _HEAD_MOMENTUM = 40, 0.3, 0.8
 _LONGEST_STEP = 30.0
 """In clipping norms. Beyond it the head's steps overshoot, however small the noise."""
+_LITTLE_NOISE = 1e-3
+"""Below it a round of several steps nearly converges, and a whole round's momentum overshoots."""
 _LORA_ROUNDS, _LORA_SHARE = 5, 0.4
 _LORA_NOISE = 5e-4
 """Above this `Scale.noise`, LoRA did not improve on the head in any of our measurements."""
@@ -133,8 +135,9 @@ def _phase(
     elif lora:
         usual |= {"batch_size": 256, "local_epochs": 0.4, "lora_learning_rate": _lora_rate(scale)}
     else:
-        usual |= {"local_steps": math.ceil(_HEAD_STEPS / rounds), "optimizer": "sgd"}
-        usual |= {"server_momentum": _HEAD_MOMENTUM}
+        steps = math.ceil(_HEAD_STEPS / rounds)
+        momentum = _HEAD_MOMENTUM ** (steps if scale.noise < _LITTLE_NOISE else 1)
+        usual |= {"local_steps": steps, "optimizer": "sgd", "server_momentum": momentum}
     phase = Phase(lora=lora, rounds=rounds, share=share, **usual | given)
     if spec.head == "centred" and not lora and "learning_rate" not in given:
         return phase.model_copy(update={"learning_rate": _head_rate(phase, scale)})
@@ -150,6 +153,8 @@ def _head_rate(phase: Phase, scale: Scale) -> float:
         noise *= 2
     if phase.optimizer == "adamw":  # Adam moves every weight by about its rate in each step.
         return 3 / travel
+    if not noise:  # Nothing is clipped then, and a record's gradient has a norm of about 1.
+        return _LONGEST_STEP
     return 1 / max(noise * travel, 1 / _LONGEST_STEP) / phase.clip
 
 
