@@ -11,11 +11,12 @@ import socket
 import statistics
 import subprocess
 import sys
-import tempfile
 import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
+
+from scratch import scratch_homes
 
 import fedml_ops
 
@@ -105,10 +106,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="of each kind; the first is left out")
     options = parser.parse_args()
     sites = [f"site-{number}" for number in range(options.sites)]
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ |= {"FEDML_OPS_HOME": f"{folder}/runs", "FEDML_OPS_SITE_HOME": f"{folder}/home"}
-        os.environ.pop("MLFLOW_TRACKING_URI", None)
-        meters = measure(Path(folder), options.model, sites, options.rounds)
+    with scratch_homes() as folder:
+        meters = measure(folder, options.model, sites, options.rounds)
 
     print("Medians a round. Bytes are for one site, up and down together.")
     for kind, lora in (("head alone", False), ("LoRA", True)):

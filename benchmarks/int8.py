@@ -8,13 +8,12 @@ reads the last layer, so both forms run the whole encoder.
 
 import argparse
 import json
-import os
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scratch import scratch_homes
 
 import fedml_ops
 from fedml_ops.data.records import Text
@@ -84,12 +83,8 @@ def main() -> None:
     parser.add_argument("--sentences", type=int, default=872, help="to score and time, one by one")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "FEDML_OPS_LEDGER_URL"):
-            os.environ.pop(name, None)
-        os.environ["FEDML_OPS_HOME"] = f"{scratch}/mlruns"
-        os.environ["FEDML_OPS_SITE_HOME"] = f"{scratch}/site"
-        results = compare(options, Path(scratch))
+    with scratch_homes() as folder:
+        results = compare(options, folder)
     exact, int8 = results["adapter"], results["int8"]
     gains = {
         "times_smaller": exact["size_mb"] / int8["size_mb"],

@@ -7,15 +7,15 @@ store is new, as on a first run, and then used again.
 """
 
 import json
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from pathlib import Path
 from types import FrameType
+
+from scratch import scratch_homes
 
 import fedml_ops
 
@@ -70,9 +70,7 @@ def help_seconds() -> float:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as home:
-        os.environ.pop("MLFLOW_TRACKING_URI", None)
-        os.environ.update(FEDML_OPS_HOME=f"{home}/mlruns", FEDML_OPS_SITE_HOME=f"{home}/site")
+    with scratch_homes():
         report = {"first_run": profile(), "second_run": profile()}
     median = round(statistics.median(help_seconds() for _ in range(9)), 3)
     print(json.dumps(report | {"help_seconds": median}))

@@ -5,12 +5,11 @@ python benchmarks/plan_memory.py
 
 import argparse
 import json
-import os
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 from typing import Any
+
+from scratch import scratch_homes
 
 import fedml_ops
 
@@ -35,12 +34,11 @@ CASES: dict[str, dict[str, Any]] = {
 
 
 def compare(keys: dict[str, Any]) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        pipeline = Path(folder, "planned.yaml")
+    with scratch_homes() as folder:
+        pipeline = folder / "planned.yaml"
         proposal = fedml_ops.plan({"epsilon": 3, "rounds": 2} | keys, output=pipeline)
-        homes = {"FEDML_OPS_HOME": f"{folder}/mlruns", "FEDML_OPS_SITE_HOME": f"{folder}/site"}
         command = [sys.executable, "-m", "fedml_ops", "run", str(pipeline), "--json"]
-        done = subprocess.run(command, env=os.environ | homes, check=True, capture_output=True)
+        done = subprocess.run(command, check=True, capture_output=True)
     result = json.loads(done.stdout)
     return {
         "planned_mb": proposal.memory_mb,

@@ -8,10 +8,10 @@ time runs from reading the pipeline to the end of the MLflow run, after a small 
 
 import json
 import multiprocessing
-import os
-import tempfile
 import time
 from pathlib import Path
+
+from scratch import scratch_homes
 
 import fedml_ops
 from fedml_ops import process
@@ -22,9 +22,7 @@ CASES = ((3, 300), (3, 3000), (100, 300))
 
 
 def measure(sites: int, records: int) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as home:
-        os.environ.pop("MLFLOW_TRACKING_URI", None)
-        os.environ.update(FEDML_OPS_HOME=f"{home}/mlruns", FEDML_OPS_SITE_HOME=f"{home}/site")
+    with scratch_homes():
         fedml_ops.run(PIPELINE, overrides={"data.records_per_site": 20, "seed": 1})
         sizes = {"data.partition.sites": sites, "data.records_per_site": records}
         start = time.perf_counter()

@@ -9,9 +9,7 @@ import argparse
 import gc
 import json
 import multiprocessing
-import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -21,6 +19,7 @@ from urllib.parse import urlparse
 
 import psutil
 from mlflow.entities import Metric, Param
+from scratch import scratch_homes
 
 import fedml_ops
 import fedml_ops.registry.registration
@@ -145,9 +144,8 @@ def main() -> None:
             continue
         sizes = [max(2, round(full * options.share * part)) for part in (0.25, 1)]
         # In memory, so that filling the ledger does not wait for 30,000 writes to a disk.
-        with tempfile.TemporaryDirectory(dir="/dev/shm" if grow is entries else None) as folder:
-            os.environ.update(FEDML_OPS_HOME=f"{folder}/home", FEDML_OPS_SITE_HOME=f"{folder}/site")
-            for size, tasks in zip(sizes, grow(Path(folder), sizes), strict=True):
+        with scratch_homes("/dev/shm" if grow is entries else None) as folder:
+            for size, tasks in zip(sizes, grow(folder, sizes), strict=True):
                 _tasks.update(tasks)
                 for name in tasks:
                     with ProcessPoolExecutor(1, FORK) as pool:

@@ -7,14 +7,13 @@ cohort's public test set, which no trial has seen.
 
 import argparse
 import json
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import mlflow
 import numpy as np
 import safetensors.numpy
+from scratch import scratch_homes
 
 import fedml_ops
 from fedml_ops.schema.comparison import Mean
@@ -96,10 +95,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     runs: dict[str, list[dict[str, float]]] = {"gp": [], "random": []}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in ("MLFLOW_TRACKING_URI", "FEDML_OPS_LEDGER_URL", "FEDML_OPS_STUDY_URL"):
-            os.environ.pop(name, None)
-        os.environ.update(FEDML_OPS_HOME=f"{folder}/mlruns", FEDML_OPS_SITE_HOME=f"{folder}/site")
+    with scratch_homes():
         test = TestSet()
         for seed in range(arguments.repeats):
             for sampler, found in runs.items():

@@ -6,11 +6,11 @@ the ledger and MLflow. It is measured with one worker only.
 
 import argparse
 import json
-import os
 import statistics
-import tempfile
 import time
 from pathlib import Path
+
+from scratch import scratch_homes
 
 import fedml_ops
 
@@ -40,10 +40,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     clock, start = Clock(), time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        for name in ("MLFLOW_TRACKING_URI", "FEDML_OPS_LEDGER_URL", "FEDML_OPS_STUDY_URL"):
-            os.environ.pop(name, None)
-        os.environ.update(FEDML_OPS_HOME=f"{folder}/mlruns", FEDML_OPS_SITE_HOME=f"{folder}/site")
+    with scratch_homes():
         overrides = {"trials": arguments.trials}
         result = fedml_ops.run_search(
             SEARCH, overrides=overrides, workers=arguments.workers, listener=clock
