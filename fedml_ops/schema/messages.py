@@ -78,7 +78,7 @@ class Account(Schema):
 
 
 class Accounts(Schema):
-    """The answer to `Inquire`. It describes mechanisms, and nothing in it comes from records."""
+    """The answer to `Inquire`. The records decide only which accounts are listed."""
 
     type: Literal["accounts"] = "accounts"
     scopes: dict[str, tuple[Account, ...]]

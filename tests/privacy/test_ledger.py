@@ -153,6 +153,13 @@ def test_appended_rows_a_subset_or_a_new_name_join_the_account(ledger, later):
     assert statement.spent.epsilon > 2.9
 
 
+def test_an_accounts_name_says_nothing_of_its_records():
+    claim, ledgers = records(0, 1000), [Ledger(None), Ledger(None)]
+    for ledger in ledgers:
+        spend(ledger, 1, costing(1), claim)
+    assert ledgers[0].account_names(claim) != ledgers[1].account_names(claim)
+
+
 def test_other_records_get_another_account_and_their_union_pays_both(ledger):
     spend(ledger, 1, costing(2), records(0, 1000))
     spend(ledger, 2, costing(2), records(990, 2000))

@@ -1,6 +1,6 @@
 """Which accounts a set of records belongs to."""
 
-import hashlib
+import secrets
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -50,10 +50,10 @@ def join(db: sa.Connection, claim: Claim) -> list[int]:
 
     is_new_name = claim.name is not None and all(row.name != claim.name for row in rows)
     if not rows or (is_new_name and rows[0].named_by_user):
-        packed = _pack(claim.fingerprints)
-        name = claim.name or f"data-{hashlib.sha256(packed).hexdigest()[:10]}"
+        # Sites tell others this name, so it must not be derived from the records.
+        name = claim.name or f"data-{secrets.token_hex(5)}"
         created = accounts.insert().values(
-            name=name, named_by_user=claim.name is not None, fingerprints=packed
+            name=name, named_by_user=claim.name is not None, fingerprints=_pack(claim.fingerprints)
         )
         return [db.execute(created.returning(accounts.c.id)).scalar_one(), *ids]
 
