@@ -20,8 +20,7 @@ from fedml_ops.schema.deployment import SiteFile
 from fedml_ops.schema.messages import Message
 from fedml_ops.schema.recipe import Compute, ModelSpec, Recipe
 from fedml_ops.schema.settings import Settings
-from fedml_ops.training.cache import ActivationCache
-from fedml_ops.training.corpus import Corpus, invented_texts, unlabelled
+from fedml_ops.training.cache import site_cache
 from fedml_ops.training.engines import Engine, make_engine
 
 _IDLE_SECONDS = 3600
@@ -43,8 +42,7 @@ class Host:
     ) -> None:
         self._file, self._holding, self._ledger, self._say = file, holding, ledger, say
         self._key, self._journals = site_key(settings, file.name), settings.private_path("runs")
-        size = int(settings.cache_gb * 1e9)
-        self._cache = ActivationCache(settings.private_path("activations.db"), size)
+        self._cache = site_cache(settings)
         self._engine = lru_cache(maxsize=2)(self._make_engine)
         self._site = Site(
             holding,
@@ -114,8 +112,7 @@ class Host:
     def _make_engine(self, spec: ModelSpec, compute: Compute, lora: bool) -> Engine:
         backbone = rules.backbone_for(self._file, spec)
         engine = make_engine(backbone, spec, compute, self._cache)
-        probe = Corpus.of(unlabelled(invented_texts(3, pairs=spec.pairs)), backbone.tokenizer, spec)
-        engine.check(probe, engine.classifier.trained_names(lora=lora))
+        engine.check(lora=lora)
         data = self._holding.data
         for note in engine.long_text_notes(data.train.texts + data.validation.texts):
             self._say(note)

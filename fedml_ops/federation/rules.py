@@ -9,10 +9,11 @@ from fedml_ops.data.spelling import canonical
 from fedml_ops.errors import RefusedError
 from fedml_ops.schema.deployment import SiteFile
 from fedml_ops.schema.messages import Describe
+from fedml_ops.schema.pipeline import HIGHEST_RANK, MOST_LOCAL_STEPS, MOST_ROUNDS
 from fedml_ops.schema.recipe import ModelSpec, Recipe
 from fedml_ops.training.backbone import Backbone, load_backbone
 
-_MOST_ROUNDS, _MOST_CENTRE_STEPS, _MOST_STEPS, _HIGHEST_RANK = 1000, 100, 100_000, 256
+_MOST_CENTRE_STEPS = 100
 
 
 def check_terms(site: SiteFile, terms: Describe) -> None:
@@ -40,11 +41,12 @@ def check_recipe(site: SiteFile, recipe: Recipe) -> None:
             site, "repeatable noise, which hides nothing. Remove privacy.repeatable_noise"
         )
     _check_task(site, recipe.model.labels, recipe.model.pairs)
+    passes = (max(phase.local_steps or 0, phase.local_epochs or 0) for phase in recipe.phases)
     if not (
-        0 < recipe.rounds <= _MOST_ROUNDS
+        0 < recipe.rounds <= MOST_ROUNDS
         and len(recipe.centre_radii) <= _MOST_CENTRE_STEPS
-        and 0 <= recipe.model.rank <= _HIGHEST_RANK
-        and all(max(p.local_steps or 0, p.local_epochs or 0) <= _MOST_STEPS for p in recipe.phases)
+        and 0 <= recipe.model.rank <= HIGHEST_RANK
+        and all(count <= MOST_LOCAL_STEPS for count in passes)
     ):
         raise refusal(site, "more rounds, steps or weights than a pipeline can ask for")
 

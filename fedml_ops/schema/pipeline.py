@@ -14,7 +14,8 @@ from fedml_ops.schema.recipe import LongText, Precision, SelectionKind, SiteSett
 from fedml_ops.schema.release import Accountant, Adjacency, BatchSampler, require_analysis
 from fedml_ops.schema.requirements import Requirements
 
-Rounds = Annotated[int, Field(ge=1, le=1000)]
+MOST_ROUNDS, MOST_LOCAL_STEPS, HIGHEST_RANK = 1000, 100_000, 256
+Rounds = Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
 
 
 class ModelConfig(Schema):
@@ -24,7 +25,7 @@ class ModelConfig(Schema):
     """A Hugging Face encoder, by name or folder. The default depends on whether texts are pairs."""
     revision: str | None = None
     """A commit, tag or branch on the hub."""
-    rank: Annotated[int, Field(ge=0, le=256)] | None = None
+    rank: Annotated[int, Field(ge=0, le=HIGHEST_RANK)] | None = None
     """LoRA's rank; 0 trains the head alone. Default: 0, or 4 with the stock head."""
     alpha: Positive | None = None
     """LoRA's update is scaled by alpha / rank. Default: twice the rank."""
@@ -67,7 +68,7 @@ class TrainingConfig(Schema):
 
     rounds: Rounds | None = None
     """Rounds in all."""
-    head_rounds: Annotated[int, Field(ge=0, le=1000)] | None = None
+    head_rounds: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None = None
     """How many of the first rounds train the head alone, before LoRA joins."""
     batch_size: Count | Literal["full"] | None = None
     """The expected number of units in a batch, or `full` for all of them."""
@@ -75,7 +76,7 @@ class TrainingConfig(Schema):
     """How a batch that is not full is drawn: Poisson, Poisson with a cap, or of fixed size."""
     max_batch_size: Count | None = None
     """The cap of a `truncated` batch. Default: one that a step in a billion reaches."""
-    local_steps: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    local_steps: Annotated[int, Field(ge=1, le=MOST_LOCAL_STEPS)] | None = None
     """Steps that a site takes in a round."""
     local_epochs: Annotated[float, Field(gt=0, le=1000)] | None = None
     """Or: passes over its units that a site makes in a round."""

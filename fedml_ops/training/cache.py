@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedml_ops.schema.settings import Settings
+
 _SETUP = """
 PRAGMA page_size = 16384;
 PRAGMA auto_vacuum = FULL;
@@ -97,6 +99,10 @@ class ActivationCache:
                 self._path,
                 error,
             )
+
+
+def site_cache(settings: Settings) -> ActivationCache:
+    return ActivationCache(settings.private_path("activations.db"), int(settings.cache_gb * 1e9))
 
 
 def _bytes_used(db: sqlite3.Connection) -> int:

@@ -21,8 +21,7 @@ from fedml_ops.schema.release import Release
 from fedml_ops.schema.results import RunPlan
 from fedml_ops.training import defaults, head
 from fedml_ops.training.backbone import load_backbone
-from fedml_ops.training.cache import ActivationCache
-from fedml_ops.training.corpus import Corpus, invented_texts, unlabelled
+from fedml_ops.training.cache import site_cache
 from fedml_ops.training.engines import Engine, make_engine
 from fedml_ops.training.spec import resolve_model
 from fedml_ops.training.start import starting_weights
@@ -86,9 +85,8 @@ def prepare(
         )
     recipe = earlier.recipe if earlier else recipe
 
-    trained = engine.classifier.trained_names(lora=recipe.phases[-1].lora)
-    probe = unlabelled(invented_texts(3, pairs=engine.spec.pairs))
-    engine.check(Corpus.of(probe, engine.backbone.tokenizer, engine.spec), trained)
+    lora = recipe.phases[-1].lora
+    engine.check(lora=lora)
 
     if isinstance(workspace, RemoteWorkspace):
         transport: Transport = workspace.transport
@@ -104,6 +102,7 @@ def prepare(
         reused=centre.releases if centre else None,
         min_sites=pipeline.federation.min_sites if pipeline.federation else None,
     )
+    trained = engine.classifier.trained_names(lora=lora)
     plan = RunPlan(
         name=pipeline.name,
         recipe=recipe,
@@ -152,5 +151,4 @@ def _engine(pipeline: Pipeline, workspace: AnyWorkspace, compute: Compute) -> En
     )
     rank = defaults.rank(pipeline)
     spec = resolve_model(config, backbone, labels=labels, pairs=pairs, rank=rank)
-    cache = ActivationCache(settings.private_path("activations.db"), int(settings.cache_gb * 1e9))
-    return make_engine(backbone, spec, compute, cache)
+    return make_engine(backbone, spec, compute, site_cache(settings))

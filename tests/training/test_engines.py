@@ -188,6 +188,5 @@ def test_a_weight_without_a_gradient_of_its_own_record_is_refused(tmp_path):
     """DeBERTa applies its query and key projections to position embeddings that a batch shares."""
     relative = {"relative_attention": True, "share_att_key": True, "pos_att_type": ["p2c", "c2p"]}
     engine = engine_for(build_tiny_model(tmp_path, "deberta-v2", **relative))
-    trained = engine.classifier.trained_names(lora=True)
     with pytest.raises(InputError, match=r"query_proj\.lora_B.*model\.modules"):
-        engine.check(corpus_of(engine, notes([1] * 3)), trained)
+        engine.check(lora=True)

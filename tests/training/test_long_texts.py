@@ -89,7 +89,7 @@ def test_the_chunks_of_a_record_are_clipped_as_one(tiny_model, kind, clip):
     weights, trained = random_weights(engine), engine.classifier.trained_names(lora=kind in KINDS)
     if kind not in KINDS:
         weights = {name: w * (".lora_B." not in name) for name, w in weights.items()}
-    engine.check(learner.corpus, trained)
+    engine.check(lora=kind in KINDS)
     found = learner.gradient_sum(np.arange(5), weights, trained, clip)
     torch.testing.assert_close(found, by_definition(engine, learner.corpus, weights, trained, clip))
 

@@ -14,7 +14,7 @@ from fedml_ops.schema.recipe import Compute, ModelSpec
 from fedml_ops.training import clipping
 from fedml_ops.training.backbone import Backbone
 from fedml_ops.training.classifier import Classifier
-from fedml_ops.training.corpus import Corpus, Limit, Rows
+from fedml_ops.training.corpus import Corpus, Limit, Rows, invented_texts, unlabelled
 from fedml_ops.training.long_texts import long_text_notes
 
 Tensors = dict[str, Tensor]
@@ -80,12 +80,15 @@ class Engine(ABC):
             self.on_progress(int(corpus.unit_sizes[batch].sum()))
         return total
 
-    def check(self, corpus: Corpus, trained: Sequence[str]) -> None:
+    def check(self, *, lora: bool) -> None:
         """Probes, on a few invented records, that each weight has a gradient of its own record.
 
         Raises:
             InputError: A weight gets no gradient, or one that depends on the rest of the batch.
         """
+        probe = unlabelled(invented_texts(3, pairs=self.spec.pairs))
+        corpus = Corpus.of(probe, self.backbone.tokenizer, self.spec)
+        trained = self.classifier.trained_names(lora=lora)
         random = np.random.default_rng(0)
         shapes = {name: tuple(weight.shape) for name, weight in self.classifier.weights.items()}
         weights = self.tensors(
