@@ -8,12 +8,17 @@ data:
   text: sentence
   label: label
   labels: [negative, positive]
-  validation: 0.05
+  validation: 0.03
   partition: {kind: iid, sites: 4}
 model:
   name: FacebookAI/roberta-base
   prompt: It was {mask}.
-  rank: 8
-  layers: 4
-training: {rounds: 47, head_rounds: 40}
+  rank: 16
+  alpha: 24
+  layers: all
+training:
+  rounds: 47
+  head_rounds: 40
+  lora_learning_rate: 0.007
+  precision: int8
 privacy: {epsilon: 3, delta: 1e-5}

@@ -86,7 +86,8 @@ class SiteRun:
         def release(mechanism: Mechanism) -> Arrays:
             start, index = time.perf_counter(), self._recipe.phase_index(round)
             trainer, compressor = self._phase(index)
-            update = compressor.compress(trainer.update(self._weights, mechanism))
+            rounds_done = self._recipe.rounds_of(index).index(round)
+            update = compressor.compress(trainer.update(self._weights, mechanism, rounds_done))
             self.journal.drop("gradient")  # Only the last update is ever asked for again.
             self.journal.drop("state")
             self.journal.put(f"state/{index}/optimizer", trainer.state())

@@ -86,6 +86,8 @@ class TrainingConfig(Schema):
     """For the head; with the stock head, for LoRA too."""
     lora_learning_rate: Positive | None = None
     """For LoRA."""
+    decay: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The last share of a phase's steps, over which the learning rates fall linearly towards 0."""
     server_momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Momentum on the averaged update; 0 is plain FedAvg."""
     site_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0

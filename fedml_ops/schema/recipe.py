@@ -76,6 +76,8 @@ class Phase(Schema):
     server_momentum: float
     sampler: BatchSampler = "poisson"
     max_batch_size: Count | None = None
+    decay: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The last share of the phase's steps, over which the learning rates fall towards 0."""
 
     def sampling_rate(self, units: int) -> float:
         return min(1.0, self.batch_size / units) if self.batch_size else 1.0
@@ -85,6 +87,10 @@ class Phase(Schema):
         if self.local_steps:
             return self.local_steps
         return max(1, math.ceil((self.local_epochs or 1) / self.sampling_rate(units) - 1e-9))
+
+    def rate_factor(self, rounds_done: float) -> float:
+        """What is left of the learning rates for the step that begins after `rounds_done`."""
+        return min(1.0, (1 - rounds_done / self.rounds) / self.decay) if self.decay else 1.0
 
 
 class SiteSettings(Schema):

@@ -26,9 +26,11 @@ _LONGEST_STEP = 30.0
 """In clipping norms. Beyond it the head's steps overshoot, however small the noise."""
 _LITTLE_NOISE = 1e-3
 """Below it a round of several steps nearly converges, and a whole round's momentum overshoots."""
-_LORA_ROUNDS, _LORA_SHARE = 5, 0.4
+_LORA_ROUNDS = 5
 _LORA_NOISE = 5e-4
 """Above this `Scale.noise`, LoRA did not improve on the head in any of our measurements."""
+_AMPLE_NOISE = 1e-4
+"""Below it the head needs little of the budget, and LoRA gains from all that it can get."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ class Scale:
         variance = sum(1 / gaussian_mu_squared(epsilon, delta) for epsilon, delta in private)
         sensitivity = 2 if self.guarantee.adjacency == "replace_one" else 1
         return sensitivity * math.sqrt(variance) / self.units
+
+    @property
+    def is_ample(self) -> bool:
+        """Whether training is private, and has records enough for the noise to matter little."""
+        return 0 < self.noise < _AMPLE_NOISE
 
 
 def encoder(*, pairs: bool) -> str:
@@ -95,7 +102,8 @@ def centring(pipeline: Pipeline, scale: Scale, width: int) -> tuple[tuple[float,
 def phases(pipeline: Pipeline, spec: ModelSpec, scale: Scale, share: float) -> tuple[Phase, ...]:
     """The head's rounds, then those with LoRA. Together they have `share` of the budget."""
     head_rounds, lora_rounds = _rounds(pipeline, spec)
-    lora_share = share * (_LORA_SHARE if head_rounds else 1) if lora_rounds else 0
+    beside_head = 0.8 if scale.is_ample else 0.4
+    lora_share = share * (beside_head if head_rounds else 1) if lora_rounds else 0
     parts = ((False, head_rounds, share - lora_share), (True, lora_rounds, lora_share))
     return tuple(
         _phase(pipeline, spec, scale, lora=lora, rounds=rounds, share=share)
@@ -134,6 +142,8 @@ def _phase(
         usual |= {"lora_learning_rate": given.get("learning_rate", 1e-3)}
     elif lora:
         usual |= {"batch_size": 256, "local_epochs": 0.4, "lora_learning_rate": _lora_rate(scale)}
+        if scale.is_ample:  # The clip's bias and the batches' own variance now outweigh the noise.
+            usual |= {"batch_size": 512, "clip": 0.5, "decay": 0.5}
     else:
         steps = math.ceil(_HEAD_STEPS / rounds)
         momentum = _HEAD_MOMENTUM ** (steps if scale.noise < _LITTLE_NOISE else 1)

@@ -16,14 +16,15 @@ class LocalTrainer:
     """Trains through one phase. The optimiser sees noised gradients only, and keeps its state."""
 
     def __init__(self, learner: Learner, phase: Phase, declared_units: int) -> None:
-        self._learner, self._declared_units = learner, declared_units
+        self._learner, self._phase, self._declared_units = learner, phase, declared_units
         classifier = learner.engine.classifier
         self._trained = {
             name: torch.zeros_like(classifier.weights[name])
             for name in classifier.trained_names(lora=phase.lora)
         }
         rates = {False: phase.learning_rate, True: phase.lora_learning_rate}
-        groups = [{"params": [w], "lr": rates[is_lora(name)]} for name, w in self._trained.items()]
+        self._rates = [rates[is_lora(name)] for name in self._trained]
+        groups = [{"params": [weight]} for weight in self._trained.values()]
         self._optimizer = (torch.optim.AdamW if phase.optimizer == "adamw" else torch.optim.SGD)(
             groups
         )
@@ -43,8 +44,13 @@ class LocalTrainer:
             saved["state"].setdefault(int(index), {})[name] = torch.tensor(value)
         self._optimizer.load_state_dict(saved)
 
-    def update(self, start: Weights, mechanism: Mechanism) -> NDArray[np.float32]:
-        """Takes the release's steps from `start`. Returns the trained weights' change, flat."""
+    def update(
+        self, start: Weights, mechanism: Mechanism, rounds_done: int = 0
+    ) -> NDArray[np.float32]:
+        """Takes the release's steps from `start`. Returns the trained weights' change, flat.
+
+        `rounds_done` counts the phase's earlier rounds, whether or not this site joined them.
+        """
         weights = self._learner.engine.tensors(start)
         before = torch.cat([weights[name].flatten() for name in self._trained])
         for name, weight in self._trained.items():
@@ -57,7 +63,10 @@ class LocalTrainer:
         # The drawn batch's size is private, so the divisor is the expected one.
         expected_batch = mechanism.release.sampling_rate * self._declared_units
         sizes = [weight.numel() for weight in self._trained.values()]
-        for _ in range(mechanism.release.steps):
+        for step in range(mechanism.release.steps):
+            factor = self._phase.rate_factor(rounds_done + step / mechanism.release.steps)
+            for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+                group["lr"] = factor * rate
             noised = mechanism.step(self._learner.records.units, clipped_sum)
             gradient = before.new_tensor(noised / expected_batch)
             for weight, part in zip(self._trained.values(), gradient.split(sizes), strict=True):

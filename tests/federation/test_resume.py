@@ -13,6 +13,7 @@ STATEFUL = {
     "privacy.repeatable_noise": True,
     "training.rounds": 4,
     "training.optimizer": "adamw",
+    "training.decay": 1,
     "training.server_momentum": 0.5,
     "training.top_k": 0.5,
 }

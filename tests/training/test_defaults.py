@@ -33,3 +33,18 @@ def test_rounds_of_many_steps_lose_momentum_only_with_little_noise(phases):
 def test_the_rate_of_lora_rises_as_the_noise_falls(phases):
     rates = [phases(n, {"epsilon": 3})[1].lora_learning_rate for n in (100, 10_000, 10**6)]
     assert rates[0] < rates[1] < rates[2] == pytest.approx(10 * rates[0])
+
+
+def test_with_ample_records_lora_gets_most_of_the_budget_and_the_head_keeps_its_steps(phases):
+    (head, lora), (ample_head, ample) = (phases(n, {"epsilon": 3}) for n in (5_000, 50_000))
+    assert lora.share < head.share
+    assert ample.share > ample_head.share
+    assert ample.share + ample_head.share == pytest.approx(1)
+    assert ample.batch_size > lora.batch_size
+    assert ample.clip > lora.clip
+    assert ample.decay > lora.decay == 0
+    assert (ample_head.batch_size, ample_head.clip, ample_head.decay) == (None, head.clip, 0)
+
+
+def test_a_decay_of_zero_that_the_pipeline_states_holds(phases):
+    assert phases(50_000, {"epsilon": 3}, decay=0)[1].decay == 0
