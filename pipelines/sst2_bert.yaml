@@ -17,8 +17,8 @@ model:
   alpha: 24
   layers: all
 training:
-  rounds: 44
+  rounds: 47
   head_rounds: 40
-  lora_learning_rate: 0.02
+  lora_learning_rate: 0.016
   precision: int8
 privacy: {epsilon: 6, delta: 1e-5}
