@@ -32,12 +32,12 @@ def noting_handle(host, request):
     return reply
 
 
-def held_update(trainer, weights, mechanism):
+def held_update(*arguments, **options):
     note("trained", asked["run_id"], asked["round"])
     while Path("hold").read_text() == str(asked["round"]):
         Path("held").touch()
         time.sleep(0.1)
-    return update(trainer, weights, mechanism)
+    return update(*arguments, **options)
 
 
 if __name__ == "__main__":
