@@ -1,11 +1,13 @@
 """Stores what this release leaves on disk: python -m tests.formats.make_sample
 
-Run it once for each release that changes a format. The records and the encoder are made up.
+Run it once for each release that changes a format, with a name if the version has a sample already.
+The records, the encoder and the keys are made up.
 """
 
 import json
 import os
 import shutil
+import sys
 import tarfile
 from contextlib import suppress
 from importlib.metadata import version
@@ -62,7 +64,6 @@ def fill():
         "predictions": fedml_ops.predict("exported", "notes.csv").rows[:10],
     }
     Path("expected.json").write_text(json.dumps(expected, indent=1))
-    shutil.rmtree("site/keys")
     for cache in Path("site").glob("activations.db*"):
         cache.unlink()
 
@@ -74,7 +75,8 @@ def anonymous(member):
 
 
 if __name__ == "__main__":
-    target = Path(__file__).absolute().with_name(f"{version('fedml-ops')}.tar.xz")
+    name = sys.argv[1] if sys.argv[1:] else version("fedml-ops")
+    target = Path(__file__).absolute().with_name(f"{name}.tar.xz")
     ORIGIN.mkdir()
     os.chdir(ORIGIN)
     os.environ.update(
