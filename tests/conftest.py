@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of public data sets and reference values, which the project does not ship."""
+    """The folder of public data sets, which the project does not ship."""
     folder = Path(os.environ.get("FEDML_OPS_TEST_MATERIAL", ROOT.parent / "shared"))
     if not (folder / "data").is_dir():
         pytest.skip("no public data: set FEDML_OPS_TEST_MATERIAL to a folder that holds data/")

@@ -28,6 +28,11 @@ SIGNS = {
 FILLER = ["the", "patient", "is", "was", "and", "today", "seen", "again", "after", "lunch"]
 
 
+def reference(name):
+    with (ROOT / "tests/reference" / name).open() as file:
+        return list(csv.DictReader(file))
+
+
 def note_rows(count, seed=0, per_patient=1):
     """Distinct notes of varied length, whose words give their label away."""
     rng = random.Random(seed)

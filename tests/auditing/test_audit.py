@@ -1,4 +1,3 @@
-import csv
 import json
 import runpy
 import sys
@@ -11,7 +10,7 @@ import fedml_ops
 from fedml_ops import cli
 from fedml_ops.auditing import bound
 from fedml_ops.errors import InputError, RefusedError
-from tests.support import ROOT, write_yaml
+from tests.support import ROOT, reference, write_yaml
 
 _, no_clipping, _ = FAULTS = runpy.run_path(str(ROOT / "benchmarks/audit_power.py"))["FAULTS"]
 HEAD = {"model.rank": 0, "training": {"rounds": 2, "local_steps": 1}}
@@ -38,9 +37,8 @@ def command(public, tmp_path, monkeypatch, capsys):
     return call
 
 
-def test_the_bound_matches_the_reference_table(shared):
-    with (shared / "reference/audit.csv").open() as file:
-        table = list(csv.DictReader(file))
+def test_the_bound_matches_the_reference_table():
+    table = reference("audit.csv")
     assert len(table) == 11
     for row in table:
         counts = {key: int(row[key]) for key in ("canaries", "guesses", "correct")}

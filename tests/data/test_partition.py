@@ -1,4 +1,3 @@
-import csv
 from collections import defaultdict
 
 import numpy as np
@@ -11,6 +10,7 @@ from fedml_ops.data.reader import Rows
 from fedml_ops.data.units import group_units
 from fedml_ops.errors import InputError
 from fedml_ops.schema.data import Partition
+from tests.support import reference
 
 RULES = ["iid", "linear", "square", "exponential"]
 
@@ -26,11 +26,10 @@ def divide(records, seed=0, **config):
     return partition(records, Partition(**config), np.random.default_rng(seed))
 
 
-def test_sizes_are_those_of_flip(shared):
+def test_sizes_are_those_of_flip():
     published = defaultdict(list)
-    with (shared / "reference/flip_partitions.csv").open() as file:
-        for row in csv.DictReader(file):
-            published[row["dataset"], row["policy"]].append(int(row["n"]))
+    for row in reference("flip_partitions.csv"):
+        published[row["dataset"], row["policy"]].append(int(row["n"]))
     published["QQP", "iid"] = [90_962, 90_962, 90_961, 90_961]  # The paper rounds all four up.
     totals = {"SST2": 67_349, "QNLI": 104_743, "QQP": 363_846}
     assert len(published) == 12

@@ -1,4 +1,3 @@
-import csv
 import math
 
 import dp_accounting
@@ -12,17 +11,13 @@ from fedml_ops.privacy.calibration import Stage, calibrate, calibrate_stages
 from fedml_ops.privacy.planning import default_delta
 from fedml_ops.schema.release import Release
 from tests.privacy.releases import steps
+from tests.support import reference
 
 
-def rows(shared, name):
-    with (shared / "reference" / name).open() as file:
-        return list(csv.DictReader(file))
-
-
-def test_epsilon_matches_the_reference_table(shared):
+def test_epsilon_matches_the_reference_table():
     table = [
         row
-        for row in rows(shared, "epsilon.csv")
+        for row in reference("epsilon.csv")
         if row["sampler"] != "fixed" and row["adjacency"] == "add_remove"
     ]
     assert len(table) > 20
@@ -33,8 +28,8 @@ def test_epsilon_matches_the_reference_table(shared):
             assert found == pytest.approx(float(row[column]), rel=1e-3), row
 
 
-def test_sigma_matches_the_reference_table(shared):
-    table = [row for row in rows(shared, "sigma.csv") if int(row["steps"]) <= 500]
+def test_sigma_matches_the_reference_table():
+    table = [row for row in reference("sigma.csv") if int(row["steps"]) <= 500]
     assert len(table) > 5
     for row in table:
         releases = (steps(float(row["q"]), 0, int(row["steps"])),)

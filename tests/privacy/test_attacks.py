@@ -1,19 +1,17 @@
-import csv
-
 import pytest
 
 from fedml_ops.privacy import accounting, attacks
 from fedml_ops.privacy.attacks import TradeOff
 from tests.privacy.releases import plan, steps
+from tests.support import reference
 
 
 def trade_off(releases):
     return TradeOff.of_plans([plan(tuple(releases))])
 
 
-def test_bounds_match_the_reference_table(shared):
-    with (shared / "reference/attack_bounds.csv").open() as file:
-        table = list(csv.DictReader(file))
+def test_bounds_match_the_reference_table():
+    table = reference("attack_bounds.csv")
     assert len(table) == 15
     for row in table:
         if row["mechanism"] == "any":

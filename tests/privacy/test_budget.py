@@ -5,6 +5,7 @@ import pytest
 from fedml_ops.errors import InputError
 from fedml_ops.privacy.budget import Budget, Entry, total_epsilon
 from tests.privacy.releases import costing
+from tests.support import reference
 
 
 def entry(run, releases, part="ward", split="record/0.2"):
@@ -22,10 +23,10 @@ def test_a_budget_must_be_positive_and_finite(epsilon):
         Budget.of(epsilon, 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("epsilon", "q", "count", "fitting"), [(1, 1, 1, 34), (2, 1, 1, 9), (2, 0.02, 500, 11)]
-)
-def test_the_filter_admits_fewer_runs_than_adding_plds_would(epsilon, q, count, fitting):
+@pytest.mark.parametrize("row", reference("search_budget.csv"))
+def test_the_filter_admits_as_many_runs_as_the_reference_table(row):
+    epsilon, q, count = float(row["trial_epsilon"]), float(row["q"]), int(row["steps"])
+    fitting = int(row["trials_renyi_filter"])
     runs = [entry(run, costing(epsilon, q, count)) for run in range(fitting + 1)]
     budget = Budget.of(8, 1e-5)
     assert budget.admission(runs[:-1]) == "filter"

@@ -1,4 +1,3 @@
-import csv
 import math
 from functools import cache
 
@@ -17,6 +16,7 @@ from fedml_ops.privacy.calibration import calibrate
 from fedml_ops.privacy.noise import Mechanism, Randomness
 from fedml_ops.privacy.pairs import worst_case
 from fedml_ops.schema.release import Release, SitePlan, SiteSize
+from tests.support import reference
 
 SAMPLERS = ["poisson", "truncated", "fixed"]
 ADJACENCIES = ["add_remove", "replace_one"]
@@ -38,15 +38,10 @@ def release(sampler, adjacency="add_remove", *, n=10_000, batch=200, cap=None, s
     )
 
 
-def rows(shared, name):
-    with (shared / "reference" / name).open() as file:
-        return list(csv.DictReader(file))
-
-
-def test_epsilon_matches_the_reference_table(shared):
+def test_epsilon_matches_the_reference_table():
     table = [
         row
-        for row in rows(shared, "epsilon.csv")
+        for row in reference("epsilon.csv")
         if row["sampler"] == "fixed" or row["adjacency"] == "replace_one"
     ]
     assert len(table) == 5
@@ -72,8 +67,8 @@ def test_epsilon_matches_the_reference_table(shared):
         ("poisson_replace_pld", "poisson", "replace_one", "pld"),
     ],
 )
-def test_sigma_matches_the_reference_table(shared, column, sampler, adjacency, accountant):
-    table = rows(shared, "fixed_size.csv")
+def test_sigma_matches_the_reference_table(column, sampler, adjacency, accountant):
+    table = reference("fixed_size.csv")
     assert len(table) == 6
     for row in table:
         sizes = {key: int(row[key]) for key in ("n", "batch", "steps")}
@@ -82,7 +77,7 @@ def test_sigma_matches_the_reference_table(shared, column, sampler, adjacency, a
         assert found == pytest.approx(float(row[f"sigma_{column}"]), rel=2e-3), row
 
 
-def test_every_noise_level_of_flip_is_reproduced(shared):
+def test_every_noise_level_of_flip_is_reproduced():
     @cache
     def least_sigma(sampler, n, epsilon):
         def excess(sigma):
@@ -96,7 +91,7 @@ def test_every_noise_level_of_flip_is_reproduced(shared):
     errors = [
         least_sigma(samplers[row["accountant"]], int(row["n"]), float(row["epsilon"]))
         - float(row["sigma"])
-        for row in rows(shared, "flip_noise.csv")
+        for row in reference("flip_noise.csv")
     ]
     assert len(errors) == 192
     assert np.abs(errors).max() < 0.01
