@@ -17,7 +17,7 @@ from scratch import scratch_homes
 
 import fedml_ops
 from fedml_ops.data.records import Text
-from fedml_ops.registry import files, forms
+from fedml_ops.registry import files, forms, public
 from fedml_ops.registry.runtime import Predictor
 from fedml_ops.schema.policy import Form
 from fedml_ops.training.defaults import TEXT_ENCODER
@@ -54,9 +54,8 @@ def compare(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, f
     fedml_ops.register("sst2", policy={"epsilon": 3, "delta": 1e-5}, run_id=run.run_id)
     exports = {form: fedml_ops.export("sst2", scratch / form, form=form) for form in FORMS}
     predictors = {form: forms.load_predictor(scratch / form / files.PAYLOAD) for form in FORMS}
-    test = forms.Columns(("sentence",), "label").read(
-        options.data / "sst2/dev.csv", exports["adapter"].labels
-    )
+    columns = forms.Columns(("sentence",), "label")
+    test = public.read(options.data / "sst2/dev.csv", columns, exports["adapter"].labels)
     texts, labels = test.texts[: options.sentences], test.labels[: options.sentences]
     answers: dict[Form, list[tuple[int, float]]] = {form: [] for form in FORMS}
     for start in range(0, len(texts), TURN):

@@ -23,6 +23,7 @@ os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 
 if TYPE_CHECKING:
     from fedml_ops.privacy.ledger import Statement
+    from fedml_ops.privacy.ledger.recovery import Repair
     from fedml_ops.registry.exporting import export
     from fedml_ops.registry.keys import site_keys
     from fedml_ops.registry.prediction import Predictions, predict
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from fedml_ops.workflows.doctor import doctor
     from fedml_ops.workflows.examples import init
     from fedml_ops.workflows.plan import plan
+    from fedml_ops.workflows.recovery import back_up_ledger, repair_ledger
     from fedml_ops.workflows.repeats import run_repeats
     from fedml_ops.workflows.run import dry_run, resume, run
     from fedml_ops.workflows.ui import ui
@@ -64,6 +66,7 @@ __all__ = [
     "Reading",
     "RefusedError",
     "Registration",
+    "Repair",
     "RepeatedRuns",
     "RoundRecord",
     "RunListener",
@@ -76,6 +79,7 @@ __all__ = [
     "Trial",
     "Verification",
     "audit",
+    "back_up_ledger",
     "budget",
     "check",
     "compare",
@@ -88,6 +92,7 @@ __all__ = [
     "plan_search",
     "predict",
     "register",
+    "repair_ledger",
     "resume",
     "rollback",
     "run",
@@ -103,6 +108,7 @@ __all__ = [
 
 _HOMES = {
     "privacy.ledger": ("Statement",),
+    "privacy.ledger.recovery": ("Repair",),
     "registry.exporting": ("export",),
     "registry.keys": ("site_keys",),
     "registry.prediction": ("Predictions", "predict"),
@@ -126,6 +132,7 @@ _HOMES = {
     "workflows.deployment": ("make_credentials", "serve_link", "serve_site"),
     "workflows.doctor": ("doctor",),
     "workflows.examples": ("init",),
+    "workflows.recovery": ("back_up_ledger", "repair_ledger"),
     "workflows.repeats": ("run_repeats",),
     "workflows.plan": ("plan",),
     "workflows.run": ("dry_run", "resume", "run"),

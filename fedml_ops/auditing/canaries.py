@@ -53,10 +53,12 @@ class Canaries:
         )
         data = SiteData(train, known.select(np.empty(0, np.int64)))
         declared = known.units + (self.count if self.swaps else self.count // 2)
-        return _Planted(holding.name, data, holding.config, holding.claim, holding.part, declared)
+        return _Planted(
+            holding.name, data, holding.config, holding.claim, holding.part, declared=declared
+        )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Planted(Holding):
     """Its declared size sets σ and the divisor, so it must not depend on the coins."""
 

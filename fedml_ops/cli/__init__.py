@@ -16,6 +16,7 @@ from fedml_ops.cli import (
     export,
     init,
     keys,
+    ledger,
     plan,
     predict,
     register,
@@ -49,6 +50,7 @@ app.command("check")(check.command)
 app.command("plan")(plan.command)
 app.command("audit")(audit.command)
 app.add_typer(budget.app, name="budget")
+app.add_typer(ledger.app, name="ledger")
 app.command("site")(site.command)
 app.command("link")(site.link)
 app.command("credentials")(site.credentials)

@@ -19,7 +19,7 @@ app = typer.Typer()
 def every_account(context: typer.Context, as_json: Json = False) -> None:
     """Show what each data set has spent and has left, and on what."""
     if context.invoked_subcommand is None:
-        _print(fedml_ops.budget(), as_json)
+        _print(fedml_ops.budget(), as_json, together=False)
 
 
 @app.command()
@@ -46,11 +46,15 @@ def set_limit(
     _print(statements, as_json)
 
 
-def _print(statements: "list[Statement]", as_json: bool) -> None:
+def _print(statements: "list[Statement]", as_json: bool, *, together: bool = True) -> None:
     from fedml_ops.cli import output
+    from fedml_ops.privacy.totals import overall
 
+    costs = {statement.account: statement.spent for statement in statements}
+    total = overall(costs, "account") if together and costs else None
     if as_json:
-        output.print_json({"accounts": [statement.model_dump() for statement in statements]})
+        accounts = [statement.model_dump() for statement in statements]
+        output.print_json({"accounts": accounts, "total": total and total.model_dump()})
         return
     say = output.console(as_json=False).print
     if not statements:
@@ -60,8 +64,8 @@ def _print(statements: "list[Statement]", as_json: bool) -> None:
         say(f"Spent: {output.spending(statement.spent)}")
         if statement.room is not None:
             say(f"Left:  a full-batch run of up to ε = {statement.room:g}")
-        if len({run.unit for run in statement.runs}) > 1:
-            say("These runs protect different units. The total holds for none of them exactly.")
+        if statement.spent.limit and not statement.spent.certified:
+            say("The limit binds every later run, and what was spent counts against it.")
         rows = [
             (
                 f"{run.name} {run.run_id[:8]}" + (" (running)" if run.running else ""),
@@ -77,3 +81,5 @@ def _print(statements: "list[Statement]", as_json: bool) -> None:
         if rows:
             say(output.table(("run", "started (UTC)", "site", "unit", "ε", "δ"), rows))
         say()
+    if total and len(costs) > 1:
+        say(f"All runs on the data {output.spending(total)}", style="bold")

@@ -17,3 +17,7 @@ DataFolder = Annotated[
 Model = Annotated[
     str, typer.Argument(help="models:/NAME@champion, models:/NAME/VERSION or an exported folder.")
 ]
+Policy = Annotated[
+    Path | None,
+    typer.Option("--policy", metavar="FILE", help="Refuse a plan that cannot meet this policy."),
+]

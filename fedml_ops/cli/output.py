@@ -61,7 +61,9 @@ def size(count: float) -> str:
 
 def spending(spent: Spending) -> str:
     cost = f"ε = {epsilon(spent.epsilon)} at δ = {spent.delta:g}"
-    if spent.limit is None:
-        return f"{cost} (an estimate: no budget was set beforehand)"
-    kind = "guaranteed" if spent.certified else "an estimate: it was set after the first release"
-    return f"{cost}, of a budget of {spent.limit:g} ({kind})"
+    if spent.limit is not None:
+        cost += f", of a budget of {spent.limit:g}" + (
+            f" for {spent.search}" if spent.search else ""
+        )
+    reason = spent.reason or "no budget was set beforehand"
+    return f"{cost} (guaranteed)" if spent.certified else f"{cost} (an estimate: {reason})"

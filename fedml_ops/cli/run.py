@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 import fedml_ops
-from fedml_ops.cli.options import DataFolder, Json, Overrides
+from fedml_ops.cli.options import DataFolder, Json, Overrides, Policy
 
 
 def command(
     pipeline: Annotated[Path | None, typer.Argument(help="A pipeline file.")] = None,
     overrides: Overrides = None,
     data: DataFolder = None,
+    policy: Policy = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the plan and its cost, and stop.")
     ] = False,
@@ -41,7 +42,7 @@ def command(
     values = parse_overrides(overrides or ())
     if dry_run and repeats is not None:
         raise fedml_ops.InputError("--dry-run prices one run. Leave out --repeats.")
-    if resume is not None and (pipeline or data or dry_run or repeats is not None):
+    if resume is not None and (pipeline or data or policy or dry_run or repeats is not None):
         raise fedml_ops.InputError(
             "A run is resumed with the settings that it began with. Give --resume RUN_ID alone."
         )
@@ -55,7 +56,11 @@ def command(
             summary = result.model_dump()
         elif dry_run:
             plan = fedml_ops.dry_run(
-                pipeline, overrides=values, data_folder=data, allow_non_private=allow_non_private
+                pipeline,
+                overrides=values,
+                data_folder=data,
+                allow_non_private=allow_non_private,
+                policy=policy,
             )
             view.on_plan(plan)
             summary = plan_summary(plan)
@@ -66,6 +71,7 @@ def command(
                 overrides=values,
                 data_folder=data,
                 allow_non_private=allow_non_private,
+                policy=policy,
                 listener=view,
             )
             show_repeats(console, repeated)
@@ -76,6 +82,7 @@ def command(
                 overrides=values,
                 data_folder=data,
                 allow_non_private=allow_non_private,
+                policy=policy,
                 listener=view,
             )
             view.show_result(result)

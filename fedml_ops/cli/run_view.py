@@ -67,10 +67,9 @@ class RunView(RunListener):
             say(f"\nε protects each {unit} at δ = {plan.delta:g} ({basis}).")
         if plan.public_data:
             say("The data is marked public: metrics are exact, and nothing is charged.")
-        else:
-            after = max((site.after for site in plan.sites.values()), key=lambda s: s.epsilon)
+        elif plan.total:
             say("Before and after give the ε of all runs on a site's data.")
-            say(f"They will have cost {output.spending(after)}.")
+            say(f"They will have cost {output.spending(plan.total)}.")
         for warning in plan.warnings:
             self.on_warning(warning)
 
@@ -146,6 +145,7 @@ def plan_summary(plan: RunPlan) -> dict[str, Any]:
         "epsilon": plan.epsilon,
         "delta": plan.delta,
         "rounds": plan.recipe.rounds,
+        "total": plan.total and plan.total.model_dump(),
         "warnings": plan.warnings,
         "sites": {
             name: {

@@ -10,6 +10,7 @@ from fedml_ops.data import overlap, s3, vitals
 from fedml_ops.data.formats.source import Source
 from fedml_ops.data.keys import refuse_unused_keys
 from fedml_ops.data.labels import index_labels, undeclared_labels
+from fedml_ops.data.overlap import Recogniser
 from fedml_ops.data.partition import partition, sample
 from fedml_ops.data.reader import Rows, label_cells, read_rows
 from fedml_ops.data.records import Dataset, FileContent, Records
@@ -19,13 +20,16 @@ from fedml_ops.errors import InputError
 from fedml_ops.schema.data import DataConfig
 
 
-def load_dataset(config: DataConfig, *, seed: int, key: bytes) -> Dataset:
+def load_dataset(
+    config: DataConfig, *, seed: int, key: bytes, recognise: Recogniser | None = None
+) -> Dataset:
     """Read, partition and split the data. Every site has at least one training unit.
 
     Args:
         config: the `data` section, with absolute paths.
         seed: draws the sample, the partition and the synthetic cohort. It is not secret.
         key: the ledger's secret, which alone decides each private unit's validation side.
+        recognise: finds other private records in whatever is named as public.
 
     Raises:
         InputError: naming the file, row, column and fix, for whatever cannot be read with
@@ -33,10 +37,10 @@ def load_dataset(config: DataConfig, *, seed: int, key: bytes) -> Dataset:
     """
     refuse_unused_keys(config)
     with s3.local_copies(config) as (local, with_urls):
-        return _named(_load(local, seed, key), with_urls)
+        return _named(_load(local, seed, key, recognise), with_urls)
 
 
-def load_public(config: DataConfig) -> Dataset:
+def load_public(config: DataConfig, recognise: Recogniser) -> Dataset:
     """The labels and the public files alone, for a coordinator whose sites are elsewhere."""
     refuse_unused_keys(config)
     if not config.labels:
@@ -45,7 +49,7 @@ def load_public(config: DataConfig) -> Dataset:
     notes: list[str] = []
     dataset = Dataset(labels=tuple(label.strip() for label in config.labels), sites={})
     with s3.local_copies(config.model_copy(update={"sites": {}})) as (local, with_urls):
-        dataset = _with_public_files(dataset, local, {}, notes)
+        dataset = _with_public_files(dataset, local, {}, recognise, notes)
     return _named(replace(dataset, notes=tuple(notes)), with_urls)
 
 
@@ -54,9 +58,9 @@ def _named(dataset: Dataset, with_urls: Callable[[str], str]) -> Dataset:
     return replace(dataset, files=tuple(files), notes=tuple(map(with_urls, dataset.notes)))
 
 
-def _load(config: DataConfig, seed: int, key: bytes) -> Dataset:
+def _load(config: DataConfig, seed: int, key: bytes, recognise: Recogniser | None) -> Dataset:
     notes: list[str] = []
-    files = {} if config.synthetic else _read_files(config, notes)
+    files = {} if config.synthetic else _read_files(config, recognise, notes)
     if config.synthetic:
         dataset = vitals.cohort(
             sites=config.partition.sites,
@@ -74,7 +78,7 @@ def _load(config: DataConfig, seed: int, key: bytes) -> Dataset:
     _require_training_units(dataset)
     contents = (_content(path, rows, is_public=False) for path, rows in files.items())
     dataset = replace(dataset, files=tuple(contents))
-    dataset = _with_public_files(dataset, config, {} if config.public else files, notes)
+    dataset = _with_public_files(dataset, config, {} if config.public else files, recognise, notes)
     return replace(dataset, notes=tuple(notes))
 
 
@@ -82,7 +86,9 @@ def _content(path: Path, rows: Rows, *, is_public: bool) -> FileContent:
     return FileContent(path, rows.form, rows.texts, rows.labels, is_public)
 
 
-def _read_files(config: DataConfig, notes: list[str]) -> dict[Path, Rows]:
+def _read_files(
+    config: DataConfig, recognise: Recogniser | None, notes: list[str]
+) -> dict[Path, Rows]:
     paths = config.files or tuple(config.sites.values())
     overlap.refuse_repeated_files(paths)
     if not config.labels:
@@ -92,22 +98,19 @@ def _read_files(config: DataConfig, notes: list[str]) -> dict[Path, Rows]:
     for path in paths:
         source = Source(path, config.text, config.label, config.group, config.labels)
         files[path] = read_rows(source)
+        if config.public:
+            files[path] = overlap.without_private_texts(source, files[path], {}, recognise)
         notes += source.notes()
+    overlap.refuse_split_patients(config, files)
     return files
 
 
 def _own_sites(
     config: DataConfig, files: Mapping[Path, Rows], notes: list[str]
 ) -> dict[str, Records]:
-    sites = {
+    return {
         name: _units(config, files[path], str(path), notes) for name, path in config.sites.items()
     }
-    if config.group and (shared := overlap.groups_at_several_sites(sites.values())):
-        notes.append(
-            f"Values of {config.group!r} at more than one site: {shared:,}. The guarantee assumes "
-            "one site a person; for someone at several, the sites' costs add."
-        )
-    return sites
 
 
 def _pooled_sites(
@@ -147,15 +150,18 @@ def _require_training_units(dataset: Dataset) -> None:
 
 
 def _with_public_files(
-    dataset: Dataset, config: DataConfig, private: Mapping[Path, Rows], notes: list[str]
+    dataset: Dataset,
+    config: DataConfig,
+    private: Mapping[Path, Rows],
+    recognise: Recogniser | None,
+    notes: list[str],
 ) -> Dataset:
     contents = list(dataset.files)
 
     def read(path: Path, label: str | None) -> Rows:
         source = Source(path, config.text, label, labels=dataset.labels)
         overlap.refuse_private_file(source, private)
-        rows = read_rows(source)
-        overlap.refuse_private_texts(source, rows.texts, private)
+        rows = overlap.without_private_texts(source, read_rows(source), private, recognise)
         notes.extend(source.notes())
         contents.append(_content(path, rows, is_public=True))
         return rows

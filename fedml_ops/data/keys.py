@@ -16,6 +16,7 @@ _UNUSED_KEYS = {
         "text",
         "label",
         "group",
+        "local_ids",
         "max_records_per_unit",
         "id",
         "public_test",
@@ -37,6 +38,10 @@ def refuse_unused_keys(config: DataConfig) -> None:
             "data.max_records_per_unit has no meaning without data.group, where each row is a "
             "unit. Name the column that says whose a row is, or remove the key."
         )
+    if config.local_ids and config.files and not config.public:
+        raise InputError("data.local_ids has no meaning with pooled data.files. Remove it.")
+    if config.local_ids and not config.group:
+        raise InputError("data.local_ids has no meaning without data.group. Remove it.")
     if config.synthetic and tuple(map(canonical, config.labels)) not in ((), vitals.LABELS):
         raise InputError(
             f"The vitals cohort has its own labels: {', '.join(vitals.LABELS)}. Remove data.labels."

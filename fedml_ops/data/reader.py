@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 
 from fedml_ops.data.formats.detect import read_cells
@@ -30,6 +31,14 @@ class Rows:
         self.texts += other.texts
         self.labels += other.labels
         self.groups += other.groups
+
+    def where(self, kept: Sequence[bool]) -> "Rows":
+        return Rows(
+            list(compress(self.texts, kept)),
+            list(compress(self.labels, kept)),
+            list(compress(self.groups, kept)),
+            self.form,
+        )
 
 
 def read_rows(source: Source) -> Rows:

@@ -6,16 +6,16 @@ They are for planning only: each site checks every run against its own ledger.
 import hashlib
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import astuple
 
 from fedml_ops.federation import replies
 from fedml_ops.federation.channel import Channel
-from fedml_ops.privacy.accounting import counted_together
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.ledger import Claim
+from fedml_ops.privacy.ledger import LIFETIME, Claim
 from fedml_ops.privacy.ledger.history import History, Line
-from fedml_ops.privacy.ledger.store import LIFETIME
 from fedml_ops.schema import messages
 from fedml_ops.schema.messages import Message
+from fedml_ops.schema.release import counted_together
 
 _FRESH_SECONDS = 2
 
@@ -49,6 +49,11 @@ class RemoteLedger:
             self._asked = dict.fromkeys((scope, LIFETIME), (self._traffic(), time.monotonic()))
         return self._known[scope][str(claim.name)]
 
+    def unit_of(self, claim: Claim, unit: str) -> str:
+        """A site's file fixes its unit, so it is that of its last run, by whatever name."""
+        lines = [line for history in self.histories(claim) for line in history.lines]
+        return next((x.planned.unit for x in reversed(lines) if x.plan.unit == unit), unit)
+
     def set_budget(self, claim: Claim, budget: Budget, *, scope: str) -> None:
         inquiry = messages.Inquire(scope=scope, limit=(budget.epsilon, budget.delta))
         self._inquire([str(claim.name)], inquiry, None)
@@ -63,38 +68,40 @@ class RemoteLedger:
 
 def told(history: History) -> messages.Account:
     """The same costs in fewer words, and without the runs' names."""
-    lines = []
-    for line in history.lines:
-        rest = (r for i, r in enumerate(line.plan.releases) if i not in line.positions)
-        charged = counted_together(line.charged.releases)
-        releases = charged + (counted_together(rest) if line.is_open else ())
-        plan = line.plan.model_copy(update={"releases": releases})
-        lines.append(
-            messages.Posting(run_id=line.run_id, part=line.part, plan=plan, charged=len(charged))
-        )
-    budget = history.budget
     return messages.Account(
         name=history.account,
-        postings=tuple(lines),
-        budget=budget and (budget.epsilon, budget.delta, budget.order),
+        postings=tuple(map(_posting, history.lines)),
+        budget=history.budget and astuple(history.budget),
         set_beforehand=history.set_beforehand,
         sole_run_id=history.sole_run_id,
+        searches={scope: astuple(budget) for scope, budget in history.searches.items()},
+    )
+
+
+def _posting(line: Line) -> messages.Posting:
+    rest = (r for i, r in enumerate(line.plan.releases) if i not in line.positions)
+    releases = line.charged.releases + (counted_together(rest) if line.is_open else ())
+    return messages.Posting(
+        run_id=line.run_id,
+        part=line.part,
+        plan=line.plan.model_copy(update={"releases": releases}),
+        charged=len(line.charged.releases),
+        scope=line.scope,
+        unit=line.unit,
+        is_restored=line.is_restored,
     )
 
 
 def _heard(account: messages.Account) -> History:
-    lines = [
-        Line(
-            p.run_id,
-            "",
-            p.part,
-            "",
-            p.plan,
-            tuple(range(len(p.plan.releases)))[: p.charged],
-            True,
-            0,
-        )
-        for p in account.postings
-    ]
-    budget = Budget(*account.budget) if account.budget else None
-    return History(account.name, lines, budget, account.set_beforehand, account.sole_run_id)
+    def line(p: messages.Posting) -> Line:
+        positions = tuple(range(len(p.plan.releases)))[: p.charged]
+        return Line(p.run_id, p.part, p.plan, p.unit, p.scope, positions, is_restored=p.is_restored)
+
+    return History(
+        account.name,
+        list(map(line, account.postings)),
+        Budget(*account.budget) if account.budget else None,
+        account.set_beforehand,
+        account.sole_run_id,
+        {scope: Budget(*budget) for scope, budget in account.searches.items()},
+    )

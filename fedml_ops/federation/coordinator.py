@@ -1,7 +1,7 @@
 """Runs the rounds. The coordinator never sees a record."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,9 @@ from fedml_ops.federation.aggregation import ServerOptimizer, weighted_mean
 from fedml_ops.federation.channel import Channel
 from fedml_ops.federation.progress import Progress
 from fedml_ops.federation.transport import Transport
+from fedml_ops.federation.witness import Witness
 from fedml_ops.privacy import accounting, scoring
+from fedml_ops.privacy.ledger.receipts import Receipts
 from fedml_ops.schema import messages
 from fedml_ops.schema.messages import Header, Message, Weights
 from fedml_ops.schema.recipe import Recipe
@@ -59,7 +61,9 @@ class Coordinator:
         scope: str = "",
         reused: Mapping[str, tuple[Release, ...]] | None = None,
         min_sites: int | None = None,
+        receipts: Receipts | None = None,
     ) -> None:
+        self.witness = Witness(receipts, scope)
         self._channel, self._recipe = Channel(transport), recipe
         self._state = Progress(dict(schedule))
         self._name, self._scope, self._reused = name, scope, reused or {}
@@ -79,7 +83,13 @@ class Coordinator:
                 raise replies.malformed(name, "a plan without its cost")
             before, after = opened.cost
             epsilon = accounting.plan_epsilon(opened.plan)
-            quotes[name] = SiteQuote(plan=opened.plan, epsilon=epsilon, before=before, after=after)
+            quotes[name] = SiteQuote(
+                plan=opened.plan,
+                epsilon=epsilon,
+                before=before,
+                after=after,
+                warnings=opened.warnings,
+            )
         return quotes
 
     def open(self, run_id: str, progress: Path | None = None) -> None:
@@ -126,9 +136,12 @@ class Coordinator:
         """Frees what the sites did not spend, and returns the reports of those that answer."""
         requests = dict.fromkeys(self._state.schedule, Message(messages.Close(run_id=self._run_id)))
         closed = replies.headers(self._channel.ask(requests, needed=0), messages.Closed)
-        return {name: reply.signed for name, reply in closed.items() if reply.signed}
+        reports = {name: reply.signed for name, reply in closed.items() if reply.signed}
+        self.witness.reported(reports)
+        return reports
 
     def _save(self) -> None:
+        self.witness.save()
         if self._path:
             self._state.bytes_up = self._channel.bytes_up
             self._state.bytes_down = self._channel.bytes_down
@@ -139,6 +152,11 @@ class Coordinator:
         replies.headers(answers, messages.Released)
         return answers
 
+    def _note_receipts(self, sites: Iterable[str], kind: str, round: int, step: int = 0) -> None:
+        for plan in (self.plans[name] for name in sites):
+            for position in plan.find(kind, round)[step : step + 1]:
+                self.witness.released(self._run_id, plan, position)
+
     @property
     def _units(self) -> dict[str, int]:
         return {name: plan.size.train for name, plan in self.plans.items()}
@@ -147,6 +165,7 @@ class Coordinator:
         self, run_id: str, *, dry_run: bool = False, resume: bool = False
     ) -> dict[str, messages.Opened]:
         schedule = self._state.schedule
+        receipts = self.witness.to_show(schedule)
 
         def request(name: str) -> messages.Open:
             return messages.Open(
@@ -159,17 +178,22 @@ class Coordinator:
                 roster=tuple(schedule),
                 dry_run=dry_run,
                 resume=resume,
+                receipts=receipts[name],
             )
 
         requests = {name: Message(request(name)) for name in schedule}
         answers = self._channel.ask(requests, self._min_sites if resume else None)
-        return replies.headers(answers, messages.Opened)
+        opened = replies.headers(answers, messages.Opened)
+        for name, reply in opened.items():
+            self.witness.opened(name, reply)
+        return opened
 
     def _count_labels(self) -> None:
         """Has each site release its histogram, and trades turns if the selection is by labels."""
         state, run_id, labels = self._state, self._run_id, len(self._recipe.model.labels)
         requests = dict.fromkeys(state.schedule, Message(messages.Histogram(run_id=run_id)))
         counts = replies.vectors(self._channel.ask(requests), "counts", labels)
+        self._note_receipts(counts, "histogram", 0)
         if self._recipe.selection.kind == "labels":
             histograms = {n: counts.get(n, np.zeros(labels)).tolist() for n in state.schedule}
             moved = selection.by_labels(self._recipe, state.schedule, histograms)
@@ -186,6 +210,7 @@ class Coordinator:
             request = messages.Centre(run_id=self._run_id, step=step)
             centre = state.weights[head.CENTRE]
             answers = self._ask(request, list(state.schedule), self._min_sites)
+            self._note_receipts(answers, "centre", 0, step)
             if shifts := replies.vectors(answers, "shift", len(centre)):
                 centre = centre + weighted_mean(shifts, self._units)
             state.weights, state.centre_steps = state.weights | {head.CENTRE: centre}, step + 1
@@ -205,6 +230,7 @@ class Coordinator:
         answers = self._ask(
             messages.Train(run_id=self._run_id, round=round), sites, self._min_sites
         )
+        self._note_receipts(answers, "gradient", round)
         if changes := replies.updates(answers, server.velocity.size):
             state.weights = server.step(state.weights, weighted_mean(changes, self._units))
         seconds = replies.vectors(answers, "seconds", 1)
@@ -233,7 +259,9 @@ class Coordinator:
         request = messages.Evaluate(run_id=self._run_id, round=round)
         answers = self._ask(request, judges, self._min_sites)
         counts, costs = self._counts(round, answers), replies.vectors(answers, "costs", 2)
-        scores = scoring.scores(list(counts.values())) if counts else None
+        self._note_receipts(answers, "metrics", round)
+        lost = tuple(n for n in answers if self.plans[n].size.validation and n not in counts)
+        scores = scoring.scores(list(counts.values())) if counts and not lost else None
         absent = {*judges} - {*answers} | {*self._team(round)} - {*state.train_seconds}
         return RoundRecord(
             round=round,
@@ -247,6 +275,7 @@ class Coordinator:
             peak_memory_mb=process.peak_memory_mb(),
             adapter_sha256=adapter_sha256,
             absent=tuple(name for name in state.schedule if name in absent),
+            lost_scores=lost,
         )
 
     def _counts(self, round: int, answers: Mapping[str, Message]) -> dict[str, Counts]:

@@ -1,6 +1,6 @@
 """Files that outlive a crash: each is replaced whole, or not at all."""
 
-import os
+import hashlib
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,26 +9,25 @@ import safetensors
 import safetensors.numpy
 
 from fedml_ops.errors import FedmlOpsError
+from fedml_ops.files import write_durably
 from fedml_ops.schema.base import Schema
 from fedml_ops.schema.messages import Arrays
 
 Facts = TypeVar("Facts", bound=Schema)
 
-_FACTS = "__facts__"
+_FACTS, _CHECKSUM = "__checked_facts__", "__sha256__"
+_UNCHECKED_FACTS = "__facts__"
+"""Format 1 has no checksum."""
 
 
 def save(path: Path, facts: Schema, arrays: Arrays) -> None:
-    """Writes one safetensors file."""
+    """Writes one safetensors file, which holds its own checksum."""
     entries = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     entries[_FACTS] = np.frombuffer(facts.model_dump_json().encode(), np.uint8)
-    draft = path.with_name(f"{path.name}.draft")
+    entries[_CHECKSUM] = np.frombuffer(_checksum(entries), np.uint8)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            file.write(safetensors.numpy.save(entries))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        write_durably(path, safetensors.numpy.save(entries))
     except OSError as error:
         raise FedmlOpsError(f"Cannot write {path}: {error.strerror}. Free some space.") from error
 
@@ -36,12 +35,22 @@ def save(path: Path, facts: Schema, arrays: Arrays) -> None:
 def load(path: Path, schema: type[Facts]) -> tuple[Facts, Arrays]:
     try:
         arrays = safetensors.numpy.load(path.read_bytes())
-        return schema.model_validate_json(arrays.pop(_FACTS).tobytes()), arrays
+        name = _UNCHECKED_FACTS if _UNCHECKED_FACTS in arrays else _FACTS
+        if name == _FACTS and arrays.pop(_CHECKSUM).tobytes() != _checksum(arrays):
+            raise ValueError("its checksum does not fit")
+        return schema.model_validate_json(arrays.pop(name).tobytes()), arrays
     except (OSError, safetensors.SafetensorError, KeyError, ValueError) as error:
         raise FedmlOpsError(
             f"{path} is missing, damaged or from a later release, so its run cannot be continued. "
             "Start a new run."
         ) from error
+
+
+def _checksum(arrays: Arrays) -> bytes:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
+    return digest.digest()
 
 
 def prefixed(prefix: str, arrays: Arrays) -> Arrays:

@@ -1,11 +1,12 @@
 """What one site holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from fedml_ops.data.identity import Fingerprints
 from fedml_ops.data.records import SiteData
-from fedml_ops.privacy.ledger import Claim
+from fedml_ops.privacy.ledger import Claim, UnitSet
 from fedml_ops.schema.data import DataConfig
-from fedml_ops.schema.release import SiteSize
+from fedml_ops.schema.release import Breach, SiteSize
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,18 @@ class Holding:
     config: DataConfig
     claim: Claim
     part: str
+    units: UnitSet = field(default_factory=UnitSet)
+    sites_in_part: int = 1
+    breaches: tuple[Breach, ...] = ()
+
+    @classmethod
+    def of(cls, name: str, data: SiteData, config: DataConfig, key: bytes) -> "Holding":
+        """Of private records that are this site's alone. `key` is the ledger's."""
+        sides = (data.train, data.validation)
+        train, validation = (Fingerprints.of(s, key, grouped=bool(config.group)) for s in sides)
+        records = Fingerprints.together([train, validation])
+        claim = Claim(config.id, records, name, local_ids=config.local_ids)
+        return cls(name, data, config, claim, name, UnitSet(train.units, validation.units))
 
     @property
     def size(self) -> SiteSize:

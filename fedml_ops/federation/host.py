@@ -12,8 +12,7 @@ from fedml_ops.federation import accounts, rules
 from fedml_ops.federation.holding import Holding
 from fedml_ops.federation.site import Site
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.ledger import Ledger
-from fedml_ops.privacy.ledger.store import LIFETIME
+from fedml_ops.privacy.ledger import LIFETIME, Ledger
 from fedml_ops.privacy.signing import site_key
 from fedml_ops.schema import messages
 from fedml_ops.schema.deployment import SiteFile
@@ -21,7 +20,7 @@ from fedml_ops.schema.messages import Message
 from fedml_ops.schema.recipe import Compute, ModelSpec, Recipe
 from fedml_ops.schema.settings import Settings
 from fedml_ops.training.cache import site_cache
-from fedml_ops.training.engines import Engine, make_engine
+from fedml_ops.training.engines import Engine, checked_engine
 
 _IDLE_SECONDS = 3600
 """A run that has asked nothing for this long gives its budget back, until it asks again."""
@@ -111,8 +110,7 @@ class Host:
 
     def _make_engine(self, spec: ModelSpec, compute: Compute, lora: bool) -> Engine:
         backbone = rules.backbone_for(self._file, spec)
-        engine = make_engine(backbone, spec, compute, self._cache)
-        engine.check(lora=lora)
+        engine = checked_engine(backbone, spec, compute, self._cache, lora=lora)
         data = self._holding.data
         for note in engine.long_text_notes(data.train.texts + data.validation.texts):
             self._say(note)

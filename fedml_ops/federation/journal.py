@@ -9,20 +9,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from fedml_ops.federation import durable
 from fedml_ops.schema.base import Schema
 from fedml_ops.schema.messages import Arrays, Open
-from fedml_ops.schema.results import Counts
+from fedml_ops.schema.results import Counts, Logits
 
 
 class _Stored(Schema):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     request: Open
     counts: dict[int, Counts]
     histogram: Counts | None
     adapters: dict[int, str]
     traffic: int
     answered: dict[int, str]
+    logits: dict[int, Logits] = Field(default_factory=dict)
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Journal:
     traffic: int = 0
     answered: dict[int, str] = field(default_factory=dict)
     """By position in the plan, the hash of the weights from which a release was made."""
+    logits: dict[int, Logits] = field(default_factory=dict)
     arrays: Arrays = field(default_factory=dict)
 
     @staticmethod

@@ -9,11 +9,9 @@ from fedml_ops.data.spelling import canonical
 from fedml_ops.errors import RefusedError
 from fedml_ops.schema.deployment import SiteFile
 from fedml_ops.schema.messages import Describe
-from fedml_ops.schema.pipeline import HIGHEST_RANK, MOST_LOCAL_STEPS, MOST_ROUNDS
 from fedml_ops.schema.recipe import ModelSpec, Recipe
 from fedml_ops.training.backbone import Backbone, load_backbone
-
-_MOST_CENTRE_STEPS = 100
+from fedml_ops.training.spec import new_modules
 
 
 def check_terms(site: SiteFile, terms: Describe) -> None:
@@ -41,14 +39,6 @@ def check_recipe(site: SiteFile, recipe: Recipe) -> None:
             site, "repeatable noise, which hides nothing. Remove privacy.repeatable_noise"
         )
     _check_task(site, recipe.model.labels, recipe.model.pairs)
-    passes = (max(phase.local_steps or 0, phase.local_epochs or 0) for phase in recipe.phases)
-    if not (
-        0 < recipe.rounds <= MOST_ROUNDS
-        and len(recipe.centre_radii) <= _MOST_CENTRE_STEPS
-        and 0 <= recipe.model.rank <= HIGHEST_RANK
-        and all(count <= MOST_LOCAL_STEPS for count in passes)
-    ):
-        raise refusal(site, "more rounds, steps or weights than a pipeline can ask for")
 
 
 def allowed_backbones(site: SiteFile, spec: ModelSpec | None = None) -> Iterator[Backbone]:
@@ -62,16 +52,28 @@ def allowed_backbones(site: SiteFile, spec: ModelSpec | None = None) -> Iterator
 
 
 def backbone_for(site: SiteFile, spec: ModelSpec) -> Backbone:
-    """The allowed model that has the very weights that the coordinator trains."""
+    """The allowed model that has the very weights, config and tokenizer of the coordinator's."""
+    nearest = ["weights"]
     for backbone in allowed_backbones(site, spec):
-        if backbone.fingerprint == spec.fingerprint:
-            modules = backbone.model.base_model.named_modules()
-            linear = {path for path, module in modules if isinstance(module, nn.Linear)}
-            if not set(spec.targets) <= linear or spec.max_length > backbone.window:
-                raise refusal(site, "modules or a length that the model does not have")
+        if not (differences := backbone.differences(spec)):
+            if not _has_parts(backbone, spec):
+                raise refusal(site, "modules, layers or a length that the model does not have")
             return backbone
+        nearest = nearest if "weights" in differences else differences
     names = ", ".join(Path(m).name if Path(m).is_absolute() else m for m in site.models)
-    raise refusal(site, f"the model {spec.name!r}: its weights are not those of {names}")
+    what = "weights are not those" if "weights" in nearest else f"{nearest[0]} is not that"
+    raise refusal(site, f"the model {spec.name!r}: its {what} of {names}")
+
+
+def _has_parts(backbone: Backbone, spec: ModelSpec) -> bool:
+    modules = backbone.model.base_model.named_modules()
+    linear = {path for path, module in modules if isinstance(module, nn.Linear)}
+    return (
+        set(spec.targets) <= linear
+        and spec.new_modules == new_modules(backbone, spec.head)
+        and spec.max_length <= backbone.window
+        and all(0 <= layer <= backbone.depth for layer in (*spec.pool_layers, *spec.layers))
+    )
 
 
 def refusal(site: SiteFile, what: str) -> RefusedError:

@@ -10,8 +10,10 @@ from fedml_ops.federation.holding import Holding
 from fedml_ops.federation.journal import Journal
 from fedml_ops.federation.site_run import SiteRun
 from fedml_ops.privacy.ledger import Booking, Ledger, Reservation
+from fedml_ops.privacy.limits import out_of_range
 from fedml_ops.privacy.planning import plan_releases
 from fedml_ops.privacy.signing import SigningKey
+from fedml_ops.privacy.totals import overall
 from fedml_ops.schema import messages
 from fedml_ops.schema.messages import Message
 from fedml_ops.schema.recipe import Recipe
@@ -75,12 +77,11 @@ class Site:
                 self._unload(run_id)
 
     def _open(self, request: messages.Open) -> messages.Opened:
+        self._ledger.confirm(request.receipts)
         booking = self._booking(request)
         if request.dry_run:
-            free = Spending(epsilon=0, delta=booking.plan.delta)
             self._engine(request, booking)
-            cost = (free, free) if self._holding.config.public else self._ledger.preview(booking)
-            return messages.Opened(plan=booking.plan, cost=cost)
+            return self._quote(booking)
         if not (request.resume or self._journal(request.run_id)):
             engine = self._engine(request, booking)
             journal = Journal(self._path(request.run_id), request)
@@ -91,7 +92,24 @@ class Site:
             raise RefusedError(
                 f"Site {self._holding.name!r} knows this run with other settings. Start a new run."
             )
-        return messages.Opened(plan=run.reservation.plan, cost=None)
+        return messages.Opened(plan=run.reservation.plan, cost=None, booked=self._booked())
+
+    def _quote(self, booking: Booking) -> messages.Opened:
+        if self._holding.config.public:
+            free = Spending(epsilon=0, delta=booking.plan.delta)
+            return messages.Opened(plan=booking.plan, cost=(free, free))
+        preview = self._ledger.preview(booking)
+        cost, booked = (preview.before, preview.after), self._booked()
+        return messages.Opened(
+            plan=booking.plan, cost=cost, booked=booked, warnings=preview.warnings
+        )
+
+    def _booked(self) -> messages.Booked | None:
+        holding = self._holding
+        if holding.claim.is_cohort:
+            return None
+        accounts = tuple(self._ledger.account_names(holding.claim))
+        return messages.Booked(ledger=self._ledger.id, accounts=accounts, part=holding.part)
 
     def _run(self, run_id: str) -> SiteRun:
         """An open run. One that is only in its journal reserves what it has left once more."""
@@ -109,7 +127,7 @@ class Site:
 
     def _reserve_again(self, journal: Journal, booking: Booking) -> Reservation:
         if not self._holding.config.public or self._ledger.reservation(booking):
-            return self._ledger.reopen(booking)
+            return self._ledger.reopen(booking, list(journal.answered))
         # Public data's ledger lives in memory, so its journal is all that is left of the charges.
         reservation = self._ledger.reserve(booking)
         for position in journal.answered:
@@ -155,13 +173,22 @@ class Site:
     def _booking(self, request: messages.Open) -> Booking:
         holding, plan = self._holding, self._plan(request)
         return Booking(
-            holding.claim, plan, request.run_id, request.run_name, holding.part, request.scope
+            holding.claim,
+            plan,
+            request.run_id,
+            request.run_name,
+            holding.part,
+            request.scope,
+            holding.units,
+            holding.sites_in_part,
         )
 
     def _plan(self, request: messages.Open) -> SitePlan:
         holding = self._holding
         recipe = request.recipe.for_site(holding.name)
         guarantee = recipe.guarantee
+        if number := out_of_range(recipe, request.reused):
+            raise RefusedError(f"Site {holding.name!r} refuses {number}.")
         if holding.config.round_sizes_to > 1 and any(p.sampler != "poisson" for p in recipe.phases):
             raise RefusedError(
                 f"Site {holding.name!r} declares a rounded size, so it draws Poisson batches only."
@@ -175,6 +202,9 @@ class Site:
             exact_metrics=holding.config.public,
             reused=reused,
         )
+        breaches = holding.breaches
+        if guarantee.repeatable_seed is not None:
+            breaches += ("repeatable_noise",)
         return SitePlan(
             site=holding.name,
             size=holding.size,
@@ -185,6 +215,7 @@ class Site:
             releases=releases,
             public=holding.config.public,
             reused=reused,
+            breaches=breaches,
         )
 
     def _close(self, run_id: str) -> SignedReport | None:
@@ -197,7 +228,9 @@ class Site:
             reservation = self._ledger.reservation(self._booking(journal.request))
         if reservation is None:
             return None
-        claim, is_public = self._holding.claim, self._holding.config.public
+        is_public = self._holding.config.public
+        paying = () if is_public else self._ledger.paying(run_id, self._holding.name)
+        costs = {history.account: history.spent for history in paying}
         free = Spending(epsilon=0, delta=reservation.plan.delta)
         report = SiteReport(
             run_id=run_id,
@@ -208,10 +241,15 @@ class Site:
             adapters=journal.adapters,
             public_data=is_public,
             repeatable_noise=journal.request.recipe.guarantee.repeatable_seed is not None,
-            accounts=() if is_public else tuple(self._ledger.account_names(claim)),
-            spent=free if is_public else self._ledger.spending(claim),
+            accounts=tuple(costs),
+            spent=overall(costs, "account") if costs else free,
             roster=journal.request.roster,
             traffic=journal.traffic,
+            logits=journal.logits,
+            synthetic=self._holding.config.synthetic is not None,
+            ledger=None if is_public else self._ledger.id,
+            part=self._holding.part,
+            scope=journal.request.scope,
         )
         document = json.loads(report.model_dump_json())
         signature = self._key.sign(document)

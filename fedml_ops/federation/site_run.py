@@ -98,9 +98,19 @@ class SiteRun:
         return self._once("gradient", round, release)
 
     def evaluate(self, round: int) -> Arrays:
+        """All that takes time comes before the charge, so that an interrupt loses no score."""
+        if round > self._recipe.rounds:
+            raise RefusedError(f"Site {self._plan.site!r} has no round {round} in its plan.")
+        records, weights = self._data.validation, self._engine.tensors(self._weights)
+        adapter = adapter_digest(adapter_files(self._recipe.model, self._weights))
+        logits = self._engine.probe.logits(weights).nan_to_num().double().round(decimals=4)
+        if self._latency_ms is None:
+            # The weights' values do not change the time, so one measurement serves every round.
+            self._latency_ms = min(latency.latencies_ms(self._engine, self._weights, repeats=2))
+        is_due = not self._charged.issuperset(self._plan.find("metrics", round))
+        predicted = self._validation.predict(weights) if is_due else np.empty(0, np.int64)
+
         def release(mechanism: Mechanism) -> Arrays:
-            records = self._data.validation
-            predicted = self._validation.predict(self._engine.tensors(self._weights))
             # A unit's counts have a norm within the clip by construction.
             exact = scoring.count(records, predicted, len(self._recipe.model.labels))
             counts = mechanism.step(records.units, lambda units, clip: exact)
@@ -111,14 +121,9 @@ class SiteRun:
             )
             return {"counts": counts}
 
-        if round > self._recipe.rounds:
-            raise RefusedError(f"Site {self._plan.site!r} has no round {round} in its plan.")
         arrays = self._once("metrics", round, release) if self._plan.size.validation else {}
-        adapter = adapter_files(self._recipe.model, self._weights)
-        self.journal.adapters[round] = adapter_digest(adapter)
-        if self._latency_ms is None:
-            # The weights' values do not change the time, so one measurement serves every round.
-            self._latency_ms = min(latency.latencies_ms(self._engine, self._weights, repeats=2))
+        self.journal.adapters[round] = adapter
+        self.journal.logits[round] = tuple(map(tuple, logits.tolist()))
         return arrays | {"costs": np.array([self._latency_ms, process.peak_memory_mb()]).round(1)}
 
     def _phase(self, index: int) -> tuple[LocalTrainer, Compressor]:

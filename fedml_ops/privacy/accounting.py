@@ -1,8 +1,7 @@
 """From releases to ε, each release priced for its own sampler and adjacency."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import dp_accounting
@@ -44,14 +43,6 @@ def plan_epsilon(plan: SitePlan, through_round: float = math.inf) -> float:
     if plan.public:
         releases = [release for release in releases if release.side == "train"]
     return round_up(site_epsilon([*plan.reused, *releases], plan.delta, plan.accountant))
-
-
-def counted_together(releases: Iterable[Release]) -> tuple[Release, ...]:
-    """The same cost in fewer releases: those that differ only in their round become one."""
-    steps: Counter[Release] = Counter()
-    for release in releases:
-        steps[release.model_copy(update={"round": 0, "steps": 1})] += release.steps
-    return tuple(release.model_copy(update={"steps": count}) for release, count in steps.items())
 
 
 def round_up(value: float, digits: int = 4) -> float:

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from fedml_ops.errors import InputError
 from fedml_ops.privacy import accounting, renyi
-from fedml_ops.schema.release import SIDES, Release
+from fedml_ops.schema.base import LEAST_DELTA, LEAST_EPSILON
+from fedml_ops.schema.release import SIDES, Breach, Release
 
 _FILTER_ORDERS = (*(tenths / 10 for tenths in range(11, 1000)), *range(100, 4097, 4))
 
@@ -27,14 +28,22 @@ class Entry:
     """The releases of one part of a data set in one run.
 
     The parts of a run hold different people. Runs may divide the data differently, so a person
-    is taken to meet the costliest part of every run. `split` names the unit and the validation
-    share: entries with the same `split` have every unit on the same side.
+    is taken to meet the costliest part of every run.
     """
 
     run_id: str
     part: str
     split: str
+    """The unit and the validation share, with a slash between them."""
     releases: tuple[Release, ...]
+    keeps_sides: bool = True
+    """Each unit is on the same side as in every other entry with this `split`."""
+    scope: str = ""
+    breaches: tuple[Breach, ...] = ()
+
+    @property
+    def unit(self) -> str:
+        return self.split.rpartition("/")[0]
 
 
 @dataclass(frozen=True)
@@ -48,9 +57,10 @@ class Budget:
     @classmethod
     def of(cls, epsilon: float, delta: float) -> "Budget":
         """The budget whose order admits the most full-batch steps."""
-        if not (0 < epsilon < math.inf and 0 < delta < 1):
+        if not (LEAST_EPSILON <= epsilon < math.inf and LEAST_DELTA <= delta < 1):
             raise InputError(
-                f"A budget needs ε > 0 and 0 < δ < 1, not ε = {epsilon:g} and δ = {delta:g}."
+                f"A budget needs ε ≥ {LEAST_EPSILON:g} and {LEAST_DELTA:g} ≤ δ < 1, not "
+                f"ε = {epsilon:g} and δ = {delta:g}."
             )
         room = epsilon - renyi.conversion_cost(delta, _FILTER_ORDERS)
         return cls(epsilon, delta, _FILTER_ORDERS[int(np.argmax(room / _FILTER_ORDERS))])
@@ -118,15 +128,21 @@ def _by_run_and_part(entries: Sequence[Entry]) -> dict[str, dict[str, list[Relea
 def _compose(
     entries: Sequence[Entry], price: Callable[[Sequence[Release]], NDArray[np.float64]]
 ) -> NDArray[np.float64]:
-    """The most that any one unit pays, for a `price` that adds up over releases."""
-    runs = _by_run_and_part(entries).values()
-    sides_are_stable = len({entry.split for entry in entries if entry.releases}) <= 1
-    totals = []
-    for sides in [(side,) for side in SIDES] if sides_are_stable else [SIDES]:
-        total = price([])
-        for parts in runs:
-            costs = [price([r for r in part if r.side in sides]) for part in parts.values()]
-            total = total + np.max(costs, axis=0)
-        totals.append(total)
-    worst: NDArray[np.float64] = np.max(totals, axis=0)
+    """The most that any one unit pays, for a `price` that adds up over releases.
+
+    While no unit changes side, it pays one side of all runs. Otherwise it pays the dearer side of
+    each run; and if the unit itself changes, both.
+    """
+    entries = [entry for entry in entries if entry.releases]
+    units_differ = len({entry.unit for entry in entries}) > 1
+    keep_sides = len({e.split for e in entries}) <= 1 and all(e.keeps_sides for e in entries)
+    payers = [SIDES] if units_differ else [(side,) for side in SIDES]
+    totals = np.zeros((len(payers), len(price([]))))
+    for parts in _by_run_and_part(entries).values():
+        costs = [
+            [price([r for r in part if r.side in sides]) for sides in payers]
+            for part in parts.values()
+        ]
+        totals += np.max(costs, axis=0 if keep_sides else (0, 1))
+    worst: NDArray[np.float64] = totals.max(axis=0)
     return worst

@@ -5,6 +5,7 @@ run's `seed` is logged, so either would let a reader subtract the noise.
 """
 
 import hashlib
+import math
 import os
 from collections.abc import Callable
 
@@ -13,6 +14,17 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from fedml_ops.schema.release import Release
+
+_GRID_BITS = 8
+
+
+def grid(deviation: float) -> float:
+    """The spacing of released numbers: a power of two, 256 to 512 times below the deviation.
+
+    A sampler reaches only some floats, so the low bits of a noised value would tell which exact
+    value it came from (Mironov 2012). Rounding is post-processing, and leaves ε as it is.
+    """
+    return 2.0 ** (math.floor(math.log2(deviation)) - _GRID_BITS)
 
 
 class Randomness:
@@ -50,7 +62,7 @@ class Mechanism:
         units: int,
         clipped_sum: Callable[[NDArray[np.int64], float | None], NDArray[np.floating]],
     ) -> NDArray[np.float64]:
-        """Draws a batch from `units` units and returns its noised sum.
+        """Draws a batch from `units` units and returns its noised sum, on the `grid`.
 
         `clipped_sum(batch, clip)` must add up one vector a unit, each of norm at most `clip`.
         It is called for an empty batch too.
@@ -59,9 +71,10 @@ class Mechanism:
             raise RuntimeError("more steps were asked for than the ledger has charged")
         self._steps_left -= 1
         total = clipped_sum(self._draw(units), self.release.clip).astype(np.float64)
-        if self.release.sigma > 0:
+        if self.release.deviation > 0:
             noise = self._randomness.normal(total.size).reshape(total.shape)
-            total += self.release.deviation * noise
+            spacing = grid(self.release.deviation)
+            total = np.rint((total + self.release.deviation * noise) / spacing) * spacing
         return total
 
     def _draw(self, units: int) -> NDArray[np.int64]:

@@ -7,6 +7,7 @@ from scipy.stats import binom
 
 from fedml_ops.errors import InputError
 from fedml_ops.privacy.calibration import Stage, calibrate_stages
+from fedml_ops.privacy.limits import require_few_steps
 from fedml_ops.schema.recipe import Guarantee, Phase, Recipe
 from fedml_ops.schema.release import Adjacency, Release, Sampler, SiteSize
 
@@ -37,6 +38,7 @@ def plan_releases(
     It is scored after those rounds and after the last. Training and validation units are
     disjoint, so each side may spend the whole ε.
     """
+    require_few_steps(recipe, size.train)
     guarantee = recipe.guarantee
     releases = _noised(_training_stages(recipe, size.train, rounds), guarantee, reused)
     if size.validation:

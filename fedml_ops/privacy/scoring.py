@@ -34,6 +34,11 @@ def count(records: Records, predicted: NDArray[np.int64], classes: int) -> NDArr
     )
 
 
+def flawless_counts(units: int, classes: int) -> tuple[float, ...]:
+    """Of a model that is never wrong, on classes of equal size."""
+    return (_ACCURACY_WEIGHT * units, *[units / classes] * classes, *[0.0] * 2 * classes)
+
+
 def label_counts(records: Records, classes: int) -> NDArray[np.float64]:
     """Units by label. A unit with several records divides its 1 among their labels."""
     sizes = np.diff(records.offsets)
@@ -70,16 +75,20 @@ def scores(counts: Sequence[Counts]) -> Scores:
 
 
 def chosen_round(rounds: Sequence[RoundRecord]) -> RoundRecord:
-    """The last round, unless another beats it on the same sites by more than the noise."""
+    """The last round, unless another beats it on the same sites by more than the noise.
+
+    A round that lacks the score of one of those sites is chosen only if all do.
+    """
 
     def scored_by(record: RoundRecord) -> set[str]:
         return {name for name, site in record.sites.items() if site.scores}
 
     last = rounds[-1]
-    if last.scores is None:
-        return last
-    alike = [(r, r.scores) for r in rounds if r.scores and scored_by(r) == scored_by(last)]
-    return alike[best_position([scores for _, scores in alike])][0]
+    judges = {
+        n for n, site in last.sites.items() if any(r.kind == "metrics" for r in site.releases)
+    }
+    alike = [(r, r.scores) for r in rounds if r.scores and scored_by(r) == judges | scored_by(last)]
+    return alike[best_position([scores for _, scores in alike])][0] if alike else last
 
 
 def best_position(rounds: Sequence[Scores]) -> int:

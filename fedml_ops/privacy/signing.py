@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ed25519
 from filelock import FileLock
 
 from fedml_ops.errors import InputError
+from fedml_ops.files import write_durably
 from fedml_ops.schema.settings import Settings
 
 
@@ -42,8 +42,15 @@ class SigningKey:
 
 def site_key(settings: Settings, site: str) -> SigningKey:
     """The key with which the site of that name signs on this machine."""
-    name = hashlib.sha256(site.encode()).hexdigest()[:16]
-    return SigningKey(settings.private_path("keys") / f"{name}.pem")
+    return SigningKey(_key_path(settings, site))
+
+
+def is_own(settings: Settings, site: str, public_key: str) -> bool:
+    return _key_path(settings, site).exists() and site_key(settings, site).public_key == public_key
+
+
+def _key_path(settings: Settings, site: str) -> Path:
+    return settings.private_path("keys") / f"{hashlib.sha256(site.encode()).hexdigest()[:16]}.pem"
 
 
 def is_signed(document: Mapping[str, Any], *, public_key: str, signature: str) -> bool:
@@ -63,10 +70,4 @@ def _create(path: Path) -> None:
     pem = ed25519.Ed25519PrivateKey.generate().private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    draft = path.with_suffix(".draft")
-    draft.touch(mode=0o600)
-    with draft.open("wb") as file:
-        file.write(pem)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    write_durably(path, pem, mode=0o600)

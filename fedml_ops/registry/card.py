@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from fedml_ops.privacy.accounting import counted_together
 from fedml_ops.schema.certificate import Certificate
-from fedml_ops.schema.release import Release
+from fedml_ops.schema.release import Release, counted_together
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 
@@ -51,8 +50,9 @@ def _total(c: Certificate) -> str:
     when = "at registration" if c.accounts else "when the run ended, as its sites signed"
     cost = f"ε = {c.total.epsilon:g} at δ = {c.total.delta:g} {when}"
     if c.total.certified:
-        return f"{cost}; a budget set beforehand guarantees ε ≤ {c.total.limit:g}"
-    return f"{cost}; an estimate, since no budget was set beforehand"
+        budget = f"the budget of {c.total.search}" if c.total.search else "a budget set beforehand"
+        return f"{cost}; {budget} guarantees ε ≤ {c.total.limit:g}"
+    return f"{cost}; an estimate: {c.total.reason or 'no budget was set beforehand'}"
 
 
 def _scores(c: Certificate) -> list[str]:

@@ -3,7 +3,9 @@
 import tempfile
 from pathlib import Path
 
+from fedml_ops.errors import RefusedError
 from fedml_ops.registry import claims, files, packaging, public, rules, totals
+from fedml_ops.registry.forms import write_adapter_form
 from fedml_ops.registry.gate import Candidate
 from fedml_ops.registry.rules import Fault
 from fedml_ops.schema.certificate import BaseModel, Certificate
@@ -25,14 +27,19 @@ class Certifier:
             return self._too_costly[spec]
         pipeline = public.logged_pipeline(candidate.run)
         columns, records = public.columns_of(pipeline, spec), public.held_out(pipeline, spec)
-        forms = {form: packaging.package(adapter, form, folder, columns, records)}
-        if faults := tuple(rules.cost_faults(self._policy, form, forms[form])):
-            self._too_costly[spec] = faults
-            return faults
-        if form != "adapter":
-            with tempfile.TemporaryDirectory() as scratch:
-                exact = packaging.package(adapter, "adapter", Path(scratch), columns, records)
-            forms = {"adapter": exact, form: forms[form]}
+        with tempfile.TemporaryDirectory() as scratch:
+            source = Path(scratch, "source")
+            try:
+                write_adapter_form(adapter, evidence.logits(candidate.round), source, columns)
+                forms = {form: packaging.package(source, form, folder, records)}
+            except RefusedError as error:
+                return (Fault(str(error)),)
+            if faults := tuple(rules.cost_faults(self._policy, form, forms[form])):
+                self._too_costly[spec] = faults
+                return faults
+            if form != "adapter":
+                exact = packaging.package(source, "adapter", Path(scratch, "exact"), records)
+                forms = {"adapter": exact, form: forms[form]}
         draft = Certificate(
             **dict(claims.claim(evidence, candidate.round)),
             name=self._name,

@@ -1,6 +1,6 @@
 """A run as its sites signed it: the only account of it that the gate believes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,8 +8,8 @@ from fedml_ops.errors import RefusedError
 from fedml_ops.privacy import scoring
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.privacy.signing import is_signed
-from fedml_ops.schema.release import SitePlan
-from fedml_ops.schema.results import Scores, SignedReport, SiteReport
+from fedml_ops.schema.release import BREACHES, SitePlan
+from fedml_ops.schema.results import Logits, Scores, SignedReport, SiteReport
 from fedml_ops.training.adapter import adapter_digest
 
 
@@ -25,8 +25,7 @@ class Evidence:
 
     @cached_property
     def plans(self) -> dict[str, SitePlan]:
-        """What the guarantee covers. The exact scores of public data are no part of it."""
-        return {name: _covered(report) for name, report in self.reports.items()}
+        return {name: report.covered_plan for name, report in self.reports.items()}
 
     @cached_property
     def epsilons(self) -> dict[str, float]:
@@ -53,10 +52,19 @@ class Evidence:
         return max(self.adapters)
 
     def scores(self, round: int, site: str | None = None) -> Scores | None:
-        """Of one site or of all together; None without validation units."""
+        """Of one site or of all together; None if there is none, or one is missing."""
         reports = [self.reports[site]] if site else self.reports.values()
         counts = [report.counts[round] for report in reports if round in report.counts]
-        return scoring.scores(counts) if counts else None
+        return scoring.scores(counts) if counts and (site or not self.unscored(round)) else None
+
+    def unscored(self, round: int) -> list[str]:
+        """The sites that have validation units, and signed no counts for the round."""
+        reports = self.reports.items()
+        return [name for name, r in reports if r.plan.size.validation and round not in r.counts]
+
+    def logits(self, round: int) -> list[Logits]:
+        """What the sites' own copies of the model answered. Format 1 has none."""
+        return [report.logits[round] for report in self.reports.values() if round in report.logits]
 
     def rounds_of(self, adapter: Mapping[str, bytes]) -> list[int]:
         """The rounds for which the sites signed exactly these files."""
@@ -74,7 +82,9 @@ def examine(run_id: str, signed: Mapping[str, SignedReport]) -> Evidence:
             raise RefusedError(f"the report of site {absent[0]!r} is missing")
         if report.roster and len(report.roster) != len(reports):
             raise RefusedError(f"it has the report of a site that {name!r} does not name")
-        _require_privacy(report)
+        for reason in obstacles(report):
+            raise RefusedError(reason)
+        _require_charges(report)
     return Evidence(run_id, signed, reports, _signed_adapters(reports))
 
 
@@ -90,18 +100,22 @@ def _authentic(run_id: str, site: str, signed: SignedReport) -> SiteReport:
     return report
 
 
-def _covered(report: SiteReport) -> SitePlan:
-    plan = report.plan
-    releases = tuple(r for r in plan.releases if r.side == "train" or not report.public_data)
-    return plan.model_copy(update={"releases": releases})
-
-
-def _require_privacy(report: SiteReport) -> None:
-    plan = _covered(report)
+def obstacles(report: SiteReport) -> Iterator[str]:
+    """Why no policy accepts a run with this plan, as clauses."""
+    plan = report.covered_plan
     if any(release.sigma == 0 for release in (*plan.reused, *plan.releases)):
-        raise RefusedError("it is not private: it ran without noise, so ε = ∞")
+        yield "it is not private: it ran without noise, so ε = ∞"
     if report.repeatable_noise:
-        raise RefusedError("its noise is repeatable from a logged seed, and protects nothing")
+        yield BREACHES["repeatable_noise"]
+    yield from (BREACHES[breach] for breach in plan.breaches)
+
+
+def _require_charges(report: SiteReport) -> None:
+    for round in report.counts:
+        if not set(report.plan.find("metrics", round)) <= set(report.charged):
+            raise RefusedError(
+                f"the ledger of site {report.plan.site!r} had lost the charges of round {round}"
+            )
 
 
 def _signed_adapters(reports: Mapping[str, SiteReport]) -> dict[int, str]:

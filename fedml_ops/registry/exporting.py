@@ -52,7 +52,7 @@ def export(
         elif runs:
             records = public.held_out(public.logged_pipeline(runs[0]), spec)
         measured = {
-            each: packaging.package(adapter, each, Path(scratch, each), columns, records)
+            each: packaging.package(source / files.PAYLOAD, each, Path(scratch, each), records)
             for each in dict.fromkeys(("adapter", form))
         }
         registered = certificate.registered_forms or certificate.forms

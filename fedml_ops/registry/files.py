@@ -4,10 +4,15 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
 
 from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.registry import runtime
 from fedml_ops.schema.certificate import Certificate
 from fedml_ops.schema.recipe import ModelSpec
+from fedml_ops.training.adapter import FORMAT_VERSION as ADAPTER_FORMAT
 
 CERTIFICATE, CARD = "certificate.json", "MODEL_CARD.md"
 PAYLOAD = Path("data", "classifier")
@@ -26,8 +31,28 @@ def read_adapter(folder: Path) -> dict[str, bytes]:
 
 def spec_of(adapter: Mapping[str, bytes]) -> ModelSpec:
     document = json.loads(adapter["classifier.json"])
-    del document["format_version"]
+    if document.pop("format_version") not in range(1, ADAPTER_FORMAT + 1):
+        raise RefusedError("its classifier.json has a later format; upgrade fedml-ops")
     return ModelSpec.model_validate(document)
+
+
+def read_manifest(payload: Path) -> dict[str, Any]:
+    """Raises `RefusedError` unless it is sound, and every weight is stored somewhere."""
+    try:
+        manifest: dict[str, Any] = json.loads((payload / runtime.MANIFEST).read_bytes())
+        if manifest["format_version"] not in range(1, runtime.FORMAT_VERSION + 1):
+            raise RefusedError(f"its {runtime.MANIFEST} has a later format; upgrade fedml-ops")
+        drawn = manifest["base_model"]["untrained"] if manifest["head"] == "stock" else []
+    except (OSError, ValueError, KeyError, TypeError):
+        raise RefusedError(f"its {runtime.MANIFEST} is damaged") from None
+    spec_of(read_adapter(payload / "adapter"))
+    kept = safetensors.numpy.load_file(payload / "adapter" / "adapter_model.safetensors")
+    if lost := [name for name in drawn if f"base_model.model.{name}" not in kept]:
+        raise RefusedError(
+            f"its weight {lost[0]} is in neither the base model nor the adapter, so it would "
+            "answer at random; train it again"
+        )
+    return manifest
 
 
 def sha256(path: Path) -> str:

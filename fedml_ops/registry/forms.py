@@ -1,9 +1,10 @@
 """Writes an adapter in each form that `runtime` can run, and measures it."""
 
 import json
+import shutil
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,17 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedml_ops.data.formats.source import Source
-from fedml_ops.data.reader import read_rows
 from fedml_ops.data.records import Records
-from fedml_ops.data.units import record_units
-from fedml_ops.errors import InputError
+from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.registry import runtime
-from fedml_ops.registry.files import size_in_bytes, spec_of
+from fedml_ops.registry.files import read_manifest, size_in_bytes, spec_of
 from fedml_ops.registry.runtime import Predictor
 from fedml_ops.schema.certificate import Measurement
 from fedml_ops.schema.policy import Form
 from fedml_ops.schema.recipe import ModelSpec
+from fedml_ops.schema.results import Logits
 
 if TYPE_CHECKING:
     from fedml_ops.training.backbone import Backbone
@@ -36,52 +35,69 @@ class Columns:
     text: tuple[str, ...]
     label: str
 
-    def read(self, path: Path, labels: tuple[str, ...]) -> Records:
-        rows = read_rows(Source(path, self.text, self.label, labels=labels))
-        return record_units(rows.texts, rows.labels)
 
-
-def write_form(adapter: Mapping[str, bytes], form: Form, folder: Path, columns: Columns) -> None:
-    """Fills the new `folder`. `columns` are those that were read in training.
+def write_adapter_form(
+    adapter: Mapping[str, bytes], logits: Sequence[Logits], folder: Path, columns: Columns
+) -> None:
+    """Fills the new `folder`. `logits` are what each site signed; `columns` were read in training.
 
     Raises:
         InputError: The base model is missing, or is not the one that was trained on.
+        RefusedError: The model cannot be served, or would not answer as it did at the sites.
     """
+    from fedml_ops.training.backbone import NO_TOKENIZER_FILE
+    from fedml_ops.training.probe import probe_texts
+
     spec = spec_of(adapter)
     backbone = _backbone(spec)
+    if backbone.tokenizer_json is None:
+        raise RefusedError(NO_TOKENIZER_FILE)
+    if not all(runtime.agree(logits[0], others) for others in logits):
+        raise RefusedError("its sites' copies of the model gave different outputs")
     (folder / "adapter").mkdir(parents=True)
     for name, content in adapter.items():
         (folder / "adapter" / name).write_bytes(content)
-    backbone.tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    (folder / runtime.TOKENIZER).write_bytes(backbone.tokenizer_json.encode())
+    backbone.model.config.to_json_file(folder / runtime.CONFIG)
     manifest = _manifest(spec, backbone) | {"trained_columns": asdict(columns)}
+    manifest["probe"] = {"texts": probe_texts(spec), "logits": logits[0]} if logits else None
+    _declare(folder, manifest, "adapter")
 
-    def declare(form: Form) -> None:
-        (folder / runtime.MANIFEST).write_text(json.dumps(manifest | {"form": form}, indent=1))
 
-    declare("adapter")
+def convert(source: Path, form: Form, folder: Path) -> None:
+    """Writes the model in `source` to the new `folder`, with the same tokenizer and config."""
+    manifest = read_manifest(source)
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("base", "merged", "model.onnx"))
+    _declare(folder, manifest, "adapter")
     if form == "bundle":
-        backbone.model.save_pretrained(folder / "base")
+        with _explaining_faults():
+            runtime.base_model(folder, manifest | {"form": "adapter"}).save_pretrained(
+                folder / "base"
+            )
     elif form == "merged":
         _merged(folder).network.encoder.save_pretrained(folder / "merged")
     elif form == "int8":
-        with _needing_onnx():
+        with _explaining_faults():
             from fedml_ops.registry.int8 import write_int8
 
             write_int8(_merged(folder), folder / "model.onnx")
-    declare(form)
+    _declare(folder, manifest, form)
+
+
+def _declare(folder: Path, manifest: dict[str, Any], form: Form) -> None:
+    (folder / runtime.MANIFEST).write_text(json.dumps(manifest | {"form": form}, indent=1))
 
 
 def trained_columns(folder: Path) -> Columns:
-    stored = json.loads((folder / runtime.MANIFEST).read_bytes())["trained_columns"]
+    stored = read_manifest(folder)["trained_columns"]
     return Columns(tuple(stored["text"]), stored["label"])
 
 
 def load_predictor(folder: Path) -> Predictor:
-    try:
-        with _needing_onnx():
-            return Predictor(folder)
-    except runtime.ModelError as error:
-        raise InputError(str(error)) from error
+    """Raises `RefusedError`, with the reason as a clause, if it would not answer as in training."""
+    read_manifest(folder)
+    with _explaining_faults():
+        return Predictor(folder)
 
 
 def measure(folder: Path, public: Records | None) -> Measurement:
@@ -117,12 +133,10 @@ def _backbone(spec: ModelSpec) -> "Backbone":
 
     classes = len(spec.labels) if spec.head == "stock" else 0
     backbone = load_backbone(spec.name, revision=spec.revision, stock_classes=classes, device="cpu")
-    if backbone.fingerprint != spec.fingerprint:
-        raise InputError(f"The base model {spec.name!r} has changed since training. Restore it.")
-    if not hasattr(backbone.tokenizer, "backend_tokenizer"):
+    if changed := backbone.differences(spec):
         raise InputError(
-            f"{spec.name!r} has no tokenizer.json form of its tokenizer, which serving needs. "
-            "Train on a model that has one."
+            f"The base model {spec.name!r} has changed since training, in its "
+            f"{' and '.join(changed)}. Restore it."
         )
     return backbone
 
@@ -159,9 +173,15 @@ def _merged(folder: Path) -> Any:
 
 
 @contextmanager
-def _needing_onnx() -> Iterator[None]:
+def _explaining_faults() -> Iterator[None]:
     try:
         yield
+    except runtime.OtherOutputsError as error:
+        raise RefusedError(
+            "packaged, it does not give the outputs that its sites recorded in training"
+        ) from error
+    except runtime.ModelError as error:
+        raise InputError(str(error)) from error
     except ModuleNotFoundError as error:
         if not str(error.name).startswith("onnx"):
             raise

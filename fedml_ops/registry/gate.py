@@ -6,6 +6,7 @@ param or tag, and a run's status can only count against it.
 
 import math
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,8 @@ from fedml_ops.registry.runs import StoredRun
 from fedml_ops.registry.totals import Books
 from fedml_ops.schema.certificate import Account, PublicScores, Verdict
 from fedml_ops.schema.policy import Policy
-from fedml_ops.schema.results import Scores
+from fedml_ops.schema.release import BREACHES
+from fedml_ops.schema.results import Logits, Scores
 from fedml_ops.tracking import privacy_record
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.run_log import round_folder
@@ -77,9 +79,12 @@ class Gate:
         result = run.adapter("adapter")
         if not (rounds := evidence.rounds_of(result)):
             raise RefusedError("its adapter was swapped or removed: no site signed its hash")
-        faults = tuple(rules.run_faults(self.policy, evidence, accounts))
+        faults = (
+            *_partition_faults(run, evidence),
+            *rules.run_faults(self.policy, evidence, accounts),
+        )
         labels, round, scored = spec_of(result).labels, rounds[-1], None
-        if self.public_validation is None and evidence.scores(round):
+        if self.public_validation is None and any(map(evidence.scores, evidence.adapters)):
             round = self._best_round(evidence, labels)
         adapter = run.adapter(f"{round_folder(round)}/adapter")
         if round not in evidence.rounds_of(adapter):
@@ -89,7 +94,7 @@ class Gate:
         if self.public_validation is None:
             faults += self._score_faults(evidence, round, evidence.scores(round), labels)
         elif not faults:
-            scored = _scored(run, adapter, self.public_validation)
+            scored = _scored(run, adapter, evidence.logits(round), self.public_validation)
             faults += self._score_faults(evidence, round, scored.scores, labels)
         return Candidate(run, evidence, accounts, round, adapter, scored, faults)
 
@@ -144,8 +149,18 @@ def _require_same_rows(record: PrivacyRecord, evidence: Evidence) -> None:
         )
 
 
-def _scored(run: StoredRun, adapter: dict[str, bytes], path: Path) -> PublicScores:
+def _partition_faults(run: StoredRun, evidence: Evidence) -> Iterator[Fault]:
+    """Reports of format 1 sign no breach, but the logged pipeline may count against a run."""
+    is_old = any(report.format_version == 1 for report in evidence.reports.values())
+    pipeline = public.logged_pipeline(run) if is_old and not evidence.public_data else None
+    if pipeline and pipeline.data.sizes_depend_on_labels:
+        yield Fault(BREACHES["sizes_depend_on_labels"])
+
+
+def _scored(
+    run: StoredRun, adapter: dict[str, bytes], logits: list[Logits], path: Path
+) -> PublicScores:
     columns = public.columns_of(public.logged_pipeline(run), spec_of(adapter))
     with tempfile.TemporaryDirectory() as scratch:
-        forms.write_form(adapter, "adapter", Path(scratch), columns)
+        forms.write_adapter_form(adapter, logits, Path(scratch), columns)
         return public.score(forms.load_predictor(Path(scratch)), path, columns)

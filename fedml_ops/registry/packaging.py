@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,7 +14,6 @@ from mlflow.types import ColSpec, Schema
 from fedml_ops.data.records import Records
 from fedml_ops.registry import files, forms, runtime
 from fedml_ops.registry.card import model_card
-from fedml_ops.registry.forms import Columns
 from fedml_ops.schema.certificate import Certificate, Measurement
 from fedml_ops.schema.policy import Form
 from fedml_ops.schema.recipe import ModelSpec
@@ -33,20 +32,18 @@ _REQUIRED: dict[Form, tuple[str, ...]] = {
 }
 
 
-def package(
-    adapter: Mapping[str, bytes], form: Form, folder: Path, columns: Columns, public: Records | None
-) -> Measurement:
-    """Writes all of the model into the new `folder` but what `seal` adds, and measures it."""
-    spec = files.spec_of(adapter)
+def package(source: Path, form: Form, folder: Path, public: Records | None) -> Measurement:
+    """Writes the model in `source` to the new `folder`, less what `seal` adds, and measures it."""
+    spec = files.spec_of(files.read_adapter(source / "adapter"))
     with tempfile.TemporaryDirectory() as scratch:
         payload, loader = Path(scratch, files.PAYLOAD.name), Path(scratch, _LOADER)
-        forms.write_form(adapter, form, payload, columns)
+        forms.convert(source, form, payload)
         _copy_loader(loader)
         mlflow.pyfunc.save_model(
             str(folder),
             loader_module=_LOADER,
             data_path=str(payload),
-            code_paths=[str(loader)],
+            code_paths=[str(loader), *_earlier_names(loader)],
             signature=_signature(spec),
             input_example=_example(spec),
             pip_requirements=[_pinned(name) for name in sorted((*_ALWAYS, *_REQUIRED[form]))],
@@ -73,6 +70,15 @@ def _copy_loader(package: Path) -> None:
         (package / source.parent.name / "__init__.py").touch()
         shutil.copyfile(source, package / source.parent.name / source.name)
     (package / "__init__.py").write_text("from .registry.runtime import Predictor, _load_pyfunc\n")
+
+
+def _earlier_names(package: Path) -> Iterator[str]:
+    """Programs import the loader by the name that it had in their model's format."""
+    for earlier in range(1, runtime.FORMAT_VERSION):
+        alias = package.with_name(f"fedml_ops_runtime_{earlier}")
+        alias.mkdir()
+        (alias / "__init__.py").write_text(f"from {_LOADER} import Predictor, _load_pyfunc\n")
+        yield str(alias)
 
 
 def _signature(spec: ModelSpec) -> ModelSignature:

@@ -95,9 +95,11 @@ def data_of(evidence: Evidence, accounts: Sequence[Account]) -> frozenset[str]:
     """
     if evidence.public_data:
         return frozenset({f"{sum(evidence.units.values())} public units"})
-    signed = [name for report in evidence.reports.values() for name in report.accounts]
-    names = [account.name for account in accounts] or signed
-    return frozenset("synthetic-" if name.startswith("synthetic-") else name for name in names)
+    reports = evidence.reports.values()
+    if all(report.is_synthetic for report in reports):
+        return frozenset()
+    signed = [name for report in reports for name in report.accounts]
+    return frozenset([account.name for account in accounts] or signed)
 
 
 def _public_scores(folder: Path, new: Candidate, path: Path) -> Scores:

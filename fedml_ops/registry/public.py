@@ -6,11 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from fedml_ops.data.dataset import load_dataset
-from fedml_ops.data.identity import fingerprints
-from fedml_ops.data.records import Records, SiteData
+from fedml_ops.data.formats.source import Source
+from fedml_ops.data.overlap import without_private_texts
+from fedml_ops.data.reader import read_rows
+from fedml_ops.data.records import Records
 from fedml_ops.data.split import PUBLIC_KEY
+from fedml_ops.data.units import record_units
 from fedml_ops.errors import InputError
-from fedml_ops.privacy.ledger import Claim, Ledger
+from fedml_ops.privacy.ledger import open_ledger
+from fedml_ops.privacy.ledger.recognition import PrivateRecords
 from fedml_ops.privacy.scoring import exact_scores
 from fedml_ops.registry.files import sha256
 from fedml_ops.registry.forms import Columns
@@ -39,16 +43,15 @@ def columns_of(pipeline: Pipeline | None, spec: ModelSpec) -> Columns:
 
 
 def read(path: Path, columns: Columns, labels: tuple[str, ...]) -> Records:
-    """Raises `InputError` if the file cannot be read, or this ledger knows it as private."""
-    records = columns.read(path, labels)
-    ledger = Ledger(Settings.load().ledger_location)
-    whole = SiteData(train=records, validation=records.select(np.arange(0)))
-    if accounts := ledger.account_names(Claim(None, fingerprints(whole, ledger.key))):
-        raise InputError(
-            f"{path} holds private records of account {accounts[0]!r}, and exact scores on them "
-            "would leak. Give a public file."
-        )
-    return records
+    """Without any text that the ledger knows as private.
+
+    Raises:
+        InputError: The file cannot be read, or it is private data.
+    """
+    source = Source(path, columns.text, columns.label, labels=labels)
+    private = PrivateRecords(open_ledger(Settings.load()))
+    rows = without_private_texts(source, read_rows(source), {}, private)
+    return record_units(rows.texts, rows.labels)
 
 
 def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:

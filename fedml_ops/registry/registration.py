@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedml_ops.errors import InputError, RefusedError
-from fedml_ops.privacy.ledger import Ledger
+from fedml_ops.privacy.ledger import open_ledger
 from fedml_ops.registry import files, rules, totals
 from fedml_ops.registry.certification import Certifier
 from fedml_ops.registry.gate import Candidate, Gate
@@ -61,7 +61,9 @@ def register(
     runs = find_runs(store, experiment=experiment, study=study, run_id=run_id)
     with versions.lock(settings), tempfile.TemporaryDirectory() as scratch:
         scored_on = Path(public_validation).expanduser() if public_validation else None
-        gate = Gate(limits, totals.Books(Ledger(settings.ledger_location)), scored_on)
+        gate = Gate(limits, totals.Books(open_ledger(settings)), scored_on)
+        if not dry_run:
+            versions.remove_unsealed()
         contest = _Contest(gate, runs)
         chosen, certificate, folder = contest.winner(versions, Path(scratch))
         is_new = certificate.version is None

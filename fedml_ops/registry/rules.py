@@ -7,6 +7,7 @@ from statistics import NormalDist
 
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.budget import Budget
+from fedml_ops.privacy.totals import UNPRICED, uncovered
 from fedml_ops.registry import totals
 from fedml_ops.registry.evidence import Evidence
 from fedml_ops.schema.certificate import Account, Certificate, Measurement
@@ -66,7 +67,9 @@ def score_faults(
 ) -> Iterator[Fault]:
     """What rules out one round, whose overall scores are `scores`."""
     z = margin(evidence, round)
-    if scores:
+    if scores is None and (unscored := evidence.unscored(round)):
+        yield Fault(f"site {unscored[0]!r} signed no score of round {round}, which is no candidate")
+    elif scores:
         accuracy = scores.accuracy, z * scores.accuracy_noise
         yield from _unproven("its accuracy", *accuracy, policy.min_accuracy, "min_accuracy")
         yield from _recall_faults(policy, scores, z, labels)
@@ -127,7 +130,8 @@ def _total_faults(
     for site in totals.unaccounted(evidence, accounts):
         # A signed budget still holds after the run, but not for the unit of other runs.
         report = evidence.reports[site]
-        if policy.unit or len(report.accounts) != 1 or not _guarantees(report.spent, allowed):
+        is_lasting = len(report.accounts) == 1 and not report.spent.search
+        if policy.unit or not is_lasting or not _guarantees(report.spent, allowed):
             lack = "the policy sets a unit" if policy.unit else "it signed no budget within that"
             yield Fault(
                 f"total_epsilon cannot be judged without the ledger that charged site {site!r}, "
@@ -145,8 +149,10 @@ def _account_faults(policy: Policy, allowed: Budget, account: Account) -> Iterat
             f"holds for the policy's unit, {policy.unit}"
         )
     spent, entries = account.spent, totals.entries(account)
-    if _guarantees(spent, allowed):
+    if _guarantees(spent, allowed) or _search_guarantees(account, allowed):
         return
+    if any(breach in UNPRICED for entry in entries for breach in entry.breaches):
+        yield Fault(f"no total holds for account {account.name!r}: {uncovered(entries)}")
     if allowed.admission(entries) == "refused":
         counted = round_up(allowed.epsilon + allowed.used(entries) - allowed.capacity, 3)
         runs = len({charge.run_id for charge in account.charges})
@@ -158,8 +164,9 @@ def _account_faults(policy: Policy, allowed: Budget, account: Account) -> Iterat
             what = f"by the ledger's filter, {what}"
         yield from _over(what, counted, allowed.epsilon, "total_epsilon")
     if policy.require_budget:
-        limit = spent.limit if spent.certified else None
-        found = f"a budget of ε = {limit:g} at δ = {spent.delta:g}" if limit else "none"
+        found = f"a budget of ε = {spent.limit:g} at δ = {spent.delta:g}" if spent.limit else "none"
+        if spent.limit and not spent.certified:
+            found += f", which guarantees nothing, since {spent.reason or 'it was set late'}"
         yield Fault(
             "require_budget asks for a budget within total_epsilon and delta, set before the "
             f"first release and covering every run, and account {account.name!r} has {found}",
@@ -170,6 +177,13 @@ def _account_faults(policy: Policy, allowed: Budget, account: Account) -> Iterat
 def _guarantees(spent: Spending, allowed: Budget) -> bool:
     limit = spent.limit if spent.certified else None
     return limit is not None and limit <= allowed.epsilon and spent.delta <= allowed.delta
+
+
+def _search_guarantees(account: Account, allowed: Budget) -> bool:
+    if account.search_budget is None or uncovered(totals.entries(account)):
+        return False
+    budget = Budget(*account.search_budget)
+    return budget.epsilon <= allowed.epsilon and budget.delta <= allowed.delta
 
 
 def _recall_faults(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from mlflow.entities import Run
+from mlflow.entities import Run, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
@@ -75,6 +75,17 @@ def find_runs(
             runs = _study(store, study)
         else:
             runs = _experiment(store, str(experiment))
+    return _stored(store, runs)
+
+
+def every_run(store: Store) -> list[StoredRun]:
+    """Oldest first, the deleted ones too."""
+    with store.explaining_faults():
+        experiments = list(_experiments(store, ViewType.ALL).values())
+        return _stored(store, _search(store, experiments, "", ViewType.ALL))
+
+
+def _stored(store: Store, runs: list[Run]) -> list[StoredRun]:
     return [
         StoredRun(store, info.run_id, info.run_name or "", info.status, info.artifact_uri)
         for info in sorted((run.info for run in runs), key=lambda info: info.start_time or 0)
@@ -111,21 +122,23 @@ def _study(store: Store, name: str) -> list[Run]:
     raise InputError(f"There are no runs of a study {name!r}. {_hint(name, studies)}")
 
 
-def _experiments(store: Store) -> dict[str, str]:
+def _experiments(store: Store, view: int = ViewType.ACTIVE_ONLY) -> dict[str, str]:
     found: dict[str, str] = {}
     token = None
     while True:
-        page = store.client.search_experiments(page_token=token)
+        page = store.client.search_experiments(view, page_token=token)
         found |= {experiment.name: experiment.experiment_id for experiment in page}
         if not (token := page.token):
             return found
 
 
-def _search(store: Store, experiment_ids: list[str], condition: str) -> list[Run]:
+def _search(
+    store: Store, experiment_ids: list[str], condition: str, view: int = ViewType.ACTIVE_ONLY
+) -> list[Run]:
     runs: list[Run] = []
     token = None
     while True:
-        page = store.client.search_runs(experiment_ids, condition, page_token=token)
+        page = store.client.search_runs(experiment_ids, condition, view, page_token=token)
         runs += page
         if not (token := page.token):
             return runs

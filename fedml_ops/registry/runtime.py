@@ -18,8 +18,8 @@ from tokenizers import Tokenizer
 
 from ..training.windows import windows
 
-FORMAT_VERSION = 1
-MANIFEST = "serving.json"
+FORMAT_VERSION = 2
+MANIFEST, TOKENIZER, CONFIG = "serving.json", "tokenizer.json", "config.json"
 COLUMNS = ("text", "text_pair")
 
 _CHARACTERS_PER_TOKEN = 100
@@ -33,6 +33,16 @@ class ModelError(ValueError):
     """The model cannot be loaded as it was packaged."""
 
 
+class OtherOutputsError(ModelError):
+    """It loads, but does not answer as it did in training."""
+
+
+def agree(logits: Any, others: Any) -> bool:
+    """To well within what rounding on other hardware explains."""
+    is_alike = np.shape(logits) == np.shape(others)
+    return is_alike and bool(np.allclose(logits, others, rtol=0.01, atol=0.01))
+
+
 class Predictor:
     """A text's probabilities do not depend on the others: in fp32 to rounding, in int8 at all."""
 
@@ -43,7 +53,7 @@ class Predictor:
             raise ModelError("The model was packaged by a later release. Upgrade fedml-ops.")
         self.labels: list[str] = manifest["labels"]
         self.columns = COLUMNS[: 1 + manifest["pairs"]]
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._length = manifest["max_length"] - len(manifest["prompt_ids"])
@@ -51,9 +61,22 @@ class Predictor:
             self._tokenizer.enable_truncation(self._length)
         kind = OnnxNetwork if manifest["form"] == "int8" else TorchNetwork
         self.network = kind(folder, manifest)
+        # int8 rounds on purpose. The network that it was made from was checked.
+        probe = manifest.get("probe") if manifest["form"] != "int8" else None
+        if probe and not agree(self.logits(probe["texts"]), probe["logits"]):
+            raise OtherOutputsError(
+                "The model does not give the outputs that its sites recorded in training. Install "
+                "the versions in its requirements.txt, and restore its base model."
+            )
 
     def probabilities(self, texts: Sequence[Sequence[object]]) -> NDArray[np.float64]:
         """A row for each text or pair. One with an empty or missing text gets NaN."""
+        logits = self.logits(texts)
+        odds = np.exp(logits - logits.max(1, keepdims=True))
+        probabilities: NDArray[np.float64] = odds / odds.sum(1, keepdims=True)
+        return probabilities
+
+    def logits(self, texts: Sequence[Sequence[object]]) -> NDArray[np.float64]:
         by_length, counts = defaultdict(list), np.zeros((len(texts), 1))
         for position, parts in enumerate(texts):
             for tokens in self.chunks(parts):
@@ -66,10 +89,8 @@ class Predictor:
                 positions, rows = zip(*group[start : start + size], strict=True)
                 batch = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
                 np.add.at(sums, list(positions), self.network(batch))
-        logits = sums / np.where(counts, counts, np.nan)
-        odds = np.exp(logits - logits.max(1, keepdims=True))
-        probabilities: NDArray[np.float64] = odds / odds.sum(1, keepdims=True)
-        return probabilities
+        logits: NDArray[np.float64] = sums / np.where(counts, counts, np.nan)
+        return logits
 
     def chunks(self, parts: Sequence[object]) -> list[Tokens]:
         """As in training: a text that is too long is cut or divided, and its prompt never is."""
@@ -157,11 +178,11 @@ class TorchNetwork:
         if manifest["head"] == "centred":
             self._head = load_file(folder / "adapter" / "head.safetensors")
         if manifest["form"] == "merged":
-            self.encoder = _pretrained(str(folder / "merged"), None, manifest)
+            self.encoder = _pretrained(str(folder / "merged"), None, folder, manifest)
         else:
             from peft import PeftModel
 
-            base = _base_model(folder, manifest)
+            base = base_model(folder, manifest)
             self.encoder = PeftModel.from_pretrained(base, folder / "adapter", torch_device="cpu")
         self.encoder.requires_grad_(False).eval()
         if path := manifest["layers_module"]:
@@ -192,12 +213,13 @@ class TorchNetwork:
         return linear(normalize(features), self._head["weight"], self._head["bias"])
 
 
-def _base_model(folder: Path, manifest: dict[str, Any]) -> Any:
+def base_model(folder: Path, manifest: dict[str, Any]) -> Any:
+    """Raises `ModelError` unless it has the very weights that the adapter was trained on."""
     base = manifest["base_model"]
     if manifest["form"] == "bundle":
-        model = _pretrained(str(folder / "base"), None, manifest)
+        model = _pretrained(str(folder / "base"), None, folder, manifest)
     else:
-        model = _pretrained(base["name"], base["revision"], manifest)
+        model = _pretrained(base["name"], base["revision"], folder, manifest)
     digest = hashlib.sha256()
     for name, weight in sorted(model.named_parameters()):
         if name not in base["untrained"]:
@@ -210,7 +232,7 @@ def _base_model(folder: Path, manifest: dict[str, Any]) -> Any:
     return model
 
 
-def _pretrained(name: str, revision: str | None, manifest: dict[str, Any]) -> Any:
+def _pretrained(name: str, revision: str | None, folder: Path, manifest: dict[str, Any]) -> Any:
     import torch
     import transformers
 
@@ -222,7 +244,11 @@ def _pretrained(name: str, revision: str | None, manifest: dict[str, Any]) -> An
     kind: Any = transformers.AutoModel
     if manifest["head"] == "stock":
         kind = transformers.AutoModelForSequenceClassification
-        options |= {"num_labels": len(manifest["labels"]), "ignore_mismatched_sizes": True}
+        options["ignore_mismatched_sizes"] = True
+    if manifest["format_version"] > 1:  # The config of training, whatever the base model's is now.
+        options["config"] = transformers.AutoConfig.from_pretrained(folder / CONFIG)
+    elif manifest["head"] == "stock":
+        options["num_labels"] = len(manifest["labels"])
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:

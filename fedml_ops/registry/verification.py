@@ -1,19 +1,21 @@
 """Rechecks a model from its own files: no data, no ledger and no tracked run."""
 
-import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fedml_ops.errors import RefusedError
-from fedml_ops.privacy.accounting import counted_together
 from fedml_ops.privacy.budget import Budget, total_epsilon
+from fedml_ops.privacy.totals import uncovered
 from fedml_ops.registry import claims, files, rules, runtime, totals
 from fedml_ops.registry.evidence import Evidence, examine
 from fedml_ops.registry.locations import Identity, opened
 from fedml_ops.schema.certificate import Account, Certificate, Verification
 from fedml_ops.schema.policy import Policy, PolicySource, load_policy
+from fedml_ops.schema.recipe import ModelSpec
+from fedml_ops.schema.release import Spending, counted_together
+from fedml_ops.schema.results import Logits
 
 _TOLERANCE = 2e-4
 """ε is rounded up at the fourth decimal, where two machines may differ by one."""
@@ -55,15 +57,18 @@ def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidenc
     if certificate.round not in evidence.rounds_of(adapter):
         raise RefusedError(f"its adapter is not the one signed for round {certificate.round}")
     _check_description(folder, certificate, adapter)
-    stated = certificate.model_dump()
+    _check_outputs(folder, evidence.logits(certificate.round), files.spec_of(adapter))
+    stated, is_old = certificate.model_dump(), certificate.format_version == 1
     derived = claims.claim(evidence, certificate.round).model_dump()
-    derived["total"] = totals.total(evidence, certificate.accounts).model_dump()
+    total = totals.total(evidence, certificate.accounts)
+    if not (is_old and _covers(certificate.total, total)):
+        derived["total"] = total.model_dump(exclude={"reason"})
     for key, claimed, found in _differences(stated, derived):
         raise RefusedError(
             f"its certificate gives {key} as {claimed}, but its records give {found}"
         )
     for account in certificate.accounts:
-        _check_account(account, evidence)
+        _check_account(account, evidence, is_old=is_old)
     registered = _as_registered(certificate)
     if not all({"adapter", c.form} <= c.forms.keys() for c in (certificate, registered)):
         raise RefusedError("its certificate lacks the measurements of its form")
@@ -89,10 +94,7 @@ def _check_description(folder: Path, certificate: Certificate, adapter: dict[str
     spec = files.spec_of(adapter)
     base = {"name": spec.name, "revision": spec.revision, "sha256": spec.fingerprint}
     signed = {"labels": spec.labels, "pairs": spec.pairs, "base_model": base}
-    try:
-        manifest = json.loads((folder / files.PAYLOAD / runtime.MANIFEST).read_bytes())
-    except (OSError, ValueError):
-        manifest = {}
+    manifest = files.read_manifest(folder / files.PAYLOAD)
     served = signed | spec.model_dump(
         include={"max_length", "long_text", "max_chunks", "head", "pool_layers", "pool_first_token"}
     )
@@ -104,7 +106,30 @@ def _check_description(folder: Path, certificate: Certificate, adapter: dict[str
             raise RefusedError(f"its {source} gives {key} as {claimed}, but it is {found}")
 
 
-def _check_account(account: Account, evidence: Evidence) -> None:
+def _check_outputs(folder: Path, signed: Sequence[Logits], spec: ModelSpec) -> None:
+    """The loader holds the model to the logits in its manifest, which must be the signed ones."""
+    payload = folder / files.PAYLOAD
+    probe = files.read_manifest(payload).get("probe") or {}
+    if not all(runtime.agree(probe.get("logits"), logits) for logits in signed):
+        raise RefusedError(f"its {runtime.MANIFEST} lacks the outputs that its sites signed")
+    tokenizer = payload / runtime.TOKENIZER
+    if spec.tokenizer_sha256 not in (None, tokenizer.is_file() and files.sha256(tokenizer)):
+        raise RefusedError(f"its {runtime.TOKENIZER} is not the one that it was trained with")
+
+
+def _covers(stated: Spending, found: Spending) -> bool:
+    """Format 1 gave some totals as higher than they are, or as estimates where they hold."""
+    is_true = stated.epsilon >= found.epsilon - _TOLERANCE
+    if not stated.certified:
+        return is_true
+    return is_true and (found.certified, found.limit, found.delta) == (
+        True,
+        stated.limit,
+        stated.delta,
+    )
+
+
+def _check_account(account: Account, evidence: Evidence, *, is_old: bool) -> None:
     entries, spent = totals.entries(account), account.spent
     charged = [entry.releases for entry in entries if entry.run_id == evidence.run_id]
     for site in account.sites:
@@ -115,7 +140,7 @@ def _check_account(account: Account, evidence: Evidence) -> None:
         elif own != ():
             raise RefusedError(f"account {account.name!r} leaves out the releases of site {site!r}")
     found = total_epsilon(entries, spent.delta, account.order)
-    for _ in _differences(spent.epsilon, found):
+    if spent.epsilon < found - _TOLERANCE or (spent.epsilon > found + _TOLERANCE and not is_old):
         raise RefusedError(
             f"its certificate gives the total of account {account.name!r} as {spent.epsilon:g}, "
             f"but its releases cost {found:g}"
@@ -126,6 +151,12 @@ def _check_account(account: Account, evidence: Evidence) -> None:
         and Budget(spent.limit, spent.delta, account.order).admission(entries) != "refused"
     ):
         raise RefusedError(f"the releases of account {account.name!r} do not fit its budget")
+    if account.search_budget and Budget(*account.search_budget).admission(entries) == "refused":
+        raise RefusedError(
+            f"the releases of account {account.name!r} do not fit their search's budget"
+        )
+    if spent.certified and not is_old and (reason := uncovered(entries)):
+        raise RefusedError(f"the total of account {account.name!r} is no guarantee: {reason}")
 
 
 def _differences(stated: Any, derived: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:

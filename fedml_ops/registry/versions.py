@@ -1,6 +1,7 @@
 """One registered model in MLflow: its versions and its `champion` alias."""
 
 import hashlib
+import json
 import re
 import secrets
 import tempfile
@@ -99,6 +100,22 @@ class Versions:
                 self._client.delete_model_version(self.name, version)
                 raise
         return certificate
+
+    def remove_unsealed(self) -> None:
+        """Deletes versions whose `create` was killed before their certificate had its number."""
+        for number in self.numbers():
+            with self._store.explaining_faults(), tempfile.TemporaryDirectory() as scratch:
+                source = self._client.get_model_version_download_uri(self.name, str(number))
+                where = {"artifact_uri": f"{source}/{files.CERTIFICATE}", "dst_path": scratch}
+                try:
+                    file = mlflow.artifacts.download_artifacts(
+                        **where, tracking_uri=self._store.uri
+                    )
+                    is_unsealed = json.loads(Path(file).read_bytes())["version"] is None
+                except (MlflowException, OSError, ValueError, KeyError, TypeError):
+                    is_unsealed = False  # Damage of another kind, which `verify` reports.
+                if is_unsealed and number != self.holder():
+                    self._client.delete_model_version(self.name, str(number))
 
     def promote(self, number: int) -> None:
         replaced = self.holder()

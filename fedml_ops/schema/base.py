@@ -39,5 +39,10 @@ SiteName = Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_a
 Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
 Probability = Annotated[float, Field(gt=0, lt=1)]
+
+LEAST_EPSILON, MOST_EPSILON, LEAST_DELTA, LEAST_CLIP, MOST_CLIP = 1e-4, 1000, 1e-30, 1e-6, 1e6
+TargetEpsilon = Annotated[float, Field(ge=LEAST_EPSILON, le=MOST_EPSILON)]
+Delta = Annotated[float, Field(ge=LEAST_DELTA, lt=1)]
+Clip = Annotated[float, Field(ge=LEAST_CLIP, le=MOST_CLIP)]
 Epsilon = Annotated[float, Field(ge=0, allow_inf_nan=True)]
 """A cost that was incurred, which is infinite without privacy."""

@@ -1,11 +1,14 @@
 """`certificate.json`, which travels with a model, and what the registry's commands return."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from fedml_ops.schema.base import Count, Epsilon, Schema
 from fedml_ops.schema.policy import Form, Policy
-from fedml_ops.schema.release import Release, Spending
+from fedml_ops.schema.release import Breach, Release, Side, SitePlan, Spending, counted_together
 from fedml_ops.schema.results import Scores, SignedReport
+
+if TYPE_CHECKING:
+    from dp_accounting import DpEvent
 
 
 class Charge(Schema):
@@ -16,6 +19,9 @@ class Charge(Schema):
     split: str
     unit: str
     releases: tuple[Release, ...]
+    keeps_sides: bool = True
+    scope: str = ""
+    breaches: tuple[Breach, ...] = ()
 
 
 class Account(Schema):
@@ -28,6 +34,8 @@ class Account(Schema):
     order: float | None
     """The Rényi order of the budget, if there is one."""
     charges: tuple[Charge, ...]
+    search_budget: tuple[float, float, float] | None = None
+    """ε, δ and the Rényi order, if one search made every release under a budget of its own."""
 
 
 class Attack(Schema):
@@ -87,12 +95,12 @@ class Measurement(Schema):
 class Certificate(Claim):
     """A model version's guarantee, with the signed evidence from which `verify` recomputes it."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     name: str
     version: Count | None
     """None until the registry has given the model its number."""
     total: Spending
-    """Of the costliest account. Without `accounts`, as the sites signed it when the run ended."""
+    """The most that a unit has paid. Without `accounts`, as the sites signed it after the run."""
     assumptions: tuple[str, ...]
     labels: tuple[str, ...]
     pairs: bool
@@ -116,6 +124,20 @@ class Certificate(Claim):
     def deciding_scores(self) -> Scores | None:
         """Those that the model was judged and ranked by."""
         return self.public_validation.scores if self.public_validation else self.scores
+
+    def dp_events(self) -> "dict[str, tuple[DpEvent, DpEvent]]":
+        """By site, what its training units and its validation units pay for, for dp-accounting.
+
+        The model's ε is the largest of them all, under the certificate's `adjacency`.
+        """
+        from dp_accounting import ComposedDpEvent
+
+        def event(plan: SitePlan, side: Side) -> "DpEvent":
+            releases = (r for r in (*plan.reused, *plan.releases) if r.side == side)
+            return ComposedDpEvent([release.dp_event() for release in counted_together(releases)])
+
+        plans = {site: signed.read().covered_plan for site, signed in self.sites.items()}
+        return {site: (event(p, "train"), event(p, "validation")) for site, p in plans.items()}
 
 
 class Verdict(Schema):

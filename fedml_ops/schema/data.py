@@ -48,6 +48,8 @@ class RecordKeys(Schema):
     """Every label. The list is public, so it is declared and never read from the records."""
     group: Column | None = None
     """A column, such as a patient id, whose rows are protected together as one unit."""
+    local_ids: bool = False
+    """With `group`: each site has ids of its own, so the same id at two sites is two people."""
     max_records_per_unit: Count = 64
     """With `group`: a unit's records past this many are left out."""
     id: Name | None = None
@@ -99,6 +101,12 @@ class DataConfig(RecordKeys):
         if self.validation is not None:
             return self.validation
         return 0.0 if self.public_validation else 0.2
+
+    @property
+    def sizes_depend_on_labels(self) -> bool:
+        """Of private records, so that publishing the sites' sizes is a release without noise."""
+        is_skewed = self.partition.kind == "dirichlet" and self.partition.sites > 1
+        return is_skewed and bool(self.files) and not self.public
 
     @property
     def unit(self) -> str:

@@ -66,6 +66,10 @@ class Posting(Schema):
     part: str
     plan: SitePlan
     charged: Annotated[int, Field(ge=0)]
+    scope: str = ""
+    unit: str | None = None
+    """See `Line.unit`."""
+    is_restored: bool = False
 
 
 class Account(Schema):
@@ -75,6 +79,7 @@ class Account(Schema):
     """ε, δ and the Rényi order."""
     set_beforehand: bool
     sole_run_id: str | None
+    searches: dict[str, tuple[Positive, Probability, Positive]] = Field(default_factory=dict)
 
 
 class Accounts(Schema):
@@ -82,6 +87,14 @@ class Accounts(Schema):
 
     type: Literal["accounts"] = "accounts"
     scopes: dict[str, tuple[Account, ...]]
+
+
+class Receipt(_AboutARun):
+    """The last release that a coordinator got from a site. A ledger that lacks it has lost it."""
+
+    ledger: Annotated[str, Field(max_length=100)]
+    site: str
+    position: Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class Open(_AboutARun):
@@ -99,6 +112,16 @@ class Open(_AboutARun):
     dry_run: bool = False
     resume: bool = False
     """The site has opened this run before, and must go on from its journal."""
+    receipts: Annotated[tuple[Receipt, ...], Field(max_length=100)] = ()
+
+
+class Booked(Schema):
+    """Where a site charges a run."""
+
+    ledger: Annotated[str, Field(max_length=100)]
+    """Tells its ledger from others."""
+    accounts: tuple[str, ...]
+    part: str
 
 
 class Opened(Schema):
@@ -106,6 +129,10 @@ class Opened(Schema):
     plan: SitePlan
     cost: tuple[Spending, Spending] | None
     """For a dry run: what the site's data has cost, and will have cost after the run."""
+    booked: Booked | None = None
+    """None for public and synthetic data, which has no lasting account."""
+    warnings: tuple[Annotated[str, Field(max_length=1000)], ...] = ()
+    """For a dry run, about the site's accounts."""
 
 
 class Histogram(_AboutARun):

@@ -6,7 +6,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedml_ops.schema.base import Count, Name, OneOrMany, Positive, Probability, Schema, SiteName
+from fedml_ops.schema.base import (
+    Clip,
+    Count,
+    Delta,
+    Name,
+    OneOrMany,
+    Positive,
+    Schema,
+    SiteName,
+    TargetEpsilon,
+)
 from fedml_ops.schema.data import DataConfig, is_s3, location_text
 from fedml_ops.schema.deployment import FederationConfig
 from fedml_ops.schema.loading import read_named, validate, with_overrides
@@ -99,11 +109,11 @@ class TrainingConfig(Schema):
     top_k: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of an update's entries, the largest, that a site sends."""
     engine: Literal["auto", "fast", "opacus"] = "auto"
-    """`auto` is the fast engine where it knows the model, and otherwise Opacus."""
+    """`auto` is the fast engine where it knows the model, else Opacus, else a plain loop."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is CUDA when present."""
     precision: Precision = "auto"
-    """Of products with frozen weights. `auto`: bf16 on CUDA, `mixed` on x86, otherwise fp32."""
+    """Of products with frozen weights. `auto` is fp32; the others take one record at a time."""
     micro_batch_tokens: Annotated[int, Field(ge=16)] | None = None
     """Tokens computed at once, which sets memory use: 1,024 on a CPU and 16,384 on CUDA."""
 
@@ -123,15 +133,15 @@ class TrainingConfig(Schema):
 class PrivacyConfig(Schema):
     """The guarantee for each site. `privacy: off` gives the non-private control."""
 
-    epsilon: Annotated[float, Field(gt=0, le=1000)] = 3.0
+    epsilon: TargetEpsilon = 3.0
     """The most that this run may cost a site."""
-    delta: Probability | None = None
+    delta: Delta | None = None
     """Default: min(1e-5, 1/(10n)), for the largest site's n."""
     accountant: Accountant = "pld"
     """Privacy loss distributions, or a looser Rényi bound: `rdp` (Poisson), `fsrdp` (fixed)."""
     adjacency: Adjacency = "add_remove"
     """What ε hides: whether a unit is present, or which of two is, for about twice the noise."""
-    clip: Positive | None = None
+    clip: Clip | None = None
     """The L2 norm to which each unit's gradient is clipped."""
     centre_share: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of the budget that finds the features' centre; 0 leaves them uncentred."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedml_ops.schema.base import Count, Positive, Probability, Schema
+from fedml_ops.schema.base import Count, Delta, Positive, Probability, Schema, TargetEpsilon
 from fedml_ops.schema.release import Accountant, Adjacency, BatchSampler, require_analysis
 
 LongText = Literal["start", "ends", "chunks"]
@@ -42,6 +42,22 @@ class ModelSpec(Schema):
     """The layers whose LoRA weights are trained; empty at rank 0."""
     targets: tuple[str, ...]
     """Paths of the modules that have LoRA weights."""
+    new_modules: tuple[str, ...] = ()
+    """What the stock head needs and the checkpoint lacks, such as a pooler. It is trained too."""
+    config_sha256: str | None = None
+    """Of the encoder's settings. This and the next are None in an adapter of format 1."""
+    tokenizer_sha256: str | None = None
+
+    @property
+    def pins(self) -> dict[str, str]:
+        """The hashes of all in the base model that decides the outputs."""
+        hashes = self.fingerprint, self.config_sha256, self.tokenizer_sha256
+        named = zip(("weights", "config", "tokenizer"), hashes, strict=True)
+        return {part: digest for part, digest in named if digest}
+
+    def unpinned(self) -> Self:
+        """As format 1 describes the same model."""
+        return self.model_copy(update={"config_sha256": None, "tokenizer_sha256": None})
 
     @property
     def pooled_vectors(self) -> int:
@@ -96,9 +112,9 @@ class Phase(Schema):
 class SiteSettings(Schema):
     """What one site does differently from the rest."""
 
-    epsilon: Annotated[float, Field(gt=0, le=1000)] | None = None
+    epsilon: TargetEpsilon | None = None
     """In place of `privacy.epsilon`."""
-    delta: Probability | None = None
+    delta: Delta | None = None
     """In place of `privacy.delta`."""
     batch_size: Count | Literal["full"] | None = None
     """In place of `training.batch_size`."""

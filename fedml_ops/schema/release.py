@@ -4,11 +4,15 @@ Ledgers and privacy records store these, so a field's meaning never changes.
 """
 
 from collections import Counter
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from fedml_ops.schema.base import Count, Epsilon, Positive, Probability, Schema
+
+if TYPE_CHECKING:
+    from dp_accounting import DpEvent
 
 Accountant = Literal["pld", "rdp", "fsrdp"]
 Adjacency = Literal["add_remove", "replace_one"]
@@ -17,12 +21,27 @@ Sampler = Literal["full", "poisson", "truncated", "fixed"]
 Side = Literal["train", "validation"]
 SIDES: tuple[Side, ...] = ("train", "validation")
 
+Breach = Literal["sizes_depend_on_labels", "records_at_several_sites", "repeatable_noise"]
+BREACHES: dict[Breach, str] = {
+    "sizes_depend_on_labels": "its dirichlet partition makes the sites' published sizes depend on "
+    "private labels",
+    "records_at_several_sites": "its sites hold many of the same records, whose costs add beyond "
+    "its ε",
+    "repeatable_noise": "its noise is repeatable from a logged seed, and protects nothing",
+}
+"""Assumptions of the guarantee that a run is known to break. No such run is certified."""
+
 ACCOUNTANTS: dict[Sampler, tuple[Accountant, ...]] = {
     "full": ("pld", "rdp", "fsrdp"),
     "poisson": ("pld", "rdp"),
     "truncated": ("pld",),
     "fixed": ("pld", "fsrdp"),
 }
+
+
+def uncertified(reason: str) -> str:
+    """A plan's warning of what `register` refuses under any policy."""
+    return f"This run will not be certified and cannot be registered: {reason}."
 
 
 def require_analysis(sampler: Sampler, accountant: Accountant) -> None:
@@ -90,6 +109,35 @@ class Release(Schema):
         """The standard deviation of the noise on each coordinate of the sum."""
         return self.sigma * (self.clip or 0.0)
 
+    def dp_event(self) -> "DpEvent":
+        """For dp-accounting's PLD accountant; its RDP one for fixed batches under replace-one."""
+        import dp_accounting as dp
+
+        step: DpEvent = dp.GaussianDpEvent(self.sigma)
+        if self.sigma == 0:
+            step = dp.NonPrivateDpEvent()
+        elif self.sampler == "poisson":
+            step = dp.PoissonSampledDpEvent(self.sampling_rate, step)
+        elif self.sampler == "truncated":
+            rate, most = self.sampling_rate, self.max_batch
+            step = dp.TruncatedSubsampledGaussianDpEvent(self.units, rate, most, self.sigma)
+        elif self.sampler == "fixed":
+            # A unit that enters the batch displaces another, which moves the sum twice as far.
+            step = dp.GaussianDpEvent(self.sigma / 2)
+            if self.adjacency == "replace_one":
+                step = dp.SampledWithoutReplacementDpEvent(self.units, self.max_batch, step)
+            else:
+                step = dp.PoissonSampledDpEvent(self.sampling_rate, step)
+        return dp.SelfComposedDpEvent(step, self.steps)
+
+
+def counted_together(releases: Iterable[Release]) -> tuple[Release, ...]:
+    """The same cost in fewer releases: those that differ only in their round become one."""
+    steps: Counter[Release] = Counter()
+    for release in releases:
+        steps[release.model_copy(update={"round": 0, "steps": 1})] += release.steps
+    return tuple(release.model_copy(update={"steps": count}) for release, count in steps.items())
+
 
 class SiteSize(Schema):
     """A site's numbers of units, which are public by declaration."""
@@ -115,6 +163,7 @@ class SitePlan(Schema):
     """Releases of an earlier run that this one builds on: part of its ε, but not charged again."""
     public: bool = False
     """The records are stand-in data and are scored exactly, so ε describes the training alone."""
+    breaches: tuple[Breach, ...] = ()
 
     @model_validator(mode="after")
     def _has_one_analysis(self) -> Self:
@@ -135,7 +184,7 @@ class SitePlan(Schema):
         def untimed(plan: SitePlan) -> tuple[object, ...]:
             early = [release for release in plan.releases if release.round == 0]
             every = Counter(release.model_copy(update={"round": 0}) for release in plan.releases)
-            return plan.model_copy(update={"releases": ()}), early, every
+            return plan.model_copy(update={"releases": (), "breaches": ()}), early, every
 
         return untimed(self) == untimed(other)
 
@@ -161,3 +210,7 @@ class Spending(Schema):
     """The ε of the budget that applies, if there is one."""
     certified: bool = False
     """A budget set before the first release guarantees `limit`. If not, this is an estimate."""
+    reason: str | None = None
+    """Why it is only an estimate, as a clause."""
+    search: str | None = None
+    """Set if `limit` is the budget of this search, which made every release but binds no other."""

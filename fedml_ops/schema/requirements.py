@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from fedml_ops.schema.base import Positive, Probability, Schema, SiteName
+from fedml_ops.schema.base import Delta, Positive, Probability, Schema, SiteName, TargetEpsilon
 
 
 class Requirements(Schema):
@@ -20,9 +20,9 @@ class Requirements(Schema):
     """The largest chance of reconstructing a unit, given `prior`."""
     prior: Probability | None = None
     """The chance that the attacker's best blind guess at a unit is right."""
-    epsilon: Annotated[float, Field(gt=0, le=1000)] | None = None
+    epsilon: TargetEpsilon | None = None
     """A stated limit on ε."""
-    delta: Probability | None = None
+    delta: Delta | None = None
     """A stated limit on δ."""
     source: Annotated[str, Field(max_length=200)] | None = None
     """The regulation or policy from which you took `epsilon`. It is quoted, never checked."""

@@ -1,11 +1,16 @@
 """What a run yields. All of it is public or was released by a charged mechanism."""
 
+import re
 from typing import Any, Literal
+
+from pydantic import Field
 
 from fedml_ops.schema.base import Epsilon, Schema
 from fedml_ops.schema.recipe import Recipe
 from fedml_ops.schema.release import Release, SitePlan, Spending
 from fedml_ops.schema.requirements import Verdict
+
+Logits = tuple[tuple[float, ...], ...]
 
 
 class Counts(Schema):
@@ -50,7 +55,7 @@ class SiteRound(Schema):
 class RoundRecord(Schema):
     """One finished round. The first also carries the bytes and time of what came before it."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     round: int
     trained_lora: bool
     scores: Scores | None
@@ -60,6 +65,8 @@ class RoundRecord(Schema):
     adapter_sha256: str
     absent: tuple[str, ...] = ()
     """The sites whose update or answer was asked for and did not come. They may have paid."""
+    lost_scores: tuple[str, ...] = ()
+    """The sites that paid for their validation counts and lost them in a crash, for good."""
 
     @property
     def epsilon(self) -> float:
@@ -77,7 +84,7 @@ class RoundRecord(Schema):
 class SiteReport(Schema):
     """A site's own account of a run."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     run_id: str
     plan: SitePlan
     charged: tuple[int, ...]
@@ -97,11 +104,33 @@ class SiteReport(Schema):
     """Every site of the run, as the coordinator named them, so that none can be left out later."""
     traffic: int | None = None
     """The bytes that it received and sent for its releases."""
+    logits: dict[int, Logits] = Field(default_factory=dict)
+    """By round, what that adapter answered to the invented texts of `training.probe`."""
+    synthetic: bool = False
+    ledger: str | None = None
+    part: str | None = None
+    scope: str = ""
+    """With `ledger` and `part`, where the run is booked: enough to charge it again."""
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.synthetic if self.format_version > 1 else any(map(was_cohort, self.accounts))
+
+    @property
+    def covered_plan(self) -> SitePlan:
+        """What the guarantee covers. The exact scores of public data are no part of it."""
+        releases = tuple(r for r in self.plan.releases if r.side == "train" or not self.public_data)
+        return self.plan.model_copy(update={"releases": releases})
 
     @property
     def charged_plan(self) -> SitePlan:
         releases = tuple(self.plan.releases[position] for position in self.charged)
         return self.plan.model_copy(update={"releases": releases})
+
+
+def was_cohort(account: str) -> bool:
+    """Format 1 marked a synthetic cohort's account only by the name that it made up."""
+    return re.fullmatch(r"synthetic-[0-9a-f]{8}", account) is not None
 
 
 class SignedReport(Schema):
@@ -123,6 +152,7 @@ class SiteQuote(Schema):
     epsilon: Epsilon
     before: Spending
     after: Spending
+    warnings: tuple[str, ...] = ()
 
     @property
     def steps(self) -> int:
@@ -140,6 +170,8 @@ class RunPlan(Schema):
     total_parameters: int
     warnings: tuple[str, ...]
     """For the data's owner. They may count private rows, so they are never logged."""
+    total: Spending | None = None
+    """What all runs on the data will have cost. None in a plan that format 1 stored."""
 
     @property
     def epsilon(self) -> float:
@@ -163,7 +195,7 @@ class RunResult(Schema):
     epsilon: Epsilon
     delta: float
     total: Spending
-    """What all runs so far have cost the costliest site's data."""
+    """What all runs so far have cost: see `privacy.totals`."""
     round: int
     """The round whose adapter is the result."""
     accuracy: float | None

@@ -4,7 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedml_ops.schema.base import Name, OneOrMany, Positive, Probability, Schema
+from fedml_ops.schema.base import (
+    Delta,
+    Name,
+    OneOrMany,
+    Positive,
+    Schema,
+    TargetEpsilon,
+)
 
 Measure = Literal[
     "accuracy",
@@ -52,9 +59,9 @@ class Constraints(Schema):
 class SearchBudget(Schema):
     """What the search may cost the data."""
 
-    epsilon: Annotated[float, Field(gt=0, le=1000)]
+    epsilon: TargetEpsilon
     """For any one unit."""
-    delta: Probability = 1e-5
+    delta: Delta = 1e-5
     """At which `epsilon` holds."""
     scope: Literal["total", "per_trial"] = "total"
     """Whether all trials together stay within the budget, or each one does."""

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedml_ops.errors import InputError
-from fedml_ops.privacy.ledger.store import LIFETIME
+from fedml_ops.privacy.ledger import LIFETIME
+from fedml_ops.schema.policy import PolicySource
 from fedml_ops.schema.search_results import SearchListener, SearchPlan, SearchResult
 from fedml_ops.schema.settings import Settings
 from fedml_ops.search import front
@@ -24,6 +25,7 @@ def run_search(
     overrides: Mapping[str, Any] | None = None,
     data_folder: Path | str | None = None,
     workers: int = 1,
+    policy: PolicySource | None = None,
     listener: SearchListener | None = None,
 ) -> SearchResult:
     """Runs a study's trials within its budget, or resumes the study of that name.
@@ -35,6 +37,7 @@ def run_search(
         overrides: Values by dotted key, of the search (`trials`) or its pipeline (`data.id`).
         data_folder: Where the pipeline's data paths start, if not beside its file.
         workers: Processes that run trials, this one included.
+        policy: A policy file or mapping. Trials stay within it; a search that cannot is refused.
         listener: Told of the plan, and of each trial as it ends.
 
     Raises:
@@ -43,8 +46,10 @@ def run_search(
     """
     if not 1 <= workers <= MOST_WORKERS:
         raise InputError(f"--workers must be from 1 to {MOST_WORKERS}, not {workers}.")
+    session = _session(load_search(search, overrides, data_folder, policy))
     arguments = {"source": search, "overrides": overrides, "data_folder": data_folder}
-    session = _session(load_search(search, overrides, data_folder))
+    if limits := session.definition.policy:
+        arguments["policy"] = limits.model_dump(mode="json")
     listener = listener or SearchListener()
     with session.study.explaining_faults():
         listener.on_plan(session.plan())
@@ -59,9 +64,10 @@ def plan_search(
     *,
     overrides: Mapping[str, Any] | None = None,
     data_folder: Path | str | None = None,
+    policy: PolicySource | None = None,
 ) -> SearchPlan:
     """How many trials `run_search` would fit. It makes the same checks, and spends nothing."""
-    session = _session(load_search(search, overrides, data_folder))
+    session = _session(load_search(search, overrides, data_folder, policy))
     with session.study.explaining_faults():
         session.require_a_trial()
         return session.plan()
@@ -70,8 +76,12 @@ def plan_search(
 def _session(definition: Definition) -> "Session":
     # torch takes seconds to import, so a mistake in the files is reported first.
     from fedml_ops.search.session import Session
+    from fedml_ops.search.vetting import require_policy
 
-    return Session(definition, Settings.load())
+    session = Session(definition, Settings.load())
+    with session.study.explaining_faults():
+        require_policy(session)
+    return session
 
 
 def _run_trials(

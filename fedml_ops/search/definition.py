@@ -8,6 +8,7 @@ from typing import Any
 from fedml_ops.errors import InputError
 from fedml_ops.schema.loading import flatten, read_named, validate, with_overrides
 from fedml_ops.schema.pipeline import Pipeline, PrivacyConfig, load_pipeline
+from fedml_ops.schema.policy import Policy, PolicySource, load_policy
 from fedml_ops.schema.search import SCORES, Measure, SearchConfig
 from fedml_ops.search.space import EPSILON, Choices, Dimension, Space, read_space
 
@@ -25,6 +26,8 @@ class Definition:
     trial_pipeline: Pipeline
     """The same, but on the stand-in data if there is any."""
     space: Space
+    policy: Policy | None = None
+    """What its models are meant to be registered under."""
 
     @property
     def privacy(self) -> PrivacyConfig:
@@ -64,6 +67,7 @@ def load_search(
     source: SearchSource,
     overrides: Mapping[str, Any] | None = None,
     data_folder: Path | str | None = None,
+    policy: PolicySource | None = None,
 ) -> Definition:
     """Reads a search file or a mapping. Overrides of a pipeline's keys go to its pipeline.
 
@@ -98,7 +102,9 @@ def load_search(
     space = read_space(config.space, pipeline, origin, folder)
     if both := sorted(for_pipeline.keys() & space.keys()):
         raise InputError(f"{both[0]} is searched, so to fix it write --set space.{both[0]}=VALUE.")
-    definition = Definition(config, pipeline, trial_pipeline, space)
+    definition = Definition(
+        config, pipeline, trial_pipeline, space, None if policy is None else load_policy(policy)
+    )
     _require_scores(definition, origin)
     return definition
 

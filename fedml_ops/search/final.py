@@ -9,7 +9,9 @@ from fedml_ops.schema.results import RunResult
 from fedml_ops.schema.search_results import Trial
 from fedml_ops.search.session import Session
 from fedml_ops.search.space import EPSILON
+from fedml_ops.search.vetting import objections
 from fedml_ops.workflows.execution import execute
+from fedml_ops.workflows.preflight import refuse
 from fedml_ops.workflows.preparation import PreparedRun, prepare
 
 _ATTEMPTS = 30
@@ -31,6 +33,8 @@ def run_final(session: Session, winner: Trial) -> RunResult:
         prepared = prepare(pipeline, session.workspace, scope=session.purse.scope)
     else:
         prepared = _with_what_is_left(session, winner)
+    if policy := session.definition.policy:
+        refuse(objections(policy, prepared))
     with session.tracked_run("final", {"final_of_trial": winner.number}) as run:
         result = execute(prepared, run, RunListener())
         run.log_metrics({"search_epsilon": session.purse.spending().epsilon})

@@ -1,14 +1,14 @@
 """A search's side of the ledger: what its budgets have left, and what a run would take."""
 
-import hmac
 import math
 from dataclasses import dataclass
 
 from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.ledger import Claim
+from fedml_ops.privacy.ledger import LIFETIME, Claim
 from fedml_ops.privacy.ledger.history import History
-from fedml_ops.privacy.ledger.store import LIFETIME
+from fedml_ops.privacy.ledger.ledger import ledger_id
+from fedml_ops.privacy.totals import overall
 from fedml_ops.schema.pipeline import Pipeline
 from fedml_ops.schema.release import Spending
 from fedml_ops.schema.search import SearchConfig
@@ -35,16 +35,14 @@ class Purse:
         self.scope = f"the search {config.name}"
         self._config, self._data, self._workspace = config, pipeline.data, workspace
         self._ledger = workspace.ledger
-        self._budget = None
+        self.budget = None
         if config.budget.scope == "total" and not pipeline.data.public:
-            self._budget = Budget.of(config.budget.epsilon, config.budget.delta)
+            self.budget = Budget.of(config.budget.epsilon, config.budget.delta)
 
     @property
     def ledger_id(self) -> str | None:
         """Tells ledgers apart, and says nothing of their key. Public data needs no ledger."""
-        if self._data.public:
-            return None
-        return hmac.digest(self._ledger.key, b"ledger id", "sha256").hex()[:16]
+        return None if self._data.public else ledger_id(self._ledger.key)
 
     def open(self) -> None:
         """Sets the study's budget, which must come before its first release.
@@ -54,7 +52,7 @@ class Purse:
         """
         histories = self._histories(self.scope)
         for history in histories:
-            if history.has_released and history.budget != self._budget:
+            if history.has_released and history.budget != self.budget:
                 had = history.budget
                 terms = (
                     f"a total of ε = {had.epsilon:g} at δ = {had.delta:g}" if had else "no total"
@@ -63,17 +61,17 @@ class Purse:
                     f"The ledger knows a search {self._config.name!r} on this data, with {terms}. "
                     "Restore its budget, or give this search a new `name`."
                 )
-        if self._budget is None:
+        if self.budget is None:
             return
         # A cohort's account lasts as long as the study, so this is its lifetime budget too.
         for scope in (self.scope, LIFETIME) if self._data.synthetic else (self.scope,):
             for claim in self._workspace.claims:
-                self._ledger.set_budget(claim, self._budget, scope=scope)
+                self._ledger.set_budget(claim, self.budget, scope=scope)
 
     def left(self, *, keep: float = 0) -> float:
         """What the tightest budget has left, less the share `keep` of the study's own."""
         left = min((2 * x.left / x.budget.order for x in self._limits()), default=math.inf)
-        kept = 2 * keep * self._budget.capacity / self._budget.order if self._budget else 0
+        kept = 2 * keep * self.budget.capacity / self.budget.order if self.budget else 0
         return max(0.0, left - kept)
 
     def price(self, prepared: PreparedRun) -> float:
@@ -85,11 +83,11 @@ class Purse:
         return max(prices, default=0.0)
 
     def spending(self, scope: str | None = None) -> Spending:
-        """What the search, or with `LIFETIME` all runs, have cost the costliest account."""
+        """What the search, or with `LIFETIME` all runs, have cost."""
         histories = self._histories(self.scope if scope is None else scope)
-        costs = [history.spending(history.charged) for history in histories]
-        nothing = Spending(epsilon=0, delta=self._config.budget.delta)
-        return max(costs, key=lambda cost: cost.epsilon, default=nothing)
+        if not histories:
+            return Spending(epsilon=0, delta=self._config.budget.delta)
+        return overall({history.account: history.spent for history in histories}, "account")
 
     def run_ids(self) -> set[str]:
         return {line.run_id for history in self._histories(self.scope) for line in history.lines}
@@ -102,8 +100,8 @@ class Purse:
         limits = []
         for claim in [] if self._data.public else self._workspace.claims:
             own = self._ledger.histories(claim, self.scope)
-            if self._budget and not any(history.budget for history in own):
-                limits.append(_Limit(claim, self._budget, self._budget.capacity))  # Before `open`.
+            if self.budget and not any(history.budget for history in own):
+                limits.append(_Limit(claim, self.budget, self.budget.capacity))  # Before `open`.
             for history in (*own, *self._ledger.histories(claim)):
                 if budget := history.budget:
                     left = budget.capacity - budget.used(history.committed)

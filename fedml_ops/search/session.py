@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,9 +10,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from fedml_ops import process
-from fedml_ops.data.identity import fingerprints
 from fedml_ops.errors import InputError, RefusedError
-from fedml_ops.privacy.ledger.accounts import overlap_largely
 from fedml_ops.privacy.planning import default_delta
 from fedml_ops.schema.pipeline import Pipeline
 from fedml_ops.schema.search_results import SearchPlan
@@ -28,7 +27,8 @@ from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.tracked_run import TrackedRun
 from fedml_ops.workflows import recipes
 from fedml_ops.workflows.preparation import prepare
-from fedml_ops.workflows.remote import open_workspace
+from fedml_ops.workflows.remote import AnyWorkspace, open_workspace
+from fedml_ops.workflows.workspace import Workspace
 
 _PROBES = 8
 
@@ -62,7 +62,10 @@ class Session:
     def most_epsilon(self) -> float:
         """For any one model."""
         budget, bound = self.config.budget, self.config.constraints.epsilon
-        return min(budget.epsilon, bound.max) if bound else budget.epsilon
+        policy = self.definition.policy
+        return min(
+            budget.epsilon, bound.max if bound else math.inf, policy.epsilon if policy else math.inf
+        )
 
     @cached_property
     def store(self) -> Store:
@@ -97,7 +100,7 @@ class Session:
 
     def plan(self) -> SearchPlan:
         """Also loads the model, and checks that some setting of a new study is valid."""
-        records = self.study.records() if self._manifest else []
+        records = self.records()
         pace = self.pace(records)
         if not records:
             self._probe(pace)
@@ -113,6 +116,9 @@ class Session:
             delta=self.config.budget.delta,
             warnings=(*self.workspace.notes, *self._delta_warnings()),
         )
+
+    def records(self) -> list[Record]:
+        return self.study.records() if self._manifest else []
 
     def pace(self, records: Sequence[Record]) -> Pace:
         return Pace(
@@ -140,9 +146,9 @@ class Session:
         if self._manifest is None and not pace.fits:
             raise RefusedError(
                 f"No trial is feasible: the lowest ε in the search is {pace.epsilons.low:g}, and "
-                f"the budgets and constraints leave a trial at most {pace.largest_epsilon:.3g}. "
-                f"Lower privacy.epsilon, or raise budget.epsilon above {budget.epsilon:g}; "
-                "`fedml-ops budget` shows any lifetime limit."
+                "the budgets, constraints and policy leave a trial at most "
+                f"{pace.largest_epsilon:.3g}. Lower privacy.epsilon, or raise budget.epsilon above "
+                f"{budget.epsilon:g}; `fedml-ops budget` shows any lifetime limit."
             )
 
     def require_charges(self, records: Sequence[Record]) -> None:
@@ -159,8 +165,7 @@ class Session:
         self.purse = Purse(self.config, definition.pipeline, self.workspace)
         holdings = self.workspace.holdings
         if self.config.stand_in:
-            self.trial_workspace = open_workspace(definition.trial_pipeline, settings)
-            self._refuse_private_stand_in()
+            self.trial_workspace = self._stand_in()
         else:
             self.trial_workspace = copy.copy(self.workspace)
         # No trial sees the test set, so nobody can choose among them by it.
@@ -175,9 +180,10 @@ class Session:
             self._require_same(manifest)
 
     def _require_same(self, manifest: Manifest) -> None:
-        # A pipeline key that the study has never heard of came with a later release.
+        # A key that the study lacks, in a section that it has, came with a later release.
         was, now = manifest.identity, self._identity
-        keys = [*was, *(k for k in now if k not in was and not k.startswith("pipeline."))]
+        sections = {key.split(".")[0] for key in was} & {"pipeline", "stand_in"}
+        keys = [*was, *(k for k in now if k not in was and k.split(".")[0] not in sections)]
         if changed := [key for key in keys if was.get(key) != now.get(key)]:
             lines = [f"  {k}: {_shown(was.get(k))} → {_shown(now.get(k))}" for k in changed]
             raise InputError(
@@ -206,15 +212,12 @@ class Session:
             "restore the run, or give this search a new `name`."
         )
 
-    def _refuse_private_stand_in(self) -> None:
-        key = self.workspace.ledger.key
-        for site in self.trial_workspace.dataset.sites.values():
-            marks = fingerprints(site, key)
-            if any(overlap_largely(marks, claim.fingerprints) for claim in self.workspace.claims):
-                raise InputError(
-                    "stand_in holds many of the pipeline's private records, which its trials "
-                    "would release uncharged. Give it other records."
-                )
+    def _stand_in(self) -> AnyWorkspace:
+        pipeline, private = self.definition.trial_pipeline, self.workspace.claims
+        try:
+            return Workspace(pipeline, self._settings, stands_in_for=private)
+        except InputError as error:
+            raise InputError(f"stand_in: {error}") from None
 
     def _delta_warnings(self) -> list[str]:
         """The total is stated at the budget's δ, and no trial has a larger one."""

@@ -19,6 +19,7 @@ from fedml_ops.search.pacing import Pace
 from fedml_ops.search.record import Record
 from fedml_ops.search.session import Session
 from fedml_ops.search.space import Params
+from fedml_ops.search.vetting import objections
 from fedml_ops.training import head, latency
 from fedml_ops.training.engines import Engine
 from fedml_ops.workflows.execution import execute
@@ -112,6 +113,9 @@ class Worker:
             return _Candidate(params, objection="the budget cannot pay for it")
         if prepared.plan.epsilon > round_up(session.most_epsilon):
             return _Candidate(params, objection=f"its ε is above {session.most_epsilon:g}")
+        policy = None if session.config.stand_in else session.definition.policy
+        if policy and (reasons := objections(policy, prepared)):
+            return _Candidate(params, objection="; ".join(reasons))
         return _Candidate(params, prepared, session.trial_purse.price(prepared))
 
     def _run(self, record: Record, prepared: PreparedRun, on_reserved: Callable[[], None]) -> None:

@@ -1,7 +1,7 @@
 """Writes that wait on disk until the MLflow server has taken them, in order."""
 
+import io
 import json
-import os
 import secrets
 import shutil
 import threading
@@ -15,6 +15,8 @@ from filelock import FileLock, Timeout
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from fedml_ops.errors import InputError
+from fedml_ops.files import write_durably
 from fedml_ops.tracking.writes import Write
 
 FORMAT_VERSION = 1
@@ -118,7 +120,10 @@ def _sweep_lock(root: Path) -> FileLock:
 def _send(path: Path, client: MlflowClient) -> MlflowException | None:
     """Makes a write and deletes it. One that can never succeed is deleted too; returns why."""
     with zipfile.ZipFile(path) as archive:
-        facts = json.loads(archive.read("write.json"))["write"]
+        stored = json.loads(archive.read("write.json"))
+        if stored.get("format_version") != FORMAT_VERSION:
+            raise InputError(f"{path} is from a later release. Upgrade fedml-ops, or move it away.")
+        facts = stored["write"]
         files = {name: archive.read(f"files/{name}") for name in facts.pop("files")}
     rejection = None
     try:
@@ -133,12 +138,9 @@ def _send(path: Path, client: MlflowClient) -> MlflowException | None:
 
 def _save(path: Path, write: Write) -> None:
     facts = {"format_version": FORMAT_VERSION, "write": vars(write) | {"files": list(write.files)}}
-    draft = path.with_suffix(".draft")
-    with draft.open("wb") as file:
-        with zipfile.ZipFile(file, "w") as archive:
-            archive.writestr("write.json", json.dumps(facts))
-            for name, content in write.files.items():
-                archive.writestr(f"files/{name}", content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        archive.writestr("write.json", json.dumps(facts))
+        for name, content in write.files.items():
+            archive.writestr(f"files/{name}", content)
+    write_durably(path, packed.getvalue())

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from fedml_ops.privacy.accounting import plan_epsilon
+from fedml_ops.privacy.totals import overall
 from fedml_ops.schema.base import Epsilon, Schema
 from fedml_ops.schema.recipe import Recipe
 from fedml_ops.schema.release import SitePlan, Spending
@@ -30,7 +31,7 @@ class Row(Schema):
 class PrivacyRecord(Schema):
     """`rounds` and `epsilon` are for the reader; both follow from the sites' plans."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     epsilon: Epsilon
     delta: float
     adjacency: Literal["add or remove one unit", "replace one unit"] = "add or remove one unit"
@@ -40,10 +41,11 @@ class PrivacyRecord(Schema):
 
     @property
     def total(self) -> Spending:
-        """What all runs had cost the costliest site's data when this one ended."""
-        costs = [signed.read().spent for signed in self.sites.values()]
-        nothing = Spending(epsilon=0, delta=self.delta)
-        return max(costs, key=lambda cost: cost.epsilon, default=nothing)
+        """What all runs had cost when this one ended. Of a silent site, only this run is known."""
+        unknown = Spending(epsilon=self.epsilon, delta=self.delta, reason="no report was signed")
+        costs = {name: signed.read().spent for name, signed in self.sites.items()}
+        silent = {row.site: unknown for row in self.rounds if row.site not in costs}
+        return overall(costs | silent or {"": unknown})
 
     @classmethod
     def of(

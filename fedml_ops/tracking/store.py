@@ -22,6 +22,12 @@ def tracking_uri(settings: Settings) -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(database.as_posix(), '/: ')}"
 
 
+def exists(settings: Settings) -> bool:
+    """Whether there is a store to read, which opening one would create."""
+    is_named = bool(os.environ.get("MLFLOW_TRACKING_URI"))
+    return is_named or (settings.home.expanduser() / "mlflow.db").exists()
+
+
 def without_password(text: str) -> str:
     return re.sub(r"(://[^:/@\s]*):[^@\s]*@", r"\1:***@", text)
 

@@ -11,7 +11,8 @@ import safetensors.numpy
 from fedml_ops.schema.messages import Weights
 from fedml_ops.schema.recipe import ModelSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SINCE_FORMAT_2 = {"new_modules", "config_sha256", "tokenizer_sha256"}
 
 
 def lora_settings(spec: ModelSpec) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def lora_settings(spec: ModelSpec) -> dict[str, Any]:
         "target_modules": list(spec.targets),
         "task_type": "SEQ_CLS" if spec.head == "stock" else None,
         "revision": spec.revision,
-    }
+    } | ({"modules_to_save": list(spec.new_modules)} if spec.new_modules else {})
 
 
 def adapter_files(spec: ModelSpec, weights: Weights) -> dict[str, bytes]:
@@ -35,7 +36,7 @@ def adapter_files(spec: ModelSpec, weights: Weights) -> dict[str, bytes]:
     files = {
         "adapter_config.json": _json(config),
         "adapter_model.safetensors": safetensors.numpy.save(for_peft, {"format": "pt"}),
-        "classifier.json": _json({"format_version": FORMAT_VERSION} | spec.model_dump()),
+        "classifier.json": _json(_description(spec)),
     }
     if spec.head == "centred":
         files["head.safetensors"] = safetensors.numpy.save(
@@ -52,6 +53,13 @@ def adapter_digest(files: Mapping[str, bytes]) -> str:
     """The SHA-256 of what `sha256sum *` prints in the folder."""
     lines = (f"{hashlib.sha256(files[name]).hexdigest()}  {name}\n" for name in sorted(files))
     return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+
+def _description(spec: ModelSpec) -> dict[str, Any]:
+    """A run that began in format 1 keeps it, since its sites have signed those bytes."""
+    if spec.config_sha256 is None:
+        return {"format_version": 1} | spec.model_dump(exclude=_SINCE_FORMAT_2)
+    return {"format_version": FORMAT_VERSION} | spec.model_dump()
 
 
 def _json(document: Mapping[str, Any]) -> bytes:

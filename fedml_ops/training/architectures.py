@@ -60,6 +60,14 @@ _DISTILBERT = Architecture(
     head_output="classifier",
 )
 
+_FUSED = ("Wqkv", "in_proj", "qkv_proj", "query_key_value")
+OTHER_NAMES = {role: (getattr(_BERT, role),) for role in ROLES} | {
+    "query": ("query", "query_proj", "q_proj", "q_lin", "q", *_FUSED),
+    "key": ("key", "key_proj", "k_proj", "k_lin", "k", *_FUSED),
+    "value": ("value", "value_proj", "v_proj", "v_lin", "v", *_FUSED),
+}
+"""What other encoders call each role. Some compute the first three in one module."""
+
 BY_MODEL_TYPE = {
     "bert": _BERT,
     "roberta": _ROBERTA,

@@ -11,11 +11,18 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from tokenizers import Tokenizer
 
 from fedml_ops.errors import InputError
+from fedml_ops.schema.recipe import ModelSpec
 from fedml_ops.training.architectures import BY_MODEL_TYPE, Architecture
 
-_INCIDENTAL_CONFIG = ("_name_or_path", "transformers_version", "id2label", "label2id")
+NO_TOKENIZER_FILE = (
+    "its model's tokenizer exists only in Python, and serving needs one with a tokenizer.json"
+)
+
+_INCIDENTAL_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype"}
+_INCIDENTAL_CONFIG |= {"id2label", "label2id", "problem_type", "use_cache"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +35,7 @@ class Backbone:
     model: Any
     tokenizer: Any
     untrained: frozenset[str] = frozenset()
-    """Weights that the checkpoint lacks: a new stock head, or a pooler that is never used."""
+    """Weights that the checkpoint lacks: a new stock head, or a pooler."""
 
     @property
     def depth(self) -> int:
@@ -81,11 +88,43 @@ class Backbone:
         return digest.hexdigest()
 
     @cached_property
-    def behaviour(self) -> str:
-        """Changes whenever the same token ids could give other activations."""
-        config = self.model.config.to_dict()
-        settings = {key: config[key] for key in config if key not in _INCIDENTAL_CONFIG}
-        return self.fingerprint + json.dumps(settings, sort_keys=True, default=str)
+    def config_sha256(self) -> str:
+        """Of the settings that differ from their defaults, which a later library may add to."""
+        config = self.model.config
+        given, usual = config.to_dict(), type(config)().to_dict()
+        keys = {key for key in given.keys() - _INCIDENTAL_CONFIG if given[key] != usual.get(key)}
+        settings = {key: given[key] for key in {*keys, "model_type"}}
+        return _sha256(json.dumps(settings, sort_keys=True, default=str))
+
+    @cached_property
+    def tokenizer_json(self) -> str | None:
+        """The tokenizer as a model is served with it; None if it exists only in Python."""
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            return None
+        plain = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        plain.no_truncation()
+        plain.no_padding()
+        return str(plain.to_str())
+
+    @cached_property
+    def tokenizer_sha256(self) -> str:
+        if self.tokenizer_json:
+            return _sha256(self.tokenizer_json)
+        options = {k: v for k, v in self.tokenizer.init_kwargs.items() if isinstance(v, bool)}
+        return _sha256(json.dumps([self.tokenizer.get_vocab(), options], sort_keys=True))
+
+    def differences(self, spec: ModelSpec) -> list[str]:
+        """Which of its weights, config and tokenizer are not those that `spec` pins."""
+        own = {
+            "weights": self.fingerprint,
+            "config": self.config_sha256,
+            "tokenizer": self.tokenizer_sha256,
+        }
+        return [part for part, digest in spec.pins.items() if own[part] != digest]
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def load_backbone(
@@ -123,16 +162,15 @@ def _load(name: str, revision: str | None, classes: int, device: str, _edition: 
     if model.config.is_encoder_decoder or tokenizer.pad_token_id is None:
         raise InputError(f"model.name: {name!r} is not a text encoder. Choose one such as BERT.")
     prefix = f"{model.base_model_prefix}."
-    lacking = [
-        key for key in missing if (key.startswith(prefix) if classes else "pooler" not in key)
-    ]
+    in_encoder = [key for key in missing if not classes or key.startswith(prefix)]
+    lacking = [key for key in in_encoder if "pooler" not in key]
     if lacking:
         raise InputError(
             f"model.name: {name!r} has no pretrained value for {min(lacking)}, which would stay "
             "random. Choose a complete checkpoint."
         )
     tokenizer.padding_side = tokenizer.truncation_side = "right"
-    if not hasattr(model.config, "type_vocab_size"):  # DistilBERT, whose tokenizer is BERT's.
+    if getattr(model.config, "type_vocab_size", 0) < 2:  # It has no segments; its tokenizer may.
         tokenizer.model_input_names = ["input_ids", "attention_mask"]
     model.requires_grad_(False).eval().to(device)
     return Backbone(name, _commit(name, revision), model, tokenizer, frozenset(missing))
@@ -152,15 +190,25 @@ def _find(name: str, revision: str | None, classes: int) -> tuple[Any, Any, set[
 
 def _read(name: str, revision: str | None, classes: int) -> tuple[Any, Any, set[str]]:
     where = {"revision": revision, "trust_remote_code": False}
-    kind = transformers.AutoModelForSequenceClassification if classes else transformers.AutoModel
-    # A checkpoint's own head may be for other classes, as a cross-encoder's is.
-    head = {"num_labels": classes, "ignore_mismatched_sizes": True} if classes else {}
-    model, report = kind.from_pretrained(
-        name, dtype=torch.float32, output_loading_info=True, **where, **head
+    config = transformers.AutoConfig.from_pretrained(
+        name, **where, **({"num_labels": classes} if classes else {})
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, **where)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError("its tokenizer has no vocabulary")
+    if getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = tokenizer.pad_token_id
+    if getattr(config, "attention_type", None) == "block_sparse":
+        config.attention_type = "original_full"  # Or BigBird chooses by a batch's longest text.
+    kind = transformers.AutoModelForSequenceClassification if classes else transformers.AutoModel
+    model, report = kind.from_pretrained(
+        name,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=bool(classes),  # Its own head may be for other classes.
+        **where,
+    )
     return model, tokenizer, {*report["missing_keys"], *(k for k, *_ in report["mismatched_keys"])}
 
 

@@ -29,6 +29,11 @@ def is_lora(name: str) -> bool:
     return ".lora_" in name
 
 
+def has_lora(weights: Mapping[str, Tensor]) -> bool:
+    """Whether LoRA has moved from its start, where it changes nothing."""
+    return any(".lora_B." in name and weights[name].any() for name in weights)
+
+
 class Classifier(nn.Module):
     """Has its own modules and trained weights, but shares the backbone's frozen tensors."""
 
@@ -63,6 +68,8 @@ class Classifier(nn.Module):
                 value = random.uniform(-1, 1, shape) / shape[1] ** 0.5
             elif self.spec.head == "stock" and not is_lora(name) and len(shape) == 2:
                 value = random.normal(0, 0.02, shape)
+            elif len(shape) == 1 and name.endswith(".weight"):  # A layer norm's scale.
+                value = np.ones(shape)
             else:
                 value = np.zeros(shape)
             weights[name] = value.astype(np.float32)

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+_UNDERFLOW = 1e-15
+"""The most that a float32 norm can lack because the squares of its entries underflow."""
+
 
 def clip_factors(norms: Tensor, clip: float | None) -> Tensor:
     """What scales each norm to at most `clip`; 0 for a norm that is not finite."""
-    factors = torch.ones_like(norms) if clip is None else (clip / norms).clamp(max=1)
+    factors = torch.ones_like(norms) if clip is None else (clip / (norms + _UNDERFLOW)).clamp(max=1)
     return factors.masked_fill(~norms.isfinite(), 0)
 
 

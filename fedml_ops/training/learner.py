@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedml_ops.data.records import Records
 from fedml_ops.training import clipping, head
+from fedml_ops.training.classifier import has_lora
 from fedml_ops.training.corpus import Corpus, Rows
 from fedml_ops.training.engines import Engine
 from fedml_ops.training.engines.base import Tensors
@@ -46,13 +47,13 @@ class Learner:
         self, units: Rows, weights: Tensors, trained: Sequence[str], clip: float | None
     ) -> Tensor:
         """See `Engine.clipped_sum`."""
-        if list(trained) == [head.WEIGHT] and not _has_lora(weights):
+        if list(trained) == [head.WEIGHT] and not has_lora(weights):
             return self._head_sum(units, weights, clip)
         self._features = self._inputs = None
         return self.engine.clipped_sum(self.corpus, units, weights, trained, clip)
 
     def predict(self, weights: Tensors) -> NDArray[np.int64]:
-        if head.WEIGHT in weights and not _has_lora(weights):
+        if head.WEIGHT in weights and not has_lora(weights):
             logits = self._head_inputs(weights[head.CENTRE]) @ weights[head.WEIGHT].T
         else:
             logits = self.engine.logits(self.corpus, weights)
@@ -88,7 +89,3 @@ class Learner:
         if not factors.all():
             errors, inputs = errors.nan_to_num(0, 0, 0), inputs.nan_to_num(0, 0, 0)
         return ((errors * factors[:, None]).T @ inputs).flatten()
-
-
-def _has_lora(weights: Tensors) -> bool:
-    return any(".lora_B." in name and weights[name].any() for name in weights)

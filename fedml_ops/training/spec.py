@@ -2,13 +2,12 @@
 
 import re
 
-from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as PEFT_QUERY_AND_VALUE
 from torch import nn
 
 from fedml_ops.errors import InputError
 from fedml_ops.schema.pipeline import ModelConfig
 from fedml_ops.schema.recipe import ModelSpec
-from fedml_ops.training.architectures import ROLES
+from fedml_ops.training.architectures import OTHER_NAMES, ROLES
 from fedml_ops.training.backbone import Backbone
 from fedml_ops.training.layers import outline
 
@@ -21,7 +20,8 @@ def resolve_model(
     if config.long_text != "start" and not hasattr(backbone.tokenizer, "backend_tokenizer"):
         raise InputError(f"model.long_text: the tokenizer of {backbone.name!r} allows only start.")
     linears = _linear_modules(backbone)
-    adapted = {path: layer for path, layer in linears.items() if layer in spec.layers}
+    is_shared = len(set(linears.values())) < backbone.depth  # ALBERT runs one layer many times.
+    adapted = [path for path, layer in linears.items() if is_shared or layer in spec.layers]
     return spec.model_copy(
         update={
             "revision": backbone.revision,
@@ -29,8 +29,20 @@ def resolve_model(
             "max_length": min(config.max_length, backbone.window),
             "prompt": _prompt(config, backbone),
             "targets": _targets(config, backbone, adapted) if rank else (list(linears)[-1],),
+            "new_modules": new_modules(backbone, spec.head),
+            "config_sha256": backbone.config_sha256,
+            "tokenizer_sha256": backbone.tokenizer_sha256,
         }
     )
+
+
+def new_modules(backbone: Backbone, head: str) -> tuple[str, ...]:
+    """Those with a weight that each load draws anew, and that PEFT would not keep by itself."""
+    if head != "stock":
+        return ()
+    names = (name for name, _ in backbone.model.named_parameters() if name in backbone.untrained)
+    paths = {name.rpartition(".")[0] for name in names}
+    return tuple(sorted(path for path in paths if not re.search(r"(classifier|score)\b", path)))
 
 
 def _prompt(config: ModelConfig, backbone: Backbone) -> str | None:
@@ -54,20 +66,20 @@ def _linear_modules(backbone: Backbone) -> dict[str, int]:
     return found
 
 
-def _targets(config: ModelConfig, backbone: Backbone, linears: dict[str, int]) -> tuple[str, ...]:
-    if parts := backbone.architecture:
-        aliases = {role: getattr(parts, role) for role in ROLES}
-    else:
-        usual = PEFT_QUERY_AND_VALUE.get(backbone.model.config.model_type, ("q", "v"))
-        aliases = {"query": usual[0], "value": usual[-1]}
-    targets: set[str] = set()
+def _targets(config: ModelConfig, backbone: Backbone, linears: list[str]) -> tuple[str, ...]:
+    parts = backbone.architecture
+    aliases = {role: (getattr(parts, role),) for role in ROLES} if parts else OTHER_NAMES
+
+    def named(module: str) -> list[str]:
+        names = aliases.get(module, (module,))
+        return next(filter(None, ([p for p in linears if p.endswith(f".{n}")] for n in names)), [])
+
     for module in config.modules:
-        found = {path for path in linears if path.endswith(f".{aliases.get(module, module)}")}
-        if not found:
-            names = sorted({path.rpartition(".")[2] for path in linears} | set(aliases))
+        if not named(module):
+            names = sorted(filter(named, {path.rpartition(".")[2] for path in linears} | {*ROLES}))
             raise InputError(
                 f"model.modules: the chosen layers of {backbone.name!r} have no linear module "
                 f"{module!r}. Choose from {', '.join(names)}."
             )
-        targets |= found
+    targets = {path for module in config.modules for path in named(module)}
     return tuple(path for path in linears if path in targets)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedml_ops.errors import InputError
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.ledger import Claim, Ledger, Statement
+from fedml_ops.privacy.ledger import Claim, Statement, open_ledger
 from fedml_ops.schema.pipeline import load_pipeline
 from fedml_ops.schema.settings import Settings
 from fedml_ops.workflows.workspace import Workspace
@@ -19,7 +19,7 @@ def budget(
     Raises:
         InputError: There is no account of that name.
     """
-    ledger = Ledger(Settings.load().ledger_location)
+    ledger = open_ledger(Settings.load())
     if target is None:
         return ledger.statements()
     found = _distinct([ledger.statements(claim) for claim in _claims(target, data_folder)])
@@ -45,7 +45,7 @@ def set_budget(
         RefusedError: An earlier limit has been drawn on, and `replace` is not set.
     """
     limit = Budget.of(epsilon, delta)
-    ledger = Ledger(Settings.load().ledger_location)
+    ledger = open_ledger(Settings.load())
     claims = _claims(target, data_folder)
     return _distinct([ledger.set_budget(claim, limit, replace=replace) for claim in claims])
 

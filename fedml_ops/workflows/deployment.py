@@ -5,7 +5,6 @@ from contextlib import closing
 from pathlib import Path
 
 from fedml_ops.data.dataset import load_dataset
-from fedml_ops.data.identity import fingerprints
 from fedml_ops.federation import flower
 from fedml_ops.federation.flower import keys
 from fedml_ops.schema.deployment import CONTROL_ADDRESS, SITES_ADDRESS, load_site_file
@@ -57,13 +56,11 @@ def serve_site(
     from fedml_ops.federation.flower.node import Node
     from fedml_ops.federation.holding import Holding
     from fedml_ops.privacy.budget import Budget
-    from fedml_ops.privacy.ledger import Claim, Ledger
+    from fedml_ops.privacy.ledger import open_ledger
 
-    node, ledger = Node(file.coordinator, file.keys, log), Ledger(settings.ledger_location)
+    node, ledger = Node(file.coordinator, file.keys, log), open_ledger(settings)
     dataset = load_dataset(file.data_config, seed=0, key=ledger.key)
-    data = dataset.sites[file.name]
-    claim = Claim(file.data.id, fingerprints(data, ledger.key))
-    holding = Holding(file.name, data, file.data_config, claim, file.name)
+    holding = Holding.of(file.name, dataset.sites[file.name], file.data_config, ledger.key)
     size = holding.size
     log(f"Site {file.name}: {size.train:,} units for training, {size.validation:,} for validation.")
     for note in dataset.notes:
@@ -73,7 +70,7 @@ def serve_site(
 
     with closing(Host(file, holding, ledger, settings, log)) as host:
         budget = Budget.of(file.budget.epsilon, file.budget.delta)
-        for account in ledger.set_budget(claim, budget, replace=replace_budget):
+        for account in ledger.set_budget(holding.claim, budget, replace=replace_budget):
             spent = f"{account.spent.epsilon:g} of its ε = {budget.epsilon:g}"
             log(f"Account {account.account} has spent {spent} at δ = {budget.delta:g}.")
         node.serve(host.handle, host.tidy)

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from fedml_ops.data import s3
 from fedml_ops.errors import FedmlOpsError
 from fedml_ops.federation import flower
-from fedml_ops.privacy.ledger import Ledger
+from fedml_ops.privacy.ledger import open_ledger
 from fedml_ops.schema.checkup import Checkup
 from fedml_ops.schema.data import is_s3, location_text
 from fedml_ops.schema.deployment import FederationConfig, SiteFile, load_site_file
@@ -126,9 +126,9 @@ def _studies(settings: Settings) -> str:
 
 
 def _ledger(settings: Settings) -> str:
-    accounts = Ledger(settings.ledger_location).histories()
+    accounts = open_ledger(settings).histories()
     where = "FEDML_OPS_LEDGER_URL" if settings.ledger_url else settings.ledger_location
-    return f"{where} can be written. Accounts: {len(accounts)}."
+    return f"{where} is whole and can be written. Accounts: {len(accounts)}."
 
 
 def _object(url: Path) -> str:

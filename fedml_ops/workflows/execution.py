@@ -65,6 +65,11 @@ def execute(
                 listener.on_round(round.record)
                 if absent := ", ".join(round.record.absent):
                     listener.on_warning(f"Round {round.record.round} went on without {absent}.")
+                if lost := ", ".join(round.record.lost_scores):
+                    listener.on_warning(
+                        f"The score of {lost} for round {round.record.round} was lost in the "
+                        "interruption, so that round is no candidate."
+                    )
                 if warning := watch.during(records):
                     listener.on_warning(warning)
                 if stop_after(round):

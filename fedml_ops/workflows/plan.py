@@ -13,6 +13,7 @@ from fedml_ops.planning import advice, forecast, goals, outcomes
 from fedml_ops.planning.forecast import Forecast
 from fedml_ops.privacy.attacks import TradeOff
 from fedml_ops.schema.proposal import AttackBounds, Proposal, SiteProposal, load_request
+from fedml_ops.schema.release import BREACHES, uncertified
 from fedml_ops.schema.settings import Settings
 from fedml_ops.workflows import recipes
 from fedml_ops.workflows.drafts import Draft, first_draft, sampler_options
@@ -54,6 +55,7 @@ def plan(
     epsilon, delta = (max(getattr(s, key) for s in sites.values()) for key in ("epsilon", "delta"))
     memory = goals.memory_verdicts(request, {name: site.memory_mb for name, site in sites.items()})
     samplers = {site.sampler for site in sites.values()}
+    is_skewed = draft.pipeline.data.sizes_depend_on_labels
     proposal = Proposal(
         epsilon=epsilon,
         delta=delta,
@@ -77,6 +79,7 @@ def plan(
         meaning=tuple(goals.meaning(request, draft.trade_off, plans[0])),
         warnings=(
             *recipes.guarantee_warnings(draft.scale),
+            *([uncertified(BREACHES["sizes_depend_on_labels"])] if is_skewed else []),
             *advice.out_of_reach(request.target_accuracy, plans, curve),
             *(
                 f"{v.site} needs about {v.value:,.0f} MB and has {v.limit:,.0f}, even with the "

@@ -1,6 +1,6 @@
 """From a pipeline to a run that is checked and priced, with nothing spent."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,15 +14,17 @@ from fedml_ops.federation.site import Site
 from fedml_ops.federation.transport import LocalTransport, Transport
 from fedml_ops.planning import outcomes
 from fedml_ops.planning.advice import Watch
+from fedml_ops.privacy import totals
+from fedml_ops.privacy.ledger.receipts import Receipts
 from fedml_ops.schema.messages import Weights
 from fedml_ops.schema.pipeline import Pipeline
-from fedml_ops.schema.recipe import Compute
-from fedml_ops.schema.release import Release
-from fedml_ops.schema.results import RunPlan
+from fedml_ops.schema.recipe import ModelSpec
+from fedml_ops.schema.release import Release, uncertified
+from fedml_ops.schema.results import RunPlan, SiteQuote
 from fedml_ops.training import defaults, head
-from fedml_ops.training.backbone import load_backbone
+from fedml_ops.training.backbone import NO_TOKENIZER_FILE, load_backbone
 from fedml_ops.training.cache import site_cache
-from fedml_ops.training.engines import Engine, make_engine
+from fedml_ops.training.engines import Engine, checked_engine
 from fedml_ops.training.spec import resolve_model
 from fedml_ops.training.start import starting_weights
 from fedml_ops.workflows import recipes
@@ -71,22 +73,16 @@ def prepare(
     data = pipeline.data
     sizes = {name: holding.size for name, holding in workspace.holdings.items()}
     scale = recipes.scale_of(pipeline, sizes)
-    engine = _engine(pipeline, workspace, recipes.compute_of(pipeline))
+    engine = _engine(pipeline, workspace, earlier.recipe.model if earlier else None)
     weights = starting_weights(engine, pipeline.seed, workspace.dataset.public_text)
     if centre:
         weights[head.CENTRE] = centre.value
     is_centred = centre is not None or data.public_text is not None
     width = 0 if is_centred else len(weights.get(head.CENTRE, ()))
     recipe = recipes.recipe_of(pipeline, engine.spec, scale, width)
-    if earlier and earlier.recipe.model != recipe.model:
-        raise InputError(
-            f"The model {recipe.model.name} or the data's size is not what this run began with. "
-            "Restore it, or start a new run."
-        )
     recipe = earlier.recipe if earlier else recipe
 
     lora = recipe.phases[-1].lora
-    engine.check(lora=lora)
 
     if isinstance(workspace, RemoteWorkspace):
         transport: Transport = workspace.transport
@@ -101,12 +97,14 @@ def prepare(
         scope=scope,
         reused=centre.releases if centre else None,
         min_sites=pipeline.federation.min_sites if pipeline.federation else None,
+        receipts=Receipts(workspace.settings, real=pipeline.federation is not None),
     )
     trained = engine.classifier.trained_names(lora=lora)
+    quotes = earlier.sites if earlier else coordinator.quote()
     plan = RunPlan(
         name=pipeline.name,
         recipe=recipe,
-        sites=earlier.sites if earlier else coordinator.quote(),
+        sites=quotes,
         public_data=data.public,
         trained_parameters=sum(weights[name].size for name in trained),
         total_parameters=engine.classifier.parameter_count(),
@@ -114,13 +112,20 @@ def prepare(
             *workspace.notes,
             *engine.long_text_notes(workspace.dataset.texts),
             *recipes.guarantee_warnings(scale),
+            *_ledger_warnings(quotes),
+            *([] if engine.backbone.tokenizer_json else [uncertified(NO_TOKENIZER_FILE)]),
         ),
+        total=totals.overall({name: quote.after for name, quote in quotes.items()}),
     )
     task = outcomes.task_of(pipeline, engine.spec)
     comparable = outcomes.comparable(workspace.settings.home, task)
     watch = Watch(pipeline.requirements, plan, task, comparable)
     plan = plan.model_copy(update={"warnings": (*plan.warnings, *watch.warnings)})
     return PreparedRun(pipeline, workspace, plan, engine, weights, coordinator, watch)
+
+
+def _ledger_warnings(quotes: Mapping[str, SiteQuote]) -> Iterable[str]:
+    return dict.fromkeys(warning for quote in quotes.values() for warning in quote.warnings)
 
 
 def _simulation(
@@ -140,9 +145,9 @@ def _simulation(
     return LocalTransport(sites)
 
 
-def _engine(pipeline: Pipeline, workspace: AnyWorkspace, compute: Compute) -> Engine:
+def _engine(pipeline: Pipeline, workspace: AnyWorkspace, earlier: ModelSpec | None) -> Engine:
     config, labels, settings = pipeline.model, workspace.dataset.labels, workspace.settings
-    pairs = len(pipeline.data.text) == 2
+    pairs, compute = len(pipeline.data.text) == 2, recipes.compute_of(pipeline)
     backbone = load_backbone(
         config.name or defaults.encoder(pairs=pairs),
         revision=config.revision,
@@ -151,4 +156,9 @@ def _engine(pipeline: Pipeline, workspace: AnyWorkspace, compute: Compute) -> En
     )
     rank = defaults.rank(pipeline)
     spec = resolve_model(config, backbone, labels=labels, pairs=pairs, rank=rank)
-    return make_engine(backbone, spec, compute, site_cache(settings))
+    if earlier not in (None, spec, spec.unpinned()):
+        raise InputError(
+            f"The model {spec.name} is not what this run began with. Restore its weights, config "
+            "and tokenizer, or start a new run."
+        )
+    return checked_engine(backbone, earlier or spec, compute, site_cache(settings), lora=rank > 0)

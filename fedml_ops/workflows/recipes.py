@@ -7,7 +7,7 @@ from fedml_ops.errors import InputError
 from fedml_ops.privacy.planning import default_delta
 from fedml_ops.schema.pipeline import Pipeline
 from fedml_ops.schema.recipe import Compression, Compute, Guarantee, ModelSpec, Recipe, Selection
-from fedml_ops.schema.release import SiteSize
+from fedml_ops.schema.release import BREACHES, SiteSize, uncertified
 from fedml_ops.training import defaults
 
 _HISTOGRAM_SHARE = 0.05
@@ -75,5 +75,5 @@ def guarantee_warnings(scale: defaults.Scale) -> list[str]:
             "allow publishing some records outright. Lower privacy.delta."
         )
     if scale.guarantee.repeatable_seed is not None:
-        warnings.append("The noise is repeatable from the logged seed, so it protects nothing.")
+        warnings.append(uncertified(BREACHES["repeatable_noise"]))
     return warnings

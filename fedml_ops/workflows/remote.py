@@ -8,7 +8,8 @@ from fedml_ops.data.dataset import load_public
 from fedml_ops.federation import flower, replies
 from fedml_ops.federation.accounts import RemoteLedger
 from fedml_ops.federation.channel import Channel
-from fedml_ops.privacy.ledger import Claim
+from fedml_ops.privacy.ledger import Claim, open_ledger
+from fedml_ops.privacy.ledger.recognition import PrivateRecords
 from fedml_ops.schema import messages
 from fedml_ops.schema.deployment import FederationConfig
 from fedml_ops.schema.messages import Message
@@ -42,7 +43,8 @@ class RemoteWorkspace:
         flower.require()
         from fedml_ops.federation.flower.transport import FlowerTransport
 
-        self.settings, self.dataset = settings, load_public(pipeline.data)
+        self.settings = settings
+        self.dataset = load_public(pipeline.data, PrivateRecords(open_ledger(settings)))
         self.notes, self.transport = list(self.dataset.notes), FlowerTransport(config)
         self._data, self._min_sites = pipeline.data, config.min_sites
         sizes = sizes or {name: site.size for name, site in self._described.items()}
@@ -54,6 +56,9 @@ class RemoteWorkspace:
         keys = {name: site.public_key for name, site in self._described.items()}
         channel = Channel(self.transport)
         return RemoteLedger(channel, keys, self._min_sites, lambda: self.transport.exchanges)
+
+    def public_key(self, site: str) -> str:
+        return self._described[site].public_key
 
     @cached_property
     def _described(self) -> dict[str, messages.Described]:

@@ -8,6 +8,7 @@ from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.schema.comparison import Mean, RepeatedRuns
 from fedml_ops.schema.listener import RunListener
 from fedml_ops.schema.pipeline import PipelineSource, load_pipeline
+from fedml_ops.schema.policy import PolicySource, load_policy
 from fedml_ops.schema.results import RunResult
 from fedml_ops.schema.settings import Settings
 from fedml_ops.workflows.remote import open_workspace
@@ -26,6 +27,7 @@ def run_repeats(
     overrides: Mapping[str, Any] | None = None,
     data_folder: Path | str | None = None,
     allow_non_private: bool = False,
+    policy: PolicySource | None = None,
     listener: RunListener | None = None,
 ) -> RepeatedRuns:
     """Makes `repeats` runs on the same data and sites, with fresh noise. Each one is charged.
@@ -40,6 +42,7 @@ def run_repeats(
     if not 1 <= repeats <= MOST_REPEATS:
         raise InputError(f"--repeats must be from 1 to {MOST_REPEATS}, not {repeats}.")
     loaded = load_pipeline(pipeline, overrides, data_folder)
+    limits = None if policy is None else load_policy(policy)
     if repeats > 1 and loaded.privacy and loaded.privacy.repeatable_noise:
         raise InputError("With privacy.repeatable_noise, all repeats are the same. Turn it off.")
     workspace, listener = open_workspace(loaded, Settings.load()), listener or RunListener()
@@ -48,6 +51,7 @@ def run_repeats(
     from fedml_ops.tracking.store import Store
     from fedml_ops.tracking.tracked_run import TrackedRun
     from fedml_ops.workflows.execution import execute
+    from fedml_ops.workflows.preflight import require_policy
     from fedml_ops.workflows.preparation import prepare
 
     runs: list[RunResult] = []
@@ -55,6 +59,8 @@ def run_repeats(
         prepared = prepare(loaded, workspace, allow_non_private=allow_non_private)
         if number == 1 and repeats > 1:
             _require_room(prepared, repeats)
+        if number == 1 and limits:
+            require_policy(limits, prepared, repeats=repeats)
         listener.on_plan(prepared.plan)
         tags = {f"{TAG}repeat": f"{number}/{repeats}"}
         with TrackedRun(Store(workspace.settings), loaded.name, tags=tags) as tracked:
@@ -76,7 +82,7 @@ def _require_room(prepared: "PreparedRun", repeats: int) -> None:
     for claim in workspace.claims:
         planned = [planned_entries(prepared, claim, f"repeat {n}") for n in range(repeats)]
         for history in workspace.ledger.histories(claim):
-            entries, budget = history.committed, history.budget
+            entries, budget = list(history.committed), history.budget
             for fitting, more in enumerate(planned if budget else ()):
                 entries += more
                 if budget and budget.admission(entries) != "filter":

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fedml_ops.errors import InputError
 from fedml_ops.schema.listener import RunListener
 from fedml_ops.schema.pipeline import Pipeline, PipelineSource, load_pipeline
+from fedml_ops.schema.policy import PolicySource, load_policy
 from fedml_ops.schema.results import RunPlan, RunResult
 from fedml_ops.schema.settings import Settings
 from fedml_ops.workflows.checkpoint import Beginning, Checkpoint, simulated_journals
@@ -23,6 +24,7 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     data_folder: Path | str | None = None,
     allow_non_private: bool = False,
+    policy: PolicySource | None = None,
     listener: RunListener | None = None,
 ) -> RunResult:
     """Trains one model across the pipeline's sites, and tracks the run in MLflow.
@@ -32,14 +34,15 @@ def run(
         overrides: Values by dotted key, such as `{"training.rounds": 3}`.
         data_folder: Where the pipeline's data paths start, if not beside its file.
         allow_non_private: Accept that `privacy: off` charges private files ε = ∞ for good.
+        policy: A policy file or mapping. The run is refused if `register` is sure to refuse it.
         listener: Told of the plan, and of each round as it ends.
 
     Raises:
         InputError: A key, a file or the model is wrong. Nothing has been spent.
-        RefusedError: A budget cannot pay for the run. Nothing has been spent.
+        RefusedError: A budget or the policy forbids the run. Nothing has been spent.
     """
     listener = listener or RunListener()
-    prepared = _prepare(load_pipeline(pipeline, overrides, data_folder), allow_non_private)
+    prepared = _vetted(load_pipeline(pipeline, overrides, data_folder), allow_non_private, policy)
     listener.on_plan(prepared.plan)
 
     from fedml_ops.tracking.store import Store
@@ -105,9 +108,22 @@ def dry_run(
     overrides: Mapping[str, Any] | None = None,
     data_folder: Path | str | None = None,
     allow_non_private: bool = False,
+    policy: PolicySource | None = None,
 ) -> RunPlan:
     """What `run` would do and cost. It makes the same checks, and spends and logs nothing."""
-    return _prepare(load_pipeline(pipeline, overrides, data_folder), allow_non_private).plan
+    return _vetted(load_pipeline(pipeline, overrides, data_folder), allow_non_private, policy).plan
+
+
+def _vetted(
+    pipeline: Pipeline, allow_non_private: bool, policy: PolicySource | None
+) -> "PreparedRun":
+    limits = None if policy is None else load_policy(policy)
+    prepared = _prepare(pipeline, allow_non_private)
+    if limits:
+        from fedml_ops.workflows.preflight import require_policy
+
+        require_policy(limits, prepared)
+    return prepared
 
 
 def _prepare(

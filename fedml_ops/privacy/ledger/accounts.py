@@ -1,81 +1,194 @@
-"""Which accounts a set of records belongs to."""
+"""Opens accounts, and has them learn their texts and patients.
 
+Every unit that was ever charged is known to an account that holds all of its charges. A run is
+charged to each account that knows one of its units, and so that stays true.
+"""
+
+import re
 import secrets
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from fedml_ops.privacy.ledger.store import accounts
+from fedml_ops.data.identity import Hashes, contained, distinct
+from fedml_ops.privacy.ledger.matching import (
+    Account,
+    Claim,
+    Index,
+    Kind,
+    pack,
+    stored_patients,
+    unpack,
+)
+from fedml_ops.privacy.ledger.tables import (
+    LIFETIME,
+    accounts,
+    budgets,
+    members,
+    postings,
+    reservations,
+)
 
-LARGE_OVERLAP = 0.25
-"""Two sets of records are one data set if they share this much of the smaller."""
+
+def needs_new_account(claim: Claim, found: Sequence[Account]) -> bool:
+    """If not, a new name goes to the first account found, whose own name was made up."""
+    return not found or (claim.name not in (None, found[0].name) and found[0].named_by_user)
 
 
-@dataclass(frozen=True)
-class Claim:
-    """What identifies a data set: a name, keyed hashes of its records, or both."""
+def join(db: sa.Connection, index: Index, claim: Claim, new_name: str | None = None) -> list[int]:
+    """The ids of the accounts that pay for the claim. The first learns its records.
 
-    name: str | None = None
-    fingerprints: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
-    """Sorted and unique."""
-
-
-def overlap_largely(left: NDArray[np.uint64], right: NDArray[np.uint64]) -> bool:
-    small, large = sorted((left, right), key=len)
-    return len(small) > 0 and _contained(small, large).mean() >= LARGE_OVERLAP
-
-
-def find(db: sa.Connection, claim: Claim) -> list[sa.Row[tuple[object, ...]]]:
-    """The account of that name first, then each other account that largely overlaps the claim.
-
-    A new name for known records therefore never resets what they have spent.
+    It learns those that no other knows; or all, if the claim names it, so that its budget
+    follows them.
     """
-    rows = [
-        row
-        for row in db.execute(accounts.select().order_by(accounts.c.id))
-        if row.name == claim.name or overlap_largely(claim.fingerprints, _unpack(row.fingerprints))
-    ]
-    return sorted(rows, key=lambda row: row.name != claim.name)
-
-
-def join(db: sa.Connection, claim: Claim) -> list[int]:
-    """The ids of the accounts that pay for the claim. The first learns its unknown records."""
-    rows = find(db, claim)
-    ids = [row.id for row in rows]
-    unknown = claim.fingerprints
-    for row in rows:
-        unknown = unknown[~_contained(unknown, _unpack(row.fingerprints))]
-
-    is_new_name = claim.name is not None and all(row.name != claim.name for row in rows)
-    if not rows or (is_new_name and rows[0].named_by_user):
-        # Sites tell others this name, so it must not be derived from the records.
-        name = claim.name or f"data-{secrets.token_hex(5)}"
-        created = accounts.insert().values(
-            name=name, named_by_user=claim.name is not None, fingerprints=_pack(claim.fingerprints)
-        )
-        return [db.execute(created.returning(accounts.c.id)).scalar_one(), *ids]
-
-    first = accounts.update().where(accounts.c.id == ids[0])
-    if is_new_name:
-        db.execute(first.values(name=claim.name, named_by_user=True))
-    if len(unknown):
-        known = np.union1d(_unpack(rows[0].fingerprints), unknown)
-        db.execute(first.values(fingerprints=_pack(known)))
+    found = index.find(claim)
+    ids = [account.id for account in found]
+    if needs_new_account(claim, found):
+        ids.insert(0, create(db, claim.name or new_name, claim))
+    elif claim.name not in (None, found[0].name):
+        renamed = {"name": claim.name, "named_by_user": True}
+        db.execute(accounts.update().filter_by(id=ids[0]).values(renamed))
+    records, knowing = claim.records, ids[:1] if claim.name else ids
+    is_new = ~_known(index.text_hits(records.texts), knowing, len(records.texts))
+    if is_new.any():
+        known = db.scalar(sa.select(accounts.c.fingerprints).filter_by(id=ids[0]))
+        texts = pack(distinct(unpack(known), records.texts[is_new]))
+        db.execute(accounts.update().filter_by(id=ids[0]).values(fingerprints=texts))
+        touch(db, ids[0])
+    if len(records.patients):
+        hits = index.patient_hits(claim, here=True)
+        patients = stored_patients(records, ~_known(hits, knowing, len(is_new)))
+        _add(db, ids[0], "patients", patients, claim.site)
+        _add(db, ids[0], "owned texts", records.texts[is_new])
     return ids
 
 
-def _contained(values: NDArray[np.uint64], known: NDArray[np.uint64]) -> NDArray[np.bool_]:
-    if len(known) == 0:
-        return np.zeros(len(values), dtype=bool)
-    found: NDArray[np.bool_] = known[np.searchsorted(known, values) % len(known)] == values
-    return found
+def create(db: sa.Connection, name: str | None, claim: Claim) -> int:
+    created = accounts.insert().values(
+        # Sites tell others this name, so it must not be derived from the records.
+        name=name or f"data-{secrets.token_hex(5)}",
+        named_by_user=claim.name is not None,
+        fingerprints=b"",
+        is_cohort=claim.is_cohort,
+        revision=secrets.token_hex(8),
+    )
+    id: int = db.execute(created.returning(accounts.c.id)).scalar_one()
+    return id
 
 
-def _pack(fingerprints: NDArray[np.uint64]) -> bytes:
-    return fingerprints.astype("<u8").tobytes()
+def is_made_up(name: str) -> bool:
+    """Whether it looks like a name that `create` chose."""
+    return re.fullmatch(r"data-[0-9a-f]{10}", name) is not None
 
 
-def _unpack(blob: bytes) -> NDArray[np.uint64]:
-    return np.frombuffer(blob, dtype="<u8")
+def learn_patients(db: sa.Connection, index: Index, claim: Claim) -> bool:
+    """Tells accounts the patients of their texts, and says whether that was news to any.
+
+    An account knows only texts if format 1 made it, or if its runs had no `group`. Where another
+    account turns out to have charged the same patient, both get the charges of both.
+    """
+    records, has_learned = claim.records, False
+    if not len(records.patients):
+        return False
+    rows, holders = index.text_hits(records.texts)
+    teachers = [account.id for account in index.find(claim)]
+    patient_rows, patient_holders = index.patient_hits(claim)
+    learned: dict[int, NDArray[np.bool_]] = {}
+    for id in teachers:
+        is_news = _known((rows, holders), [id], len(records.texts))
+        is_news[is_news] = ~contained(records.texts[is_news], _members(db, id, "owned texts"))
+        if not is_news.any():
+            continue
+        has_learned = True
+        _add(db, id, "patients", stored_patients(records, is_news), claim.site)
+        _add(db, id, "owned texts", records.texts[is_news])
+        # A stock phrase may have been someone else's when the account was charged for it.
+        patients = distinct(records.patients[is_news & records.is_single])
+        learned[id] = contained(records.patients, patients)
+        others = {*patient_holders[learned[id][patient_rows]].tolist()}
+        others |= {other for other, theirs in learned.items() if (theirs & learned[id]).any()}
+        _share_charges(db, {id, *others})
+    return has_learned
+
+
+def unit_of(db: sa.Connection, index: Index, claim: Claim, ids: Sequence[int], unit: str) -> str:
+    """The unit as the accounts first knew it. A renamed column is no new unit, a regrouping is."""
+    if not len(claim.records.patients):
+        return unit
+    posted = sa.select(postings.c.reservation_id).where(postings.c.account_id.in_(ids))
+    latest = sa.select(reservations.c.unit, reservations.c.plan).where(
+        reservations.c.id.in_(posted)
+    )
+    row = db.execute(latest.order_by(reservations.c.id.desc()).limit(1)).first()
+    if row is None or row.unit in (None, "record", unit):
+        return unit
+    records = claim.records
+    is_known = _known(index.text_hits(records.texts), ids, len(records.texts)) & records.is_single
+    pairs = distinct(*(_members(db, id, "ownerships") for id in ids))
+    return str(row.unit) if contained(_ownerships(claim)[is_known], pairs).all() else unit
+
+
+def note_ownerships(db: sa.Connection, account: int, claim: Claim) -> None:
+    """Remembers whose each text was in a run, for `unit_of`."""
+    if len(claim.records.patients):
+        _add(db, account, "ownerships", _ownerships(claim))
+
+
+def touch(db: sa.Connection, account: int) -> None:
+    """Has every process read the account's hashes again."""
+    db.execute(accounts.update().filter_by(id=account).values(revision=secrets.token_hex(8)))
+
+
+def _ownerships(claim: Claim) -> Hashes:
+    return claim.records.texts ^ claim.records.patients
+
+
+def _known(
+    hits: tuple[NDArray[np.int64], NDArray[np.int64]], ids: Sequence[int], records: int
+) -> NDArray[np.bool_]:
+    known = np.zeros(records, bool)
+    known[hits[0][np.isin(hits[1], ids)]] = True
+    return known
+
+
+def _members(db: sa.Connection, account: int, kind: Kind, site: str = "") -> Hashes:
+    mine = sa.select(members.c.hashes).filter_by(account_id=account, kind=kind, site=site)
+    return unpack(db.scalar(mine))
+
+
+def _add(db: sa.Connection, account: int, kind: Kind, hashes: Hashes, site: str = "") -> None:
+    known = _members(db, account, kind, site)
+    if len(together := distinct(known, hashes)) > len(known):
+        key = {"account_id": account, "kind": kind, "site": site}
+        db.execute(members.delete().filter_by(**key))
+        db.execute(members.insert().values(**key, hashes=pack(together)))
+        if kind == "patients":
+            touch(db, account)
+
+
+def _share_charges(db: sa.Connection, ids: Collection[int]) -> None:
+    """Unless one of the accounts holds the reservations of all, each gets those of the others."""
+    held = {
+        id: set(db.scalars(sa.select(postings.c.reservation_id).filter_by(account_id=id)))
+        for id in ids
+    }
+    every = set().union(*held.values())
+    if every in held.values():
+        return
+    for id, own in held.items():
+        missing = every - own
+        db.execute(postings.insert(), [{"account_id": id, "reservation_id": r} for r in missing])
+        theirs = sa.select(reservations.c.scope).where(reservations.c.id.in_(missing))
+        passed = budgets.update().where(budgets.c.scope.in_({LIFETIME, *db.scalars(theirs)}))
+        db.execute(passed.filter_by(account_id=id).values(set_beforehand=False))
+        touch(db, id)
+    # Sites of one run that paid into different accounts both held the patient, so their costs add.
+    everywhere = set.intersection(*held.values())
+    apart = reservations.c.id.in_(every - everywhere)
+    for run_id in set(db.scalars(sa.select(reservations.c.run_id).where(apart))):
+        of_run = set(db.scalars(sa.select(reservations.c.id).where(apart).filter_by(run_id=run_id)))
+        if not any(of_run <= own for own in held.values()):
+            joined = {"part": "sites that share patients", "revision": reservations.c.revision + 1}
+            db.execute(reservations.update().where(reservations.c.id.in_(of_run)).values(joined))

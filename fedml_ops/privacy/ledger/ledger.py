@@ -1,167 +1,175 @@
-"""Reserve a plan, charge each release before it leaves, free the rest."""
+"""Admits plans under the budgets of every account that their records belong to."""
 
-import math
+import hmac
 import os
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
+from numpy.typing import NDArray
 
 from fedml_ops import process
+from fedml_ops.data.identity import Fingerprints, contained, distinct, overlap_largely
 from fedml_ops.errors import RefusedError
+from fedml_ops.privacy import totals
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.ledger import accounts, store
-from fedml_ops.privacy.ledger.accounts import Claim
-from fedml_ops.privacy.ledger.history import History, read_history
+from fedml_ops.privacy.ledger import accounts, changes, database, tables
+from fedml_ops.privacy.ledger.admission import admit
+from fedml_ops.privacy.ledger.changes import KeptClaim
+from fedml_ops.privacy.ledger.database import LostChargesError
+from fedml_ops.privacy.ledger.history import Histories, History, Line
+from fedml_ops.privacy.ledger.journal import Journal
+from fedml_ops.privacy.ledger.matching import Claim, Indexer, unpack
+from fedml_ops.privacy.ledger.reservation import Booking, Reservation, free_dead
 from fedml_ops.privacy.ledger.statement import Statement, make_statement
-from fedml_ops.privacy.ledger.store import LIFETIME, budgets, reservations
-from fedml_ops.schema.release import Release, SitePlan, Spending
-
-_SILENT_SECONDS = 24 * 3600
-"""A run on another host is taken for dead after this long without a charge."""
+from fedml_ops.privacy.ledger.store import Store
+from fedml_ops.privacy.ledger.tables import LIFETIME, reservations
+from fedml_ops.privacy.ledger.warnings import account_warnings
+from fedml_ops.schema.messages import Receipt
+from fedml_ops.schema.release import Spending
 
 
 @dataclass(frozen=True)
-class Booking:
-    """A request to reserve one site's plan. See `budget.Entry` for `part`.
+class Preview:
+    """What a site's data has cost, and will have cost after a run."""
 
-    A `scope` names a group of runs, such as a search, that may have a budget of its own.
-    """
-
-    claim: Claim
-    plan: SitePlan
-    run_id: str
-    run_name: str
-    part: str
-    scope: str = LIFETIME
-
-
-class Reservation:
-    """The right to make each release of a plan, once."""
-
-    def __init__(self, database: store.Store, id: int, plan: SitePlan) -> None:
-        self._store, self._id, self.plan = database, id, plan
-
-    @property
-    def charged(self) -> tuple[int, ...]:
-        """The positions in the plan that have been charged."""
-        mine = sa.select(store.charges.c.position).filter_by(reservation_id=self._id)
-        with self._store.transaction() as db:
-            return tuple(sorted(db.scalars(mine)))
-
-    def charge(self, position: int) -> Release:
-        """Durably records the plan's release at `position`. Only then may it be computed.
-
-        Raises:
-            RefusedError: It was charged before, or the reservation has ended.
-        """
-        release, now = self.plan.releases[position], time.time()
-        with self._store.transaction() as db:
-            mine = reservations.update().where(reservations.c.id == self._id)
-            if not db.execute(mine.where(reservations.c.is_open).values(active_at=now)).rowcount:
-                raise RefusedError(f"Site {self.plan.site!r} has no budget reserved for this run.")
-            key = {"reservation_id": self._id, "position": position}
-            if db.execute(store.charges.select().filter_by(**key)).first():
-                raise RefusedError(
-                    f"Site {self.plan.site!r} has already made its {release.kind} release of "
-                    f"round {release.round}, and the plan does not pay for it twice."
-                )
-            db.execute(store.charges.insert().values(**key, charged_at=now))
-        return release
-
-    def reschedule(self, plan: SitePlan) -> None:
-        """Moves releases to other rounds, which changes no cost.
-
-        Raises:
-            RefusedError: `plan` differs in more than that, or the first round has begun.
-        """
-        has_begun = any(self.plan.releases[position].round for position in self.charged)
-        if has_begun or not self.plan.differs_only_in_timing(plan):
-            raise RefusedError(
-                f"Site {self.plan.site!r} moves its turns only before the first round, and keeps "
-                "the number that it reserved in each phase."
-            )
-        with self._store.transaction() as db:
-            mine = reservations.update().filter_by(id=self._id)
-            db.execute(mine.values(plan=plan.model_dump_json()))
-        self.plan = plan
-
-    def close(self) -> None:
-        """Frees all that was not charged."""
-        with self._store.transaction() as db:
-            db.execute(reservations.update().filter_by(id=self._id).values(is_open=False))
+    before: Spending
+    after: Spending
+    warnings: tuple[str, ...]
 
 
 class Ledger:
-    """Accounts of data sets. Any number of processes may share one, by file or database URL."""
+    """Accounts of data sets. Any number of processes may share one, by file or database URL.
 
-    def __init__(self, location: Path | str | None) -> None:
-        self._store = store.Store(location)
+    Raises:
+        LostChargesError: From any method, while it is damaged or behind its `journal`.
+    """
+
+    def __init__(self, location: Path | str | None, journal: Journal | None = None) -> None:
+        self._store = Store(location, journal)
+        self._index, self._history = Indexer(), Histories()
 
     @property
     def key(self) -> bytes:
         """The secret behind fingerprints and validation splits."""
         return self._store.key
 
-    def preview(self, booking: Booking) -> tuple[Spending, Spending]:
-        """What the data has cost, and will have cost after `booking`. Changes nothing.
+    @property
+    def id(self) -> str:
+        return ledger_id(self.key)
+
+    def confirm(self, receipts: Sequence[Receipt]) -> None:
+        """Raises `LostChargesError` unless it holds the charge of each receipt that it gave."""
+        with self._store.transaction() as db:
+            for receipt in receipts:
+                if receipt.ledger == self.id and not is_charged(db, receipt):
+                    raise LostChargesError(
+                        f"it lacks a release that site {receipt.site!r} made in run "
+                        f"{receipt.run_id}, so it is an older copy"
+                    )
+
+    def preview(self, booking: Booking) -> Preview:
+        """Reserves nothing, and opens no account.
 
         Raises:
             RefusedError: A budget cannot pay for it.
         """
-        with self._store.transaction() as db:
-            histories = [read_history(db, account) for account in _book(db, booking)[1]]
-            db.rollback()
-        costs = [(h.spending(h.charged), h.spending(h.committed)) for h in histories]
-        return max(costs, key=lambda pair: (pair[1].epsilon, pair[1].limit is not None))
-
-    def account_names(self, claim: Claim) -> list[str]:
-        with self._store.transaction() as db:
-            return [row.name for row in accounts.find(db, claim)]
-
-    def spending(self, claim: Claim, scope: str = LIFETIME) -> Spending:
-        """What has been released from the costliest account of `claim`, which must have one."""
-        costs = [history.spending(history.charged) for history in self.histories(claim, scope)]
-        return max(costs, key=lambda cost: (cost.epsilon, cost.limit is not None))
+        claim, delta = booking.claim, booking.plan.delta
+        with self._knowing(claim) as db:
+            found = self._index(db).find(claim)
+            ids = [account.id for account in found]
+            line = self._line(db, booking, ids)
+            planned = [line.planned] * booking.sites_in_part
+            for account in ids:
+                for scope in dict.fromkeys((LIFETIME, booking.scope)):
+                    admit(self._history(db, account, scope), scope, line, planned)
+            histories = [self._history(db, account) for account in ids]
+            warnings = account_warnings(db, claim, histories)
+        if accounts.needs_new_account(claim, found):
+            histories.insert(0, History(claim.name or "new", is_cohort=claim.is_cohort))
+        before = {h.account: h.spending(h.charged, delta) for h in histories}
+        after = {h.account: h.spending([*h.committed, *planned], delta) for h in histories}
+        costs = (totals.overall(cost, "account") for cost in (before, after))
+        return Preview(next(costs), next(costs), warnings)
 
     def reserve(self, booking: Booking) -> Reservation:
         """Sets the whole plan aside in every account that the records belong to.
 
         Raises:
-            RefusedError: A budget cannot pay for it. The ledger is unchanged.
+            RefusedError: A budget cannot pay for it. Nothing is reserved.
         """
-        with self._store.transaction() as db:
-            return Reservation(self._store, _book(db, booking)[0], booking.plan)
+        if earlier := self.reservation(booking):
+            if earlier.charged:
+                raise RefusedError(
+                    f"Site {booking.plan.site!r} has made releases for this run and has no "
+                    "journal of them. Start a new run."
+                )
+            return self.reopen(booking)  # The process died before its journal was saved.
+        claim, store = booking.claim, self._store
+        with self._knowing(claim) as db:
+            _require_own_units(db, booking)
+            index = self._index(db)
+            line = self._line(db, booking, [account.id for account in index.find(claim)])
+            ids = accounts.join(db, index, claim)
+            store.record(db)
+            self._admit(db, ids, line, is_resumed=False)
+            accounts.note_ownerships(db, ids[0], claim)
+            changes.insert_unit_set(db, booking.units)
+            reserved = self._reserved(db, booking, ids, line)
+            id = changes.insert_reservation(db, reserved, ids)
+            changes.update_reservation(db, id, is_open=True)
+            store.record(db, reserved)
+        return Reservation(store, id, booking.run_id, booking.plan)
 
     def reservation(self, booking: Booking) -> Reservation | None:
         """What an earlier `reserve` gave this site in this run, whether or not it has ended."""
         with self._store.transaction() as db:
-            row = _find(db, booking)
-        return row and Reservation(self._store, row.id, SitePlan.model_validate_json(row.plan))
+            row = changes.find_reservation(db, booking.run_id, booking.plan.site)
+        if row is None:
+            return None
+        return Reservation(self._store, row.id, row.run_id, changes.plan_of(row))
 
-    def reopen(self, booking: Booking) -> Reservation:
+    def reopen(self, booking: Booking, made: Sequence[int] = ()) -> Reservation:
         """Sets aside again what an interrupted run has left. What it was charged stays charged.
+
+        The releases that the run's journal shows as `made` are charged, if they are not.
 
         Raises:
             RefusedError: The records or the plan have changed, or a budget can no longer pay.
         """
-        with self._store.transaction() as db:
-            _free_dead(db)
-            row, ids = _find(db, booking), accounts.join(db, booking.claim)
-            posted = sa.select(store.postings.c.account_id).filter_by(reservation_id=row and row.id)
-            plan = row and SitePlan.model_validate_json(row.plan)
-            is_same = plan and plan.differs_only_in_timing(booking.plan)
-            if not (row and plan and is_same and set(ids) <= set(db.scalars(posted))):
+        run_id, site, store = booking.run_id, booking.plan.site, self._store
+        with store.transaction() as db:
+            row = changes.find_reservation(db, run_id, site)
+            if row and (lost := changes.insert_charges(db, row.id, made)):
+                store.record(db, changes.Charged(run_id=run_id, site=site, positions=lost))
+        with self._knowing(booking.claim) as db:
+            posted, plan = (changes.posted(db, row.id), changes.plan_of(row)) if row else ([], None)
+            found = {account.id for account in self._index(db).find(booking.claim)}
+            if not (
+                row
+                and plan
+                and plan.differs_only_in_timing(booking.plan)
+                and row.scope == booking.scope
+                and (row.unit_set == booking.units.digest or (not row.unit_set and found))
+                and not found.isdisjoint(posted)
+            ):
                 raise RefusedError(
-                    f"Site {booking.plan.site!r} cannot go on with this run: its records or its "
-                    "ledger are not those that the run began with. Restore them, or start anew."
+                    f"Site {site!r} cannot go on with this run: its records or its ledger are "
+                    "not those that the run began with. Restore them, or start anew."
                 )
-            mine = reservations.update().filter_by(id=row.id)
-            db.execute(mine.values(is_open=True, **_this_process()))
-            _admit_everywhere(db, list(db.scalars(posted)), booking, is_resumed=True)
-            return Reservation(self._store, row.id, plan)
+            plan = plan.model_copy(update={"breaches": booking.plan.breaches})
+            changes.update_reservation(
+                db, row.id, is_open=True, plan=plan.model_dump_json(), **changes.this_process()
+            )
+            line = self._line(db, booking, posted)
+            # Journalled again, since a crash may have kept it from the journal the first time.
+            store.record(db, self._reserved(db, replace(booking, plan=plan), posted, line))
+            self._admit(db, posted, line, is_resumed=True)
+        return Reservation(store, row.id, run_id, plan)
 
     def set_budget(
         self, claim: Claim, budget: Budget, *, scope: str = LIFETIME, replace: bool = False
@@ -171,109 +179,122 @@ class Ledger:
         Raises:
             RefusedError: Another budget has been drawn on, and `replace` is not set.
         """
-        with self._store.transaction() as db:
-            _free_dead(db)
-            ids = accounts.join(db, claim)
+        store = self._store
+        with self._knowing(claim) as db:
+            ids = accounts.join(db, self._index(db), claim)
+            store.record(db)
+            beforehand = {}
             for account in ids:
-                _set_budget(db, account, scope, budget, replace)
-            return [make_statement(read_history(db, account, scope)) for account in ids]
+                history = self._history(db, account, scope)
+                beforehand[history.account] = history.set_beforehand
+                if history.budget != budget:
+                    is_first = beforehand[history.account] = _is_first_budget(history, replace)
+                    changes.replace_budget(db, account, scope, budget, set_beforehand=is_first)
+            kept = KeptClaim.of(claim, store.journal)
+            store.record(
+                db,
+                changes.Limited(claim=kept, scope=scope, budget=budget, set_beforehand=beforehand),
+            )
+            return [make_statement(self._history(db, account, scope)) for account in ids]
 
     def histories(self, claim: Claim | None = None, scope: str = LIFETIME) -> list[History]:
         """The accounts of `claim`, or all accounts."""
-        with self._store.transaction() as db:
-            _free_dead(db)
-            every = sa.select(store.accounts.c.id).order_by(store.accounts.c.id)
-            rows = accounts.find(db, claim) if claim else db.execute(every).all()
-            return [read_history(db, row.id, scope) for row in rows]
+        with self._knowing(claim or Claim()) as db:
+            if claim:
+                ids = [account.id for account in self._index(db).find(claim)]
+            else:
+                ids = list(db.scalars(sa.select(tables.accounts.c.id).order_by("id")))
+            return [self._history(db, id, scope) for id in ids]
 
     def statements(self, claim: Claim | None = None, scope: str = LIFETIME) -> list[Statement]:
         return [make_statement(history) for history in self.histories(claim, scope)]
 
+    def paying(self, run_id: str, site: str) -> list[History]:
+        """The accounts in which that site has reserved that run."""
+        with self._store.transaction() as db:
+            row = changes.find_reservation(db, run_id, site)
+            return [self._history(db, id) for id in (changes.posted(db, row.id) if row else ())]
 
-def _book(db: sa.Connection, booking: Booking) -> tuple[int, list[int]]:
-    _free_dead(db)
-    created = reservations.insert().values(
-        run_id=booking.run_id,
-        run_name=booking.run_name,
-        part=booking.part,
-        scope=booking.scope,
-        plan=booking.plan.model_dump_json(),
-        is_open=True,
-        created_at=time.time(),
-        **_this_process(),
-    )
-    id = db.execute(created.returning(reservations.c.id)).scalar_one()
-    ids = accounts.join(db, booking.claim)
-    for account in ids:
-        db.execute(store.postings.insert().values(account_id=account, reservation_id=id))
-    _admit_everywhere(db, ids, booking)
-    return id, ids
+    def account_names(self, claim: Claim) -> list[str]:
+        with self._store.transaction() as db:
+            return [account.name for account in self._index(db).find(claim)]
 
+    def unit_of(self, claim: Claim, unit: str) -> str:
+        """See `accounts.unit_of`."""
+        with self._store.transaction() as db:
+            index = self._index(db)
+            return accounts.unit_of(db, index, claim, [a.id for a in index.find(claim)], unit)
 
-def _this_process() -> dict[str, object]:
-    return {"host": process.host(), "pid": os.getpid(), "active_at": time.time()}
+    def recognise(self, records: Fingerprints) -> tuple[str | None, NDArray[np.bool_]]:
+        """An account with one of their patients or much of their text, and the texts known."""
+        with self._store.transaction() as db:
+            index = self._index(db)
+        names = [index.accounts[id].name for id in index.same_data(Claim(None, records))]
+        is_known = np.isin(np.arange(len(records.texts)), index.text_hits(records.texts)[0])
+        return min(names, default=None), is_known
 
+    def back_up(self, path: Path) -> None:
+        """Writes the ledger as it is at one moment, as a SQLite file. Runs may be going on."""
+        with self._store.transaction() as db:
+            database.write_copy(db, path)
 
-def _find(db: sa.Connection, booking: Booking) -> sa.Row[Any] | None:
-    ids = [account.id for account in accounts.find(db, booking.claim)]
-    posted = sa.select(store.postings.c.reservation_id).where(store.postings.c.account_id.in_(ids))
-    mine = reservations.select().filter_by(run_id=booking.run_id, scope=booking.scope)
-    rows = db.execute(mine.where(reservations.c.id.in_(posted)).order_by(reservations.c.id.desc()))
-    site = booking.plan.site
-    return next((r for r in rows.all() if SitePlan.model_validate_json(r.plan).site == site), None)
+    @contextmanager
+    def _knowing(self, claim: Claim) -> Iterator[sa.Connection]:
+        """A transaction, before which the accounts learn their patients: a refusal keeps that."""
+        store = self._store
+        with store.transaction() as db:
+            free_dead(store, db)
+            if accounts.learn_patients(db, self._index(db), claim):
+                store.record(db, changes.Learned(claim=KeptClaim.of(claim, store.journal)))
+        with store.transaction() as db:
+            yield db
 
+    def _line(self, db: sa.Connection, booking: Booking, ids: Sequence[int]) -> Line:
+        unit = accounts.unit_of(db, self._index(db), booking.claim, ids, booking.plan.unit)
+        return Line(booking.run_id, booking.part, booking.plan, unit, booking.scope)
 
-def _admit_everywhere(
-    db: sa.Connection, ids: list[int], booking: Booking, *, is_resumed: bool = False
-) -> None:
-    for account in ids:
-        limited = sa.select(budgets.c.scope).filter_by(account_id=account)
-        for scope in {LIFETIME, booking.scope} & set(db.scalars(limited)):
-            _admit(db, account, scope, booking, is_resumed)
+    def _reserved(
+        self, db: sa.Connection, booking: Booking, ids: Sequence[int], line: Line
+    ) -> changes.Reserved:
+        if journal := self._store.journal:
+            journal.keep(booking.units.digest, booking.units.arrays)
+        return changes.Reserved(
+            claim=KeptClaim.of(booking.claim, journal),
+            accounts=changes.account_names(db, ids),
+            unit_set=booking.units.digest,
+            run_id=booking.run_id,
+            run_name=booking.run_name,
+            part=booking.part,
+            scope=booking.scope,
+            plan=booking.plan,
+            unit=line.planned.unit,
+            time=time.time(),
+        )
 
-
-def _admit(db: sa.Connection, account: int, scope: str, booking: Booking, is_resumed: bool) -> None:
-    history = read_history(db, account, scope)
-    if history.budget is None:
-        return
-    admission = history.budget.admission(history.committed)
-    # A resumed run's plan was fixed before its own releases, so those do not count against it.
-    is_sole = is_resumed and history.sole_run_id == booking.run_id
-    is_first = (is_sole or not history.has_released) and all(
-        entry.run_id == booking.run_id for entry in history.committed if entry.releases
-    )
-    if is_first and admission == "whole":
-        row = budgets.update().filter_by(account_id=account, scope=scope)
-        db.execute(row.values(sole_run_id=booking.run_id))
-    elif admission != "filter" or (history.is_closed and not is_first):
-        raise RefusedError(_refusal(history, history.budget, scope, booking))
-
-
-def _refusal(history: History, budget: Budget, scope: str, booking: Booking) -> str:
-    whose = "lifetime budget" if scope == LIFETIME else f"budget for {scope}"
-    head = (
-        f"Site {booking.plan.site!r} cannot pay for this run: account {history.account!r} has a "
-        f"{whose} of ε = {budget.epsilon:g} at δ = {budget.delta:g}"
-    )
-    if any(release.sigma == 0 for release in booking.plan.releases):
-        return f"{head}, and a run without privacy costs ε = ∞. Turn privacy on."
-    earlier = [entry for entry in history.committed[:-1] if entry.run_id != booking.run_id]
-    if not any(entry.releases for entry in earlier):
-        return f"{head}. Set privacy.epsilon and privacy.delta within that."
-    spent = f"{head}, and ε = {history.spending(earlier).epsilon:g} is spent or reserved"
-    room = 0 if history.is_closed else math.floor(budget.room(earlier) * 100) / 100
-    if room == 0:
-        return f"{spent}. Nothing more fits; `fedml-ops budget` shows where it went."
-    return (
-        f"{spent}. A full-batch run with the same unit and validation share fits up to "
-        f"ε = {room:g}, and one with sampled batches somewhat less: lower privacy.epsilon."
-    )
+    def _admit(self, db: sa.Connection, ids: list[int], line: Line, *, is_resumed: bool) -> None:
+        for account in ids:
+            limited = sa.select(tables.budgets.c.scope).filter_by(account_id=account)
+            for scope in sorted({LIFETIME, line.scope} & set(db.scalars(limited))):
+                history = self._history(db, account, scope)
+                if admit(history, scope, line, None if is_resumed else [line.planned]):
+                    changes.close_budget(db, account, scope, line.run_id)
+                    self._store.record(db)
 
 
-def _set_budget(db: sa.Connection, account: int, scope: str, new: Budget, replace: bool) -> None:
-    history = read_history(db, account, scope)
-    if history.budget == new:
-        return
+def ledger_id(key: bytes) -> str:
+    """Tells ledgers apart, and says nothing of their key."""
+    return hmac.digest(key, b"ledger id", "sha256").hex()[:16]
+
+
+def is_charged(db: sa.Connection, receipt: Receipt) -> bool:
+    row = changes.find_reservation(db, receipt.run_id, receipt.site)
+    if row is None:
+        return False
+    charged = changes.charged_positions(db, row.id)
+    return receipt.position in charged or len(charged) == len(changes.plan_of(row).releases)
+
+
+def _is_first_budget(history: History, replace: bool) -> bool:
     in_use = any(entry.releases for entry in history.committed)
     if history.budget and in_use and not replace:
         raise RefusedError(
@@ -282,27 +303,29 @@ def _set_budget(db: sa.Connection, account: int, scope: str, new: Budget, replac
             "afterwards is still enforced, but the total is then an estimate. To accept that, "
             "pass --replace."
         )
-    db.execute(budgets.delete().filter_by(account_id=account, scope=scope))
-    db.execute(
-        budgets.insert().values(
-            account_id=account,
-            scope=scope,
-            epsilon=new.epsilon,
-            delta=new.delta,
-            renyi_order=new.order,
-            set_beforehand=not in_use,
-        )
+    return not in_use
+
+
+def _require_own_units(db: sa.Connection, booking: Booking) -> None:
+    """Real sites that share a ledger can notice what a simulation does when it reads the files."""
+    sets = tables.unit_sets
+    query = sa.select(reservations.c.site, sets.c.train, sets.c.validation).where(
+        reservations.c.unit_set == sets.c.digest,
+        reservations.c.run_id == booking.run_id,
+        (reservations.c.host != process.host()) | (reservations.c.pid != os.getpid()),
+        reservations.c.is_open,
     )
-
-
-def _free_dead(db: sa.Connection) -> None:
-    """Ends the reservations of dead runs. A mistake here stops a run; it cannot hide spending."""
-    columns = reservations.c["id", "host", "pid", "active_at"]
-    host = process.host()
-    for row in db.execute(sa.select(*columns).where(reservations.c.is_open)).all():
-        if row.host == host:
-            alive = process.has_run_since(row.pid, row.active_at)
+    for site, train, validation in db.execute(query):
+        own, theirs = (
+            distinct(*booking.units.arrays.values()),
+            distinct(unpack(train), unpack(validation)),
+        )
+        if booking.plan.unit == "record":
+            is_shared = overlap_largely(own, theirs)
         else:
-            alive = time.time() - row.active_at < _SILENT_SECONDS
-        if not alive:
-            db.execute(reservations.update().filter_by(id=row.id).values(is_open=False))
+            is_shared = not booking.claim.local_ids and bool(contained(own, theirs).any())
+        if is_shared:
+            raise RefusedError(
+                f"Site {booking.plan.site!r} holds units that site {site!r} holds too, who would "
+                "pay at both. Keep each at one site, or set data.local_ids if ids only coincide."
+            )

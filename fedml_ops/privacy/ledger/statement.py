@@ -39,7 +39,7 @@ def make_statement(history: History) -> Statement:
             runs[line.run_id].append(line)
     return Statement(
         account=history.account,
-        spent=history.spending(history.charged),
+        spent=history.spent,
         room=_room(history) if history.budget else None,
         runs=[_run_cost(lines) for lines in runs.values()],
     )

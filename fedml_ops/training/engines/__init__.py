@@ -1,5 +1,7 @@
 """Engines turn records into features, logits and clipped gradient sums."""
 
+from contextlib import suppress
+
 from fedml_ops.errors import InputError
 from fedml_ops.schema.recipe import Compute, ModelSpec
 from fedml_ops.training.backbone import Backbone
@@ -7,7 +9,7 @@ from fedml_ops.training.cache import ActivationCache
 from fedml_ops.training.engines.base import Engine
 from fedml_ops.training.engines.fast import FastEngine
 
-__all__ = ["Engine", "make_engine"]
+__all__ = ["Engine", "checked_engine", "make_engine"]
 
 
 def make_engine(
@@ -26,3 +28,28 @@ def make_engine(
     from fedml_ops.training.engines.reference import OpacusEngine  # Opacus is slow to import.
 
     return OpacusEngine(backbone, spec, compute)
+
+
+def checked_engine(
+    backbone: Backbone,
+    spec: ModelSpec,
+    compute: Compute,
+    cache: ActivationCache | None,
+    *,
+    lora: bool,
+) -> Engine:
+    """An engine that has passed `Engine.check`. Where Opacus fails it, `auto` takes the loop.
+
+    Raises:
+        InputError: No engine can train the model as `spec` describes it.
+    """
+    engine = make_engine(backbone, spec, compute, cache)
+    if engine.name == "opacus" and compute.engine == "auto":
+        with suppress(InputError):
+            engine.check(lora=lora)
+            return engine
+        from fedml_ops.training.engines.reference import LoopEngine
+
+        engine = LoopEngine(backbone, spec, compute)
+    engine.check(lora=lora)
+    return engine

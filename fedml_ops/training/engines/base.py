@@ -1,7 +1,8 @@
-"""What both engines share: micro-batching, and clipping by unit."""
+"""What all engines share: micro-batching, and clipping by unit."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from fedml_ops.training.backbone import Backbone
 from fedml_ops.training.classifier import Classifier
 from fedml_ops.training.corpus import Corpus, Limit, Rows, invented_texts, unlabelled
 from fedml_ops.training.long_texts import long_text_notes
+from fedml_ops.training.probe import Probe
 
 Tensors = dict[str, Tensor]
 
@@ -27,6 +29,8 @@ class Engine(ABC):
     """Holds no records and no trained weights between calls, so that sites can share one."""
 
     name: str
+    _one_at_a_time = False
+    """Each record is computed alone, so that not even its rounding depends on another."""
 
     def __init__(self, backbone: Backbone, spec: ModelSpec, compute: Compute) -> None:
         self.backbone, self.spec = backbone, spec
@@ -35,6 +39,10 @@ class Engine(ABC):
         self._tokens = compute.micro_batch_tokens or (16384 if on_gpu else 1024)
         self.on_progress: Callable[[int], None] = lambda records: None
         """Called with the number of records just done. For a progress bar at the site."""
+
+    @cached_property
+    def probe(self) -> Probe:
+        return Probe(self.backbone, self.classifier)
 
     def tensors(self, weights: Weights) -> Tensors:
         device, dtype = self.backbone.device, self.backbone.dtype
@@ -69,7 +77,7 @@ class Engine(ABC):
         end in that order. One that is not finite counts as zero.
         """
         size = sum(weights[name].numel() for name in trained)
-        limit = Limit(self._tokens, max(1, self._tokens * _GRADIENT_FLOATS_PER_TOKEN // size))
+        limit = self._limit(self._tokens * _GRADIENT_FLOATS_PER_TOKEN // size)
         total = weights[trained[0]].new_zeros(size)
         for batch in corpus.unit_batches(units, limit):
             if clip is None:
@@ -81,11 +89,33 @@ class Engine(ABC):
         return total
 
     def check(self, *, lora: bool) -> None:
-        """Probes, on a few invented records, that each weight has a gradient of its own record.
+        """Finds on invented records what would otherwise fail, or leak, on a real one.
 
         Raises:
-            InputError: A weight gets no gradient, or one that depends on the rest of the batch.
+            InputError: The model cannot read all that its tokenizer gives; or a weight gets no
+                gradient, or one that depends on the rest of the batch.
         """
+        name, vocabulary = self.backbone.name, self.backbone.tokenizer.get_vocab()
+        known = getattr(self.backbone.model.config, "vocab_size", None)
+        if known and (beyond := [token for token, id in vocabulary.items() if id >= known]):
+            raise InputError(
+                f"model.name: the tokenizer of {name!r} has the token {min(beyond)!r}, for which "
+                "the model has no embedding. Save the two from the same checkpoint, or call "
+                "resize_token_embeddings before saving the model."
+            )
+        try:
+            self.probe.logits(self.tensors(self.classifier.initial_weights(0)))
+            self._check_gradients(lora=lora)
+        except InputError:
+            raise
+        except Exception as error:  # Each architecture and tokenizer fails in its own way.
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+            raise InputError(
+                f"model.name: {name!r} fails on invented text ({cause}). Check that the folder "
+                "holds an encoder with its own tokenizer, or lower model.max_length."
+            ) from error
+
+    def _check_gradients(self, *, lora: bool) -> None:
         probe = unlabelled(invented_texts(3, pairs=self.spec.pairs))
         corpus = Corpus.of(probe, self.backbone.tokenizer, self.spec)
         trained = self.classifier.trained_names(lora=lora)
@@ -104,7 +134,13 @@ class Engine(ABC):
                 fault = "gets a gradient that depends on the other records in the batch"
             else:
                 continue
-            raise InputError(f"{name} {fault}. Change model.modules or model.layers.")
+            raise InputError(
+                f"{name} {fault}. Change model.modules or model.layers, or leave training.engine "
+                "at auto."
+            )
+
+    def _limit(self, rows: int) -> Limit:
+        return Limit(self._tokens, 1 if self._one_at_a_time else max(1, rows))
 
     @property
     def _tolerance(self) -> float:
@@ -114,7 +150,7 @@ class Engine(ABC):
     @torch.no_grad()
     def _map(self, corpus: Corpus, compute: Callable[[Rows], Tensor]) -> Tensor:
         result = torch.empty(0)
-        limit = Limit(self._tokens, self._tokens)
+        limit = self._limit(self._tokens)
         for count, rows in enumerate(corpus.micro_batches(np.arange(len(corpus)), limit)):
             values = compute(rows)
             if count == 0:

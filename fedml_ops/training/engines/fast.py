@@ -30,7 +30,10 @@ class FastEngine(Engine):
     ) -> None:
         super().__init__(backbone, spec, compute)
         self._cache = cache
-        self._precision = _precision(compute.precision, backbone.device)
+        self._precision = _precision(compute.precision, backbone.device, lora=bool(spec.layers))
+        # A batch's shape changes the last bit of a record's activations. Coarse rounding turns
+        # that into whole steps, so one unit would move the others' gradients, past the clip.
+        self._one_at_a_time = self._precision != "fp32"
         self._top = max(spec.pool_layers, default=backbone.depth)
         self._frozen_depth = min(spec.layers, default=max(0, self._top - 1))
         self._layers = [PackedLayer(backbone, i, self._precision) for i in range(self._top)]
@@ -161,8 +164,8 @@ class FastEngine(Engine):
         if self._cache is None:
             return list(compute(rows))
         pooling = (self.spec.pool_layers, self.spec.pool_first_token, corpus.mask_from_end)
-        forwards = "fp32" if self._precision == "mixed" else self._precision
-        settings = (self.backbone.behaviour, forwards, pooling, what)
+        model = self.backbone.fingerprint, self.backbone.config_sha256
+        settings = (model, self._precision, pooling, what)
         recipe = hashlib.sha256(repr(settings).encode()).digest()
         keys = [hashlib.sha256(corpus.tokens_of(row).tobytes()).digest() for row in rows]
         found = {
@@ -180,13 +183,8 @@ def _tracked(weights: Tensors, trained: Sequence[str]) -> Tensors:
     return weights | {name: weights[name].detach().requires_grad_() for name in trained}
 
 
-def _precision(wanted: str, device: torch.device) -> str:
-    on_gpu = device.type == "cuda"
-    has_int8 = not on_gpu and cpu_is_x86()
-    if wanted == "auto":
-        if on_gpu and torch.cuda.is_bf16_supported(False):
-            return "bf16"
-        return "mixed" if has_int8 else "fp32"
-    if wanted in ("mixed", "int8") and not has_int8:
+def _precision(wanted: str, device: torch.device, *, lora: bool) -> str:
+    if wanted in ("mixed", "int8") and not (device.type == "cpu" and cpu_is_x86()):
         raise InputError(f"training.precision: {wanted} needs an x86 CPU with AVX2. Use auto.")
-    return wanted
+    # Without LoRA nothing goes backwards through the encoder, so `mixed` has nothing to round.
+    return "fp32" if wanted == "auto" or (wanted == "mixed" and not lora) else wanted

@@ -1,4 +1,4 @@
-"""The reference engine: Opacus's hooks on the PEFT model. It runs any encoder."""
+"""The engines that run the PEFT model itself, and so any encoder: Opacus's hooks, and a loop."""
 
 import warnings
 from collections.abc import Sequence
@@ -70,3 +70,26 @@ class OpacusEngine(Engine):
         batch = corpus.chunks.padded(corpus.chunks_of(rows), self.backbone.device)
         logits = corpus.chunk_means(self.classifier.forward(**batch), rows)
         return functional.cross_entropy(logits, self._labels(corpus, rows), reduction="none")
+
+
+class LoopEngine(OpacusEngine):
+    """Plain autograd, a record at a time: for modules that a batch shares, as DeBERTa's are."""
+
+    name = "loop"
+    _one_at_a_time = True
+
+    def _record_gradients(
+        self,
+        corpus: Corpus,
+        rows: Rows,
+        weights: Tensors,
+        trained: Sequence[str],
+        *,
+        dropout: bool = True,
+    ) -> list[Tensor]:
+        leaves = self._prepare(weights, trained, dropout=dropout)
+        by_record = [
+            torch.autograd.grad(self._forward(corpus, row), leaves, materialize_grads=True)
+            for row in rows[:, None]
+        ]
+        return [torch.stack(gradients) for gradients in zip(*by_record, strict=True)]

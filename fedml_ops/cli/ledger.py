@@ -1,0 +1,57 @@
+"""`fedml-ops ledger`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import fedml_ops
+from fedml_ops.cli.options import Json
+
+app = typer.Typer(help="Back the ledger up, or repair it.", no_args_is_help=True)
+
+
+@app.command()
+def backup(
+    file: Annotated[Path, typer.Argument(help="A new file.")], as_json: Json = False
+) -> None:
+    """Copy the ledger to a file, safely even while runs go on."""
+    from fedml_ops.cli import output
+
+    path = fedml_ops.back_up_ledger(file)
+    if as_json:
+        output.print_json({"file": path})
+    else:
+        typer.echo(f"Wrote {path}. It holds the ledger's key, so keep it at the site.")
+
+
+@app.command()
+def repair(
+    backup: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="A backup to start from.")
+    ] = None,
+    reports: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="A privacy.json, certificate.json or sites.json. Repeatable."
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Charge again what the ledger has lost, from its journal and the signed reports."""
+    from fedml_ops.cli import output
+
+    result = fedml_ops.repair_ledger(backup, reports=reports or ())
+    if as_json:
+        output.print_json(result.model_dump())
+        return
+    say = output.console(as_json=False).print
+    say(f"Started from {result.start}.")
+    say(
+        f"Charged again: {result.from_journal:,} release(s) from the journal, and "
+        f"{result.from_reports:,} from reports and receipts."
+    )
+    if result.set_aside:
+        say(f"What it replaced is kept as {result.set_aside}.")
+    for statement in result.accounts:
+        say(f"Account {statement.account}: {output.spending(statement.spent)}")

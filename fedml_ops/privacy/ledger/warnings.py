@@ -1,0 +1,47 @@
+"""What the owner of a ledger should know before data is charged to an account."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from fedml_ops.privacy.ledger.history import History
+from fedml_ops.privacy.ledger.matching import Claim
+from fedml_ops.privacy.ledger.tables import (
+    LIFETIME,
+    accounts,
+    budgets,
+    members,
+    postings,
+    reservations,
+)
+
+
+def account_warnings(db: sa.Connection, claim: Claim, paying: Sequence[History]) -> tuple[str, ...]:
+    """They name other accounts, and nothing of any record."""
+    if claim.is_cohort:
+        return ()
+    own, warnings = [history.account for history in paying], []
+    whose = f"The data of site {claim.site!r}" if claim.site else "The data"
+    others = sa.select(accounts.c.name).where(~accounts.c.is_cohort, accounts.c.name.not_in(own))
+    budgeted = accounts.c.id.in_(sa.select(budgets.c.account_id).filter_by(scope=LIFETIME))
+    if not any(history.budget for history in paying) and (
+        name := db.scalar(others.where(budgeted))
+    ):
+        account = f"is in account {own[0]!r}, which has" if own else "gets a new account with"
+        warnings.append(
+            f"{whose} {account} no budget, though account {name!r} has one. If they are about "
+            f"the same people, set data.id: {name}. If not, run `fedml-ops budget set` first: a "
+            "budget that is set after a run guarantees nothing."
+        )
+    if len(claim.records.patients) and not any(history.lines for history in paying):
+        old = (
+            sa.select(postings.c.account_id).join(reservations).where(reservations.c.unit.is_(None))
+        )
+        taught = sa.select(members.c.account_id).filter_by(kind="patients")
+        if name := db.scalar(others.where(accounts.c.id.in_(old), accounts.c.id.not_in(taught))):
+            warnings.append(
+                f"Account {name!r} knows its texts but not its patients, so it cannot tell whether "
+                "these are the same. Teach it first, with `fedml-ops budget show` on a pipeline "
+                "that reads its files with data.group."
+            )
+    return tuple(warnings)

@@ -1,0 +1,62 @@
+"""The range of every number in a recipe. Outside it, clipping or accounting could fail."""
+
+from collections.abc import Iterator, Sequence
+
+from fedml_ops.errors import InputError
+from fedml_ops.schema import base
+from fedml_ops.schema.pipeline import HIGHEST_RANK, MOST_LOCAL_STEPS, MOST_ROUNDS
+from fedml_ops.schema.recipe import Recipe
+from fedml_ops.schema.release import Release
+
+MOST_STEPS = 1_000_000
+"""In one site's run."""
+_MOST_CENTRE_STEPS = 100
+_LEAST_SHARE = 1e-9
+
+_Range = tuple[str, float | None, float, float]
+
+
+def out_of_range(recipe: Recipe, reused: Sequence[Release]) -> str | None:
+    """In words, the first number of one site's recipe that no pipeline can ask for."""
+    for what, value, least, most in _ranges(recipe, reused):
+        if value is not None and not least <= value <= most:
+            return f"{what} of {value:g}: it accepts {least:g} to {most:g}"
+    return None
+
+
+def require_few_steps(recipe: Recipe, units: int) -> None:
+    """Raises `InputError` if a site of that size would take more steps than the limits allow."""
+    in_a_round = max(phase.steps(units) for phase in recipe.phases)
+    in_all = sum(phase.rounds * phase.steps(units) for phase in recipe.phases)
+    for steps, where, most in (
+        (in_a_round, "a round", MOST_LOCAL_STEPS),
+        (in_all, "the run", MOST_STEPS),
+    ):
+        if steps > most:
+            raise InputError(
+                f"A site of {units:,} training units would take {steps:,} steps in {where}, and "
+                f"the limit is {most:,}. Lower training.rounds, local_steps or local_epochs, or "
+                "raise training.batch_size."
+            )
+
+
+def _ranges(recipe: Recipe, reused: Sequence[Release]) -> Iterator[_Range]:
+    model, guarantee = recipe.model, recipe.guarantee
+    yield "an ε", guarantee.epsilon, base.LEAST_EPSILON, base.MOST_EPSILON
+    yield "a δ", guarantee.delta, base.LEAST_DELTA, 1
+    yield "a number of rounds", recipe.rounds, 1, MOST_ROUNDS
+    yield "a rank", model.rank, 0, HIGHEST_RANK
+    yield "a dropout", model.dropout, 0, 1
+    yield "a number of bits", recipe.compression.bits, 16, 32
+    yield "a top_k", recipe.compression.top_k, 0, 1
+    yield "a number of centring steps", len(recipe.centre_radii), 0, _MOST_CENTRE_STEPS
+    for radius in recipe.centre_radii:
+        yield "a centring radius", radius, base.LEAST_CLIP, base.MOST_CLIP
+        yield "a centre's share", recipe.centre_share, _LEAST_SHARE, 1
+    yield "a histogram's share", recipe.histogram_share or None, _LEAST_SHARE, 1
+    for phase in recipe.phases:
+        yield "a clip", phase.clip, base.LEAST_CLIP, base.MOST_CLIP
+        yield "a phase's share", phase.share, _LEAST_SHARE, 1
+        yield "a number of local steps", phase.local_steps, 1, MOST_LOCAL_STEPS
+        yield "a number of local epochs", phase.local_epochs, 0, MOST_LOCAL_STEPS
+    yield "a number of reused steps", sum(r.steps for r in reused), 0, _MOST_CENTRE_STEPS

@@ -1,0 +1,70 @@
+"""Holds a run that has not started to a policy, by the gate's own rules."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from fedml_ops.errors import RefusedError
+from fedml_ops.registry import forms, rules
+from fedml_ops.registry.evidence import Evidence, obstacles
+from fedml_ops.registry.files import spec_of
+from fedml_ops.registry.runtime import COLUMNS
+from fedml_ops.schema.certificate import Account
+from fedml_ops.schema.policy import Policy
+from fedml_ops.schema.results import Logits, RunPlan, Scores, SignedReport, SiteReport
+
+
+def plan_faults(
+    policy: Policy,
+    plan: RunPlan,
+    reports: Mapping[str, SiteReport],
+    keys: Mapping[str, str],
+    accounts: Sequence[Account],
+    *,
+    has_public_validation: bool,
+) -> list[str]:
+    """As clauses. `reports` and `accounts` are as they would be once the run had finished."""
+    unsigned = {s: SignedReport(report={}, public_key=key, signature="") for s, key in keys.items()}
+    evidence = Evidence("planned", unsigned, reports, {plan.recipe.rounds: ""})
+    if found := [reason for report in reports.values() for reason in obstacles(report)]:
+        return list(dict.fromkeys(found))
+    reasons = [fault.reason for fault in rules.run_faults(policy, evidence, accounts)]
+    return [*reasons, *_score_faults(policy, plan, evidence, has_public_validation)]
+
+
+def package_faults(policy: Policy, adapter: Mapping[str, bytes], logits: Logits) -> list[str]:
+    """Packages the untrained model, whose size and latency training does not change."""
+    form, columns = (
+        policy.form or "adapter",
+        forms.Columns(COLUMNS[: 1 + spec_of(adapter).pairs], "label"),
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        source, folder = Path(scratch, "source"), Path(scratch, form)
+        try:
+            forms.write_adapter_form(adapter, [logits], source, columns)
+            forms.convert(source, form, folder)
+            measured = forms.measure(folder, None)
+        except RefusedError as error:
+            return [str(error)]
+    return [fault.reason for fault in rules.cost_faults(policy, form, measured)]
+
+
+def _score_faults(
+    policy: Policy, plan: RunPlan, evidence: Evidence, has_public_validation: bool
+) -> Iterator[str]:
+    """What even a model that is never wrong would fail."""
+    labels, last = plan.recipe.model.labels, plan.recipe.rounds
+    scores = evidence.scores(last)
+    if scores or has_public_validation:
+        # The noise on a recall depends on the class's size, which is not known.
+        noise = 0 if has_public_validation or not scores else scores.accuracy_noise
+        scores = Scores(
+            accuracy=1,
+            accuracy_noise=noise,
+            macro_f1=1,
+            recall=(1,) * len(labels),
+            recall_noise=(0,) * len(labels),
+            majority_share=1,
+        )
+    for fault in rules.score_faults(policy, evidence, last, scores, labels):
+        yield f"even if it is never wrong, {fault.reason}" if scores else fault.reason
