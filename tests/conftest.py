@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fedml_ops  # noqa: F401  Turns the libraries' telemetry off before they load.
+from tests.bench import bench, restore  # noqa: F401
 from tests.services import new_database, postgres_url, s3  # noqa: F401
 from tests.support import ROOT, build_tiny_model, write_notes
 

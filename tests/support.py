@@ -43,13 +43,16 @@ def note_rows(count, seed=0, per_patient=1):
 
 
 def write_notes(path, count, seed=0, per_patient=1):
+    return write_rows(path, note_rows(count, seed, per_patient))
+
+
+def write_rows(path, rows, header=("patient", "note", "acuity")):
     with path.open("w", newline="") as file:
-        rows = note_rows(count, seed, per_patient)
-        csv.writer(file).writerows([("patient", "note", "acuity"), *rows])
+        csv.writer(file).writerows([header, *rows])
     return path
 
 
-def build_tiny_model(folder, model_type="bert", seed=0, **config):
+def build_tiny_model(folder, model_type="bert", seed=0, kind="AutoModel", **config):
     """An encoder of three narrow random layers, saved as any model folder is."""
     import torch
     import transformers
@@ -61,18 +64,17 @@ def build_tiny_model(folder, model_type="bert", seed=0, **config):
         tokenizer = transformers.DistilBertTokenizer(vocab=tokenizer.get_vocab())
     tokenizer.save_pretrained(folder)
     sizes = {"hidden_dim" if model_type == "distilbert" else "intermediate_size": 64}
+    sizes |= {"vocab_size": len(words), "pad_token_id": 1}
     config = transformers.AutoConfig.for_model(
         model_type,
-        vocab_size=len(words),
         hidden_size=32,
         num_hidden_layers=3,
         num_attention_heads=2,
-        pad_token_id=1,
         initializer_range=0.1,
         **sizes | config,
     )
     torch.manual_seed(seed)
-    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    getattr(transformers, kind).from_config(config).save_pretrained(folder)
     return folder
 
 
@@ -88,6 +90,23 @@ class Follower(fedml_ops.RunListener):
 
     def on_warning(self, warning):
         self.warnings.append(warning)
+
+
+@contextmanager
+def interrupt(owner, method, is_time=lambda *arguments: True, error=KeyboardInterrupt):
+    """Expects `error`, which is raised just after the first call for which `is_time` holds."""
+    original, stops = getattr(owner, method), [error]
+
+    def stopping(*arguments, **options):
+        result = original(*arguments, **options)
+        if stops and is_time(*arguments):
+            raise stops.pop()
+        return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, method, stopping)
+        with pytest.raises(error):
+            yield
 
 
 def write_yaml(path, config):

@@ -7,6 +7,8 @@ import zipfile
 
 import pytest
 
+import fedml_ops
+
 CHECK_EACH = """
 import json, resource, sys
 import psutil
@@ -42,6 +44,9 @@ CASES = {
     "parts": ("data: {synthetic: vitals, partition: {sites: 1001}}", "or equal to 1000"),
     "cohort": ("data: {synthetic: vitals, records_per_site: {a: 99999999999}}", "10,000,000"),
     "rounds": (COHORT + "training: {rounds: 1001}", "or equal to 1000"),
+    "ε": (COHORT + "privacy: {epsilon: 1e-300}", "or equal to 0.0001"),
+    "δ": (COHORT + "privacy: {delta: 1e-300}", "privacy.delta: must be greater than or equal"),
+    "clip": (COHORT + "privacy: {clip: 1e-30}", "privacy.clip: must be greater than or equal"),
     "YAML bytes": (COHORT + "#" * 1_000_000, "over 1,000,000 bytes"),
     "YAML nesting": ("a: " + "[" * 400_000, "20 levels"),
     "YAML aliases": (f"k0: &a0 x\n{DOUBLINGS}", "100,000 values"),
@@ -71,3 +76,19 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(tmp_path):
     answers = map(json.loads, done.stdout.splitlines())
     for (name, (_, message)), answer in zip(CASES.items(), answers, strict=True):
         assert message in answer, name
+
+
+@pytest.mark.parametrize(
+    ("training", "where"),
+    [
+        ({"local_epochs": 1000, "batch_size": 1}, "in a round"),
+        ({"rounds": 1000, "head_rounds": 0, "local_steps": 100_000, "batch_size": 8}, "in the run"),
+    ],
+)
+def test_too_many_steps_are_refused_before_any_is_priced(pipeline, monkeypatch, training, where):
+    monkeypatch.setattr(
+        "fedml_ops.privacy.losses.compose", lambda *_: pytest.fail("it priced them")
+    )
+    pipeline["data"]["partition"] = {"sites": 1}
+    with pytest.raises(fedml_ops.InputError, match=f"steps {where}, and the limit is"):
+        fedml_ops.dry_run(pipeline | {"training": training})

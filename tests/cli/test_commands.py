@@ -65,7 +65,7 @@ def test_json_is_one_object_and_nothing_else(call, file, client):
         ("data.text=notes", "'notes'"),
         ("trainig.rounds=3", "Did you mean training?"),
         ("data.labels=[normal, warning]", "critical"),
-        ("privacy.epsilon=0", "privacy.epsilon: must be greater than 0"),
+        ("privacy.epsilon=0", "privacy.epsilon: must be greater than or equal to 0.0001"),
         ("data.files=[empty.csv]", "empty.csv"),
         ("model.name=./absent", "does not exist"),
     ],

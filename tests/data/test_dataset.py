@@ -48,13 +48,14 @@ def test_duplicates_are_units_of_their_own(load, write):
     assert sizes(load(sites={"ward": path}, validation=0)) == {"ward": 4}
 
 
-def test_cut_rows_and_patients_at_two_sites_are_noted(load, write):
+def test_cut_rows_are_noted(load, write):
     sites = {"a": write(table(range(12)), "a.csv"), "b": write(table(range(12, 15)), "b.csv")}
-    dataset = load(sites=sites, group="patient", max_records_per_unit=3, validation=0)
+    dataset = load(
+        sites=sites, group="patient", max_records_per_unit=3, validation=0, local_ids=True
+    )
     assert dataset.sites["a"].train.offsets.tolist() == [0, 3, 6, 8]
-    cut, shared = dataset.notes
+    (cut,) = dataset.notes
     assert "a.csv: 4 of 12 rows left out" in cut
-    assert "at more than one site: 1." in shared
 
 
 def test_public_files(load, write, notes):
@@ -67,9 +68,9 @@ def test_public_files(load, write, notes):
     )
     assert not held_out(dataset)
     assert dataset.public_validation.units == 2
-    assert dataset.public_test.labels.tolist() == [1, 0, 1]
+    assert dataset.public_test.labels.tolist() == [0, 1]
     assert dataset.public_text == [("text",), ('"Calm", she said',)]
-    assert "1 of its 3 texts are also in the private files" in dataset.notes[0]
+    assert "1 of its 3 texts are also in private files, and are left out" in dataset.notes[0]
 
 
 def test_public_text_as_a_table_without_labels(load, write, notes):

@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedml_ops.data.identity import fingerprints
+from fedml_ops.data.identity import Fingerprints
 from fedml_ops.data.reader import Rows
 from fedml_ops.data.split import split
 from fedml_ops.data.units import group_units, record_units
@@ -51,6 +51,11 @@ def test_the_share_is_met_on_average_and_the_key_matters():
     assert abs(len(first) - 2000) < 160
     assert abs(len(first & second) - 400) < 80
     assert not held_out(words, share=0)
+
+
+def fingerprints(site, key):
+    sides = (Fingerprints.of(side, key, grouped=False) for side in (site.train, site.validation))
+    return Fingerprints.together(sides).distinct_texts
 
 
 @given(WORDS)

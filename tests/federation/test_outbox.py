@@ -1,6 +1,7 @@
 import pytest
 from mlflow.exceptions import MlflowException
 
+from fedml_ops.errors import InputError
 from fedml_ops.tracking import outbox
 from fedml_ops.tracking.writes import Write
 
@@ -37,3 +38,14 @@ def test_a_write_that_can_never_succeed_is_reported_and_blocks_nothing(client, t
     box.post(Write(run_id, metrics={"a": 1}))
     assert box.close(patience=0)
     assert client.get_run(run_id).data.metrics == {"a": 1}
+
+
+def test_a_write_of_a_later_format_is_kept_and_not_made(client, tmp_path, monkeypatch):
+    run_id, path = client.create_run("0").info.run_id, tmp_path / "outbox/1/00000000.zip"
+    path.parent.mkdir(parents=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(outbox, "FORMAT_VERSION", 99)
+        outbox._save(path, Write(run_id, metrics={"a": 1}))
+    with pytest.raises(InputError, match=r"00000000\.zip is from a later release"):
+        outbox.deliver_leftovers(client, tmp_path / "outbox")
+    assert (path.exists(), client.get_run(run_id).data.metrics) == (True, {})

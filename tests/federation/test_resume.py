@@ -4,10 +4,13 @@ import pytest
 
 import fedml_ops
 from fedml_ops.federation.site import Site
+from fedml_ops.privacy.ledger import Ledger
+from fedml_ops.privacy.noise import Mechanism
 from fedml_ops.schema.messages import Message
 from fedml_ops.tracking.run_log import RunLog
+from fedml_ops.training.learner import Learner
 from fedml_ops.training.local import LocalTrainer
-from tests.support import Follower, command, write_notes, write_yaml
+from tests.support import Follower, command, interrupt, write_notes, write_yaml
 
 STATEFUL = {
     "privacy.repeatable_noise": True,
@@ -21,18 +24,9 @@ STATEFUL = {
 
 def interrupted(pipeline, owner, method, is_time, overrides=None):
     """The id of a run that was stopped just after the first call for which `is_time` holds."""
-    original, follower, stops = getattr(owner, method), Follower(), [KeyboardInterrupt]
-
-    def stopping(*arguments):
-        result = original(*arguments)
-        if stops and is_time(*arguments):
-            raise stops.pop()
-        return result
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, method, stopping)
-        with pytest.raises(KeyboardInterrupt):
-            fedml_ops.run(pipeline, overrides=overrides, listener=follower)
+    follower = Follower()
+    with interrupt(owner, method, is_time):
+        fedml_ops.run(pipeline, overrides=overrides, listener=follower)
     assert follower.warnings[-1].endswith(f"--resume {follower.run_id}")
     return follower.run_id
 
@@ -149,3 +143,60 @@ def test_a_simulation_that_was_killed_resumes_once_it_is_dead(pipeline, client, 
     assert steps(client, run_id, "accuracy") == list(range(1, 31))
     (statement,) = fedml_ops.budget()
     assert statement.spent.epsilon == pytest.approx(result.epsilon, abs=1e-3)
+
+
+def test_a_run_that_died_between_its_reservation_and_its_journal_registers(bench):
+    def die(*_):
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, interrupt(Ledger, "reserve"):
+        patch.setattr("fedml_ops.workflows.checkpoint.Checkpoint.remove", lambda self: None)
+        patch.setattr("fedml_ops.federation.coordinator.Coordinator.close", die)
+        bench.run()
+    (run,) = bench.client.search_runs([bench.client.get_experiment_by_name("notes").experiment_id])
+    result = fedml_ops.resume(run.info.run_id)
+    assert bench.register(dry_run=True).certificate.total.epsilon == result.epsilon
+
+
+def test_an_interrupt_while_a_site_scores_loses_no_score(bench):
+    calls = []
+    run_id = interrupted(
+        bench.pipeline, Learner, "predict", lambda *_: calls.append(1) or calls[5:]
+    )
+    follower = Follower()
+    fedml_ops.resume(run_id, listener=follower)
+    assert all(site.scores for site in follower.rounds[-1].sites.values())
+
+
+def test_a_round_that_lost_a_score_is_no_candidate(bench):
+    def is_last_score(mechanism, *_):
+        return (mechanism.release.kind, mechanism.release.round) == ("metrics", 3)
+
+    follower = Follower()
+    run_id = interrupted(bench.pipeline, Mechanism, "step", is_last_score)
+    result = fedml_ops.resume(run_id, listener=follower)
+
+    assert follower.rounds[-1].scores is None
+    assert any("score of site-1 for round 3 was lost" in warning for warning in follower.warnings)
+    assert result.round < 3
+    assert all(site.accuracy is not None for site in result.sites.values())
+    assert bench.register(dry_run=True).certificate.round == result.round
+
+    alone = {"training.rounds": 3, "training.site_fraction": 0.5}
+    run_id = interrupted(bench.pipeline, Mechanism, "step", is_last_score, alone)
+    assert fedml_ops.resume(run_id).accuracy is None
+    assert "signed no score of round 3" in bench.refusal(run_id)
+
+
+def test_a_checkpoint_with_one_flipped_bit_is_refused(bench, tmp_path):
+    run_id = interrupted(bench.pipeline, RunLog, "round", lambda *_: True)
+    files = [*tmp_path.glob("*/checkpoints/*/*.safetensors"), *tmp_path.glob("*/simulated/*/*")]
+    assert len(files) == 5
+    for file in files:
+        whole = file.read_bytes()
+        start = 8 + int.from_bytes(whole[:8], "little")  # Of the first array, after the header.
+        file.write_bytes(whole[:start] + bytes([whole[start] ^ 1]) + whole[start + 1 :])
+        with pytest.raises(fedml_ops.FedmlOpsError, match=f"{file.name} is missing, damaged"):
+            fedml_ops.resume(run_id)
+        file.write_bytes(whole)
+    assert fedml_ops.resume(run_id).run_id == run_id

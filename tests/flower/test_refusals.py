@@ -110,7 +110,7 @@ def test_flower_site_refuses_a_model_that_it_did_not_allow(ward, prepared, tmp_p
     recipe = prepared.plan.recipe
     for change, reason in [
         ({"targets": ("embeddings.word_embeddings",)}, "modules"),
-        ({"rank": 10**6}, "more rounds, steps or weights"),
+        ({"rank": 10**6}, "refuses a rank of"),
     ]:
         forged = recipe.model_copy(update={"model": recipe.model.model_copy(update=change)})
         with pytest.raises(fedml_ops.RefusedError, match=reason):

@@ -45,7 +45,7 @@ class SiteProcess(Process):
 
     def charged(self, run_id):
         (line,) = (x for x in self.ledger.histories()[0].lines if x.run_id == run_id)
-        return line.charged.releases
+        return [line.plan.releases[position] for position in line.positions]
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,15 @@
 """What each release left on disk must still open, and mean the same. See `make_sample.py`."""
 
 import json
+import os
+import shutil
 import sqlite3
 import tarfile
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 import fedml_ops
 from fedml_ops.federation.journal import Journal
@@ -22,6 +25,8 @@ from fedml_ops.schema.settings import Settings
 from fedml_ops.tracking.outbox import deliver_leftovers
 from fedml_ops.tracking.store import Store
 from fedml_ops.workflows.checkpoint import Checkpoint
+from tests.formats.make_sample import ORIGIN
+from tests.support import note_rows, write_rows
 
 URIS = {
     "experiments": "artifact_location",
@@ -85,3 +90,62 @@ def test_the_interrupted_run_is_read(expected):
     assert Progress.read(checkpoint.progress).trained == len(checkpoint.rounds.records()) == 1
     journals = [Journal.read(path) for path in Path("site/simulated").rglob("*.safetensors")]
     assert [journal.request.run_id for journal in journals] == [folder.name] * 2
+
+
+@pytest.fixture
+def at_origin(monkeypatch):
+    """The store of format 1 with its keys. A checkpoint names its files by absolute paths."""
+    with FileLock(ORIGIN.with_suffix(".lock")):
+        shutil.rmtree(ORIGIN, ignore_errors=True)
+        with tarfile.open(Path(__file__).with_name("0.1.0-with-keys.tar.xz")) as archive:
+            archive.extractall(ORIGIN, filter="data")
+        monkeypatch.chdir(ORIGIN)
+        monkeypatch.setenv("FEDML_OPS_HOME", str(ORIGIN / "mlruns"))
+        monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(ORIGIN / "site"))
+        yield json.loads(Path("expected.json").read_text())
+        shutil.rmtree(ORIGIN)
+
+
+def test_a_store_of_format_1_resumes_registers_and_serves(at_origin):
+    (folder,) = Path("mlruns/checkpoints").iterdir()
+    result = fedml_ops.resume(folder.name)
+    assert (result.total.limit, result.total.certified) == (20, True)
+    assert result.total.epsilon > at_origin["spent"]
+
+    keys = fedml_ops.site_keys("site-1", "site-2")
+    policy = {"epsilon": 2, "delta": 1e-5, "site_keys": keys}
+    policy |= {"total_epsilon": 20, "require_budget": True}
+    fedml_ops.verify("triage", policy=policy)
+    fedml_ops.export("models:/triage/1", "merged", form="merged")
+    assert fedml_ops.verify("merged").certificate.format_version == 1
+    fedml_ops.register("triage", policy=policy, run_id=result.run_id, promote=True)
+    assert fedml_ops.verify("triage").certificate.total == result.total
+    assert len(fedml_ops.predict("triage", "notes.csv").rows) == 200
+
+
+def test_an_account_of_format_1_learns_its_patients_and_keeps_its_charges(expected):
+    ids = [row[0] for row in note_rows(200, per_patient=2)]
+    write_rows(
+        Path("later.csv"), [(i, *r[1:]) for i, r in zip(ids, note_rows(200, 1), strict=True)]
+    )
+
+    def plan(**more):
+        return fedml_ops.dry_run("notes.yaml", overrides={"data.files": "later.csv"} | more)
+
+    assert any("knows its texts but not its patients" in warning for warning in plan().warnings)
+    fedml_ops.budget("notes.yaml")
+    before = plan().sites["site-1"].before
+    assert (before.epsilon, before.limit) == (pytest.approx(expected["spent"], rel=1e-3), 20)
+    with pytest.raises(fedml_ops.RefusedError, match="lifetime budget of ε = 20"):
+        plan(**{"privacy.epsilon": 19.9})
+
+
+def test_a_damaged_ledger_of_format_1_is_repaired_from_the_signed_reports(at_origin):
+    os.truncate("site/ledger.db", Path("site/ledger.db").stat().st_size - 500)
+    with pytest.raises(fedml_ops.RefusedError, match="ledger repair"):
+        fedml_ops.budget()
+    fedml_ops.repair_ledger()
+    (account,) = fedml_ops.budget("notes.yaml")
+    assert (account.spent.limit, account.spent.certified, len(account.runs)) == (20, True, 3)
+    assert account.spent.epsilon >= at_origin["spent"]
+    assert fedml_ops.check("notes.yaml").model_dump(mode="json")["sites"] == at_origin["sites"]

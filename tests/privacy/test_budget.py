@@ -63,8 +63,15 @@ def test_a_record_may_meet_the_costliest_site_of_every_run():
     assert total_epsilon(turns, 1e-5) == total_epsilon(twice, 1e-5) > 2.9
 
 
-@pytest.mark.parametrize("other", ["record/0.3", "group:patient/0.2"])
-def test_the_sides_add_once_the_split_changes(other):
+@pytest.mark.parametrize(("other", "paid"), [("record/0.3", 2), ("group:patient/0.2", 4)])
+def test_a_new_share_costs_each_runs_dearer_side_and_a_new_unit_both(other, paid):
     sides = costing(2) + costing(2, kind="metrics")
     changed = total_epsilon([entry(1, sides), entry(2, sides, split=other)], 1e-5)
-    assert changed == total_epsilon([entry(run, costing(2)) for run in range(4)], 1e-5)
+    assert changed == total_epsilon([entry(run, costing(2)) for run in range(paid)], 1e-5)
+
+
+def test_a_unit_that_may_change_side_meets_the_dearer_one_in_each_run():
+    first = entry(1, costing(2) + costing(0.1, kind="metrics"))
+    second = costing(0.1) + costing(2, kind="metrics")
+    assert total_epsilon([first, entry(2, second)], 1e-5) < 2.1
+    assert total_epsilon([first, entry(2, second, split="record/0.3")], 1e-5) > 2.9

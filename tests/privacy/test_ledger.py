@@ -2,13 +2,16 @@ import multiprocessing
 import os
 import signal
 import sqlite3
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from urllib.parse import quote
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedml_ops.data import identity
 from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.ledger import Booking, Claim, Ledger
@@ -18,7 +21,9 @@ NOTES = Claim("notes")
 
 
 def records(start, stop, name=None):
-    return Claim(name, np.arange(start, stop, dtype=np.uint64))
+    return Claim(
+        name, identity.Fingerprints.of_rows([str(n) for n in range(start, stop)], (), b"key")
+    )
 
 
 def booking(run, releases, claim=NOTES, site="ward", scope=""):
@@ -33,7 +38,7 @@ def spend(ledger, *arguments, **options):
 
 
 def spent(ledger, claim=NOTES):
-    return ledger.spending(claim).epsilon
+    return max(history.spent.epsilon for history in ledger.histories(claim))
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -67,6 +72,22 @@ def test_only_one_of_many_racing_runs_gets_the_last_of_a_budget(location):
 
     with ThreadPoolExecutor(6) as pool:
         assert sum(granted is not None for granted in pool.map(attempt, range(6))) == 1
+
+
+@pytest.mark.parametrize("level", ["repeatable read", "serializable"])
+def test_one_racing_run_wins_whatever_the_servers_isolation_level(postgres_url, level):
+    option = f"-c default_transaction_isolation={level.replace(' ', chr(92) + ' ')}"
+    url = f"{postgres_url}?options={quote(option)}"
+    Ledger(url).set_budget(NOTES, Budget.of(3, 1e-5))
+    ledgers, together = [Ledger(url) for _ in range(4)], threading.Barrier(4)
+
+    def attempt(run):
+        together.wait()
+        with suppress(RefusedError):
+            return ledgers[run].reserve(booking(run, costing(2.5)))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(granted is not None for granted in pool.map(attempt, range(4))) == 1
 
 
 def test_a_reservation_holds_the_whole_plan_and_frees_what_was_not_charged(ledger):
@@ -108,7 +129,8 @@ def test_a_killed_run_keeps_its_charges_and_loses_its_reservation(tmp_path):
 
 
 def test_a_preview_or_a_refusal_changes_nothing(ledger):
-    before, after = ledger.preview(booking(1, costing(2)))
+    preview = ledger.preview(booking(1, costing(2)))
+    before, after = preview.before, preview.after
     assert (before.epsilon, after.epsilon, ledger.statements()) == (0, pytest.approx(2, 1e-3), [])
     ledger.set_budget(NOTES, Budget.of(1, 1e-5))
     with pytest.raises(RefusedError):
@@ -132,7 +154,7 @@ def test_a_plan_admitted_whole_that_released_nothing_leaves_the_budget_open(ledg
     ledger.set_budget(NOTES, Budget.of(8, 1e-5))
     ledger.reserve(booking(1, costing(8))).close()
     spend(ledger, 2, costing(8))
-    assert ledger.spending(NOTES).certified
+    assert ledger.histories(NOTES)[0].spent.certified
 
 
 def test_a_run_without_privacy_costs_infinity_and_is_refused_under_a_budget(ledger):
@@ -176,7 +198,7 @@ def test_a_second_name_does_not_escape_a_budget(ledger):
 
 def test_a_total_is_certified_only_by_a_budget_set_beforehand(ledger):
     spend(ledger, 1, costing(1))
-    assert not ledger.spending(NOTES).certified
+    assert not ledger.histories(NOTES)[0].spent.certified
     (statement,) = ledger.set_budget(NOTES, Budget.of(4, 1e-5))
     assert (statement.spent.limit, statement.spent.certified) == (4, False)
     with pytest.raises(RefusedError, match="--replace"):

@@ -53,3 +53,13 @@ def test_a_mechanism_takes_no_more_steps_than_were_charged():
     mechanism.step(1, lambda units, clip: np.zeros(1))
     with pytest.raises(RuntimeError, match="more steps"):
         mechanism.step(1, lambda units, clip: np.zeros(1))
+
+
+@pytest.mark.parametrize(("sigma", "clip"), [(3, 0.5), (0.2, 2), (700, 1e-3)])
+def test_released_numbers_lie_on_a_grid_that_no_exact_value_shifts(sigma, clip):
+    release = steps(1, sigma, 1).model_copy(update={"clip": clip})
+    exact = np.sqrt(2) * np.arange(5000)
+    released = Mechanism(release, Randomness()).step(1, lambda units, clip: exact)
+    spacing = 2.0 ** np.floor(np.log2(sigma * clip / 256))
+    assert np.array_equal(released % spacing, np.zeros(5000))
+    assert (released - exact).std() == pytest.approx(sigma * clip, rel=0.06)

@@ -54,6 +54,6 @@ def test_the_last_round_wins_unless_beaten_by_more_than_the_noise(accuracies, no
     rounds = []
     for number, accuracy in enumerate(accuracies, 1):
         scores = blank.model_copy(update={"accuracy": accuracy, "accuracy_noise": noise})
-        sites = {"ward": SiteRound.model_construct(scores=scores)}
+        sites = {"ward": SiteRound.model_construct(scores=scores, releases=())}
         rounds.append(RoundRecord.model_construct(round=number, scores=scores, sites=sites))
     assert scoring.chosen_round(rounds).round == chosen

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from opacus.accountants import PRVAccountant
 import fedml_ops
 from fedml_ops.registry import files
 from fedml_ops.registry.card import model_card
+from tests.support import ROOT
 
 
 def test_a_model_verifies_without_the_data_the_ledger_or_the_run(bench, tmp_path, monkeypatch):
@@ -131,7 +133,7 @@ def test_a_changed_model_does_not_verify(bench, restore):
         with pytest.raises(fedml_ops.RefusedError, match=expected):
             fedml_ops.verify("triage")
     restore(folder)
-    edit(lambda c: c.update(format_version=2))()
+    edit(lambda c: c.update(format_version=3))()
     with pytest.raises(fedml_ops.InputError, match="Upgrade"):
         fedml_ops.verify("triage")
 
@@ -171,9 +173,19 @@ def test_the_model_holds_no_record_and_no_pickle_and_its_card_keeps_names_as_tex
     requirements = (bench.model(1) / "requirements.txt").read_text().split()
     assert all("==" in line and "+" not in line for line in requirements)
     assert {"torch", "transformers", "peft"} <= {line.partition("==")[0] for line in requirements}
-    assert json.loads((bench.model(1) / "certificate.json").read_text())["format_version"] == 1
+    assert json.loads((bench.model(1) / "certificate.json").read_text())["format_version"] == 2
 
     labels = ("<script>x</script>", "a|b\n# c", "[link](http://localhost)")
     card = model_card(certificate.model_copy(update={"labels": labels}))
     assert not any(markup in card for markup in ("<script", "a|b", "\n# c", "[link]", "http://"))
     assert f"ε = {certificate.epsilon:g} at δ = 1e-05" in card
+
+
+@pytest.mark.parametrize("sampler", ["poisson", "truncated", "fixed"])
+def test_the_manuals_lines_recheck_a_certificate_with_dp_accounting_alone(bench, sampler, capsys):
+    bench.run({"training.sampler": sampler, "training.batch_size": 8, "privacy.epsilon": 3})
+    stated = bench.register().certificate.epsilon
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/privacy.md").read_text(), re.DOTALL)
+    (lines,) = (block for block in blocks if "dp_events" in block)
+    exec(lines, {})
+    assert float(capsys.readouterr().out.split()[0]) == pytest.approx(stated, abs=0.01)

@@ -127,7 +127,7 @@ def test_only_the_adapter_form_needs_its_base_model_and_it_must_be_the_same(
     for form in whole:
         found = [row[-3:] for row in fedml_ops.predict(tmp_path / form, notes).rows]
         assert np.allclose(found, expected, atol=0.1 if form == "int8" else 1e-4)
-    with pytest.raises(fedml_ops.InputError, match="does not exist"):
+    with pytest.raises(fedml_ops.InputError, match="cannot be loaded here"):
         fedml_ops.export("triage", tmp_path / "late", form="merged")
     with pytest.raises(fedml_ops.InputError, match="already exists"):
         fedml_ops.export("triage", tmp_path / "bundle", form="bundle")

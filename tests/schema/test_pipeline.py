@@ -68,7 +68,10 @@ def test_overrides_reach_any_key_and_find_files_in_the_working_folder(tmp_path, 
     [
         ("training: {round: 3}", "training.round: unknown key. Did you mean training.rounds?"),
         ("epsilon: 3", "epsilon: unknown key. Did you mean privacy.epsilon?"),
-        ("privacy: {epsilon: 0}", "privacy.epsilon: must be greater than 0, not '0'."),
+        (
+            "privacy: {epsilon: 0}",
+            "privacy.epsilon: must be greater than or equal to 0.0001, not '0'.",
+        ),
         ("privacy: {epsilon: nan}", "privacy.epsilon: must be a finite number"),
         ("privacy: on", "privacy: must be `off`, or keys"),
         ("training: {batch_size: big}", "must be a valid integer or 'full', not 'big'."),

@@ -169,7 +169,7 @@ def test_the_final_run_gets_the_share_that_was_kept(search, client):
 
 def test_a_search_on_a_stand_in_charges_one_private_run(search, tmp_path):
     private = search["pipeline"]["data"] | {"public": True}
-    with pytest.raises(InputError, match="many of the pipeline's private records"):
+    with pytest.raises(InputError, match="private records of the pipeline"):
         run_search(search | {"stand_in": private})
     public = private | {"files": [str(write_notes(tmp_path / "public.csv", 240, seed=5))]}
     result = run_search(search | {"stand_in": public})
@@ -205,10 +205,10 @@ def test_a_study_refuses_another_definition_ledger_or_store(search, tmp_path, mo
     ]:
         with pytest.raises(InputError, match=message):
             run_search(search, overrides=change)
-    for other in ("new", "copy"):
+    for other, message in (("new", "another ledger"), ("copy", "an older copy")):
         with monkeypatch.context() as patch:
             patch.setenv("FEDML_OPS_SITE_HOME", str(tmp_path / other))
-            with pytest.raises(RefusedError, match="another ledger"):
+            with pytest.raises(RefusedError, match=message):
                 run_search(search)
     client.delete_run(result.run_id)
     with pytest.raises(InputError, match="this store lacks or has deleted"):

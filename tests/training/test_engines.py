@@ -4,11 +4,12 @@ import torch
 from torch.nn import functional
 
 from fedml_ops.errors import InputError
-from fedml_ops.training import head
+from fedml_ops.schema.recipe import Compute
+from fedml_ops.training import engines, head
 from fedml_ops.training.architectures import ROLES
 from fedml_ops.training.engines.products import cpu_is_x86
 from fedml_ops.training.learner import Learner
-from tests.support import build_tiny_model
+from tests.support import MINILM, build_tiny_model
 from tests.training.parts import corpus_of, engine_for, notes, random_weights
 
 SETTINGS = {
@@ -190,3 +191,27 @@ def test_a_weight_without_a_gradient_of_its_own_record_is_refused(tmp_path):
     engine = engine_for(build_tiny_model(tmp_path, "deberta-v2", **relative))
     with pytest.raises(InputError, match=r"query_proj\.lora_B.*model\.modules"):
         engine.check(lora=True)
+    loop = engines.checked_engine(engine.backbone, engine.spec, Compute(), None, lora=True)
+    assert loop.name == "loop"
+    assert_matches_the_definition(loop, notes([1, 2, 1]), clip=0.3)
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp32", "bf16", "mixed", "int8"])
+def test_removing_a_unit_leaves_the_gradients_of_the_others_as_they_were(precision):
+    skip_without(precision)
+    compute = {"precision": precision, "micro_batch_tokens": 256}
+    engine, records = engine_for(MINILM, double=False, compute=compute), notes([1] * 40)
+    alone, others = (records.select(units) for units in np.split(np.arange(40), [1]))
+    whole, *parts = (whole_sum(engine, part, 0.01) for part in (records, alone, others))
+    assert (whole - sum(parts)).norm() < 1e-4 * 0.01
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("gap", [30, 45, 55, 80, 100])
+def test_clipping_holds_where_a_gradients_square_underflows(tiny_model, gap, lora):
+    engine, records, clip = engine_for(tiny_model, double=False), notes([1]), 1e-30
+    weights = engine.tensors(engine.classifier.initial_weights(0))
+    weights[head.WEIGHT][records.labels[0], -1] = gap / head.BIAS_INPUT
+    trained = engine.classifier.trained_names(lora=lora)
+    moved = Learner(engine, records).gradient_sum(np.arange(1), weights, trained, clip)
+    assert moved.double().norm() <= 1.001 * clip

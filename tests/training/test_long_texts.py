@@ -110,6 +110,7 @@ def test_the_served_model_reads_long_texts_as_training_did(tiny_model, tmp_path,
     longest = ("calm " * 3000 + "gasping pale", "seen again")[: 1 + pairs]
     texts = [*notes([1] * 12, pairs=pairs).texts, longest]
     adapter = adapter_files(engine.spec, {name: w.cpu().numpy() for name, w in weights.items()})
-    forms.write_form(adapter, "adapter", tmp_path, forms.Columns(("text",), "label"))
+    logits = engine.probe.logits(weights).tolist()
+    forms.write_adapter_form(adapter, [logits], tmp_path, forms.Columns(("text",), "label"))
     trained = engine.logits(corpus_of(engine, unlabelled(texts)), weights).softmax(1).cpu()
     assert np.allclose(forms.load_predictor(tmp_path).probabilities(texts), trained, atol=1e-5)

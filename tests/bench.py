@@ -1,3 +1,5 @@
+"""A store with runs in it, to register and to tamper with."""
+
 import json
 import shutil
 from pathlib import Path

@@ -1,0 +1,78 @@
+"""Private records cannot be called public, and what the product notices, the gate knows."""
+
+import shutil
+
+import pytest
+
+import fedml_ops
+from fedml_ops import InputError
+from tests.support import Follower, note_rows, write_rows, write_yaml
+
+REPEATABLE = {"privacy.repeatable_noise": True, "training.rounds": 2, "training.head_rounds": 1}
+
+
+@pytest.fixture
+def known(pipeline, tmp_path):
+    """A copy of a file that the ledger knows as private, by its patients too."""
+    pipeline["data"]["group"] = "patient"
+    fedml_ops.set_budget(write_yaml(tmp_path / "private.yaml", pipeline), epsilon=1)
+    return str(shutil.copy(tmp_path / "notes.csv", tmp_path / "open data.csv"))
+
+
+def test_a_private_file_cannot_be_marked_public(pipeline, known, tmp_path):
+    others = note_rows(240, seed=1)
+    new_notes = [(id, *other[1:]) for (id, *_), other in zip(note_rows(240), others, strict=True)]
+    later = str(write_rows(tmp_path / "later.csv", new_notes))
+    public = {"data.public": True, "privacy": "off"}
+    for data in ({"data.files": known, "data.group": None}, {"data.files": later}):
+        with pytest.raises(InputError, match="holds private records of account"):
+            fedml_ops.dry_run(pipeline, overrides=public | data)
+    assert fedml_ops.dry_run(
+        pipeline, overrides=public | {"data.files": later, "data.local_ids": True}
+    )
+
+
+@pytest.mark.parametrize("key", ["public_test", "public_validation", "public_text"])
+def test_a_private_file_cannot_be_another_pipelines_public_one(pipeline, known, tmp_path, key):
+    other = str(write_rows(tmp_path / "other.csv", note_rows(100, seed=1)))
+    with pytest.raises(InputError, match=r"open data\.csv: .*holds private records of account"):
+        fedml_ops.dry_run(pipeline, overrides={"data.files": other, f"data.{key}": known})
+
+
+def test_a_few_private_texts_in_a_public_file_change_nothing_that_is_released(bench, tmp_path):
+    public, private = list(note_rows(300, seed=1)), list(note_rows(240))[:108]
+    followers = []
+    for name, rows in (("mixed", public + private), ("clean", public)):
+        file = str(write_rows(tmp_path / f"{name}.csv", rows))
+        followers.append(follower := Follower())
+        files = {"data.public_text": file, "data.public_validation": file}
+        if name == "mixed":
+            warnings = fedml_ops.dry_run(bench.pipeline, overrides=files).warnings
+        bench.run(REPEATABLE | files, listener=follower)
+    mixed, clean = (follower.rounds[0] for follower in followers)
+    assert (mixed.adapter_sha256, mixed.scores) == (clean.adapter_sha256, clean.scores)
+    assert "108 of its 408 texts are also in private files, and are left out" in warnings[0]
+
+
+def test_a_few_texts_of_another_account_are_left_out_of_public_data(pipeline, known, tmp_path):
+    rows = [*note_rows(300, seed=1), *list(note_rows(240))[:5]]
+    data = {"data.files": str(write_rows(tmp_path / "mixed.csv", rows)), "data.group": None}
+    assert fedml_ops.check(pipeline, overrides=data | {"data.public": True}).rows == 300
+
+
+def test_sizes_that_depend_on_private_labels_are_not_certified(bench, tmp_path):
+    skewed = {"data.partition.kind": "dirichlet", "data.partition.alpha": 5}
+    fedml_ops.set_budget(write_yaml(tmp_path / "notes.yaml", bench.pipeline), epsilon=10)
+    plan = fedml_ops.dry_run(bench.pipeline, overrides=skewed)
+    result = fedml_ops.run(bench.pipeline, overrides=skewed)
+
+    assert "depend on private labels" in bench.refusal()
+    assert any("will not be certified" in warning for warning in plan.warnings)
+    assert not any(
+        total.certified for total in (plan.total, result.total, fedml_ops.budget()[0].spent)
+    )
+
+
+def test_the_same_partition_of_public_records_is_certified(bench):
+    bench.run({"data.partition.kind": "dirichlet", "data.partition.alpha": 5, "data.public": True})
+    assert bench.register(limits={"allow_public_data": True}, dry_run=True).promoted
