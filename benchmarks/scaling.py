@@ -1,4 +1,4 @@
-"""Time and memory as rows, ledger entries and runs grow fourfold. Linux only.
+"""Time and memory as rows, patients, sites, ledger entries and runs grow fourfold. Linux only.
 
     python benchmarks/scaling.py
 
@@ -13,6 +13,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
@@ -25,7 +26,9 @@ import fedml_ops
 import fedml_ops.registry.registration
 import fedml_ops.workflows.check  # Imported once here, and not in each measurement.
 from fedml_ops import process
-from fedml_ops.privacy.ledger import Booking, Claim, Ledger
+from fedml_ops.data.identity import Fingerprints
+from fedml_ops.privacy.budget import Budget
+from fedml_ops.privacy.ledger import Booking, Claim, open_ledger
 from fedml_ops.privacy.signing import site_key
 from fedml_ops.schema.release import Release, SitePlan, SiteSize
 from fedml_ops.schema.settings import Settings
@@ -52,9 +55,40 @@ def rows(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
         yield {"check": lambda: fedml_ops.check({"data": data})}
 
 
+def patients(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
+    """New notes on the patients of an account, with their ids in another spelling."""
+    ledger = open_ledger(Settings.load())
+
+    def extract(size: int, text: str, id: str) -> Callable[[], Claim]:
+        texts, ids = ([form.format(n) for n in range(size)] for form in (text, id))
+        return lambda: Claim(records=Fingerprints.of_rows(texts, ids, ledger.key))
+
+    def match(claim: Callable[[], Claim]) -> None:
+        if not open_ledger(Settings.load()).account_names(claim()):
+            raise RuntimeError("the patients were not recognised")
+
+    for size in sizes:
+        first = extract(size, f"first note {{}} of {size}", f"{size}x{{}}")
+        ledger.set_budget(first(), Budget.of(8, 1e-5))
+        second = extract(size, "second note {}", f"{size}x-{{:08}}")
+        yield {"hash and match": partial(match, second)}
+
+
+def sites(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
+    """Pooled records, divided among the sites, after one run on them."""
+    for size in sizes:
+        lines = (f"note {n} for {size} sites,normal\n" for n in range(20 * size))
+        (folder / f"{size}.csv").write_text("text,label\n" + "".join(lines))
+        data = {"files": folder / f"{size}.csv", "labels": ["normal", "critical"]}
+        pipeline = SMALL_RUN | {"data": data | {"partition": {"sites": size}}}
+        with ProcessPoolExecutor(1, FORK) as pool:
+            pool.submit(fedml_ops.run, pipeline).result()
+        yield {"dry run": partial(fedml_ops.dry_run, pipeline)}
+
+
 def entries(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
     """One account under a budget. An entry is one site's part in a run, with a σ of its own."""
-    claim, filled = Claim("notes"), Ledger(f"sqlite:///{folder}/filled.db")
+    claim, filled = Claim("notes"), open_ledger(Settings.load())
 
     def booking(run: int) -> Booking:
         release = Release(kind="gradient", round=1, sigma=100 + run / 1000, clip=1)
@@ -69,18 +103,17 @@ def entries(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
         )
         return Booking(claim, plan, str(run), "many", "ward")
 
-    def ledger() -> Ledger:
-        return Ledger(Settings.load().ledger_location)
+    def admit() -> None:
+        open_ledger(Settings.load()).reserve(booking(-1))
 
     for done, size in zip([0, *sizes], sizes, strict=False):
         for run in range(done, size):
             reservation = filled.reserve(booking(run))
             reservation.charge(0)
             reservation.close()
-        shutil.copyfile(folder / "filled.db", Settings.load().private_path("ledger.db"))
         with ProcessPoolExecutor(1, FORK) as pool:  # Or this process would cache the entries.
             pool.submit(fedml_ops.set_budget, "notes", epsilon=8).result()
-        yield {"admit a run": lambda: ledger().reserve(booking(-1)), "budget": fedml_ops.budget}
+        yield {"admit a run": admit, "budget": fedml_ops.budget}
 
 
 def runs(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
@@ -119,6 +152,9 @@ def judge() -> None:
     raise RuntimeError("a run passed")
 
 
+FULL_SIZES = {rows: 1_000_000, patients: 1_000_000, sites: 200, entries: 10_000, runs: 1000}
+
+
 def measure(name: str) -> dict[str, float]:
     gc.freeze()
     process.reset_peak_memory()
@@ -135,11 +171,11 @@ def measure(name: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--share", type=float, default=1, help="of the full sizes")
-    parser.add_argument("--only", choices=["rows", "entries", "runs"])
+    parser.add_argument("--only", choices=[grow.__name__ for grow in FULL_SIZES])
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     table: list[dict[str, Any]] = []
-    for grow, full in ((rows, 1_000_000), (entries, 10_000), (runs, 1000)):
+    for grow, full in FULL_SIZES.items():
         if options.only not in (None, grow.__name__):
             continue
         sizes = [max(2, round(full * options.share * part)) for part in (0.25, 1)]

@@ -31,7 +31,7 @@ from fedml_ops.training.learner import Learner
 Step = Callable[[], object]
 
 PHYSICAL_BATCHES = (8, 16, 32, 64)
-PRECISIONS = {"fp32": Compute(precision="fp32"), "int8": Compute(precision="int8")}
+PRECISIONS = {"mixed": Compute(precision="mixed"), "int8": Compute(precision="int8")}
 """Measured beside the default, which is `ours`."""
 RECORDS = {"sst2": 256, "nicta_piboso": 128}
 
@@ -113,7 +113,7 @@ def measure(records: Records, model: str, layers: int | str, turns: int) -> dict
 
     result = {
         "speedup": ratio("opacus", "ours"),
-        "speedup_fp32": ratio("opacus", "fp32"),
+        "speedup_mixed": ratio("opacus", "mixed"),
         "speedup_int8": ratio("opacus", "int8"),
         "speedup_over_sorted_opacus": ratio("opacus_sorted", "ours"),
         "cost_of_privacy": round(ratio("ours", "not_private") - 1, 3),
@@ -125,8 +125,6 @@ def measure(records: Records, model: str, layers: int | str, turns: int) -> dict
     }
     if layers == "all":
         result["share_of_floor"] = ratio("floor", "ours")
-        result["share_of_floor_fp32"] = ratio("floor", "fp32")
-        result["share_of_floor_int8"] = ratio("floor", "int8")
     return result
 
 
