@@ -55,3 +55,9 @@ def repair(
         say(f"What it replaced is kept as {result.set_aside}.")
     for statement in result.accounts:
         say(f"Account {statement.account}: {output.spending(statement.spent)}")
+    if result.from_reports:
+        say(
+            "note: A report does not say who was in its run, so later runs on any private data "
+            "are charged to the restored accounts too. Set again any budget that is missing.",
+            style="yellow",
+        )

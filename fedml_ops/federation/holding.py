@@ -28,7 +28,7 @@ class Holding:
         sides = (data.train, data.validation)
         train, validation = (Fingerprints.of(s, key, grouped=bool(config.group)) for s in sides)
         records = Fingerprints.together([train, validation])
-        claim = Claim(config.id, records, name, local_ids=config.local_ids)
+        claim = Claim(config.account_of(name), records, name, local_ids=config.local_ids)
         return cls(name, data, config, claim, name, UnitSet(train.units, validation.units))
 
     @property

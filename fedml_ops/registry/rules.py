@@ -50,7 +50,8 @@ def run_faults(policy: Policy, evidence: Evidence, accounts: Sequence[Account]) 
         yield Fault("its data is marked public, and the policy does not set allow_public_data")
     for unit in sorted({plan.unit for plan in evidence.plans.values()}):
         if not policy.accepts_unit(unit):
-            yield Fault(f"it protects each {unit}, and the policy's unit is {policy.unit}")
+            hint = " (`unit: group` accepts any column)" * (":" in unit and ":" in str(policy.unit))
+            yield Fault(f"it protects each {unit}, and the policy's unit is {policy.unit}{hint}")
     pinned, signed = policy.site_keys, evidence.signed
     if pinned and (strangers := [s for s in signed if pinned.get(s) != signed[s].public_key]):
         yield Fault(f"site {strangers[0]!r} did not sign with a key that site_keys pins for it")
@@ -143,12 +144,15 @@ def _total_faults(
 
 
 def _account_faults(policy: Policy, allowed: Budget, account: Account) -> Iterator[Fault]:
-    if others := [c.unit for c in account.charges if not policy.accepts_unit(c.unit)]:
+    spent, entries = account.spent, totals.entries(account)
+    # An entry has its unit by the name that the ledger first knew, whatever its column was called.
+    units = {(c.unit, entry.unit) for c, entry in zip(account.charges, entries, strict=True)}
+    accepted = {first for named, first in units if policy.accepts_unit(named)}
+    if others := sorted(named for named, first in units if first not in accepted):
         yield Fault(
             f"a run on account {account.name!r} protected only each {others[0]}, so no total "
             f"holds for the policy's unit, {policy.unit}"
         )
-    spent, entries = account.spent, totals.entries(account)
     if _guarantees(spent, allowed) or _search_guarantees(account, allowed):
         return
     if any(breach in UNPRICED for entry in entries for breach in entry.breaches):
@@ -165,7 +169,9 @@ def _account_faults(policy: Policy, allowed: Budget, account: Account) -> Iterat
         yield from _over(what, counted, allowed.epsilon, "total_epsilon")
     if policy.require_budget:
         found = f"a budget of ε = {spent.limit:g} at δ = {spent.delta:g}" if spent.limit else "none"
-        if spent.limit and not spent.certified:
+        if not spent.limit:
+            found += " (`fedml-ops budget set` gives one)"
+        elif not spent.certified:
             found += f", which guarantees nothing, since {spent.reason or 'it was set late'}"
         yield Fault(
             "require_budget asks for a budget within total_epsilon and delta, set before the "

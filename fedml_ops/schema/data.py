@@ -52,8 +52,8 @@ class RecordKeys(Schema):
     """With `group`: each site has ids of its own, so the same id at two sites is two people."""
     max_records_per_unit: Count = 64
     """With `group`: a unit's records past this many are left out."""
-    id: Name | None = None
-    """Name of the ledger account. Without it, the account is found from the records."""
+    id: Name | dict[SiteName, Name] | None = None
+    """Name of the ledger account, or of each site's. Without it, the records find their account."""
     round_sizes_to: Count = 1
     """Sites declare their numbers of units rounded to a multiple of this."""
 
@@ -94,6 +94,8 @@ class DataConfig(RecordKeys):
         if len(given) != 1:
             found = f", not {' and '.join(given)}" if given else ""
             raise ValueError(f"give exactly one of files, sites and synthetic{found}")
+        if isinstance(self.id, dict) and (unknown := sorted(self.id.keys() - self.sites.keys())):
+            raise ValueError(f"id names {unknown[0]!r}, which is not among sites")
         return self
 
     @property
@@ -101,6 +103,9 @@ class DataConfig(RecordKeys):
         if self.validation is not None:
             return self.validation
         return 0.0 if self.public_validation else 0.2
+
+    def account_of(self, site: str) -> str | None:
+        return self.id.get(site) if isinstance(self.id, dict) else self.id
 
     @property
     def sizes_depend_on_labels(self) -> bool:

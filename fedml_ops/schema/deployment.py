@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from fedml_ops.schema.base import Count, OneOrMany, Positive, Probability, Schema, SiteName
 from fedml_ops.schema.data import DataConfig, Location, RecordKeys, is_s3
@@ -77,6 +77,12 @@ class SiteFile(Schema):
     """`auto` is CUDA when present."""
     allow_repeatable_noise: bool = False
     """For tests on made-up records. The coordinator can subtract such noise."""
+
+    @model_validator(mode="after")
+    def _names_no_other_site(self) -> Self:
+        if isinstance(self.data.id, dict) and self.data.id.keys() != {self.name}:
+            raise ValueError("data.id names another site; give the account's name alone")
+        return self
 
     @property
     def data_config(self) -> DataConfig:

@@ -121,7 +121,8 @@ def _accounts(
             only = {"releases": (instead,)}
             lines = [replace(x, plan=x.plan.model_copy(update=only), scope=scope) for x in lines]
         lines = [replace(x, positions=tuple(range(len(x.plan.releases)))) for x in lines]
-        for history in workspace.ledger.histories(claim) or [History(claim.name or "new")]:
+        new = History(claim.name or (f"new, of site {claim.site}" if claim.site else "new"))
+        for history in workspace.ledger.histories(claim) or [new]:
             limits = {**searches, **history.searches}
             after = replace(history, lines=[*history.lines, *lines], searches=limits)
             yield totals.account_of(after, sites)

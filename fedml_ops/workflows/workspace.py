@@ -97,7 +97,7 @@ class Workspace:
                 load_dataset(unsampled, seed=self._seed, key=self.ledger.key)
             )
         records = Fingerprints.together(site.claim.records for site in whole)
-        claim = Claim(config.id, records)
+        claim = Claim(config.account_of(""), records)
         is_skewed = config.sizes_depend_on_labels
         breaches: tuple[Breach, ...] = ("sizes_depend_on_labels",) if is_skewed else ()
         return [replace(site, claim=claim, breaches=breaches) for site in sites]

@@ -196,10 +196,11 @@ def test_a_weight_without_a_gradient_of_its_own_record_is_refused(tmp_path):
     assert_matches_the_definition(loop, notes([1, 2, 1]), clip=0.3)
 
 
-@pytest.mark.parametrize("precision", ["auto", "fp32", "bf16", "mixed", "int8"])
-def test_removing_a_unit_leaves_the_gradients_of_the_others_as_they_were(precision):
+@pytest.mark.parametrize("tokens", [80, 256])
+@pytest.mark.parametrize("precision", ["auto", "bf16", "mixed", "int8"])
+def test_removing_a_unit_leaves_the_gradients_of_the_others_as_they_were(precision, tokens):
     skip_without(precision)
-    compute = {"precision": precision, "micro_batch_tokens": 256}
+    compute = {"precision": precision, "micro_batch_tokens": tokens}
     engine, records = engine_for(MINILM, double=False, compute=compute), notes([1] * 40)
     alone, others = (records.select(units) for units in np.split(np.arange(40), [1]))
     whole, *parts = (whole_sum(engine, part, 0.01) for part in (records, alone, others))

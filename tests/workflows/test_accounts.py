@@ -169,3 +169,26 @@ def test_pricing_a_run_reads_each_earlier_reservation_once(bench, monkeypatch):
     fedml_ops.dry_run(bench.pipeline, overrides=sites)
     assert len(parsed) <= 12
     assert len(prices) <= 3 * 12
+
+
+def test_new_pseudonyms_are_pointed_to_the_account_of_each_site(bench, pipeline, tmp_path):
+    first = at_sites(pipeline, tmp_path, {"north": 1, "south": 2}, group="patient")
+    accounts = fedml_ops.set_budget(write_yaml(tmp_path / "first.yaml", first), epsilon=8)
+    north, south = (statement.account for statement in accounts)
+    fedml_ops.run(first)
+    second = at_sites(pipeline, tmp_path, {"north": 3, "south": 4}, group="patient")
+    advice = f"set data.id: {{south: {south}}}"
+    assert advice in "".join(fedml_ops.dry_run(second).warnings)
+    assert advice in "".join(fedml_ops.dry_run(second, overrides={"data.id": north}).warnings)
+    fedml_ops.run(second, overrides={"data.id": {"north": north, "south": south}})
+    assert [len(statement.runs) for statement in fedml_ops.budget()] == [2, 2]
+    with pytest.raises(InputError, match="id names 'west'"):
+        fedml_ops.dry_run(second, overrides={"data.id": {"west": north}})
+
+
+def test_a_renamed_column_is_no_other_unit_to_the_gate(bench, extract):
+    fedml_ops.set_budget(first := extract(1, patients()), epsilon=8)
+    run = fedml_ops.run(first)
+    fedml_ops.run(extract(2, patients(), column="MRN"))
+    limits = GUARANTEE | {"unit": "group:patient"}
+    assert bench.register(run.run_id, limits=limits, dry_run=True).certificate.total.certified

@@ -24,15 +24,30 @@ def account_warnings(db: sa.Connection, claim: Claim, paying: Sequence[History])
     whose = f"The data of site {claim.site!r}" if claim.site else "The data"
     others = sa.select(accounts.c.name).where(~accounts.c.is_cohort, accounts.c.name.not_in(own))
     budgeted = accounts.c.id.in_(sa.select(budgets.c.account_id).filter_by(scope=LIFETIME))
+    seen_here = sa.select(members.c.account_id).filter_by(kind="patients", site=claim.site)
+    paid_here = sa.select(postings.c.account_id).join(reservations).filter_by(site=claim.site)
+    is_here = accounts.c.id.in_(sa.union(seen_here, paid_here))
+
+    def advice(name: str) -> str:
+        value = f"{{{claim.site}: {name}}}" if claim.site else name
+        return f"If they are about the same people, set data.id: {value}."
+
     if not any(history.budget for history in paying) and (
-        name := db.scalar(others.where(budgeted))
+        name := db.scalar(others.where(budgeted).order_by(is_here.desc(), accounts.c.id))
     ):
         account = f"is in account {own[0]!r}, which has" if own else "gets a new account with"
         warnings.append(
-            f"{whose} {account} no budget, though account {name!r} has one. If they are about "
-            f"the same people, set data.id: {name}. If not, run `fedml-ops budget set` first: a "
-            "budget that is set after a run guarantees nothing."
+            f"{whose} {account} no budget, though account {name!r} has one. {advice(name)} If "
+            "not, run `fedml-ops budget set` first: a budget that is set after a run guarantees "
+            "nothing."
         )
+    elif claim.site and claim.name in own:
+        is_own_here = db.scalar(sa.select(accounts.c.id).where(is_here, accounts.c.name.in_(own)))
+        if not is_own_here and (name := db.scalar(others.where(is_here))):
+            warnings.append(
+                f"{whose} goes to account {claim.name!r}, though that site has used account "
+                f"{name!r}. {advice(name)}"
+            )
     if len(claim.records.patients) and not any(history.lines for history in paying):
         old = (
             sa.select(postings.c.account_id).join(reservations).where(reservations.c.unit.is_(None))
