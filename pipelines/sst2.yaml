@@ -20,5 +20,4 @@ training:
   rounds: 47
   head_rounds: 40
   lora_learning_rate: 0.007
-  precision: int8
 privacy: {epsilon: 3, delta: 1e-5}

@@ -20,5 +20,4 @@ training:
   rounds: 47
   head_rounds: 40
   lora_learning_rate: 0.016
-  precision: int8
 privacy: {epsilon: 6, delta: 1e-5}
