@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import fedml_ops
+from fedml_ops.model import clipping
 from fedml_ops.privacy.noise import Mechanism
-from fedml_ops.schema.release import Release
-from fedml_ops.training import clipping
+from fedml_ops.protocol.release import Release
 
 PIPELINE = Path(__file__).parent.parent / "pipelines/audit.yaml"
 

@@ -16,11 +16,11 @@ import numpy as np
 from scratch import scratch_homes
 
 import fedml_ops
-from fedml_ops.data.records import Text
+from fedml_ops.config.policy import Form
+from fedml_ops.model.layers import TEXT_ENCODER
 from fedml_ops.registry import files, forms, public
-from fedml_ops.registry.runtime import Predictor
-from fedml_ops.schema.policy import Form
-from fedml_ops.training.defaults import TEXT_ENCODER
+from fedml_ops.serving.runtime import Predictor
+from fedml_ops.tables.records import Text
 
 FORMS: tuple[Form, ...] = ("adapter", "int8")
 TURN = 25

@@ -9,12 +9,12 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from fedml_ops.config.pipeline import Pipeline, load_pipeline
 from fedml_ops.planning.forecast import total_noise
-from fedml_ops.schema.pipeline import Pipeline, load_pipeline
-from fedml_ops.schema.results import RunPlan
-from fedml_ops.schema.settings import Settings
-from fedml_ops.workflows.preparation import prepare
-from fedml_ops.workflows.workspace import Workspace
+from fedml_ops.runs.preparation import prepare
+from fedml_ops.runs.results import RunPlan
+from fedml_ops.runs.sites import local_sites
+from fedml_ops.site.local import LocalSites
 
 MODEL = {"name": "sentence-transformers/all-MiniLM-L6-v2", "rank": 0}
 NICTA_LABELS = ["background", "population", "intervention", "outcome", "study design", "other"]
@@ -44,9 +44,9 @@ TASKS: dict[str, dict[str, Any]] = {
 }
 
 
-def held_out_accuracy(pipeline: Pipeline, workspace: Workspace) -> tuple[float, RunPlan]:
+def held_out_accuracy(pipeline: Pipeline, sites: LocalSites) -> tuple[float, RunPlan]:
     """Trains without tracking. The data is public, so its validation share is scored exactly."""
-    prepared = prepare(pipeline, workspace)
+    prepared = prepare(pipeline, sites)
     coordinator = prepared.coordinator
     coordinator.open("benchmark")
     *_, last = coordinator.rounds(prepared.weights, prepared.engine.classifier)
@@ -69,8 +69,7 @@ def main() -> None:
         for epsilon in options.epsilons:
             private = pipeline.with_overrides({"privacy.epsilon": epsilon})
             runs = [
-                held_out_accuracy(private, Workspace(private, Settings.load()))
-                for _ in range(options.repeats)
+                held_out_accuracy(private, local_sites(private)) for _ in range(options.repeats)
             ]
             noise = total_noise([site.plan for site in runs[0][1].sites.values()])
             accuracy = statistics.mean(accuracy for accuracy, _ in runs)

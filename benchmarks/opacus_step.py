@@ -9,9 +9,9 @@ from opacus.grad_sample import GradSampleModuleFastGradientClipping
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 
-from fedml_ops.training.classifier import Classifier
-from fedml_ops.training.corpus import Corpus, Rows
-from fedml_ops.training.engines import Engine
+from fedml_ops.model.classifier import Classifier
+from fedml_ops.model.corpus import Corpus, Rows
+from fedml_ops.model.engines import Engine
 
 MODES = ("hooks", "ghost")
 

@@ -24,6 +24,7 @@ PARTS = {
     "fedml_ops.tracking.plots": "plots",
     "fedml_ops.tracking": "tracking",
     "fedml_ops.privacy": "accounting",
+    "fedml_ops.site.ledger": "accounting",
 }
 """By module; the first that is on the stack counts."""
 
@@ -35,7 +36,7 @@ def part_of(frame: FrameType | None) -> str:
         frame = frame.f_back
     if "importlib._bootstrap" in modules:
         return "imports"
-    if "fedml_ops.training.local" in modules or "fedml_ops.training.learner" in modules:
+    if "fedml_ops.site.trainer" in modules or "fedml_ops.tasks.classify.learner" in modules:
         return "rest"
     found = (part for start, part in PARTS.items() if any(m.startswith(start) for m in modules))
     return next(found, "rest")

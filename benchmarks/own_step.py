@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from fedml_ops.data.records import Records
+from fedml_ops.config.pipeline import ModelConfig
+from fedml_ops.model.backbone import load_backbone
+from fedml_ops.model.engines import make_engine
+from fedml_ops.model.spec import resolve_model
 from fedml_ops.privacy.noise import Mechanism, Randomness
-from fedml_ops.schema.pipeline import ModelConfig
-from fedml_ops.schema.recipe import Compute, Phase
-from fedml_ops.schema.release import Release
-from fedml_ops.training.backbone import load_backbone
-from fedml_ops.training.cache import ActivationCache
-from fedml_ops.training.engines import make_engine
-from fedml_ops.training.learner import Learner
-from fedml_ops.training.local import LocalTrainer
-from fedml_ops.training.spec import resolve_model
+from fedml_ops.protocol.recipe import Compute, Phase
+from fedml_ops.protocol.release import Release
+from fedml_ops.site.cache import ActivationCache
+from fedml_ops.site.trainer import LocalTrainer
+from fedml_ops.tables.records import Records
+from fedml_ops.tasks.classify.learner import Learner
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 CLIP = 0.3

@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 from noise_and_accuracy import TASKS, held_out_accuracy
 
+from fedml_ops.config.pipeline import Pipeline, load_pipeline
 from fedml_ops.privacy.noise import Mechanism, Randomness
-from fedml_ops.schema.pipeline import Pipeline, load_pipeline
-from fedml_ops.schema.settings import Settings
-from fedml_ops.training.learner import Learner
-from fedml_ops.workflows.preparation import prepare
-from fedml_ops.workflows.workspace import Workspace
+from fedml_ops.runs.preparation import prepare
+from fedml_ops.runs.sites import local_sites
+from fedml_ops.tasks.classify.learner import Learner
 
 SAMPLERS: dict[str, dict[str, Any]] = {
     "poisson": {},
@@ -37,10 +36,10 @@ def step_memory(pipeline: Pipeline, micro_batch_tokens: int, steps: int) -> list
     """How far each LoRA step at one site raises the process's resident memory."""
     lora = {"model.rank": 4, "training.head_rounds": 0, "training.rounds": 1}
     lora |= {"training.local_steps": steps + 1, "training.micro_batch_tokens": micro_batch_tokens}
-    workspace = Workspace(pipeline, Settings.load())
-    prepared = prepare(pipeline.with_overrides(lora), workspace)
+    sites = local_sites(pipeline)
+    prepared = prepare(pipeline.with_overrides(lora), sites)
     name, site = next(iter(prepared.plan.sites.items()))
-    learner = Learner(prepared.engine, workspace.holdings[name].data.train)
+    learner = Learner(prepared.engine, sites.data[name].split.train)
     weights = prepared.engine.tensors(prepared.weights)
     trained = prepared.engine.classifier.trained_names(lora=True)
     mechanism, rises = Mechanism(site.plan.of_kind("gradient")[0], Randomness()), []
@@ -67,8 +66,8 @@ def main() -> None:
     for sampler, keys in SAMPLERS.items():
         overrides = COMMON | {"training.sampler": sampler} | keys
         pipeline = load_pipeline(TASKS["vitals"], overrides)
-        workspaces = (Workspace(pipeline, Settings.load()) for _ in range(options.repeats))
-        runs = [held_out_accuracy(pipeline, workspace) for workspace in workspaces]
+        cohorts = (local_sites(pipeline) for _ in range(options.repeats))
+        runs = [held_out_accuracy(pipeline, sites) for sites in cohorts]
         accuracies = [accuracy for accuracy, _ in runs]
         row: dict[str, Any] = {
             "sigma": next(iter(runs[0][1].sites.values())).plan.last_sigma,

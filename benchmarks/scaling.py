@@ -23,15 +23,15 @@ from mlflow.entities import Metric, Param
 from scratch import scratch_homes
 
 import fedml_ops
+import fedml_ops.operations.check  # Imported once here, and not in each measurement.
 import fedml_ops.registry.registration
-import fedml_ops.workflows.check  # Imported once here, and not in each measurement.
 from fedml_ops import process
-from fedml_ops.data.identity import Fingerprints
+from fedml_ops.config.settings import Settings
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.ledger import Booking, Claim, open_ledger
-from fedml_ops.privacy.signing import site_key
-from fedml_ops.schema.release import Release, SitePlan, SiteSize
-from fedml_ops.schema.settings import Settings
+from fedml_ops.protocol.release import Release, SitePlan, SiteSize
+from fedml_ops.site.data.identity import Fingerprints
+from fedml_ops.site.ledger import Booking, DataIdentity, open_ledger
+from fedml_ops.site.signing import site_key
 from fedml_ops.tracking.store import Store
 
 Tasks = dict[str, Callable[[], object]]
@@ -59,12 +59,12 @@ def patients(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
     """New notes on the patients of an account, with their ids in another spelling."""
     ledger = open_ledger(Settings.load())
 
-    def extract(size: int, text: str, id: str) -> Callable[[], Claim]:
+    def extract(size: int, text: str, id: str) -> Callable[[], DataIdentity]:
         texts, ids = ([form.format(n) for n in range(size)] for form in (text, id))
-        return lambda: Claim(records=Fingerprints.of_rows(texts, ids, ledger.key))
+        return lambda: DataIdentity(records=Fingerprints.of_rows(texts, ids, ledger.key))
 
-    def match(claim: Callable[[], Claim]) -> None:
-        if not open_ledger(Settings.load()).account_names(claim()):
+    def match(identity: Callable[[], DataIdentity]) -> None:
+        if not open_ledger(Settings.load()).account_names(identity()):
             raise RuntimeError("the patients were not recognised")
 
     for size in sizes:
@@ -88,7 +88,7 @@ def sites(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
 
 def entries(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
     """One account under a budget. An entry is one site's part in a run, with a σ of its own."""
-    claim, filled = Claim("notes"), open_ledger(Settings.load())
+    identity, filled = DataIdentity("notes"), open_ledger(Settings.load())
 
     def booking(run: int) -> Booking:
         release = Release(kind="gradient", round=1, sigma=100 + run / 1000, clip=1)
@@ -101,7 +101,7 @@ def entries(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
             accountant="pld",
             releases=(release,),
         )
-        return Booking(claim, plan, str(run), "many", "ward")
+        return Booking(identity, plan, str(run), "many", "ward")
 
     def admit() -> None:
         open_ledger(Settings.load()).reserve(booking(-1))

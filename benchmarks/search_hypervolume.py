@@ -16,15 +16,15 @@ import safetensors.numpy
 from scratch import scratch_homes
 
 import fedml_ops
-from fedml_ops.schema.comparison import Mean
-from fedml_ops.schema.pipeline import load_pipeline
-from fedml_ops.schema.search import Measure
-from fedml_ops.schema.settings import Settings
-from fedml_ops.search.front import Scale
+from fedml_ops.config.pipeline import load_pipeline
+from fedml_ops.config.settings import Settings
+from fedml_ops.model.corpus import Corpus
+from fedml_ops.runs.preparation import prepare
+from fedml_ops.runs.results import Mean
+from fedml_ops.runs.sites import local_sites
+from fedml_ops.search.config import Measure
+from fedml_ops.search.front import Normaliser
 from fedml_ops.tracking.store import tracking_uri
-from fedml_ops.training.corpus import Corpus
-from fedml_ops.workflows.preparation import prepare
-from fedml_ops.workflows.workspace import Workspace
 
 PIPELINE = Path(__file__).parent.parent / "pipelines" / "vitals_large.yaml"
 OBJECTIVES: tuple[Measure, ...] = ("accuracy", "epsilon", "bytes")
@@ -40,7 +40,7 @@ SEARCH = {
         "training.learning_rate": {"low": 1, "high": 100, "log": True},
     },
 }
-BOX = Scale.of(
+BOX = Normaliser.of(
     [
         {"accuracy": 1, "epsilon": 0.25, "bytes": 1e5},
         {"accuracy": 0.5, "epsilon": 2, "bytes": 1e6},
@@ -53,8 +53,8 @@ BOX = Scale.of(
 class TestSet:
     def __init__(self) -> None:
         pipeline = load_pipeline(PIPELINE, {"model.rank": 0})
-        workspace = Workspace(pipeline, Settings.load())
-        engine, records = prepare(pipeline, workspace).engine, workspace.dataset.public_test
+        sites = local_sites(pipeline)
+        engine, records = prepare(pipeline, sites).engine, sites.dataset.public_test
         assert records is not None
         corpus = Corpus.of(records, engine.backbone.tokenizer, engine.spec)
         self._features, self._labels = engine.frozen_features(corpus).cpu().numpy(), records.labels

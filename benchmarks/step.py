@@ -9,7 +9,11 @@ trained weights, records and threads, and each ratio is the median over the turn
 
 import argparse
 import json
+import os
+import platform
+import re
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -21,18 +25,23 @@ import torch
 from opacus_step import MODES, opacus_step
 from own_step import CLIP, DISTILBERT, learner_for, own_step, sample
 
-from fedml_ops.data.records import Records
-from fedml_ops.schema.recipe import Compute
-from fedml_ops.training.cache import ActivationCache
-from fedml_ops.training.corpus import Limit
-from fedml_ops.training.engines.products import cpu_is_x86, onednn_linear
-from fedml_ops.training.learner import Learner
+from fedml_ops.model.corpus import MicroBatchSize
+from fedml_ops.model.engines.products import cpu_is_x86, onednn_linear
+from fedml_ops.protocol.recipe import Compute
+from fedml_ops.site.cache import ActivationCache
+from fedml_ops.tables.records import Records
+from fedml_ops.tasks.classify.learner import Learner
 
 Step = Callable[[], object]
 
 PHYSICAL_BATCHES = (8, 16, 32, 64)
 PRECISIONS = {"mixed": Compute(precision="mixed"), "int8": Compute(precision="int8")}
 """Measured beside the default, which is `ours`."""
+_CAPS = ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
+INSTRUCTION_SETS = {
+    "avx2": dict(zip(_CAPS, ("avx2", "AVX2", "AVX2"), strict=True)),
+    "avx512": dict(zip(_CAPS, ("avx512", "AVX512_CORE", "AVX512"), strict=True)),
+}
 RECORDS = {"sst2": 256, "nicta_piboso": 128}
 
 
@@ -88,7 +97,9 @@ def take_turns(timers: Mapping[str, Callable[[], float]], turns: int) -> dict[st
     return times
 
 
-def measure(records: Records, model: str, layers: int | str, turns: int) -> dict[str, Any]:
+def measure(
+    records: Records, model: str, layers: int | str, turns: int, precisions: Mapping[str, Compute]
+) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         cache = ActivationCache(Path(folder, "activations.db"), 10**9)
         learner = learner_for(records, model, layers, cache=cache)
@@ -96,13 +107,13 @@ def measure(records: Records, model: str, layers: int | str, turns: int) -> dict
             "not_private": own_step(learner, private=False),
             "ours": own_step(learner),
         }
-        for name, compute in PRECISIONS.items():
+        for name, compute in precisions.items():
             steps[name] = own_step(learner_for(records, model, layers, compute, cache))
         for step in steps.values():
             step()  # Fills the cache.
         mode, size = fastest_opacus(learner)
         rows = np.arange(len(records))
-        by_length = list(learner.corpus.micro_batches(rows, Limit(512, 512)))
+        by_length = list(learner.corpus.micro_batches(rows, MicroBatchSize(512, 512)))
         steps["opacus"] = padded_step(learner, mode, size, len(records))
         steps["opacus_sorted"] = opacus_step(learner.engine, learner.corpus, mode, by_length, CLIP)
         timers = {name: lambda step=step: seconds(step) for name, step in steps.items()}
@@ -113,8 +124,7 @@ def measure(records: Records, model: str, layers: int | str, turns: int) -> dict
 
     result = {
         "speedup": ratio("opacus", "ours"),
-        "speedup_mixed": ratio("opacus", "mixed"),
-        "speedup_int8": ratio("opacus", "int8"),
+        **{f"speedup_{name}": ratio("opacus", name) for name in precisions},
         "speedup_over_sorted_opacus": ratio("opacus_sorted", "ours"),
         "cost_of_privacy": round(ratio("ours", "not_private") - 1, 3),
         "opacus": {"mode": mode, "physical_batch": size},
@@ -128,14 +138,28 @@ def measure(records: Records, model: str, layers: int | str, turns: int) -> dict
     return result
 
 
+def processor() -> dict[str, str]:
+    """A virtual machine may hide the name. The family and model still give the generation."""
+    file = Path("/proc/cpuinfo")
+    first = file.read_text().partition("\n\n")[0] if file.exists() else ""
+    facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", first, re.MULTILINE))
+    instructions = torch.backends.cpu.get_cpu_capability()
+    return {"model name": platform.processor(), **facts, "instruction set in use": instructions}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default=DISTILBERT)
     parser.add_argument("--records", type=int, help="in a batch; 256, or 128 of NICTA")
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--isa", choices=INSTRUCTION_SETS, help="use no later instructions")
+    parser.add_argument("--precisions", action="store_true", help="time mixed and int8 too")
     parser.add_argument("--json", action="store_true", help="print one line")
     options = parser.parse_args()
+    if options.isa and not os.environ.items() >= (cap := INSTRUCTION_SETS[options.isa]).items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | cap)  # Libraries read them at import.
+    precisions = PRECISIONS if options.precisions else {}
     folders = [options.data / name for name in RECORDS] + [options.data.resolve()]
     files = [folder / "train.csv" for folder in folders if (folder / "train.csv").is_file()]
     if not files:
@@ -145,12 +169,17 @@ def main() -> None:
     for file in files:
         name = file.parent.name
         records = sample(file, options.records or RECORDS.get(name, 128))
-        cases[f"{name}, all layers"] = measure(records, options.model, "all", options.turns)
+        cases[f"{name}, all layers"] = measure(
+            records, options.model, "all", options.turns, precisions
+        )
         if file == files[0]:
-            cases[f"{name}, top 2 layers"] = measure(records, options.model, 2, options.turns)
+            cases[f"{name}, top 2 layers"] = measure(
+                records, options.model, 2, options.turns, precisions
+            )
     first = next(iter(cases.values()))
     report = {key: first[key] for key in ("speedup", "share_of_floor")}
     report |= {"model": options.model, "threads": torch.get_num_threads(), "cases": cases}
+    report |= {"processor": processor(), "torch": torch.__version__}
     print(json.dumps(report, indent=None if options.json else 2))
 
 

@@ -11,16 +11,15 @@ import json
 import statistics
 from pathlib import Path
 
-from fedml_ops.schema.loading import parse_overrides
-from fedml_ops.schema.pipeline import Pipeline, load_pipeline
-from fedml_ops.schema.results import RoundRecord
-from fedml_ops.schema.settings import Settings
-from fedml_ops.workflows.preparation import prepare
-from fedml_ops.workflows.workspace import Workspace
+from fedml_ops.config.loading import parse_overrides
+from fedml_ops.config.pipeline import Pipeline, load_pipeline
+from fedml_ops.coordinator.events import RoundRecord
+from fedml_ops.runs.preparation import prepare
+from fedml_ops.runs.sites import local_sites
 
 
 def train(pipeline: Pipeline) -> list[RoundRecord]:
-    prepared = prepare(pipeline, Workspace(pipeline, Settings.load()))
+    prepared = prepare(pipeline, local_sites(pipeline))
     coordinator = prepared.coordinator
     coordinator.open("benchmark")
     records = [r.record for r in coordinator.rounds(prepared.weights, prepared.engine.classifier)]

@@ -1,5 +1,9 @@
 """Errors that are meant for the user: each names its cause and the fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class FedmlOpsError(Exception):
     """Base class. The command line prints the message alone and exits with `exit_status`."""
@@ -17,3 +21,18 @@ class RefusedError(FedmlOpsError):
     """A privacy budget or a policy forbids the request."""
 
     exit_status = 3
+
+
+def cause_of(error: BaseException) -> str:
+    """Another library's error in one line. For a database, its own words."""
+    root = getattr(error, "orig", None) or getattr(error.__cause__, "orig", error)
+    return (str(root).strip() or type(root).__name__).splitlines()[0][:300]
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Around what writes to a file or folder that the user chose."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another.") from None

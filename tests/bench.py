@@ -8,8 +8,8 @@ from urllib.parse import unquote, urlparse
 import pytest
 
 import fedml_ops
-from fedml_ops.privacy.signing import site_key
-from fedml_ops.schema.settings import Settings
+from fedml_ops.config.settings import Settings
+from fedml_ops.site.signing import site_key
 
 
 class Bench:

@@ -42,6 +42,18 @@ def homes(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(tmp_path / "site-home"))
 
 
+@pytest.fixture
+def write(tmp_path):
+    """Saves text or bytes as a file, and returns its path."""
+
+    def write(content, name="notes.csv"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
 @pytest.fixture(scope="session")
 def empty_store(tmp_path_factory):
     from mlflow import MlflowClient

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -31,6 +32,12 @@ FILLER = ["the", "patient", "is", "was", "and", "today", "seen", "again", "after
 def reference(name):
     with (ROOT / "tests/reference" / name).open() as file:
         return list(csv.DictReader(file))
+
+
+def blocks(page, heading, language):
+    """The code under one heading of the manual."""
+    section = (ROOT / page).read_text("utf-8").partition(f"# {heading}\n")[2].partition("\n## ")[0]
+    return re.findall(rf"```{language}\n(.*?)```", section, re.S)
 
 
 def note_rows(count, seed=0, per_patient=1):

@@ -12,7 +12,7 @@ import fedml_ops
 CHECK_EACH = """
 import json, resource, sys
 import psutil
-import fedml_ops.workflows.check, fedml_ops.data.formats.xlsx
+import fedml_ops.operations.check, fedml_ops.tables.xlsx
 
 cap = psutil.Process().memory_info().vms + 300 * 2**20
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
@@ -38,7 +38,7 @@ CASES = {
     "lines": (of_file("lines.csv"), "more than 10,000,000 lines"),
     "line": (of_file("wide.csv"), "row 2: the line has more than 10,000,000"),
     "text": (of_file("long.csv"), "more than 1,000,000 characters"),
-    "JSON nesting": (of_file("deep.jsonl"), "row 1: this is not one JSON object"),
+    "JSON nesting": (of_file("deep.jsonl"), "nested too deeply"),
     "labels": (f"data: {{files: long.csv, labels: {list(range(1001))}}}", "2 to 1,000 labels"),
     "sites": (f"data: {{sites: {dict.fromkeys(range(1001), 'a.csv')}}}", "the most is 1,000"),
     "parts": ("data: {synthetic: vitals, partition: {sites: 1001}}", "or equal to 1000"),

@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedml_ops.auditing.canaries import Canaries
-from fedml_ops.data.records import Records
-from fedml_ops.federation.compression import decompress
-from fedml_ops.federation.transport import Transport
-from fedml_ops.schema import messages
-from fedml_ops.schema.messages import Arrays, Message, Weights
-from fedml_ops.schema.recipe import Compression, Phase, Recipe
-from fedml_ops.training.engines import Engine
-from fedml_ops.training.learner import Learner
+from fedml_ops.durable import Arrays
+from fedml_ops.model.engines import Engine
+from fedml_ops.protocol import messages
+from fedml_ops.protocol.compression import decompress
+from fedml_ops.protocol.messages import Message, Transport, Weights
+from fedml_ops.protocol.recipe import Compression, Phase, Recipe
+from fedml_ops.tables.records import Records
+from fedml_ops.tasks.classify.learner import Learner
 
 Vector = NDArray[np.float64]
 
@@ -44,7 +44,7 @@ def revealing(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"phases": phases, "compression": Compression()})
 
 
-class Attack:
+class MembershipAttack:
     """Against one site. `recipe` is that site's, and `revealing`."""
 
     def __init__(self, engine: Engine, recipe: Recipe, known: Records, canaries: Canaries) -> None:
@@ -102,7 +102,7 @@ class Attack:
 class Eavesdropper:
     """A transport that shows each site's updates to the attack on it."""
 
-    def __init__(self, transport: Transport, attacks: Mapping[str, Attack]) -> None:
+    def __init__(self, transport: Transport, attacks: Mapping[str, MembershipAttack]) -> None:
         self._transport, self._attacks = transport, attacks
         self._weights: dict[str, Weights] = {name: {} for name in attacks}
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedml_ops.data.records import Records, SiteData
-from fedml_ops.data.units import record_units
-from fedml_ops.federation.holding import Holding
-from fedml_ops.schema.recipe import ModelSpec
-from fedml_ops.schema.release import SiteSize
+from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.protocol.release import SiteSize
+from fedml_ops.site.data.units import record_units
+from fedml_ops.site.site_data import SiteData
+from fedml_ops.tables.records import Records, Split
 
 _TOKENS = 6
 """Few enough that the canaries' features, which are means over tokens, stay far apart."""
@@ -41,9 +41,9 @@ class Canaries:
     def swaps(self) -> bool:
         return len(self.candidates) > self.count
 
-    def plant(self, holding: Holding, coins: NDArray[np.bool_]) -> Holding:
+    def plant(self, data: SiteData, coins: NDArray[np.bool_]) -> SiteData:
         """The site's training units with the canaries that `coins` choose, and no validation."""
-        known = holding.data.train
+        known = data.split.train
         added = self.candidates.select(np.flatnonzero([*coins, *~coins][: len(self.candidates)]))
         train = Records(
             texts=known.texts + added.texts,
@@ -51,15 +51,13 @@ class Canaries:
             offsets=np.concatenate([known.offsets, len(known) + added.offsets[1:]]),
             identities=known.identities + added.identities,
         )
-        data = SiteData(train, known.select(np.empty(0, np.int64)))
+        split = Split(train, known.select(np.empty(0, np.int64)))
         declared = known.units + (self.count if self.swaps else self.count // 2)
-        return _Planted(
-            holding.name, data, holding.config, holding.claim, holding.part, declared=declared
-        )
+        return _Planted(data.name, split, data.config, data.identity, data.part, declared=declared)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Planted(Holding):
+class _Planted(SiteData):
     """Its declared size sets σ and the divisor, so it must not depend on the coins."""
 
     declared: int

@@ -4,27 +4,24 @@ import errno
 import os
 import signal
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from fedml_ops.cli import (
     audit,
     budget,
     check,
     compare,
-    doctor,
-    export,
-    init,
-    keys,
     ledger,
     plan,
     predict,
-    register,
+    registry,
     run,
     search,
+    setup,
     site,
-    ui,
-    verify,
 )
 from fedml_ops.errors import FedmlOpsError
 
@@ -38,25 +35,36 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("run")(run.command)
-app.command("compare")(compare.command)
-app.command("search")(search.command)
-app.command("register")(register.command)
-app.command("verify")(verify.command)
-app.command("predict")(predict.command)
-app.command("export")(export.command)
-app.command("keys")(keys.command)
-app.command("check")(check.command)
-app.command("plan")(plan.command)
-app.command("audit")(audit.command)
-app.add_typer(budget.app, name="budget")
-app.add_typer(ledger.app, name="ledger")
-app.command("site")(site.command)
-app.command("link")(site.link)
-app.command("credentials")(site.credentials)
-app.command("doctor")(doctor.command)
-app.command("ui")(ui.command)
-app.command("init")(init.command)
+
+
+class _Command(TyperCommand):
+    def get_help(self, ctx: Any) -> str:
+        """Typer escapes `[default: …]` for Rich, even where Rich does not print it."""
+        return super().get_help(ctx).replace("\\[", "[")
+
+
+def _add(group: typer.Typer, **commands: Any) -> typer.Typer:
+    for name, command in commands.items():
+        group.command(name, cls=_Command)(command)
+    return group
+
+
+_add(app, run=run.run, compare=compare.compare, search=search.search, register=registry.register)
+_add(app, verify=registry.verify, predict=predict.predict, export=registry.export, keys=site.keys)
+_add(app, check=check.check, plan=plan.plan, audit=audit.audit, site=site.site, link=site.link)
+_add(app, credentials=site.credentials, doctor=setup.doctor, ui=setup.ui, init=setup.init)
+app.add_typer(
+    _add(typer.Typer(), show=budget.show, set=budget.set_limit),
+    name="budget",
+    callback=budget.every_account,
+    invoke_without_command=True,
+)
+app.add_typer(
+    _add(typer.Typer(), backup=ledger.backup, repair=ledger.repair),
+    name="ledger",
+    help="Back the ledger up, or repair it.",
+    no_args_is_help=True,
+)
 
 
 def main() -> None:

@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 import fedml_ops
-from fedml_ops.cli.options import DataFolder, Json, Overrides
+from fedml_ops.cli import output
+from fedml_ops.cli.options import DataFolder, Json, Overrides, parsed
 from fedml_ops.errors import FedmlOpsError
 
 
-def command(
+def audit(
     pipeline: Annotated[Path, typer.Argument(help="A pipeline on synthetic or public data.")],
     overrides: Overrides = None,
     data: DataFolder = None,
@@ -24,16 +25,13 @@ def command(
     """Measure leakage with canaries, and fail if it is above the claimed ε."""
     from rich.progress import Progress
 
-    from fedml_ops.cli import output
-    from fedml_ops.schema.loading import parse_overrides
-
     console = output.console(as_json=as_json)
     hidden = not console.is_terminal
     with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
         task = bar.add_task("Training with canaries", total=None)
         result = fedml_ops.audit(
             pipeline,
-            overrides=parse_overrides(overrides or ()),
+            overrides=parsed(overrides),
             data_folder=data,
             canaries=canaries,
             guesses=guesses,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import fedml_ops
+from fedml_ops.cli import output
 from fedml_ops.cli.options import DataFolder, Json
 
 if TYPE_CHECKING:
@@ -12,23 +13,18 @@ if TYPE_CHECKING:
 
 Target = Annotated[str, typer.Argument(help="A pipeline file, or an account's name (data.id).")]
 
-app = typer.Typer()
 
-
-@app.callback(invoke_without_command=True)
 def every_account(context: typer.Context, as_json: Json = False) -> None:
     """Show what each data set has spent and has left, and on what."""
     if context.invoked_subcommand is None:
         _print(fedml_ops.budget(), as_json, together=False)
 
 
-@app.command()
 def show(target: Target, data: DataFolder = None, as_json: Json = False) -> None:
     """Show one data set."""
     _print(fedml_ops.budget(target, data_folder=data), as_json)
 
 
-@app.command("set")
 def set_limit(
     target: Target,
     epsilon: Annotated[float, typer.Option(help="The most that all runs may cost together.")],
@@ -47,7 +43,6 @@ def set_limit(
 
 
 def _print(statements: "list[Statement]", as_json: bool, *, together: bool = True) -> None:
-    from fedml_ops.cli import output
     from fedml_ops.privacy.totals import overall
 
     costs = {statement.account: statement.spent for statement in statements}

@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 import fedml_ops
-from fedml_ops.cli.options import DataFolder, Json, Overrides
+from fedml_ops.cli import output
+from fedml_ops.cli.options import DataFolder, Json, Overrides, parsed
 
 _MOST_LABELS, _MOST_CHARACTERS = 12, 100
 
 
-def command(
+def check(
     pipeline: Annotated[Path, typer.Argument(help="A pipeline file.")],
     overrides: Overrides = None,
     data: DataFolder = None,
@@ -25,11 +26,8 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Show what is read from your files. Nothing is spent, logged or sent."""
-    from fedml_ops.cli import output
-    from fedml_ops.schema.loading import parse_overrides
-
     reading = fedml_ops.check(
-        pipeline, overrides=parse_overrides(overrides or ()), data_folder=data, site=site, show=show
+        pipeline, overrides=parsed(overrides), data_folder=data, site=site, show=show
     )
     if as_json:
         output.print_json(reading.model_dump())

@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 import fedml_ops
+from fedml_ops.cli import output
 from fedml_ops.cli.options import Json
 
 
-def command(
+def compare(
     runs: Annotated[
         list[str] | None, typer.Argument(help="Runs, each by its id, the start of it, or its name.")
     ] = None,
@@ -37,7 +38,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Show runs side by side, with means and intervals over repeats."""
-    from fedml_ops.cli import compare_view, output
+    from fedml_ops.cli import compare_view
 
     pairs = [weight.partition("=") for weight in weights or ()]
     comparison = fedml_ops.compare(

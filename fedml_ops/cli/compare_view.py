@@ -7,7 +7,8 @@ from typing import Any
 from rich.console import Console
 
 from fedml_ops.cli import output
-from fedml_ops.schema.comparison import ComparedRuns, Comparison, Mean, RepeatedRuns
+from fedml_ops.comparison.results import ComparedRuns, Comparison
+from fedml_ops.runs.results import Mean, RepeatedRuns
 
 _HEADERS = {
     "accuracy": "accuracy",

@@ -6,18 +6,14 @@ from typing import Annotated
 import typer
 
 import fedml_ops
+from fedml_ops.cli import output
 from fedml_ops.cli.options import Json
 
-app = typer.Typer(help="Back the ledger up, or repair it.", no_args_is_help=True)
 
-
-@app.command()
 def backup(
     file: Annotated[Path, typer.Argument(help="A new file.")], as_json: Json = False
 ) -> None:
     """Copy the ledger to a file, safely even while runs go on."""
-    from fedml_ops.cli import output
-
     path = fedml_ops.back_up_ledger(file)
     if as_json:
         output.print_json({"file": path})
@@ -25,7 +21,6 @@ def backup(
         typer.echo(f"Wrote {path}. It holds the ledger's key, so keep it at the site.")
 
 
-@app.command()
 def repair(
     backup: Annotated[
         Path | None, typer.Option("--from", metavar="FILE", help="A backup to start from.")
@@ -39,8 +34,6 @@ def repair(
     as_json: Json = False,
 ) -> None:
     """Charge again what the ledger has lost, from its journal and the signed reports."""
-    from fedml_ops.cli import output
-
     result = fedml_ops.repair_ledger(backup, reports=reports or ())
     if as_json:
         output.print_json(result.model_dump())

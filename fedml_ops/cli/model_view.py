@@ -5,7 +5,8 @@ from typing import Any
 from rich.console import Console
 
 from fedml_ops.cli import output
-from fedml_ops.schema.certificate import Certificate, Promotion, Registration, Verification
+from fedml_ops.registry.certificate import Certificate
+from fedml_ops.registry.results import Promotion, Registration, Verification
 
 _SUMMARY = {"name", "version", "run_id", "round", "epsilon", "delta", "total", "unit", "attack"}
 _SUMMARY |= {"adjacency", "samplers", "accountant", "adapter_sha256", "form", "forms"}

@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,3 +21,9 @@ Policy = Annotated[
     Path | None,
     typer.Option("--policy", metavar="FILE", help="Refuse a plan that cannot meet this policy."),
 ]
+
+
+def parsed(overrides: list[str] | None) -> dict[str, Any]:
+    from fedml_ops.config.loading import parse_overrides  # pydantic would slow `--help`.
+
+    return parse_overrides(overrides or ())

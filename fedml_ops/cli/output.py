@@ -3,14 +3,15 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fedml_ops.schema.release import Spending
+if TYPE_CHECKING:
+    from fedml_ops.protocol.release import Spending
 
 
 def console(*, as_json: bool) -> Console:
@@ -59,7 +60,7 @@ def size(count: float) -> str:
     return f"{count / 1e6:,.2f} MB" if count >= 1e6 else f"{count / 1e3:,.1f} kB"
 
 
-def spending(spent: Spending) -> str:
+def spending(spent: "Spending") -> str:
     cost = f"ε = {epsilon(spent.epsilon)} at δ = {spent.delta:g}"
     if spent.limit is not None:
         cost += f", of a budget of {spent.limit:g}" + (

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 import fedml_ops
-from fedml_ops.cli.options import Json
+from fedml_ops.cli import output
+from fedml_ops.cli.options import Json, parsed
 
 
 def _value(metavar: str, help: str) -> Any:
@@ -18,7 +19,7 @@ def _value(metavar: str, help: str) -> Any:
 Text = str | None
 
 
-def command(
+def plan(
     requirements: Annotated[Path | None, typer.Argument(help="A requirements file.")] = None,
     records: Annotated[Text, _value("N,N,...", "Each site's number of records.")] = None,
     max_advantage: Annotated[
@@ -49,16 +50,16 @@ def command(
     ask: Annotated[
         bool, typer.Option("--ask", help="Ask for what is missing, as is usual at a terminal.")
     ] = False,
-    output: Annotated[
+    target: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.yaml", help="Write the pipeline, and beside it the plot."),
+        typer.Option(
+            "--output", metavar="FILE.yaml", help="Write the pipeline, and beside it the plot."
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Turn what you fear and what your machines can hold into ε, σ and a pipeline."""
-    from fedml_ops.cli import output as printing
     from fedml_ops.cli import plan_view
-    from fedml_ops.schema.loading import parse_overrides
 
     flags = {
         "records": plan_view.listed(records),
@@ -76,16 +77,16 @@ def command(
         "max_batch_size": max_batch_size,
     }
     values = {key: value for key, value in flags.items() if value is not None}
-    values |= parse_overrides(overrides or ())
+    values |= parsed(overrides)
     is_at_terminal = sys.stdin.isatty() and not as_json and not plan_view.is_complete(values)
     if requirements is None and (ask or is_at_terminal):
         values = plan_view.ask(values)
-        output = output or plan_view.ask_for_output()
+        target = target or plan_view.ask_for_output()
 
     proposal = fedml_ops.plan(
-        requirements, overrides=values, compare_samplers=compare_samplers, output=output
+        requirements, overrides=values, compare_samplers=compare_samplers, output=target
     )
     if as_json:
-        printing.print_json(proposal.model_dump())
+        output.print_json(proposal.model_dump())
     else:
-        plan_view.show(proposal, output)
+        plan_view.show(proposal, target)

@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 from fedml_ops.cli import output
-from fedml_ops.schema.proposal import Proposal
+from fedml_ops.planning.proposal import Proposal
 
 _GOALS: dict[str, dict[str, tuple[str, str | None]]] = {
     "Someone could tell who took part (limit their advantage over guessing)": {

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import fedml_ops
+from fedml_ops.cli import output
 from fedml_ops.cli.options import Json, Model
-from fedml_ops.errors import InputError
+from fedml_ops.errors import InputError, writing
 
 if TYPE_CHECKING:
     from fedml_ops import Predictions
 
 
-def command(
+def predict(
     model: Model,
     file: Annotated[Path, typer.Argument(help="A table, or a .txt file of one text a line.")],
     text: Annotated[
@@ -27,8 +28,6 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Label a file. Prints its rows as CSV, each with a label and probabilities added."""
-    from fedml_ops.cli import output
-
     if target and target.exists() and file.exists() and target.samefile(file):
         raise InputError(f"--output {target} would overwrite the file to label. Choose another.")
     if target and (target.is_dir() or not target.parent.is_dir()):
@@ -45,8 +44,5 @@ def command(
 
 
 def _write(predictions: "Predictions", target: Path) -> None:
-    try:
-        with target.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            predictions.write_csv(file)
-    except OSError as error:
-        raise InputError(f"Cannot write {target}: {error.strerror}. Choose another.") from None
+    with writing(target), target.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        predictions.write_csv(file)

@@ -1,15 +1,16 @@
 """`fedml-ops run`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import fedml_ops
-from fedml_ops.cli.options import DataFolder, Json, Overrides, Policy
+from fedml_ops.cli import output
+from fedml_ops.cli.options import DataFolder, Json, Overrides, Policy, parsed
 
 
-def command(
+def run(
     pipeline: Annotated[Path | None, typer.Argument(help="A pipeline file.")] = None,
     overrides: Overrides = None,
     data: DataFolder = None,
@@ -34,12 +35,10 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Train one model across the sites, and track it in MLflow."""
-    from fedml_ops.cli import output
     from fedml_ops.cli.compare_view import repeats_summary, show_repeats
     from fedml_ops.cli.run_view import RunView, plan_summary
-    from fedml_ops.schema.loading import parse_overrides
 
-    values = parse_overrides(overrides or ())
+    values = parsed(overrides)
     if dry_run and repeats is not None:
         raise fedml_ops.InputError("--dry-run prices one run. Leave out --repeats.")
     if resume is not None and (pipeline or data or policy or dry_run or repeats is not None):
@@ -48,6 +47,8 @@ def command(
         )
     if resume is None and pipeline is None:
         raise fedml_ops.InputError("Name a pipeline file. `fedml-ops init` writes some examples.")
+    options: dict[str, Any] = {"overrides": values, "data_folder": data, "policy": policy}
+    options["allow_non_private"] = allow_non_private
     console = output.console(as_json=as_json)
     with RunView(console) as view:
         if pipeline is None:
@@ -55,36 +56,15 @@ def command(
             view.show_result(result)
             summary = result.model_dump()
         elif dry_run:
-            plan = fedml_ops.dry_run(
-                pipeline,
-                overrides=values,
-                data_folder=data,
-                allow_non_private=allow_non_private,
-                policy=policy,
-            )
+            plan = fedml_ops.dry_run(pipeline, **options)
             view.on_plan(plan)
             summary = plan_summary(plan)
         elif repeats is not None:
-            repeated = fedml_ops.run_repeats(
-                pipeline,
-                repeats,
-                overrides=values,
-                data_folder=data,
-                allow_non_private=allow_non_private,
-                policy=policy,
-                listener=view,
-            )
+            repeated = fedml_ops.run_repeats(pipeline, repeats, **options, listener=view)
             show_repeats(console, repeated)
             summary = repeats_summary(repeated)
         else:
-            result = fedml_ops.run(
-                pipeline,
-                overrides=values,
-                data_folder=data,
-                allow_non_private=allow_non_private,
-                policy=policy,
-                listener=view,
-            )
+            result = fedml_ops.run(pipeline, **options, listener=view)
             view.show_result(result)
             summary = result.model_dump()
     if as_json:

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from fedml_ops.cli import output
-from fedml_ops.schema.listener import RunListener
-from fedml_ops.schema.results import RoundRecord, RunPlan, RunResult
+from fedml_ops.coordinator.events import RoundRecord
+from fedml_ops.runs.results import RunListener, RunPlan, RunResult
 
 _MOST_SITES_A_ROUND = 8
 

@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 import fedml_ops
-from fedml_ops.cli.options import DataFolder, Json, Overrides, Policy
+from fedml_ops.cli import output
+from fedml_ops.cli.options import DataFolder, Json, Overrides, Policy, parsed
 
 
-def command(
+def search(
     space: Annotated[Path, typer.Argument(help="A search file.")],
     overrides: Overrides = None,
     data: DataFolder = None,
@@ -21,11 +22,9 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Find the trade-offs between accuracy and cost, within a privacy budget. Rerun to resume."""
-    from fedml_ops.cli import output
     from fedml_ops.cli.search_view import SearchView, no_front, summary
-    from fedml_ops.schema.loading import parse_overrides
 
-    values = parse_overrides(overrides or ())
+    values = parsed(overrides)
     view = SearchView(output.console(as_json=as_json))
     if dry_run:
         plan = fedml_ops.plan_search(space, overrides=values, data_folder=data, policy=policy)

@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import Console
 
 from fedml_ops.cli import output
-from fedml_ops.schema.search import SCORES, Measure
-from fedml_ops.schema.search_results import SearchListener, SearchPlan, SearchResult, Trial
+from fedml_ops.search.config import SCORES, Measure
+from fedml_ops.search.results import SearchListener, SearchPlan, SearchResult, Trial
 
 
 class SearchView(SearchListener):

@@ -1,5 +1,6 @@
-"""`fedml-ops site`, and the `link` and `credentials` that it needs"""
+"""`fedml-ops site`, and the `link`, `credentials` and `keys` that it needs"""
 
+import json
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Annotated
 import typer
 
 import fedml_ops
+from fedml_ops.cli.options import Json
 
 
-def command(
+def site(
     site_file: Annotated[Path, typer.Argument(help="The site's data, budget, models and keys.")],
     replace: Annotated[
         bool, typer.Option("--replace", help="Change a budget that has been drawn on.")
@@ -49,3 +51,13 @@ def credentials(
 
 def _log(line: str) -> None:
     print(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {line}", flush=True)
+
+
+def keys(
+    sites: Annotated[list[str], typer.Argument(help="Names of sites that run on this machine.")],
+    as_json: Json = False,
+) -> None:
+    """Print sites' public keys, for a policy to pin."""
+    keys = fedml_ops.site_keys(*sites)
+    lines = [f"  {json.dumps(site, ensure_ascii=False)}: {key}" for site, key in keys.items()]
+    print(json.dumps({"site_keys": keys}) if as_json else "\n".join(["site_keys:", *lines]))

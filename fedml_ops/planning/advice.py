@@ -3,14 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from fedml_ops.planning import forecast, goals
+from fedml_ops.planning import forecast
 from fedml_ops.planning.forecast import Forecast
-from fedml_ops.planning.outcomes import Outcome
 from fedml_ops.privacy import accounting
 from fedml_ops.privacy.calibration import rough_sigma
-from fedml_ops.schema.release import Release, SitePlan
-from fedml_ops.schema.requirements import Requirements, Verdict
-from fedml_ops.schema.results import RoundRecord, RunPlan, RunResult
+from fedml_ops.protocol.release import Release, SitePlan
 
 
 def out_of_reach(target: float | None, plans: Sequence[SitePlan], curve: Forecast) -> list[str]:
@@ -20,72 +17,10 @@ def out_of_reach(target: float | None, plans: Sequence[SitePlan], curve: Forecas
     count = len(curve.outcomes)
     basis = f"{count} comparable run{'s' * (count > 1)}" if count else "the noise, on an easy task"
     head = f"Accuracy {target:g} looks out of reach: expect about {expected:.2f}, from {basis}."
-    return [f"{head} {_remedies(target, plans, curve)}"]
+    return [f"{head} {remedies(target, plans, curve)}"]
 
 
-class Watch:
-    """Follows one run against its pipeline's requirements, on released values alone."""
-
-    def __init__(
-        self, requirements: Requirements, plan: RunPlan, task: str, earlier: Sequence[Outcome]
-    ) -> None:
-        self._requirements, self._recipe, self._task = requirements, plan.recipe, task
-        self._plans = [site.plan for site in plan.sites.values()]
-        self._earlier, self._classes = earlier, len(plan.recipe.model.labels)
-        self._has_warned_of_trend = False
-        self.warnings = self._before()
-        """All that it has warned of. None of it is private."""
-
-    def _before(self) -> list[str]:
-        verdicts = goals.privacy_verdicts(self._requirements, self._plans)
-        unmet = [f"This run will miss a requirement. {v}." for v in verdicts if not v.met]
-        curve = Forecast(self._classes, self._earlier)
-        return unmet + out_of_reach(self._requirements.target_accuracy, self._plans, curve)
-
-    def during(self, records: Sequence[RoundRecord]) -> str | None:
-        """A warning, once, if the trend ends below the target by more than twice its error."""
-        target, done, rounds = self._requirements.target_accuracy, len(records), self._recipe.rounds
-        if target is None or self._has_warned_of_trend or done == rounds:
-            return None
-        final, error = forecast.projection(records, rounds) or (1, 0)
-        if final + 2 * error >= target:
-            return None
-        curve = Forecast(self._classes, [*self._earlier, self._outcome(final, error)])
-        self._has_warned_of_trend = True
-        self.warnings.append(
-            f"Accuracy {target:g} looks out of reach: after round {done} of {rounds}, the trend "
-            f"ends at {final:.2f} ± {2 * error:.2f}. {_remedies(target, self._plans, curve)}\n"
-            f"  - Stopping now would leave this run's cost at ε = {records[-1].epsilon:g}."
-        )
-        return self.warnings[-1]
-
-    def verdicts(
-        self, result: RunResult, records: Sequence[RoundRecord], charged: Sequence[SitePlan]
-    ) -> tuple[Verdict, ...]:
-        accuracy = result.accuracy if result.test_accuracy is None else result.test_accuracy
-        peaks = {name: site.peak_memory_mb for name, site in records[-1].sites.items()}
-        return (
-            *goals.privacy_verdicts(self._requirements, charged),
-            *goals.accuracy_verdicts(self._requirements, accuracy),
-            *goals.memory_verdicts(self._requirements, peaks),
-        )
-
-    def outcome(self, result: RunResult, test_records: int) -> Outcome | None:
-        """What a run that went through all its rounds tells later ones."""
-        if result.test_accuracy is not None:
-            return self._outcome(result.test_accuracy, 0.5 / math.sqrt(test_records))
-        if result.accuracy is None:
-            return None
-        units = sum(plan.size.validation for plan in self._plans)
-        by_chance = 0.5 / math.sqrt(units) if units else 0
-        return self._outcome(result.accuracy, math.hypot(result.accuracy_noise or 0, by_chance))
-
-    def _outcome(self, accuracy: float, error: float) -> Outcome:
-        noise = forecast.total_noise(self._plans)
-        return Outcome(task=self._task, noise=noise, accuracy=accuracy, error=error)
-
-
-def _remedies(target: float, plans: Sequence[SitePlan], curve: Forecast) -> str:
+def remedies(target: float, plans: Sequence[SitePlan], curve: Forecast) -> str:
     plans = [plan for plan in plans if plan.of_kind("gradient")]
     noise, weakest = forecast.total_noise(plans), max(plans, key=forecast.site_noise)
     if noise == 0:

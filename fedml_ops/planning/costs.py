@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedml_ops.planning.shape import Shape
-from fedml_ops.schema.recipe import Recipe
-from fedml_ops.schema.release import SitePlan
+from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.release import SitePlan
 
 USUAL_MICRO_BATCH_TOKENS = 1024
 

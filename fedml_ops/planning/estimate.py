@@ -14,7 +14,7 @@ from scipy.optimize import brentq
 from fedml_ops.privacy import pairs
 from fedml_ops.privacy.calibration import LEAST_SAMPLED_SIGMA
 from fedml_ops.privacy.pairs import Pair
-from fedml_ops.schema.release import Release
+from fedml_ops.protocol.release import Release
 
 _DEVIATIONS = np.linspace(-8, 8, 321)
 _DENSITY = np.exp(-(_DEVIATIONS**2) / 2) / np.exp(-(_DEVIATIONS**2) / 2).sum()

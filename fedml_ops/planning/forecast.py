@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import brentq
 
+from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.planning.outcomes import Outcome
-from fedml_ops.schema.release import SitePlan
-from fedml_ops.schema.results import RoundRecord
+from fedml_ops.protocol.release import SitePlan
 
 _HALFWAY, _HALFWAY_SPREAD = 0.025, 0.6
 """The noise at which half the gain over chance is lost, and the deviation of its logarithm."""

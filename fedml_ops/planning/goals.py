@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from fedml_ops.config.requirements import RequirementCheck, Requirements
 from fedml_ops.errors import InputError
 from fedml_ops.privacy import accounting, attacks
 from fedml_ops.privacy.attacks import TradeOff
-from fedml_ops.schema.release import SitePlan
-from fedml_ops.schema.requirements import Requirements, Verdict
+from fedml_ops.protocol.release import SitePlan
 
 _MOST_EPSILON = 50.0
 """For a goal about attacks. `TradeOff` bounds nothing much beyond it."""
@@ -39,7 +39,7 @@ def largest_epsilon(goals: Requirements, delta: float) -> float:
     return min(limits)
 
 
-def attack_verdicts(goals: Requirements, curve: TradeOff) -> list[Verdict]:
+def attack_checks(goals: Requirements, curve: TradeOff) -> list[RequirementCheck]:
     values = {
         "max_advantage": curve.advantage,
         "max_tpr": curve.true_positive_rate(goals.at_fpr),
@@ -48,31 +48,35 @@ def attack_verdicts(goals: Requirements, curve: TradeOff) -> list[Verdict]:
     return _at_most(goals, values)
 
 
-def privacy_verdicts(goals: Requirements, plans: Sequence[SitePlan]) -> list[Verdict]:
+def privacy_checks(goals: Requirements, plans: Sequence[SitePlan]) -> list[RequirementCheck]:
     """Each goal beside what the most exposed of `plans` allows."""
-    verdicts = attack_verdicts(goals, TradeOff.of_plans(plans)) if goals.limits_attacks else []
+    checks = attack_checks(goals, TradeOff.of_plans(plans)) if goals.limits_attacks else []
     stated = {
         "epsilon": max(map(accounting.plan_epsilon, plans)),
         "delta": max(plan.delta for plan in plans),
     }
-    return verdicts + _at_most(goals, stated)
+    return checks + _at_most(goals, stated)
 
 
-def memory_verdicts(goals: Requirements, peaks_mb: Mapping[str, float | None]) -> list[Verdict]:
+def memory_checks(
+    goals: Requirements, peaks_mb: Mapping[str, float | None]
+) -> list[RequirementCheck]:
     """For the site that has the least to spare."""
-    verdicts = [
-        Verdict(requirement="memory_mb", site=site, limit=limit, value=peak, met=peak <= limit)
+    checks = [
+        RequirementCheck(
+            requirement="memory_mb", site=site, limit=limit, value=peak, met=peak <= limit
+        )
         for site, peak in peaks_mb.items()
         if peak and (limit := goals.memory_of(site))
     ]
-    return sorted(verdicts, key=lambda verdict: verdict.limit - (verdict.value or 0))[:1]
+    return sorted(checks, key=lambda check: check.limit - (check.value or 0))[:1]
 
 
-def accuracy_verdicts(goals: Requirements, accuracy: float | None) -> list[Verdict]:
+def accuracy_checks(goals: Requirements, accuracy: float | None) -> list[RequirementCheck]:
     if (target := goals.target_accuracy) is None:
         return []
     met = None if accuracy is None else accuracy >= target
-    return [Verdict(requirement="target_accuracy", limit=target, value=accuracy, met=met)]
+    return [RequirementCheck(requirement="target_accuracy", limit=target, value=accuracy, met=met)]
 
 
 def meaning(goals: Requirements, curve: TradeOff, plan: SitePlan) -> list[str]:
@@ -106,9 +110,9 @@ def meaning(goals: Requirements, curve: TradeOff, plan: SitePlan) -> list[str]:
     return sentences
 
 
-def _at_most(goals: Requirements, values: Mapping[str, float]) -> list[Verdict]:
+def _at_most(goals: Requirements, values: Mapping[str, float]) -> list[RequirementCheck]:
     return [
-        Verdict(requirement=key, limit=limit, value=value, met=value <= limit)
+        RequirementCheck(requirement=key, limit=limit, value=value, met=value <= limit)
         for key, value in values.items()
         if (limit := getattr(goals, key))
     ]

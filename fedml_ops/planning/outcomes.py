@@ -11,9 +11,9 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from fedml_ops.schema.base import Schema
-from fedml_ops.schema.pipeline import Pipeline
-from fedml_ops.schema.recipe import ModelSpec
+from fedml_ops.config.pipeline import Pipeline
+from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.schema import Schema
 
 _FILE = "outcomes.jsonl"
 _MOST_RECENT = 20
@@ -40,7 +40,7 @@ def task_of(pipeline: Pipeline, model: ModelSpec) -> str:
 def comparable(home: Path, task: str) -> list[Outcome]:
     outcomes = []
     with suppress(OSError):
-        for line in (home.expanduser() / _FILE).read_bytes().splitlines():
+        for line in (home / _FILE).read_bytes().splitlines():
             with suppress(ValidationError):
                 outcomes.append(Outcome.model_validate_json(line))
     return [outcome for outcome in outcomes if outcome.task == task][-_MOST_RECENT:]
@@ -48,5 +48,5 @@ def comparable(home: Path, task: str) -> list[Outcome]:
 
 def remember(home: Path, outcome: Outcome) -> None:
     """A home that cannot be written to does not fail a finished run."""
-    with suppress(OSError), (home.expanduser() / _FILE).open("ab", buffering=0) as file:
+    with suppress(OSError), (home / _FILE).open("ab", buffering=0) as file:
         file.write(outcome.model_dump_json().encode() + b"\n")

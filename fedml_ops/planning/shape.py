@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedml_ops.errors import InputError
+from fedml_ops.errors import InputError, cause_of
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ def read_shape(name: str, revision: str | None = None) -> Shape:
             vocabulary=int(config["vocab_size"]),
         )
     except Exception as error:  # The hub, the network and the file each have their own.
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(
-            f"model.name: cannot read the dimensions of {name!r} from its config.json ({cause}). "
-            "Check the name and the connection to the model hub, or give the model's folder."
+            f"model.name: cannot read the dimensions of {name!r} from its config.json "
+            f"({cause_of(error)}). Check the name and the connection to the model hub, or give the "
+            "model's folder."
         ) from error

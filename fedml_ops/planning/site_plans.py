@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fedml_ops.config.data import DataConfig
 from fedml_ops.planning.estimate import estimate_sigma, usual_pair
 from fedml_ops.privacy import accounting, pairs
 from fedml_ops.privacy.calibration import rough_sigma
-from fedml_ops.privacy.planning import gradient_release, plan_releases
-from fedml_ops.schema.data import DataConfig
-from fedml_ops.schema.recipe import Recipe
-from fedml_ops.schema.release import Release, SitePlan, SiteSize
+from fedml_ops.privacy.releases import gradient_release, plan_releases
+from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.release import Release, SitePlan, SiteSize
 
 _MOST_CALIBRATIONS = 3
 _RARE_TRUNCATION = 1e-8

@@ -8,7 +8,7 @@ import dp_accounting
 
 from fedml_ops.privacy import fsrdp, losses, renyi
 from fedml_ops.privacy.losses import mu_squared as mu_squared
-from fedml_ops.schema.release import SIDES, Accountant, Release, SitePlan
+from fedml_ops.protocol.release import SIDES, Accountant, Release, SitePlan
 
 
 def epsilon(releases: Sequence[Release], delta: float, accountant: Accountant = "pld") -> float:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from fedml_ops.privacy import accounting, losses
-from fedml_ops.schema.release import SIDES, Release, SitePlan
+from fedml_ops.protocol.release import SIDES, Release, SitePlan
 
 _EPSILONS = np.concatenate([np.arange(0, 10, 0.002), np.arange(10, 60, 0.02)])
 

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from fedml_ops.errors import InputError
 from fedml_ops.privacy import accounting, renyi
-from fedml_ops.schema.base import LEAST_DELTA, LEAST_EPSILON
-from fedml_ops.schema.release import SIDES, Breach, Release
+from fedml_ops.protocol.release import SIDES, Breach, Release
+from fedml_ops.schema import LEAST_DELTA, LEAST_EPSILON
 
 _FILTER_ORDERS = (*(tenths / 10 for tenths in range(11, 1000)), *range(100, 4097, 4))
 

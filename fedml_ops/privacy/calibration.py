@@ -10,7 +10,7 @@ from scipy.optimize import brentq
 
 from fedml_ops.errors import InputError
 from fedml_ops.privacy import accounting
-from fedml_ops.schema.release import Accountant, Release
+from fedml_ops.protocol.release import Accountant, Release
 
 LEAST_SAMPLED_SIGMA = 0.25
 """Below this a sampled step's privacy loss distribution grows too wide to compute quickly."""

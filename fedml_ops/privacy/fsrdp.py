@@ -14,7 +14,7 @@ from scipy.special import gammaln, logsumexp
 
 from fedml_ops.privacy import renyi
 from fedml_ops.privacy.renyi import ORDERS, Orders
-from fedml_ops.schema.release import Release
+from fedml_ops.protocol.release import Release
 
 Floats = NDArray[np.float64]
 

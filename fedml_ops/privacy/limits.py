@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from fedml_ops import schema
+from fedml_ops.config.pipeline import HIGHEST_RANK, MOST_LOCAL_STEPS, MOST_ROUNDS
 from fedml_ops.errors import InputError
-from fedml_ops.schema import base
-from fedml_ops.schema.pipeline import HIGHEST_RANK, MOST_LOCAL_STEPS, MOST_ROUNDS
-from fedml_ops.schema.recipe import Recipe
-from fedml_ops.schema.release import Release
+from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.release import Release
 
 MOST_STEPS = 1_000_000
 """In one site's run."""
@@ -42,8 +42,8 @@ def require_few_steps(recipe: Recipe, units: int) -> None:
 
 def _ranges(recipe: Recipe, reused: Sequence[Release]) -> Iterator[_Range]:
     model, guarantee = recipe.model, recipe.guarantee
-    yield "an ε", guarantee.epsilon, base.LEAST_EPSILON, base.MOST_EPSILON
-    yield "a δ", guarantee.delta, base.LEAST_DELTA, 1
+    yield "an ε", guarantee.epsilon, schema.LEAST_EPSILON, schema.MOST_EPSILON
+    yield "a δ", guarantee.delta, schema.LEAST_DELTA, 1
     yield "a number of rounds", recipe.rounds, 1, MOST_ROUNDS
     yield "a rank", model.rank, 0, HIGHEST_RANK
     yield "a dropout", model.dropout, 0, 1
@@ -51,11 +51,11 @@ def _ranges(recipe: Recipe, reused: Sequence[Release]) -> Iterator[_Range]:
     yield "a top_k", recipe.compression.top_k, 0, 1
     yield "a number of centring steps", len(recipe.centre_radii), 0, _MOST_CENTRE_STEPS
     for radius in recipe.centre_radii:
-        yield "a centring radius", radius, base.LEAST_CLIP, base.MOST_CLIP
+        yield "a centring radius", radius, schema.LEAST_CLIP, schema.MOST_CLIP
         yield "a centre's share", recipe.centre_share, _LEAST_SHARE, 1
     yield "a histogram's share", recipe.histogram_share or None, _LEAST_SHARE, 1
     for phase in recipe.phases:
-        yield "a clip", phase.clip, base.LEAST_CLIP, base.MOST_CLIP
+        yield "a clip", phase.clip, schema.LEAST_CLIP, schema.MOST_CLIP
         yield "a phase's share", phase.share, _LEAST_SHARE, 1
         yield "a number of local steps", phase.local_steps, 1, MOST_LOCAL_STEPS
         yield "a number of local epochs", phase.local_epochs, 0, MOST_LOCAL_STEPS

@@ -13,7 +13,7 @@ from scipy.special import log_ndtr, ndtr
 
 from fedml_ops.privacy import pairs
 from fedml_ops.privacy.pairs import Pair, Step
-from fedml_ops.schema.release import Release
+from fedml_ops.protocol.release import Release
 
 Steps = tuple[tuple[Step, int], ...]
 Floats = NDArray[np.float64]

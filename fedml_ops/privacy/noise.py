@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from fedml_ops.schema.release import Release
+from fedml_ops.protocol.release import Release
 
 _GRID_BITS = 8
 

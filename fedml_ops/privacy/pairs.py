@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from scipy.special import bdtrc
 
-from fedml_ops.schema.release import Release
+from fedml_ops.protocol.release import Release
 
 
 class Pair(NamedTuple):

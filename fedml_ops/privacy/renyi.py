@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedml_ops.privacy.pairs import Pair, Step, worst_case
-from fedml_ops.schema.release import Release
+from fedml_ops.protocol.release import Release
 
 Orders = tuple[float, ...]
 

@@ -6,7 +6,7 @@ The plan, the summary, MLflow, `budget` and the gate all show what these two fun
 from collections.abc import Mapping, Sequence
 
 from fedml_ops.privacy.budget import Budget, Entry, total_epsilon
-from fedml_ops.schema.release import BREACHES, Breach, Spending
+from fedml_ops.protocol.release import BREACHES, Breach, Spending
 
 UNPRICED: tuple[Breach, ...] = ("sizes_depend_on_labels", "repeatable_noise")
 """What these release is in no total. The ledger does add the costs of sites that share records."""

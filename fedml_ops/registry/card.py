@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from fedml_ops.schema.certificate import Certificate
-from fedml_ops.schema.release import Release, counted_together
+from fedml_ops.protocol.release import Release, counted_together
+from fedml_ops.registry.certificate import Certificate
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 

@@ -3,23 +3,23 @@
 import tempfile
 from pathlib import Path
 
+from fedml_ops.config.policy import Form, Policy
 from fedml_ops.errors import RefusedError
+from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.registry import claims, files, packaging, public, rules, totals
+from fedml_ops.registry.certificate import Certificate, PretrainedModel
 from fedml_ops.registry.forms import write_adapter_form
 from fedml_ops.registry.gate import Candidate
-from fedml_ops.registry.rules import Fault
-from fedml_ops.schema.certificate import BaseModel, Certificate
-from fedml_ops.schema.policy import Form, Policy
-from fedml_ops.schema.recipe import ModelSpec
+from fedml_ops.registry.rules import Violation
 
 
 class Certifier:
     def __init__(self, name: str, policy: Policy) -> None:
         self._name, self._policy = name, policy
         self.form: Form = policy.form or "adapter"
-        self._too_costly: dict[ModelSpec, tuple[Fault, ...]] = {}
+        self._too_costly: dict[ModelSpec, tuple[Violation, ...]] = {}
 
-    def certify(self, candidate: Candidate, folder: Path) -> Certificate | tuple[Fault, ...]:
+    def certify(self, candidate: Candidate, folder: Path) -> Certificate | tuple[Violation, ...]:
         """The certificate of the model that it writes to the new `folder`, or why there is none."""
         adapter, evidence, form = candidate.adapter, candidate.evidence, self.form
         spec = files.spec_of(adapter)
@@ -33,10 +33,10 @@ class Certifier:
                 write_adapter_form(adapter, evidence.logits(candidate.round), source, columns)
                 forms = {form: packaging.package(source, form, folder, records)}
             except RefusedError as error:
-                return (Fault(str(error)),)
-            if faults := tuple(rules.cost_faults(self._policy, form, forms[form])):
-                self._too_costly[spec] = faults
-                return faults
+                return (Violation(str(error)),)
+            if violations := tuple(rules.cost_violations(self._policy, form, forms[form])):
+                self._too_costly[spec] = violations
+                return violations
             if form != "adapter":
                 exact = packaging.package(source, "adapter", Path(scratch, "exact"), records)
                 forms = {"adapter": exact, form: forms[form]}
@@ -48,7 +48,9 @@ class Certifier:
             assumptions=claims.assumptions(evidence),
             labels=spec.labels,
             pairs=spec.pairs,
-            base_model=BaseModel(name=spec.name, revision=spec.revision, sha256=spec.fingerprint),
+            base_model=PretrainedModel(
+                name=spec.name, revision=spec.revision, sha256=spec.fingerprint
+            ),
             public_validation=candidate.public_validation,
             policy=self._policy,
             form=form,
@@ -57,5 +59,5 @@ class Certifier:
             accounts=candidate.accounts,
             sites=dict(evidence.signed),
         )
-        faults = tuple(rules.certificate_faults(self._policy, draft, evidence))
-        return faults or packaging.seal(folder, draft)
+        violations = tuple(rules.certificate_violations(self._policy, draft, evidence))
+        return violations or packaging.seal(folder, draft)

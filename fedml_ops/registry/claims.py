@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.attacks import TradeOff
+from fedml_ops.registry.certificate import Attack, Claim
 from fedml_ops.registry.evidence import Evidence
-from fedml_ops.schema.certificate import Attack, Claim
 
 _ASSUMPTIONS = (
     "The guarantee holds for each site against everyone outside it, the coordinator and the "

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fedml_ops.errors import RefusedError
-from fedml_ops.privacy import scoring
+from fedml_ops.model.adapter import adapter_digest
 from fedml_ops.privacy.accounting import plan_epsilon
-from fedml_ops.privacy.signing import is_signed
-from fedml_ops.schema.release import BREACHES, SitePlan
-from fedml_ops.schema.results import Logits, Scores, SignedReport, SiteReport
-from fedml_ops.training.adapter import adapter_digest
+from fedml_ops.protocol.release import BREACHES, SitePlan
+from fedml_ops.protocol.reports import Logits, Scores, SignedReport, SiteReport
+from fedml_ops.protocol.signatures import is_signed
+from fedml_ops.tasks.classify.scores import estimate_scores
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Evidence:
         """Of one site or of all together; None if there is none, or one is missing."""
         reports = [self.reports[site]] if site else self.reports.values()
         counts = [report.counts[round] for report in reports if round in report.counts]
-        return scoring.scores(counts) if counts and (site or not self.unscored(round)) else None
+        return estimate_scores(counts) if counts and (site or not self.unscored(round)) else None
 
     def unscored(self, round: int) -> list[str]:
         """The sites that have validation units, and signed no counts for the round."""

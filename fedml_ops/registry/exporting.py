@@ -3,15 +3,16 @@
 import tempfile
 from pathlib import Path
 
-from fedml_ops.errors import InputError
+from fedml_ops.config.policy import FORMS, Form
+from fedml_ops.config.settings import Settings
+from fedml_ops.errors import InputError, writing
 from fedml_ops.registry import files, forms, packaging, public
+from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.locations import opened
-from fedml_ops.registry.runs import find_runs
+from fedml_ops.registry.runs import StoredRun
 from fedml_ops.registry.verification import check
 from fedml_ops.registry.versions import log_forms
-from fedml_ops.schema.certificate import Certificate
-from fedml_ops.schema.policy import FORMS, Form
-from fedml_ops.schema.settings import Settings
+from fedml_ops.tracking.lookup import named_run
 from fedml_ops.tracking.store import Store
 
 
@@ -43,7 +44,7 @@ def export(
         spec, columns = files.spec_of(adapter), forms.trained_columns(source / files.PAYLOAD)
         store = Store(Settings.load()) if identity else None
         try:
-            runs = find_runs(store, run_id=certificate.run_id) if store else []
+            runs = [StoredRun.of(store, named_run(store, certificate.run_id))] if store else []
         except InputError:  # A model outlives its run.
             runs = []
         records = None
@@ -66,10 +67,8 @@ def export(
 
 def _staging(target: Path) -> "tempfile.TemporaryDirectory[str]":
     """A folder beside `target`, so that the export appears whole or not at all."""
-    try:
+    with writing(target):
         if target.exists() and (target.is_file() or any(target.iterdir())):
             raise InputError(f"{target} already exists. Choose a new folder, or remove it.")
         target.parent.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent)
-    except OSError as error:
-        raise InputError(f"Cannot write {target}: {error.strerror}. Choose another.") from None

@@ -9,10 +9,11 @@ from typing import Any
 import safetensors.numpy
 
 from fedml_ops.errors import InputError, RefusedError
-from fedml_ops.registry import runtime
-from fedml_ops.schema.certificate import Certificate
-from fedml_ops.schema.recipe import ModelSpec
-from fedml_ops.training.adapter import FORMAT_VERSION as ADAPTER_FORMAT
+from fedml_ops.model.adapter import FORMAT_VERSION as ADAPTER_FORMAT
+from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.registry.certificate import Certificate
+from fedml_ops.serving import runtime
+from fedml_ops.serving.networks import MANIFEST
 
 CERTIFICATE, CARD = "certificate.json", "MODEL_CARD.md"
 PAYLOAD = Path("data", "classifier")
@@ -39,12 +40,12 @@ def spec_of(adapter: Mapping[str, bytes]) -> ModelSpec:
 def read_manifest(payload: Path) -> dict[str, Any]:
     """Raises `RefusedError` unless it is sound, and every weight is stored somewhere."""
     try:
-        manifest: dict[str, Any] = json.loads((payload / runtime.MANIFEST).read_bytes())
+        manifest: dict[str, Any] = json.loads((payload / MANIFEST).read_bytes())
         if manifest["format_version"] not in range(1, runtime.FORMAT_VERSION + 1):
-            raise RefusedError(f"its {runtime.MANIFEST} has a later format; upgrade fedml-ops")
+            raise RefusedError(f"its {MANIFEST} has a later format; upgrade fedml-ops")
         drawn = manifest["base_model"]["untrained"] if manifest["head"] == "stock" else []
     except (OSError, ValueError, KeyError, TypeError):
-        raise RefusedError(f"its {runtime.MANIFEST} is damaged") from None
+        raise RefusedError(f"its {MANIFEST} is damaged") from None
     spec_of(read_adapter(payload / "adapter"))
     kept = safetensors.numpy.load_file(payload / "adapter" / "adapter_model.safetensors")
     if lost := [name for name in drawn if f"base_model.model.{name}" not in kept]:

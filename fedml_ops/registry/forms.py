@@ -12,18 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedml_ops.data.records import Records
+from fedml_ops.config.policy import Form
 from fedml_ops.errors import InputError, RefusedError
-from fedml_ops.registry import runtime
+from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.protocol.reports import Logits
+from fedml_ops.registry.certificate import Measurement
 from fedml_ops.registry.files import read_manifest, size_in_bytes, spec_of
-from fedml_ops.registry.runtime import Predictor
-from fedml_ops.schema.certificate import Measurement
-from fedml_ops.schema.policy import Form
-from fedml_ops.schema.recipe import ModelSpec
-from fedml_ops.schema.results import Logits
+from fedml_ops.serving import runtime
+from fedml_ops.serving.networks import CONFIG, MANIFEST, TOKENIZER, ModelError, base_model
+from fedml_ops.serving.runtime import Predictor
+from fedml_ops.tables.records import Records
 
 if TYPE_CHECKING:
-    from fedml_ops.training.backbone import Backbone
+    from fedml_ops.model.backbone import Backbone
 
 _WARM_UP, _TIMED = 3, 20
 
@@ -45,8 +46,8 @@ def write_adapter_form(
         InputError: The base model is missing, or is not the one that was trained on.
         RefusedError: The model cannot be served, or would not answer as it did at the sites.
     """
-    from fedml_ops.training.backbone import NO_TOKENIZER_FILE
-    from fedml_ops.training.probe import probe_texts
+    from fedml_ops.model.backbone import NO_TOKENIZER_FILE
+    from fedml_ops.model.probe import probe_texts
 
     spec = spec_of(adapter)
     backbone = _backbone(spec)
@@ -57,8 +58,8 @@ def write_adapter_form(
     (folder / "adapter").mkdir(parents=True)
     for name, content in adapter.items():
         (folder / "adapter" / name).write_bytes(content)
-    (folder / runtime.TOKENIZER).write_bytes(backbone.tokenizer_json.encode())
-    backbone.model.config.to_json_file(folder / runtime.CONFIG)
+    (folder / TOKENIZER).write_bytes(backbone.tokenizer_json.encode())
+    backbone.model.config.to_json_file(folder / CONFIG)
     manifest = _manifest(spec, backbone) | {"trained_columns": asdict(columns)}
     manifest["probe"] = {"texts": probe_texts(spec), "logits": logits[0]} if logits else None
     _declare(folder, manifest, "adapter")
@@ -71,9 +72,7 @@ def convert(source: Path, form: Form, folder: Path) -> None:
     _declare(folder, manifest, "adapter")
     if form == "bundle":
         with _explaining_faults():
-            runtime.base_model(folder, manifest | {"form": "adapter"}).save_pretrained(
-                folder / "base"
-            )
+            base_model(folder, manifest | {"form": "adapter"}).save_pretrained(folder / "base")
     elif form == "merged":
         _merged(folder).network.encoder.save_pretrained(folder / "merged")
     elif form == "int8":
@@ -85,7 +84,7 @@ def convert(source: Path, form: Form, folder: Path) -> None:
 
 
 def _declare(folder: Path, manifest: dict[str, Any], form: Form) -> None:
-    (folder / runtime.MANIFEST).write_text(json.dumps(manifest | {"form": form}, indent=1))
+    (folder / MANIFEST).write_text(json.dumps(manifest | {"form": form}, indent=1))
 
 
 def trained_columns(folder: Path) -> Columns:
@@ -102,7 +101,7 @@ def load_predictor(folder: Path) -> Predictor:
 
 def measure(folder: Path, public: Records | None) -> Measurement:
     """Accuracy is exact, so `public` must never hold private records."""
-    from fedml_ops.training.corpus import invented_texts
+    from fedml_ops.model.corpus import invented_texts
 
     predictor = load_predictor(folder)
     texts = invented_texts(_WARM_UP + _TIMED, pairs=predictor.manifest["pairs"])
@@ -129,7 +128,7 @@ def _latency_ms(predictor: Predictor, text: tuple[str, ...]) -> float:
 
 
 def _backbone(spec: ModelSpec) -> "Backbone":
-    from fedml_ops.training.backbone import load_backbone
+    from fedml_ops.model.backbone import load_backbone
 
     classes = len(spec.labels) if spec.head == "stock" else 0
     backbone = load_backbone(spec.name, revision=spec.revision, stock_classes=classes, device="cpu")
@@ -142,7 +141,7 @@ def _backbone(spec: ModelSpec) -> "Backbone":
 
 
 def _manifest(spec: ModelSpec, backbone: "Backbone") -> dict[str, Any]:
-    from fedml_ops.training.corpus import Corpus, invented_texts, unlabelled
+    from fedml_ops.model.corpus import Corpus, invented_texts, unlabelled
 
     tokenizer = backbone.tokenizer
     corpus = Corpus.of(unlabelled(invented_texts(1, pairs=spec.pairs)), tokenizer, spec)
@@ -180,7 +179,7 @@ def _explaining_faults() -> Iterator[None]:
         raise RefusedError(
             "packaged, it does not give the outputs that its sites recorded in training"
         ) from error
-    except runtime.ModelError as error:
+    except ModelError as error:
         raise InputError(str(error)) from error
     except ModuleNotFoundError as error:
         if not str(error.name).startswith("onnx"):

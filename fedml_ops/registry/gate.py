@@ -10,21 +10,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedml_ops.config.policy import Policy
 from fedml_ops.errors import RefusedError
-from fedml_ops.privacy.scoring import best_position
+from fedml_ops.protocol.release import BREACHES
+from fedml_ops.protocol.reports import Logits, Scores
 from fedml_ops.registry import forms, public, rules
+from fedml_ops.registry.certificate import Account, PublicScores
 from fedml_ops.registry.evidence import Evidence, examine
 from fedml_ops.registry.files import spec_of
-from fedml_ops.registry.rules import Fault
+from fedml_ops.registry.results import Verdict
+from fedml_ops.registry.rules import Violation
 from fedml_ops.registry.runs import StoredRun
-from fedml_ops.registry.totals import Books
-from fedml_ops.schema.certificate import Account, PublicScores, Verdict
-from fedml_ops.schema.policy import Policy
-from fedml_ops.schema.release import BREACHES
-from fedml_ops.schema.results import Logits, Scores
+from fedml_ops.registry.totals import LedgerSnapshot
+from fedml_ops.tasks.classify.scores import best_position
 from fedml_ops.tracking import privacy_record
+from fedml_ops.tracking.names import round_folder
 from fedml_ops.tracking.privacy_record import PrivacyRecord
-from fedml_ops.tracking.run_log import round_folder
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Candidate:
     round: int
     adapter: dict[str, bytes]
     public_validation: PublicScores | None
-    faults: tuple[Fault, ...]
+    violations: tuple[Violation, ...]
 
     @property
     def scores(self) -> Scores | None:
@@ -61,27 +62,27 @@ class Candidate:
             round=self.round,
             accuracy=scores.accuracy if scores else None,
             accuracy_noise=scores.accuracy_noise if scores else None,
-            reasons=tuple(fault.reason for fault in self.faults),
+            reasons=tuple(violation.reason for violation in self.violations),
         )
 
 
 @dataclass(frozen=True)
 class Gate:
     policy: Policy
-    books: Books
+    ledger: LedgerSnapshot
     public_validation: Path | None = None
     """A public file on which to score each run's own choice of round, in place of the counts."""
 
     def judge(self, run: StoredRun) -> Candidate:
         """Raises `RefusedError`, with the reason as a clause, if the run's records are unsound."""
         evidence = _evidence(run)
-        accounts = self.books.accounts_of(evidence)
+        accounts = self.ledger.accounts_of(evidence)
         result = run.adapter("adapter")
         if not (rounds := evidence.rounds_of(result)):
             raise RefusedError("its adapter was swapped or removed: no site signed its hash")
-        faults = (
-            *_partition_faults(run, evidence),
-            *rules.run_faults(self.policy, evidence, accounts),
+        violations = (
+            *_partition_violations(run, evidence),
+            *rules.run_violations(self.policy, evidence, accounts),
         )
         labels, round, scored = spec_of(result).labels, rounds[-1], None
         if self.public_validation is None and any(map(evidence.scores, evidence.adapters)):
@@ -92,24 +93,24 @@ class Gate:
                 f"the adapter of round {round} was swapped or removed: no site signed its hash"
             )
         if self.public_validation is None:
-            faults += self._score_faults(evidence, round, evidence.scores(round), labels)
-        elif not faults:
+            violations += self._score_violations(evidence, round, evidence.scores(round), labels)
+        elif not violations:
             scored = _scored(run, adapter, evidence.logits(round), self.public_validation)
-            faults += self._score_faults(evidence, round, scored.scores, labels)
-        return Candidate(run, evidence, accounts, round, adapter, scored, faults)
+            violations += self._score_violations(evidence, round, scored.scores, labels)
+        return Candidate(run, evidence, accounts, round, adapter, scored, violations)
 
     def _best_round(self, evidence: Evidence, labels: tuple[str, ...]) -> int:
         """The last that passes, unless another beats it by more than noise; or the nearest miss."""
         scores = {round: found for round in evidence.adapters if (found := evidence.scores(round))}
-        faults = {r: self._score_faults(evidence, r, scores[r], labels) for r in scores}
-        if passing := [round for round in scores if not faults[round]]:
+        violations = {r: self._score_violations(evidence, r, scores[r], labels) for r in scores}
+        if passing := [round for round in scores if not violations[round]]:
             return passing[best_position([scores[round] for round in passing])]
-        return min(reversed(faults), key=lambda round: rules.distance(faults[round]))
+        return min(reversed(violations), key=lambda round: rules.distance(violations[round]))
 
-    def _score_faults(
+    def _score_violations(
         self, evidence: Evidence, round: int, scores: Scores | None, labels: tuple[str, ...]
-    ) -> tuple[Fault, ...]:
-        return tuple(rules.score_faults(self.policy, evidence, round, scores, labels))
+    ) -> tuple[Violation, ...]:
+        return tuple(rules.score_violations(self.policy, evidence, round, scores, labels))
 
 
 def _evidence(run: StoredRun) -> Evidence:
@@ -149,12 +150,12 @@ def _require_same_rows(record: PrivacyRecord, evidence: Evidence) -> None:
         )
 
 
-def _partition_faults(run: StoredRun, evidence: Evidence) -> Iterator[Fault]:
+def _partition_violations(run: StoredRun, evidence: Evidence) -> Iterator[Violation]:
     """Reports of format 1 sign no breach, but the logged pipeline may count against a run."""
     is_old = any(report.format_version == 1 for report in evidence.reports.values())
     pipeline = public.logged_pipeline(run) if is_old and not evidence.public_data else None
     if pipeline and pipeline.data.sizes_depend_on_labels:
-        yield Fault(BREACHES["sizes_depend_on_labels"])
+        yield Violation(BREACHES["sizes_depend_on_labels"])
 
 
 def _scored(

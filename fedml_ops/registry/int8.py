@@ -11,9 +11,9 @@ import onnxruntime
 import torch
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
-from fedml_ops.errors import InputError
-from fedml_ops.registry.runtime import Tokens
-from fedml_ops.training.corpus import invented_texts
+from fedml_ops.errors import InputError, cause_of
+from fedml_ops.model.corpus import invented_texts
+from fedml_ops.serving.networks import Tokens
 
 _OPSET = 17
 _TOLERANCE = 2e-3
@@ -83,10 +83,9 @@ def write_int8(predictor: Any, path: Path) -> None:
             _trace(predictor.network, example, exact)
             _compare(probes, expected, exact)
         except Exception as error:  # torch and ONNX Runtime each have several of their own.
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
             raise InputError(
                 f"{predictor.manifest['base_model']['name']!r} cannot be exported to ONNX "
-                f"({cause}). Use the merged form."
+                f"({cause_of(error)}). Use the merged form."
             ) from error
         _quantise(exact, path)
 
@@ -114,7 +113,10 @@ def _compare(probes: list[Tokens], expected: list[Any], path: Path) -> None:
 
 
 def _quantise(exact: Path, path: Path) -> None:
-    logging.disable(logging.WARNING)  # It advises on the root logger, for every model.
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.WARNING
+
+    logging.root.addFilter(is_error)  # It advises on the root logger, for every model.
     try:
         # Without VNNI, sums of products are held in 16 bits, which full-range weights overflow.
         # The head is a Gemm, which is left in fp32 by not being a MatMul.
@@ -127,4 +129,4 @@ def _quantise(exact: Path, path: Path) -> None:
             reduce_range=True,
         )
     finally:
-        logging.disable(logging.NOTSET)
+        logging.root.removeFilter(is_error)

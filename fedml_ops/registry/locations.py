@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.registry.files import CERTIFICATE
-from fedml_ops.schema.settings import Settings
 
 Identity = tuple[str, int]
 """A registered model's name and version."""

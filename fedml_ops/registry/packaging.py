@@ -11,13 +11,13 @@ import pandas as pd
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 
-from fedml_ops.data.records import Records
-from fedml_ops.registry import files, forms, runtime
+from fedml_ops.config.policy import Form
+from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.registry import files, forms
 from fedml_ops.registry.card import model_card
-from fedml_ops.schema.certificate import Certificate, Measurement
-from fedml_ops.schema.policy import Form
-from fedml_ops.schema.recipe import ModelSpec
-from fedml_ops.training import windows
+from fedml_ops.registry.certificate import Certificate, Measurement
+from fedml_ops.serving import runtime
+from fedml_ops.tables.records import Records
 
 _LOADER = f"fedml_ops_runtime_{runtime.FORMAT_VERSION}"
 """Python imports a module once, so models of different formats must name theirs differently."""
@@ -38,7 +38,8 @@ def package(source: Path, form: Form, folder: Path, public: Records | None) -> M
     with tempfile.TemporaryDirectory() as scratch:
         payload, loader = Path(scratch, files.PAYLOAD.name), Path(scratch, _LOADER)
         forms.convert(source, form, payload)
-        _copy_loader(loader)
+        own = Path(runtime.__file__).parent
+        shutil.copytree(own, loader, ignore=shutil.ignore_patterns(files.NO_BYTECODE))
         mlflow.pyfunc.save_model(
             str(folder),
             loader_module=_LOADER,
@@ -62,16 +63,6 @@ def seal(folder: Path, certificate: Certificate) -> Certificate:
     return sealed
 
 
-def _copy_loader(package: Path) -> None:
-    """The two modules that serve a model, as a package of their own with the same layout."""
-    for module in (runtime, windows):
-        source = Path(str(module.__file__))
-        (package / source.parent.name).mkdir(parents=True)
-        (package / source.parent.name / "__init__.py").touch()
-        shutil.copyfile(source, package / source.parent.name / source.name)
-    (package / "__init__.py").write_text("from .registry.runtime import Predictor, _load_pyfunc\n")
-
-
 def _earlier_names(package: Path) -> Iterator[str]:
     """Programs import the loader by the name that it had in their model's format."""
     for earlier in range(1, runtime.FORMAT_VERSION):
@@ -89,7 +80,7 @@ def _signature(spec: ModelSpec) -> ModelSignature:
 
 
 def _example(spec: ModelSpec) -> pd.DataFrame:
-    from fedml_ops.training.corpus import invented_texts
+    from fedml_ops.model.corpus import invented_texts
 
     texts = invented_texts(2, pairs=spec.pairs)
     return pd.DataFrame(texts, columns=runtime.COLUMNS[: 1 + spec.pairs])

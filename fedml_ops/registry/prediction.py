@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from fedml_ops.data.formats.detect import read_cells
-from fedml_ops.data.formats.source import Row, Source
 from fedml_ops.errors import InputError
 from fedml_ops.registry import files, forms
+from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.locations import opened
-from fedml_ops.registry.runtime import COLUMNS
-from fedml_ops.schema.certificate import Certificate
+from fedml_ops.serving.runtime import COLUMNS
+from fedml_ops.tables.reading import read_cells
+from fedml_ops.tables.source import Row, Source
 from fedml_ops.tracking.spreadsheet import as_text
 
 _ROWS_AT_ONCE = 4096

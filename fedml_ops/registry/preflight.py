@@ -4,19 +4,20 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from fedml_ops.config.policy import Policy
 from fedml_ops.errors import RefusedError
+from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.reports import Logits, Scores, SignedReport, SiteReport
 from fedml_ops.registry import forms, rules
+from fedml_ops.registry.certificate import Account
 from fedml_ops.registry.evidence import Evidence, obstacles
 from fedml_ops.registry.files import spec_of
-from fedml_ops.registry.runtime import COLUMNS
-from fedml_ops.schema.certificate import Account
-from fedml_ops.schema.policy import Policy
-from fedml_ops.schema.results import Logits, RunPlan, Scores, SignedReport, SiteReport
+from fedml_ops.serving.runtime import COLUMNS
 
 
-def plan_faults(
+def plan_violations(
     policy: Policy,
-    plan: RunPlan,
+    recipe: Recipe,
     reports: Mapping[str, SiteReport],
     keys: Mapping[str, str],
     accounts: Sequence[Account],
@@ -25,14 +26,14 @@ def plan_faults(
 ) -> list[str]:
     """As clauses. `reports` and `accounts` are as they would be once the run had finished."""
     unsigned = {s: SignedReport(report={}, public_key=key, signature="") for s, key in keys.items()}
-    evidence = Evidence("planned", unsigned, reports, {plan.recipe.rounds: ""})
+    evidence = Evidence("planned", unsigned, reports, {recipe.rounds: ""})
     if found := [reason for report in reports.values() for reason in obstacles(report)]:
         return list(dict.fromkeys(found))
-    reasons = [fault.reason for fault in rules.run_faults(policy, evidence, accounts)]
-    return [*reasons, *_score_faults(policy, plan, evidence, has_public_validation)]
+    reasons = [violation.reason for violation in rules.run_violations(policy, evidence, accounts)]
+    return [*reasons, *_score_violations(policy, recipe, evidence, has_public_validation)]
 
 
-def package_faults(policy: Policy, adapter: Mapping[str, bytes], logits: Logits) -> list[str]:
+def package_violations(policy: Policy, adapter: Mapping[str, bytes], logits: Logits) -> list[str]:
     """Packages the untrained model, whose size and latency training does not change."""
     form, columns = (
         policy.form or "adapter",
@@ -46,14 +47,14 @@ def package_faults(policy: Policy, adapter: Mapping[str, bytes], logits: Logits)
             measured = forms.measure(folder, None)
         except RefusedError as error:
             return [str(error)]
-    return [fault.reason for fault in rules.cost_faults(policy, form, measured)]
+    return [violation.reason for violation in rules.cost_violations(policy, form, measured)]
 
 
-def _score_faults(
-    policy: Policy, plan: RunPlan, evidence: Evidence, has_public_validation: bool
+def _score_violations(
+    policy: Policy, recipe: Recipe, evidence: Evidence, has_public_validation: bool
 ) -> Iterator[str]:
     """What even a model that is never wrong would fail."""
-    labels, last = plan.recipe.model.labels, plan.recipe.rounds
+    labels, last = recipe.model.labels, recipe.rounds
     scores = evidence.scores(last)
     if scores or has_public_validation:
         # The noise on a recall depends on the class's size, which is not known.
@@ -66,5 +67,5 @@ def _score_faults(
             recall_noise=(0,) * len(labels),
             majority_share=1,
         )
-    for fault in rules.score_faults(policy, evidence, last, scores, labels):
-        yield f"even if it is never wrong, {fault.reason}" if scores else fault.reason
+    for violation in rules.score_violations(policy, evidence, last, scores, labels):
+        yield f"even if it is never wrong, {violation.reason}" if scores else violation.reason

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from fedml_ops.config.policy import PolicySource, load_policy
+from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.protocol.reports import Scores
 from fedml_ops.registry import files, forms, public
+from fedml_ops.registry.certificate import Account
 from fedml_ops.registry.evidence import Evidence
 from fedml_ops.registry.gate import Candidate, Gate
+from fedml_ops.registry.results import Promotion
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions
-from fedml_ops.schema.certificate import Account, Promotion
-from fedml_ops.schema.policy import PolicySource, load_policy
-from fedml_ops.schema.results import Scores
-from fedml_ops.schema.settings import Settings
 from fedml_ops.tracking.store import Store
 
 _LEAD = 1.645
@@ -63,7 +64,7 @@ def challenge(versions: Versions, champion: int, new: Candidate, gate: Gate) -> 
     with versions.fetched(champion) as folder:
         try:
             certificate, evidence = check(folder, (versions.name, champion))
-            accounts = gate.books.accounts_of(evidence)
+            accounts = gate.ledger.accounts_of(evidence)
         except RefusedError as error:
             return False, f"{holder} cannot be compared with it, since {error}{_OVERRULE}"
         spec = files.spec_of(new.adapter)

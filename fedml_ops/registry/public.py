@@ -5,26 +5,25 @@ from pathlib import Path
 
 import numpy as np
 
-from fedml_ops.data.dataset import load_dataset
-from fedml_ops.data.formats.source import Source
-from fedml_ops.data.overlap import without_private_texts
-from fedml_ops.data.reader import read_rows
-from fedml_ops.data.records import Records
-from fedml_ops.data.split import PUBLIC_KEY
-from fedml_ops.data.units import record_units
+from fedml_ops.config.loading import parse_yaml, validate
+from fedml_ops.config.pipeline import Pipeline
+from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError
-from fedml_ops.privacy.ledger import open_ledger
-from fedml_ops.privacy.ledger.recognition import PrivateRecords
-from fedml_ops.privacy.scoring import exact_scores
+from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.registry.certificate import PublicScores
 from fedml_ops.registry.files import sha256
 from fedml_ops.registry.forms import Columns
 from fedml_ops.registry.runs import StoredRun
-from fedml_ops.registry.runtime import COLUMNS, Predictor
-from fedml_ops.schema.certificate import PublicScores
-from fedml_ops.schema.loading import parse_yaml, validate
-from fedml_ops.schema.pipeline import Pipeline
-from fedml_ops.schema.recipe import ModelSpec
-from fedml_ops.schema.settings import Settings
+from fedml_ops.serving.runtime import COLUMNS, Predictor
+from fedml_ops.site.data.dataset import load_dataset
+from fedml_ops.site.data.overlap import without_private_texts
+from fedml_ops.site.data.units import PUBLIC_KEY, record_units
+from fedml_ops.site.ledger import open_ledger
+from fedml_ops.site.ledger.recognition import PrivateRecords
+from fedml_ops.tables.records import Records
+from fedml_ops.tables.source import Source
+from fedml_ops.tasks.classify.counts import exact_scores
+from fedml_ops.tasks.classify.examples import read_rows
 
 
 def logged_pipeline(run: StoredRun) -> Pipeline | None:
@@ -42,13 +41,15 @@ def columns_of(pipeline: Pipeline | None, spec: ModelSpec) -> Columns:
     return Columns(COLUMNS[: 1 + spec.pairs], "label")
 
 
-def read(path: Path, columns: Columns, labels: tuple[str, ...]) -> Records:
+def read(
+    path: Path, columns: Columns, labels: tuple[str, ...], encoding: str | None = None
+) -> Records:
     """Without any text that the ledger knows as private.
 
     Raises:
         InputError: The file cannot be read, or it is private data.
     """
-    source = Source(path, columns.text, columns.label, labels=labels)
+    source = Source(path, columns.text, columns.label, labels=labels, encoding=encoding)
     private = PrivateRecords(open_ledger(Settings.load()))
     rows = without_private_texts(source, read_rows(source), {}, private)
     return record_units(rows.texts, rows.labels)
@@ -62,7 +63,7 @@ def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:
     for path in (data.public_test, data.public_validation):
         with suppress(InputError):
             if path:
-                return read(path, columns_of(pipeline, spec), spec.labels)
+                return read(path, columns_of(pipeline, spec), spec.labels, data.encoding)
     if data.synthetic and not data.public_test:
         alone = data.model_copy(update={"public_validation": None, "public_text": None})
         return load_dataset(alone, seed=pipeline.seed, key=PUBLIC_KEY).public_test

@@ -7,18 +7,20 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from fedml_ops.config.policy import Policy, PolicySource, load_policy
+from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
-from fedml_ops.privacy.ledger import open_ledger
 from fedml_ops.registry import files, rules, totals
+from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.certification import Certifier
 from fedml_ops.registry.gate import Candidate, Gate
 from fedml_ops.registry.promotion import challenge, data_of
-from fedml_ops.registry.runs import StoredRun, find_runs
+from fedml_ops.registry.results import Registration, Verdict
+from fedml_ops.registry.runs import StoredRun
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions, log_forms
-from fedml_ops.schema.certificate import Certificate, Registration, Verdict
-from fedml_ops.schema.policy import Policy, PolicySource, load_policy
-from fedml_ops.schema.settings import Settings
+from fedml_ops.site.ledger import open_ledger
+from fedml_ops.tracking.lookup import experiment_runs, named_run, study_runs
 from fedml_ops.tracking.store import Store
 
 
@@ -43,7 +45,7 @@ def register(
         policy: A YAML file, or a mapping with the same keys.
         experiment: Choose among the runs of this MLflow experiment,
         study: or among the runs of this search,
-        run_id: or take this run.
+        run_id: or take this run, by its id, the start of its id, or its name.
         public_validation: A labelled file, never private records, on which to score the runs
             exactly, in place of their sites' validation counts.
         promote: Make the version champion even if it is not shown to be better.
@@ -58,14 +60,21 @@ def register(
     limits, settings = load_policy(policy), Settings.load()
     store = Store(settings)
     versions = Versions(store, name)
-    runs = find_runs(store, experiment=experiment, study=study, run_id=run_id)
+    if run_id is not None:
+        found = [named_run(store, run_id)]
+    else:
+        found = study_runs(store, study) if study else experiment_runs(store, experiment or "")
+    if not (runs := [StoredRun.of(store, run) for run in found]):
+        raise InputError(
+            f"The experiment {experiment!r} has no runs. Start one with `fedml-ops run`."
+        )
     with versions.lock(settings), tempfile.TemporaryDirectory() as scratch:
         scored_on = Path(public_validation).expanduser() if public_validation else None
-        gate = Gate(limits, totals.Books(open_ledger(settings)), scored_on)
+        gate = Gate(limits, totals.LedgerSnapshot(open_ledger(settings)), scored_on)
         if not dry_run:
             versions.remove_unsealed()
-        contest = _Contest(gate, runs)
-        chosen, certificate, folder = contest.winner(versions, Path(scratch))
+        ranking = _Ranking(gate, runs)
+        chosen, certificate, folder = ranking.winner(versions, Path(scratch))
         is_new = certificate.version is None
         champion = versions.holder()
         moves, decision = _decide(versions, champion, chosen, certificate.version, gate, promote)
@@ -85,12 +94,12 @@ def register(
             created=is_new and not dry_run,
             certificate=certificate,
             certificate_sha256=files.sha256(folder / files.CERTIFICATE) if version else None,
-            runs=contest.verdicts,
-            notes=tuple(_notes(contest.passing, limits, certificate)),
+            runs=ranking.verdicts,
+            notes=tuple(_notes(ranking.passing, limits, certificate)),
         )
 
 
-class _Contest:
+class _Ranking:
     """The runs as the gate judged them; `passing` has the best first."""
 
     def __init__(self, gate: Gate, runs: Sequence[StoredRun]) -> None:
@@ -101,7 +110,7 @@ class _Contest:
         for run in runs:
             try:
                 candidate = gate.judge(run)
-                (self._failing if candidate.faults else self.passing).append(candidate)
+                (self._failing if candidate.violations else self.passing).append(candidate)
             except RefusedError as error:
                 self._unsound.append(Verdict(run_id=run.id, name=run.name, reasons=(str(error),)))
         self.passing.sort(key=lambda candidate: candidate.merit, reverse=True)
@@ -113,7 +122,7 @@ class _Contest:
 
     @property
     def verdicts(self) -> tuple[Verdict, ...]:
-        misses = sorted(self._failing, key=lambda candidate: rules.distance(candidate.faults))
+        misses = sorted(self._failing, key=lambda candidate: rules.distance(candidate.violations))
         return (*(candidate.verdict for candidate in (*self.passing, *misses)), *self._unsound)
 
     def winner(self, versions: Versions, scratch: Path) -> tuple[Candidate, Certificate, Path]:
@@ -127,7 +136,7 @@ class _Contest:
             if isinstance(outcome, Certificate):
                 return best, outcome, folder
             shutil.rmtree(folder, ignore_errors=True)
-            self._failing.append(replace(self.passing.pop(0), faults=outcome))
+            self._failing.append(replace(self.passing.pop(0), violations=outcome))
         raise RefusedError(_refusal(self.verdicts))
 
     def _registered(

@@ -5,29 +5,29 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
+from fedml_ops.config.policy import Form, Policy
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.totals import UNPRICED, uncovered
+from fedml_ops.protocol.release import Spending
+from fedml_ops.protocol.reports import Scores
 from fedml_ops.registry import totals
+from fedml_ops.registry.certificate import Account, Certificate, Measurement
 from fedml_ops.registry.evidence import Evidence
-from fedml_ops.schema.certificate import Account, Certificate, Measurement
-from fedml_ops.schema.policy import Form, Policy
-from fedml_ops.schema.release import Spending
-from fedml_ops.schema.results import Scores
 
 _FALSE_PASS = 0.025
 """How often noise alone may lift the last round over a limit; the others share as much again."""
 
 
 @dataclass(frozen=True)
-class Fault:
+class Violation:
     reason: str
     gap: float = 1.0
     """How far it is from passing: below 1 for a figure that misses its limit."""
 
 
-def distance(faults: Sequence[Fault]) -> float:
-    return sum(fault.gap for fault in faults)
+def distance(violations: Sequence[Violation]) -> float:
+    return sum(violation.gap for violation in violations)
 
 
 def margin(evidence: Evidence, round: int) -> float:
@@ -36,75 +36,81 @@ def margin(evidence: Evidence, round: int) -> float:
     return NormalDist().inv_cdf(1 - _FALSE_PASS / chances)
 
 
-def run_faults(policy: Policy, evidence: Evidence, accounts: Sequence[Account]) -> Iterator[Fault]:
+def run_violations(
+    policy: Policy, evidence: Evidence, accounts: Sequence[Account]
+) -> Iterator[Violation]:
     """What rules out every round of a run."""
     yield from _over("its ε is", evidence.epsilon, policy.epsilon, "epsilon")
     yield from _over("its δ is", evidence.delta, policy.delta, "delta")
     units = evidence.units
     if loose := [site for site, plan in evidence.plans.items() if plan.delta > 1 / units[site]]:
-        yield Fault(
+        yield Violation(
             f"δ = {evidence.plans[loose[0]].delta:g} is above 1/n for site {loose[0]!r} of "
             f"{units[loose[0]]:,} units, which would allow publishing some outright"
         )
     if evidence.public_data and not policy.allow_public_data:
-        yield Fault("its data is marked public, and the policy does not set allow_public_data")
+        yield Violation("its data is marked public, and the policy does not set allow_public_data")
     for unit in sorted({plan.unit for plan in evidence.plans.values()}):
         if not policy.accepts_unit(unit):
             hint = " (`unit: group` accepts any column)" * (":" in unit and ":" in str(policy.unit))
-            yield Fault(f"it protects each {unit}, and the policy's unit is {policy.unit}{hint}")
+            yield Violation(
+                f"it protects each {unit}, and the policy's unit is {policy.unit}{hint}"
+            )
     pinned, signed = policy.site_keys, evidence.signed
     if pinned and (strangers := [s for s in signed if pinned.get(s) != signed[s].public_key]):
-        yield Fault(f"site {strangers[0]!r} did not sign with a key that site_keys pins for it")
+        yield Violation(f"site {strangers[0]!r} did not sign with a key that site_keys pins for it")
     yield from _under("its number of sites is", len(units), policy.min_sites, "min_sites")
     smallest = min(units, key=units.__getitem__)
     what = f"the number of units of site {smallest!r} is"
     yield from _under(what, units[smallest], policy.min_units_per_site, "min_units_per_site")
-    yield from _traffic_faults(policy, evidence)
-    yield from _total_faults(policy, evidence, accounts)
+    yield from _traffic_violations(policy, evidence)
+    yield from _total_violations(policy, evidence, accounts)
 
 
-def score_faults(
+def score_violations(
     policy: Policy, evidence: Evidence, round: int, scores: Scores | None, labels: Sequence[str]
-) -> Iterator[Fault]:
+) -> Iterator[Violation]:
     """What rules out one round, whose overall scores are `scores`."""
     z = margin(evidence, round)
     if scores is None and (unscored := evidence.unscored(round)):
-        yield Fault(f"site {unscored[0]!r} signed no score of round {round}, which is no candidate")
+        yield Violation(
+            f"site {unscored[0]!r} signed no score of round {round}, which is no candidate"
+        )
     elif scores:
         accuracy = scores.accuracy, z * scores.accuracy_noise
         yield from _unproven("its accuracy", *accuracy, policy.min_accuracy, "min_accuracy")
-        yield from _recall_faults(policy, scores, z, labels)
+        yield from _recall_violations(policy, scores, z, labels)
     elif policy.min_accuracy or policy.min_recall:
-        yield Fault("no site signed validation counts; give --public-validation to score it")
+        yield Violation("no site signed validation counts; give --public-validation to score it")
     if policy.min_site_accuracy:
         sites = {site: evidence.scores(round, site) for site in evidence.reports}
         scored = {name: (s.accuracy, z * s.accuracy_noise) for name, s in sites.items() if s}
         if silent := sorted(sites.keys() - scored.keys()):
-            yield Fault(f"site {silent[0]!r} signed no validation counts for min_site_accuracy")
+            yield Violation(f"site {silent[0]!r} signed no validation counts for min_site_accuracy")
         else:
             worst = min(scored, key=lambda site: scored[site][0] - scored[site][1])
             what, least = f"its accuracy at site {worst!r}", policy.min_site_accuracy
             yield from _unproven(what, *scored[worst], least, "min_site_accuracy")
 
 
-def cost_faults(policy: Policy, form: Form, measured: Measurement) -> Iterator[Fault]:
+def cost_violations(policy: Policy, form: Form, measured: Measurement) -> Iterator[Violation]:
     size, latency = measured.size_mb, measured.latency_ms
     yield from _over(f"its size as {form}, in MB, is", size, policy.max_size_mb, "max_size_mb")
     what = f"its latency as {form}, in ms, is"
     yield from _over(what, latency, policy.max_latency_ms, "max_latency_ms")
 
 
-def certificate_faults(
+def certificate_violations(
     policy: Policy, certificate: Certificate, evidence: Evidence
-) -> Iterator[Fault]:
+) -> Iterator[Violation]:
     """The whole policy, for a packaged model."""
     scores, round = certificate.deciding_scores, certificate.round
     form, forms = certificate.form, certificate.forms
-    yield from run_faults(policy, evidence, certificate.accounts)
-    yield from score_faults(policy, evidence, round, scores, certificate.labels)
+    yield from run_violations(policy, evidence, certificate.accounts)
+    yield from score_violations(policy, evidence, round, scores, certificate.labels)
     if policy.form not in (None, form):
-        yield Fault(f"it is packaged as {form}, and the policy's form is {policy.form}")
-    yield from cost_faults(policy, form, forms[form])
+        yield Violation(f"it is packaged as {form}, and the policy's form is {policy.form}")
+    yield from cost_violations(policy, form, forms[form])
     exact, served = forms["adapter"].accuracy, forms[form].accuracy
     if scores and exact is not None and served is not None and served < exact:
         what = f"less the {exact - served:.3f} that it loses as {form}, its accuracy"
@@ -112,19 +118,19 @@ def certificate_faults(
         yield from _unproven(what, *left, policy.min_accuracy, "min_accuracy")
 
 
-def _traffic_faults(policy: Policy, evidence: Evidence) -> Iterator[Fault]:
+def _traffic_violations(policy: Policy, evidence: Evidence) -> Iterator[Violation]:
     counted = [report.traffic for report in evidence.reports.values()]
     if None not in counted:
         most = max(count or 0 for count in counted) / 1e6
         what = "its busiest site's traffic, in MB, is"
         yield from _over(what, most, policy.max_traffic_mb, "max_traffic_mb")
     elif policy.max_traffic_mb:
-        yield Fault("its sites did not sign their traffic, which max_traffic_mb limits")
+        yield Violation("its sites did not sign their traffic, which max_traffic_mb limits")
 
 
-def _total_faults(
+def _total_violations(
     policy: Policy, evidence: Evidence, accounts: Sequence[Account]
-) -> Iterator[Fault]:
+) -> Iterator[Violation]:
     if policy.total_epsilon is None:
         return
     allowed = Budget.of(policy.total_epsilon, policy.delta)
@@ -134,29 +140,31 @@ def _total_faults(
         is_lasting = len(report.accounts) == 1 and not report.spent.search
         if policy.unit or not is_lasting or not _guarantees(report.spent, allowed):
             lack = "the policy sets a unit" if policy.unit else "it signed no budget within that"
-            yield Fault(
+            yield Violation(
                 f"total_epsilon cannot be judged without the ledger that charged site {site!r}, "
                 f"since {lack}: register with its FEDML_OPS_SITE_HOME or FEDML_OPS_LEDGER_URL"
             )
             break
-    faults = [fault for a in accounts for fault in _account_faults(policy, allowed, a)]
-    yield from sorted(faults, key=lambda fault: fault.gap)[-1:]
+    violations = [
+        violation for a in accounts for violation in _account_violations(policy, allowed, a)
+    ]
+    yield from sorted(violations, key=lambda violation: violation.gap)[-1:]
 
 
-def _account_faults(policy: Policy, allowed: Budget, account: Account) -> Iterator[Fault]:
+def _account_violations(policy: Policy, allowed: Budget, account: Account) -> Iterator[Violation]:
     spent, entries = account.spent, totals.entries(account)
     # An entry has its unit by the name that the ledger first knew, whatever its column was called.
     units = {(c.unit, entry.unit) for c, entry in zip(account.charges, entries, strict=True)}
     accepted = {first for named, first in units if policy.accepts_unit(named)}
     if others := sorted(named for named, first in units if first not in accepted):
-        yield Fault(
+        yield Violation(
             f"a run on account {account.name!r} protected only each {others[0]}, so no total "
             f"holds for the policy's unit, {policy.unit}"
         )
     if _guarantees(spent, allowed) or _search_guarantees(account, allowed):
         return
     if any(breach in UNPRICED for entry in entries for breach in entry.breaches):
-        yield Fault(f"no total holds for account {account.name!r}: {uncovered(entries)}")
+        yield Violation(f"no total holds for account {account.name!r}: {uncovered(entries)}")
     if allowed.admission(entries) == "refused":
         counted = round_up(allowed.epsilon + allowed.used(entries) - allowed.capacity, 3)
         runs = len({charge.run_id for charge in account.charges})
@@ -173,7 +181,7 @@ def _account_faults(policy: Policy, allowed: Budget, account: Account) -> Iterat
             found += " (`fedml-ops budget set` gives one)"
         elif not spent.certified:
             found += f", which guarantees nothing, since {spent.reason or 'it was set late'}"
-        yield Fault(
+        yield Violation(
             "require_budget asks for a budget within total_epsilon and delta, set before the "
             f"first release and covering every run, and account {account.name!r} has {found}",
             0.5,
@@ -192,9 +200,9 @@ def _search_guarantees(account: Account, allowed: Budget) -> bool:
     return budget.epsilon <= allowed.epsilon and budget.delta <= allowed.delta
 
 
-def _recall_faults(
+def _recall_violations(
     policy: Policy, scores: Scores, z: float, labels: Sequence[str]
-) -> Iterator[Fault]:
+) -> Iterator[Violation]:
     wanted = policy.min_recall
     by_label = wanted if isinstance(wanted, dict) else dict.fromkeys(labels, wanted or 0.0)
     for label, least in by_label.items():
@@ -203,25 +211,25 @@ def _recall_faults(
             recall = scores.recall[at], z * scores.recall_noise[at]
             yield from _unproven(f"its recall of {label!r}", *recall, least, "min_recall")
         else:
-            yield Fault(f"min_recall names {label!r}, and its labels are {', '.join(labels)}")
+            yield Violation(f"min_recall names {label!r}, and its labels are {', '.join(labels)}")
 
 
-def _over(what: str, value: float, most: float | None, key: str) -> Iterator[Fault]:
+def _over(what: str, value: float, most: float | None, key: str) -> Iterator[Violation]:
     if most is not None and value > most:
         shown = "∞" if math.isinf(value) else f"{value:g}"
-        yield Fault(f"{what} {shown}, above {key} = {most:g}", 1 - most / value)
+        yield Violation(f"{what} {shown}, above {key} = {most:g}", 1 - most / value)
 
 
-def _under(what: str, value: int, least: int | None, key: str) -> Iterator[Fault]:
+def _under(what: str, value: int, least: int | None, key: str) -> Iterator[Violation]:
     if least is not None and value < least:
-        yield Fault(f"{what} {value:,}, below {key} = {least:,}", 1 - value / least)
+        yield Violation(f"{what} {value:,}, below {key} = {least:,}", 1 - value / least)
 
 
 def _unproven(
     what: str, value: float, doubt: float, least: float | None, key: str
-) -> Iterator[Fault]:
+) -> Iterator[Violation]:
     if least and value - doubt < least:
         noise = f" ± {doubt:.3f}" if doubt else ""
         verdict = "below" if value < least else "within its noise of"
         gap = 1 - max(0.0, value - doubt) / least
-        yield Fault(f"{what} is {value:.3f}{noise}, {verdict} {key} = {least:g}", gap)
+        yield Violation(f"{what} is {value:.3f}{noise}, {verdict} {key} = {least:g}", gap)

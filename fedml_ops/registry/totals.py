@@ -6,15 +6,15 @@ from dataclasses import astuple
 
 from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.budget import Entry
-from fedml_ops.privacy.ledger import Ledger
-from fedml_ops.privacy.ledger.history import History, Line
+from fedml_ops.privacy.history import History, Line
 from fedml_ops.privacy.totals import overall, sole_scope
+from fedml_ops.protocol.release import Spending, counted_together
+from fedml_ops.registry.certificate import Account, Charge
 from fedml_ops.registry.evidence import Evidence
-from fedml_ops.schema.certificate import Account, Charge
-from fedml_ops.schema.release import Spending, counted_together
+from fedml_ops.site.ledger import Ledger
 
 
-class Books:
+class LedgerSnapshot:
     """The ledger as it stands now."""
 
     def __init__(self, ledger: Ledger) -> None:

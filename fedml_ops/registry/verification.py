@@ -5,17 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.budget import Budget, total_epsilon
 from fedml_ops.privacy.totals import uncovered
-from fedml_ops.registry import claims, files, rules, runtime, totals
+from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.protocol.release import Spending, counted_together
+from fedml_ops.protocol.reports import Logits
+from fedml_ops.registry import claims, files, rules, totals
+from fedml_ops.registry.certificate import Account, Certificate
 from fedml_ops.registry.evidence import Evidence, examine
 from fedml_ops.registry.locations import Identity, opened
-from fedml_ops.schema.certificate import Account, Certificate, Verification
-from fedml_ops.schema.policy import Policy, PolicySource, load_policy
-from fedml_ops.schema.recipe import ModelSpec
-from fedml_ops.schema.release import Spending, counted_together
-from fedml_ops.schema.results import Logits
+from fedml_ops.registry.results import Verification
+from fedml_ops.serving import runtime
+from fedml_ops.serving.networks import MANIFEST, TOKENIZER
 
 _TOLERANCE = 2e-4
 """ε is rounded up at the fourth decimal, where two machines may differ by one."""
@@ -72,15 +75,15 @@ def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidenc
     registered = _as_registered(certificate)
     if not all({"adapter", c.form} <= c.forms.keys() for c in (certificate, registered)):
         raise RefusedError("its certificate lacks the measurements of its form")
-    for fault in rules.certificate_faults(certificate.policy, registered, evidence):
-        raise RefusedError(f"it fails the policy in its certificate: {fault.reason}")
+    for violation in rules.certificate_violations(certificate.policy, registered, evidence):
+        raise RefusedError(f"it fails the policy in its certificate: {violation.reason}")
     return certificate, evidence
 
 
 def require(policy: Policy, certificate: Certificate, evidence: Evidence) -> None:
     """Raises `RefusedError` unless a checked model, in its own form, meets `policy`."""
-    if faults := list(rules.certificate_faults(policy, certificate, evidence)):
-        raise RefusedError(f"it fails the policy: {'; '.join(fault.reason for fault in faults)}")
+    if violations := list(rules.certificate_violations(policy, certificate, evidence)):
+        raise RefusedError(f"it fails the policy: {'; '.join(v.reason for v in violations)}")
 
 
 def _as_registered(certificate: Certificate) -> Certificate:
@@ -100,7 +103,7 @@ def _check_description(folder: Path, certificate: Certificate, adapter: dict[str
     )
     for source, stated, derived in (
         ("certificate", certificate.model_dump(), signed),
-        (runtime.MANIFEST, manifest, served | {"form": certificate.form}),
+        (MANIFEST, manifest, served | {"form": certificate.form}),
     ):
         for key, claimed, found in _differences(stated, derived):
             raise RefusedError(f"its {source} gives {key} as {claimed}, but it is {found}")
@@ -111,10 +114,10 @@ def _check_outputs(folder: Path, signed: Sequence[Logits], spec: ModelSpec) -> N
     payload = folder / files.PAYLOAD
     probe = files.read_manifest(payload).get("probe") or {}
     if not all(runtime.agree(probe.get("logits"), logits) for logits in signed):
-        raise RefusedError(f"its {runtime.MANIFEST} lacks the outputs that its sites signed")
-    tokenizer = payload / runtime.TOKENIZER
+        raise RefusedError(f"its {MANIFEST} lacks the outputs that its sites signed")
+    tokenizer = payload / TOKENIZER
     if spec.tokenizer_sha256 not in (None, tokenizer.is_file() and files.sha256(tokenizer)):
-        raise RefusedError(f"its {runtime.TOKENIZER} is not the one that it was trained with")
+        raise RefusedError(f"its {TOKENIZER} is not the one that it was trained with")
 
 
 def _covers(stated: Spending, found: Spending) -> bool:

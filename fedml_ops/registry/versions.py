@@ -7,6 +7,7 @@ import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import mlflow.artifacts
@@ -14,12 +15,13 @@ from filelock import FileLock
 from mlflow.entities.model_registry import RegisteredModel
 from mlflow.exceptions import MlflowException
 
+from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError
 from fedml_ops.registry import files
+from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.runs import StoredRun
-from fedml_ops.schema.certificate import Certificate
-from fedml_ops.schema.settings import Settings
-from fedml_ops.tracking.keys import TAG
+from fedml_ops.tracking.lookup import paged
+from fedml_ops.tracking.names import TAG
 from fedml_ops.tracking.store import Store
 
 CHAMPION = "champion"
@@ -42,9 +44,9 @@ class Versions:
 
     def lock(self, settings: Settings) -> FileLock:
         """Keeps registrations of this name apart, among processes that share `FEDML_OPS_HOME`."""
-        home = settings.home.expanduser().absolute()
-        home.mkdir(parents=True, exist_ok=True)
-        return FileLock(home / f".model-{hashlib.sha256(self.name.encode()).hexdigest()[:16]}.lock")
+        settings.home.mkdir(parents=True, exist_ok=True)
+        digest = hashlib.sha256(self.name.encode()).hexdigest()[:16]
+        return FileLock(settings.home / f".model-{digest}.lock")
 
     def holder(self, alias: str = CHAMPION) -> int | None:
         model = self._model()
@@ -53,14 +55,9 @@ class Versions:
 
     def numbers(self, run_id: str | None = None) -> list[int]:
         """Ascending; of all versions, or of those from one run."""
-        found: list[int] = []
-        token = None
-        while True:
-            with self._store.explaining_faults():
-                page = self._client.search_model_versions(f"name='{self.name}'", page_token=token)
-            found += [int(entry.version) for entry in page if run_id in (None, entry.run_id)]
-            if not (token := page.token):
-                return sorted(found)
+        search = partial(self._client.search_model_versions, f"name='{self.name}'")
+        found = paged(self._store, search)
+        return sorted(int(entry.version) for entry in found if run_id in (None, entry.run_id))
 
     @contextmanager
     def fetched(self, number: int) -> Iterator[Path]:

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedml_ops.config.policy import PolicySource
+from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError
-from fedml_ops.privacy.ledger import LIFETIME
-from fedml_ops.schema.policy import PolicySource
-from fedml_ops.schema.search_results import SearchListener, SearchPlan, SearchResult
-from fedml_ops.schema.settings import Settings
+from fedml_ops.privacy.history import LIFETIME
 from fedml_ops.search import front
 from fedml_ops.search.definition import Definition, SearchSource, load_search
+from fedml_ops.search.results import SearchListener, SearchPlan, SearchResult
 
 if TYPE_CHECKING:
     from fedml_ops.search.session import Session
@@ -87,7 +87,7 @@ def _session(definition: Definition) -> "Session":
 def _run_trials(
     session: "Session", workers: int, arguments: Mapping[str, Any], listener: SearchListener
 ) -> str:
-    from fedml_ops.search.crew import helpers
+    from fedml_ops.search.processes import worker_processes
     from fedml_ops.search.worker import Worker
 
     told = {record.number for record in session.study.records() if record.state != "running"}
@@ -99,7 +99,7 @@ def _run_trials(
                 listener.on_trial(record.public())
 
     worker = Worker(session)
-    with helpers(workers - 1, arguments) as others:
+    with worker_processes(workers - 1, arguments) as others:
         worker.work(tell)
         while any(other.poll() is None for other in others):
             time.sleep(0.5)
@@ -130,8 +130,8 @@ def _conclude(session: "Session", ended: str) -> SearchResult:
                 scope=session.scope,
                 objectives=objectives,
                 trials=sum(record.counts and record.state != "running" for record in records),
-                spent=session.purse.spending(),
-                total=session.purse.spending(LIFETIME),
+                spent=session.accounts.spending(),
+                total=session.accounts.spending(LIFETIME),
                 front=tuple(members),
                 recommended=winner,
                 final=study.final(),

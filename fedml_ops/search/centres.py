@@ -8,11 +8,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.privacy.accounting import gaussian_mu_squared, mu_squared
-from fedml_ops.schema.base import Schema
-from fedml_ops.schema.pipeline import Pipeline
-from fedml_ops.schema.release import Release
-from fedml_ops.workflows.preparation import KnownCentre, PreparedRun
+from fedml_ops.protocol.release import Release
+from fedml_ops.runs.preparation import KnownCentre, PreparedRun
+from fedml_ops.schema import Schema
 
 _LORA_KEYS = {"rank", "alpha", "dropout", "modules", "layers", "train_a"}
 """LoRA starts at zero, so of the model's keys these alone leave the features as they are."""
@@ -22,7 +22,7 @@ _DEARER, _DEAREST = 0.15, 0.5
 """And it takes at most that much more of the new model's ε, and at most that much in all."""
 
 
-class Centre(Schema):
+class StoredCentre(Schema):
     format_version: Literal[1] = 1
     features: str
     """A hash of the settings that decide the features."""
@@ -32,7 +32,7 @@ class Centre(Schema):
     releases: dict[str, tuple[Release, ...]]
 
     @classmethod
-    def of(cls, prepared: PreparedRun, value: NDArray[np.float32]) -> "Centre":
+    def of(cls, prepared: PreparedRun, value: NDArray[np.float32]) -> "StoredCentre":
         sites = prepared.plan.sites
         return cls(
             features=_features(prepared.pipeline),
@@ -46,7 +46,7 @@ class Centre(Schema):
         return max(mu_squared(releases) for releases in self.releases.values())
 
 
-def reusable(centres: Iterable[Centre], pipeline: Pipeline) -> KnownCentre | None:
+def reusable(centres: Iterable[StoredCentre], pipeline: Pipeline) -> KnownCentre | None:
     """The most exact centre that suits the pipeline's ε.
 
     A model's own ε includes the centre that it reuses, so one from a much larger ε would leave

@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from fedml_ops.config.loading import flatten, read_source, validate, with_overrides
+from fedml_ops.config.pipeline import Pipeline, PrivacyConfig, load_pipeline
+from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.errors import InputError
-from fedml_ops.schema.loading import flatten, read_named, validate, with_overrides
-from fedml_ops.schema.pipeline import Pipeline, PrivacyConfig, load_pipeline
-from fedml_ops.schema.policy import Policy, PolicySource, load_policy
-from fedml_ops.schema.search import SCORES, Measure, SearchConfig
+from fedml_ops.search.config import SCORES, Measure, SearchConfig
 from fedml_ops.search.space import EPSILON, Choices, Dimension, Space, read_space
 
 SearchSource = Mapping[str, Any] | Path | str
@@ -74,12 +74,7 @@ def load_search(
     Raises:
         InputError: A file cannot be read, or a key or value is wrong.
     """
-    given: dict[str, Any]
-    if isinstance(source, Path | str):
-        path = Path(source).expanduser()
-        given, origin, folder = read_named(path), str(path), path.parent
-    else:
-        given, origin, folder = dict(source), "search", Path()
+    given, origin, folder = read_source(source, "search")
     if "data" in given and "space" not in given:
         raise InputError(
             f"{origin} is a pipeline, not a search file. `fedml-ops init` writes one of those "

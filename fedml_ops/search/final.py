@@ -4,15 +4,14 @@ import math
 
 from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.accounting import gaussian_epsilon
-from fedml_ops.schema.listener import RunListener
-from fedml_ops.schema.results import RunResult
-from fedml_ops.schema.search_results import Trial
+from fedml_ops.runs.execution import execute
+from fedml_ops.runs.preflight import refuse
+from fedml_ops.runs.preparation import PreparedRun, prepare
+from fedml_ops.runs.results import RunListener, RunResult
+from fedml_ops.search.results import Trial
 from fedml_ops.search.session import Session
 from fedml_ops.search.space import EPSILON
 from fedml_ops.search.vetting import objections
-from fedml_ops.workflows.execution import execute
-from fedml_ops.workflows.preflight import refuse
-from fedml_ops.workflows.preparation import PreparedRun, prepare
 
 _ATTEMPTS = 30
 
@@ -30,31 +29,31 @@ def run_final(session: Session, winner: Trial) -> RunResult:
     """
     if session.config.stand_in:
         pipeline = session.pipeline(winner.params, final=True)
-        prepared = prepare(pipeline, session.workspace, scope=session.purse.scope)
+        prepared = prepare(pipeline, session.sites, scope=session.accounts.scope)
     else:
         prepared = _with_what_is_left(session, winner)
     if policy := session.definition.policy:
         refuse(objections(policy, prepared))
     with session.tracked_run("final", {"final_of_trial": winner.number}) as run:
         result = execute(prepared, run, RunListener())
-        run.log_metrics({"search_epsilon": session.purse.spending().epsilon})
+        run.log_metrics({"search_epsilon": session.accounts.spending().epsilon})
     return result
 
 
 def _with_what_is_left(session: Session, winner: Trial) -> PreparedRun:
     """Sampled batches may cost the filter more than full ones, so ε comes down until they fit."""
-    left = session.purse.left()
+    left = session.accounts.left()
     epsilon = min(gaussian_epsilon(left, session.delta), session.most_epsilon)
     for _ in range(_ATTEMPTS):
         if (epsilon := math.floor(epsilon * 1000) / 1000) == 0:
             break
         pipeline = session.pipeline(winner.params | {EPSILON: epsilon}, final=True)
         try:
-            prepared = prepare(pipeline, session.workspace, scope=session.purse.scope)
+            prepared = prepare(pipeline, session.sites, scope=session.accounts.scope)
         except RefusedError:
             pass
         else:
-            if session.purse.price(prepared) <= left:
+            if session.accounts.price(prepared) <= left:
                 return prepared
         epsilon *= 0.95
     raise RefusedError(

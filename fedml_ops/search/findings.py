@@ -8,9 +8,9 @@ from typing import Any
 
 import optuna
 
-from fedml_ops.schema.search import Measure
-from fedml_ops.schema.search_results import SearchResult, Trial
 from fedml_ops.search import front
+from fedml_ops.search.config import Measure
+from fedml_ops.search.results import SearchResult, Trial
 from fedml_ops.search.space import Space
 
 LABELS: dict[Measure, str] = {
@@ -38,7 +38,9 @@ class Findings:
     def of(cls, result: SearchResult, space: Space) -> "Findings":
         feasible = [trial for trial in result.history if trial.feasible]
         points = [trial.measures for trial in feasible]
-        volumes = front.Scale.of(points, result.objectives).hypervolumes(points) if points else []
+        volumes = (
+            front.Normaliser.of(points, result.objectives).hypervolumes(points) if points else []
+        )
         finished = [trial for trial in result.history if trial.state == "finished"]
         importances = {name: _importances(finished, space, name) for name in result.objectives}
         return cls(

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import optuna
 
-from fedml_ops.schema.search import SCORES, Constraints, Measure
-from fedml_ops.schema.search_results import Trial
+from fedml_ops.search.config import SCORES, Constraints, Measure
+from fedml_ops.search.results import Trial
 
 Measures = Mapping[Measure, float]
 
@@ -59,7 +59,7 @@ def pareto_front(trials: Iterable[Trial], objectives: Sequence[Measure]) -> list
 
 
 @dataclass(frozen=True)
-class Scale:
+class Normaliser:
     """Maps each objective's loss to 0 for the best of some trials, and 1 just beyond the worst."""
 
     objectives: tuple[Measure, ...]
@@ -67,7 +67,7 @@ class Scale:
     spans: tuple[float, ...]
 
     @classmethod
-    def of(cls, points: Iterable[Measures], objectives: Sequence[Measure]) -> "Scale":
+    def of(cls, points: Iterable[Measures], objectives: Sequence[Measure]) -> "Normaliser":
         losses = np.array([[loss(name, point[name]) for name in objectives] for point in points])
         spans = np.ptp(losses, axis=0) * (1 + _MARGIN)
         return cls(tuple(objectives), tuple(losses.min(0)), tuple(np.where(spans > 0, spans, 1)))
@@ -100,5 +100,5 @@ def recommend(front: Sequence[Trial], objectives: Sequence[Measure]) -> Trial | 
         gap = best.measures[objectives[0]] - trial.measures[objectives[0]]
         return gap <= Z_95 * (best.accuracy_noise or 0)
 
-    scale = Scale.of((trial.measures for trial in front), objectives[1:])
+    scale = Normaliser.of((trial.measures for trial in front), objectives[1:])
     return min([best, *filter(is_level, others)], key=lambda t: sum(scale.place(t.measures)))

@@ -7,10 +7,10 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from fedml_ops.privacy.accounting import round_up
-from fedml_ops.schema.search import SCORES, Measure
-from fedml_ops.schema.search_results import Trial
+from fedml_ops.search.config import SCORES, Measure
 from fedml_ops.search.findings import LABELS, Findings, noise_95, shown
 from fedml_ops.search.picture import STYLES
+from fedml_ops.search.results import Trial
 
 _SYMBOLS = {"x": "x", "s": "square", "o": "circle", "*": "star"}
 _STYLE = """

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from fedml_ops.schema.search import SCORES, Measure
+from fedml_ops.search.config import SCORES, Measure
 from fedml_ops.search.findings import LABELS, Findings, noise_95
 from fedml_ops.tracking import plots
 

@@ -4,12 +4,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from fedml_ops.schema.base import Schema
-from fedml_ops.schema.search import Measure
-from fedml_ops.schema.search_results import Trial
+from fedml_ops.schema import Schema
+from fedml_ops.search.config import Measure
+from fedml_ops.search.results import Trial
 
 
-class Record(Trial):
+class TrialRecord(Trial):
     """A trial, with what the workers need to learn from it."""
 
     format_version: Literal[1] = 1
@@ -32,7 +32,7 @@ class Record(Trial):
         return Trial(**self.model_dump(include=set(Trial.model_fields)))
 
 
-class Manifest(Schema):
+class StudyManifest(Schema):
     """What every worker of a study must agree on."""
 
     format_version: Literal[1] = 1

@@ -6,13 +6,13 @@ import yaml
 from mlflow.entities import Metric, RunTag
 
 from fedml_ops.privacy.accounting import round_up
-from fedml_ops.schema.release import Spending
-from fedml_ops.schema.search_results import SearchResult
+from fedml_ops.protocol.release import Spending
 from fedml_ops.search.findings import Findings
 from fedml_ops.search.page import page_html
 from fedml_ops.search.picture import front_png
+from fedml_ops.search.results import SearchResult
 from fedml_ops.search.session import Session
-from fedml_ops.tracking.keys import TAG
+from fedml_ops.tracking.names import TAG
 from fedml_ops.tracking.spreadsheet import csv_bytes
 
 

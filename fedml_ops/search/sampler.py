@@ -12,11 +12,11 @@ import numpy as np
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from fedml_ops.schema.search import Measure
 from fedml_ops.search import front
+from fedml_ops.search.config import Measure
 from fedml_ops.search.definition import Definition
 from fedml_ops.search.pacing import Pace
-from fedml_ops.search.record import Record
+from fedml_ops.search.record import TrialRecord
 from fedml_ops.search.space import EPSILON, Params, Space
 
 _LEAST_STARTUP_TRIALS = 5
@@ -24,7 +24,7 @@ _RANDOM_DRAWS = 300
 
 
 def propose(
-    definition: Definition, records: Sequence[Record], pace: Pace, worker: int
+    definition: Definition, records: Sequence[TrialRecord], pace: Pace, worker: int
 ) -> Params | None:
     """A new setting whose ε the pace allows, or None if none is left to try."""
     space = dict(definition.space)
@@ -49,7 +49,7 @@ def propose(
     return None
 
 
-def is_settled(record: Record, pace: Pace) -> bool:
+def is_settled(record: TrialRecord, pace: Pace) -> bool:
     """False for a setting that deserves another try: it was lost, or can be afforded by now."""
     if record.state == "rejected" and record.price is not None:
         return record.price > pace.allowance
@@ -57,13 +57,13 @@ def is_settled(record: Record, pace: Pace) -> bool:
 
 
 def _most_promising(
-    definition: Definition, space: Space, records: Sequence[Record], seed: int
+    definition: Definition, space: Space, records: Sequence[TrialRecord], seed: int
 ) -> Params:
     """By expected gain in hypervolume, weighed by the chance of meeting the constraints."""
     sampler = optuna.samplers.GPSampler(seed=seed, n_startup_trials=0)
     study = optuna.create_study(directions=["minimize"] * len(definition.config.objectives))
     has_misses = any(record.state in ("rejected", "failed") for record in records)
-    study.add_trials(_lesson(definition, record, records, has_misses) for record in records)
+    study.add_trials(_observation(definition, record, records, has_misses) for record in records)
     free = {key: d.modelled for key, d in space.items() if not d.modelled.single()}
     study.ask()
     chosen = sampler.sample_relative(study, study.trials[-1], free)
@@ -71,8 +71,8 @@ def _most_promising(
     return _values(space, fixed | chosen)
 
 
-def _lesson(
-    definition: Definition, record: Record, records: Sequence[Record], has_misses: bool
+def _observation(
+    definition: Definition, record: TrialRecord, records: Sequence[TrialRecord], has_misses: bool
 ) -> FrozenTrial:
     space, config = definition.space, definition.config
     params = {key: d.to_model(record.params[key]) for key, d in space.items()}
@@ -93,10 +93,12 @@ def _lesson(
     )
 
 
-def _measures(space: Space, record: Record, records: Sequence[Record]) -> dict[Measure, float]:
+def _measures(
+    space: Space, record: TrialRecord, records: Sequence[TrialRecord]
+) -> dict[Measure, float]:
     """A setting that did not run borrows its nearest neighbour's, which bends the model least."""
 
-    def distance(other: Record) -> float:
+    def distance(other: TrialRecord) -> float:
         return sum(d.distance(record.params[k], other.params[k]) ** 2 for k, d in space.items())
 
     if record.measures:

@@ -10,25 +10,24 @@ from functools import cached_property
 from typing import Any, Literal
 
 from fedml_ops import process
+from fedml_ops.config.pipeline import Pipeline
+from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
-from fedml_ops.privacy.planning import default_delta
-from fedml_ops.schema.pipeline import Pipeline
-from fedml_ops.schema.search_results import SearchPlan
-from fedml_ops.schema.settings import Settings
+from fedml_ops.planning import recipes
+from fedml_ops.privacy.releases import default_delta
+from fedml_ops.runs.preparation import prepare
+from fedml_ops.runs.sites import Sites, open_sites
+from fedml_ops.search.budget import SearchAccounts
 from fedml_ops.search.definition import Definition
 from fedml_ops.search.pacing import Pace
-from fedml_ops.search.purse import Purse
-from fedml_ops.search.record import Manifest, Record
+from fedml_ops.search.record import StudyManifest, TrialRecord
+from fedml_ops.search.results import SearchPlan
 from fedml_ops.search.sampler import propose
 from fedml_ops.search.space import Params
 from fedml_ops.search.study import Study
-from fedml_ops.tracking.keys import TAG
+from fedml_ops.tracking.names import TAG
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.tracked_run import TrackedRun
-from fedml_ops.workflows import recipes
-from fedml_ops.workflows.preparation import prepare
-from fedml_ops.workflows.remote import AnyWorkspace, open_workspace
-from fedml_ops.workflows.workspace import Workspace
 
 _PROBES = 8
 
@@ -41,8 +40,8 @@ class Session:
         RefusedError: The study is charged to another ledger.
     """
 
-    purse: Purse
-    _manifest: Manifest | None
+    accounts: SearchAccounts
+    _manifest: StudyManifest | None
     _identity: dict[str, Any]
     _cohort_account: str
 
@@ -82,16 +81,16 @@ class Session:
                 self._load(manifest)  # Another worker was quicker.
             if self._manifest:
                 self.parent = self._resume_parent(self._manifest)
-                self.purse.open()
+                self.accounts.open()
                 return
             self.require_a_trial()
-            self.purse.open()
+            self.accounts.open()
             # Without a host, no later run takes the parent for dead when its creator has gone.
             tags = {f"{TAG}search": self.config.name, f"{TAG}host": ""}
             self.parent = TrackedRun(self.store, self.config.name, name="search", tags=tags)
-            self._manifest = Manifest(
+            self._manifest = StudyManifest(
                 identity=self._identity,
-                ledger_id=self.purse.ledger_id,
+                ledger_id=self.accounts.ledger_id,
                 cohort_account=self._cohort_account,
                 run_id=self.parent.id,
             )
@@ -114,15 +113,15 @@ class Session:
             scope=self.scope,
             epsilon=self.config.budget.epsilon,
             delta=self.config.budget.delta,
-            warnings=(*self.workspace.notes, *self._delta_warnings()),
+            warnings=(*self.sites.notes, *self._delta_warnings()),
         )
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[TrialRecord]:
         return self.study.records() if self._manifest else []
 
-    def pace(self, records: Sequence[Record]) -> Pace:
+    def pace(self, records: Sequence[TrialRecord]) -> Pace:
         return Pace(
-            left=self.trial_purse.left(keep=self.config.budget.final_share),
+            left=self.trial_accounts.left(keep=self.config.budget.final_share),
             trials=self.config.trials - sum(record.counts for record in records),
             epsilons=self.definition.epsilons,
             delta=self.delta,
@@ -151,35 +150,36 @@ class Session:
                 f"{budget.epsilon:g}; `fedml-ops budget` shows any lifetime limit."
             )
 
-    def require_charges(self, records: Sequence[Record]) -> None:
+    def require_charges(self, records: Sequence[TrialRecord]) -> None:
         """A copy of the ledger has the same key, but lacks what was charged after it was made."""
         trained = {record.run_id for record in records if record.measures}
-        if self.scope != "public" and not trained <= self.purse.run_ids():
+        if self.scope != "public" and not trained <= self.accounts.run_ids():
             raise self._other_ledger()
 
-    def _load(self, manifest: Manifest | None) -> None:
+    def _load(self, manifest: StudyManifest | None) -> None:
         definition, settings, self._manifest = self.definition, self._settings, manifest
         account = manifest.cohort_account if manifest else f"synthetic-{secrets.token_hex(4)}"
         self._cohort_account = account
-        self.workspace = open_workspace(definition.pipeline, settings, cohort_account=account)
-        self.purse = Purse(self.config, definition.pipeline, self.workspace)
-        holdings = self.workspace.holdings
+        self.sites = open_sites(definition.pipeline, settings, cohort_account=account)
+        self.accounts = SearchAccounts(self.config, definition.pipeline, self.sites)
         if self.config.stand_in:
-            self.trial_workspace = self._stand_in()
+            self.trial_sites = self._stand_in()
         else:
-            self.trial_workspace = copy.copy(self.workspace)
+            self.trial_sites = copy.copy(self.sites)
         # No trial sees the test set, so nobody can choose among them by it.
-        self.trial_workspace.dataset = replace(self.trial_workspace.dataset, public_test=None)
-        self.trial_purse = Purse(self.config, definition.trial_pipeline, self.trial_workspace)
+        self.trial_sites.dataset = replace(self.trial_sites.dataset, public_test=None)
+        self.trial_accounts = SearchAccounts(
+            self.config, definition.trial_pipeline, self.trial_sites
+        )
 
-        units = {name: site.size.train + site.size.validation for name, site in holdings.items()}
+        units = {name: size.train + size.validation for name, size in self.sites.sizes.items()}
         own_delta = definition.privacy.delta or default_delta(max(units.values()))
         self.delta = min(own_delta, self.config.budget.delta)
         self._identity = json.loads(json.dumps(definition.identity() | {"units": units}))
         if manifest:
             self._require_same(manifest)
 
-    def _require_same(self, manifest: Manifest) -> None:
+    def _require_same(self, manifest: StudyManifest) -> None:
         # A key that the study lacks, in a section that it has, came with a later release.
         was, now = manifest.identity, self._identity
         sections = {key.split(".")[0] for key in was} & {"pipeline", "stand_in"}
@@ -192,7 +192,7 @@ class Session:
                 + "\nUndo that to resume it, or give this search a new `name`. A new study gets "
                 "a new budget, and what the old one spent stays charged to the data."
             )
-        if manifest.ledger_id != self.purse.ledger_id:
+        if manifest.ledger_id != self.accounts.ledger_id:
             raise self._other_ledger()
         self.require_charges(self.study.records())
 
@@ -203,7 +203,7 @@ class Session:
             "and the same FEDML_OPS_LEDGER_URL or FEDML_OPS_SITE_HOME."
         )
 
-    def _resume_parent(self, manifest: Manifest) -> TrackedRun:
+    def _resume_parent(self, manifest: StudyManifest) -> TrackedRun:
         if parent := TrackedRun.resume(self.store, manifest.run_id):
             return parent
         raise InputError(
@@ -212,10 +212,11 @@ class Session:
             "restore the run, or give this search a new `name`."
         )
 
-    def _stand_in(self) -> AnyWorkspace:
-        pipeline, private = self.definition.trial_pipeline, self.workspace.claims
+    def _stand_in(self) -> Sites:
         try:
-            return Workspace(pipeline, self._settings, stands_in_for=private)
+            return open_sites(
+                self.definition.trial_pipeline, self._settings, stands_in_for=self.sites
+            )
         except InputError as error:
             raise InputError(f"stand_in: {error}") from None
 
@@ -224,7 +225,7 @@ class Session:
         pipeline = self.definition.pipeline
         if pipeline.data.public:
             return []
-        sizes = {name: holding.size for name, holding in self.workspace.holdings.items()}
+        sizes = self.sites.sizes
         at_budget = pipeline.with_overrides({"privacy.delta": self.config.budget.delta})
         warnings = recipes.guarantee_warnings(recipes.scale_of(at_budget, sizes))
         return [warning.replace("privacy.delta", "budget.delta") for warning in warnings]
@@ -234,7 +235,7 @@ class Session:
         for attempt in range(1, _PROBES + 1):
             try:
                 params = propose(self.definition, [], pace, attempt - 1) or {}
-                prepare(self.pipeline(params), self.trial_workspace)
+                prepare(self.pipeline(params), self.trial_sites)
             except RefusedError:
                 pass
             except InputError:

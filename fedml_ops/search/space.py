@@ -9,10 +9,10 @@ from typing import Any
 
 from optuna import distributions as optuna
 
+from fedml_ops.config.loading import flatten, validate, with_overrides
+from fedml_ops.config.pipeline import Pipeline, locate_paths
 from fedml_ops.errors import InputError
-from fedml_ops.schema.loading import flatten, validate, with_overrides
-from fedml_ops.schema.pipeline import Pipeline, locate_paths
-from fedml_ops.schema.search import Range
+from fedml_ops.search.config import Range
 
 EPSILON = "privacy.epsilon"
 _PRIVACY_KEYS = (EPSILON, "privacy.clip", "privacy.centre_share")

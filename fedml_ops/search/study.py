@@ -17,14 +17,15 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from fedml_ops import process
-from fedml_ops.errors import FedmlOpsError, InputError
-from fedml_ops.schema.results import RunResult
-from fedml_ops.schema.search import SCORES
-from fedml_ops.schema.settings import Settings
+from fedml_ops.config.settings import Settings
+from fedml_ops.databases import database_url, shown
+from fedml_ops.errors import FedmlOpsError, InputError, cause_of
+from fedml_ops.runs.results import RunResult
 from fedml_ops.search import front
-from fedml_ops.search.centres import Centre
+from fedml_ops.search.centres import StoredCentre
+from fedml_ops.search.config import SCORES
 from fedml_ops.search.definition import Definition
-from fedml_ops.search.record import Manifest, Record
+from fedml_ops.search.record import StudyManifest, TrialRecord
 from fedml_ops.search.space import Params, from_stored
 from fedml_ops.tracking.store import tracking_uri
 
@@ -50,7 +51,7 @@ class Study:
         optuna.logging.set_verbosity(logging.ERROR)
         self._definition, self._name = definition, definition.config.name
         self._url = _url(settings)
-        self._ended: dict[int, Record] = {}
+        self._ended: dict[int, TrialRecord] = {}
         is_file = self._url.get_backend_name() == "sqlite"
         with self.explaining_faults():
             self._locks = None if is_file else sa.create_engine(self._url, poolclass=sa.NullPool)
@@ -73,19 +74,12 @@ class Study:
         try:
             yield
         except (sa.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
-            cause = str(getattr(error, "orig", error)).splitlines()[0]
             raise FedmlOpsError(
-                f"The study's database {self._url} cannot be used: {cause}. Check "
+                f"The study's database {shown(self._url)} cannot be used: {cause_of(error)}. Check "
                 "FEDML_OPS_HOME or FEDML_OPS_STUDY_URL, and run the search again to resume."
             ) from error
-        except ImportError as error:
-            if "psycopg" not in str(error):
-                raise
-            raise InputError(
-                'A PostgreSQL study needs its driver: pip install ".[postgres]".'
-            ) from error
 
-    def load(self) -> Manifest | None:
+    def load(self) -> StudyManifest | None:
         """The study's manifest, or None if there is no such study yet."""
         if self._name not in optuna.get_all_study_names(self._storage):
             return None
@@ -95,9 +89,9 @@ class Study:
             raise InputError(f"The Optuna study {self._name!r} is not ours. Choose another `name`.")
         if stored and stored["format_version"] > 1:
             raise InputError(f"A newer release made the study {self._name!r}. Upgrade fedml-ops.")
-        return Manifest.model_validate(stored) if stored else None
+        return StudyManifest.model_validate(stored) if stored else None
 
-    def create(self, manifest: Manifest) -> None:
+    def create(self, manifest: StudyManifest) -> None:
         objectives = self._definition.config.objectives
         with suppress(KeyError):  # What a worker that died right here may have left.
             optuna.delete_study(study_name=self._name, storage=self._storage)
@@ -112,7 +106,7 @@ class Study:
         self._study.set_user_attr("mlflow_run_id", manifest.run_id)
         self._study.set_user_attr(_MANIFEST, manifest.model_dump(mode="json"))
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[TrialRecord]:
         """Every trial that a worker has taken up, in order."""
         records = []
         for trial in self._study.get_trials(deepcopy=False):
@@ -157,7 +151,7 @@ class Study:
                 with suppress(optuna.exceptions.UpdateFinishedTrialError):
                     self._storage.set_trial_state_values(self._id(trial.number), TrialState.FAIL)
 
-    def begin(self, params: Params, price: float | None) -> Record:
+    def begin(self, params: Params, price: float | None) -> TrialRecord:
         """Adds a running trial, or takes up the queued one. Call it under the lock."""
         space = self._definition.space
         stored = {key: space[key].store(value) for key, value in params.items()}
@@ -167,7 +161,7 @@ class Study:
             self._study.sampler = optuna.samplers.PartialFixedSampler(stored, base)
             trial = self._study.ask({key: d.distribution for key, d in space.items()})
         self._storage.record_heartbeat(self._id(trial.number))
-        record = Record(
+        record = TrialRecord(
             number=trial.number,
             state="running",
             params=params,
@@ -179,7 +173,7 @@ class Study:
         self.save(record)
         return record
 
-    def save(self, record: Record) -> None:
+    def save(self, record: TrialRecord) -> None:
         """Stores a trial, and ends it unless it is running. One taken for lost stays lost."""
         id, config = self._id(record.number), self._definition.config
         attributes: Mapping[str, Any] = {
@@ -199,7 +193,7 @@ class Study:
                 self._storage.set_trial_state_values(id, _STATES[record.state], values)
 
     @contextmanager
-    def heartbeat(self, record: Record) -> Iterator[None]:
+    def heartbeat(self, record: TrialRecord) -> Iterator[None]:
         id, is_over = self._id(record.number), threading.Event()
 
         def beat() -> None:
@@ -213,11 +207,11 @@ class Study:
         finally:
             is_over.set()
 
-    def centres(self) -> list[Centre]:
+    def centres(self) -> list[StoredCentre]:
         attributes = self._study.user_attrs.items()
-        return [Centre.model_validate(v) for key, v in attributes if key.startswith(_CENTRE)]
+        return [StoredCentre.model_validate(v) for key, v in attributes if key.startswith(_CENTRE)]
 
-    def keep_centre(self, number: int, centre: Centre) -> None:
+    def keep_centre(self, number: int, centre: StoredCentre) -> None:
         self._study.set_user_attr(f"{_CENTRE}{number}", centre.model_dump(mode="json"))
 
     def final(self) -> RunResult | None:
@@ -234,15 +228,15 @@ class Study:
     def _id(self, number: int) -> int:
         return self._storage.get_trial_id_from_study_id_trial_number(self._study_id, number)
 
-    def _read(self, trial: FrozenTrial) -> Record:
+    def _read(self, trial: FrozenTrial) -> TrialRecord:
         """Optuna's state is written last, so it decides whether the trial has ended."""
-        record = Record.model_validate(trial.user_attrs[_RECORD])
+        record = TrialRecord.model_validate(trial.user_attrs[_RECORD])
         if trial.state == _STATES.get(record.state, TrialState.RUNNING):
             return record
         kept = record.model_dump(exclude={"state", "values", "measures", "feasible", "reason"})
         if trial.state == TrialState.RUNNING:
-            return Record(state="running", **kept)
-        return Record(state="lost", reason="its worker died", **kept)
+            return TrialRecord(state="running", **kept)
+        return TrialRecord(state="lost", reason="its worker died", **kept)
 
     @contextmanager
     def _lock(self, name: str) -> Iterator[None]:
@@ -259,18 +253,8 @@ class Study:
 
 def _url(settings: Settings) -> sa.URL:
     if settings.study_url is None:
-        home = settings.home.expanduser().absolute()
-        home.mkdir(parents=True, exist_ok=True)
-        return sa.URL.create("sqlite", database=str(home / "studies.db"))
-    wrong = InputError(
-        "FEDML_OPS_STUDY_URL must look like sqlite:///FILE or postgresql://USER@HOST/DATABASE."
-    )
-    try:
-        url = sa.make_url(settings.study_url.get_secret_value())
-    except (sa.exc.ArgumentError, ValueError):
-        raise wrong from None
-    if url.get_backend_name() not in ("sqlite", "postgresql") or not url.database:
-        raise wrong
+        settings.home.mkdir(parents=True, exist_ok=True)
+    url = database_url(settings.study_location, "FEDML_OPS_STUDY_URL")
     with suppress(sa.exc.ArgumentError, ValueError):
         other = sa.make_url(tracking_uri(settings))
         if (other.host, other.port, other.database) == (url.host, url.port, url.database):
@@ -278,4 +262,4 @@ def _url(settings: Settings) -> sa.URL:
                 "FEDML_OPS_STUDY_URL names MLflow's database, and their tables collide. "
                 "Give the studies a database of their own."
             )
-    return url if url.get_backend_name() == "sqlite" else url.set(drivername="postgresql+psycopg")
+    return url

@@ -2,14 +2,14 @@
 
 import math
 
+from fedml_ops.config.policy import Policy
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.privacy.accounting import gaussian_mu_squared
-from fedml_ops.schema.policy import Policy
-from fedml_ops.schema.release import Release
+from fedml_ops.protocol.release import Release
+from fedml_ops.runs import preflight
+from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.search.sampler import propose
 from fedml_ops.search.session import Session
-from fedml_ops.workflows import preflight
-from fedml_ops.workflows.preparation import PreparedRun, prepare
 
 _SETTINGS_TRIED = 8
 
@@ -17,7 +17,7 @@ _SETTINGS_TRIED = 8
 def require_policy(session: Session) -> None:
     """Some setting must be able to meet the policy, with all that the search may spend."""
     records = session.records()
-    policy, pace, purse = session.definition.policy, session.pace(records), session.purse
+    policy, pace, accounts = session.definition.policy, session.pace(records), session.accounts
     if policy is None:
         return
     session.require_a_trial()
@@ -26,13 +26,13 @@ def require_policy(session: Session) -> None:
         params = propose(session.definition, [], pace, attempt) or {}
         try:
             pipeline = session.pipeline(params, final=True)
-            prepared = prepare(pipeline, session.workspace, scope=purse.scope)
+            prepared = prepare(pipeline, session.sites, scope=accounts.scope)
         except (InputError, RefusedError):
             continue
         whole = _most_spent(session, pace.trials)
-        reasons = preflight.plan_faults(
-            policy, prepared, instead=whole, scope=purse.scope, budget=purse.budget
-        ) or preflight.package_faults(policy, prepared)
+        reasons = preflight.plan_violations(
+            policy, prepared, instead=whole, scope=accounts.scope, budget=accounts.budget
+        ) or preflight.package_violations(policy, prepared)
         if not reasons:
             return
     if any("total_epsilon" in reason for reason in reasons):
@@ -43,9 +43,9 @@ def require_policy(session: Session) -> None:
 def objections(policy: Policy, prepared: PreparedRun) -> list[str]:
     """To one run of a search. Its total was judged with the whole search."""
     own = policy.model_copy(update={"total_epsilon": None, "require_budget": False})
-    reasons = preflight.plan_faults(own, prepared)
+    reasons = preflight.plan_violations(own, prepared)
     has_cost_limit = policy.max_size_mb or policy.max_latency_ms
-    return reasons or (preflight.package_faults(policy, prepared) if has_cost_limit else [])
+    return reasons or (preflight.package_violations(policy, prepared) if has_cost_limit else [])
 
 
 def _most_spent(session: Session, trials: int) -> Release:
@@ -54,5 +54,5 @@ def _most_spent(session: Session, trials: int) -> Release:
     highest = gaussian_mu_squared(session.definition.epsilons.up_to(most).high, session.delta)
     runs = highest * (1 if config.stand_in else max(0, trials))
     final = gaussian_mu_squared(most, session.delta) if config.budget.final_share else 0
-    mu_squared = max(1e-12, 0.9999 * min(session.purse.left(), runs + final))
+    mu_squared = max(1e-12, 0.9999 * min(session.accounts.left(), runs + final))
     return Release(kind="gradient", round=1, sigma=1 / math.sqrt(mu_squared), clip=1)

@@ -7,23 +7,23 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from fedml_ops import process
+from fedml_ops.coordinator.coordinator import Round
+from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
-from fedml_ops.federation.coordinator import Round
+from fedml_ops.model import head, latency
+from fedml_ops.model.engines import Engine
 from fedml_ops.privacy.accounting import round_up
-from fedml_ops.schema.listener import RunListener
-from fedml_ops.schema.messages import Weights
-from fedml_ops.schema.results import RoundRecord, RunResult
-from fedml_ops.schema.search import Measure
-from fedml_ops.search import centres, front, sampler, stopping
+from fedml_ops.protocol.messages import Weights
+from fedml_ops.runs.execution import execute
+from fedml_ops.runs.preparation import PreparedRun, prepare
+from fedml_ops.runs.results import RunListener, RunResult
+from fedml_ops.search import centres, front, pruner, sampler
+from fedml_ops.search.config import Measure
 from fedml_ops.search.pacing import Pace
-from fedml_ops.search.record import Record
+from fedml_ops.search.record import TrialRecord
 from fedml_ops.search.session import Session
 from fedml_ops.search.space import Params
 from fedml_ops.search.vetting import objections
-from fedml_ops.training import head, latency
-from fedml_ops.training.engines import Engine
-from fedml_ops.workflows.execution import execute
-from fedml_ops.workflows.preparation import PreparedRun, prepare
 
 _PATIENCE = 6
 """After this many rejections in a row, a trial may take as much as the cheapest of them."""
@@ -85,7 +85,7 @@ class Worker:
                 self._end(record, state="rejected", reason=objection)
         return None
 
-    def _survey(self) -> tuple[list[Record], Pace]:
+    def _survey(self) -> tuple[list[TrialRecord], Pace]:
         self._study.end_dead_trials()
         records = self._study.records()
         self._session.require_charges(records)
@@ -105,8 +105,8 @@ class Worker:
         try:
             pipeline = session.pipeline(params)
             centre = centres.reusable(self._study.centres(), pipeline)
-            scope = session.trial_purse.scope
-            prepared = prepare(pipeline, session.trial_workspace, scope=scope, centre=centre)
+            scope = session.trial_accounts.scope
+            prepared = prepare(pipeline, session.trial_sites, scope=scope, centre=centre)
         except InputError as error:
             return _Candidate(params, objection=str(error).removeprefix("overrides: "))
         except RefusedError:
@@ -116,9 +116,11 @@ class Worker:
         policy = None if session.config.stand_in else session.definition.policy
         if policy and (reasons := objections(policy, prepared)):
             return _Candidate(params, objection="; ".join(reasons))
-        return _Candidate(params, prepared, session.trial_purse.price(prepared))
+        return _Candidate(params, prepared, session.trial_accounts.price(prepared))
 
-    def _run(self, record: Record, prepared: PreparedRun, on_reserved: Callable[[], None]) -> None:
+    def _run(
+        self, record: TrialRecord, prepared: PreparedRun, on_reserved: Callable[[], None]
+    ) -> None:
         session, shape = self._session, (prepared.plan.recipe.model, prepared.plan.recipe.compute)
 
         def speed(engine: Engine, weights: Weights) -> latency.Speed:
@@ -142,7 +144,7 @@ class Worker:
                     plots=False,
                 )
                 ended = watcher.outcome(result)
-                spent = session.trial_purse.spending().epsilon
+                spent = session.trial_accounts.spending().epsilon
                 metrics = {f"trial/{name}": value for name, value in ended.measures.items()}
                 run.log_metrics(metrics | {"search_epsilon": spent})
                 run.log_tags({"trial_state": ended.state, "feasible": str(ended.feasible).lower()})
@@ -159,12 +161,12 @@ class Worker:
             self._study.save(ended.model_copy(update={"epsilon_spent": spent}))
             session.parent.log_metrics({"search_epsilon": spent}, step=record.number)
 
-    def _end(self, record: Record, **changes: object) -> None:
-        changes["epsilon_spent"] = self._session.trial_purse.spending().epsilon
+    def _end(self, record: TrialRecord, **changes: object) -> None:
+        changes["epsilon_spent"] = self._session.trial_accounts.spending().epsilon
         self._study.save(record.model_copy(update=changes))
 
 
-def _too_dear(price: float, pace: Pace, records: Sequence[Record]) -> str | None:
+def _too_dear(price: float, pace: Pace, records: Sequence[TrialRecord]) -> str | None:
     streak = list(takewhile(lambda record: record.state == "rejected", reversed(records)))
     prices = [record.price for record in streak if record.price is not None]
     allowance = max(pace.allowance, min(prices)) if len(prices) >= _PATIENCE else pace.allowance
@@ -181,7 +183,7 @@ class _Watcher(RunListener):
     def __init__(
         self,
         session: Session,
-        record: Record,
+        record: TrialRecord,
         prepared: PreparedRun,
         on_reserved: Callable[[], None],
     ) -> None:
@@ -198,16 +200,16 @@ class _Watcher(RunListener):
         config, plan = self._session.config, self._prepared.plan
         # Trials on public data each find their own centre, as the private run will.
         if not self._rounds and plan.recipe.centre_radii and not plan.public_data:
-            centre = centres.Centre.of(self._prepared, round.weights[head.CENTRE])
+            centre = centres.StoredCentre.of(self._prepared, round.weights[head.CENTRE])
             self._session.study.keep_centre(self._record.number, centre)
         self._rounds.append(round.record)
         if config.stop_early:
-            self._reason = stopping.reason_to_stop(config, plan, self._rounds, self._others)
+            self._reason = pruner.reason_to_stop(config, plan, self._rounds, self._others)
         return self._reason is not None
 
-    def outcome(self, result: RunResult) -> Record:
+    def outcome(self, result: RunResult) -> TrialRecord:
         config, rounds = self._session.config, self._rounds
-        measures: dict[Measure, float] = stopping.scores_of(rounds[result.round - 1]) | {
+        measures: dict[Measure, float] = pruner.scores_of(rounds[result.round - 1]) | {
             "epsilon": result.epsilon,
             "bytes": front.level_traffic(result.bytes, self._session.study.records()),
             "train_seconds": result.train_seconds,
@@ -228,6 +230,6 @@ class _Watcher(RunListener):
                 "state": "stopped",
                 "feasible": False,
                 "reason": f"after round {len(rounds)}, {self._reason}",
-                "planned_costs": stopping.planned_costs(self._prepared.plan, rounds),
+                "planned_costs": pruner.planned_costs(self._prepared.plan, rounds),
             }
         return self._record.model_copy(update=changes)

@@ -4,23 +4,9 @@ from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 
-from fedml_ops.privacy.attacks import TradeOff
-from fedml_ops.schema.proposal import Proposal
 from fedml_ops.tracking import plots
 
 Curve = Sequence[tuple[float, float]]
-
-
-def trade_off_plot(proposal: Proposal) -> bytes:
-    rates = [rate for rate, _ in proposal.attacks.curve]
-    generic = TradeOff.of_guarantee(proposal.epsilon, proposal.delta)
-    axes = _axes(rates[0])
-    axes.plot(*zip(*proposal.attacks.curve, strict=True), linewidth=2, label="this plan")
-    axes.plot(rates, list(map(generic.true_positive_rate, rates)), "--", label="(ε, δ) alone")
-    axes.set(
-        title=f"The best membership attack at ε = {proposal.epsilon:g}, δ = {proposal.delta:g}"
-    )
-    return plots.png(axes)
 
 
 def roc_plot(measured: Curve, allowed: Curve, title: str) -> bytes:

@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from fedml_ops.durable import write_durably
 from fedml_ops.errors import InputError
-from fedml_ops.files import write_durably
 from fedml_ops.tracking.writes import Write
 
 FORMAT_VERSION = 1

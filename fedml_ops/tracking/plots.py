@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedml_ops.schema.results import RoundRecord, SiteRound
+from fedml_ops.coordinator.events import RoundRecord, SiteRound
 
 _MOST_NAMED_SITES = 8
 

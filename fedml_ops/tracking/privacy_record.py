@@ -5,15 +5,15 @@ from typing import Literal
 
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.privacy.totals import overall
-from fedml_ops.schema.base import Epsilon, Schema
-from fedml_ops.schema.recipe import Recipe
-from fedml_ops.schema.release import SitePlan, Spending
-from fedml_ops.schema.results import SignedReport
+from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.release import SitePlan, Spending
+from fedml_ops.protocol.reports import SignedReport
+from fedml_ops.schema import Epsilon, Schema
 
 FILE = "privacy.json"
 
 
-class Row(Schema):
+class ReleaseRow(Schema):
     """One charged release, and the site's ε once that round was over."""
 
     round: int
@@ -35,7 +35,7 @@ class PrivacyRecord(Schema):
     epsilon: Epsilon
     delta: float
     adjacency: Literal["add or remove one unit", "replace one unit"] = "add or remove one unit"
-    rounds: list[Row]
+    rounds: list[ReleaseRow]
     recipe: Recipe
     sites: dict[str, SignedReport]
 
@@ -58,7 +58,7 @@ class PrivacyRecord(Schema):
             rounds = {release.round for release in plan.releases}
             epsilons = {round: plan_epsilon(plan, round) for round in rounds}
             rows += [
-                Row(
+                ReleaseRow(
                     site=name,
                     sampler=release.sampler,
                     q=release.sampling_rate,

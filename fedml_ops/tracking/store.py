@@ -13,19 +13,19 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from fedml_ops.errors import FedmlOpsError, InputError
-from fedml_ops.schema.settings import Settings
+from fedml_ops.config.settings import Settings
+from fedml_ops.errors import FedmlOpsError, InputError, cause_of
 
 
 def tracking_uri(settings: Settings) -> str:
-    database = settings.home.expanduser().absolute() / "mlflow.db"
+    database = settings.home / "mlflow.db"
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(database.as_posix(), '/: ')}"
 
 
 def exists(settings: Settings) -> bool:
     """Whether there is a store to read, which opening one would create."""
     is_named = bool(os.environ.get("MLFLOW_TRACKING_URI"))
-    return is_named or (settings.home.expanduser() / "mlflow.db").exists()
+    return is_named or (settings.home / "mlflow.db").exists()
 
 
 def without_password(text: str) -> str:
@@ -37,7 +37,7 @@ class Store:
 
     def __init__(self, settings: Settings) -> None:
         self.uri = tracking_uri(settings)
-        self._home = settings.home.expanduser().absolute()
+        self._home = settings.home
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.WARNING)
         # It would print a traceback for each fault that `explaining_faults` explains.
@@ -86,13 +86,11 @@ class Store:
         except FedmlOpsError:
             raise
         except Exception as error:
-            root = getattr(error.__cause__, "orig", error)  # The database's own words, if any.
-            cause = (str(root).strip() or type(root).__name__).splitlines()[0][:300]
             raise FedmlOpsError(
                 without_password(
-                    f"The MLflow store {self.uri} cannot be used: {cause}. Check FEDML_OPS_HOME "
-                    "or MLFLOW_TRACKING_URI, and free space; for artifacts on S3, also "
-                    "MLFLOW_S3_ENDPOINT_URL and the AWS_ credentials on this machine."
+                    f"The MLflow store {self.uri} cannot be used: {cause_of(error)}. Check "
+                    "FEDML_OPS_HOME or MLFLOW_TRACKING_URI, and free space; for artifacts on S3, "
+                    "also MLFLOW_S3_ENDPOINT_URL and the AWS_ credentials on this machine."
                 )
             ) from error
 

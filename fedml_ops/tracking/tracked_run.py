@@ -11,7 +11,7 @@ from mlflow.exceptions import MlflowException
 
 from fedml_ops import process
 from fedml_ops.errors import FedmlOpsError
-from fedml_ops.tracking.keys import FORMAT_VERSION, TAG, key_part
+from fedml_ops.tracking.names import FORMAT_VERSION, TAG, key_part
 from fedml_ops.tracking.outbox import Outbox, deliver_leftovers
 from fedml_ops.tracking.store import Store, without_password
 from fedml_ops.tracking.writes import Write

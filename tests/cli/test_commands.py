@@ -8,7 +8,7 @@ import pytest
 
 import fedml_ops
 from fedml_ops.cli import main
-from tests.support import cli, command, free_port, write_yaml
+from tests.support import ROOT, cli, command, free_port, write_yaml
 
 
 @pytest.fixture
@@ -117,3 +117,16 @@ def test_init_writes_the_examples_and_overwrites_nothing(call, tmp_path):
     (tmp_path / "pipelines/vitals.yaml").write_text("mine")
     assert "already there" in call("init", tmp_path)[1]
     assert (tmp_path / "pipelines/vitals.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize("command", ["ui", "audit", "export", "budget set", "ledger backup"])
+def test_help_is_plain_text(call, command):
+    status, printed, _ = call(*command.split(), "--help")
+    assert status == 0
+    assert "[default:" in printed or "[required]" in printed
+    assert "\\" not in printed
+
+
+def test_an_unknown_key_of_one_site_is_named(call):
+    _, _, error = call("check", ROOT / "pipelines/vitals.yaml", "--set", "per_site.icu.epsilom=1")
+    assert "per_site.icu.epsilom: unknown key. Did you mean per_site.icu.epsilon?" in error

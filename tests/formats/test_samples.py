@@ -12,19 +12,20 @@ import pytest
 from filelock import FileLock
 
 import fedml_ops
-from fedml_ops.federation.journal import Journal
-from fedml_ops.federation.progress import Progress
+from fedml_ops.config.pipeline import load_pipeline
+from fedml_ops.config.policy import Policy
+from fedml_ops.config.settings import Settings
+from fedml_ops.coordinator.progress import Progress
 from fedml_ops.planning import outcomes
-from fedml_ops.privacy.ledger import Ledger
 from fedml_ops.registry.gate import Gate
-from fedml_ops.registry.runs import find_runs
-from fedml_ops.registry.totals import Books
-from fedml_ops.schema.pipeline import load_pipeline
-from fedml_ops.schema.policy import Policy
-from fedml_ops.schema.settings import Settings
+from fedml_ops.registry.runs import StoredRun
+from fedml_ops.registry.totals import LedgerSnapshot
+from fedml_ops.runs.checkpoint import Checkpoint
+from fedml_ops.site.journal import RunJournal
+from fedml_ops.site.ledger import Ledger
+from fedml_ops.tracking.lookup import named_run
 from fedml_ops.tracking.outbox import deliver_leftovers
 from fedml_ops.tracking.store import Store
-from fedml_ops.workflows.checkpoint import Checkpoint
 from tests.formats.make_sample import ORIGIN
 from tests.support import note_rows, write_rows
 
@@ -61,8 +62,8 @@ def test_the_run_is_compared_and_passes_the_gate(expected):
     settings, id = Settings.load(), expected["run"]["run_id"]
     store = Store(settings)
     assert fedml_ops.compare([id]).rows[0].epsilon == expected["run"]["epsilon"]
-    gate = Gate(Policy(epsilon=2, delta=1e-5), Books(Ledger(settings.ledger_location)))
-    assert gate.judge(*find_runs(store, run_id=id)).faults == ()
+    gate = Gate(Policy(epsilon=2, delta=1e-5), LedgerSnapshot(Ledger(settings.ledger_location)))
+    assert gate.judge(StoredRun.of(store, named_run(store, id))).violations == ()
     deliver_leftovers(store.client, Path("outbox"))
     assert store.client.get_run(id).data.tags["late"] == "yes"
     task = json.loads(Path("mlruns/outcomes.jsonl").read_text().splitlines()[0])["task"]
@@ -86,9 +87,9 @@ def test_the_study_goes_on(expected):
 def test_the_interrupted_run_is_read(expected):
     (folder,) = Path("mlruns/checkpoints").iterdir()
     checkpoint = Checkpoint.find(Settings.load(), folder.name)
-    assert load_pipeline(checkpoint.beginning().pipeline).training.rounds == 2
+    assert load_pipeline(checkpoint.setup().pipeline).training.rounds == 2
     assert Progress.read(checkpoint.progress).trained == len(checkpoint.rounds.records()) == 1
-    journals = [Journal.read(path) for path in Path("site/simulated").rglob("*.safetensors")]
+    journals = [RunJournal.read(path) for path in Path("site/simulated").rglob("*.safetensors")]
     assert [journal.request.run_id for journal in journals] == [folder.name] * 2
 
 

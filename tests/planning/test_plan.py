@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 import fedml_ops
 from fedml_ops.cli import app
 from fedml_ops.errors import InputError
+from fedml_ops.model.layers import default_encoder
 from fedml_ops.planning import shape
-from fedml_ops.training import defaults
 from tests.support import ROOT, write_yaml
 
 
@@ -203,7 +203,7 @@ def test_no_file_is_overwritten(tmp_path):
 
 
 def test_the_default_encoders_are_known_without_the_network():
-    assert {defaults.encoder(pairs=pairs) for pairs in (False, True)} <= shape.KNOWN.keys()
+    assert {default_encoder(pairs=pairs) for pairs in (False, True)} <= shape.KNOWN.keys()
 
 
 @pytest.mark.parametrize("name", shape.KNOWN)

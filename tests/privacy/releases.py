@@ -1,7 +1,7 @@
 """Short ways to write releases and plans."""
 
 from fedml_ops.privacy.calibration import calibrate
-from fedml_ops.schema.release import Release, SitePlan, SiteSize
+from fedml_ops.protocol.release import Release, SitePlan, SiteSize
 
 
 def steps(q, sigma, count, kind="gradient"):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from fedml_ops.errors import InputError
 from fedml_ops.privacy import accounting
 from fedml_ops.privacy.calibration import Stage, calibrate, calibrate_stages
-from fedml_ops.privacy.planning import default_delta
-from fedml_ops.schema.release import Release
+from fedml_ops.privacy.releases import default_delta
+from fedml_ops.protocol.release import Release
 from tests.privacy.releases import steps
 from tests.support import reference
 

@@ -15,7 +15,7 @@ from fedml_ops.privacy.budget import Budget, Entry
 from fedml_ops.privacy.calibration import calibrate
 from fedml_ops.privacy.noise import Mechanism, Randomness
 from fedml_ops.privacy.pairs import worst_case
-from fedml_ops.schema.release import Release, SitePlan, SiteSize
+from fedml_ops.protocol.release import Release, SitePlan, SiteSize
 from tests.support import reference
 
 SAMPLERS = ["poisson", "truncated", "fixed"]

@@ -5,8 +5,8 @@ import math
 import pytest
 
 import fedml_ops
-from fedml_ops.privacy.signing import site_key
-from fedml_ops.schema.settings import Settings
+from fedml_ops.config.settings import Settings
+from fedml_ops.site.signing import site_key
 from tests.support import write_notes
 
 
@@ -166,9 +166,9 @@ def test_a_study_is_found_by_any_name_and_mistakes_are_named(bench):
 
     for model, source, expected in [
         ("m", {"experiment": "note"}, "Did you mean 'notes'"),
-        ("m", {"study": "absent"}, "no runs of a study"),
-        ("m", {"run_id": "0" * 32}, "There is no run"),
-        ("m", {"run_id": "../x y"}, "There is no run"),
+        ("m", {"study": "absent"}, "no study"),
+        ("m", {"run_id": "0" * 32}, "No run matches"),
+        ("m", {"run_id": "../x y"}, "No run matches"),
         ("m", {}, "exactly one of"),
         ("m", {"run_id": ours, "study": name}, "exactly one of"),
         ("a/b@c'", {"run_id": ours}, "cannot name a model"),

@@ -18,13 +18,18 @@ from typer.testing import CliRunner
 
 import fedml_ops
 from fedml_ops.cli import app
-from fedml_ops.schema.policy import load_policy
-from tests.support import ROOT, SIGNS, cli, free_port, program, write_notes, write_yaml
-
-
-def blocks(page, heading, language):
-    section = (ROOT / page).read_text("utf-8").partition(f"# {heading}\n")[2].partition("\n## ")[0]
-    return re.findall(rf"```{language}\n(.*?)```", section, re.S)
+from fedml_ops.config.policy import load_policy
+from tests.support import (
+    SIGNS,
+    Follower,
+    blocks,
+    cli,
+    free_port,
+    interrupt,
+    program,
+    write_notes,
+    write_yaml,
+)
 
 
 def invoke(*arguments):
@@ -141,3 +146,13 @@ def test_what_the_commands_print(bench, tmp_path, monkeypatch):
     looser = write_yaml(tmp_path / "looser.yaml", {"epsilon": 9, "delta": 1e-5})
     invoke("register", "--run", over, "--policy", looser, "--name", "triage", "--promote")
     assert "moves to version 1" in invoke("register", "--name", "triage", "--rollback")
+
+
+def test_a_run_is_named_alike_to_every_command(bench):
+    with interrupt(Follower, "on_round"):
+        bench.run(listener=(follower := Follower()))
+    bench.client.update_run(run := follower.run_id, name="first try")
+    assert fedml_ops.resume("first try").run_id == run
+    for reference in (run, run[:8], run[:8].upper(), "first try"):
+        assert bench.register(reference, dry_run=True).certificate.run_id == run
+        assert fedml_ops.compare([reference]).rows[0].run_ids == (run,)

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 import fedml_ops
-from fedml_ops.federation.transport import LocalTransport
-from fedml_ops.schema.messages import Message, Train
+from fedml_ops.protocol.messages import Message, Train
+from fedml_ops.transport.local import LocalTransport
 from tests.support import write_notes, write_yaml
 
 
@@ -129,7 +129,7 @@ def test_a_site_that_missed_a_round_is_certified_for_its_whole_plan(bench, monke
         return exchange(self, {"site-1": requests["site-1"]} if is_lost else requests, needed)
 
     monkeypatch.setattr(LocalTransport, "exchange", losing_one)
-    monkeypatch.setattr("fedml_ops.federation.channel._enough", lambda _, replies, needed: replies)
+    monkeypatch.setattr("fedml_ops.coordinator.channel._enough", lambda _, replies, needed: replies)
     bench.register(bench.run())
 
     certificate = fedml_ops.verify("triage").certificate

@@ -1,7 +1,7 @@
 import pytest
 
 import fedml_ops
-from fedml_ops.schema.policy import load_policy
+from fedml_ops.config.policy import load_policy
 from tests.support import ROOT
 
 

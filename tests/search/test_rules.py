@@ -13,10 +13,10 @@ from fedml_ops.privacy.budget import Budget
 from fedml_ops.search import front
 from fedml_ops.search.definition import load_search
 from fedml_ops.search.pacing import Pace
-from fedml_ops.search.record import Record
+from fedml_ops.search.pruner import reason_to_stop
+from fedml_ops.search.record import TrialRecord
 from fedml_ops.search.sampler import propose
 from fedml_ops.search.space import Choices, Interval
-from fedml_ops.search.stopping import reason_to_stop
 
 BUDGET = Budget.of(8, 1e-5)
 WHOLE = 2 * BUDGET.capacity / BUDGET.order
@@ -31,7 +31,7 @@ def definition(space, **keys):
 def finished(number, accuracy, epsilon, params=None, **fields):
     measures = {"accuracy": accuracy, "epsilon": epsilon}
     fields = {"feasible": True, "params": params or {}, "measures": measures} | fields
-    return Record(number=number, state="finished", **fields)
+    return TrialRecord(number=number, state="finished", **fields)
 
 
 @pytest.mark.parametrize(("epsilon", "fitting"), [(1, 34), (2, 9)])
@@ -64,14 +64,14 @@ def test_the_front_holds_only_feasible_trials_that_none_beats():
 @pytest.mark.parametrize(("sent", "counted"), [(250_390, 250_480), (248_000, 248_000)])
 def test_a_few_bytes_make_no_trade_off(sent, counted):
     earlier = [
-        Record(number=0, state="lost", params={}),
+        TrialRecord(number=0, state="lost", params={}),
         finished(1, 1, 1, measures={"bytes": 250_480}),
     ]
     assert front.level_traffic(sent, earlier) == counted
 
 
 def test_hypervolume_is_the_area_that_the_front_dominates():
-    scale = front.Scale(BOTH, best=(-1, 0), spans=(1, 1))
+    scale = front.Normaliser(BOTH, best=(-1, 0), spans=(1, 1))
     points = [(0.5, 0.25), (0.4, 0.5), (0.75, 0.5)]
     volumes = scale.hypervolumes([{"accuracy": a, "epsilon": math.exp(e)} for a, e in points])
     assert volumes == pytest.approx([0.375, 0.375, 0.5])
@@ -87,7 +87,7 @@ def test_the_sampler_stays_within_the_pace_and_never_repeats():
     search = definition({"privacy.epsilon": [0.5, 1, 7], "model.rank": [0, 2]})
     pace, records = Pace(WHOLE, 20, search.epsilons, 1e-5, 8), []
     while params := propose(search, records, pace, worker=0):
-        records.append(Record(number=len(records), state="running", params=params))
+        records.append(TrialRecord(number=len(records), state="running", params=params))
     tried = sorted(tuple(record.params.values()) for record in records)
     assert tried == [(0.5, 0), (0.5, 2), (1, 0), (1, 2)]
 
@@ -97,7 +97,9 @@ def test_the_sampler_learns_from_rejections():
     search = definition({"model.rank": {"low": 1, "high": 100}}, objectives=["accuracy"])
     pace = Pace(math.inf, 20, search.epsilons, 1e-5, 8)
     good = [finished(r, r / 100, 1, {"model.rank": r}) for r in (2, 9, 16, 23, 30)]
-    bad = [Record(number=r, state="rejected", params={"model.rank": r}) for r in range(42, 101, 9)]
+    bad = [
+        TrialRecord(number=r, state="rejected", params={"model.rank": r}) for r in range(42, 101, 9)
+    ]
     assert propose(search, good, pace, 0)["model.rank"] > 40
     assert 30 < propose(search, good + bad, pace, 0)["model.rank"] <= 40
 

@@ -7,8 +7,8 @@ import pytest
 
 import fedml_ops
 from fedml_ops import InputError, RefusedError, run_search
-from fedml_ops.federation.site_run import SiteRun
-from fedml_ops.training import backbone
+from fedml_ops.model import backbone
+from fedml_ops.site.run import SiteRun
 from tests.cli.test_commands import call  # noqa: F401
 from tests.search.checks import charges, epsilons_after_each_charge, plain_study
 from tests.support import write_notes, write_yaml

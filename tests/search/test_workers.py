@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from fedml_ops import SearchListener, run_search
-from fedml_ops.schema.settings import Settings
+from fedml_ops.config.settings import Settings
 from fedml_ops.search import study as study_module
 from fedml_ops.search.definition import load_search
 from fedml_ops.search.session import Session
@@ -21,7 +21,7 @@ def start():
     """Starts a worker, forked from a process that has already imported the libraries."""
     context, started = multiprocessing.get_context("forkserver"), []
     heavy = [
-        "fedml_ops.search.crew",
+        "fedml_ops.search.processes",
         "fedml_ops.search.report",
         "transformers.models.bert.modeling_bert",
     ]

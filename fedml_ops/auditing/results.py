@@ -1,0 +1,29 @@
+"""What an audit found."""
+
+from typing import Literal
+
+from fedml_ops.protocol.release import Adjacency
+from fedml_ops.schema import Epsilon, Schema
+
+
+class AuditResult(Schema):
+    """An audit can refute a claim. It can never confirm one."""
+
+    format_version: Literal[1] = 1
+    run_id: str
+    epsilon_lower: float
+    """With probability `confidence`, the true ε at `delta` is at least this."""
+    epsilon_claimed: Epsilon
+    """Of the audited runs' training releases, under `adjacency`."""
+    delta: float
+    adjacency: Adjacency
+    confidence: float
+    refuted: bool
+    epsilon_detectable: float
+    """The bound that a perfect attack would reach. A higher claim cannot be refuted."""
+    canaries: int
+    guesses: int
+    correct: int
+    runs: int
+    auc: float
+    """The area under the attack's ROC curve; 0.5 is guessing."""

@@ -1,0 +1,111 @@
+"""`fedml-ops register`, `verify` and `export`"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import fedml_ops
+from fedml_ops.cli import output
+from fedml_ops.cli.options import Json, Model
+from fedml_ops.errors import InputError
+
+
+def register(
+    name: Annotated[str, typer.Option(metavar="MODEL", help="The registered model's name.")],
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What the model must meet.")
+    ] = None,
+    experiment: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Choose among this experiment's runs.")
+    ] = None,
+    study: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Or among this search's runs.")
+    ] = None,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="Or take this run.")] = None,
+    public_validation: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Score the runs exactly on this; never patient data."),
+    ] = None,
+    promote: Annotated[
+        bool, typer.Option("--promote", help="Make it champion even if it is not shown better.")
+    ] = False,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Instead, give the alias back to the last champion.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Make every check, and change nothing.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Register the best run that meets a policy, and make it champion if it is better."""
+    from fedml_ops.cli import model_view
+
+    console = output.console(as_json=as_json)
+    if rollback:
+        if experiment or study or run or public_validation or promote:
+            raise InputError("--rollback takes only --name, --policy and --dry-run.")
+        promotion = fedml_ops.rollback(name, policy=policy, dry_run=dry_run)
+        model_view.show_promotion(console, promotion)
+        summary = promotion.model_dump()
+    elif policy is None:
+        raise InputError("Give --policy FILE. `fedml-ops init` writes examples to policies/.")
+    else:
+        result = fedml_ops.register(
+            name,
+            policy=policy,
+            experiment=experiment,
+            study=study,
+            run_id=run,
+            public_validation=public_validation,
+            promote=promote,
+            dry_run=dry_run,
+        )
+        model_view.show_registration(console, result)
+        summary = model_view.summary(result.certificate) | result.model_dump(
+            exclude={"certificate"}
+        )
+    if as_json:
+        output.print_json(summary)
+
+
+def verify(
+    model: Model,
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also hold it to your own policy and keys.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Recompute a model's guarantee from its certificate, without the data or the ledger."""
+    from fedml_ops.cli import model_view
+
+    result = fedml_ops.verify(model, policy=policy)
+    pinned = policy is not None and bool(result.policy.site_keys)
+    model_view.show_verification(output.console(as_json=as_json), result, keys_pinned=pinned)
+    if as_json:
+        facts = {"certificate_sha256": result.certificate_sha256, "keys_pinned": pinned}
+        output.print_json({"verified": True} | model_view.summary(result.certificate) | facts)
+
+
+def export(
+    model: Model,
+    folder: Annotated[Path, typer.Argument(help="A new folder to write it to.")],
+    form: Annotated[
+        Literal["adapter", "bundle", "merged", "int8"],
+        typer.Option(help="All but `adapter` hold the base model, and so need no hub."),
+    ] = "bundle",
+    public_test: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Measure accuracy on this; never patient data."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model to a folder: with its base model, merged, or as int8 ONNX."""
+    from fedml_ops.cli import model_view
+
+    certificate = fedml_ops.export(model, folder, form=form, public_test=public_test)
+    console = output.console(as_json=as_json)
+    console.print(f"Wrote {model} to {folder} as {form}\n", style="bold")
+    model_view.show_forms(console, certificate)
+    if as_json:
+        output.print_json(model_view.summary(certificate) | {"folder": folder})

@@ -1,0 +1,185 @@
+"""Runs side by side. It reads what was already released, and so costs no privacy."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Run
+
+from fedml_ops.comparison import composite
+from fedml_ops.comparison.results import ComparedRuns, Comparison, ScoreWeights
+from fedml_ops.comparison.summaries import Summary, objection, summarise
+from fedml_ops.config.loading import validate
+from fedml_ops.config.settings import Settings
+from fedml_ops.errors import InputError, writing
+from fedml_ops.runs.results import Mean
+from fedml_ops.tracking.lookup import experiment_runs, named_run, study_runs
+from fedml_ops.tracking.store import Store
+
+_METRICS = {
+    "accuracy": "accuracy",
+    "macro_f1": "macro_f1",
+    "test_accuracy": "test_accuracy",
+    "bytes": "bytes_total",
+    "train_seconds": "train_seconds",
+    "latency_ms": "latency_p50_ms",
+    "memory_mb": "peak_memory_mb",
+}
+"""Our names for MLflow's."""
+
+_Group = list[Summary]
+
+
+def compare(
+    runs: Sequence[str] = (),
+    *,
+    experiment: str | None = None,
+    study: str | None = None,
+    baseline: str | None = None,
+    weights: Mapping[str, Any] | None = None,
+    budget: float | None = None,
+    output: Path | str | None = None,
+) -> Comparison:
+    """Compares finished runs. Those with the same settings become one row of means.
+
+    Args:
+        runs: Runs, each by its id, the start of its id, or its name.
+        experiment: Adds every finished run of this experiment.
+        study: Adds every finished run of this search.
+        baseline: The run against which deltas are taken. Default: the first.
+        weights: Of the composite score's parts; see `ScoreWeights`.
+        budget: The ε against which that score judges privacy. Default: what each run asked for.
+        output: A folder for comparison.csv and the plots.
+
+    Raises:
+        InputError: A run cannot be found or compared, or a weight is wrong.
+    """
+    runs = [runs] if isinstance(runs, str) else runs
+    if not (runs or experiment or study):
+        raise InputError("Name the runs to compare, or give --experiment or --study.")
+    if budget is not None and not 0 < budget < math.inf:
+        raise InputError(f"--budget must be an ε above 0, not {budget:g}.")
+    score_weights = validate(ScoreWeights, weights or {}, "--weight")
+
+    store = Store(Settings.load())
+    chosen = [_comparable(store, reference) for reference in runs]
+    base = _comparable(store, baseline) if baseline else None
+    chosen += experiment_runs(store, experiment) if experiment else []
+    chosen += study_runs(store, study) if study else []
+    unique = {run.info.run_id: run for run in (*chosen, *filter(None, [base]))}
+    left_out = {id: reason for id, run in unique.items() if (reason := objection(run))}
+    groups = _groups([summarise(store, run) for id, run in unique.items() if id not in left_out])
+    if not groups:
+        raise InputError(f"There is no finished run to compare in {experiment or study!r}.")
+
+    keys = _differing_keys([group[0] for group in groups.values()])
+    rows = [_row(name, group, keys, score_weights, budget) for name, group in groups.items()]
+    base_row = next((row for row in rows if base and base.info.run_id in row.run_ids), rows[0])
+    comparison = Comparison(
+        rows=tuple(row if row is base_row else _with_deltas(row, base_row) for row in rows),
+        baseline=base_row.name,
+        weights=score_weights,
+        left_out=left_out,
+    )
+    if output is not None:
+        _write(comparison, groups, Path(output).expanduser())
+    return comparison
+
+
+def _comparable(store: Store, reference: str) -> Run:
+    run = named_run(store, reference)
+    if reason := objection(run):
+        raise InputError(f"The run {reference!r} cannot be compared: {reason}.")
+    return run
+
+
+def _settings(run: Summary) -> dict[str, str]:
+    """A trial that was stopped early is no repeat of one that ran to the end."""
+    stopped = {"stopped early": "true"} if run.tags.get("trial_state") == "stopped" else {}
+    return run.params | stopped
+
+
+def _groups(runs: Sequence[Summary]) -> dict[str, _Group]:
+    """By the name of the first of them, made unique."""
+    groups: dict[object, _Group] = defaultdict(list)
+    for run in runs:
+        groups[frozenset(_settings(run).items())].append(run)
+    names = Counter(first.name for first, *_ in groups.values())
+    return {
+        group[0].name + f" {group[0].id[:8]}" * (names[group[0].name] > 1): group
+        for group in groups.values()
+    }
+
+
+def _differing_keys(runs: Sequence[Summary]) -> list[str]:
+    """Where privacy is off, its other keys go without saying."""
+    settings = [_settings(run) for run in runs]
+    keys = []
+    for key in sorted(set().union(*settings)):
+        apply = [s for s in settings if not (key.startswith("privacy.") and "privacy" in s)]
+        if len({values.get(key) for values in apply}) > 1:
+            keys.append(key)
+    return keys
+
+
+def _row(
+    name: str, group: _Group, keys: Sequence[str], weights: ScoreWeights, budget: float | None
+) -> ComparedRuns:
+    parts = [composite.parts(run, budget) for run in group]
+    metrics = [
+        {ours: run.metrics.get(theirs) for ours, theirs in _METRICS.items()}
+        | {
+            "worst_site_accuracy": min(run.sites.values(), default=None),
+            "composite": composite.score(part, weights),
+        }
+        for run, part in zip(group, parts, strict=True)
+    ]
+    last = max(group, key=lambda run: run.metrics.get("total_epsilon", 0))
+    return ComparedRuns(
+        name=name,
+        run_ids=tuple(run.id for run in group),
+        settings={key: _settings(group[0]).get(key) for key in keys},
+        epsilon=max(run.metrics["epsilon"] for run in group),
+        total_epsilon=last.metrics.get("total_epsilon"),
+        total_is_certified=last.tags.get("total_epsilon_is") == "certified",
+        search_epsilon=last.metrics.get("search_epsilon"),
+        search_is_certified=last.tags.get("search_epsilon_is") == "certified",
+        public_data=last.tags.get("public_data") == "true",
+        metrics=_means(metrics),
+        accuracy_noise=last.metrics.get("accuracy_noise"),
+        sites=_means([run.sites for run in group]),
+        parts={name: mean.value for name, mean in _means(parts).items()},
+    )
+
+
+def _means(runs: Sequence[Mapping[str, float | None]]) -> dict[str, Mean]:
+    """Of what every run has."""
+    columns = {key: [v for run in runs if (v := run.get(key)) is not None] for key in runs[0]}
+    return {key: Mean.of(values) for key, values in columns.items() if len(values) == len(runs)}
+
+
+def _with_deltas(row: ComparedRuns, base: ComparedRuns) -> ComparedRuns:
+    shared = [name for name in row.metrics if name in base.metrics]
+    deltas = {name: row.metrics[name].minus(base.metrics[name]) for name in shared}
+    if math.isfinite(row.epsilon - base.epsilon):
+        deltas["epsilon"] = Mean(value=round(row.epsilon - base.epsilon, 4))
+    return row.model_copy(update={"deltas": deltas})
+
+
+def _write(comparison: Comparison, groups: Mapping[str, _Group], folder: Path) -> None:
+    from fedml_ops.comparison.files import comparison_files
+
+    curves = {
+        name: {
+            round: statistics.mean(run.curve[round] for run in group if round in run.curve)
+            for round in sorted(group[0].curve)
+        }
+        for name, group in groups.items()
+    }
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in comparison_files(comparison, curves).items():
+            (folder / name).write_bytes(content)

@@ -1,0 +1,1 @@
+"""What users write: pipelines, policies, site files and settings."""

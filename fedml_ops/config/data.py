@@ -1,0 +1,178 @@
+"""The `data` section of a pipeline file."""
+
+import codecs
+from operator import attrgetter
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, PlainSerializer, model_validator
+
+from fedml_ops.errors import InputError
+from fedml_ops.schema import Count, Name, OneOrMany, Positive, Schema, SiteName
+from fedml_ops.spelling import canonical
+
+Column = Annotated[str, Field(min_length=1)]
+"""A column's name, or its number from 1."""
+
+MOST_SITES = 1000
+
+
+VITALS_LABELS = ("normal", "warning", "critical")
+
+
+def is_s3(path: Path) -> bool:
+    """A `Path` keeps `s3://bucket/key` as `s3:/bucket/key`."""
+    return path.parts[:1] == ("s3:",)
+
+
+def location_text(path: Path) -> str:
+    return f"s3://{'/'.join(path.parts[1:])}" if is_s3(path) else str(path)
+
+
+Location = Annotated[Path, PlainSerializer(location_text, when_used="json")]
+"""A file's path, or its `s3://` URL."""
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is no encoding; write one such as utf-8 or cp1250") from None
+    return codecs.lookup(name).name
+
+
+class Partition(Schema):
+    """How pooled files, or the synthetic cohort, are divided; the cohort takes only `sites`."""
+
+    kind: Literal["iid", "linear", "square", "exponential", "dirichlet"] = "iid"
+    """Site i gets a share in proportion to 1, i, i² or eⁱ; `dirichlet` skews the labels."""
+    sites: Annotated[int, Field(ge=1, le=MOST_SITES)] = 3
+    """Number of sites."""
+    alpha: Positive = 0.5
+    """Concentration for `dirichlet`; smaller is more skewed."""
+
+
+class RecordKeys(Schema):
+    """What a pipeline and a site's own file both say of the records."""
+
+    text: Annotated[tuple[Column, ...], OneOrMany, Field(min_length=1, max_length=2)] = ("text",)
+    """The text column, by name or by number from 1; a list of two for sentence pairs."""
+    label: Column = "label"
+    """The label column."""
+    labels: tuple[str, ...] = ()
+    """Every label. The list is public, so it is declared and never read from the records."""
+    group: Column | None = None
+    """A column, such as a patient id, whose rows are protected together as one unit."""
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    """Of every text file, such as `cp1250`. Default: told from each file's bytes."""
+    local_ids: bool = False
+    """With `group`: each site has ids of its own, so the same id at two sites is two people."""
+    max_records_per_unit: Count = 64
+    """With `group`: a unit's records past this many are left out."""
+    id: Name | dict[SiteName, Name] | None = None
+    """Name of the ledger account, or of each site's. Without it, the records find their account."""
+    round_sizes_to: Count = 1
+    """Sites declare their numbers of units rounded to a multiple of this."""
+
+
+class DataConfig(RecordKeys):
+    """Where the records are, and which unit is protected."""
+
+    files: Annotated[tuple[Location, ...], OneOrMany] = ()
+    """Pooled files, divided by `partition`."""
+    sites: dict[SiteName, Location] = Field(default_factory=dict, max_length=MOST_SITES)
+    """One file a site, by site name."""
+    synthetic: Literal["vitals"] | None = None
+    """A generated cohort, with its own labels and public test set."""
+    records_per_site: (
+        Annotated[int, Field(ge=2, le=1_000_000)]
+        | Annotated[
+            dict[SiteName, Annotated[int, Field(ge=2)]], Field(min_length=1, max_length=MOST_SITES)
+        ]
+    ) = 50
+    """Size of each site of the synthetic cohort: one for all, or by site name."""
+    validation: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Each site's private validation share: 0.2, or 0 with `public_validation`."""
+    public_validation: Location | None = None
+    """A public file that is scored exactly after each round."""
+    public_test: Location | None = None
+    """A public file that is scored exactly, once, at the end. Never patient data."""
+    public_text: Location | None = None
+    """Public text like the sites' own; centring on it saves that share of the budget."""
+    public: bool = False
+    """The records are stand-in data: the same noise in training, exact metrics, no charge."""
+    sample: Count | None = None
+    """Use only this many units of the pooled files, drawn with `seed`."""
+    partition: Partition = Partition()
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        given = [key for key in ("files", "sites", "synthetic") if getattr(self, key)]
+        if len(given) != 1:
+            found = f", not {' and '.join(given)}" if given else ""
+            raise ValueError(f"give exactly one of files, sites and synthetic{found}")
+        if isinstance(self.id, dict) and (unknown := sorted(self.id.keys() - self.sites.keys())):
+            raise ValueError(f"id names {unknown[0]!r}, which is not among sites")
+        return self
+
+    @property
+    def validation_share(self) -> float:
+        if self.validation is not None:
+            return self.validation
+        return 0.0 if self.public_validation else 0.2
+
+    def account_of(self, site: str) -> str | None:
+        return self.id.get(site) if isinstance(self.id, dict) else self.id
+
+    @property
+    def sizes_depend_on_labels(self) -> bool:
+        """Of private records, so that publishing the sites' sizes is a release without noise."""
+        is_skewed = self.partition.kind == "dirichlet" and self.partition.sites > 1
+        return is_skewed and bool(self.files) and not self.public
+
+    @property
+    def unit(self) -> str:
+        """What one guarantee covers: `record`, or `group:` and the column."""
+        return f"group:{self.group.strip().casefold()}" if self.group else "record"
+
+
+_DEFAULTS = DataConfig(synthetic="vitals")
+
+
+_UNUSED_KEYS = {
+    "files": ("records_per_site",),
+    "sites": ("records_per_site", "sample", "partition"),
+    "synthetic": (
+        "text",
+        "label",
+        "group",
+        "local_ids",
+        "max_records_per_unit",
+        "id",
+        "public_test",
+        "sample",
+        "partition.kind",
+        "partition.alpha",
+    ),
+}
+
+
+def refuse_unused_keys(config: DataConfig) -> None:
+    """Raise InputError for a key that differs from its default but would have no effect."""
+    source = next(source for source in _UNUSED_KEYS if getattr(config, source))
+    for key in _UNUSED_KEYS[source]:
+        if attrgetter(key)(config) != attrgetter(key)(_DEFAULTS):
+            raise InputError(f"data.{key} has no meaning with data.{source}. Remove it.")
+    if not config.group and config.max_records_per_unit != _DEFAULTS.max_records_per_unit:
+        raise InputError(
+            "data.max_records_per_unit has no meaning without data.group, where each row is a "
+            "unit. Name the column that says whose a row is, or remove the key."
+        )
+    if config.local_ids and config.files and not config.public:
+        raise InputError("data.local_ids has no meaning with pooled data.files. Remove it.")
+    if config.local_ids and not config.group:
+        raise InputError("data.local_ids has no meaning without data.group. Remove it.")
+    if config.synthetic and tuple(map(canonical, config.labels)) not in ((), VITALS_LABELS):
+        raise InputError(
+            f"The vitals cohort has its own labels: {', '.join(VITALS_LABELS)}. Remove data.labels."
+        )

@@ -1,0 +1,113 @@
+"""Where the parties of a real federation are: a pipeline's `federation`, and a site's own file."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from fedml_ops.config.data import DataConfig, Location, RecordKeys, is_s3
+from fedml_ops.config.loading import read_yaml, validate
+from fedml_ops.schema import Count, OneOrMany, Positive, Probability, Schema, SiteName
+
+SITES_ADDRESS, CONTROL_ADDRESS = "127.0.0.1:9092", "127.0.0.1:9093"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Raises `ValueError` unless it is a host and a port."""
+    match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):([0-9]{1,5})", address)
+    if not match or not 0 < int(match[2]) < 2**16:
+        raise ValueError("must be HOST:PORT, such as link.example.org:9092")
+    return match[1].strip("[]"), int(match[2])
+
+
+def _address(text: str) -> str:
+    address = text.strip().removeprefix("https://").removesuffix("/")
+    split_address(address)
+    return address
+
+
+Address = Annotated[str, AfterValidator(_address)]
+
+
+class FederationConfig(Schema):
+    """With this section, the sites in `data.sites` are `fedml-ops site` processes elsewhere."""
+
+    keys: Path
+    """The coordinator's folder, with `ca.crt` and `token`."""
+    address: Address = CONTROL_ADDRESS
+    """The link's `--control` address."""
+    deadline: Annotated[float, Field(ge=1, le=7 * 86400)] = 1800
+    """Seconds that the sites have to answer a request. A later reply is dropped."""
+    min_sites: Count | None = None
+    """A round goes on if this many of the sites that it asks have answered. Default: all."""
+
+
+class SiteRecords(RecordKeys):
+    """A site's one file. The other keys are those of a pipeline's `data`."""
+
+    file: Location
+    """A path, or an `s3://` address."""
+    validation: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """The private validation share."""
+
+
+class SiteBudget(Schema):
+    epsilon: Positive
+    """For any one unit."""
+    delta: Probability = 1e-5
+    """At which `epsilon` holds."""
+
+
+class SiteFile(Schema):
+    """All that a site allows. Nothing that a coordinator sends can change it."""
+
+    name: SiteName
+    """As in the pipeline's `data.sites` and the link's `sites/NAME.pub`."""
+    coordinator: Address
+    """The link's `--listen` address."""
+    keys: Path = Path()
+    """The folder with `ca.crt` and `site.key`. Default: that of this file."""
+    data: SiteRecords
+    budget: SiteBudget
+    """The most that all runs on these records may ever cost together."""
+    models: Annotated[tuple[str, ...], OneOrMany, Field(min_length=1)]
+    """The encoders that may be trained: folders, or names on the hub, optionally `@revision`."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is CUDA when present."""
+    allow_repeatable_noise: bool = False
+    """For tests on made-up records. The coordinator can subtract such noise."""
+
+    @model_validator(mode="after")
+    def _names_no_other_site(self) -> Self:
+        if isinstance(self.data.id, dict) and self.data.id.keys() != {self.name}:
+            raise ValueError("data.id names another site; give the account's name alone")
+        return self
+
+    @property
+    def data_config(self) -> DataConfig:
+        keys = self.data.model_dump(exclude={"file"})
+        return DataConfig(sites={self.name: self.data.file}, **keys)
+
+
+def load_site_file(path: Path | str) -> SiteFile:
+    """Paths in the file are relative to it.
+
+    Raises:
+        InputError: The file cannot be read, or a key or value is wrong.
+    """
+    path = Path(path).expanduser()
+    site, folder = validate(SiteFile, read_yaml(path), str(path)), path.absolute().parent
+
+    def model(name: str) -> str:
+        located = folder / Path(name).expanduser()
+        return str(located.resolve()) if located.is_dir() or name.startswith((".", "~")) else name
+
+    file = site.data.file if is_s3(site.data.file) else folder / site.data.file.expanduser()
+    return site.model_copy(
+        update={
+            "keys": folder / site.keys.expanduser(),
+            "data": site.data.model_copy(update={"file": file}),
+            "models": tuple(map(model, site.models)),
+        }
+    )

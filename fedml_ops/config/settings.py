@@ -1,0 +1,65 @@
+"""Settings from the environment."""
+
+from pathlib import Path
+from typing import Annotated
+
+import platformdirs
+from pydantic import AfterValidator, Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from fedml_ops.errors import InputError
+
+_Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class Settings(BaseSettings):
+    """Each field is read from `FEDML_OPS_` and its name in capitals."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="FEDML_OPS_", env_ignore_empty=True, use_attribute_docstrings=True
+    )
+
+    home: _Folder = Path("mlruns")
+    """Holds `mlflow.db`, `artifacts/` and studies. Safe to share."""
+    site_home: _Folder = Field(default_factory=lambda: platformdirs.user_data_path("fedml-ops"))
+    """A site's private state: ledger, keys and cached activations. Default: your data directory."""
+    ledger_url: SecretStr | None = None
+    """A `postgresql://` or `sqlite:///` URL, in place of `ledger.db` in the site's home."""
+    study_url: SecretStr | None = None
+    """A `postgresql://` or `sqlite:///` URL for Optuna, in place of `studies.db` in the home."""
+    cache_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 8
+    """The most disk space that cached activations take; 0 turns the cache off."""
+    tracking_patience: Annotated[float, Field(ge=0, le=1e6)] = 600
+    """Seconds that a finished run waits for an MLflow server that is down."""
+
+    @classmethod
+    def load(cls) -> "Settings":
+        try:
+            return cls()
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(f"FEDML_OPS_{str(first['loc'][0]).upper()}: {first['msg']}.") from None
+
+    def private_path(self, name: str) -> Path:
+        """A path in the site's home, which is created so that only its owner can enter."""
+        folder = self.site_home
+        try:
+            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            if folder.stat().st_mode & 0o077:
+                folder.chmod(0o700)
+        except OSError as error:
+            raise InputError(
+                f"Cannot keep private state in {folder}: {error.strerror}. "
+                "Set FEDML_OPS_SITE_HOME to a folder of your own."
+            ) from None
+        return folder / name
+
+    @property
+    def ledger_location(self) -> Path | str:
+        if self.ledger_url:
+            return self.ledger_url.get_secret_value()
+        return self.private_path("ledger.db")
+
+    @property
+    def study_location(self) -> Path | str:
+        return self.study_url.get_secret_value() if self.study_url else self.home / "studies.db"

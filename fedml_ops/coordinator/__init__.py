@@ -1,0 +1,1 @@
+"""Runs the rounds. Nothing here can import a module that sees a record."""

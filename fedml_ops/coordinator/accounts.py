@@ -1,0 +1,77 @@
+"""The accounts of sites on other machines, so that a search can pace its spending.
+
+They are for planning only, since each site checks every run against its own ledger.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+from fedml_ops.coordinator import replies
+from fedml_ops.coordinator.channel import Channel
+from fedml_ops.privacy.budget import Budget
+from fedml_ops.privacy.history import LIFETIME, History, Line
+from fedml_ops.protocol import messages
+from fedml_ops.protocol.messages import Message
+from fedml_ops.protocol.release import SitePlan
+
+_FRESH_SECONDS = 2
+
+
+class RemoteAccounts:
+    """`traffic` changes whenever anything was sent to a site, and so may have been charged."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        sites: Iterable[str],
+        min_sites: int | None,
+        traffic: Callable[[], int],
+    ) -> None:
+        self._channel, self._min_sites, self._traffic = channel, min_sites, traffic
+        self._sites = list(sites)
+        self._known: dict[str, dict[str, list[History]]] = {}
+        self._asked: dict[str, tuple[int, float]] = {}
+
+    def histories(self, site: str, scope: str = LIFETIME) -> list[History]:
+        """For a site that is away, the last that it told."""
+        traffic, at = self._asked.get(scope, (-1, 0))
+        if traffic != self._traffic() or time.monotonic() - at > _FRESH_SECONDS:
+            needed = self._min_sites if scope in self._known else None
+            self._inquire(self._sites, messages.Inquire(scope=scope), needed)
+            self._asked = dict.fromkeys((scope, LIFETIME), (self._traffic(), time.monotonic()))
+        return self._known[scope][site]
+
+    def planned_lines(self, site: str, plans: Mapping[str, SitePlan], run_id: str) -> list[Line]:
+        """A site's file fixes its unit, so it is that of its last run, by whatever name."""
+        lines, unit = (
+            [x for history in self.histories(site) for x in history.lines],
+            plans[site].unit,
+        )
+        known = next((x.planned.unit for x in reversed(lines) if x.plan.unit == unit), unit)
+        return [Line(run_id, site, plans[site], known)]
+
+    def set_budget(self, site: str, budget: Budget, scope: str) -> None:
+        inquiry = messages.Inquire(scope=scope, limit=(budget.epsilon, budget.delta))
+        self._inquire([site], inquiry, None)
+
+    def _inquire(self, sites: list[str], inquiry: messages.Inquire, needed: int | None) -> None:
+        answers = self._channel.ask(dict.fromkeys(sites, Message(inquiry)), needed)
+        for site, accounts in replies.headers(answers, messages.Accounts).items():
+            for scope in (inquiry.scope, LIFETIME):
+                histories = list(map(_history, accounts.scopes.get(scope, ())))
+                self._known.setdefault(scope, {})[site] = histories
+
+
+def _history(account: messages.AccountHistory) -> History:
+    def line(p: messages.Posting) -> Line:
+        positions = tuple(range(len(p.plan.releases)))[: p.charged]
+        return Line(p.run_id, p.part, p.plan, p.unit, p.scope, positions, is_restored=p.is_restored)
+
+    return History(
+        account.name,
+        list(map(line, account.postings)),
+        Budget(*account.budget) if account.budget else None,
+        account.set_beforehand,
+        account.sole_run_id,
+        {scope: Budget(*budget) for scope, budget in account.searches.items()},
+    )

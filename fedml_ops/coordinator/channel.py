@@ -1,0 +1,75 @@
+"""The coordinator's end of a transport: typed messages in and out, with their bytes counted."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
+from fedml_ops.protocol import messages
+from fedml_ops.protocol.messages import Header, Message, Transport, Weights
+
+_ERRORS = {error.exit_status: error for error in (FedmlOpsError, InputError, RefusedError)}
+
+
+class Channel:
+    """A site that stays silent or fails is left out of the replies, as long as enough remain."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._held: dict[str, Weights] = {}
+        self.bytes_up: Counter[str] = Counter()
+        self.bytes_down: Counter[str] = Counter()
+
+    def ask(self, requests: Mapping[str, Message], needed: int | None = None) -> dict[str, Message]:
+        """Raises `FedmlOpsError` unless `needed` of the sites answer; by default, all."""
+        return _enough(requests, self._exchange(requests, needed), needed)
+
+    def ask_about(
+        self, weights: Weights, header: Header, sites: Iterable[str], needed: int | None = None
+    ) -> dict[str, Message]:
+        """Sends `header` with those of `weights` that each site does not hold yet."""
+        requests = {}
+        for name in sites:
+            held = self._held.pop(name, {})
+            changed = {key: value for key, value in weights.items() if held.get(key) is not value}
+            requests[name] = Message(header, dict(changed))
+        replies = self._exchange(requests, needed)
+        restarted = [n for n, r in replies.items() if isinstance(r.header, messages.SendAll)]
+        replies = {name: reply for name, reply in replies.items() if name not in restarted}
+        replies |= self._exchange(dict.fromkeys(restarted, Message(header, dict(weights))), 0)
+        answers = _enough(requests, replies, needed)
+        self._held |= dict.fromkeys(answers, weights)
+        return answers
+
+    def _exchange(self, requests: Mapping[str, Message], needed: int | None) -> dict[str, Message]:
+        if not requests:
+            return {}
+        encoded = {name: request.encode() for name, request in requests.items()}
+        self.bytes_down.update({name: len(request) for name, request in encoded.items()})
+        replies = self._transport.exchange(encoded, needed)
+        self.bytes_up.update({name: len(reply) for name, reply in replies.items()})
+        return {name: _decoded(reply) for name, reply in replies.items()}
+
+
+def _decoded(reply: bytes) -> Message:
+    try:
+        return Message.decode(reply)
+    except FedmlOpsError as error:
+        return Message(messages.Failed(reason=f"Its reply cannot be used. {error}"))
+
+
+def _enough(
+    asked: Mapping[str, Message], replies: Mapping[str, Message], needed: int | None
+) -> dict[str, Message]:
+    failures = {n: r.header for n, r in replies.items() if isinstance(r.header, messages.Failed)}
+    answers = {name: replies[name] for name in asked if name in replies and name not in failures}
+    if len(answers) >= min(len(asked), len(asked) if needed is None else needed):
+        return answers
+    for name, failure in failures.items():
+        reason = "".join(filter(str.isprintable, failure.reason))
+        named = reason if reason.startswith(f"Site {name!r}") else f"Site {name!r}: {reason}"
+        raise _ERRORS[failure.exit_status](named)
+    silent = ", ".join(repr(name) for name in asked if name not in answers)
+    raise FedmlOpsError(
+        f"No answer from {silent} within federation.deadline. Check that `fedml-ops site` is "
+        "running there, or raise the deadline."
+    )

@@ -1,0 +1,304 @@
+"""Runs the rounds. The coordinator never sees a record."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fedml_ops import process
+from fedml_ops.coordinator import replies, selection
+from fedml_ops.coordinator.aggregation import ServerOptimizer, weighted_mean
+from fedml_ops.coordinator.channel import Channel
+from fedml_ops.coordinator.events import RoundRecord, SiteQuote, SiteRound
+from fedml_ops.coordinator.progress import Progress
+from fedml_ops.coordinator.receipts import ReceiptKeeper
+from fedml_ops.model import head
+from fedml_ops.model.adapter import adapter_digest, adapter_files
+from fedml_ops.model.classifier import Classifier
+from fedml_ops.privacy import accounting
+from fedml_ops.protocol import messages
+from fedml_ops.protocol.messages import Header, Message, Transport, Weights
+from fedml_ops.protocol.receipts import Receipts
+from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.release import Release, SitePlan
+from fedml_ops.protocol.reports import Counts, Scores, SignedReport
+from fedml_ops.tasks.classify.scores import estimate_scores
+
+
+@dataclass(frozen=True)
+class Round:
+    """A finished round, and the weights that it left."""
+
+    record: RoundRecord
+    weights: Weights
+    adapter: dict[str, bytes]
+    ended_at: float
+
+
+class Coordinator:
+    """One run: `open`, then `rounds` for as long as wanted, then always `close`.
+
+    `schedule` gives the rounds in which each site trains, and `reused` the releases of an earlier
+    run that the starting weights came from. A round goes on without the sites that do not answer,
+    as long as `min_sites` do.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        recipe: Recipe,
+        schedule: Mapping[str, tuple[int, ...]],
+        *,
+        name: str,
+        scope: str = "",
+        reused: Mapping[str, tuple[Release, ...]] | None = None,
+        min_sites: int | None = None,
+        receipts: Receipts | None = None,
+    ) -> None:
+        self.receipts = ReceiptKeeper(receipts, scope)
+        self._channel, self._recipe = Channel(transport), recipe
+        self._state = Progress(schedule=dict(schedule))
+        self._name, self._scope, self._reused = name, scope, reused or {}
+        self._min_sites, self._run_id = min_sites, ""
+        self._path: Path | None = None
+
+    @property
+    def plans(self) -> Mapping[str, SitePlan]:
+        """What each site has reserved."""
+        return self._state.plans
+
+    def quote(self) -> dict[str, SiteQuote]:
+        """Has every site price its plan. Nothing is reserved."""
+        quotes = {}
+        for name, opened in self._open("quote", dry_run=True).items():
+            if opened.cost is None:
+                raise replies.malformed(name, "a plan without its cost")
+            before, after = opened.cost
+            epsilon = accounting.plan_epsilon(opened.plan)
+            quotes[name] = SiteQuote(
+                plan=opened.plan,
+                epsilon=epsilon,
+                before=before,
+                after=after,
+                warnings=opened.warnings,
+            )
+        return quotes
+
+    def open(self, run_id: str, progress: Path | None = None) -> None:
+        """Has every site reserve its plan. The run is saved in `progress`, and resumed from it."""
+        self._run_id, self._path = run_id, progress
+        if progress and progress.exists():
+            self._state = Progress.read(progress)
+            self._channel.bytes_up = self._state.bytes_up
+            self._channel.bytes_down = self._state.bytes_down
+        opened = self._open(run_id, resume=bool(self.plans))
+        self._state.plans |= {name: reply.plan for name, reply in opened.items()}
+        self._save()
+
+    def rounds(
+        self,
+        weights: Weights,
+        classifier: Classifier,
+        score_publicly: Callable[[Weights], Scores] | None = None,
+    ) -> Iterator[Round]:
+        """Trains from `weights`, yielding each round as it ends.
+
+        A resumed run may first yield its last finished round again. `score_publicly`, if given,
+        scores a round in place of the sites' validation counts.
+        """
+        start, state, last = time.perf_counter(), self._state, self._recipe.rounds
+        state.weights = state.weights or weights
+        if self._recipe.histogram_share and not state.has_counted:
+            self._count_labels()
+        self._centre()
+        if state.record and state.record.round == last and state.record.absent:
+            state.record, state.silent = None, ()  # They have yet to vouch for the result.
+        for round in range(max(1, state.trained), last + 1):
+            if state.trained < round:
+                self._train(round, classifier)
+            adapter = adapter_files(self._recipe.model, state.weights)
+            if state.record is None:
+                state.record = self._score(round, adapter_digest(adapter), score_publicly, start)
+                state.ended_at = time.time()
+                self._save()
+            yield Round(state.record, state.weights, adapter, state.ended_at)
+            start = time.perf_counter()
+
+    def close(self) -> dict[str, SignedReport]:
+        """Frees what the sites did not spend, and returns the reports of those that answer."""
+        requests = dict.fromkeys(self._state.schedule, Message(messages.Close(run_id=self._run_id)))
+        closed = replies.headers(self._channel.ask(requests, needed=0), messages.Closed)
+        reports = {name: reply.signed for name, reply in closed.items() if reply.signed}
+        self.receipts.reported(reports)
+        return reports
+
+    def _save(self) -> None:
+        self.receipts.save()
+        if self._path:
+            self._state.bytes_up = self._channel.bytes_up
+            self._state.bytes_down = self._channel.bytes_down
+            self._state.save(self._path)
+
+    def _ask(self, header: Header, sites: list[str], needed: int | None) -> dict[str, Message]:
+        answers = self._channel.ask_about(self._state.weights, header, sites, needed)
+        replies.headers(answers, messages.Released)
+        return answers
+
+    def _note_receipts(self, sites: Iterable[str], kind: str, round: int, step: int = 0) -> None:
+        for plan in (self.plans[name] for name in sites):
+            for position in plan.find(kind, round)[step : step + 1]:
+                self.receipts.released(self._run_id, plan, position)
+
+    @property
+    def _units(self) -> dict[str, int]:
+        return {name: plan.size.train for name, plan in self.plans.items()}
+
+    def _open(
+        self, run_id: str, *, dry_run: bool = False, resume: bool = False
+    ) -> dict[str, messages.Opened]:
+        schedule = self._state.schedule
+        receipts = self.receipts.to_show(schedule)
+
+        def request(name: str) -> messages.Open:
+            return messages.Open(
+                run_id=run_id,
+                run_name=self._name,
+                recipe=self._recipe,
+                rounds=schedule[name],
+                scope=self._scope,
+                reused=self._reused.get(name, ()),
+                roster=tuple(schedule),
+                dry_run=dry_run,
+                resume=resume,
+                receipts=receipts[name],
+            )
+
+        requests = {name: Message(request(name)) for name in schedule}
+        answers = self._channel.ask(requests, self._min_sites if resume else None)
+        opened = replies.headers(answers, messages.Opened)
+        for name, reply in opened.items():
+            self.receipts.opened(name, reply)
+        return opened
+
+    def _count_labels(self) -> None:
+        """Has each site release its histogram, and trades turns if the selection is by labels."""
+        state, run_id, labels = self._state, self._run_id, len(self._recipe.model.labels)
+        requests = dict.fromkeys(state.schedule, Message(messages.Histogram(run_id=run_id)))
+        counts = replies.vectors(self._channel.ask(requests), "counts", labels)
+        self._note_receipts(counts, "histogram", 0)
+        if self._recipe.selection.kind == "labels":
+            histograms = {n: counts.get(n, np.zeros(labels)).tolist() for n in state.schedule}
+            moved = selection.by_labels(self._recipe, state.schedule, histograms)
+            moves = {n: Message(messages.Reschedule(run_id=run_id, rounds=moved[n])) for n in moved}
+            opened = replies.headers(self._channel.ask(moves), messages.Opened)
+            state.schedule, state.plans = moved, {name: r.plan for name, r in opened.items()}
+        state.has_counted = True
+        self._save()
+
+    def _centre(self) -> None:
+        """Walks to the features' mean. Each step lands closer, so the next can clip tighter."""
+        state = self._state
+        for step in range(state.centre_steps, len(self._recipe.centre_radii)):
+            request = messages.Centre(run_id=self._run_id, step=step)
+            centre = state.weights[head.CENTRE]
+            answers = self._ask(request, list(state.schedule), self._min_sites)
+            self._note_receipts(answers, "centre", 0, step)
+            if shifts := replies.vectors(answers, "shift", len(centre)):
+                centre = centre + weighted_mean(shifts, self._units)
+            state.weights, state.centre_steps = state.weights | {head.CENTRE: centre}, step + 1
+            self._save()
+
+    def _train(self, round: int, classifier: Classifier) -> None:
+        state, index = self._state, self._recipe.phase_index(round)
+        if round > 1:
+            self._channel.bytes_up.clear()
+            self._channel.bytes_down.clear()
+        phase = self._recipe.phases[index]
+        trained = classifier.trained_names(lora=phase.lora)
+        server = ServerOptimizer(state.weights, trained, phase.server_momentum)
+        if round > self._recipe.rounds_of(index).start:
+            server.velocity = state.velocity
+        sites = self._participants(round)
+        answers = self._ask(
+            messages.Train(run_id=self._run_id, round=round), sites, self._min_sites
+        )
+        self._note_receipts(answers, "gradient", round)
+        if changes := replies.updates(answers, server.velocity.size):
+            state.weights = server.step(state.weights, weighted_mean(changes, self._units))
+        seconds = replies.vectors(answers, "seconds", 1)
+        state.train_seconds = {name: value.item() for name, value in seconds.items()}
+        state.silent = tuple(name for name in sites if name not in answers)
+        state.trained, state.velocity, state.record = round, server.velocity, None
+        self._save()
+
+    def _participants(self, round: int) -> list[str]:
+        return [name for name, rounds in self._state.schedule.items() if round in rounds]
+
+    def _evaluators(self, round: int) -> list[str]:
+        """The sites that are shown the round's weights, and score them if they have the units."""
+        invited = [name for name in self._participants(round) if name not in self._state.silent]
+        plans = self.plans if round == self._recipe.rounds else {n: self.plans[n] for n in invited}
+        return [n for n, p in plans.items() if not p.size.validation or p.find("metrics", round)]
+
+    def _score(
+        self,
+        round: int,
+        adapter_sha256: str,
+        score_publicly: Callable[[Weights], Scores] | None,
+        start: float,
+    ) -> RoundRecord:
+        state, evaluators = self._state, self._evaluators(round)
+        request = messages.Evaluate(run_id=self._run_id, round=round)
+        answers = self._ask(request, evaluators, self._min_sites)
+        counts, costs = self._counts(round, answers), replies.vectors(answers, "costs", 2)
+        self._note_receipts(answers, "metrics", round)
+        lost = tuple(n for n in answers if self.plans[n].size.validation and n not in counts)
+        scores = estimate_scores(list(counts.values())) if counts and not lost else None
+        absent = {*evaluators} - {*answers} | {*self._participants(round)} - {*state.train_seconds}
+        return RoundRecord(
+            round=round,
+            trained_lora=self._recipe.phase(round).lora,
+            scores=score_publicly(state.weights) if score_publicly else scores,
+            sites={
+                name: self._site_round(name, round, counts.get(name), [*costs.get(name, ())])
+                for name in state.schedule
+            },
+            seconds=np.ceil(10 * (time.perf_counter() - start)) / 10,
+            peak_memory_mb=process.peak_memory_mb(),
+            adapter_sha256=adapter_sha256,
+            absent=tuple(name for name in state.schedule if name in absent),
+            lost_scores=lost,
+        )
+
+    def _counts(self, round: int, answers: Mapping[str, Message]) -> dict[str, Counts]:
+        values = replies.vectors(answers, "counts", 1 + 3 * len(self._recipe.model.labels))
+        return {
+            name: Counts(
+                units=plan.size.validation,
+                values=tuple(values[name].tolist()),
+                noise=plan.releases[position].deviation,
+            )
+            for name, plan in self.plans.items()
+            if name in values
+            for position in plan.find("metrics", round)
+        }
+
+    def _site_round(
+        self, name: str, round: int, counts: Counts | None, costs: list[float]
+    ) -> SiteRound:
+        """An absent site may have paid all the same, so ε is that of its plan."""
+        plan = self.plans[name]
+        latency, memory = costs or (None, None)
+        return SiteRound(
+            epsilon=accounting.plan_epsilon(plan, through_round=round),
+            delta=plan.delta,
+            releases=tuple(r for r in plan.releases if max(r.round, 1) == round),
+            scores=estimate_scores([counts]) if counts else None,
+            bytes_up=self._channel.bytes_up[name],
+            bytes_down=self._channel.bytes_down[name],
+            train_seconds=self._state.train_seconds.get(name),
+            latency_ms=latency,
+            peak_memory_mb=memory,
+        )

@@ -1,0 +1,91 @@
+"""What the coordinator tells others: each site's price for a run, and each finished round."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from fedml_ops.protocol.release import Release, SitePlan, Spending
+from fedml_ops.protocol.reports import Scores
+from fedml_ops.schema import Epsilon, Schema
+from fedml_ops.tasks.classify.scores import best_position
+
+
+class SiteRound(Schema):
+    """One site in one round. Time and memory are outside the guarantee, and so are coarse."""
+
+    epsilon: Epsilon
+    """Of this run so far."""
+    delta: float
+    releases: tuple[Release, ...]
+    scores: Scores | None
+    bytes_up: int
+    bytes_down: int
+    train_seconds: float | None
+    """None if the site did not train in this round."""
+    latency_ms: float | None
+    peak_memory_mb: float | None
+
+    @property
+    def sigma(self) -> float | None:
+        return next((r.sigma for r in self.releases if r.kind == "gradient"), None)
+
+
+class RoundRecord(Schema):
+    """One finished round. The first also carries the bytes and time of what came before it."""
+
+    format_version: Literal[1, 2] = 2
+    round: int
+    trained_lora: bool
+    scores: Scores | None
+    sites: dict[str, SiteRound]
+    seconds: float
+    peak_memory_mb: float
+    adapter_sha256: str
+    absent: tuple[str, ...] = ()
+    """The sites whose update or answer was asked for and did not come. They may have paid."""
+    lost_scores: tuple[str, ...] = ()
+    """The sites that paid for their validation counts and lost them in a crash, for good."""
+
+    @property
+    def epsilon(self) -> float:
+        return max(site.epsilon for site in self.sites.values())
+
+    @property
+    def bytes_up(self) -> int:
+        return sum(site.bytes_up for site in self.sites.values())
+
+    @property
+    def bytes_down(self) -> int:
+        return sum(site.bytes_down for site in self.sites.values())
+
+
+class SiteQuote(Schema):
+    """One site's part in a run that has not started."""
+
+    plan: SitePlan
+    epsilon: Epsilon
+    before: Spending
+    after: Spending
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def steps(self) -> int:
+        return sum(release.steps for release in self.plan.of_kind("gradient"))
+
+
+def chosen_round(rounds: Sequence[RoundRecord]) -> RoundRecord:
+    """The last round, unless another beats it on the same sites by more than the noise.
+
+    A round that lacks the score of one of those sites is chosen only if all do.
+    """
+
+    def scored_by(record: RoundRecord) -> set[str]:
+        return {name for name, site in record.sites.items() if site.scores}
+
+    last = rounds[-1]
+    evaluators = {
+        n for n, site in last.sites.items() if any(r.kind == "metrics" for r in site.releases)
+    }
+    alike = [
+        (r, r.scores) for r in rounds if r.scores and scored_by(r) == evaluators | scored_by(last)
+    ]
+    return alike[best_position([scores for _, scores in alike])][0] if alike else last

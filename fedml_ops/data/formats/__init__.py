@@ -1,1 +1,0 @@
-"""File formats. Each reader yields the wanted cells of every row, as strings."""

@@ -1,1 +1,0 @@
-"""Sites, the coordinator, and the messages and transport between them."""

@@ -1,0 +1,66 @@
+"""The adapter folder: a standard PEFT adapter, the centred head, and how to apply them."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from fedml_ops.protocol.messages import Weights
+from fedml_ops.protocol.recipe import ModelSpec
+
+FORMAT_VERSION = 2
+_SINCE_FORMAT_2 = {"new_modules", "config_sha256", "tokenizer_sha256"}
+
+
+def lora_settings(spec: ModelSpec) -> dict[str, Any]:
+    """The adapter's PEFT config. At rank 0 it describes rank 1, whose B stays zero."""
+    return {
+        "r": max(spec.rank, 1),
+        "lora_alpha": spec.alpha,
+        "lora_dropout": spec.dropout,
+        "target_modules": list(spec.targets),
+        "task_type": "SEQ_CLS" if spec.head == "stock" else None,
+        "revision": spec.revision,
+    } | ({"modules_to_save": list(spec.new_modules)} if spec.new_modules else {})
+
+
+def adapter_files(spec: ModelSpec, weights: Weights) -> dict[str, bytes]:
+    """The folder's files by name. The same weights give the same bytes on every machine."""
+    from fedml_ops.model import head  # It imports torch, which checking a digest must not need.
+
+    config = {"peft_type": "LORA", "base_model_name_or_path": spec.name} | lora_settings(spec)
+    for_peft = {name: w for name, w in weights.items() if name not in (head.WEIGHT, head.CENTRE)}
+    files = {
+        "adapter_config.json": _json(config),
+        "adapter_model.safetensors": safetensors.numpy.save(for_peft, {"format": "pt"}),
+        "classifier.json": _json(_description(spec)),
+    }
+    if spec.head == "centred":
+        files["head.safetensors"] = safetensors.numpy.save(
+            {
+                "centre": weights[head.CENTRE],
+                "weight": np.ascontiguousarray(weights[head.WEIGHT][:, :-1]),
+                "bias": weights[head.WEIGHT][:, -1] * np.float32(head.BIAS_INPUT),
+            }
+        )
+    return files
+
+
+def adapter_digest(files: Mapping[str, bytes]) -> str:
+    """The SHA-256 of what `sha256sum *` prints in the folder."""
+    lines = (f"{hashlib.sha256(files[name]).hexdigest()}  {name}\n" for name in sorted(files))
+    return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+
+def _description(spec: ModelSpec) -> dict[str, Any]:
+    """A run that began in format 1 keeps it, since its sites have signed those bytes."""
+    if spec.config_sha256 is None:
+        return {"format_version": 1} | spec.model_dump(exclude=_SINCE_FORMAT_2)
+    return {"format_version": FORMAT_VERSION} | spec.model_dump()
+
+
+def _json(document: Mapping[str, Any]) -> bytes:
+    return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()

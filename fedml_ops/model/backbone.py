@@ -1,0 +1,219 @@
+"""The frozen pretrained encoder. A process loads it once, and all sites share it."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from tokenizers import Tokenizer
+
+from fedml_ops.errors import InputError, cause_of
+from fedml_ops.model.architectures import BY_MODEL_TYPE, Architecture
+from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.serving.networks import weights_sha256
+
+NO_TOKENIZER_FILE = (
+    "its model's tokenizer exists only in Python, and serving needs one with a tokenizer.json"
+)
+
+_INCIDENTAL_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype"}
+_INCIDENTAL_CONFIG |= {"id2label", "label2id", "problem_type", "use_cache"}
+
+
+@dataclass(frozen=True, eq=False)
+class Backbone:
+    """A model in evaluation mode whose weights never change."""
+
+    name: str
+    revision: str | None
+    """The commit on the hub; None for a folder."""
+    model: Any
+    tokenizer: Any
+    untrained: frozenset[str] = frozenset()
+    """Weights that the checkpoint lacks: a new stock head, or a pooler."""
+
+    @property
+    def depth(self) -> int:
+        return int(self.model.config.num_hidden_layers)
+
+    @property
+    def width(self) -> int:
+        return int(self.model.config.hidden_size)
+
+    @property
+    def window(self) -> int:
+        """The most tokens that the model can read."""
+        positions = getattr(self.model.config, "max_position_embeddings", 512)
+        # RoBERTa's family numbers positions from after the padding id.
+        padding = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", -1)
+        return int(min(self.tokenizer.model_max_length, positions - padding - 1))
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.model.device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.model.dtype
+        return dtype
+
+    @property
+    def architecture(self) -> Architecture | None:
+        config = self.model.config
+        relative = getattr(config, "position_embedding_type", "absolute") != "absolute"
+        if relative or getattr(config, "is_decoder", False):
+            return None
+        return BY_MODEL_TYPE.get(config.model_type)
+
+    @property
+    def parts(self) -> Architecture:
+        """The architecture, for callers that have found it to be known."""
+        if self.architecture is None:
+            raise ValueError(f"the fast engine does not know {self.name}")
+        return self.architecture
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return weights_sha256(self.model, self.untrained)
+
+    @cached_property
+    def config_sha256(self) -> str:
+        """Of the settings that differ from their defaults, which a later library may add to."""
+        config = self.model.config
+        given, usual = config.to_dict(), type(config)().to_dict()
+        keys = {key for key in given.keys() - _INCIDENTAL_CONFIG if given[key] != usual.get(key)}
+        settings = {key: given[key] for key in {*keys, "model_type"}}
+        return _sha256(json.dumps(settings, sort_keys=True, default=str))
+
+    @cached_property
+    def tokenizer_json(self) -> str | None:
+        """The tokenizer as a model is served with it; None if it exists only in Python."""
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            return None
+        plain = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        plain.no_truncation()
+        plain.no_padding()
+        return str(plain.to_str())
+
+    @cached_property
+    def tokenizer_sha256(self) -> str:
+        if self.tokenizer_json:
+            return _sha256(self.tokenizer_json)
+        options = {k: v for k, v in self.tokenizer.init_kwargs.items() if isinstance(v, bool)}
+        return _sha256(json.dumps([self.tokenizer.get_vocab(), options], sort_keys=True))
+
+    def differences(self, spec: ModelSpec) -> list[str]:
+        """Which of its weights, config and tokenizer are not those that `spec` pins."""
+        own = {
+            "weights": self.fingerprint,
+            "config": self.config_sha256,
+            "tokenizer": self.tokenizer_sha256,
+        }
+        return [part for part, digest in spec.pins.items() if own[part] != digest]
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def load_backbone(
+    name: str, *, revision: str | None = None, stock_classes: int = 0, device: str = "auto"
+) -> Backbone:
+    """Loads an encoder from the hub or a folder; with `stock_classes`, under its own head.
+
+    Raises:
+        InputError: The model cannot be had whole. There is no fallback.
+    """
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    elif device == "cuda" and not torch.cuda.is_available():
+        raise InputError("training.device is cuda, but torch finds no GPU. Use cpu or auto.")
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(f"model.name: the folder {name} does not exist. Correct the path.")
+    files = sorted(Path(name).iterdir()) if Path(name).is_dir() else []
+    edition = tuple(file.stat().st_mtime_ns for file in files)
+    return _load(name, revision, stock_classes, device, edition)
+
+
+@lru_cache(maxsize=2)
+def _load(name: str, revision: str | None, classes: int, device: str, _edition: object) -> Backbone:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        model, tokenizer, missing = _find(name, revision, classes)
+    except Exception as error:  # The hub, the network and each file format have their own.
+        raise InputError(
+            f"model.name: cannot load {name!r} ({cause_of(error)}). Check the name and the "
+            "connection to the model hub, or give a folder that holds the model and its tokenizer."
+        ) from error
+
+    if model.config.is_encoder_decoder or tokenizer.pad_token_id is None:
+        raise InputError(f"model.name: {name!r} is not a text encoder. Choose one such as BERT.")
+    prefix = f"{model.base_model_prefix}."
+    in_encoder = [key for key in missing if not classes or key.startswith(prefix)]
+    lacking = [key for key in in_encoder if "pooler" not in key]
+    if lacking:
+        raise InputError(
+            f"model.name: {name!r} has no pretrained value for {min(lacking)}, which would stay "
+            "random. Choose a complete checkpoint."
+        )
+    tokenizer.padding_side = tokenizer.truncation_side = "right"
+    if getattr(model.config, "type_vocab_size", 0) < 2:  # It has no segments; its tokenizer may.
+        tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    model.requires_grad_(False).eval().to(device)
+    return Backbone(name, _commit(name, revision), model, tokenizer, frozenset(missing))
+
+
+def _find(name: str, revision: str | None, classes: int) -> tuple[Any, Any, set[str]]:
+    """Asks the hub only if need be. By name, transformers does so even with `local_files_only`."""
+    if Path(name).is_dir():
+        return _read(name, None, classes)
+    if snapshot := _snapshot(name, revision):
+        with suppress(OSError, ValueError):  # Its download may have been cut short.
+            return _read(str(snapshot), None, classes)
+    # One request that fails at once, where the loaders would retry for minutes.
+    get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
+    return _read(name, revision, classes)
+
+
+def _read(name: str, revision: str | None, classes: int) -> tuple[Any, Any, set[str]]:
+    where = {"revision": revision, "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(
+        name, **where, **({"num_labels": classes} if classes else {})
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **where)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("its tokenizer has no vocabulary")
+    if getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = tokenizer.pad_token_id
+    if getattr(config, "attention_type", None) == "block_sparse":
+        config.attention_type = "original_full"  # Or BigBird chooses by a batch's longest text.
+    kind = transformers.AutoModelForSequenceClassification if classes else transformers.AutoModel
+    model, report = kind.from_pretrained(
+        name,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=bool(classes),  # Its own head may be for other classes.
+        **where,
+    )
+    return model, tokenizer, {*report["missing_keys"], *(k for k, *_ in report["mismatched_keys"])}
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    if Path(name).is_dir():
+        return None
+    snapshot = _snapshot(name, revision)
+    return snapshot.name if snapshot else revision
+
+
+def _snapshot(name: str, revision: str | None) -> Path | None:
+    """The folder of an earlier download, which is named after its commit."""
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None

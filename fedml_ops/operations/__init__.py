@@ -1,0 +1,1 @@
+"""Looking after a site or a store: checks, budgets, backups and servers."""

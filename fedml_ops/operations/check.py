@@ -1,0 +1,146 @@
+"""Shows a site's owner what was read. It spends nothing, and imports neither torch nor MLflow."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from tokenizers import Tokenizer
+
+from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
+from fedml_ops.errors import InputError
+from fedml_ops.model.layers import default_encoder
+from fedml_ops.model.long_texts import long_text_notes, possibly_long
+from fedml_ops.planning import recipes
+from fedml_ops.planning.shape import model_file
+from fedml_ops.runs.sites import local_sites
+from fedml_ops.schema import Schema
+from fedml_ops.tables.records import Dataset, FileContent, Split
+
+_USUAL_WINDOW = 512
+
+
+class FileReading(Schema):
+    path: Path
+    form: str
+    """The format, and for text its separator and encoding."""
+    rows: int
+    """Those that have a text."""
+    labels: dict[str, int]
+    """Rows by label; empty for a file of text alone."""
+    first_rows: tuple[tuple[str, ...], ...]
+    """As many as were asked for: each one's texts, then its label."""
+
+
+class SiteReading(Schema):
+    rows: int
+    train_units: int
+    validation_units: int
+    labels: dict[str, int]
+
+
+class Reading(Schema):
+    """The answer of `check`."""
+
+    rows: int
+    """Read from the sites' files, before `data.sample` and `data.max_records_per_unit`."""
+    unit: str
+    files: tuple[FileReading, ...]
+    """The sites' files, then the public ones."""
+    sites: dict[str, SiteReading]
+    notes: tuple[str, ...]
+    """Rows that were left out, mended or cut, and whatever else deserves a look."""
+
+
+def check(
+    pipeline: PipelineSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    data_folder: Path | str | None = None,
+    site: str | None = None,
+    show: int = 0,
+) -> Reading:
+    """Reads the data as `run` would. The answer is exact, so it must stay at the site.
+
+    Args:
+        pipeline: A YAML file, or a mapping with the same keys.
+        overrides: Values by dotted key, such as `{"data.text": "note"}`.
+        data_folder: Where the pipeline's data paths start, if not beside its file.
+        site: Read this one of `data.sites` alone.
+        show: How many of each file's first rows to return.
+
+    Raises:
+        InputError: A key or a file is wrong.
+    """
+    loaded = load_pipeline(pipeline, overrides, data_folder)
+    sites = local_sites(loaded if site is None else _alone(loaded, site))
+    dataset = sites.dataset
+    sizes = sites.sizes
+    warnings = recipes.guarantee_warnings(recipes.scale_of(loaded, sizes)) if site is None else []
+    by_site = {name: _site(data, dataset.labels) for name, data in dataset.sites.items()}
+    own = [len(file.texts) for file in dataset.files if not file.is_public]
+    unused = [name for name in dataset.labels if not any(s.labels[name] for s in by_site.values())]
+    return Reading(
+        rows=sum(own or (reading.rows for reading in by_site.values())),
+        unit=loaded.data.unit,
+        files=tuple(_file(file, dataset.labels, show) for file in dataset.files),
+        sites=by_site,
+        notes=(
+            *sites.notes,
+            *([f"No row has the label {', '.join(map(repr, unused))}."] if unused else []),
+            *_long_texts(loaded, dataset),
+            *warnings,
+        ),
+    )
+
+
+def _alone(pipeline: Pipeline, site: str) -> Pipeline:
+    sites = pipeline.data.sites
+    if site not in sites:
+        choice = f"Choose one of {', '.join(sites)}." if sites else "Leave it out."
+        raise InputError(f"The site {site!r} is not among data.sites. {choice}")
+    return pipeline.with_overrides({"data.sites": {site: sites[site]}, "federation": None})
+
+
+def _counts(found: ArrayLike, labels: Sequence[str]) -> dict[str, int]:
+    return dict(zip(labels, np.bincount(found, minlength=len(labels)).tolist(), strict=True))
+
+
+def _site(data: Split, labels: Sequence[str]) -> SiteReading:
+    return SiteReading(
+        rows=len(data.train) + len(data.validation),
+        train_units=data.train.units,
+        validation_units=data.validation.units,
+        labels=_counts(np.concatenate([data.train.labels, data.validation.labels]), labels),
+    )
+
+
+def _file(file: FileContent, labels: Sequence[str], show: int) -> FileReading:
+    return FileReading(
+        path=file.path,
+        form=file.form,
+        rows=len(file.texts),
+        labels=_counts(file.labels, labels) if file.labels else {},
+        first_rows=tuple(
+            (*text, *(labels[label] for label in file.labels[row : row + 1]))
+            for row, text in enumerate(file.texts[:show])
+        ),
+    )
+
+
+def _long_texts(pipeline: Pipeline, dataset: Dataset) -> list[str]:
+    model, texts = pipeline.model, dataset.texts
+    if not possibly_long(texts, min(model.max_length, _USUAL_WINDOW) - len(model.prompt or "")):
+        return []
+    name = model.name or default_encoder(pairs=len(pipeline.data.text) == 2)
+    try:
+        config = json.loads(model_file(name, "config.json", model.revision).read_bytes())
+        tokenizer = Tokenizer.from_file(str(model_file(name, "tokenizer.json", model.revision)))
+    except Exception:  # The hub, the network and the file each have their own.
+        return [f"Texts that are too long were not counted: {name!r} has no tokenizer at hand."]
+    # RoBERTa's family keeps two positions for padding.
+    window = config.get("max_position_embeddings", _USUAL_WINDOW)
+    window -= 2 * ("roberta" in config.get("model_type", ""))
+    return long_text_notes(texts, tokenizer, model, window)

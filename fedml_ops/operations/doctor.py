@@ -1,0 +1,154 @@
+"""Checks each configured service by using it, and says what to fix."""
+
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from fedml_ops.config.data import is_s3, location_text
+from fedml_ops.config.federation import FederationConfig, SiteFile, load_site_file
+from fedml_ops.config.loading import read_yaml
+from fedml_ops.config.pipeline import load_pipeline
+from fedml_ops.config.settings import Settings
+from fedml_ops.databases import database_url, file_of, shown
+from fedml_ops.errors import FedmlOpsError, cause_of
+from fedml_ops.schema import Schema
+from fedml_ops.site.data import s3
+from fedml_ops.site.ledger import open_ledger
+from fedml_ops.transport import flower
+
+_Probes = Iterator[tuple[str, Callable[[], str]]]
+_EXPERIMENT = "fedml-ops doctor"
+
+
+class Checkup(Schema):
+    """One service. `finding` says what was seen, and if it is not `ok`, what to fix."""
+
+    service: str
+    ok: bool
+    finding: str
+
+
+def doctor(file: Path | str | None = None) -> list[Checkup]:
+    """Tries MLflow, its artifacts, Optuna's database and the ledger. It spends no budget.
+
+    With a pipeline `file`, also its files on S3, its link and its sites. With a site file, just
+    what that site needs.
+
+    Raises:
+        InputError: A setting or the file is malformed.
+    """
+    settings = Settings.load()
+    is_site = file is not None and "coordinator" in read_yaml(Path(file).expanduser())
+    probes = _site(settings, load_site_file(file or "")) if is_site else _team(settings, file)
+    checkups = []
+    for service, probe in list(probes):
+        try:
+            checkups.append(Checkup(service=service, ok=True, finding=probe()))
+        except FedmlOpsError as error:
+            checkups.append(Checkup(service=service, ok=False, finding=str(error)))
+    return checkups
+
+
+def _team(settings: Settings, file: Path | str | None) -> _Probes:
+    yield "MLflow", partial(_tracking, settings)
+    yield "artifacts", partial(_artifacts, settings)
+    yield "Optuna", partial(_studies, settings)
+    yield "ledger", partial(_ledger, settings)
+    if file is None:
+        return
+    pipeline = load_pipeline(file)
+    own = pipeline.data.model_copy(update={"sites": {}} if pipeline.federation else {})
+    for url in filter(is_s3, s3.locations(own)):
+        yield "S3", partial(_object, url)
+    if pipeline.federation:
+        yield "link", partial(_sites_online, pipeline.federation, list(pipeline.data.sites))
+
+
+def _site(settings: Settings, site: SiteFile) -> _Probes:
+    yield "ledger", partial(_ledger, settings)
+    if is_s3(site.data.file):
+        yield "S3", partial(_object, site.data.file)
+    yield "link", partial(_link_knows, site)
+
+
+def _tracking(settings: Settings) -> str:
+    from fedml_ops.tracking.store import Store, without_password
+
+    store = Store(settings)
+    store.experiment_id(_EXPERIMENT)
+    return f"{without_password(store.uri)} can be written."
+
+
+def _artifacts(settings: Settings) -> str:
+    from fedml_ops.tracking.store import Store, without_password
+    from fedml_ops.tracking.tracked_run import TrackedRun
+
+    try:
+        store, content = Store(settings), secrets.token_bytes(16)
+        run = TrackedRun(store, _EXPERIMENT)
+    except FedmlOpsError:
+        raise FedmlOpsError("Not tried, since MLflow cannot be used.") from None
+    with store.explaining_faults(), tempfile.TemporaryDirectory() as folder:
+        try:
+            with run:
+                run.log_files({"probe": content})
+                copy = Path(store.client.download_artifacts(run.id, "probe", folder)).read_bytes()
+            root = store.client.get_run(run.id).info.artifact_uri.partition(run.id)[0]
+        finally:
+            store.client.delete_run(run.id)
+    if copy != content:
+        raise FedmlOpsError("A file came back changed. Check the artifact store and its proxies.")
+    return f"A file was stored under {without_password(root)} and read back."
+
+
+def _studies(settings: Settings) -> str:
+    if settings.study_url is None:
+        return f"Studies are kept in {settings.study_location}."
+    url = database_url(settings.study_location, "FEDML_OPS_STUDY_URL")
+    quick = url if file_of(url) else url.update_query_dict({"connect_timeout": "10"})
+    try:
+        with sa.create_engine(quick, poolclass=sa.NullPool).connect() as db:
+            tables = sa.inspect(db).get_table_names()
+    except sa.exc.DBAPIError as error:
+        raise FedmlOpsError(f"{cause_of(error)}. Check FEDML_OPS_STUDY_URL.") from None
+    if "registered_models" in tables:
+        raise FedmlOpsError(
+            f"{shown(url)} is MLflow's database, whose tables collide with Optuna's. Create "
+            "another, and name it in FEDML_OPS_STUDY_URL."
+        )
+    return f"{shown(url)} answers."
+
+
+def _ledger(settings: Settings) -> str:
+    accounts = open_ledger(settings).histories()
+    where = "FEDML_OPS_LEDGER_URL" if settings.ledger_url else settings.ledger_location
+    return f"{where} is whole and can be written. Accounts: {len(accounts)}."
+
+
+def _object(url: Path) -> str:
+    return f"{location_text(url)} has {s3.size(url):,} bytes."
+
+
+def _sites_online(config: FederationConfig, sites: list[str]) -> str:
+    flower.require()
+    from fedml_ops.transport.flower.transport import FlowerTransport
+
+    online = FlowerTransport(config).online()
+    if away := [site for site in sites if site not in online]:
+        raise FedmlOpsError(
+            f"{config.address} answers, but these are not connected: {', '.join(away)}. Start "
+            "`fedml-ops site` there, and check that the link has its key as sites/NAME.pub."
+        )
+    return f"{config.address} answers. Connected: {', '.join(sites)}."
+
+
+def _link_knows(site: SiteFile) -> str:
+    flower.require()
+    from fedml_ops.transport.flower.node import Node
+
+    Node(site.coordinator, site.keys, lambda line: None).knock()
+    return f"{site.coordinator} answers, is trusted, and knows this site's key."

@@ -1,0 +1,158 @@
+"""From requirements to a pipeline. It opens no data, and imports neither torch nor MLflow."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from fedml_ops.config.loading import read_source, validate, with_overrides
+from fedml_ops.config.settings import Settings
+from fedml_ops.errors import InputError, writing
+from fedml_ops.planning import advice, forecast, goals, outcomes, recipes
+from fedml_ops.planning.candidates import CandidatePipeline, first_candidate, sampler_options
+from fedml_ops.planning.forecast import Forecast
+from fedml_ops.planning.proposal import AttackBounds, Proposal, SiteProposal
+from fedml_ops.planning.request import PlanRequest
+from fedml_ops.privacy.attacks import TradeOff
+from fedml_ops.protocol.release import BREACHES, uncertified
+from fedml_ops.tracking import plots
+from fedml_ops.tracking.attack_plots import _axes
+
+_CURVE_RATES = tuple(float(f"{rate:.3g}") for rate in np.logspace(-4, 0, 41))
+
+
+def plan(
+    requirements: Mapping[str, Any] | Path | str | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    compare_samplers: bool = False,
+    output: Path | str | None = None,
+) -> Proposal:
+    """Chooses ε, δ, batches and σ for each site, and says what they mean and cost.
+
+    Args:
+        requirements: A YAML file, or a mapping with the same keys.
+        overrides: Values by dotted key, such as `{"max_advantage": 0.1}`.
+        compare_samplers: Also calibrate each sampler for the noisiest site.
+        output: A new YAML file for the pipeline. The attack curve goes beside it, as a PNG.
+
+    Raises:
+        InputError: A key or value is wrong, the goals cannot be met, or `output` exists.
+    """
+    config, origin, folder = read_source(requirements or {}, "requirements")
+    request = validate(PlanRequest, with_overrides(config, overrides or {}), origin)
+    candidate = first_candidate(request, folder).within_memory().within_goals()
+    plans, spec = list(candidate.plans.values()), candidate.recipe.model
+
+    earlier = outcomes.comparable(Settings.load().home, outcomes.task_of(candidate.pipeline, spec))
+    curve = Forecast(len(spec.labels), earlier)
+    accuracy = curve.accuracy(forecast.total_noise(plans))
+    # An easy task's accuracy can show that a target is out of reach, but not that it is within.
+    is_informed = bool(earlier) or accuracy < (request.target_accuracy or 0)
+    sites = {name: _site(candidate, name) for name in candidate.plans}
+    epsilon, delta = (max(getattr(s, key) for s in sites.values()) for key in ("epsilon", "delta"))
+    memory = goals.memory_checks(request, {name: site.memory_mb for name, site in sites.items()})
+    samplers = {site.sampler for site in sites.values()}
+    is_skewed = candidate.pipeline.data.sizes_depend_on_labels
+    proposal = Proposal(
+        epsilon=epsilon,
+        delta=delta,
+        sampler="full" if samplers == {"full"} else candidate.pipeline.training.sampler,
+        accountant=request.accountant,
+        adjacency=request.adjacency,
+        model=spec.name,
+        rounds=candidate.recipe.rounds,
+        sites=sites,
+        bytes=sum(site.bytes_up + site.bytes_down for site in sites.values()),
+        memory_mb=candidate.costs.memory_mb(list(request.records.values())),
+        accuracy=round(accuracy, 3),
+        comparable_runs=len(earlier),
+        attacks=_bounds(candidate.trade_off),
+        samplers=sampler_options(candidate, curve) if compare_samplers else (),
+        requirements=(
+            *goals.privacy_checks(request, candidate.exact_plans),
+            *goals.accuracy_checks(request, accuracy if is_informed else None),
+            *memory,
+        ),
+        meaning=tuple(goals.meaning(request, candidate.trade_off, plans[0])),
+        warnings=(
+            *recipes.guarantee_warnings(candidate.scale),
+            *([uncertified(BREACHES["sizes_depend_on_labels"])] if is_skewed else []),
+            *advice.out_of_reach(request.target_accuracy, plans, curve),
+            *(
+                f"{v.site} needs about {v.value:,.0f} MB and has {v.limit:,.0f}, even with the "
+                "smallest micro-batches. Choose a smaller model.name, or fewer model.pool_layers."
+                for v in memory
+                if not v.met
+            ),
+        ),
+        pipeline=candidate.config,
+    )
+    if output is not None:
+        _write(proposal, Path(output).expanduser())
+    return proposal
+
+
+def _site(candidate: CandidatePipeline, name: str) -> SiteProposal:
+    plan, guarantee = candidate.plans[name], candidate.recipe.for_site(name).guarantee
+    steps, records = plan.of_kind("gradient"), candidate.request.records[name]
+    last, (up, down) = steps[-1], candidate.costs.traffic(plan)
+    return SiteProposal(
+        records=records,
+        epsilon=guarantee.epsilon or 0,
+        delta=guarantee.delta,
+        sampler=last.sampler,
+        accountant=guarantee.accountant,
+        batch_size=round(last.sampling_rate * plan.size.train),
+        max_batch_size=plan.size.train if last.sampler == "full" else last.max_batch,
+        steps=sum(release.steps for release in steps),
+        sigma=last.sigma,
+        sigma_is_estimate=name in candidate.estimated,
+        noise=forecast.site_noise(plan),
+        bytes_up=up,
+        bytes_down=down,
+        memory_mb=candidate.costs.memory_mb([records]),
+    )
+
+
+def _bounds(trade_off: TradeOff) -> AttackBounds:
+    curve = tuple((rate, trade_off.true_positive_rate(rate)) for rate in _CURVE_RATES)
+    return AttackBounds(advantage=trade_off.advantage, curve=curve)
+
+
+def _write(proposal: Proposal, path: Path) -> None:
+    pass
+
+    if path.suffix.casefold() not in (".yaml", ".yml"):
+        raise InputError(f"The pipeline is a YAML file: write {path.stem}.yaml, not {path.name}.")
+    header = (
+        "# Written by `fedml-ops plan`. `fedml-ops run` logs whether it meets `requirements`.\n"
+    )
+    if "synthetic" in proposal.pipeline["data"]:
+        header += (
+            "# The data is a synthetic stand-in of the same size: put your own in its place.\n"
+        )
+    keys = yaml.safe_dump(proposal.pipeline, sort_keys=False, allow_unicode=True)
+    files = {path: (header + keys).encode(), path.with_suffix(".png"): trade_off_plot(proposal)}
+    with writing(path):
+        for file in files:
+            if os.path.lexists(file):
+                raise InputError(f"{file} exists. Delete it, or choose another name.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for file, content in files.items():
+            file.write_bytes(content)
+
+
+def trade_off_plot(proposal: Proposal) -> bytes:
+    rates = [rate for rate, _ in proposal.attacks.curve]
+    generic = TradeOff.of_guarantee(proposal.epsilon, proposal.delta)
+    axes = _axes(rates[0])
+    axes.plot(*zip(*proposal.attacks.curve, strict=True), linewidth=2, label="this plan")
+    axes.plot(rates, list(map(generic.true_positive_rate, rates)), "--", label="(ε, δ) alone")
+    axes.set(
+        title=f"The best membership attack at ε = {proposal.epsilon:g}, δ = {proposal.delta:g}"
+    )
+    return plots.png(axes)

@@ -1,0 +1,264 @@
+"""The pipelines that `plan` considers, each compiled as `run` would compile it."""
+
+import bisect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fedml_ops.config.data import VITALS_LABELS, refuse_unused_keys
+from fedml_ops.config.loading import validate, with_overrides
+from fedml_ops.config.pipeline import Pipeline, locate_paths
+from fedml_ops.config.requirements import Requirements
+from fedml_ops.errors import InputError
+from fedml_ops.model import layers
+from fedml_ops.model.layers import default_encoder
+from fedml_ops.planning import forecast, goals, recipes, shape, site_plans
+from fedml_ops.planning.costs import USUAL_MICRO_BATCH_TOKENS, Costs
+from fedml_ops.planning.forecast import Forecast
+from fedml_ops.planning.proposal import SamplerOption
+from fedml_ops.planning.request import PlanRequest
+from fedml_ops.privacy.attacks import TradeOff
+from fedml_ops.privacy.releases import default_delta, usual_cap
+from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.release import ACCOUNTANTS, BatchSampler, SitePlan, SiteSize
+from fedml_ops.tasks.classify import defaults
+
+_LEAST_MICRO_BATCH_TOKENS = 64
+_COMPARED_BATCH_SHARE = 0.1
+"""Where a plan has full batches, the samplers are compared at this share of the site."""
+
+
+@dataclass(frozen=True)
+class CandidatePipeline:
+    """The keys of a pipeline, and all that follows from them and the sites' sizes."""
+
+    request: PlanRequest
+    config: dict[str, Any]
+
+    def changed(self, overrides: Mapping[str, Any]) -> "CandidatePipeline":
+        return replace(self, config=with_overrides(self.config, overrides))
+
+    def within_memory(self) -> "CandidatePipeline":
+        """With smaller micro-batches, if a site's memory calls for them."""
+        candidate, tokens, request = self, USUAL_MICRO_BATCH_TOKENS, self.request
+        while tokens > _LEAST_MICRO_BATCH_TOKENS and any(
+            candidate.costs.memory_mb([records]) > (request.memory_of(name) or math.inf)
+            for name, records in request.records.items()
+        ):
+            tokens //= 2
+            candidate = self.changed({"training.micro_batch_tokens": tokens})
+        return candidate
+
+    def within_goals(self) -> "CandidatePipeline":
+        """With less ε, if sampled batches miss a goal that full ones would meet."""
+        candidate, share = self, 1.0
+        while not all(v.met for v in goals.attack_checks(self.request, candidate.trade_off)):
+            share *= 0.98
+            candidate = replace(self, config=_with_epsilons(self.config, self.request, share))
+        return candidate
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return validate(Pipeline, self.config, "the planned pipeline")
+
+    @cached_property
+    def sizes(self) -> dict[str, SiteSize]:
+        def split(records: int) -> SiteSize:
+            validation = min(records - 1, round(records * self.request.data.validation_share))
+            return SiteSize(train=records - validation, validation=validation)
+
+        return {name: split(records) for name, records in self.request.records.items()}
+
+    @cached_property
+    def scale(self) -> defaults.Scale:
+        return recipes.scale_of(self.pipeline, self.sizes)
+
+    @cached_property
+    def costs(self) -> Costs:
+        pipeline, model, data = self.pipeline, self.pipeline.model, self.pipeline.data
+        pairs = len(data.text) == 2
+        name = model.name or default_encoder(pairs=pairs)
+        encoder = shape.KNOWN.get(name) or shape.read_shape(name, model.revision)
+        labels = VITALS_LABELS if data.synthetic else tuple(label.strip() for label in data.labels)
+        rank = defaults.rank(pipeline)
+        spec = layers.outline(model, name, encoder.depth, labels=labels, pairs=pairs, rank=rank)
+        width = 0 if data.public_text else encoder.width * spec.pooled_vectors
+        recipe = recipes.recipe_of(pipeline, spec, self.scale, width)
+        return Costs(recipe, encoder, self.request.tokens)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.costs.recipe
+
+    @property
+    def plans(self) -> dict[str, SitePlan]:
+        return self._plans.by_site
+
+    @property
+    def estimated(self) -> set[str]:
+        return self._plans.estimated
+
+    @property
+    def exact_plans(self) -> list[SitePlan]:
+        return self._plans.distinct
+
+    @cached_property
+    def trade_off(self) -> TradeOff:
+        return TradeOff.of_plans(self.exact_plans)
+
+    @cached_property
+    def _plans(self) -> site_plans.SitePlans:
+        return site_plans.site_plans(self.recipe, self.sizes, self.pipeline.data)
+
+
+def first_candidate(request: PlanRequest, folder: Path) -> CandidatePipeline:
+    """With ε from the goals, and the quietest sampler. Relative paths start at `folder`."""
+    given = request.model_dump(mode="json", exclude_unset=True)
+    data = given.get("data", {"synthetic": "vitals"})
+    if request.data.synthetic:
+        data |= {"records_per_site": request.records}
+    delta = request.delta or default_delta(max(request.records.values()))
+    sections = {
+        "name": request.name,
+        "data": data,
+        "model": given.get("model"),
+        "training": {
+            key: given[key] for key in ("rounds", "batch_size", "sampler") if key in given
+        },
+        "privacy": {
+            "delta": delta,
+            "accountant": request.accountant,
+            "adjacency": request.adjacency,
+        },
+        "per_site": given.get("per_site"),
+        "requirements": {key: given[key] for key in Requirements.model_fields if key in given},
+    }
+    config = _with_epsilons({key: value for key, value in sections.items() if value}, request, 1)
+    candidate = CandidatePipeline(request, config)
+    if request.max_batch_size is not None:
+        candidate = _within_cap(candidate, request.max_batch_size)
+    elif request.accountant == "fsrdp" and request.sampler is None:
+        candidate = candidate.changed({"training.sampler": "fixed"})
+    refuse_unused_keys(candidate.pipeline.data)
+    return candidate.changed(locate_paths(candidate.pipeline, folder))
+
+
+def sampler_options(candidate: CandidatePipeline, curve: Forecast) -> tuple[SamplerOption, ...]:
+    """The three samplers at the noisiest site, with one batch size and the PLD accountant."""
+    chosen = max(candidate.plans.values(), key=forecast.site_noise)
+    last, units = chosen.of_kind("gradient")[-1], chosen.size.train
+    rate = _COMPARED_BATCH_SHARE if last.sampler == "full" else last.sampling_rate
+    batch_size, noise = (
+        max(1, round(rate * units)),
+        forecast.total_noise([*candidate.plans.values()]),
+    )
+    recipe = candidate.recipe.for_site(chosen.site)
+
+    def option(sampler: BatchSampler) -> SamplerOption:
+        batches = {"sampler": sampler, "batch_size": batch_size, "max_batch_size": None}
+        phases = tuple(
+            phase.model_copy(update=batches)
+            if phase.batch_size or rate != last.sampling_rate
+            else phase
+            for phase in recipe.phases
+        )
+        guarantee = recipe.guarantee.model_copy(update={"accountant": "pld"})
+        changed = recipe.model_copy(update={"phases": phases, "guarantee": guarantee})
+        plan = chosen.model_copy(update={"releases": site_plans.calibrated(changed, chosen.size)})
+        step = plan.of_kind("gradient")[-1]
+        largest = step.max_batch or units
+        ratio = forecast.site_noise(plan) / forecast.site_noise(chosen)
+        return SamplerOption(
+            sampler=step.sampler,
+            sigma=step.sigma,
+            batch_size=batch_size,
+            max_batch_size=largest,
+            step_memory_mb=round(candidate.costs.step_mb(largest * candidate.request.tokens)),
+            accuracy=round(curve.accuracy(noise * ratio), 3),
+        )
+
+    return option("poisson"), option("truncated"), option("fixed")
+
+
+def _with_epsilons(config: dict[str, Any], request: PlanRequest, share: float) -> dict[str, Any]:
+    """Gives each site `share` of the largest ε that meets the goals at its δ, or its own."""
+
+    def largest(delta: float) -> float:
+        epsilon = goals.largest_epsilon(request, delta)
+        return epsilon if share == 1 else float(f"{epsilon * share:.4g}")
+
+    privacy = config["privacy"]
+    config = config | {
+        "privacy": {"epsilon": 0, **privacy} | {"epsilon": largest(privacy["delta"])}
+    }
+    for name, own in request.per_site.items():
+        delta = own.delta or privacy["delta"]
+        allowed = goals.largest_epsilon(request, delta)
+        if (own.epsilon or 0) > allowed or delta > (request.delta or 1):
+            raise InputError(
+                f"per_site.{name}: the goals allow at most ε = {allowed:g} at δ = "
+                f"{min(delta, request.delta or 1):g}. Lower the site's own, or loosen the goals."
+            )
+        if own.epsilon or own.delta:
+            settings = config["per_site"][name] | {
+                "epsilon": min(own.epsilon or allowed, largest(delta))
+            }
+            config = config | {"per_site": config["per_site"] | {name: settings}}
+    return config
+
+
+def _within_cap(candidate: CandidatePipeline, cap: int) -> CandidatePipeline:
+    """Sites that fit take full batches. The rest take whichever bounded sampler is quieter."""
+    request = candidate.request
+    large = max(candidate.sizes, key=lambda name: candidate.sizes[name].train)
+    units, wanted = candidate.sizes[large].train, min(cap, request.batch_size or cap)
+    per_site = candidate.config.get("per_site", {})
+    for name, own in request.per_site.items():
+        size = (
+            candidate.sizes[name].train
+            if own.batch_size == "full" and name in candidate.sizes
+            else own.batch_size
+        )
+        if max(size if isinstance(size, int) else 0, own.max_batch_size or 0) > cap:
+            raise InputError(
+                f"per_site.{name}: its batch is over max_batch_size, {cap:,}. Lower it."
+            )
+    if units <= cap:
+        return candidate.changed(
+            {"training.sampler": "fixed"} if request.accountant == "fsrdp" else {}
+        )
+    if request.batch_size is None:
+        small = (name for name, size in candidate.sizes.items() if size.train <= cap)
+        per_site = per_site | {
+            name: {"batch_size": "full"} | per_site.get(name, {}) for name in small
+        }
+
+    fitting = bisect.bisect(range(1, wanted + 1), cap, key=lambda size: usual_cap(size, units))
+    options: dict[BatchSampler, dict[str, int]] = {
+        "truncated": {"batch_size": max(1, fitting), "max_batch_size": cap},
+        "fixed": {"batch_size": wanted},
+    }
+    candidates = [
+        candidate.changed(
+            {"training": candidate.config.get("training", {}) | {"sampler": sampler, **keys}}
+            | ({"per_site": per_site} if per_site else {})
+        )
+        for sampler, keys in options.items()
+        if sampler == request.sampler
+        or (request.sampler is None and request.accountant in ACCOUNTANTS[sampler])
+    ]
+    if not candidates:
+        raise InputError("The rdp accountant has no sampler with a max_batch_size. Use pld.")
+    # Fixed batches need twice the σ, and noise falls no faster than the batch grows.
+    if len(candidates) == 1 or (request.adjacency == "add_remove" and fitting >= wanted / 2):
+        return candidates[0]
+
+    def noise(candidate: CandidatePipeline) -> float:
+        sizes = {large: candidate.sizes[large]}
+        plans = site_plans.site_plans(candidate.recipe, sizes, request.data, exact=False)
+        return forecast.site_noise(plans.by_site[large])
+
+    return min(candidates, key=noise)

@@ -1,0 +1,79 @@
+"""The planner's answer. It holds public facts only."""
+
+from typing import Any, Literal
+
+from fedml_ops.config.requirements import RequirementCheck
+from fedml_ops.protocol.release import Accountant, Adjacency, Sampler
+from fedml_ops.schema import Positive, Schema
+
+
+class SiteProposal(Schema):
+    """One site's part. The sampler, batch size and σ are those of its last rounds."""
+
+    records: int
+    epsilon: float
+    delta: float
+    sampler: Sampler
+    accountant: Accountant
+    batch_size: int
+    max_batch_size: int | None
+    """None where a Poisson batch has no limit but the site's size."""
+    steps: int
+    sigma: float
+    sigma_is_estimate: bool
+    """Many sites draw batches, so the accountant was spared. A run always calibrates its own."""
+    noise: float
+    """In the mean of its units' gradients over the whole run, relative to the clipping norm."""
+    bytes_up: int
+    bytes_down: int
+    memory_mb: float
+    """The peak of a process that runs this site alone."""
+
+
+class SamplerOption(Schema):
+    """What the noisiest site would get with one sampler."""
+
+    sampler: Sampler
+    sigma: float
+    batch_size: int
+    max_batch_size: int
+    step_memory_mb: float
+    """Of the largest batch, if it were computed at once and not in micro-batches."""
+    accuracy: float
+    """The forecast, if all sites used it."""
+
+
+class AttackBounds(Schema):
+    """What no attack can beat, at the most exposed site."""
+
+    advantage: float
+    curve: tuple[tuple[float, float], ...]
+    """False-positive rates, each with the largest true-positive rate."""
+
+
+class Proposal(Schema):
+    """A plan. `epsilon` and `delta` are the largest of any site."""
+
+    format_version: Literal[1] = 1
+    epsilon: Positive
+    delta: float
+    sampler: Sampler
+    accountant: Accountant
+    adjacency: Adjacency
+    model: str
+    rounds: int
+    sites: dict[str, SiteProposal]
+    bytes: int
+    memory_mb: float
+    """The peak of `run`, which holds all sites in one process."""
+    accuracy: float
+    """A forecast. Without `comparable_runs` it is that of an easy task."""
+    comparable_runs: int
+    attacks: AttackBounds
+    samplers: tuple[SamplerOption, ...]
+    requirements: tuple[RequirementCheck, ...]
+    meaning: tuple[str, ...]
+    """The guarantee in plain words."""
+    warnings: tuple[str, ...]
+    pipeline: dict[str, Any]
+    """The keys of a pipeline that `run` accepts."""

@@ -1,0 +1,79 @@
+"""From a pipeline and its sites' public sizes to a recipe. It imports no torch."""
+
+import difflib
+from collections.abc import Mapping
+
+from fedml_ops.config.pipeline import Pipeline
+from fedml_ops.errors import InputError
+from fedml_ops.privacy.releases import default_delta
+from fedml_ops.protocol.recipe import Compression, Compute, Guarantee, ModelSpec, Recipe, Selection
+from fedml_ops.protocol.release import BREACHES, SiteSize, uncertified
+from fedml_ops.tasks.classify import defaults
+
+_HISTOGRAM_SHARE = 0.05
+
+
+def scale_of(pipeline: Pipeline, sizes: Mapping[str, SiteSize]) -> defaults.Scale:
+    """Raises `InputError` if the pipeline has a setting for a site that there is not."""
+    memory = pipeline.requirements.memory_mb
+    limited = list(memory) if isinstance(memory, dict) else []
+    for key, names in (("per_site", list(pipeline.per_site)), ("memory_mb", limited)):
+        if unknown := [name for name in names if name not in sizes]:
+            close = ", ".join(difflib.get_close_matches(unknown[0], sizes, n=5, cutoff=0))
+            raise InputError(f"{key}: there is no site {unknown[0]!r}. Did you mean {close}?")
+    privacy = pipeline.privacy
+    largest = max(size.train + size.validation for size in sizes.values())
+    guarantee = Guarantee(
+        epsilon=privacy.epsilon if privacy else None,
+        delta=privacy.delta if privacy and privacy.delta else default_delta(largest),
+        accountant=privacy.accountant if privacy else "pld",
+        adjacency=privacy.adjacency if privacy else "add_remove",
+        repeatable_seed=pipeline.seed if privacy and privacy.repeatable_noise else None,
+    )
+    own = tuple(guarantee.adjusted(pipeline.per_site.get(name)) for name in sizes)
+    return defaults.Scale(tuple(sizes.values()), guarantee, own)
+
+
+def compute_of(pipeline: Pipeline) -> Compute:
+    return Compute(**pipeline.training.model_dump(include=set(Compute.model_fields)))
+
+
+def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width: int) -> Recipe:
+    """`width` is the length of the centre that is still to be found, or 0."""
+    training = pipeline.training
+    histogram = pipeline.privacy.histogram_share if pipeline.privacy else None
+    if histogram is None:
+        histogram = _HISTOGRAM_SHARE if training.site_selection == "labels" else 0.0
+    radii, centre = defaults.centring(pipeline, scale, width) if width else ((), 0.0)
+    return Recipe(
+        model=spec,
+        compute=compute_of(pipeline),
+        guarantee=scale.guarantee,
+        centre_radii=radii,
+        centre_share=centre * (1 - histogram),
+        histogram_share=histogram,
+        phases=defaults.phases(pipeline, spec, scale, (1 - centre) * (1 - histogram)),
+        compression=Compression(bits=training.update_bits, top_k=training.top_k),
+        selection=Selection(
+            kind=training.site_selection, fraction=training.site_fraction, seed=pipeline.seed
+        ),
+        per_site=pipeline.per_site,
+    )
+
+
+def guarantee_warnings(scale: defaults.Scale) -> list[str]:
+    warnings = []
+    exposed = [
+        (size.train + size.validation, guarantee.delta)
+        for size, guarantee in zip(scale.sizes, scale.guarantees, strict=True)
+        if guarantee.epsilon is not None and guarantee.delta > 1 / (size.train + size.validation)
+    ]
+    if exposed:
+        units, delta = max(exposed)
+        warnings.append(
+            f"δ = {delta:g} is above 1/n for a site of {units:,} units, which would "
+            "allow publishing some records outright. Lower privacy.delta."
+        )
+    if scale.guarantee.repeatable_seed is not None:
+        warnings.append(uncertified(BREACHES["repeatable_noise"]))
+    return warnings

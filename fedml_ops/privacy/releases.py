@@ -1,0 +1,126 @@
+"""Compiles a recipe into the list of releases that one site will make."""
+
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from scipy.stats import binom
+
+from fedml_ops.errors import InputError
+from fedml_ops.privacy.calibration import Stage, calibrate_stages
+from fedml_ops.privacy.limits import require_few_steps
+from fedml_ops.protocol.recipe import Guarantee, Phase, Recipe
+from fedml_ops.protocol.release import Adjacency, Release, Sampler, SiteSize
+
+METRICS_CLIP = 2.0
+"""The most that one unit adds to the validation counts, in L2 norm."""
+HISTOGRAM_CLIP = 1.0
+"""A unit adds its records' shares of each label, which sum to 1."""
+
+_TRUNCATION_CHANCE = 1e-9
+_LAST_ROUND_SHARE = 0.4
+"""Of the validation units' budget. The last round's scores are the ones that get acted on."""
+
+
+def default_delta(units: int) -> float:
+    return min(1e-5, 1 / (10 * units))
+
+
+def plan_releases(
+    recipe: Recipe,
+    size: SiteSize,
+    rounds: Collection[int],
+    *,
+    exact_metrics: bool = False,
+    reused: tuple[Release, ...] = (),
+) -> tuple[Release, ...]:
+    """The releases of a site that trains in `rounds`, in order, calibrated to the guarantee.
+
+    It is scored after those rounds and after the last. Training and validation units are
+    disjoint, so each side may spend the whole ε.
+    """
+    require_few_steps(recipe, size.train)
+    guarantee = recipe.guarantee
+    releases = _noised(_training_stages(recipe, size.train, rounds), guarantee, reused)
+    if size.validation:
+        stages = _metrics_stages(recipe, rounds)
+        releases += _exact(stages) if exact_metrics else _noised(stages, guarantee, ())
+    return tuple(sorted(releases, key=lambda release: release.round))
+
+
+def usual_cap(batch_size: int, units: int) -> int:
+    """The cap of a truncated batch that is reached too seldom to need more noise."""
+    return int(binom.isf(_TRUNCATION_CHANCE, units, batch_size / units)) + 1
+
+
+def _training_stages(recipe: Recipe, units: int, rounds: Collection[int]) -> list[Stage]:
+    """What the training units pay for, with no σ yet."""
+
+    def before_training(kind: Literal["histogram", "centre"], clip: float) -> Release:
+        return Release(kind=kind, round=0, sigma=0, clip=clip, adjacency=recipe.guarantee.adjacency)
+
+    histogram = (before_training("histogram", HISTOGRAM_CLIP),) if recipe.histogram_share else ()
+    centre = tuple(before_training("centre", radius) for radius in recipe.centre_radii)
+    stages = [Stage(histogram, recipe.histogram_share), Stage(centre, recipe.centre_share)]
+    for index, phase in enumerate(recipe.phases):
+        release = gradient_release(phase, units, recipe.guarantee.adjacency)
+        joined = (round for round in recipe.rounds_of(index) if round in rounds)
+        releases = tuple(release.model_copy(update={"round": round}) for round in joined)
+        stages.append(Stage(releases, phase.share))
+    return stages
+
+
+def gradient_release(phase: Phase, units: int, adjacency: Adjacency) -> Release:
+    batch_size, cap = min(phase.batch_size or units, units), None
+    sampler: Sampler = "full" if batch_size == units else phase.sampler
+    if phase.batch_size and phase.max_batch_size and phase.max_batch_size < batch_size:
+        raise InputError(
+            f"max_batch_size is {phase.max_batch_size:,}, below the expected batch size of "
+            f"{batch_size:,}. Raise it, or lower batch_size."
+        )
+    if sampler == "fixed":
+        cap = batch_size
+    elif sampler == "truncated":
+        cap = min(units, phase.max_batch_size or usual_cap(batch_size, units))
+    return Release(
+        kind="gradient",
+        round=1,
+        steps=phase.steps(units),
+        sampler=sampler,
+        sampling_rate=phase.sampling_rate(units),
+        sigma=0,
+        clip=phase.clip,
+        units=units if cap else None,
+        max_batch=cap,
+        adjacency=adjacency,
+    )
+
+
+def _metrics_stages(recipe: Recipe, rounds: Collection[int]) -> list[Stage]:
+    last, adjacency = recipe.rounds, recipe.guarantee.adjacency
+
+    def scoring(round: int) -> Release:
+        return Release(kind="metrics", round=round, sigma=0, clip=METRICS_CLIP, adjacency=adjacency)
+
+    # Where turns can move, the number of releases must not depend on who gets the last round.
+    unscored = max(rounds, default=last) if recipe.selection.kind == "labels" else last
+    earlier = tuple(scoring(round) for round in sorted(rounds) if round != unscored)
+    share = max(_LAST_ROUND_SHARE, 1 / (len(earlier) + 1))
+    return [Stage(earlier, 1 - share), Stage((scoring(last),), share)]
+
+
+def _noised(
+    stages: Sequence[Stage], guarantee: Guarantee, reused: tuple[Release, ...]
+) -> list[Release]:
+    if guarantee.epsilon is None:
+        return _exact(stages)
+    return calibrate_stages(
+        stages,
+        epsilon=guarantee.epsilon,
+        delta=guarantee.delta,
+        accountant=guarantee.accountant,
+        after=reused,
+    )
+
+
+def _exact(stages: Sequence[Stage]) -> list[Release]:
+    return [r.model_copy(update={"clip": None}) for stage in stages for r in stage.releases]

@@ -1,0 +1,1 @@
+"""What crosses the wire between a coordinator and its sites. It holds no record."""

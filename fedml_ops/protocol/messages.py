@@ -1,0 +1,275 @@
+"""What passes between the coordinator and a site: a typed JSON header and named arrays.
+
+On the wire a message is one safetensors blob, never a pickle. Numbers that come from records
+travel in the arrays, whose sizes are fixed by the recipe.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Literal, Protocol
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+from pydantic import Field, TypeAdapter
+
+from fedml_ops.durable import Arrays
+from fedml_ops.errors import FedmlOpsError
+from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.release import Release, SitePlan, SiteSize, Spending
+from fedml_ops.protocol.reports import SignedReport
+from fedml_ops.schema import Count, Positive, Probability, Schema
+
+if TYPE_CHECKING:
+    pass
+
+Weights = dict[str, NDArray[np.float32]]
+
+MOST_BYTES = 256 * 2**20
+_MOST_HEADER_BYTES = 16 * 2**20
+_HEADER = "__header__"
+
+
+class _AboutARun(Schema):
+    run_id: Annotated[str, Field(max_length=200)]
+
+
+class Describe(Schema):
+    """Asks a site on another machine for its size, and says what the pipeline takes it to hold."""
+
+    type: Literal["describe"] = "describe"
+    site: str
+    file: str
+    labels: tuple[str, ...]
+    pairs: bool
+    grouped: bool
+    validation_share: float
+    exact_metrics: bool
+
+
+class Described(Schema):
+    type: Literal["described"] = "described"
+    size: SiteSize
+    public_key: str
+
+
+class Inquire(Schema):
+    """Asks what a site has spent, in all and within a scope. It may first limit that scope."""
+
+    type: Literal["inquire"] = "inquire"
+    scope: Annotated[str, Field(max_length=300)]
+    limit: tuple[Positive, Probability] | None = None
+    """ε and δ."""
+
+
+class Posting(Schema):
+    """One run: the first `charged` releases of the plan were made, and the rest are reserved."""
+
+    run_id: str
+    part: str
+    plan: SitePlan
+    charged: Annotated[int, Field(ge=0)]
+    scope: str = ""
+    unit: str | None = None
+    """See `Line.unit`."""
+    is_restored: bool = False
+
+
+class AccountHistory(Schema):
+    name: str
+    postings: tuple[Posting, ...]
+    budget: tuple[Positive, Probability, Positive] | None
+    """ε, δ and the Rényi order."""
+    set_beforehand: bool
+    sole_run_id: str | None
+    searches: dict[str, tuple[Positive, Probability, Positive]] = Field(default_factory=dict)
+
+
+class Accounts(Schema):
+    """The answer to `Inquire`. The records decide only which accounts are listed."""
+
+    type: Literal["accounts"] = "accounts"
+    scopes: dict[str, tuple[AccountHistory, ...]]
+
+
+class Receipt(_AboutARun):
+    """The last release that a coordinator got from a site. A ledger that lacks it has lost it."""
+
+    ledger: Annotated[str, Field(max_length=100)]
+    site: str
+    position: Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Open(_AboutARun):
+    """Asks a site to plan a run and reserve its cost, or with `dry_run` only to price it."""
+
+    type: Literal["open"] = "open"
+    run_name: Annotated[str, Field(max_length=200)]
+    recipe: Recipe
+    rounds: tuple[Count, ...]
+    """The rounds in which this site trains."""
+    scope: str = ""
+    reused: tuple[Release, ...] = ()
+    roster: tuple[str, ...] = ()
+    """Every site of the run."""
+    dry_run: bool = False
+    resume: bool = False
+    """The site has opened this run before, and must go on from its journal."""
+    receipts: Annotated[tuple[Receipt, ...], Field(max_length=100)] = ()
+
+
+class Booked(Schema):
+    """Where a site charges a run."""
+
+    ledger: Annotated[str, Field(max_length=100)]
+    """Tells its ledger from others."""
+    accounts: tuple[str, ...]
+    part: str
+
+
+class Opened(Schema):
+    type: Literal["opened"] = "opened"
+    plan: SitePlan
+    cost: tuple[Spending, Spending] | None
+    """For a dry run: what the site's data has cost, and will have cost after the run."""
+    booked: Booked | None = None
+    """None for public and synthetic data, which has no lasting account."""
+    warnings: tuple[Annotated[str, Field(max_length=1000)], ...] = ()
+    """For a dry run, about the site's accounts."""
+
+
+class Histogram(_AboutARun):
+    """Asks for noised counts of the training units' labels."""
+
+    type: Literal["histogram"] = "histogram"
+
+
+class Reschedule(_AboutARun):
+    """Moves a site's turns, before the first round. It answers with `Opened`."""
+
+    type: Literal["reschedule"] = "reschedule"
+    rounds: tuple[Count, ...]
+
+
+class Centre(_AboutARun):
+    """Asks for one noised step from the centre in the arrays towards the features' mean."""
+
+    type: Literal["centre"] = "centre"
+    step: Annotated[int, Field(ge=0)]
+
+
+class Train(_AboutARun):
+    """Asks for an update. The arrays are the weights that changed since the last request."""
+
+    type: Literal["train"] = "train"
+    round: Count
+
+
+class Evaluate(_AboutARun):
+    """Asks for noised validation counts. The arrays are the weights that changed."""
+
+    type: Literal["evaluate"] = "evaluate"
+    round: Count
+
+
+class Released(Schema):
+    """The answer to `Histogram`, `Centre`, `Train` and `Evaluate`, which is all in the arrays.
+
+    They lack the release if it was charged and then lost in a crash: it is not made again.
+    """
+
+    type: Literal["released"] = "released"
+
+
+class SendAll(Schema):
+    """The site has restarted, and needs the request again with every weight."""
+
+    type: Literal["send_all"] = "send_all"
+
+
+class Failed(Schema):
+    """A refusal or a fault. The reason never concerns a record."""
+
+    type: Literal["failed"] = "failed"
+    reason: Annotated[str, Field(max_length=2000)]
+    exit_status: Literal[1, 2, 3] = 1
+
+
+class Close(_AboutARun):
+    """Ends the run, finished or not, and frees what was not spent."""
+
+    type: Literal["close"] = "close"
+
+
+class Closed(Schema):
+    type: Literal["closed"] = "closed"
+    signed: SignedReport | None
+    """None if the site does not know the run."""
+
+
+Header = (
+    Describe
+    | Described
+    | Inquire
+    | Accounts
+    | Open
+    | Opened
+    | Histogram
+    | Reschedule
+    | Centre
+    | Train
+    | Evaluate
+    | Released
+    | SendAll
+    | Failed
+    | Close
+    | Closed
+)
+_headers: TypeAdapter[Header] = TypeAdapter(Annotated[Header, Field(discriminator="type")])
+
+
+@dataclass(frozen=True)
+class Message:
+    header: Header
+    arrays: Arrays = field(default_factory=dict)
+
+    def encode(self) -> bytes:
+        header = np.frombuffer(self.header.model_dump_json().encode(), np.uint8)
+        arrays = {name: np.ascontiguousarray(array) for name, array in self.arrays.items()}
+        return safetensors.numpy.save({_HEADER: header, **arrays})
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Message":
+        """Raises `FedmlOpsError` for a message that is malformed, too large or not finite."""
+        too_large = FedmlOpsError("A message is too large. Train fewer weights, or fewer rounds.")
+        if len(data) > MOST_BYTES:
+            raise too_large
+        try:
+            arrays = safetensors.numpy.load(data)
+            if arrays[_HEADER].nbytes > _MOST_HEADER_BYTES:
+                raise too_large
+            header = _headers.validate_json(arrays.pop(_HEADER).tobytes())
+            if any(array.dtype.kind not in "fu" for array in arrays.values()):
+                raise ValueError("an array holds neither real numbers nor bits")
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise FedmlOpsError(
+                "A message is malformed. Run the same release of fedml-ops everywhere."
+            ) from error
+        for name, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise FedmlOpsError(
+                    f"The {name} of a message is not finite. Lower training.learning_rate."
+                )
+        return cls(header, arrays)
+
+
+class Transport(Protocol):
+    def exchange(
+        self, requests: Mapping[str, bytes], needed: int | None = None
+    ) -> dict[str, bytes]:
+        """Delivers each request to the site of that name, and returns their replies.
+
+        A site that does not answer in time is left out. Once `needed` have answered, those that
+        are known to be away are not waited for.
+        """

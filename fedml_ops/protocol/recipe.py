@@ -1,0 +1,195 @@
+"""A pipeline with every default filled in. It holds public facts only, and is sent to the sites."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler, require_analysis
+from fedml_ops.schema import Count, Delta, Positive, Probability, Schema, TargetEpsilon
+
+LongText = Literal["start", "ends", "chunks"]
+SelectionKind = Literal["all", "random", "size", "labels"]
+Precision = Literal["auto", "fp32", "mixed", "int8", "bf16"]
+"""`mixed` is fp32 forwards and int8 backwards: predictions are exact, and gradients nearly so."""
+
+
+class ModelSpec(Schema):
+    """All that is needed to rebuild the model from its trained weights."""
+
+    name: str
+    revision: str | None
+    fingerprint: str
+    """SHA-256 of the pretrained weights."""
+    labels: tuple[str, ...]
+    pairs: bool
+    max_length: Count
+    long_text: LongText = "start"
+    max_chunks: Annotated[int, Field(ge=1, le=64)] = 1
+    """The most windows of `max_length` tokens that one text is read in."""
+    head: Literal["centred", "stock"]
+    pool_layers: tuple[int, ...]
+    """Ascending positions in the model's hidden states; empty for the stock head."""
+    pool_first_token: bool = False
+    """After each state's mean, the head reads its first token too."""
+    prompt: str | None
+    """Appended to each record. The head then reads its mask token, not the mean of all tokens."""
+    rank: int
+    alpha: Positive
+    dropout: float
+    train_a: bool
+    layers: tuple[int, ...]
+    """The layers whose LoRA weights are trained; empty at rank 0."""
+    targets: tuple[str, ...]
+    """Paths of the modules that have LoRA weights."""
+    new_modules: tuple[str, ...] = ()
+    """What the stock head needs and the checkpoint lacks, such as a pooler. It is trained too."""
+    config_sha256: str | None = None
+    """Of the encoder's settings. This and the next are None in an adapter of format 1."""
+    tokenizer_sha256: str | None = None
+
+    @property
+    def pins(self) -> dict[str, str]:
+        """The hashes of all in the base model that decides the outputs."""
+        hashes = self.fingerprint, self.config_sha256, self.tokenizer_sha256
+        named = zip(("weights", "config", "tokenizer"), hashes, strict=True)
+        return {part: digest for part, digest in named if digest}
+
+    def unpinned(self) -> Self:
+        """As format 1 describes the same model."""
+        return self.model_copy(update={"config_sha256": None, "tokenizer_sha256": None})
+
+    @property
+    def pooled_vectors(self) -> int:
+        """How many vectors of the encoder's width the centred head reads."""
+        return len(self.pool_layers) * (1 + self.pool_first_token)
+
+
+class Compute(Schema):
+    """How a site computes; the privacy cost does not depend on it."""
+
+    engine: Literal["auto", "fast", "opacus"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Precision = "auto"
+    micro_batch_tokens: Count | None = None
+
+
+class Phase(Schema):
+    """Consecutive rounds that train the same weights in the same way."""
+
+    lora: bool
+    rounds: Count
+    batch_size: Count | None
+    """None for full batches."""
+    local_steps: Count | None
+    local_epochs: Positive | None
+    clip: Positive
+    share: Positive
+    """Of the budget, relative to the other phases and the centre."""
+    optimizer: Literal["sgd", "adamw"]
+    learning_rate: Positive
+    lora_learning_rate: Positive
+    server_momentum: float
+    sampler: BatchSampler = "poisson"
+    max_batch_size: Count | None = None
+    decay: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The last share of the phase's steps, over which the learning rates fall towards 0."""
+
+    def sampling_rate(self, units: int) -> float:
+        return min(1.0, self.batch_size / units) if self.batch_size else 1.0
+
+    def steps(self, units: int) -> int:
+        """The steps that a site of `units` takes in one round."""
+        if self.local_steps:
+            return self.local_steps
+        return max(1, math.ceil((self.local_epochs or 1) / self.sampling_rate(units) - 1e-9))
+
+    def rate_factor(self, rounds_done: float) -> float:
+        """What is left of the learning rates for the step that begins after `rounds_done`."""
+        return min(1.0, (1 - rounds_done / self.rounds) / self.decay) if self.decay else 1.0
+
+
+class SiteSettings(Schema):
+    """What one site does differently from the rest."""
+
+    epsilon: TargetEpsilon | None = None
+    """In place of `privacy.epsilon`."""
+    delta: Delta | None = None
+    """In place of `privacy.delta`."""
+    batch_size: Count | Literal["full"] | None = None
+    """In place of `training.batch_size`."""
+    max_batch_size: Count | None = None
+    """In place of `training.max_batch_size`."""
+
+
+class Guarantee(Schema):
+    epsilon: Positive | None
+    """None without privacy."""
+    delta: Probability
+    accountant: Accountant
+    adjacency: Adjacency = "add_remove"
+    repeatable_seed: int | None = None
+
+    def adjusted(self, own: SiteSettings | None) -> Self:
+        """A site's guarantee. Its own ε does not turn privacy on."""
+        if own is None or self.epsilon is None:
+            return self
+        values = own.model_dump(include={"epsilon", "delta"}, exclude_none=True)
+        return self.model_copy(update=values)
+
+
+class Selection(Schema):
+    """See `federation.selection`."""
+
+    kind: SelectionKind = "random"
+    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    seed: int = 0
+
+
+class Compression(Schema):
+    bits: int = 32
+    top_k: float = 1.0
+
+
+class Recipe(Schema):
+    model: ModelSpec
+    compute: Compute
+    guarantee: Guarantee
+    centre_radii: tuple[Positive, ...]
+    """The clipping radius of each step towards the features' mean; empty if none is needed."""
+    centre_share: float
+    phases: tuple[Phase, ...]
+    compression: Compression
+    histogram_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    selection: Selection = Selection()
+    per_site: dict[str, SiteSettings] = Field(default_factory=dict)
+    """Exceptions to `guarantee` and `phases`, which `for_site` applies."""
+
+    @model_validator(mode="after")
+    def _has_an_analysis(self) -> Self:
+        for phase in self.phases:
+            require_analysis(phase.sampler, self.guarantee.accountant)
+        return self
+
+    def for_site(self, name: str) -> Self:
+        own = self.per_site.get(name, SiteSettings())
+        batch = own.model_dump(include={"batch_size", "max_batch_size"}, exclude_none=True)
+        if own.batch_size == "full":
+            batch["batch_size"] = None
+        phases = tuple(phase.model_copy(update=batch) for phase in self.phases)
+        guarantee = self.guarantee.adjusted(own)
+        return self.model_copy(update={"guarantee": guarantee, "phases": phases, "per_site": {}})
+
+    @property
+    def rounds(self) -> int:
+        return sum(phase.rounds for phase in self.phases)
+
+    def rounds_of(self, index: int) -> range:
+        first = 1 + sum(phase.rounds for phase in self.phases[:index])
+        return range(first, first + self.phases[index].rounds)
+
+    def phase_index(self, round: int) -> int:
+        return next(i for i in range(len(self.phases)) if round in self.rounds_of(i))
+
+    def phase(self, round: int) -> Phase:
+        return self.phases[self.phase_index(round)]

@@ -1,0 +1,216 @@
+"""What leaves a site: descriptions of mechanisms, with no privacy arithmetic.
+
+Ledgers and privacy records store these, so a field's meaning never changes.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedml_ops.schema import Count, Epsilon, Positive, Probability, Schema
+
+if TYPE_CHECKING:
+    from dp_accounting import DpEvent
+
+Accountant = Literal["pld", "rdp", "fsrdp"]
+Adjacency = Literal["add_remove", "replace_one"]
+BatchSampler = Literal["poisson", "truncated", "fixed"]
+Sampler = Literal["full", "poisson", "truncated", "fixed"]
+Side = Literal["train", "validation"]
+SIDES: tuple[Side, ...] = ("train", "validation")
+
+Breach = Literal["sizes_depend_on_labels", "records_at_several_sites", "repeatable_noise"]
+BREACHES: dict[Breach, str] = {
+    "sizes_depend_on_labels": "its dirichlet partition makes the sites' published sizes depend on "
+    "private labels",
+    "records_at_several_sites": "its sites hold many of the same records, whose costs add beyond "
+    "its ε",
+    "repeatable_noise": "its noise is repeatable from a logged seed, and protects nothing",
+}
+"""Assumptions of the guarantee that a run is known to break. No such run is certified."""
+
+ACCOUNTANTS: dict[Sampler, tuple[Accountant, ...]] = {
+    "full": ("pld", "rdp", "fsrdp"),
+    "poisson": ("pld", "rdp"),
+    "truncated": ("pld",),
+    "fixed": ("pld", "fsrdp"),
+}
+
+
+def uncertified(reason: str) -> str:
+    """A plan's warning of what `register` refuses under any policy."""
+    return f"This run will not be certified and cannot be registered: {reason}."
+
+
+def require_analysis(sampler: Sampler, accountant: Accountant) -> None:
+    """For validators: raises `ValueError` unless `accountant` has an analysis of `sampler`."""
+    if accountant not in ACCOUNTANTS[sampler]:
+        raise ValueError(
+            f"the {accountant} accountant has no analysis of the {sampler} sampler; "
+            f"use {' or '.join(ACCOUNTANTS[sampler])}"
+        )
+
+
+class Release(Schema):
+    """`steps` noised sums over a site's units.
+
+    Each step draws a new batch, clips each unit's vector to the L2 norm `clip`, sums, and adds
+    Gaussian noise of deviation `sigma * clip`. A `sigma` of 0 is an exact release, with ε = ∞.
+    The batch is:
+
+    - `full`: every unit;
+    - `poisson`: each unit independently, with probability `sampling_rate`;
+    - `truncated`: the same, cut at random to at most `max_batch` of the `units` units;
+    - `fixed`: exactly `max_batch` of the `units` units, without replacement.
+    """
+
+    kind: Literal["histogram", "centre", "gradient", "metrics"]
+    round: Annotated[int, Field(ge=0)]
+    """0 for releases that come before the first round."""
+    steps: Count = 1
+    sampler: Sampler = "full"
+    sampling_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
+    sigma: Annotated[float, Field(ge=0)]
+    clip: Positive | None
+    units: Count | None = None
+    max_batch: Count | None = None
+    adjacency: Adjacency = "add_remove"
+    """The neighbouring data sets for which it is priced. It does not change what runs."""
+
+    @model_validator(mode="after")
+    def _is_a_mechanism(self) -> Self:
+        if self.sampler == "full" and self.sampling_rate != 1:
+            raise ValueError("a full batch has a sampling rate of 1")
+        if self.sigma > 0 and self.clip is None:
+            raise ValueError("noise needs a clipping norm")
+        if self.sampler in ("full", "poisson"):
+            if self.units or self.max_batch:
+                raise ValueError(f"a {self.sampler} batch has no units or max_batch")
+        elif not (self.units and self.max_batch and self.sampling_rate < 1):
+            raise ValueError(f"a {self.sampler} batch needs units, max_batch and a rate below 1")
+        elif self.sampler == "fixed" and self.sampling_rate != self.max_batch / self.units:
+            raise ValueError("a fixed batch has a sampling rate of max_batch / units")
+        return self
+
+    @property
+    def sensitivity(self) -> int:
+        """In clipping norms: how far a neighbour moves the sum, if the batch is not truncated."""
+        return 2 if self.adjacency == "replace_one" or self.sampler == "fixed" else 1
+
+    @property
+    def side(self) -> Side:
+        """The units that pay for this release."""
+        return "validation" if self.kind == "metrics" else "train"
+
+    @property
+    def deviation(self) -> float:
+        """The standard deviation of the noise on each coordinate of the sum."""
+        return self.sigma * (self.clip or 0.0)
+
+    def dp_event(self) -> "DpEvent":
+        """For dp-accounting's PLD accountant; its RDP one for fixed batches under replace-one."""
+        import dp_accounting as dp
+
+        step: DpEvent = dp.GaussianDpEvent(self.sigma)
+        if self.sigma == 0:
+            step = dp.NonPrivateDpEvent()
+        elif self.sampler == "poisson":
+            step = dp.PoissonSampledDpEvent(self.sampling_rate, step)
+        elif self.sampler == "truncated":
+            rate, most = self.sampling_rate, self.max_batch
+            step = dp.TruncatedSubsampledGaussianDpEvent(self.units, rate, most, self.sigma)
+        elif self.sampler == "fixed":
+            # A unit that enters the batch displaces another, which moves the sum twice as far.
+            step = dp.GaussianDpEvent(self.sigma / 2)
+            if self.adjacency == "replace_one":
+                step = dp.SampledWithoutReplacementDpEvent(self.units, self.max_batch, step)
+            else:
+                step = dp.PoissonSampledDpEvent(self.sampling_rate, step)
+        return dp.SelfComposedDpEvent(step, self.steps)
+
+
+def counted_together(releases: Iterable[Release]) -> tuple[Release, ...]:
+    """The same cost in fewer releases: those that differ only in their round become one."""
+    steps: Counter[Release] = Counter()
+    for release in releases:
+        steps[release.model_copy(update={"round": 0, "steps": 1})] += release.steps
+    return tuple(release.model_copy(update={"steps": count}) for release, count in steps.items())
+
+
+class SiteSize(Schema):
+    """A site's numbers of units, which are public by declaration."""
+
+    train: Count
+    validation: Annotated[int, Field(ge=0)]
+
+
+class SitePlan(Schema):
+    """Every release that one site will make in one run, in order.
+
+    This one list calibrates σ, is reserved in the ledger, drives training and is logged.
+    """
+
+    site: str
+    size: SiteSize
+    unit: str
+    validation_share: float
+    delta: Probability
+    accountant: Accountant
+    releases: tuple[Release, ...]
+    reused: tuple[Release, ...] = ()
+    """Releases of an earlier run that this one builds on: part of its ε, but not charged again."""
+    public: bool = False
+    """The records are stand-in data and are scored exactly, so ε describes the training alone."""
+    breaches: tuple[Breach, ...] = ()
+
+    @model_validator(mode="after")
+    def _has_one_analysis(self) -> Self:
+        releases = (*self.reused, *self.releases)
+        for sampler in {release.sampler for release in releases}:
+            require_analysis(sampler, self.accountant)
+        if len({release.adjacency for release in releases}) > 1:
+            raise ValueError("all releases of a plan are priced for one adjacency")
+        return self
+
+    @property
+    def adjacency(self) -> Adjacency:
+        return next((r.adjacency for r in (*self.releases, *self.reused)), "add_remove")
+
+    def differs_only_in_timing(self, other: "SitePlan") -> bool:
+        """Whether the two make the same releases, the same ones before the first round."""
+
+        def untimed(plan: SitePlan) -> tuple[object, ...]:
+            early = [release for release in plan.releases if release.round == 0]
+            every = Counter(release.model_copy(update={"round": 0}) for release in plan.releases)
+            return plan.model_copy(update={"releases": (), "breaches": ()}), early, every
+
+        return untimed(self) == untimed(other)
+
+    def find(self, kind: str, round: int) -> list[int]:
+        """The positions in `releases` of the releases of one kind in one round."""
+        return [i for i, r in enumerate(self.releases) if r.kind == kind and r.round == round]
+
+    def of_kind(self, kind: str) -> list[Release]:
+        return [release for release in self.releases if release.kind == kind]
+
+    @property
+    def last_sigma(self) -> float | None:
+        """The σ of the last gradient steps; None if the site never trains."""
+        return next((release.sigma for release in reversed(self.of_kind("gradient"))), None)
+
+
+class Spending(Schema):
+    """What all releases from one data set have cost together, for adding or removing a unit."""
+
+    epsilon: Epsilon
+    delta: Probability
+    limit: float | None = None
+    """The ε of the budget that applies, if there is one."""
+    certified: bool = False
+    """A budget set before the first release guarantees `limit`. If not, this is an estimate."""
+    reason: str | None = None
+    """Why it is only an estimate, as a clause."""
+    search: str | None = None
+    """Set if `limit` is the budget of this search, which made every release but binds no other."""

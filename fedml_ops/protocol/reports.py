@@ -1,0 +1,94 @@
+"""What a run yields. All of it is public or was released by a charged mechanism."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import Field
+
+from fedml_ops.protocol.release import SitePlan, Spending
+from fedml_ops.schema import Schema
+
+Logits = tuple[tuple[float, ...], ...]
+
+
+class Counts(Schema):
+    """Counts over `units` units, each with noise of standard deviation `noise`."""
+
+    units: int
+    values: tuple[float, ...]
+    noise: float
+
+
+class Scores(Schema):
+    """Estimates from counts. Each `_noise` is the standard deviation that privacy noise adds."""
+
+    accuracy: float
+    accuracy_noise: float
+    macro_f1: float
+    recall: tuple[float, ...]
+    recall_noise: tuple[float, ...]
+    majority_share: float
+
+
+class SiteReport(Schema):
+    """A site's own account of a run."""
+
+    format_version: Literal[1, 2] = 2
+    run_id: str
+    plan: SitePlan
+    charged: tuple[int, ...]
+    """Positions in the plan's releases."""
+    counts: dict[int, Counts]
+    """By round, the validation counts that it released."""
+    histogram: Counts | None = None
+    """Its training units by label, if it released that."""
+    adapters: dict[int, str]
+    """By round, the SHA-256 of the adapter that it was given to evaluate."""
+    public_data: bool
+    repeatable_noise: bool
+    accounts: tuple[str, ...]
+    spent: Spending
+    """By all runs on its data, when this one ended."""
+    roster: tuple[str, ...] = ()
+    """Every site of the run, as the coordinator named them, so that none can be left out later."""
+    traffic: int | None = None
+    """The bytes that it received and sent for its releases."""
+    logits: dict[int, Logits] = Field(default_factory=dict)
+    """By round, what that adapter answered to the invented texts of `training.probe`."""
+    synthetic: bool = False
+    ledger: str | None = None
+    part: str | None = None
+    scope: str = ""
+    """With `ledger` and `part`, where the run is booked: enough to charge it again."""
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.synthetic if self.format_version > 1 else any(map(was_cohort, self.accounts))
+
+    @property
+    def covered_plan(self) -> SitePlan:
+        """What the guarantee covers. The exact scores of public data are no part of it."""
+        releases = tuple(r for r in self.plan.releases if r.side == "train" or not self.public_data)
+        return self.plan.model_copy(update={"releases": releases})
+
+    @property
+    def charged_plan(self) -> SitePlan:
+        releases = tuple(self.plan.releases[position] for position in self.charged)
+        return self.plan.model_copy(update={"releases": releases})
+
+
+def was_cohort(account: str) -> bool:
+    """Format 1 marked a synthetic cohort's account only by the name that it made up."""
+    return re.fullmatch(r"synthetic-[0-9a-f]{8}", account) is not None
+
+
+class SignedReport(Schema):
+    """A `SiteReport` as it was signed, with the Ed25519 key and signature in hex."""
+
+    report: dict[str, Any]
+    public_key: str
+    signature: str
+
+    def read(self) -> SiteReport:
+        """The report, whose signature this does not check."""
+        return SiteReport.model_validate(self.report)

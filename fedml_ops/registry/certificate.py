@@ -1,0 +1,140 @@
+"""`certificate.json`, which travels with a model, and what the registry's commands return."""
+
+from typing import TYPE_CHECKING, Literal
+
+from fedml_ops.config.policy import Form, Policy
+from fedml_ops.protocol.release import Breach, Release, Side, SitePlan, Spending, counted_together
+from fedml_ops.protocol.reports import Scores, SignedReport
+from fedml_ops.schema import Count, Epsilon, Schema
+
+if TYPE_CHECKING:
+    from dp_accounting import DpEvent
+
+
+class Charge(Schema):
+    """What one part of a data set released in one run, with equal releases counted together."""
+
+    run_id: str
+    part: str
+    split: str
+    unit: str
+    releases: tuple[Release, ...]
+    keeps_sides: bool = True
+    scope: str = ""
+    breaches: tuple[Breach, ...] = ()
+
+
+class Account(Schema):
+    """All that one data set had released when the model was registered, from the ledger."""
+
+    name: str
+    sites: tuple[str, ...]
+    """The sites of the model's run that it paid for."""
+    spent: Spending
+    order: float | None
+    """The Rényi order of the budget, if there is one."""
+    charges: tuple[Charge, ...]
+    search_budget: tuple[float, float, float] | None = None
+    """ε, δ and the Rényi order, if one search made every release under a budget of its own."""
+
+
+class Attack(Schema):
+    """Bounds on any test of whether one unit was in the data, from all that the run released."""
+
+    advantage: float
+    """Its true-positive rate less its false-positive rate."""
+    true_positives_at_1_percent: float
+    """Its true-positive rate, if it wrongly accuses 1% of those who were not."""
+
+
+class Claim(Schema):
+    """What follows from the sites' signed reports alone, for the adapter of one round."""
+
+    run_id: str
+    round: Count
+    adapter_sha256: str
+    epsilon: Epsilon
+    """Of the whole run, since the round was picked from all of them."""
+    delta: float
+    site_epsilons: dict[str, Epsilon]
+    unit: str
+    adjacency: str
+    samplers: tuple[str, ...]
+    accountant: str
+    public_data: bool
+    attack: Attack
+    scores: Scores | None
+    """From the validation counts, if the sites released any."""
+
+
+class PublicScores(Schema):
+    """Exact scores on a public file, which were computed at registration."""
+
+    file_sha256: str
+    scores: Scores
+
+
+class PretrainedModel(Schema):
+    name: str
+    revision: str | None
+    sha256: str
+
+
+class Measurement(Schema):
+    """One form of a model, measured on the machine that packaged it."""
+
+    size_mb: float
+    """All that is needed to predict, the base model included."""
+    latency_ms: float
+    """The median for one invented text."""
+    accuracy: float | None
+    """On public records, if there were any."""
+    records: int
+
+
+class Certificate(Claim):
+    """A model version's guarantee, with the signed evidence from which `verify` recomputes it."""
+
+    format_version: Literal[1, 2] = 2
+    name: str
+    version: Count | None
+    """None until the registry has given the model its number."""
+    total: Spending
+    """The most that a unit has paid. Without `accounts`, as the sites signed it after the run."""
+    assumptions: tuple[str, ...]
+    labels: tuple[str, ...]
+    pairs: bool
+    base_model: PretrainedModel
+    public_validation: PublicScores | None
+    policy: Policy
+    form: Form
+    """Of this folder. An export's may differ from the policy's."""
+    forms: dict[Form, Measurement]
+    """That form and the adapter, measured on the same machine and records."""
+    registered_forms: dict[Form, Measurement] | None = None
+    """In an export: `forms` as they were at registration, where the policy judged them."""
+    files: dict[str, str]
+    """The SHA-256 of every other file of the model."""
+    accounts: tuple[Account, ...]
+    """Empty for public data, and where the ledger was not at hand."""
+    sites: dict[str, SignedReport]
+    """Every release of every site, in its own signed words."""
+
+    @property
+    def deciding_scores(self) -> Scores | None:
+        """Those that the model was judged and ranked by."""
+        return self.public_validation.scores if self.public_validation else self.scores
+
+    def dp_events(self) -> "dict[str, tuple[DpEvent, DpEvent]]":
+        """By site, what its training units and its validation units pay for, for dp-accounting.
+
+        The model's ε is the largest of them all, under the certificate's `adjacency`.
+        """
+        from dp_accounting import ComposedDpEvent
+
+        def event(plan: SitePlan, side: Side) -> "DpEvent":
+            releases = (r for r in (*plan.reused, *plan.releases) if r.side == side)
+            return ComposedDpEvent([release.dp_event() for release in counted_together(releases)])
+
+        plans = {site: signed.read().covered_plan for site, signed in self.sites.items()}
+        return {site: (event(p, "train"), event(p, "validation")) for site, p in plans.items()}

@@ -1,0 +1,110 @@
+"""What `resume` needs of an unfinished run. It holds nothing but public and released values."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from fedml_ops import durable
+from fedml_ops.config.settings import Settings
+from fedml_ops.coordinator.events import RoundRecord
+from fedml_ops.errors import InputError
+from fedml_ops.protocol.messages import Weights
+from fedml_ops.runs.results import RunPlan
+from fedml_ops.schema import Schema
+from fedml_ops.site.journal import run_folder
+
+
+class RunSetup(Schema):
+    """How a run was set up. Its plan is kept, so that new defaults cannot change it."""
+
+    format_version: Literal[1] = 1
+    pipeline: dict[str, Any]
+    plan: RunPlan
+    cohort_account: str
+    allow_non_private: bool
+
+
+class RoundStore:
+    """The record and the weights of each finished round, in a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def keep(self, record: RoundRecord, weights: Weights) -> None:
+        durable.save(self._path(record.round), record, dict(weights))
+
+    def records(self) -> list[RoundRecord]:
+        paths = sorted(self._folder.glob("round-*.safetensors"))
+        return [durable.load(path, RoundRecord)[0] for path in paths]
+
+    def weights(self, round: int) -> Weights:
+        arrays = durable.load(self._path(round), RoundRecord)[1]
+        return {name: array.astype(np.float32) for name, array in arrays.items()}
+
+    def _path(self, round: int) -> Path:
+        return self._folder / f"round-{round:04}.safetensors"
+
+
+class Checkpoint:
+    """A run's folder under `FEDML_OPS_HOME`, which is removed when nothing is left to do."""
+
+    def __init__(self, settings: Settings, run_id: str) -> None:
+        self._settings, self.run_id = settings, run_id
+        self._folder = _root(settings) / run_id
+        self._setup = self._folder / "beginning.safetensors"
+        self.progress = self._folder / "progress.safetensors"
+        self.rounds = RoundStore(self._folder)
+
+    @classmethod
+    def find(cls, settings: Settings, run_id: str) -> "Checkpoint":
+        """By a run's id, or by enough of its start."""
+        root, wanted = _root(settings), run_id.strip().casefold()
+        known = sorted(path.parent.name for path in root.glob("*/beginning.safetensors"))
+        found = [name for name in known if re.fullmatch(r"\w+", wanted) and name.startswith(wanted)]
+        if len(found) == 1:
+            return cls(settings, found[0])
+        others = f" These can be resumed: {', '.join(found or known)}." if known else ""
+        if found:
+            raise InputError(f"Several runs begin with {run_id!r}.{others}")
+        raise InputError(
+            f"{root} has no unfinished run {run_id!r}. It has finished, or it began with another "
+            f"FEDML_OPS_HOME or in another folder, or it was one of a search or of repeats.{others}"
+        )
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self._folder / "lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"Run {self.run_id} is still going on, in another process.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def begin(self, setup: RunSetup) -> None:
+        durable.save(self._setup, setup, {})
+
+    def setup(self) -> RunSetup:
+        return durable.load(self._setup, RunSetup)[0]
+
+    def remove(self) -> None:
+        """With the journals of the sites that were simulated here."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(run_folder(simulated_journals(self._settings), self.run_id), True)
+
+
+def simulated_journals(settings: Settings) -> Path:
+    return settings.private_path("simulated")
+
+
+def _root(settings: Settings) -> Path:
+    return settings.home / "checkpoints"

@@ -1,0 +1,142 @@
+"""Carries out a prepared run, and tracks it."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from fedml_ops import process
+from fedml_ops.coordinator.coordinator import Round
+from fedml_ops.coordinator.events import RoundRecord, chosen_round
+from fedml_ops.model import latency
+from fedml_ops.model.adapter import adapter_files
+from fedml_ops.model.engines import Engine
+from fedml_ops.planning import outcomes
+from fedml_ops.privacy.accounting import plan_epsilon
+from fedml_ops.protocol.messages import Weights
+from fedml_ops.protocol.release import SitePlan
+from fedml_ops.protocol.reports import Scores
+from fedml_ops.runs.checkpoint import Checkpoint, RoundStore
+from fedml_ops.runs.log import RunLog
+from fedml_ops.runs.preparation import PreparedRun
+from fedml_ops.runs.results import RunListener, RunResult, SiteResult
+from fedml_ops.tables.records import Records
+from fedml_ops.tasks.classify.counts import exact_scores
+from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tracking.privacy_record import PrivacyRecord
+from fedml_ops.tracking.tracked_run import TrackedRun
+
+
+def execute(
+    prepared: PreparedRun,
+    run: TrackedRun,
+    listener: RunListener,
+    *,
+    stop_after: Callable[[Round], bool] = lambda round: False,
+    measure_speed: Callable[[Engine, Weights], latency.Speed] = latency.measure_speed,
+    plots: bool = True,
+    checkpoint: Checkpoint | None = None,
+) -> RunResult:
+    """Trains until the last round, or until `stop_after` says so, and logs to `run`.
+
+    However it ends, the sites free what they did not spend, and `run` records what they did.
+    With a `checkpoint`, it goes on from where that run had got to.
+    """
+    engine, coordinator, dataset = prepared.engine, prepared.coordinator, prepared.sites.dataset
+    log, monitor = RunLog(run, prepared.plan), prepared.monitor
+    progress = checkpoint.progress if checkpoint else None
+    if not (progress and progress.exists()):
+        facts = {"engine": engine.name, "device": str(engine.backbone.device)}
+        log.started(prepared.pipeline, facts)
+    run.outlast_outages(listener.on_warning)
+    engine.on_progress = listener.on_records
+    score_publicly = (
+        _scorer(engine, dataset.public_validation) if dataset.public_validation else None
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        kept = checkpoint.rounds if checkpoint else RoundStore(Path(scratch))
+        records = kept.records()
+        try:
+            coordinator.open(run.id, progress)
+            listener.on_start(run.id)
+            for round in coordinator.rounds(prepared.weights, engine.classifier, score_publicly):
+                kept.keep(round.record, round.weights)
+                log.round(round.record, round.adapter, round.ended_at)
+                records[round.record.round - 1 :] = [round.record]
+                listener.on_round(round.record)
+                if absent := ", ".join(round.record.absent):
+                    listener.on_warning(f"Round {round.record.round} went on without {absent}.")
+                if lost := ", ".join(round.record.lost_scores):
+                    listener.on_warning(
+                        f"The score of {lost} for round {round.record.round} was lost in the "
+                        "interruption, so that round is no candidate."
+                    )
+                if warning := monitor.during(records):
+                    listener.on_warning(warning)
+                if stop_after(round):
+                    break
+        finally:
+            spending = log.spending(coordinator.close(), coordinator.plans, len(records))
+        chosen = chosen_round(records)
+        weights = kept.weights(chosen.round)
+
+    test = _scorer(engine, dataset.public_test)(weights) if dataset.public_test else None
+    speed = dataclasses.asdict(measure_speed(engine, weights))
+    reports = {name: report.read() for name, report in spending.sites.items()}
+    spent = {**coordinator.plans, **{name: r.charged_plan for name, r in reports.items()}}
+    last = records[-1]
+    signed = {n for n, r in reports.items() if n not in last.absent or last.round in r.adapters}
+    unsigned = tuple(name for name in spent if name not in signed)
+    result = _result(run.id, records, chosen, spending, spent, test, speed)
+    result, charged = result.model_copy(update={"unsigned": unsigned}), list(spent.values())
+    result = result.model_copy(update={"requirements": monitor.checks(result, records, charged)})
+    log.requirements(result.requirements, monitor.warnings)
+    outcome = monitor.outcome(result, len(dataset.public_test or ()))
+    if outcome and len(records) == prepared.plan.recipe.rounds:
+        outcomes.remember(prepared.sites.settings.home, outcome)
+    log.finished(result, records, adapter_files(engine.spec, weights), test, speed)
+    if plots:
+        log.plots(records)
+    return result
+
+
+def _scorer(engine: Engine, public: Records) -> Callable[[Weights], Scores]:
+    learner = Learner(engine, public)
+    classes = len(engine.spec.labels)
+    return lambda w: exact_scores(public, learner.predict(engine.tensors(w)), classes)
+
+
+def _result(
+    run_id: str,
+    records: list[RoundRecord],
+    chosen: RoundRecord,
+    spending: PrivacyRecord,
+    spent: Mapping[str, SitePlan],
+    test: Scores | None,
+    speed: Mapping[str, float],
+) -> RunResult:
+    peaks = [site.peak_memory_mb or 0 for record in records for site in record.sites.values()]
+    sites = {}
+    for name, plan in spent.items():
+        scores = chosen.sites[name].scores
+        sites[name] = SiteResult(
+            epsilon=plan_epsilon(plan),
+            sigma=plan.last_sigma,
+            accuracy=scores.accuracy if scores else None,
+        )
+    return RunResult(
+        run_id=run_id,
+        epsilon=spending.epsilon,
+        delta=spending.delta,
+        total=spending.total,
+        round=chosen.round,
+        accuracy=chosen.scores.accuracy if chosen.scores else None,
+        accuracy_noise=chosen.scores.accuracy_noise if chosen.scores else None,
+        macro_f1=chosen.scores.macro_f1 if chosen.scores else None,
+        test_accuracy=test.accuracy if test else None,
+        bytes=sum(record.bytes_up + record.bytes_down for record in records),
+        train_seconds=round(sum(record.seconds for record in records), 1),
+        latency_p50_ms=speed["latency_p50_ms"],
+        peak_memory_mb=max(process.peak_memory_mb(), *peaks),
+        sites=sites,
+    )

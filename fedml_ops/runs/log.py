@@ -1,0 +1,142 @@
+"""What a federated run logs, and when."""
+
+import json
+import platform
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import yaml
+
+from fedml_ops.config.loading import flatten
+from fedml_ops.config.pipeline import Pipeline
+from fedml_ops.config.requirements import RequirementCheck
+from fedml_ops.coordinator.events import RoundRecord
+from fedml_ops.protocol.release import SitePlan
+from fedml_ops.protocol.reports import Scores, SignedReport
+from fedml_ops.runs.results import RunPlan, RunResult
+from fedml_ops.tracking import label_plots, names, plots, privacy_record
+from fedml_ops.tracking.names import round_folder
+from fedml_ops.tracking.privacy_record import PrivacyRecord
+from fedml_ops.tracking.tracked_run import TrackedRun
+
+_LIBRARIES = ("fedml-ops", "torch", "transformers", "peft", "opacus", "dp-accounting", "mlflow")
+
+
+class RunLog:
+    def __init__(self, run: TrackedRun, plan: RunPlan) -> None:
+        self._run, self._plan = run, plan
+        self._labels = plan.recipe.model.labels
+
+    def started(self, pipeline: Pipeline, facts: Mapping[str, str]) -> None:
+        """Comes before any budget is spent, and so also proves that artifacts can be stored."""
+        recipe = self._plan.recipe
+        config = yaml.safe_dump(pipeline.to_config(), sort_keys=False, allow_unicode=True)
+        self._run.log_files({"pipeline.yaml": config.encode()})
+        self._run.log_params(_params(pipeline, self._plan))
+        self._run.log_tags(
+            {
+                "private": str(recipe.guarantee.epsilon is not None).lower(),
+                "public_data": str(self._plan.public_data).lower(),
+                "repeatable_noise": str(recipe.guarantee.repeatable_seed is not None).lower(),
+                "unit": pipeline.data.unit,
+                "model_revision": recipe.model.revision or "local folder",
+                "model_sha256": recipe.model.fingerprint,
+                "version.python": platform.python_version(),
+                **{f"version.{name}": version(name) for name in _LIBRARIES},
+                **facts,
+            }
+        )
+        self._run.log_metrics(
+            {
+                "parameters_trained": self._plan.trained_parameters,
+                "parameters_total": self._plan.total_parameters,
+                "baseline_random": 1 / len(self._labels),
+            }
+        )
+
+    def round(self, record: RoundRecord, adapter: Mapping[str, bytes], ended_at: float) -> None:
+        self._run.log_metrics(names.round_metrics(record, self._labels), record.round, ended_at)
+        files = {f"adapter/{name}": content for name, content in adapter.items()}
+        files["round.json"] = record.model_dump_json(indent=1).encode()
+        self._run.log_files(files, round_folder(record.round))
+
+    def spending(
+        self,
+        reports: Mapping[str, SignedReport],
+        reserved: Mapping[str, SitePlan],
+        rounds_done: int,
+    ) -> PrivacyRecord:
+        """Records what was charged, whether or not the run finished."""
+        record = PrivacyRecord.of(self._plan.recipe, reports, reserved)
+        self._run.log_files({privacy_record.FILE: record.model_dump_json(indent=1).encode()})
+        if reports:
+            total = record.total
+            self._run.log_metrics({"total_epsilon": total.epsilon})
+            self._run.log_tags({"total_epsilon_is": "certified" if total.certified else "estimate"})
+        released = {name: signed.read().histogram for name, signed in reports.items()}
+        if histograms := {name: counts for name, counts in released.items() if counts}:
+            self._run.log_files(label_plots.label_files(histograms, self._labels))
+        last = max((row.round for row in record.rounds), default=0)
+        if last > rounds_done or not rounds_done:
+            self._run.log_metrics({"epsilon": record.epsilon}, step=last)
+        return record
+
+    def requirements(self, checks: Sequence[RequirementCheck], warnings: Sequence[str]) -> None:
+        if not checks:
+            return
+        words = {True: "met", False: "not met", None: "not known"}
+        tags = {f"requirement.{check.requirement}": words[check.met] for check in checks}
+        self._run.log_tags(tags | {"requirements_met": str(all(v.met for v in checks)).lower()})
+        listed = [json.loads(check.model_dump_json()) for check in checks]
+        document = {"format_version": 1, "requirements": listed, "warnings": warnings}
+        self._run.log_files({"requirements.json": json.dumps(document, indent=1).encode()})
+
+    def finished(
+        self,
+        result: RunResult,
+        rounds: Sequence[RoundRecord],
+        adapter: Mapping[str, bytes],
+        test: Scores | None,
+        speed: Mapping[str, float],
+    ) -> None:
+        metrics = {"chosen_round": result.round, "bytes_total": result.bytes, **speed}
+        metrics["train_seconds"] = result.train_seconds
+        if result.accuracy is not None:
+            metrics["chosen_accuracy"] = result.accuracy
+        if test:
+            metrics |= names.score_metrics(test, self._labels, "test_")
+        if scores := test or rounds[-1].scores:
+            metrics["baseline_majority"] = scores.majority_share
+        self._run.log_files(adapter, "adapter")
+        self._run.log_metrics(metrics)
+
+    def plots(self, rounds: Sequence[RoundRecord]) -> None:
+        self._run.log_files(plots.run_plots(rounds), "plots")
+
+
+def _params(pipeline: Pipeline, plan: RunPlan) -> dict[str, Any]:
+    """Every key, with the value that was derived where the pipeline gave none."""
+    recipe, last = plan.recipe, plan.recipe.phases[-1]
+    derived = flatten(
+        {
+            "data": {"validation": pipeline.data.validation_share},
+            "model": recipe.model.model_dump(mode="json"),
+            "training": last.model_dump()
+            | {
+                "rounds": recipe.rounds,
+                "head_rounds": sum(phase.rounds for phase in recipe.phases if not phase.lora),
+                "batch_size": last.batch_size or "full",
+            },
+            "privacy": {
+                "delta": recipe.guarantee.delta,
+                "clip": last.clip,
+                "centre_share": recipe.centre_share,
+                "histogram_share": recipe.histogram_share,
+            },
+        }
+    )
+    derived["data.labels"] = list(recipe.model.labels)
+    stated = pipeline.requirements.model_dump(exclude_unset=True)
+    given = flatten(pipeline.to_config(defaults=True) | {"requirements": stated})
+    return {k: derived.get(k, v) if v is None or v == [] else v for k, v in given.items()}

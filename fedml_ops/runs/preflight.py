@@ -1,0 +1,127 @@
+"""`--policy`: refuses, before anything is spent, a run that `register` would refuse."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedml_ops.config.policy import Policy
+from fedml_ops.errors import RefusedError
+from fedml_ops.model.adapter import adapter_files
+from fedml_ops.privacy.budget import Budget
+from fedml_ops.privacy.history import LIFETIME, History
+from fedml_ops.protocol.compression import Compressor
+from fedml_ops.protocol.release import Release
+from fedml_ops.protocol.reports import Counts, SiteReport
+from fedml_ops.registry import preflight, totals
+from fedml_ops.registry.certificate import Account
+from fedml_ops.runs.preparation import PreparedRun
+from fedml_ops.site.ledger import open_ledger
+from fedml_ops.tasks.classify import scores
+
+
+def require_policy(policy: Policy, prepared: PreparedRun, *, repeats: int = 1) -> None:
+    """Raises `RefusedError`, with every reason that is known before training."""
+    refuse(
+        plan_violations(policy, prepared, repeats=repeats) or package_violations(policy, prepared)
+    )
+
+
+def refuse(reasons: Sequence[str]) -> None:
+    if reasons:
+        raise RefusedError(
+            f"The plan cannot meet the policy, and nothing was spent: {'; '.join(reasons)}. Change "
+            "the settings, or the policy."
+        )
+
+
+def plan_violations(
+    policy: Policy,
+    prepared: PreparedRun,
+    *,
+    repeats: int = 1,
+    instead: Release | None = None,
+    scope: str = LIFETIME,
+    budget: Budget | None = None,
+) -> list[str]:
+    """The total counts the run `repeats` times, or `instead`, which stands for a whole search.
+
+    That search has the `budget` in its `scope`.
+    """
+    plan, sites = prepared.plan, prepared.sites
+    searches = {scope: budget} if budget else {}
+    return preflight.plan_violations(
+        policy,
+        plan.recipe,
+        {site: _report(prepared, site) for site in plan.sites},
+        {site: sites.public_key(site) for site in plan.sites},
+        list(_accounts(prepared, repeats, instead, scope, searches)),
+        has_public_validation=sites.dataset.public_validation is not None,
+    )
+
+
+def package_violations(policy: Policy, prepared: PreparedRun) -> list[str]:
+    engine, weights = prepared.engine, prepared.weights
+    logits = tuple(map(tuple, engine.probe.logits(engine.tensors(weights)).tolist()))
+    return preflight.package_violations(policy, adapter_files(engine.spec, weights), logits)
+
+
+def _report(prepared: PreparedRun, site: str) -> SiteReport:
+    """The best that the site could sign."""
+    recipe, quote = prepared.plan.recipe, prepared.plan.sites[site]
+    plan, booked = quote.plan, prepared.coordinator.receipts.booked.get(site)
+    units = plan.size.validation
+    values = scores.flawless_counts(units, len(recipe.model.labels))
+    return SiteReport(
+        run_id="planned",
+        plan=plan,
+        charged=tuple(range(len(plan.releases))),
+        counts={
+            r.round: Counts(units=units, values=values, noise=r.deviation)
+            for r in plan.of_kind("metrics")
+        },
+        adapters={},
+        public_data=plan.public,
+        repeatable_noise=recipe.guarantee.repeatable_seed is not None,
+        accounts=booked.accounts if booked else (),
+        spent=quote.after,
+        traffic=_least_traffic(prepared, site),
+    )
+
+
+def _least_traffic(prepared: PreparedRun, site: str) -> int:
+    """In each of its rounds a site sends one update, and is sent the weights that it changed."""
+    recipe, classifier = prepared.plan.recipe, prepared.engine.classifier
+    costs = {}
+    for lora in {phase.lora for phase in recipe.phases}:
+        size = sum(prepared.weights[name].size for name in classifier.trained_names(lora=lora))
+        update = Compressor(recipe.compression).compress(np.ones(size, np.float32))
+        costs[lora] = 4 * size + sum(array.nbytes for array in update.values())
+    turns = prepared.plan.sites[site].plan.of_kind("gradient")
+    return sum(costs[recipe.phase(release.round).lora] for release in turns)
+
+
+def _accounts(
+    prepared: PreparedRun,
+    repeats: int,
+    instead: Release | None,
+    scope: str,
+    searches: Mapping[str, Budget],
+) -> Iterator[Account]:
+    """As `register` would find them here afterwards. It cannot see a real site's own ledger."""
+    sites, booked = prepared.sites, prepared.coordinator.receipts.booked
+    here = open_ledger(sites.settings).id
+    for payer in () if prepared.plan.public_data else sites.payers:
+        lines = [x for n in range(repeats) for x in prepared.planned_lines(payer, f"plan {n}")]
+        names = list(dict.fromkeys(line.plan.site for line in lines))
+        if any(site in booked and booked[site].ledger != here for site in names):
+            continue
+        if instead:
+            only = {"releases": (instead,)}
+            lines = [replace(x, plan=x.plan.model_copy(update=only), scope=scope) for x in lines]
+        lines = [replace(x, positions=tuple(range(len(x.plan.releases)))) for x in lines]
+        new = History(prepared.pipeline.data.account_of(payer) or f"new, of {', '.join(names[:3])}")
+        for history in sites.histories(payer) or [new]:
+            limits = {**searches, **history.searches}
+            after = replace(history, lines=[*history.lines, *lines], searches=limits)
+            yield totals.account_of(after, names)

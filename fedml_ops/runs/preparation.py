@@ -1,0 +1,172 @@
+"""From a pipeline to a run that is checked and priced, with nothing spent."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedml_ops.config.pipeline import Pipeline
+from fedml_ops.coordinator.coordinator import Coordinator
+from fedml_ops.coordinator.events import SiteQuote
+from fedml_ops.coordinator.selection import schedule
+from fedml_ops.errors import InputError
+from fedml_ops.model import head
+from fedml_ops.model.backbone import NO_TOKENIZER_FILE, load_backbone
+from fedml_ops.model.engines import Engine, checked_engine
+from fedml_ops.model.layers import default_encoder
+from fedml_ops.model.spec import resolve_model
+from fedml_ops.planning import outcomes, recipes
+from fedml_ops.privacy import totals
+from fedml_ops.privacy.history import Line
+from fedml_ops.protocol.messages import Transport, Weights
+from fedml_ops.protocol.receipts import Receipts
+from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.protocol.release import Release, uncertified
+from fedml_ops.runs.monitor import RequirementMonitor
+from fedml_ops.runs.results import RunPlan
+from fedml_ops.runs.sites import RemoteSites, Sites
+from fedml_ops.site.cache import site_cache
+from fedml_ops.site.local import LocalSites
+from fedml_ops.site.site_data import SiteData
+from fedml_ops.tasks.classify import defaults
+from fedml_ops.tasks.classify.start import starting_weights
+from fedml_ops.transport.local import LocalTransport
+
+
+@dataclass(frozen=True)
+class KnownCentre:
+    """A centre that an earlier run released from the same data and features, and what it cost."""
+
+    value: NDArray[np.float32]
+    releases: Mapping[str, tuple[Release, ...]]
+
+
+@dataclass(frozen=True)
+class PreparedRun:
+    pipeline: Pipeline
+    sites: Sites
+    plan: RunPlan
+    engine: Engine
+    weights: Weights
+    coordinator: Coordinator
+    monitor: RequirementMonitor
+
+    def planned_lines(self, payer: str, run_id: str = "planned") -> list[Line]:
+        """What it would add to the accounts of one of `sites.payers`."""
+        plans = {name: site.plan for name, site in self.plan.sites.items()}
+        return self.sites.planned_lines(payer, plans, run_id)
+
+
+def prepare(
+    pipeline: Pipeline,
+    sites: Sites,
+    *,
+    allow_non_private: bool = False,
+    scope: str = "",
+    centre: KnownCentre | None = None,
+    journals: Path | None = None,
+    earlier: RunPlan | None = None,
+) -> PreparedRun:
+    """Loads the model, fills in the defaults, and has each site price its part.
+
+    Simulated sites keep their `journals` in that folder. A run that is resumed keeps its `earlier`
+    plan.
+
+    Raises:
+        InputError: The model cannot be loaded or trained as the pipeline asks.
+        RefusedError: A budget cannot pay for the run.
+    """
+    data = pipeline.data
+    sizes = sites.sizes
+    scale = recipes.scale_of(pipeline, sizes)
+    engine = _engine(pipeline, sites, earlier.recipe.model if earlier else None)
+    weights = starting_weights(engine, pipeline.seed, sites.dataset.public_text)
+    if centre:
+        weights[head.CENTRE] = centre.value
+    is_centred = centre is not None or data.public_text is not None
+    width = 0 if is_centred else len(weights.get(head.CENTRE, ()))
+    recipe = recipes.recipe_of(pipeline, engine.spec, scale, width)
+    recipe = earlier.recipe if earlier else recipe
+
+    lora = recipe.phases[-1].lora
+
+    if isinstance(sites, RemoteSites):
+        transport: Transport = sites.transport
+    else:
+        allow_non_private |= data.public or data.synthetic is not None
+        transport = simulation(sites, sites.data, engine, allow_non_private, journals)
+    coordinator = Coordinator(
+        transport,
+        recipe,
+        schedule(recipe, {name: size.train for name, size in sizes.items()}),
+        name=pipeline.name,
+        scope=scope,
+        reused=centre.releases if centre else None,
+        min_sites=pipeline.federation.min_sites if pipeline.federation else None,
+        receipts=Receipts(sites.settings.home, real=pipeline.federation is not None),
+    )
+    trained = engine.classifier.trained_names(lora=lora)
+    quotes = earlier.sites if earlier else coordinator.quote()
+    plan = RunPlan(
+        name=pipeline.name,
+        recipe=recipe,
+        sites=quotes,
+        public_data=data.public,
+        trained_parameters=sum(weights[name].size for name in trained),
+        total_parameters=engine.classifier.parameter_count(),
+        warnings=(
+            *sites.notes,
+            *engine.long_text_notes(sites.dataset.texts),
+            *recipes.guarantee_warnings(scale),
+            *_ledger_warnings(quotes),
+            *([] if engine.backbone.tokenizer_json else [uncertified(NO_TOKENIZER_FILE)]),
+        ),
+        total=totals.overall({name: quote.after for name, quote in quotes.items()}),
+    )
+    task = outcomes.task_of(pipeline, engine.spec)
+    comparable = outcomes.comparable(sites.settings.home, task)
+    monitor = RequirementMonitor(pipeline.requirements, plan, task, comparable)
+    plan = plan.model_copy(update={"warnings": (*plan.warnings, *monitor.warnings)})
+    return PreparedRun(pipeline, sites, plan, engine, weights, coordinator, monitor)
+
+
+def simulation(
+    local: LocalSites,
+    data: Mapping[str, SiteData],
+    engine: Engine,
+    allow_non_private: bool,
+    journals: Path | None = None,
+) -> LocalTransport:
+    """To a site for each of `data`. They share one engine."""
+    sites = {
+        name: local.open(
+            own, lambda _: engine, allow_non_private=allow_non_private, journals=journals
+        )
+        for name, own in data.items()
+    }
+    return LocalTransport({name: site.handle for name, site in sites.items()})
+
+
+def _ledger_warnings(quotes: Mapping[str, SiteQuote]) -> Iterable[str]:
+    return dict.fromkeys(warning for quote in quotes.values() for warning in quote.warnings)
+
+
+def _engine(pipeline: Pipeline, sites: Sites, earlier: ModelSpec | None) -> Engine:
+    config, labels, settings = pipeline.model, sites.dataset.labels, sites.settings
+    pairs, compute = len(pipeline.data.text) == 2, recipes.compute_of(pipeline)
+    backbone = load_backbone(
+        config.name or default_encoder(pairs=pairs),
+        revision=config.revision,
+        stock_classes=len(labels) if config.head == "stock" else 0,
+        device=compute.device,
+    )
+    rank = defaults.rank(pipeline)
+    spec = resolve_model(config, backbone, labels=labels, pairs=pairs, rank=rank)
+    if earlier not in (None, spec, spec.unpinned()):
+        raise InputError(
+            f"The model {spec.name} is not what this run began with. Restore its weights, config "
+            "and tokenizer, or start a new run."
+        )
+    return checked_engine(backbone, earlier or spec, compute, site_cache(settings), lora=rank > 0)

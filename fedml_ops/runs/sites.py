@@ -1,0 +1,107 @@
+"""A pipeline's sites: simulated here, or on other machines whose files are never opened here."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import cached_property
+
+from fedml_ops.config.data import DataConfig
+from fedml_ops.config.federation import FederationConfig
+from fedml_ops.config.pipeline import Pipeline
+from fedml_ops.config.settings import Settings
+from fedml_ops.coordinator import replies
+from fedml_ops.coordinator.accounts import RemoteAccounts
+from fedml_ops.coordinator.channel import Channel
+from fedml_ops.errors import InputError
+from fedml_ops.protocol import messages
+from fedml_ops.protocol.messages import Message
+from fedml_ops.protocol.receipts import ledger_id
+from fedml_ops.protocol.release import SiteSize
+from fedml_ops.site.data.dataset import load_public
+from fedml_ops.site.ledger import open_ledger
+from fedml_ops.site.ledger.recognition import PrivateRecords
+from fedml_ops.site.local import LocalSites
+from fedml_ops.transport import flower
+
+
+class RemoteSites(RemoteAccounts):
+    """In place of `LocalSites`. The sites are asked for their sizes, unless `sizes` has them."""
+
+    cohort_account = ""
+
+    def __init__(
+        self,
+        data: DataConfig,
+        config: FederationConfig,
+        settings: Settings,
+        sizes: Mapping[str, SiteSize] | None = None,
+    ) -> None:
+        flower.require()
+        from fedml_ops.transport.flower.transport import FlowerTransport
+
+        self.settings, self._data = settings, data
+        self.dataset = load_public(data, PrivateRecords(open_ledger(settings)))
+        self.notes, self.transport = list(self.dataset.notes), FlowerTransport(config)
+        self.sizes = sizes or {name: site.size for name, site in self._described.items()}
+        self.payers = list(self.sizes)
+        channel = Channel(self.transport)
+        super().__init__(channel, self.payers, config.min_sites, lambda: self.transport.exchanges)
+
+    @property
+    def ledger_id(self) -> str:
+        """Tells these sites' ledgers from others, by the sites' keys."""
+        keys = sorted((name, site.public_key) for name, site in self._described.items())
+        return ledger_id(hashlib.sha256(repr(keys).encode()).digest())
+
+    def public_key(self, site: str) -> str:
+        return self._described[site].public_key
+
+    @cached_property
+    def _described(self) -> dict[str, messages.Described]:
+        data = self._data
+        requests = {
+            name: Message(
+                messages.Describe(
+                    site=name,
+                    file=path.name,
+                    labels=self.dataset.labels,
+                    pairs=len(data.text) == 2,
+                    grouped=data.group is not None,
+                    validation_share=data.validation_share,
+                    exact_metrics=data.public,
+                )
+            )
+            for name, path in data.sites.items()
+        }
+        return replies.headers(Channel(self.transport).ask(requests), messages.Described)
+
+
+Sites = LocalSites | RemoteSites
+
+
+def open_sites(
+    pipeline: Pipeline,
+    settings: Settings,
+    *,
+    cohort_account: str | None = None,
+    sizes: Mapping[str, SiteSize] | None = None,
+    stands_in_for: Sites | None = None,
+) -> Sites:
+    if pipeline.federation:
+        return RemoteSites(pipeline.data, pipeline.federation, settings, sizes)
+    return LocalSites(
+        pipeline.data,
+        settings,
+        seed=pipeline.seed,
+        cohort_account=cohort_account,
+        stands_in_for=stands_in_for if isinstance(stands_in_for, LocalSites) else None,
+    )
+
+
+def local_sites(pipeline: Pipeline) -> LocalSites:
+    """Raises `InputError` for a real federation."""
+    if pipeline.federation:
+        raise InputError(
+            "This needs the sites' files, which a real federation keeps at the sites. To use "
+            "files on this machine, add --set federation=null."
+        )
+    return LocalSites(pipeline.data, Settings.load(), seed=pipeline.seed)

@@ -1,1 +1,0 @@
-"""The shapes of config files, plans, messages and round records. No arithmetic, no torch."""

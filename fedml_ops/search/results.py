@@ -1,0 +1,90 @@
+"""What a search yields. All of it is public or was released by a charged mechanism."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from fedml_ops.protocol.release import Spending
+from fedml_ops.runs.results import RunResult
+from fedml_ops.schema import Schema
+from fedml_ops.search.config import Measure
+
+TrialState = Literal["running", "finished", "stopped", "rejected", "failed", "lost"]
+
+
+class Trial(Schema):
+    """One setting that the sampler proposed."""
+
+    number: int
+    state: TrialState
+    """`stopped` early; `rejected` before it cost anything; `lost` with its worker."""
+    params: dict[str, Any]
+    run_id: str | None = None
+    values: dict[Measure, float] = Field(default_factory=dict)
+    """The objectives."""
+    measures: dict[Measure, float] = Field(default_factory=dict)
+    """All that was measured. Its `epsilon` is this model's own."""
+    accuracy_noise: float | None = None
+    """The standard deviation that privacy noise adds to its accuracy."""
+    feasible: bool = False
+    """It finished, and meets every constraint."""
+    epsilon_spent: float | None = None
+    """What the whole search had cost when this trial ended."""
+    reason: str | None = None
+    """Why it did not finish."""
+
+
+class SearchPlan(Schema):
+    """Where a study stands before more trials run."""
+
+    study: str
+    trials: int
+    """As many as the file asks for."""
+    trials_done: int
+    trials_that_fit: int
+    """About how many more will run, given the budget that is left."""
+    largest_epsilon: float
+    """The most that the next trial may take."""
+    scope: Literal["total", "per_trial", "public"]
+    epsilon: float
+    delta: float
+    warnings: tuple[str, ...]
+    """For the data's owner. They may count private rows, so they are never logged."""
+
+
+class SearchResult(Schema):
+    """A study, as it stands when a search ends."""
+
+    study: str
+    run_id: str
+    """The parent run in MLflow."""
+    scope: Literal["total", "per_trial", "public"]
+    objectives: tuple[Measure, ...]
+    trials: int
+    """How many were trained, to the end or not."""
+    spent: Spending
+    """By this search, at its costliest site."""
+    total: Spending
+    """By all runs on the data."""
+    front: tuple[Trial, ...]
+    """The feasible trials that no other beats in every objective. Empty if none is feasible."""
+    recommended: Trial | None
+    final: RunResult | None
+    """The run that followed the trials, with `final_share` or `stand_in`."""
+    history: tuple[Trial, ...]
+    ended: str
+    """Why no more trials ran."""
+
+    @property
+    def epsilon_spent(self) -> float:
+        return self.spent.epsilon
+
+
+class SearchListener:
+    """Override what you need. An exception that a method raises ends the search."""
+
+    def on_plan(self, plan: SearchPlan) -> None:
+        """The search is checked, and its next trial has not begun."""
+
+    def on_trial(self, trial: Trial) -> None:
+        """A trial of any worker has ended."""

@@ -1,0 +1,142 @@
+"""The encoder and its head, in each form. Each imports its framework only when it is loaded."""
+
+import hashlib
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .pooling import pooled
+
+MANIFEST, TOKENIZER, CONFIG = "serving.json", "tokenizer.json", "config.json"
+
+
+Tokens = dict[str, NDArray[np.int64]]
+
+
+class ModelError(ValueError):
+    """The model cannot be loaded as it was packaged."""
+
+
+class OnnxNetwork:
+    """Its graph takes one text, since int8 scales are taken from all that is computed at once."""
+
+    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
+        self._session = onnxruntime.InferenceSession(
+            str(folder / "model.onnx"), options, providers=["CPUExecutionProvider"]
+        )
+        self._inputs = [wanted.name for wanted in self._session.get_inputs()]
+
+    def __call__(self, batch: Tokens) -> Any:
+        rows = range(len(batch["input_ids"]))
+        feeds = ({name: batch[name][row : row + 1] for name in self._inputs} for row in rows)
+        return np.concatenate([self._session.run(None, feed)[0] for feed in feeds])
+
+
+class TorchNetwork:
+    """The encoder as `transformers` and `peft` run it, in fp32 on the CPU, and its head."""
+
+    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+        from safetensors.torch import load_file
+
+        self._manifest, self._head = manifest, None
+        if manifest["head"] == "centred":
+            self._head = load_file(folder / "adapter" / "head.safetensors")
+        if manifest["form"] == "merged":
+            self.encoder = _pretrained(str(folder / "merged"), None, folder, manifest)
+        else:
+            from peft import PeftModel
+
+            base = base_model(folder, manifest)
+            self.encoder = PeftModel.from_pretrained(base, folder / "adapter", torch_device="cpu")
+        self.encoder.requires_grad_(False).eval()
+        if path := manifest["layers_module"]:
+            self.encoder.config.num_hidden_layers = depth = max(1, *manifest["pool_layers"])
+            del self.encoder.get_submodule(path)[depth:]  # The head reads none of these.
+
+    def __call__(self, batch: Tokens) -> Any:
+        import torch
+
+        with torch.inference_mode():
+            return self.logits({name: torch.from_numpy(ids) for name, ids in batch.items()}).numpy()
+
+    def logits(self, batch: dict[str, Any]) -> Any:
+        from torch.nn.functional import linear, normalize
+
+        if (head := self._head) is None:
+            return self.encoder(**batch).logits
+        hidden = self.encoder(**batch, output_hidden_states=True).hidden_states
+        back = self._manifest["mask_from_end"]
+        features = pooled(
+            (hidden[layer] for layer in self._manifest["pool_layers"]),
+            lambda state: state[:, -back] if back else state.mean(1),
+            first_token=self._manifest["pool_first_token"],
+        )
+        return linear(normalize(features - head["centre"]), head["weight"], head["bias"])
+
+
+def weights_sha256(model: Any, untrained: Collection[str]) -> str:
+    """Of the pretrained weights."""
+    digest = hashlib.sha256()
+    for name, weight in sorted(model.named_parameters()):
+        if name not in untrained:
+            digest.update(name.encode())
+            digest.update(weight.detach().cpu().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def base_model(folder: Path, manifest: dict[str, Any]) -> Any:
+    """Raises `ModelError` unless it has the very weights that the adapter was trained on."""
+    base = manifest["base_model"]
+    if manifest["form"] == "bundle":
+        model = _pretrained(str(folder / "base"), None, folder, manifest)
+    else:
+        model = _pretrained(base["name"], base["revision"], folder, manifest)
+    if weights_sha256(model, base["untrained"]) != base["sha256"]:
+        raise ModelError(
+            f"The base model {base['name']!r} has other weights than the adapter was trained on. "
+            "Restore it."
+        )
+    return model
+
+
+def _pretrained(name: str, revision: str | None, folder: Path, manifest: dict[str, Any]) -> Any:
+    import torch
+    import transformers
+
+    options: dict[str, Any] = {
+        "revision": revision,
+        "dtype": torch.float32,
+        "trust_remote_code": False,
+    }
+    kind: Any = transformers.AutoModel
+    if manifest["head"] == "stock":
+        kind = transformers.AutoModelForSequenceClassification
+        options["ignore_mismatched_sizes"] = True
+    if manifest["format_version"] > 1:  # The config of training, whatever the base model's is now.
+        options["config"] = transformers.AutoConfig.from_pretrained(folder / CONFIG)
+    elif manifest["head"] == "stock":
+        options["num_labels"] = len(manifest["labels"])
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        try:
+            return kind.from_pretrained(name, local_files_only=True, **options)
+        except (OSError, ValueError):
+            if Path(name).is_absolute():
+                raise
+            return kind.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"The base model {name!r} cannot be loaded here. Restore its folder or the connection "
+            "to the model hub, or use `fedml-ops export --form bundle` where it can be loaded."
+        ) from error

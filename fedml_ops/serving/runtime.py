@@ -1,0 +1,146 @@
+"""Runs a packaged classifier: `Predictor(folder).probabilities([("a text",)])`."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from .networks import (
+    MANIFEST,
+    TOKENIZER,
+    ModelError,
+    OnnxNetwork,
+    Tokens,
+    TorchNetwork,
+)
+from .windows import windows
+
+FORMAT_VERSION = 2
+COLUMNS = ("text", "text_pair")
+
+_CHARACTERS_PER_TOKEN = 100
+"""Far more than a token takes. Text past this many for each token is not even tokenised."""
+_TOKENS_AT_ONCE = 2048
+
+
+class OtherOutputsError(ModelError):
+    """It loads, but does not answer as it did in training."""
+
+
+def agree(logits: Any, others: Any) -> bool:
+    """To well within what rounding on other hardware explains."""
+    is_alike = np.shape(logits) == np.shape(others)
+    return is_alike and bool(np.allclose(logits, others, rtol=0.01, atol=0.01))
+
+
+class Predictor:
+    """A text's probabilities do not depend on the others: in fp32 to rounding, in int8 at all."""
+
+    def __init__(self, folder: Path | str) -> None:
+        folder = Path(folder)
+        self.manifest = manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise ModelError("The model was packaged by a later release. Upgrade fedml-ops.")
+        self.labels: list[str] = manifest["labels"]
+        self.columns = COLUMNS[: 1 + manifest["pairs"]]
+        self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._length = manifest["max_length"] - len(manifest["prompt_ids"])
+        if manifest["long_text"] == "start":
+            self._tokenizer.enable_truncation(self._length)
+        kind = OnnxNetwork if manifest["form"] == "int8" else TorchNetwork
+        self.network = kind(folder, manifest)
+        # int8 rounds on purpose. The network that it was made from was checked.
+        probe = manifest.get("probe") if manifest["form"] != "int8" else None
+        if probe and not agree(self.logits(probe["texts"]), probe["logits"]):
+            raise OtherOutputsError(
+                "The model does not give the outputs that its sites recorded in training. Install "
+                "the versions in its requirements.txt, and restore its base model."
+            )
+
+    def probabilities(self, texts: Sequence[Sequence[object]]) -> NDArray[np.float64]:
+        """A row for each text or pair. One with an empty or missing text gets NaN."""
+        logits = self.logits(texts)
+        odds = np.exp(logits - logits.max(1, keepdims=True))
+        probabilities: NDArray[np.float64] = odds / odds.sum(1, keepdims=True)
+        return probabilities
+
+    def logits(self, texts: Sequence[Sequence[object]]) -> NDArray[np.float64]:
+        by_length, counts = defaultdict(list), np.zeros((len(texts), 1))
+        for position, parts in enumerate(texts):
+            for tokens in self.chunks(parts):
+                by_length[len(tokens["input_ids"])].append((position, tokens))
+                counts[position] += 1
+        sums = np.zeros((len(texts), len(self.labels)))
+        for length, group in by_length.items():  # Equal lengths need no padding.
+            size = max(1, _TOKENS_AT_ONCE // length)
+            for start in range(0, len(group), size):
+                positions, rows = zip(*group[start : start + size], strict=True)
+                batch = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+                np.add.at(sums, list(positions), self.network(batch))
+        logits: NDArray[np.float64] = sums / np.where(counts, counts, np.nan)
+        return logits
+
+    def chunks(self, parts: Sequence[object]) -> list[Tokens]:
+        """As in training: a text that is too long is cut or divided, and its prompt never is."""
+        manifest, prompt = self.manifest, self.manifest["prompt_ids"]
+        is_start = manifest["long_text"] == "start"
+        longest = _CHARACTERS_PER_TOKEN * manifest["max_length"] if is_start else None
+        texts = [_cleaned(part, longest) for part in parts]
+        if not all(texts):
+            return []
+        encoded = self._tokenizer.encode(texts[0], texts[1] if len(texts) > 1 else None)
+        whole, chunks = np.array([encoded.ids, encoded.type_ids], np.int64), []
+        for kept in windows(encoded.sequence_ids, length=self._length, most=manifest["max_chunks"]):
+            ids, segments = whole[:, kept]
+            chunks.append({"input_ids": np.insert(ids, -1, prompt)})
+            if manifest["segments"]:
+                chunks[-1]["token_type_ids"] = np.pad(segments, (0, len(prompt)), "edge")
+        return chunks
+
+    @property
+    def outputs(self) -> list[str]:
+        return output_names(self.labels)
+
+    def answers(self, texts: Sequence[Sequence[object]]) -> list[list[Any]]:
+        """The values of `outputs` for each text: all None where it is empty or missing."""
+        return [
+            [None] * len(self.outputs)
+            if np.isnan(row).any()
+            else [self.labels[row.argmax()], *row.tolist()]
+            for row in self.probabilities(texts)
+        ]
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+        """MLflow's entry: a data frame of `columns` in, one of `outputs` out."""
+        import pandas as pd
+
+        frame = model_input[list(self.columns)]
+        if len(frame) == 1 and isinstance(frame.iloc[0, 0], list):
+            # MLflow reads {"text": ["a", "b"]} as one row that holds a list.
+            frame = pd.DataFrame(frame.iloc[0].to_dict())
+        answers = self.answers(frame.astype(object).where(frame.notna(), None).to_numpy().tolist())
+        # NaN is not JSON, so a frame with gaps keeps them as None.
+        has_gaps = any(row[0] is None for row in answers)
+        return pd.DataFrame(answers, frame.index, self.outputs, object if has_gaps else None)
+
+
+def output_names(labels: Sequence[str]) -> list[str]:
+    return ["prediction", *(f"probability_{label}" for label in labels)]
+
+
+def _cleaned(text: object, longest: int | None) -> str:
+    if isinstance(text, list | tuple | dict | np.ndarray):
+        raise ValueError("A text is a list or an object. Give one string in each cell.")
+    cut = "" if text is None else str(text).strip()[:longest]
+    return cut.replace("\r\n", "\n").replace("\r", "\n").encode(errors="replace").decode()
+
+
+def _load_pyfunc(path: str) -> Predictor:
+    return Predictor(path)

@@ -1,0 +1,1 @@
+"""All that remembers a record: units, splits, the ledger, journals, the cache and local steps."""

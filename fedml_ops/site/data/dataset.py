@@ -1,0 +1,179 @@
+"""Loads all that a pipeline's `data` section names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedml_ops.config.data import DataConfig, refuse_unused_keys
+from fedml_ops.errors import InputError
+from fedml_ops.site.data import overlap, s3, vitals
+from fedml_ops.site.data.overlap import Recogniser
+from fedml_ops.site.data.partition import partition, sample
+from fedml_ops.site.data.units import PUBLIC_KEY, group_units, record_units, split
+from fedml_ops.tables.records import Dataset, FileContent, Records
+from fedml_ops.tables.source import Source
+from fedml_ops.tasks.classify.examples import Examples, label_cells, read_rows
+from fedml_ops.tasks.classify.labels import index_labels, undeclared_labels
+
+
+def load_dataset(
+    config: DataConfig, *, seed: int, key: bytes, recognise: Recogniser | None = None
+) -> Dataset:
+    """Read, partition and split the data. Every site has at least one training unit.
+
+    Args:
+        config: the `data` section, with absolute paths.
+        seed: draws the sample, the partition and the synthetic cohort. It is not secret.
+        key: the ledger's secret, which alone decides each private unit's validation side.
+        recognise: finds other private records in whatever is named as public.
+
+    Raises:
+        InputError: naming the file, row, column and fix, for whatever cannot be read with
+            certainty. It may quote a label or a header, so it must stay at the site.
+    """
+    refuse_unused_keys(config)
+    with s3.local_copies(config) as (local, with_urls):
+        return _named(_load(local, seed, key, recognise), with_urls)
+
+
+def load_public(config: DataConfig, recognise: Recogniser) -> Dataset:
+    """The labels and the public files alone, for a coordinator whose sites are elsewhere."""
+    refuse_unused_keys(config)
+    if not config.labels:
+        raise InputError("data.labels: list every label, in the order of the sites' own files.")
+    index_labels(config.labels)
+    notes: list[str] = []
+    dataset = Dataset(labels=tuple(label.strip() for label in config.labels), sites={})
+    with s3.local_copies(config.model_copy(update={"sites": {}})) as (local, with_urls):
+        dataset = _with_public_files(dataset, local, {}, recognise, notes)
+    return _named(replace(dataset, notes=tuple(notes)), with_urls)
+
+
+def _named(dataset: Dataset, with_urls: Callable[[str], str]) -> Dataset:
+    files = (replace(file, path=Path(with_urls(str(file.path)))) for file in dataset.files)
+    return replace(dataset, files=tuple(files), notes=tuple(map(with_urls, dataset.notes)))
+
+
+def _load(config: DataConfig, seed: int, key: bytes, recognise: Recogniser | None) -> Dataset:
+    notes: list[str] = []
+    files = {} if config.synthetic else _read_files(config, recognise, notes)
+    if config.synthetic:
+        dataset = vitals.cohort(
+            sites=config.partition.sites,
+            records_per_site=config.records_per_site,
+            validation_share=config.validation_share,
+            seed=seed,
+        )
+    else:
+        sites = _own_sites(config, files, notes) or _pooled_sites(config, files, seed, notes)
+        share, key = config.validation_share, PUBLIC_KEY if config.public else key
+        dataset = Dataset(
+            labels=tuple(label.strip() for label in config.labels),
+            sites={name: split(records, share=share, key=key) for name, records in sites.items()},
+        )
+    _require_training_units(dataset)
+    contents = (_content(path, rows, is_public=False) for path, rows in files.items())
+    dataset = replace(dataset, files=tuple(contents))
+    dataset = _with_public_files(dataset, config, {} if config.public else files, recognise, notes)
+    return replace(dataset, notes=tuple(notes))
+
+
+def _content(path: Path, rows: Examples, *, is_public: bool) -> FileContent:
+    return FileContent(path, rows.form, rows.texts, rows.labels, is_public)
+
+
+def _read_files(
+    config: DataConfig, recognise: Recogniser | None, notes: list[str]
+) -> dict[Path, Examples]:
+    paths = config.files or tuple(config.sites.values())
+    overlap.refuse_repeated_files(paths)
+    if not config.labels:
+        raise InputError(undeclared_labels(label_cells(config, paths)))
+    index_labels(config.labels)
+    files = {}
+    for path in paths:
+        source = Source(
+            path, config.text, config.label, config.group, config.labels, encoding=config.encoding
+        )
+        files[path] = read_rows(source)
+        if config.public:
+            files[path] = overlap.without_private_texts(source, files[path], {}, recognise)
+        notes += source.notes()
+    overlap.refuse_split_patients(config, files)
+    return files
+
+
+def _own_sites(
+    config: DataConfig, files: Mapping[Path, Examples], notes: list[str]
+) -> dict[str, Records]:
+    return {
+        name: _units(config, files[path], str(path), notes) for name, path in config.sites.items()
+    }
+
+
+def _pooled_sites(
+    config: DataConfig, files: Mapping[Path, Examples], seed: int, notes: list[str]
+) -> dict[str, Records]:
+    pooled = Examples()
+    for rows in files.values():
+        pooled.extend(rows)
+    records = _units(config, pooled, ", ".join(map(str, files)), notes)
+    rng = np.random.default_rng(seed)
+    if config.sample is not None:
+        records = sample(records, config.sample, rng)
+    sites = partition(records, config.partition, rng)
+    return {f"site-{number}": site for number, site in enumerate(sites, start=1)}
+
+
+def _units(config: DataConfig, rows: Examples, origin: str, notes: list[str]) -> Records:
+    if not config.group:
+        return record_units(rows.texts, rows.labels)
+    records = group_units(rows, cap=config.max_records_per_unit)
+    if cut := len(rows.texts) - len(records):
+        notes.append(
+            f"{origin}: {cut:,} of {len(rows.texts):,} rows left out, since a unit keeps at most "
+            f"{config.max_records_per_unit:,} (data.max_records_per_unit)."
+        )
+    return records
+
+
+def _require_training_units(dataset: Dataset) -> None:
+    for name, site in dataset.sites.items():
+        if not site.train.units:
+            raise InputError(
+                f"Site {name!r} has nothing to train on, since every unit of its "
+                f"{site.validation.units:,} fell on the validation side. "
+                "Lower data.validation, or give the site more data."
+            )
+
+
+def _with_public_files(
+    dataset: Dataset,
+    config: DataConfig,
+    private: Mapping[Path, Examples],
+    recognise: Recogniser | None,
+    notes: list[str],
+) -> Dataset:
+    contents = list(dataset.files)
+
+    def read(path: Path, label: str | None) -> Examples:
+        source = Source(path, config.text, label, labels=dataset.labels, encoding=config.encoding)
+        overlap.refuse_private_file(source, private)
+        rows = overlap.without_private_texts(source, read_rows(source), private, recognise)
+        notes.extend(source.notes())
+        contents.append(_content(path, rows, is_public=True))
+        return rows
+
+    def scored(path: Path) -> Records:
+        rows = read(path, config.label)
+        return record_units(rows.texts, rows.labels)
+
+    if config.public_validation:
+        dataset = replace(dataset, public_validation=scored(config.public_validation))
+    if config.public_test:
+        dataset = replace(dataset, public_test=scored(config.public_test))
+    if config.public_text:
+        dataset = replace(dataset, public_text=read(config.public_text, None).texts)
+    return replace(dataset, files=tuple(contents))

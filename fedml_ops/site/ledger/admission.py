@@ -1,0 +1,69 @@
+"""Whether an account's budget admits a plan, and what to tell its owner."""
+
+import math
+from collections.abc import Sequence
+
+from fedml_ops.errors import RefusedError
+from fedml_ops.privacy.budget import Budget, Entry
+from fedml_ops.privacy.history import LIFETIME, History, Line
+
+
+def admit(history: History, scope: str, line: Line, planned: Sequence[Entry] | None) -> bool:
+    """Whether the plan of `line` is admitted whole, and so closes the budget.
+
+    `planned` is what it adds to the history; None for a resumed run, which is in it already.
+
+    Raises:
+        RefusedError: It is not admitted.
+    """
+    if (budget := history.budget) is None:
+        return False
+    entries = [*history.committed, *(planned or ())]
+    if planned and line.plan.unit == "record":
+        _require_same_unit(history, budget, scope, line)
+    admission = budget.admission(entries)
+    # A resumed run's plan was fixed before its own releases, so those do not count against it.
+    is_sole = planned is None and history.sole_run_id == line.run_id
+    is_alone = all(entry.run_id == line.run_id for entry in entries if entry.releases)
+    is_first = is_alone and (is_sole or not history.has_released)
+    if is_first and admission == "whole":
+        return True
+    if admission != "filter" or (history.is_closed and not is_first):
+        raise RefusedError(_refusal(history, budget, scope, line))
+    return False
+
+
+def _require_same_unit(history: History, budget: Budget, scope: str, line: Line) -> None:
+    """A run that protects each record costs a patient of many records any amount."""
+    units = {entry.unit for entry in history.committed if entry.releases} - {"record"}
+    if units and history.set_beforehand and history.spent.certified:
+        column = min(units).removeprefix("group:")
+        raise RefusedError(
+            f"{_opening(history, budget, scope, line)} for each {column}, which a run that "
+            f"protects only records would pass. Set data.group: {column}."
+        )
+
+
+def _opening(history: History, budget: Budget, scope: str, line: Line) -> str:
+    whose = "lifetime budget" if scope == LIFETIME else f"budget for {scope}"
+    return (
+        f"Site {line.plan.site!r} cannot pay for this run: account {history.account!r} has a "
+        f"{whose} of ε = {budget.epsilon:g} at δ = {budget.delta:g}"
+    )
+
+
+def _refusal(history: History, budget: Budget, scope: str, line: Line) -> str:
+    head = _opening(history, budget, scope, line)
+    if any(release.sigma == 0 for release in line.plan.releases):
+        return f"{head}, and a run without privacy costs ε = ∞. Turn privacy on."
+    earlier = [entry for entry in history.committed if entry.run_id != line.run_id]
+    if not any(entry.releases for entry in earlier):
+        return f"{head}. Set privacy.epsilon and privacy.delta within that."
+    spent = f"{head}, and ε = {history.spending(earlier).epsilon:g} is spent or reserved"
+    room = 0 if history.is_closed else math.floor(budget.room(earlier) * 100) / 100
+    if room == 0:
+        return f"{spent}. Nothing more fits; `fedml-ops budget` shows where it went."
+    return (
+        f"{spent}. A full-batch run with the same unit fits up to ε = {room:g}, and one with "
+        "sampled batches somewhat less: lower privacy.epsilon."
+    )

@@ -1,0 +1,132 @@
+"""Connects to a ledger's database, and finds whether it is whole."""
+
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from fedml_ops.databases import database_url, file_of, shown
+from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.site.ledger import tables
+
+_POSTGRES_LOCK = 0x6665646D6C
+
+
+class LostChargesError(RefusedError):
+    """The ledger may lack a charge that was made, so it admits nothing and reports nothing."""
+
+    def __init__(self, cause: str) -> None:
+        self.cause = cause
+        super().__init__(
+            f"The ledger may have lost charges: {cause}. Nothing is released until it is whole. "
+            "Run `fedml-ops ledger repair`, with `--from FILE` to restore a backup first."
+        )
+
+
+def url_of(location: Path | str | None) -> sa.URL:
+    return database_url(location, "FEDML_OPS_LEDGER_URL")
+
+
+def connect(url: sa.URL) -> sa.Engine:
+    if url.get_backend_name() == "sqlite":
+        # `lock` issues BEGIN itself, to take the write lock before it reads.
+        arguments = {"isolation_level": None, "timeout": 120, "check_same_thread": False}
+        return sa.create_engine(url, connect_args=arguments, poolclass=sa.StaticPool)
+    # At a stricter level, a transaction would read the tables as they were before its lock.
+    return sa.create_engine(url, pool_pre_ping=True, isolation_level="READ COMMITTED")
+
+
+def lock(db: sa.Connection) -> None:
+    """Excludes every other process until the transaction ends, and has its commit be durable."""
+    if db.dialect.name == "postgresql":
+        db.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRES_LOCK)))
+        if db.scalar(sa.select(sa.func.current_setting("synchronous_commit"))) == "off":
+            db.exec_driver_sql("SET LOCAL synchronous_commit = on")
+    else:
+        db.exec_driver_sql("BEGIN IMMEDIATE")
+
+
+def create_file(path: Path, key: bytes | None = None) -> None:
+    """A new ledger appears whole, so that an empty file is always a damaged one."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        engine = connect(url_of(draft))
+        with engine.begin() as db:
+            lock(db)
+            tables.create(db, key)
+        engine.dispose()
+        with suppress(FileExistsError):
+            os.link(draft, path)
+
+
+def open_tables(db: sa.Connection) -> bytes:
+    """Checks the tables, creates or upgrades them if need be, and returns the ledger's key.
+
+    Raises:
+        LostChargesError: Something is missing.
+        InputError: A later release made them.
+    """
+    where, file = shown(db.engine.url), file_of(db.engine.url)
+    if file and (damage := _file_damage(db, file)):
+        raise LostChargesError(f"{where} is damaged ({damage})")
+    found = set(sa.inspect(db).get_table_names()) & set(tables.schema.tables)
+    if not found:
+        tables.create(db)
+        found = set(tables.schema.tables)
+    meta = tables.meta
+    version = db.scalar(sa.select(meta.c.format_version)) if meta.name in found else None
+    if version and version > tables.FORMAT_VERSION:
+        raise InputError(
+            f"The ledger {where} has format {version}, and this release reads up to "
+            f"{tables.FORMAT_VERSION}. Upgrade fedml-ops."
+        )
+    if not version or tables.names_of_format(version) - found:
+        raise LostChargesError(f"{where} lacks some of its tables")
+    if version == 1:
+        tables.upgrade(db)
+    key, made = db.execute(sa.select(meta.c.key, meta.c.charges)).one()
+    if (held := tables.count_charges(db)) < made:
+        raise LostChargesError(f"{where} holds {held:,} of its {made:,} charges")
+    return bytes(key)
+
+
+def _file_damage(db: sa.Connection, file: Path) -> str | None:
+    """SQLite reads a page that was cut short as zeros, and `quick_check` may not notice."""
+    pages, page_size, finding = (
+        db.exec_driver_sql(f"PRAGMA {name}").scalar_one()
+        for name in ("page_count", "page_size", "quick_check(1)")
+    )
+    size = file.stat().st_size
+    if size == 0:
+        return "it is empty"
+    if size % page_size or (size < pages * page_size and not Path(f"{file}-wal").exists()):
+        return "it was cut short"
+    return None if finding == "ok" else str(finding).splitlines()[-1]
+
+
+def copy(source: sa.Connection, target: sa.Connection) -> None:
+    """Replaces the ledger in `target` with that in `source`. Either may be of any kind."""
+    tables.schema.drop_all(target)
+    tables.schema.create_all(target)
+    for table in tables.schema.sorted_tables:
+        for rows in source.execute(table.select()).mappings().partitions(1000):
+            target.execute(table.insert(), list(map(dict, rows)))
+        if target.dialect.name == "postgresql" and "id" in table.c:
+            sequence = sa.func.pg_get_serial_sequence(table.name, "id")
+            following = sa.func.coalesce(sa.func.max(table.c.id), 0) + 1
+            target.execute(sa.select(sa.func.setval(sequence, following, False)))
+
+
+def write_copy(source: sa.Connection, path: Path) -> None:
+    """As a SQLite file that only its owner can read, which appears whole or not at all."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        draft.touch(mode=0o600)
+        engine = connect(url_of(draft))
+        with engine.begin() as target:
+            lock(target)
+            copy(source, target)
+        engine.dispose()
+        draft.replace(path)

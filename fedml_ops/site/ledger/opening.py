@@ -1,0 +1,26 @@
+"""The ledger that the environment names."""
+
+import hashlib
+
+from fedml_ops.config.settings import Settings
+from fedml_ops.databases import file_of
+from fedml_ops.protocol.receipts import Receipts
+from fedml_ops.site.ledger import database
+from fedml_ops.site.ledger.journal import LedgerJournal
+from fedml_ops.site.ledger.ledger import Ledger
+
+
+def open_ledger(settings: Settings) -> Ledger:
+    """Raises `LostChargesError` if it is damaged, or behind its journal or a receipt."""
+    ledger = Ledger(settings.ledger_location, journal_of(settings))
+    ledger.confirm(Receipts(settings.home).read())
+    return ledger
+
+
+def journal_of(settings: Settings) -> LedgerJournal:
+    """A home has one for each ledger that it has used. That of its own file moves with it."""
+    url, name = database.url_of(settings.ledger_location), "own"
+    if file_of(url) != settings.private_path("ledger.db"):
+        where = (url.get_backend_name(), url.host or url.query.get("host"), url.port, url.database)
+        name = hashlib.sha256(repr(where).encode()).hexdigest()[:16]
+    return LedgerJournal(settings.private_path("journal") / name)

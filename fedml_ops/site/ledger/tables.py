@@ -1,0 +1,139 @@
+"""The ledger's tables, and their upgrade from format 1."""
+
+import secrets
+
+import sqlalchemy as sa
+
+from fedml_ops.protocol.release import SitePlan
+from fedml_ops.protocol.reports import was_cohort
+
+FORMAT_VERSION = 2
+
+schema = sa.MetaData()
+# Hashes are stored as little-endian uint64, sorted.
+
+meta = sa.Table(
+    "ledger_meta",
+    schema,
+    sa.Column("format_version", sa.Integer, primary_key=True),
+    sa.Column("key", sa.LargeBinary, nullable=False),
+    sa.Column("charges", sa.Integer, nullable=False, server_default="0"),  # how many were made
+)
+changes = sa.Table(
+    "ledger_changes",
+    schema,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("token", sa.Text, nullable=False, unique=True),  # random, and in the journal too
+)
+accounts = sa.Table(
+    "ledger_accounts",
+    schema,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False, unique=True),
+    sa.Column("named_by_user", sa.Boolean, nullable=False),
+    sa.Column("fingerprints", sa.LargeBinary, nullable=False),  # hashes of its texts
+    sa.Column("is_cohort", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("revision", sa.Text, nullable=False, server_default=""),  # changes with its hashes
+)
+members = sa.Table(
+    "ledger_members",
+    schema,
+    sa.Column("account_id", sa.ForeignKey(accounts.c.id), primary_key=True),
+    sa.Column("kind", sa.Text, primary_key=True),  # see `matching.Kind`
+    sa.Column("site", sa.Text, primary_key=True),  # where patients were seen; empty if pooled
+    sa.Column("hashes", sa.LargeBinary, nullable=False),
+)
+budgets = sa.Table(
+    "ledger_budgets",
+    schema,
+    sa.Column("account_id", sa.ForeignKey(accounts.c.id), primary_key=True),
+    sa.Column("scope", sa.Text, primary_key=True),
+    sa.Column("epsilon", sa.Double, nullable=False),
+    sa.Column("delta", sa.Double, nullable=False),
+    sa.Column("renyi_order", sa.Double, nullable=False),
+    sa.Column("set_beforehand", sa.Boolean, nullable=False),
+    sa.Column("sole_run_id", sa.Text),  # the run that was admitted whole
+)
+unit_sets = sa.Table(
+    "ledger_unit_sets",
+    schema,
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("train", sa.LargeBinary, nullable=False),  # hashes of the units on each side
+    sa.Column("validation", sa.LargeBinary, nullable=False),
+)
+reservations = sa.Table(
+    "ledger_reservations",
+    schema,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("run_id", sa.Text, nullable=False),
+    sa.Column("run_name", sa.Text, nullable=False),
+    sa.Column("part", sa.Text, nullable=False),
+    sa.Column("scope", sa.Text, nullable=False),
+    sa.Column("plan", sa.Text, nullable=False),  # a SitePlan, as JSON
+    sa.Column("is_open", sa.Boolean, nullable=False, index=True),
+    sa.Column("host", sa.Text, nullable=False),
+    sa.Column("pid", sa.Integer, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("active_at", sa.Double, nullable=False),
+    sa.Column("site", sa.Text, nullable=False, server_default=""),
+    sa.Column("unit", sa.Text),  # see `Line.unit`
+    sa.Column("unit_set", sa.Text),  # a digest in `unit_sets`; None where they are not known
+    sa.Column("is_restored", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("revision", sa.Integer, nullable=False, server_default="0"),  # counts its changes
+)
+_by_run = sa.Index("ix_ledger_reservations_run", reservations.c.run_id, reservations.c.site)
+_restored = sa.Index("ix_ledger_reservations_restored", reservations.c.is_restored)
+postings = sa.Table(
+    "ledger_postings",
+    schema,
+    sa.Column("account_id", sa.ForeignKey(accounts.c.id), primary_key=True),
+    sa.Column("reservation_id", sa.ForeignKey(reservations.c.id), primary_key=True),
+)
+charges = sa.Table(
+    "ledger_charges",
+    schema,
+    sa.Column("reservation_id", sa.ForeignKey(reservations.c.id), primary_key=True),
+    sa.Column("position", sa.Integer, primary_key=True),  # in the plan's releases
+    sa.Column("charged_at", sa.Double, nullable=False),
+)
+
+_NEW_TABLES = (changes, members, unit_sets)
+_NEW_COLUMNS = (
+    meta.c.charges,
+    *accounts.c["is_cohort", "revision"],
+    *reservations.c["site", "unit", "unit_set", "is_restored", "revision"],
+)
+
+
+def names_of_format(version: int) -> set[str]:
+    return {t.name for t in schema.sorted_tables if version > 1 or t not in _NEW_TABLES}
+
+
+def create(db: sa.Connection, key: bytes | None = None) -> None:
+    schema.create_all(db)
+    db.execute(
+        meta.insert().values(format_version=FORMAT_VERSION, key=key or secrets.token_bytes(32))
+    )
+
+
+def upgrade(db: sa.Connection) -> None:
+    """From format 1. Its accounts learn their patients later: see `accounts.learn_patients`."""
+    for column in _NEW_COLUMNS:
+        definition = sa.schema.CreateColumn(column).compile(dialect=db.dialect)
+        db.exec_driver_sql(f"ALTER TABLE {column.table.name} ADD COLUMN {definition}")
+    schema.create_all(db)
+    for index in (_by_run, _restored):
+        index.create(db)
+    for id, plan in db.execute(sa.select(reservations.c.id, reservations.c.plan)).all():
+        site = SitePlan.model_validate_json(plan).site
+        db.execute(reservations.update().filter_by(id=id).values(site=site))
+    for id, name in db.execute(
+        sa.select(*accounts.c["id", "name"]).filter_by(fingerprints=b"")
+    ).all():
+        if was_cohort(name):
+            db.execute(accounts.update().filter_by(id=id).values(is_cohort=True))
+    db.execute(meta.update().values(format_version=FORMAT_VERSION, charges=count_charges(db)))
+
+
+def count_charges(db: sa.Connection) -> int:
+    return db.execute(sa.select(sa.func.count()).select_from(charges)).scalar_one()

@@ -1,0 +1,152 @@
+"""Opens the sites whose files are on this machine: one real site, or all of a simulation."""
+
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedml_ops.config.data import DataConfig
+from fedml_ops.config.settings import Settings
+from fedml_ops.privacy.budget import Budget
+from fedml_ops.privacy.history import LIFETIME, History, Line
+from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.release import BREACHES, Breach, SitePlan, SiteSize, uncertified
+from fedml_ops.site.data.dataset import load_dataset
+from fedml_ops.site.data.identity import Fingerprints, overlapping
+from fedml_ops.site.ledger import DataIdentity, Ledger, open_ledger
+from fedml_ops.site.ledger.recognition import PrivateRecords
+from fedml_ops.site.signing import site_key
+from fedml_ops.site.site_data import SiteData
+from fedml_ops.tables.records import Dataset
+
+if TYPE_CHECKING:
+    from fedml_ops.model.engines import Engine
+    from fedml_ops.site.site import Site
+
+_SHARED_PART = "sites that share records"
+
+
+class LocalSites:
+    """Reads the records once, and serves any number of runs. It imports no torch until `open`.
+
+    Data marked `public` is booked in a ledger that lives in memory, and must not hold records of
+    the real ledger, or of the sites that it stands in for. A synthetic cohort gets a fresh
+    account, or the one named `cohort_account`.
+    """
+
+    def __init__(
+        self,
+        config: DataConfig,
+        settings: Settings,
+        *,
+        seed: int = 0,
+        cohort_account: str | None = None,
+        stands_in_for: "LocalSites | None" = None,
+    ) -> None:
+        self.settings, self._config, self._seed = settings, config, seed
+        self.cohort_account = cohort_account or f"synthetic-{secrets.token_hex(4)}"
+        lasting = open_ledger(settings)
+        self.ledger = Ledger(None) if config.public else lasting
+        joining = stands_in_for.identities if stands_in_for else ()
+        private = PrivateRecords(lasting, joining, config.local_ids)
+        self.dataset = load_dataset(config, seed=seed, key=self.ledger.key, recognise=private)
+
+    def open(
+        self,
+        data: SiteData,
+        engine_for: "Callable[[Recipe], Engine]",
+        *,
+        allow_non_private: bool = False,
+        journals: Path | None = None,
+    ) -> "Site":
+        """The site that answers for `data`. See `Site`."""
+        from fedml_ops.site.site import Site
+
+        key = site_key(self.settings, data.name)
+        return Site(data, self.ledger, key, engine_for, allow_non_private, journals)
+
+    @cached_property
+    def data(self) -> dict[str, SiteData]:
+        config, splits = self._config, self.dataset.sites
+        if config.synthetic or config.public:
+            cohort = DataIdentity(self.cohort_account, is_cohort=True)
+            return {name: SiteData(name, splits[name], config, cohort, name) for name in splits}
+        own = self._own_data(self.dataset)
+        return {site.name: site for site in (_sharing(own) if config.sites else self._pooled(own))}
+
+    @property
+    def sizes(self) -> dict[str, SiteSize]:
+        return {name: site.size for name, site in self.data.items()}
+
+    @property
+    def payers(self) -> list[str]:
+        """One site of each data set. The sites of pooled data are one data set."""
+        return list({id(site.identity): name for name, site in self.data.items()}.values())
+
+    @property
+    def identities(self) -> list[DataIdentity]:
+        return [self.data[site].identity for site in self.payers]
+
+    @property
+    def notes(self) -> list[str]:
+        """For the data's owner only."""
+        notes = list(self.dataset.notes)
+        if shared := [name for name, site in self.data.items() if site.part != name]:
+            notes.append(
+                f"The sites {', '.join(shared)} hold many of the same records, so the ledger adds "
+                "their costs. Keep each record at one site."
+            )
+        breaches = {breach for site in self.data.values() for breach in site.breaches}
+        return [*notes, *(uncertified(BREACHES[breach]) for breach in sorted(breaches))]
+
+    @property
+    def ledger_id(self) -> str:
+        return self.ledger.id
+
+    def public_key(self, site: str) -> str:
+        return site_key(self.settings, site).public_key
+
+    def histories(self, site: str, scope: str = LIFETIME) -> list[History]:
+        return self.ledger.histories(self.data[site].identity, scope)
+
+    def set_budget(self, site: str, budget: Budget, scope: str) -> None:
+        self.ledger.set_budget(self.data[site].identity, budget, scope=scope)
+
+    def planned_lines(self, site: str, plans: Mapping[str, SitePlan], run_id: str) -> list[Line]:
+        """What a run with these plans would add to the accounts of that site's data set."""
+        identity = self.data[site].identity
+        unit = self.ledger.unit_of(identity, plans[site].unit)
+        same = (data for data in self.data.values() if data.identity is identity)
+        return [Line(run_id, data.part, plans[data.name], unit) for data in same]
+
+    def _own_data(self, dataset: Dataset) -> list[SiteData]:
+        splits = dataset.sites.items()
+        return [SiteData.of(name, split, self._config, self.ledger.key) for name, split in splits]
+
+    def _pooled(self, sites: list[SiteData]) -> list[SiteData]:
+        """Every sample of pooled files is charged to the account of all of them."""
+        config, whole = self._config, sites
+        if config.sample is not None:
+            unsampled = config.model_copy(update={"sample": None})
+            whole = self._own_data(load_dataset(unsampled, seed=self._seed, key=self.ledger.key))
+        records = Fingerprints.together(site.identity.records for site in whole)
+        identity = DataIdentity(config.account_of(""), records)
+        is_skewed = config.sizes_depend_on_labels
+        breaches: tuple[Breach, ...] = ("sizes_depend_on_labels",) if is_skewed else ()
+        return [replace(site, identity=identity, breaches=breaches) for site in sites]
+
+
+def _sharing(sites: list[SiteData]) -> list[SiteData]:
+    """Sites that hold many of the same records are one part, whose costs add."""
+    shares = overlapping([site.identity.records.distinct_texts for site in sites])
+    count = int(shares.sum())
+    return [
+        replace(
+            site, part=_SHARED_PART, sites_in_part=count, breaches=("records_at_several_sites",)
+        )
+        if is_shared
+        else site
+        for site, is_shared in zip(sites, shares, strict=True)
+    ]

@@ -1,0 +1,87 @@
+"""What a real site refuses. It takes nothing from a coordinator on trust."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import nn
+
+from fedml_ops.config.federation import SiteFile
+from fedml_ops.errors import RefusedError
+from fedml_ops.model.backbone import Backbone, load_backbone
+from fedml_ops.model.spec import new_modules
+from fedml_ops.protocol.messages import Describe
+from fedml_ops.protocol.recipe import ModelSpec, Recipe
+from fedml_ops.spelling import canonical
+
+
+def check_terms(site: SiteFile, terms: Describe) -> None:
+    """The pipeline must describe the records as the site does, or its run would be mislabelled."""
+    data = site.data
+    if terms.site != site.name:
+        raise refusal(site, f"the name {terms.site!r}, under which the link lists its key")
+    if terms.exact_metrics:
+        raise refusal(site, "to release exact metrics. Remove data.public")
+    if terms.file != data.file.name:
+        raise refusal(site, f"to read {terms.file!r}, which its site file does not name")
+    if terms.grouped != bool(data.group):
+        unit, fix = ("groups", "Set") if data.group else ("single records", "Remove")
+        raise refusal(site, f"another unit of privacy: it protects {unit}. {fix} data.group")
+    if terms.validation_share != data.validation:
+        raise refusal(site, f"to split its records anew. Set data.validation: {data.validation:g}")
+    _check_task(site, terms.labels, terms.pairs)
+
+
+def check_recipe(site: SiteFile, recipe: Recipe) -> None:
+    if recipe.guarantee.epsilon is None:
+        raise refusal(site, "to train without privacy. Set privacy.epsilon")
+    if recipe.guarantee.repeatable_seed is not None and not site.allow_repeatable_noise:
+        raise refusal(
+            site, "repeatable noise, which hides nothing. Remove privacy.repeatable_noise"
+        )
+    _check_task(site, recipe.model.labels, recipe.model.pairs)
+
+
+def allowed_backbones(site: SiteFile, spec: ModelSpec | None = None) -> Iterator[Backbone]:
+    """Loads the site's own models in turn. A name from the coordinator only sets their order."""
+    classes = len(spec.labels) if spec and spec.head == "stock" else 0
+    for entry in sorted(site.models, key=lambda entry: not spec or not entry.startswith(spec.name)):
+        name, _, revision = (entry, "", "") if Path(entry).is_absolute() else entry.partition("@")
+        yield load_backbone(
+            name, revision=revision or None, stock_classes=classes, device=site.device
+        )
+
+
+def backbone_for(site: SiteFile, spec: ModelSpec) -> Backbone:
+    """The allowed model that has the very weights, config and tokenizer of the coordinator's."""
+    nearest = ["weights"]
+    for backbone in allowed_backbones(site, spec):
+        if not (differences := backbone.differences(spec)):
+            if not _has_parts(backbone, spec):
+                raise refusal(site, "modules, layers or a length that the model does not have")
+            return backbone
+        nearest = nearest if "weights" in differences else differences
+    names = ", ".join(Path(m).name if Path(m).is_absolute() else m for m in site.models)
+    what = "weights are not those" if "weights" in nearest else f"{nearest[0]} is not that"
+    raise refusal(site, f"the model {spec.name!r}: its {what} of {names}")
+
+
+def _has_parts(backbone: Backbone, spec: ModelSpec) -> bool:
+    modules = backbone.model.base_model.named_modules()
+    linear = {path for path, module in modules if isinstance(module, nn.Linear)}
+    return (
+        set(spec.targets) <= linear
+        and spec.new_modules == new_modules(backbone, spec.head)
+        and spec.max_length <= backbone.window
+        and all(0 <= layer <= backbone.depth for layer in (*spec.pool_layers, *spec.layers))
+    )
+
+
+def refusal(site: SiteFile, what: str) -> RefusedError:
+    return RefusedError(f"Site {site.name!r} refuses {what}.")
+
+
+def _check_task(site: SiteFile, labels: tuple[str, ...], pairs: bool) -> None:
+    if list(map(canonical, labels)) != list(map(canonical, site.data.labels)):
+        raise refusal(site, f"other labels. Set data.labels: [{', '.join(site.data.labels)}]")
+    if pairs != (len(site.data.text) == 2):
+        raise refusal(site, f"another task: its records have {len(site.data.text)} text columns")

@@ -1,0 +1,151 @@
+"""A `Site` as a stranger may talk to it: each request is vetted, and no error gets out."""
+
+import shutil
+import traceback
+from collections.abc import Callable
+from dataclasses import astuple
+from functools import lru_cache
+from pathlib import Path
+
+from fedml_ops import process
+from fedml_ops.config.federation import SiteFile
+from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
+from fedml_ops.model.engines import Engine, checked_engine
+from fedml_ops.privacy.budget import Budget
+from fedml_ops.privacy.history import LIFETIME, History, Line
+from fedml_ops.protocol import messages
+from fedml_ops.protocol.messages import Message
+from fedml_ops.protocol.recipe import Compute, ModelSpec, Recipe
+from fedml_ops.protocol.release import counted_together
+from fedml_ops.site import rules
+from fedml_ops.site.cache import site_cache
+from fedml_ops.site.local import LocalSites
+
+_IDLE_SECONDS = 3600
+"""A run that has asked nothing for this long gives its budget back, until it asks again."""
+_KEPT_RUNS = 100
+_FAULT = "It failed. The cause may concern a record, so it is in the site's own log alone."
+
+
+class SiteServer:
+    """`say` writes the site's own log, which may quote records."""
+
+    def __init__(self, file: SiteFile, local: LocalSites, say: Callable[[str], None]) -> None:
+        self._file, self._data, self._say = file, local.data[file.name], say
+        self._local, self._journals = local, local.settings.private_path("runs")
+        self._cache = site_cache(local.settings)
+        self._engine = lru_cache(maxsize=2)(self._make_engine)
+        self._site = local.open(self._data, self._engine_for, journals=self._journals)
+        self._public_key = local.public_key(file.name)
+        for backbone in rules.allowed_backbones(file):
+            say(f"Allows {backbone.name}, with SHA-256 {backbone.fingerprint[:12]}.")
+        say(f"Signs with {self._public_key}.")
+
+    def handle(self, request: bytes) -> bytes:
+        """The reply. Only an error that arises before any record is touched keeps its text."""
+        may_tell: tuple[type[Exception], ...] = (FedmlOpsError,)
+        try:
+            header = Message.decode(request).header
+            is_open = isinstance(header, messages.Open)
+            may_tell = (RefusedError, InputError) if is_open else (RefusedError,)
+            return self._answer(header, request)
+        except Exception as error:
+            if isinstance(error, FedmlOpsError) and isinstance(error, may_tell):
+                self._say(f"Refused: {error}")
+                failed = messages.Failed(reason=str(error)[:2000], exit_status=error.exit_status)
+            else:
+                self._say(traceback.format_exc())
+                failed = messages.Failed(reason=_FAULT)
+        return Message(failed).encode()
+
+    def tidy(self) -> None:
+        self._site.set_aside(_IDLE_SECONDS)
+
+    def close(self) -> None:
+        self._site.set_aside()
+
+    def _answer(self, header: messages.Header, request: bytes) -> bytes:
+        match header:
+            case messages.Describe():
+                rules.check_terms(self._file, header)
+                facts = messages.Described(size=self._data.size, public_key=self._public_key)
+                return Message(facts).encode()
+            case messages.Inquire():
+                return Message(self._accounts(header)).encode()
+            case messages.Open():
+                rules.check_recipe(self._file, header.recipe)
+                if not header.dry_run:
+                    process.reset_peak_memory()
+                    _forget_old(self._journals)
+        reply = self._site.handle(request)
+        if line := _log_line(header):
+            self._say(f"{line}; sent {len(reply):,} bytes.")
+        return reply
+
+    def _accounts(self, inquiry: messages.Inquire) -> messages.Accounts:
+        site = self._file.name
+        if inquiry.limit:
+            if inquiry.scope == LIFETIME:
+                raise rules.refusal(self._file, "to change its lifetime budget")
+            self._local.set_budget(site, Budget.of(*inquiry.limit), inquiry.scope)
+        found = {s: self._local.histories(site, s) for s in (LIFETIME, inquiry.scope)}
+        return messages.Accounts(scopes={s: tuple(map(_told, h)) for s, h in found.items()})
+
+    def _engine_for(self, recipe: Recipe) -> Engine:
+        rules.check_recipe(self._file, recipe)  # A journal may be older than the site file.
+        return self._engine(recipe.model, recipe.compute, any(p.lora for p in recipe.phases))
+
+    def _make_engine(self, spec: ModelSpec, compute: Compute, lora: bool) -> Engine:
+        backbone = rules.backbone_for(self._file, spec)
+        engine = checked_engine(backbone, spec, compute, self._cache, lora=lora)
+        split = self._data.split
+        for note in engine.long_text_notes(split.train.texts + split.validation.texts):
+            self._say(note)
+        return engine
+
+
+def _log_line(header: messages.Header) -> str | None:
+    match header:
+        case messages.Open(dry_run=False):
+            what = f"opened {header.run_name!r}"
+        case messages.Histogram() | messages.Close():
+            what = header.type
+        case messages.Centre():
+            what = f"centre, step {header.step + 1}"
+        case messages.Train() | messages.Evaluate():
+            what = f"{header.type}, round {header.round}"
+        case _:
+            return None
+    return f"Run {header.run_id[:8]!r}: {what}"
+
+
+def _forget_old(journals: Path) -> None:
+    """Their charges stay in the ledger; the runs just cannot be resumed."""
+    for folder in sorted(journals.glob("*"), key=lambda path: path.stat().st_mtime)[:-_KEPT_RUNS]:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _told(history: History) -> messages.AccountHistory:
+    """The same costs in fewer words, and without the runs' names."""
+    return messages.AccountHistory(
+        name=history.account,
+        postings=tuple(map(_posting, history.lines)),
+        budget=history.budget and astuple(history.budget),
+        set_beforehand=history.set_beforehand,
+        sole_run_id=history.sole_run_id,
+        searches={scope: astuple(budget) for scope, budget in history.searches.items()},
+    )
+
+
+def _posting(line: Line) -> messages.Posting:
+    rest = (r for i, r in enumerate(line.plan.releases) if i not in line.positions)
+    releases = line.charged.releases + (counted_together(rest) if line.is_open else ())
+    return messages.Posting(
+        run_id=line.run_id,
+        part=line.part,
+        plan=line.plan.model_copy(update={"releases": releases}),
+        charged=len(line.charged.releases),
+        scope=line.scope,
+        unit=line.unit,
+        is_restored=line.is_restored,
+    )

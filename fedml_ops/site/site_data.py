@@ -1,0 +1,44 @@
+"""What one site holds."""
+
+from dataclasses import dataclass, field
+
+from fedml_ops.config.data import DataConfig
+from fedml_ops.protocol.release import Breach, SiteSize
+from fedml_ops.site.data.identity import Fingerprints
+from fedml_ops.site.ledger import DataIdentity, UnitSet
+from fedml_ops.tables.records import Split
+
+
+@dataclass(frozen=True)
+class SiteData:
+    """A site's records, and where their cost is booked. See `privacy.budget.Entry` for `part`."""
+
+    name: str
+    split: Split
+    config: DataConfig
+    identity: DataIdentity
+    part: str
+    units: UnitSet = field(default_factory=UnitSet)
+    sites_in_part: int = 1
+    breaches: tuple[Breach, ...] = ()
+
+    @classmethod
+    def of(cls, name: str, split: Split, config: DataConfig, key: bytes) -> "SiteData":
+        """Of private records that are this site's alone. `key` is the ledger's."""
+        sides = (split.train, split.validation)
+        train, validation = (Fingerprints.of(s, key, grouped=bool(config.group)) for s in sides)
+        records = Fingerprints.together([train, validation])
+        identity = DataIdentity(config.account_of(name), records, name, local_ids=config.local_ids)
+        return cls(name, split, config, identity, name, UnitSet(train.units, validation.units))
+
+    @property
+    def size(self) -> SiteSize:
+        """The numbers of units, as the site declares them."""
+        step = self.config.round_sizes_to
+
+        def declared(units: int) -> int:
+            return max(1, round(units / step)) * step if units else 0
+
+        return SiteSize(
+            train=declared(self.split.train.units), validation=declared(self.split.validation.units)
+        )

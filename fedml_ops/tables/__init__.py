@@ -1,0 +1,1 @@
+"""A file becomes columns of text. What it reads is private, and stays at the site."""

@@ -1,0 +1,107 @@
+"""Labelled records, grouped into the units that privacy protects."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+Text = tuple[str, ...]
+"""One text, or a sentence pair."""
+
+
+_TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 2048, 1_000_000
+
+
+def text_batches(texts: Iterable[Text]) -> Iterator[list[Text]]:
+    """Few enough to tokenise at once, which takes many times the memory of the text."""
+    batch: list[Text] = []
+    characters = 0
+    for text in texts:
+        batch.append(text)
+        characters += sum(map(len, text))
+        if len(batch) == _TEXTS_AT_ONCE or characters >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+@dataclass(frozen=True)
+class Records:
+    """Records in unit order: unit `u` owns rows `offsets[u]` to `offsets[u + 1]`.
+
+    `identities[u]` is the unit's group value, or else its normalised text.
+    """
+
+    texts: list[Text]
+    labels: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    identities: list[str]
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    @property
+    def units(self) -> int:
+        return len(self.identities)
+
+    def rows_of(self, units: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The rows of `units`, unit after unit."""
+        sizes = self.offsets[units + 1] - self.offsets[units]
+        starts = np.repeat(self.offsets[units] - (np.cumsum(sizes) - sizes), sizes)
+        rows: NDArray[np.int64] = starts + np.arange(len(starts))
+        return rows
+
+    def select(self, units: NDArray[np.int64]) -> "Records":
+        rows = self.rows_of(units)
+        sizes = self.offsets[units + 1] - self.offsets[units]
+        return Records(
+            texts=[self.texts[row] for row in rows.tolist()],
+            labels=self.labels[rows],
+            offsets=np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64),
+            identities=[self.identities[unit] for unit in units.tolist()],
+        )
+
+
+@dataclass(frozen=True)
+class Split:
+    """One site's records. The two sides share no unit."""
+
+    train: Records
+    validation: Records
+
+
+@dataclass(frozen=True)
+class FileContent:
+    """One file's rows, in its own order. See `schema.reading.FileReading`."""
+
+    path: Path
+    form: str
+    texts: list[Text]
+    labels: list[int]
+    is_public: bool
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """All that a pipeline's `data` section names.
+
+    `notes` tell the data's owner about rows that were left out. They are exact counts of private
+    records, so they are printed at the site and never logged or sent.
+    """
+
+    labels: tuple[str, ...]
+    sites: Mapping[str, Split]
+    public_validation: Records | None = None
+    public_test: Records | None = None
+    public_text: list[Text] | None = None
+    notes: tuple[str, ...] = ()
+    files: tuple[FileContent, ...] = ()
+
+    @property
+    def texts(self) -> list[Text]:
+        """Of all sites, on both sides."""
+        sides = (side for site in self.sites.values() for side in (site.train, site.validation))
+        return [text for side in sides for text in side.texts]

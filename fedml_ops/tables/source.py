@@ -1,0 +1,93 @@
+"""What every format's reader is given, and what it yields."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from fedml_ops.errors import InputError
+from fedml_ops.spelling import label_key
+
+Row = tuple[int, Sequence[str]]
+"""A row's number, as an editor or a spreadsheet shows it, and its cells."""
+
+
+@dataclass
+class Source:
+    """A file, the columns wanted from it, and what was noticed while reading it.
+
+    Columns are names, or numbers from 1. `labels` helps to tell records from other rows.
+    With `whole_rows`, every cell of a row follows the wanted ones, and reading fills `header`.
+    """
+
+    path: Path
+    text: tuple[str, ...]
+    label: str | None = None
+    group: str | None = None
+    labels: tuple[str, ...] = ()
+    whole_rows: bool = False
+    encoding: str | None = None
+    header: list[str] = field(default_factory=list, init=False)
+    form: list[str] = field(default_factory=list, init=False)
+    """What the file turned out to be: its encoding if it is text, then its format."""
+    _counts: Counter[str] = field(default_factory=Counter, init=False)
+    _first_rows: dict[str, int | None] = field(default_factory=dict, init=False)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The wanted columns in the order that readers yield them: texts, label, group."""
+        return (*self.text, *filter(None, (self.label, self.group)))
+
+    @cached_property
+    def _spellings(self) -> frozenset[str]:
+        return frozenset(map(label_key, self.labels))
+
+    def is_label(self, cell: str) -> bool:
+        return label_key(cell) in self._spellings
+
+    def error(self, problem: str, row: int | None = None, column: str | None = None) -> InputError:
+        place = str(self.path)
+        if row is not None:
+            place += f", row {row}"
+        if column is not None:
+            place += f", column {column if column.isdecimal() else repr(column)}"
+        return InputError(f"{place}: {problem}")
+
+    def note(self, event: str, row: int | None = None) -> None:
+        """Record what happened to one row, or else to the whole file."""
+        self._counts[event] += 1
+        self._first_rows.setdefault(event, row)
+
+    def notes(self) -> list[str]:
+        """One line for each kind of event."""
+        return [f"{self.path}: {self._rows_of(event)}{event}." for event in self._counts]
+
+    def _rows_of(self, event: str) -> str:
+        count, first = self._counts[event], self._first_rows[event]
+        if first is None:
+            return ""
+        return f"1 row (row {first}) " if count == 1 else f"{count:,} rows (first: row {first}) "
+
+    def typed_row(self, number: int, values: Sequence[object], whole: Sequence[object] = ()) -> Row:
+        """The wanted values of a format that has types, as a text file would hold them."""
+        for column, value in zip(self.columns, values, strict=True):
+            if isinstance(value, list | tuple | dict | bytes):
+                raise self.error(
+                    "this is a list, an object or raw bytes. Store one text or number there.",
+                    number,
+                    column,
+                )
+        return number, [cell_text(value) for value in (*values, *whole)]
+
+
+def cell_text(value: object) -> str:
+    """A scalar as text. Null and NaN are empty; the words `NA` and `None` are not."""
+    if isinstance(value, str):
+        return value.replace("\r\n", "\n").replace("\r", "\n")
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)

@@ -1,0 +1,1 @@
+"""What is learned. Each task is a package."""

@@ -1,0 +1,91 @@
+"""One set of records, as the model sees it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedml_ops.model import clipping, head
+from fedml_ops.model.classifier import has_lora
+from fedml_ops.model.corpus import Corpus, Rows
+from fedml_ops.model.engines import Engine
+from fedml_ops.model.engines.base import Tensors
+from fedml_ops.tables.records import Records
+
+_UNITS_AT_ONCE = 1024
+
+
+class Learner:
+    """Sums and predictions over `records`, none of them noised yet.
+
+    Until LoRA has moved, a record's features never change. They are then computed once and kept,
+    and a step of the head is two small matrix products.
+    """
+
+    def __init__(self, engine: Engine, records: Records) -> None:
+        self.engine, self.records = engine, records
+        self.corpus = Corpus.of(records, engine.backbone.tokenizer, engine.spec)
+        self._features: Tensor | None = None
+        self._inputs: tuple[Tensor, Tensor] | None = None
+
+    def centre_sum(self, units: Rows, centre: Tensor, clip: float | None) -> Tensor:
+        """The sum of the units' mean features less `centre`, each clipped."""
+        total = torch.zeros_like(centre)
+        for part in np.array_split(units, len(units) // _UNITS_AT_ONCE + 1):
+            sizes = torch.from_numpy(self.corpus.unit_sizes[part]).to(centre.device)
+            rows = self.records.rows_of(part)
+            by_chunk = self._frozen_features()[self.corpus.chunks_of(rows)]
+            features = self.corpus.chunk_means(by_chunk, rows)
+            sums = centre.new_zeros(len(part), len(centre))
+            sums.index_add_(0, torch.repeat_interleave(sizes), features)
+            total += clipping.clipped_sum([sums / sizes[:, None] - centre], clip)
+        return total
+
+    def gradient_sum(
+        self, units: Rows, weights: Tensors, trained: Sequence[str], clip: float | None
+    ) -> Tensor:
+        """See `Engine.clipped_sum`."""
+        if list(trained) == [head.WEIGHT] and not has_lora(weights):
+            return self._head_sum(units, weights, clip)
+        self._features = self._inputs = None
+        return self.engine.clipped_sum(self.corpus, units, weights, trained, clip)
+
+    def predict(self, weights: Tensors) -> NDArray[np.int64]:
+        if head.WEIGHT in weights and not has_lora(weights):
+            logits = self._head_inputs(weights[head.CENTRE]) @ weights[head.WEIGHT].T
+        else:
+            logits = self.engine.logits(self.corpus, weights)
+        return logits.argmax(1).cpu().numpy()
+
+    def _frozen_features(self) -> Tensor:
+        if self._features is None:
+            self._features = self.engine.frozen_features(self.corpus)
+        return self._features
+
+    def _head_inputs(self, centre: Tensor) -> Tensor:
+        if self._inputs is None or not torch.equal(self._inputs[0], centre):
+            by_chunk = head.inputs(self._frozen_features(), centre)
+            self._inputs = centre, self.corpus.chunk_means(by_chunk)
+            self._features = None
+        return self._inputs[1]
+
+    def _head_sum(self, units: Rows, weights: Tensors, clip: float | None) -> Tensor:
+        """A record's gradient is `error ⊗ input`, whose norm is the product of theirs."""
+        rows, sizes = self.records.rows_of(units), self.corpus.unit_sizes[units]
+        inputs = self._head_inputs(weights[head.CENTRE])
+        if not np.array_equal(rows, np.arange(len(inputs))):
+            inputs = inputs[rows]
+        labels = torch.from_numpy(self.records.labels[rows]).to(inputs.device)
+        errors = head.errors(inputs @ weights[head.WEIGHT].T, labels)
+        if len(rows) == len(units):
+            factors = clipping.clip_factors(errors.norm(dim=1) * inputs.norm(dim=1), clip)
+        else:
+            counts = torch.from_numpy(sizes).to(inputs.device)
+            pairs = zip(errors.split(sizes.tolist()), inputs.split(sizes.tolist()), strict=True)
+            norms = torch.stack([(error.T @ input).norm() for error, input in pairs]) / counts
+            factors = (clipping.clip_factors(norms, clip) / counts).repeat_interleave(counts)
+        if not factors.all():
+            errors, inputs = errors.nan_to_num(0, 0, 0), inputs.nan_to_num(0, 0, 0)
+        return ((errors * factors[:, None]).T @ inputs).flatten()

@@ -1,0 +1,32 @@
+"""The weights that a run starts from. They depend on public facts only."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.nn import functional
+
+from fedml_ops.model import head
+from fedml_ops.model.corpus import Corpus, unlabelled
+from fedml_ops.model.engines import Engine
+from fedml_ops.protocol.messages import Weights
+from fedml_ops.tables.records import Text
+from fedml_ops.tasks.classify import defaults
+
+
+def starting_weights(engine: Engine, seed: int, public_text: Sequence[Text] | None) -> Weights:
+    """A centred head starts from the labels' names, and is centred on `public_text` if given."""
+    spec, weights = engine.spec, engine.classifier.initial_weights(seed)
+    if spec.head == "stock":
+        return weights
+
+    def features(texts: Sequence[Text]) -> Tensor:
+        corpus = Corpus.of(unlabelled(texts), engine.backbone.tokenizer, spec)
+        return corpus.chunk_means(engine.frozen_features(corpus)).float().cpu()
+
+    if public_text:
+        weights[head.CENTRE] = features(public_text).mean(0).numpy()
+    if not spec.pairs:
+        names = features([(label.replace("_", " "),) for label in spec.labels])
+        directions = functional.normalize(names - names.mean(0), dim=1)
+        weights[head.WEIGHT][:, :-1] = defaults.LABEL_PRIOR * directions.numpy()
+    return weights

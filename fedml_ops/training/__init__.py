@@ -1,1 +1,0 @@
-"""The backbone, LoRA and head; per-record gradient engines; local DP steps."""

@@ -1,0 +1,1 @@
+"""How bytes reach the sites: within one process, or over Flower."""

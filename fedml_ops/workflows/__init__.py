@@ -1,1 +1,0 @@
-"""The jobs behind the commands: what wires data, federation and tracking together."""

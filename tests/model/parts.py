@@ -1,0 +1,46 @@
+"""Engines, corpora and weights on tiny models."""
+
+import copy
+import dataclasses
+
+import numpy as np
+
+from fedml_ops.config.pipeline import ModelConfig
+from fedml_ops.model.backbone import load_backbone
+from fedml_ops.model.corpus import Corpus
+from fedml_ops.model.engines import make_engine
+from fedml_ops.model.spec import resolve_model
+from fedml_ops.protocol.recipe import Compute
+from fedml_ops.tables.records import Records
+from tests.support import SIGNS, note_rows
+
+LABELS = tuple(SIGNS)
+
+
+def engine_for(folder, *, double=True, pairs=False, cache=None, compute=None, **model):
+    config = ModelConfig(**{"rank": 2, "pool_layers": None} | model)
+    backbone = load_backbone(str(folder), stock_classes=3 if config.head == "stock" else 0)
+    if double:
+        backbone = dataclasses.replace(backbone, model=copy.deepcopy(backbone.model).double())
+    spec = resolve_model(config, backbone, labels=LABELS, pairs=pairs, rank=config.rank)
+    settings = Compute(**{"micro_batch_tokens": 48, "precision": "fp32"} | (compute or {}))
+    return make_engine(backbone, spec, settings, cache)
+
+
+def notes(sizes, *, pairs=False):
+    """Units of the given numbers of records."""
+    rows = list(note_rows(sum(sizes)))
+    texts = [(text, rows[-1 - i][1]) if pairs else (text,) for i, (_, text, _) in enumerate(rows)]
+    labels = np.array([LABELS.index(label) for _, _, label in rows], np.int64)
+    return Records(texts, labels, np.cumsum([0, *sizes]), [str(i) for i in range(len(sizes))])
+
+
+def corpus_of(engine, records):
+    return Corpus.of(records, engine.backbone.tokenizer, engine.spec)
+
+
+def random_weights(engine):
+    random, shapes = np.random.default_rng(0), engine.classifier.weights
+    return engine.tensors(
+        {name: random.normal(0, 0.1, tuple(shapes[name].shape)) for name in sorted(shapes)}
+    )

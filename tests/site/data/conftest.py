@@ -1,0 +1,16 @@
+import pytest
+
+from fedml_ops.config.data import DataConfig
+from fedml_ops.site.data.dataset import load_dataset
+
+
+@pytest.fixture
+def load():
+    """Loads a `data` section given as keywords. Files have the labels normal and critical."""
+
+    def load(*, seed=0, key=b"secret", **section):
+        if "synthetic" not in section:
+            section.setdefault("labels", ["normal", "critical"])
+        return load_dataset(DataConfig(**section), seed=seed, key=key)
+
+    return load

@@ -1,0 +1,64 @@
+"""The compose file, as Docker Compose itself reads it. No engine is needed, and none is used."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from fedml_ops.config.federation import load_site_file
+from fedml_ops.config.pipeline import load_pipeline
+from fedml_ops.config.policy import load_policy
+from tests.support import ROOT, program
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    """The services, and the passwords that `make-env` gave them."""
+    folder = shutil.copytree(ROOT / "docker", tmp_path_factory.mktemp("checkout") / "docker")
+    (folder / ".env").unlink(missing_ok=True)
+    command = [program("docker-compose"), "--profile", "*", "config", "--format", "json"]
+    without = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert without.returncode
+    assert "run docker/make-env" in without.stderr
+    subprocess.run([folder / "make-env"], check=True)
+    assert subprocess.run([folder / "make-env"], capture_output=True).returncode
+    passwords = dict(line.split("=") for line in (folder / ".env").read_text().split())
+    return json.loads(subprocess.check_output(command, cwd=folder))["services"], passwords
+
+
+def test_images_are_pinned_ports_local_and_servers_checked(stack):
+    for service in stack[0].values():
+        assert service["image"].rpartition(":")[2][0].isdigit()
+        assert {port["host_ip"] for port in service.get("ports", ())} <= {"127.0.0.1"}
+        assert ("healthcheck" in service) == ("restart" in service)
+    assert "\nUSER 10001\n" in (ROOT / "docker" / "Dockerfile").read_text()
+
+
+def test_each_party_gets_its_own_secrets_and_no_others(stack):
+    services, passwords = stack
+    assert len(set(passwords.values())) == 5
+    for service in services.values():
+        shown = json.dumps([service.get(key) for key in ("command", "entrypoint", "healthcheck")])
+        assert not any(password in shown for password in passwords.values())
+    for name in ("ward", "icu"):
+        site = services[name]
+        assert not site.get("environment")
+        assert list(site["networks"]) == ["sites"]
+        mounted = {volume["source"]: volume["target"] for volume in site["volumes"]}
+        assert mounted == {f"{name}-keys": f"/keys/sites/{name}", f"{name}-ledger": "/state"}
+
+
+def test_the_example_files_agree():
+    example = ROOT / "docker" / "example"
+    pipeline, policy = (
+        load_pipeline(example / "pipeline.yaml"),
+        load_policy(example / "policy.yaml"),
+    )
+    assert pipeline.privacy.epsilon <= policy.epsilon
+    for name, file in pipeline.data.sites.items():
+        site = load_site_file(example / f"{name}.yaml")
+        assert (site.name, site.data.file.name) == (name, file.name)
+        assert site.data.labels == pipeline.data.labels
+        assert pipeline.model.name in site.models
+        assert site.budget.epsilon <= policy.total_epsilon

@@ -1,0 +1,237 @@
+"""A site, in a thread, faces a coordinator that asks for too much, over a real link."""
+
+import pickle
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import fedml_ops
+from fedml_ops.config.pipeline import load_pipeline
+from fedml_ops.config.settings import Settings
+from fedml_ops.coordinator.channel import Channel
+from fedml_ops.coordinator.replies import updates, vectors
+from fedml_ops.protocol import messages
+from fedml_ops.protocol.messages import Message
+from fedml_ops.runs.preparation import prepare
+from fedml_ops.runs.sites import open_sites
+from fedml_ops.site.ledger import Ledger
+from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.transport.flower import credentials
+from tests.services import wait_for
+from tests.support import Follower, build_tiny_model, write_yaml
+from tests.transport.parties import COLUMNS, Link
+
+pytest.importorskip("flwr")
+from fedml_ops.transport.flower import runtime
+
+
+@pytest.fixture(scope="module")
+def ward(tmp_path_factory, tiny_model):
+    link, log, stopped = Link(tmp_path_factory.mktemp("keys"), ["ward"]), [], threading.Event()
+    file = link.site_file("ward", tiny_model, 120, seed=1, budget={"epsilon": 40})
+
+    def say(line):
+        if stopped.is_set():
+            raise StopIteration
+        log.append(line)
+
+    def serve():
+        with pytest.raises(StopIteration):
+            fedml_ops.serve_site(file, log=say)
+
+    site = threading.Thread(target=serve, daemon=True)
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("FEDML_OPS_SITE_HOME", str(file.parent / "home"))
+            site.start()
+            wait_for(lambda: any("Connected" in line for line in log) or not site.is_alive())
+        ledger = Ledger(file.parent / "home" / "ledger.db")
+        yield SimpleNamespace(
+            link=link,
+            file=file,
+            log=log,
+            pipeline=link.pipeline(tiny_model, ["ward"], deadline=120),
+            charges=lambda: sum(len(line.positions) for line in ledger.histories()[0].lines),
+        )
+    finally:
+        stopped.set()
+        link.kill()
+        site.join(30)
+
+
+@pytest.fixture
+def prepared(ward):
+    pipeline = load_pipeline(ward.pipeline, {"privacy.epsilon": 1})
+    prepared = prepare(pipeline, open_sites(pipeline, Settings.load()))
+    yield prepared
+    prepared.coordinator.close()
+
+
+def ask(prepared, header, arrays=None):
+    channel = Channel(prepared.sites.transport)
+    return channel.ask({"ward": Message(header, arrays or {})})["ward"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        ({"privacy.epsilon": 41}, "lifetime budget of ε = 40"),
+        ({"per_site.ward.epsilon": 41}, "lifetime budget of ε = 40"),
+        ({"privacy.epsilon": 39, "privacy.delta": 0.1}, "lifetime budget of ε = 40"),
+        ({"privacy": "off"}, "without privacy"),
+        ({"privacy.repeatable_noise": True}, "repeatable noise"),
+        ({"data.public": True}, "exact metrics"),
+        ({"data.sites.ward": "payroll.csv"}, "to read 'payroll.csv'"),
+        ({"data.labels": ["normal", "rare disease"]}, "other labels"),
+        ({"data.group": "patient"}, "another unit"),
+        ({"data.validation": 0.5}, "split its records anew"),
+    ],
+)
+def test_flower_site_refuses(ward, overrides, reason):
+    before = ward.charges()
+    with pytest.raises(fedml_ops.RefusedError, match=f"Site 'ward' .*{reason}"):
+        fedml_ops.run(ward.pipeline, overrides=overrides, allow_non_private=True)
+    assert ward.charges() == before
+
+
+def test_flower_site_alone_is_told_of_its_long_texts(ward, client):
+    follower, short = Follower(), {"model.max_length": 8, "model.long_text": "chunks"}
+    fedml_ops.run(ward.pipeline, overrides=short | {"privacy.epsilon": 1}, listener=follower)
+    assert any("of 120 texts have over 8 tokens" in line for line in ward.log)
+    assert follower.warnings == []
+
+
+def test_flower_site_refuses_a_model_that_it_did_not_allow(ward, prepared, tmp_path, tiny_model):
+    other = build_tiny_model(tmp_path / "other", seed=1)
+    with pytest.raises(fedml_ops.RefusedError, match="refuses the model"):
+        fedml_ops.run(ward.pipeline, overrides={"model.name": str(other)})
+    recipe = prepared.plan.recipe
+    for change, reason in [
+        ({"targets": ("embeddings.word_embeddings",)}, "modules"),
+        ({"rank": 10**6}, "refuses a rank of"),
+    ]:
+        forged = recipe.model_copy(update={"model": recipe.model.model_copy(update=change)})
+        with pytest.raises(fedml_ops.RefusedError, match=reason):
+            ask(prepared, messages.Open(run_id="a", run_name="a", recipe=forged, rounds=(1,)))
+
+
+def test_flower_site_refuses_a_new_lifetime_budget_and_a_sigma(prepared):
+    with pytest.raises(fedml_ops.RefusedError, match="lifetime budget"):
+        ask(prepared, messages.Inquire(scope="", limit=(1000, 0.1)))
+    request = messages.Open(run_id="a", run_name="a", recipe=prepared.plan.recipe, rounds=(1,))
+    header = request.model_dump_json().replace('"clip":', '"sigma":0.001,"clip":')
+    with pytest.raises(fedml_ops.FedmlOpsError, match="malformed"):
+        ask(prepared, SimpleNamespace(model_dump_json=lambda: header))
+
+
+def test_flower_site_refuses_bad_weights_and_releases_outside_its_plan(ward, prepared):
+    prepared.coordinator.open("weights")
+    train, weights = messages.Train(run_id="weights", round=1), prepared.weights
+    name, before = next(iter(weights)), ward.charges()
+    for header, arrays, reason in [
+        (train, weights | {name: weights[name].ravel()}, "shapes"),
+        (train, weights | {"more": weights[name]}, "shapes"),
+        (train, weights | {name: weights[name] * np.nan}, "not finite"),
+        (messages.Train(run_id="weights", round=4), weights, "no budget"),
+        (messages.Histogram(run_id="weights"), {}, "no budget"),
+        (messages.Train(run_id="../other", round=1), weights, "no such run"),
+    ]:
+        with pytest.raises(fedml_ops.FedmlOpsError, match=reason):
+            ask(prepared, header, arrays)
+    assert ward.charges() == before
+
+    first, again = (ask(prepared, train, weights).encode() for _ in range(2))
+    with pytest.raises(fedml_ops.RefusedError, match="twice"):
+        ask(prepared, train, weights | {name: weights[name] + 1})
+    assert (first, ward.charges()) == (again, before + 1)
+
+
+def test_flower_site_keeps_the_runs_of_two_coordinators_apart(ward):
+    pipeline = load_pipeline(ward.pipeline, {"privacy.epsilon": 1})
+    runs = {id: prepare(pipeline, open_sites(pipeline, Settings.load())) for id in "xy"}
+    for id, run in runs.items():
+        run.coordinator.open(id)
+    rounds = [run.coordinator.rounds(run.weights, run.engine.classifier) for run in runs.values()]
+    interleaved = list(zip(*rounds, strict=True))
+    for run, own in zip(runs.values(), zip(*interleaved, strict=True), strict=True):
+        signed = run.coordinator.close()["ward"].read().adapters
+        assert signed == {r.record.round: r.record.adapter_sha256 for r in own}
+    assert interleaved[-1][0].adapter != interleaved[-1][1].adapter
+
+
+def test_flower_site_runs_no_code_from_the_coordinator(ward, prepared, tmp_path):
+    marker, folder = tmp_path / "ran", ward.link.folder / "coordinator"
+    app = runtime.bundle(
+        'project = {name = "probe", version = "1.0.0"}\n[tool.flwr.app]\npublisher = "test"\n'
+        'components = {serverapp = "probe:app", clientapp = "probe:app"}',
+        probe=f"open({str(marker)!r}, 'w').close()",
+    )
+
+    class Marks:
+        def __reduce__(self):
+            return marker.touch, ()
+
+    grid = runtime.Grid(
+        ward.link.control, credentials.authority(folder), credentials.token(folder), app
+    )
+    sent = grid.send(grid.online()["ward"], pickle.dumps(Marks()), 120)
+    reply = wait_for(lambda: dict(grid.collect([sent])))[sent]
+    assert "malformed" in Message.decode(reply).header.reason
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize("kind", [ValueError, fedml_ops.InputError])
+def test_flower_site_keeps_an_error_about_a_record(ward, client, tmp_path, monkeypatch, kind):
+    def fail(learner, *_):
+        raise kind(f"cannot read: PLANTED {learner.records.texts[0]}")
+
+    received, decode = [], Message.decode
+    monkeypatch.setattr(Learner, "gradient_sum", fail)
+    monkeypatch.setattr(Message, "decode", lambda raw: received.append(raw) or decode(raw))
+    ward.log.clear()
+    with pytest.raises(fedml_ops.FedmlOpsError, match="in the site's own log") as raised:
+        fedml_ops.run(ward.pipeline, overrides={"privacy.epsilon": 1})
+
+    assert "PLANTED" in "".join(ward.log)
+    stored = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(b"PLANTED" in data for data in [*received, *stored, str(raised.value).encode()])
+
+
+def test_flower_site_reads_its_records_before_it_dials(ward, tmp_path, tiny_model):
+    (tmp_path / "bad.csv").write_text("note,acuity\nfine,normal\nill,PLANTED\n")
+    site = {"name": "ward", "coordinator": ward.link.address, "keys": str(ward.file.parent)}
+    site |= {"data": {"file": "bad.csv"} | COLUMNS, "models": str(tiny_model)}
+    with pytest.raises(fedml_ops.InputError, match="budget: this key is required"):
+        fedml_ops.serve_site(write_yaml(tmp_path / "site.yaml", site))
+    site["budget"] = {"epsilon": 1}
+    with pytest.raises(fedml_ops.InputError, match=r"row 3.*PLANTED"):
+        fedml_ops.serve_site(write_yaml(tmp_path / "site.yaml", site))
+
+
+def test_flower_coordinator_refuses_replies_of_the_wrong_form(monkeypatch):
+    def reply(**arrays):
+        return {"ward": Message(messages.Released(), arrays)}
+
+    with pytest.raises(fedml_ops.FedmlOpsError, match="'ward' sent counts of shape"):
+        vectors(reply(counts=np.zeros(9)), "counts", 10)
+    for arrays in (
+        {"update": np.zeros(9, "f")},
+        {"update": np.full(10, 1e300)},
+        {"update": np.full(10, 1e30, "f"), "scale": np.full(1, 1e30, "f")},
+    ):
+        with pytest.raises(fedml_ops.FedmlOpsError, match="'ward' sent an update"):
+            updates(reply(**arrays), 10)
+    monkeypatch.setattr(messages, "MOST_BYTES", 1000)
+    with pytest.raises(fedml_ops.FedmlOpsError, match="too large"):
+        Message.decode(reply(update=np.zeros(1000))["ward"].encode())
+
+
+def test_flower_doctor_checks_a_site_and_names_those_that_are_away(ward, client, tmp_path):
+    assert [checkup.ok for checkup in fedml_ops.doctor(ward.file)] == [True, True]
+    pipeline = ward.pipeline | {"data": {"sites": {"ward": "a.csv", "icu": "b.csv"}}}
+    *local, link = fedml_ops.doctor(write_yaml(tmp_path / "pipeline.yaml", pipeline))
+    assert all(checkup.ok for checkup in local)
+    assert not link.ok
+    assert "not connected: icu." in link.finding
