@@ -1,4 +1,4 @@
-# A team's stack, with two example sites. docs/team.md explains it.
+# A team's stack, with two example sites. docs/sites.md explains it.
 #
 #   docker/make-env
 #   docker compose -f docker/compose.yaml up --build --detach

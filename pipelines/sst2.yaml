@@ -1,4 +1,4 @@
-# All 67,349 records of SST-2 at four sites, with RoBERTa. See docs/baselines.md.
+# All 67,349 records of SST-2 at four sites, with RoBERTa. See docs/figures.md.
 #
 #   fedml-ops run pipelines/sst2.yaml --data FOLDER
 name: sst2

@@ -1,4 +1,4 @@
-# All 67,349 records of SST-2 at four sites, with bert-base-cased. See docs/baselines.md.
+# All 67,349 records of SST-2 at four sites, with bert-base-cased. See docs/figures.md.
 #
 #   fedml-ops run pipelines/sst2_bert.yaml --data FOLDER
 name: sst2_bert

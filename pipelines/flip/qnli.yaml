@@ -1,5 +1,5 @@
 # QNLI in FLIP's setting. benchmarks/flip_grid.py varies the partition, ε and the sampler.
-# On all of the data it needs a GPU. See docs/baselines.md.
+# On all of the data it needs a GPU. See docs/figures.md.
 name: flip_qnli
 data:
   files: [qnli/train.csv]

@@ -1,4 +1,4 @@
-# The lab notebook's own settings, the baseline. See docs/baselines.md.
+# The lab notebook's own settings, the baseline. See docs/figures.md.
 name: notebook_baseline
 data:
   synthetic: vitals

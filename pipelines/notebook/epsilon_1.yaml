@@ -1,4 +1,4 @@
-# The lab notebook's own settings at ε = 1. See docs/baselines.md.
+# The lab notebook's own settings at ε = 1. See docs/figures.md.
 name: notebook_epsilon_1
 data:
   synthetic: vitals

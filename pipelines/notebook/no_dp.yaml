@@ -1,4 +1,4 @@
-# The lab notebook's own settings without DP. See docs/baselines.md.
+# The lab notebook's own settings without DP. See docs/figures.md.
 name: notebook_no_dp
 data:
   synthetic: vitals

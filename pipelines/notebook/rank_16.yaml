@@ -1,4 +1,4 @@
-# The lab notebook's own settings at rank 16. See docs/baselines.md.
+# The lab notebook's own settings at rank 16. See docs/figures.md.
 name: notebook_rank_16
 data:
   synthetic: vitals

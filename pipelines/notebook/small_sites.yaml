@@ -1,4 +1,4 @@
-# The lab notebook's own settings with 25 records a site. See docs/baselines.md.
+# The lab notebook's own settings with 25 records a site. See docs/figures.md.
 name: notebook_small_sites
 data:
   synthetic: vitals

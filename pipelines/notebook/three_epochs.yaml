@@ -1,4 +1,4 @@
-# The lab notebook's own settings with 3 local epochs. See docs/baselines.md.
+# The lab notebook's own settings with 3 local epochs. See docs/figures.md.
 name: notebook_three_epochs
 data:
   synthetic: vitals

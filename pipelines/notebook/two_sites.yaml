@@ -1,4 +1,4 @@
-# The lab notebook's own settings with 2 sites and 8 rounds. See docs/baselines.md.
+# The lab notebook's own settings with 2 sites and 8 rounds. See docs/figures.md.
 name: notebook_two_sites
 data:
   synthetic: vitals

@@ -1,4 +1,4 @@
-# The lab notebook's experiment, the baseline, with our head and training. See docs/baselines.md.
+# The lab notebook's experiment, the baseline, with our head and training. See docs/figures.md.
 name: ours_baseline
 data:
   synthetic: vitals

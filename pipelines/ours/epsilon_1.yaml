@@ -1,4 +1,4 @@
-# The lab notebook's experiment at ε = 1, with our head and training. See docs/baselines.md.
+# The lab notebook's experiment at ε = 1, with our head and training. See docs/figures.md.
 name: ours_epsilon_1
 data:
   synthetic: vitals

@@ -1,4 +1,4 @@
-# The lab notebook's experiment without DP, with our head and training. See docs/baselines.md.
+# The lab notebook's experiment without DP, with our head and training. See docs/figures.md.
 name: ours_no_dp
 data:
   synthetic: vitals

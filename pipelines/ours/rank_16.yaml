@@ -1,4 +1,4 @@
-# The lab notebook's experiment at rank 16, with our head and training. See docs/baselines.md.
+# The lab notebook's experiment at rank 16, with our head and training. See docs/figures.md.
 name: ours_rank_16
 data:
   synthetic: vitals

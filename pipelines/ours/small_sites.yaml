@@ -1,4 +1,4 @@
-# The lab notebook's experiment with 25 records a site, with our head and training. See docs/baselines.md.
+# The lab notebook's experiment with 25 records a site, with our head and training. See docs/figures.md.
 name: ours_small_sites
 data:
   synthetic: vitals

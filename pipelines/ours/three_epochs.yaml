@@ -1,4 +1,4 @@
-# The lab notebook's experiment with 3 local epochs, with our head and training. See docs/baselines.md.
+# The lab notebook's experiment with 3 local epochs, with our head and training. See docs/figures.md.
 name: ours_three_epochs
 data:
   synthetic: vitals

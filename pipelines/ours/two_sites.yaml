@@ -1,4 +1,4 @@
-# The lab notebook's experiment with 2 sites and 8 rounds, with our head and training. See docs/baselines.md.
+# The lab notebook's experiment with 2 sites and 8 rounds, with our head and training. See docs/figures.md.
 name: ours_two_sites
 data:
   synthetic: vitals

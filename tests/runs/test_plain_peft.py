@@ -1,8 +1,7 @@
-"""The code in docs/adapter.md, in a process that never imports fedml_ops."""
+"""The code in docs/serving.md, in a process that never imports fedml_ops."""
 
 import csv
 import json
-import re
 import subprocess
 import sys
 
@@ -10,8 +9,8 @@ import numpy as np
 import safetensors.numpy
 
 import fedml_ops
-from fedml_ops.training.learner import Learner
-from tests.support import ROOT, SIGNS, write_notes
+from fedml_ops.tasks.classify.learner import Learner
+from tests.support import SIGNS, blocks, write_notes
 
 DRIVER = """
 import sys
@@ -54,7 +53,7 @@ def test_plain_transformers_and_peft_give_the_same_predictions(
         has_moved = any(lora[name].any() for name in lora if ".lora_B." in name)
         assert has_moved == (overrides.get("model.rank") != 0)
 
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adapter.md").read_text(), re.S)
+    (code,) = blocks("docs/serving.md", "The adapter alone", "python")
     plain = subprocess.run(
         [sys.executable, "-c", code + DRIVER],
         input=json.dumps(jobs),
