@@ -66,8 +66,7 @@ def local(uri):
 
 
 @pytest.fixture
-def bench(pipeline, client, monkeypatch):
-    monkeypatch.setattr("fedml_ops.tracking.plots.run_plots", lambda rounds: {"none.txt": b""})
+def bench(pipeline, client):
     return Bench(pipeline, client)
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -12,6 +13,8 @@ from tests.support import ROOT, build_tiny_model, write_notes
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Or boto3 looks for a cloud's credentials.
 
+gc.set_threshold(100_000)  # As the command line does.
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -21,6 +24,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that the workers end together."""
+    longest = ("test_team.py", "test_commands.py", "test_package.py", "test_workers.py")
+    items.sort(key=lambda item: item.path.name not in longest)
 
 
 @pytest.fixture(scope="session")
@@ -61,6 +70,26 @@ def empty_store(tmp_path_factory):
     database = tmp_path_factory.mktemp("store") / "mlflow.db"
     MlflowClient(f"sqlite:///{database}").search_experiments()
     return database
+
+
+@pytest.fixture(autouse=True)
+def shortcuts(request, monkeypatch, empty_store):
+    """Unless a test is marked `in_full`: no plots, few timings, and a new store is a copy."""
+    from fedml_ops.model import latency
+    from fedml_ops.registry import forms
+    from fedml_ops.tracking import plots, store
+
+    def with_a_copy(self, settings, original=store.Store.__init__):
+        if not store.exists(settings) and settings.home.parent.is_dir():
+            settings.home.mkdir(exist_ok=True)
+            shutil.copy(empty_store, settings.home)
+        original(self, settings)
+
+    if not request.node.get_closest_marker("in_full"):
+        monkeypatch.setattr(plots, "run_plots", lambda rounds: {"none.txt": b""})
+        monkeypatch.setattr(latency, "_TIMED", 2)
+        monkeypatch.setattr(forms, "_TIMED", 2)
+        monkeypatch.setattr(store.Store, "__init__", with_a_copy)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.forks import forks, run_command
 from tests.support import free_port, program
 
 
@@ -36,6 +37,10 @@ class Process:
     def output(self):
         return self._log.read_text()
 
+    @property
+    def status(self):
+        return self.popen.poll()
+
     def start(self):
         with self._log.open("w") as log:
             self.popen = subprocess.Popen(
@@ -43,7 +48,7 @@ class Process:
             )
 
     def wait_until(self, condition):
-        wait_for(lambda: condition() or self.popen.poll() is not None)
+        wait_for(lambda: condition() or self.status is not None)
         assert condition(), self.output
 
     def wait_for(self, text):
@@ -54,6 +59,29 @@ class Process:
             if self.popen.returncode is None:
                 os.killpg(self.popen.pid, signal.SIGKILL)
         self.popen.wait()
+
+
+class Command(Process):
+    """`fedml-ops` with these arguments, in a fork. `prepare` is called in it first."""
+
+    def __init__(self, arguments, log, environment=None, *, cwd=None, prepare=None):
+        self._prepare = prepare
+        super().__init__(arguments, log, environment, cwd=cwd or Path.cwd())
+
+    @property
+    def status(self):
+        return self.fork.exitcode
+
+    def start(self):
+        self._log.write_text("")
+        env, cwd = self._options["env"], self._options["cwd"]
+        order = self._arguments, self._log, env, cwd, self._prepare
+        self.fork = forks().Process(target=run_command, args=order, daemon=True)
+        self.fork.start()
+
+    def kill(self):
+        self.fork.kill()
+        self.fork.join()
 
 
 @pytest.fixture(scope="session")

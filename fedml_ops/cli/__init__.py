@@ -1,6 +1,7 @@
 """The `fedml-ops` command. Each subcommand parses, calls the Python API, and prints."""
 
 import errno
+import gc
 import os
 import signal
 import sys
@@ -68,6 +69,7 @@ app.add_typer(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # At the usual 700, collecting takes a sixth of the imports' time.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="fedml-ops")

@@ -11,7 +11,7 @@ from fedml_ops.model.engines import Engine
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.tables.records import Text
 
-_THROUGHPUT_BATCH = 32
+_WARM_UP, _TIMED, _THROUGHPUT_BATCH = 2, 20, 32
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def latencies_ms(engine: Engine, weights: Weights, repeats: int) -> list[float]:
 
 
 def measure_speed(engine: Engine, weights: Weights) -> Speed:
-    p50, p95 = np.percentile(latencies_ms(engine, weights, 22)[2:], [50, 95])
+    p50, p95 = np.percentile(latencies_ms(engine, weights, _WARM_UP + _TIMED)[_WARM_UP:], [50, 95])
     seconds = _seconds(engine, invented_texts(_THROUGHPUT_BATCH, pairs=engine.spec.pairs))
     return Speed(float(p50), float(p95), _THROUGHPUT_BATCH / seconds)
 

@@ -8,7 +8,8 @@ import pytest
 
 import fedml_ops
 from fedml_ops.cli import main
-from tests.support import ROOT, cli, command, free_port, write_yaml
+from tests.services import Command
+from tests.support import ROOT, cli, free_port, write_yaml
 
 
 @pytest.fixture
@@ -100,15 +101,13 @@ def test_a_budget_is_set_drawn_on_shown_and_enforced(call, file, client):
     assert call("budget", "show", "nothing")[0] == 2
 
 
-def test_a_terminated_run_ends_as_killed(file, client):
-    arguments = command("run", file, "--set", "training.rounds=500", "--set", "model.rank=0")
-    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=environment) as process:
-        next(line for line in process.stdout if line.startswith("Round 2/"))
-        process.terminate()
-        process.communicate()
+def test_a_terminated_run_ends_as_killed(file, client, tmp_path):
+    arguments = ["run", file, "--set", "training.rounds=200", "--set", "model.rank=0"]
+    (process := Command(arguments, tmp_path / "log")).wait_for("Round 2/")
+    process.fork.terminate()
+    process.fork.join()
     (run,) = client.search_runs([client.get_experiment_by_name("notes").experiment_id])
-    assert (process.returncode, run.info.status) == (130, "KILLED")
+    assert (process.status, run.info.status) == (130, "KILLED")
     assert 0 < run.data.metrics["epsilon"] == fedml_ops.budget()[0].spent.epsilon < 8
 
 

@@ -183,7 +183,8 @@ def test_the_model_holds_no_record_and_no_pickle_and_its_card_keeps_names_as_tex
 
 @pytest.mark.parametrize("sampler", ["poisson", "truncated", "fixed"])
 def test_the_manuals_lines_recheck_a_certificate_with_dp_accounting_alone(bench, sampler, capsys):
-    bench.run({"training.sampler": sampler, "training.batch_size": 8, "privacy.epsilon": 3})
+    training = {"sampler": sampler, "batch_size": 8, "rounds": 1, "local_steps": 5}
+    bench.run({"training": training, "model.rank": 0, "privacy.epsilon": 1})
     stated = bench.register().certificate.epsilon
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/privacy.md").read_text(), re.DOTALL)
     (lines,) = (block for block in blocks if "dp_events" in block)

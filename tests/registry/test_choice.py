@@ -167,8 +167,8 @@ def test_a_study_is_found_by_any_name_and_mistakes_are_named(bench):
     for model, source, expected in [
         ("m", {"experiment": "note"}, "Did you mean 'notes'"),
         ("m", {"study": "absent"}, "no study"),
-        ("m", {"run_id": "0" * 32}, "There is no run"),
-        ("m", {"run_id": "../x y"}, "There is no run"),
+        ("m", {"run_id": "0" * 32}, "No run matches"),
+        ("m", {"run_id": "../x y"}, "No run matches"),
         ("m", {}, "exactly one of"),
         ("m", {"run_id": ours, "study": name}, "exactly one of"),
         ("a/b@c'", {"run_id": ours}, "cannot name a model"),

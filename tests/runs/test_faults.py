@@ -1,7 +1,6 @@
 """A full disk, a read-only store, Ctrl-C and commands at once leave ledger and store whole."""
 
 import hashlib
-import multiprocessing
 import os
 import sqlite3
 from contextlib import closing, contextmanager
@@ -15,12 +14,12 @@ import fedml_ops
 from fedml_ops.config.settings import Settings
 from fedml_ops.privacy.noise import Mechanism
 from fedml_ops.tracking.store import Store
+from tests.forks import forks
 from tests.support import run_together
 
 
 @pytest.fixture
-def quick(pipeline, monkeypatch):
-    monkeypatch.setattr("fedml_ops.tracking.plots.run_plots", lambda rounds: {"none.txt": b""})
+def quick(pipeline):
     pipeline["model"]["rank"] = 0
     return pipeline | {"training": {"rounds": 1, "local_steps": 1}}
 
@@ -123,14 +122,7 @@ def test_a_read_only_database_stops_the_run_before_it_spends(
 
 
 def test_four_commands_start_together_on_a_new_store_and_ledger(quick):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [
-            "fedml_ops.runs.execution",
-            "transformers.models.bert.modeling_bert",
-            "mlflow.store.tracking.sqlalchemy_store",
-        ]
-    )
+    context = forks()
     arguments = quick, dict(os.environ), context.Barrier(4)
     workers = [context.Process(target=run_together, args=arguments) for _ in range(4)]
     for worker in workers:

@@ -4,7 +4,8 @@ import pytest
 
 import fedml_ops
 from fedml_ops import RefusedError
-from tests.support import cli, write_yaml
+from tests.services import Command
+from tests.support import write_yaml
 
 POLICY = {"epsilon": 8, "delta": 1e-5}
 
@@ -72,8 +73,9 @@ def test_the_total_counts_earlier_runs_and_every_repeat(bench, tmp_path):
         write_yaml(tmp_path / "notes.yaml", bench.pipeline),
         write_yaml(tmp_path / "p.yaml", policy),
     )
-    done = cli("run", files[0], "--policy", files[1], "--set", "privacy.epsilon=2")
-    assert (done.returncode, "3 run(s)" in done.stderr) == (3, True)
+    arguments = ["run", files[0], "--policy", files[1], "--set", "privacy.epsilon=2"]
+    (done := Command(arguments, tmp_path / "log")).fork.join()
+    assert (done.status, "3 run(s)" in done.output) == (3, True)
     assert len(fedml_ops.budget()[0].runs) == 2
 
 

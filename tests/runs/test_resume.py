@@ -1,5 +1,3 @@
-import subprocess
-
 import pytest
 
 import fedml_ops
@@ -10,7 +8,8 @@ from fedml_ops.site.ledger import Ledger
 from fedml_ops.site.site import Site
 from fedml_ops.site.trainer import LocalTrainer
 from fedml_ops.tasks.classify.learner import Learner
-from tests.support import Follower, command, interrupt, write_notes, write_yaml
+from tests.services import Command
+from tests.support import Follower, interrupt, write_notes, write_yaml
 
 STATEFUL = {
     "privacy.repeatable_noise": True,
@@ -130,15 +129,14 @@ def test_a_run_is_not_resumed_on_other_records_or_past_a_budget(pipeline, client
 
 def test_a_simulation_that_was_killed_resumes_once_it_is_dead(pipeline, client, tmp_path):
     pipeline |= {"data": {"synthetic": "vitals"}, "training": {"rounds": 30, "head_rounds": 2}}
-    arguments = command("run", write_yaml(tmp_path / "pipeline.yaml", pipeline))
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            run_id = next(line for line in process.stdout if "Started run" in line).split()[-1]
-            next(line for line in process.stdout if "Round 3/" in line)
-            with pytest.raises(fedml_ops.InputError, match="still going on"):
-                fedml_ops.resume(run_id)
-        finally:
-            process.kill()
+    process = Command(["run", write_yaml(tmp_path / "pipeline.yaml", pipeline)], tmp_path / "log")
+    try:
+        process.wait_for("Round 3/")
+        run_id = process.output.partition("Started run ")[2].split()[0]
+        with pytest.raises(fedml_ops.InputError, match="still going on"):
+            fedml_ops.resume(run_id)
+    finally:
+        process.kill()
     result = fedml_ops.resume(run_id)
     assert steps(client, run_id, "accuracy") == list(range(1, 31))
     (statement,) = fedml_ops.budget()

@@ -30,6 +30,7 @@ def artifact(client, run_id, path):
     return Path(client.download_artifacts(run_id, path))
 
 
+@pytest.mark.in_full
 def test_a_run_logs_all_that_the_contract_names(pipeline, client, tmp_path):
     pipeline["data"]["public_test"] = str(write_notes(tmp_path / "test.csv", 60, seed=1))
     result = fedml_ops.run(pipeline)

@@ -1,6 +1,5 @@
 """Real processes that race for one budget, and die."""
 
-import multiprocessing
 import os
 import random
 import time
@@ -13,19 +12,14 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.search import study as study_module
 from fedml_ops.search.definition import load_search
 from fedml_ops.search.session import Session
+from tests.forks import forks
 from tests.search.checks import charges, epsilons_after_each_charge, plain_study, query, work
 
 
 @pytest.fixture
 def start():
     """Starts a worker, forked from a process that has already imported the libraries."""
-    context, started = multiprocessing.get_context("forkserver"), []
-    heavy = [
-        "fedml_ops.search.processes",
-        "fedml_ops.search.report",
-        "transformers.models.bert.modeling_bert",
-    ]
-    context.set_forkserver_preload([*heavy, "mlflow.store.tracking.sqlalchemy_store"])
+    context, started = forks(), []
 
     def start(search, count=1):
         barrier = context.Barrier(count) if count > 1 else None

@@ -14,23 +14,24 @@ from mlflow import MlflowClient
 
 import fedml_ops
 from fedml_ops.site.ledger import Ledger
-from tests.services import Process, wait_for
-from tests.support import Follower, answers, command, free_port, write_notes, write_yaml
+from tests.services import Command, Process, wait_for
+from tests.support import Follower, answers, free_port, write_notes, write_yaml
 from tests.transport.parties import Link
+from tests.transport.watched_site import watch
 
 pytest.importorskip("flwr")
 SITES = ("ward", "icu", "clinic")
 REPEATABLE = {"privacy.repeatable_noise": True, "training.optimizer": "adamw"}
 
 
-class SiteProcess(Process):
+class SiteProcess(Command):
     def __init__(self, file, ledger):
         self.folder, home = file.parent, file.parent / "home"
         home.mkdir()
         self.ledger = Ledger(Path(shutil.copy(ledger, home)))
-        arguments = [sys.executable, Path(__file__).with_name("watched_site.py"), "site", file.name]
         environment = {"FEDML_OPS_SITE_HOME": str(home), "FEDML_OPS_HOME": str(self.folder / "no")}
-        super().__init__(arguments, self.folder / "log", environment, cwd=self.folder)
+        log = self.folder / "log"
+        super().__init__(["site", file.name], log, environment, cwd=self.folder, prepare=watch)
 
     def hold(self, round=""):
         (self.folder / "held").unlink(missing_ok=True)
@@ -176,7 +177,7 @@ def test_flower_run_resumes_after_its_coordinator_is_killed(team, tmp_path):
     ward, file = team.sites["ward"], write_yaml(tmp_path / "pipeline.yaml", team.pipeline)
     ward.hold(3)
     options = [f"--set={key}={value}" for key, value in REPEATABLE.items()]
-    coordinator = Process(command("run", file, *options), tmp_path / "log")
+    coordinator = Command(["run", file, *options], tmp_path / "log")
     try:
         coordinator.wait_until((ward.folder / "held").exists)
     finally:

@@ -1,4 +1,4 @@
-"""`fedml-ops site`, which also notes what it trains and sends, and can be held in mid-round.
+"""Has `fedml-ops site` note what it trains and sends, and lets it be held in mid-round.
 
 While the file `hold` in its folder holds a round's number, that round stops once it is charged.
 """
@@ -8,7 +8,6 @@ import json
 import time
 from pathlib import Path
 
-from fedml_ops.cli import main
 from fedml_ops.protocol.messages import Message
 from fedml_ops.site.server import SiteServer
 from fedml_ops.site.trainer import LocalTrainer
@@ -40,7 +39,6 @@ def held_update(*arguments, **options):
     return update(*arguments, **options)
 
 
-if __name__ == "__main__":
+def watch():
     Path("hold").write_text("")
     SiteServer.handle, LocalTrainer.update = noting_handle, held_update
-    main()
