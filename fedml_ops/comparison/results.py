@@ -1,4 +1,4 @@
-"""Runs side by side, and means over repeats."""
+"""What `compare` returns."""
 
 from typing import Annotated, Self
 

@@ -1,4 +1,4 @@
-"""A requirements file, and the planner's answer to it. Both hold public facts only."""
+"""A requirements file. It holds public facts only."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Self

@@ -1,1 +1,1 @@
-"""Accountants, calibration, noise, budgets and the ledger. No models and no MLflow."""
+"""The mathematics: accountants, calibration, noise and budgets. It stores nothing."""

@@ -139,7 +139,7 @@ class Guarantee(Schema):
 
 
 class Selection(Schema):
-    """See `federation.selection`."""
+    """See `coordinator.selection`."""
 
     kind: SelectionKind = "random"
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0

@@ -1,4 +1,4 @@
-"""What a run yields. All of it is public or was released by a charged mechanism."""
+"""A site's own account of a run, which it signs, and the counts and scores in it."""
 
 import re
 from typing import Any, Literal
@@ -54,7 +54,7 @@ class SiteReport(Schema):
     traffic: int | None = None
     """The bytes that it received and sent for its releases."""
     logits: dict[int, Logits] = Field(default_factory=dict)
-    """By round, what that adapter answered to the invented texts of `training.probe`."""
+    """By round, what that adapter answered to the invented texts of `model.probe`."""
     synthetic: bool = False
     ledger: str | None = None
     part: str | None = None

@@ -1,1 +1,1 @@
-"""The gate, certificates, packaging and serving."""
+"""The gate, certificates and packaging."""

@@ -1,4 +1,4 @@
-"""`certificate.json`, which travels with a model, and what the registry's commands return."""
+"""`certificate.json`, which travels with a model."""
 
 from typing import TYPE_CHECKING, Literal
 

@@ -14,7 +14,7 @@ class TrialRecord(Trial):
 
     format_version: Literal[1] = 1
     price: float | None = None
-    """See `Purse.price`. None if the setting could not be priced."""
+    """See `SearchAccounts.price`. None if the setting could not be priced."""
     curve: tuple[float, ...] = ()
     """Its accuracy after each round."""
     planned_costs: dict[Measure, float] = Field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What one site holds."""
+"""One site's records, and where their cost is booked."""
 
 from dataclasses import dataclass, field
 

@@ -75,7 +75,7 @@ class Split:
 
 @dataclass(frozen=True)
 class FileContent:
-    """One file's rows, in its own order. See `schema.reading.FileReading`."""
+    """One file's rows, in its own order."""
 
     path: Path
     form: str

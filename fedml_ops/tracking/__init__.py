@@ -1,1 +1,1 @@
-"""Writing runs to MLflow, and their plots and privacy records."""
+"""MLflow: its store, its runs, their plots and their privacy records."""

@@ -1,1 +1,1 @@
-"""Readers, stable splits, partitioners and the synthetic vitals cohort."""
+"""From a site's files to its units: identities, splits, partitions and the vitals cohort."""

@@ -1,4 +1,4 @@
-"""One account's reservations and budgets, read from the store."""
+"""Reads accounts' histories from the ledger's tables."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ class Histories:
         self._lines: dict[int, tuple[object, Line]] = {}
 
     def __call__(self, db: sa.Connection, account: int, scope: str = LIFETIME) -> History:
-        """Any write in this transaction must have been recorded: see `Store.record`."""
+        """Any write in this transaction must have been recorded: see `LedgerDatabase.record`."""
         if (now := revision(db)) != self._revision:
             self._revision, self._histories = now, {}
         if (account, scope) not in self._histories:
