@@ -295,3 +295,17 @@ def test_no_history_gives_a_false_total_or_passes_a_guaranteed_budget(tiny_model
     run_state_machine_as_test(lambda: Programme(tiny_model, tally), settings=limits)
     print(dict(tally))
     assert all(tally[event] for event in ("finish", "refusal", "resumes", "certificates"))
+
+
+def test_an_account_that_was_named_after_a_snapshot_keeps_all_its_runs(tiny_model):
+    """Reports call it by its made-up name at first, and by the user's name later."""
+    unnamed, named = (Extract(range(24), 0, "mrn{}", "patient", n, True) for n in (None, "ward"))
+    programme = Programme(tiny_model, Counter())
+    try:
+        programme.begin(unnamed, None, 0)
+        for extract in (unnamed, named, named):
+            programme.run(extract, {"privacy.epsilon": 2}, None)
+        programme.restore(1, "home")
+        programme.totals_are_true()
+    finally:
+        programme.teardown()

@@ -86,7 +86,9 @@ class Replay:
 
     def require_total(self, report: SiteReport) -> None:
         """Raises `RefusedError` if the site once signed for more than its accounts now hold."""
-        histories = [self._history(self._db, id) for id in self._named(report.accounts).values()]
+        paying = changes.posted(self._db, self._reservation(report.run_id, report.plan.site))
+        ids = {*paying, *self._named(report.accounts).values()}
+        histories = [self._history(self._db, id) for id in ids]
         held = max((total_epsilon(h.charged, report.spent.delta) for h in histories), default=None)
         # Format 1 overstated some totals.
         if (
@@ -104,7 +106,8 @@ class Replay:
     def _restore(
         self, run_id: str, plan: SitePlan, part: str, scope: str, names: Sequence[str]
     ) -> None:
-        if not all(accounts.is_made_up(name) for name in set(names) - set(self._named(names))):
+        known = sa.select(tables.accounts.c.name).where(tables.accounts.c.fingerprints != b"")
+        if not all(map(accounts.is_made_up, set(names) - set(self._db.scalars(known)))):
             # Any account without a name of its own may have been given that one since.
             unnamed = sa.select(tables.accounts.c.name).filter_by(named_by_user=False)
             names = [*names, *self._db.scalars(unnamed)]
