@@ -5,12 +5,13 @@ import sys
 import zlib
 from pathlib import Path
 
-from fedml_ops.data import vitals
+from fedml_ops.site.data import vitals
 
 path = Path(sys.argv[1])
 seed = zlib.crc32(path.name.encode())
-(site,) = vitals.cohort(sites=1, records_per_site=600, validation_share=0, seed=seed).sites.values()
-labels = [vitals.LABELS[label] for label in site.train.labels]
+cohort = vitals.cohort(sites=1, records_per_site=600, validation_share=0, seed=seed)
+(site,) = cohort.sites.values()
+labels = [cohort.labels[label] for label in site.train.labels]
 with path.open("w", newline="", encoding="utf-8") as file:
     rows = zip((text for (text,) in site.train.texts), labels, strict=True)
     csv.writer(file).writerows([("note", "acuity"), *rows])

@@ -25,6 +25,9 @@ def predict(
     target: Annotated[
         Path | None, typer.Option("--output", metavar="FILE", help="Write the CSV here.")
     ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of a text file, such as cp1250.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Label a file. Prints its rows as CSV, each with a label and probabilities added."""
@@ -32,7 +35,7 @@ def predict(
         raise InputError(f"--output {target} would overwrite the file to label. Choose another.")
     if target and (target.is_dir() or not target.parent.is_dir()):
         raise InputError(f"--output {target}: name a file, in a folder that exists.")
-    predictions = fedml_ops.predict(model, file, text=text)
+    predictions = fedml_ops.predict(model, file, text=text, encoding=encoding)
     for note in predictions.notes:
         typer.echo(f"note: {note}", err=True)
     if target:

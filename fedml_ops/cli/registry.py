@@ -22,7 +22,7 @@ def register(
     study: Annotated[
         str | None, typer.Option(metavar="NAME", help="Or among this search's runs.")
     ] = None,
-    run: Annotated[str | None, typer.Option(metavar="ID", help="Or take this run.")] = None,
+    run: Annotated[str | None, typer.Option(metavar="RUN", help="Or take this run.")] = None,
     public_validation: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Score the runs exactly on this; never patient data."),

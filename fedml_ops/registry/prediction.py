@@ -2,10 +2,12 @@
 
 import csv
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TextIO
 
+from fedml_ops.config.data import RecordKeys
+from fedml_ops.config.loading import validate
 from fedml_ops.errors import InputError
 from fedml_ops.registry import files, forms
 from fedml_ops.registry.certificate import Certificate
@@ -34,7 +36,11 @@ class Predictions:
 
 
 def predict(
-    model: Path | str, file: Path | str, *, text: str | Sequence[str] | None = None
+    model: Path | str,
+    file: Path | str,
+    *,
+    text: str | Sequence[str] | None = None,
+    encoding: str | None = None,
 ) -> Predictions:
     """Labels each row of a file in any format that training reads, or each line of a `.txt`.
 
@@ -45,16 +51,18 @@ def predict(
         file: The rows to label.
         text: Its text column, or two for pairs, by name or by number from 1. By default the ones
             that the model was trained on, or else `text` and `text_pair`.
+        encoding: Of a text file, such as `cp1250`. By default it is told from the bytes.
 
     Raises:
         InputError: The model, its base model, the file or its column cannot be found.
         RefusedError: One of the model's files was changed.
     """
+    encoding = validate(RecordKeys, {"encoding": encoding}, "predict").encoding
     given = (text,) if isinstance(text, str) else tuple(text or ())
     with opened(model) as (folder, _):
         certificate = files.read_certificate(folder)
         sources = _sources(Path(file).expanduser(), given, certificate, folder / files.PAYLOAD)
-        source, rows = _first_readable(list(sources))
+        source, rows = _first_readable([replace(s, encoding=encoding) for s in sources])
         predictor = forms.load_predictor(folder / files.PAYLOAD)
         answered = []
         for start in range(0, len(rows), _ROWS_AT_ONCE):
@@ -69,7 +77,7 @@ def predict(
         while name in columns:
             name = f"new_{name}"
         columns.append(name)
-    return Predictions(tuple(columns), answered, tuple(source.notes()))
+    return Predictions(tuple(columns), answered, tuple(map(_for_predict, source.notes())))
 
 
 def _sources(
@@ -97,4 +105,8 @@ def _first_readable(sources: Sequence[Source]) -> tuple[Source, list[Row]]:
             return source, rows
         except InputError as error:
             errors.append(str(error))
-    raise InputError(errors[0].replace("data.text", "--text"))
+    raise InputError(_for_predict(errors[0]))
+
+
+def _for_predict(message: str) -> str:
+    return message.replace("data.text", "--text").replace("data.encoding", "--encoding")

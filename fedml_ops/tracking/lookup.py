@@ -41,9 +41,10 @@ def named_run(store: Store, reference: str) -> Run:
     ]
     if len(found) != 1:
         problem = f"{len(found)} runs match" if found else "No run matches"
+        ids = ", ".join(run.info.run_id[:8] for run in found[:10])
         raise InputError(
-            f"{problem} {reference!r}. Give a run's id, or its first {_SHORTEST_PREFIX} "
-            "characters or more; `fedml-ops ui` lists them."
+            f"{problem} {reference!r}{': ' * bool(ids)}{ids}. Give a run's name, its id, or the "
+            f"first {_SHORTEST_PREFIX} or more characters of its id; `fedml-ops ui` lists them."
         )
     return found[0]
 

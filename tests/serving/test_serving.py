@@ -233,3 +233,13 @@ def test_predict_keeps_every_row_and_column(bench, tmp_path):
     safetensors.numpy.save_file({k: -w for k, w in safetensors.numpy.load_file(head).items()}, head)
     with pytest.raises(fedml_ops.RefusedError, match=r"head\.safetensors was changed"):
         fedml_ops.predict("triage", tmp_path / "lines.txt")
+
+
+def test_a_file_to_label_may_state_its_encoding(bench, write):
+    bench.run()
+    bench.register()
+    file = write("note\ngorączka spadła\n".encode("cp1250"), "new.csv")
+    assert "set --encoding" in fedml_ops.predict("triage", file).notes[0]
+    assert fedml_ops.predict("triage", file, encoding="cp1250").rows[0][0] == "gorączka spadła"
+    with pytest.raises(fedml_ops.InputError, match="'polish' is no encoding"):
+        fedml_ops.predict("triage", file, encoding="polish")

@@ -3,13 +3,16 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import pytest
 
+import fedml_ops
 from fedml_ops.config.federation import load_site_file
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.policy import load_policy
 from tests.support import ROOT, program
+from tests.transport.parties import COLUMNS
 
 
 @pytest.fixture(scope="module")
@@ -62,3 +65,10 @@ def test_the_example_files_agree():
         assert site.data.labels == pipeline.data.labels
         assert pipeline.model.name in site.models
         assert site.budget.epsilon <= policy.total_epsilon
+
+
+def test_the_example_makes_up_notes_that_a_site_can_read(tmp_path):
+    subprocess.run(
+        [sys.executable, ROOT / "docker/example/notes.py", tmp_path / "a.csv"], check=True
+    )
+    assert fedml_ops.check({"data": COLUMNS | {"files": tmp_path / "a.csv"}}).rows == 600
