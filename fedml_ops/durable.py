@@ -3,7 +3,7 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import safetensors
@@ -13,9 +13,6 @@ from pydantic import ConfigDict
 
 from fedml_ops.errors import FedmlOpsError
 from fedml_ops.schema import Schema
-
-if TYPE_CHECKING:
-    pass
 
 
 def write_durably(path: Path, content: bytes, mode: int = 0o666) -> None:

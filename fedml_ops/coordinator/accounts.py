@@ -43,10 +43,8 @@ class RemoteAccounts:
 
     def planned_lines(self, site: str, plans: Mapping[str, SitePlan], run_id: str) -> list[Line]:
         """A site's file fixes its unit, so it is that of its last run, by whatever name."""
-        lines, unit = (
-            [x for history in self.histories(site) for x in history.lines],
-            plans[site].unit,
-        )
+        lines = [line for history in self.histories(site) for line in history.lines]
+        unit = plans[site].unit
         known = next((x.planned.unit for x in reversed(lines) if x.plan.unit == unit), unit)
         return [Line(run_id, site, plans[site], known)]
 

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable
 
-from fedml_ops.protocol.messages import Booked, Opened, Receipt
+from fedml_ops.protocol.messages import MOST_RECEIPTS, Booked, Opened, Receipt
 from fedml_ops.protocol.receipts import KeptReceipt, Receipts
 from fedml_ops.protocol.release import SitePlan, counted_together
-
-_MOST_SHOWN = 100
 
 
 class ReceiptKeeper:
@@ -20,7 +18,7 @@ class ReceiptKeeper:
     def to_show(self, sites: Iterable[str]) -> dict[str, tuple[Receipt, ...]]:
         """Simulated sites need none: opening their ledger has checked them."""
         kept = self._receipts.read() if self._receipts and self._receipts.real else ()
-        return {s: tuple(r.brief for r in kept if r.site == s)[-_MOST_SHOWN:] for s in sites}
+        return {s: tuple(r.brief for r in kept if r.site == s)[-MOST_RECEIPTS:] for s in sites}
 
     def opened(self, site: str, reply: Opened) -> None:
         if reply.booked:

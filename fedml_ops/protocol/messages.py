@@ -6,7 +6,7 @@ travel in the arrays, whose sizes are fixed by the recipe.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Literal, Protocol
+from typing import Annotated, Literal, Protocol
 
 import numpy as np
 import safetensors
@@ -21,10 +21,8 @@ from fedml_ops.protocol.release import Release, SitePlan, SiteSize, Spending
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.schema import Count, Positive, Probability, Schema
 
-if TYPE_CHECKING:
-    pass
-
 Weights = dict[str, NDArray[np.float32]]
+MOST_RECEIPTS = 100
 
 MOST_BYTES = 256 * 2**20
 _MOST_HEADER_BYTES = 16 * 2**20
@@ -116,7 +114,7 @@ class Open(_AboutARun):
     dry_run: bool = False
     resume: bool = False
     """The site has opened this run before, and must go on from its journal."""
-    receipts: Annotated[tuple[Receipt, ...], Field(max_length=100)] = ()
+    receipts: Annotated[tuple[Receipt, ...], Field(max_length=MOST_RECEIPTS)] = ()
 
 
 class Booked(Schema):

@@ -1,13 +1,8 @@
 """What the registry's commands return."""
 
-from typing import TYPE_CHECKING
-
 from fedml_ops.config.policy import Policy
-from fedml_ops.schema import Epsilon, Schema
-
-if TYPE_CHECKING:
-    pass
 from fedml_ops.registry.certificate import Certificate
+from fedml_ops.schema import Epsilon, Schema
 
 
 class Verdict(Schema):

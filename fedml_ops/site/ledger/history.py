@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.history import LIFETIME, History, Line
-from fedml_ops.protocol.release import SitePlan
 from fedml_ops.site.ledger import tables
+from fedml_ops.site.ledger.changes import plan_of
 from fedml_ops.site.ledger.transactions import revision
 
 _IDS_IN_A_QUERY = 10_000
@@ -73,7 +73,7 @@ def _line(row: sa.Row[Any], positions: Iterable[int]) -> Line:
     return Line(
         run_id=row.run_id,
         part=row.part,
-        plan=SitePlan.model_validate_json(row.plan),
+        plan=plan_of(row),
         unit=row.unit,
         scope=row.scope,
         positions=tuple(sorted(positions)),

@@ -94,8 +94,9 @@ class Ledger:
             histories.insert(0, History(identity.name or "new", is_cohort=identity.is_cohort))
         before = {h.account: h.spending(h.charged, delta) for h in histories}
         after = {h.account: h.spending([*h.committed, *planned], delta) for h in histories}
-        costs = (totals.overall(cost, "account") for cost in (before, after))
-        return Preview(next(costs), next(costs), warnings)
+        return Preview(
+            totals.overall(before, "account"), totals.overall(after, "account"), warnings
+        )
 
     def reserve(self, booking: Booking) -> Reservation:
         """Sets the whole plan aside in every account that the records belong to.

@@ -86,16 +86,13 @@ class Replay:
 
     def require_total(self, report: SiteReport) -> None:
         """Raises `RefusedError` if the site once signed for more than its accounts now hold."""
+        if report.format_version == 1:  # It overstated some totals.
+            return
         paying = changes.posted(self._db, self._reservation(report.run_id, report.plan.site))
         ids = {*paying, *self._named(report.accounts).values()}
         histories = [self._history(self._db, id) for id in ids]
-        held = max((total_epsilon(h.charged, report.spent.delta) for h in histories), default=None)
-        # Format 1 overstated some totals.
-        if (
-            report.format_version > 1
-            and held is not None
-            and held * _ROUNDING < report.spent.epsilon
-        ):
+        held = max(total_epsilon(history.charged, report.spent.delta) for history in histories)
+        if held * _ROUNDING < report.spent.epsilon:
             raise RefusedError(
                 f"Runs are still missing: site {report.plan.site!r} signed a total of ε = "
                 f"{report.spent.epsilon:g} in run {report.run_id}, and only {held:g} is accounted "
