@@ -11,7 +11,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import ConfigDict
 
-from fedml_ops.errors import FedmlOpsError
+from fedml_ops.errors import START_ANEW, FedmlOpsError
 from fedml_ops.schema import Schema
 
 
@@ -62,7 +62,7 @@ def load(path: Path, schema: type[Facts]) -> tuple[Facts, Arrays]:
     except (OSError, safetensors.SafetensorError, KeyError, ValueError) as error:
         raise FedmlOpsError(
             f"{path} is missing, damaged or from a later release, so its run cannot be continued. "
-            "Start a new run."
+            f"{START_ANEW}"
         ) from error
 
 

@@ -1,8 +1,12 @@
 """Errors that are meant for the user: each names its cause and the fix."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+START_ANEW = "Start a new run."
+"""Ends every error after which resuming cannot help."""
 
 
 class FedmlOpsError(Exception):
@@ -26,7 +30,16 @@ class RefusedError(FedmlOpsError):
 def cause_of(error: BaseException) -> str:
     """Another library's error in one line. For a database, its own words."""
     root = getattr(error, "orig", None) or getattr(error.__cause__, "orig", error)
-    return (str(root).strip() or type(root).__name__).splitlines()[0][:300]
+    return without_secrets((str(root).strip() or type(root).__name__).splitlines()[0])[:300]
+
+
+def without_secrets(text: str) -> str:
+    """With the password or token of every URL in it hidden, before the host or in the query."""
+    text = re.sub(r"(://[^:/@\s]*):\S*@", r"\1:***@", text)
+    text = re.sub(r"(https?://)[^:/@\s]+@", r"\1***@", text)
+    return re.sub(
+        r"(?i)([?&;][\w-]*(?:password|pwd|token|secret|signature)=)[^&\s]*", r"\1***", text
+    )
 
 
 @contextmanager

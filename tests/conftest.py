@@ -1,15 +1,18 @@
 import gc
 import os
 import shutil
+import signal
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import fedml_ops  # noqa: F401  Turns the libraries' telemetry off before they load.
+from fedml_ops.cli import main
 from tests.bench import bench, restore  # noqa: F401
 from tests.services import new_database, postgres_url, s3  # noqa: F401
-from tests.support import ROOT, build_tiny_model, write_notes
+from tests.support import ROOT, build_tiny_model, write_notes, write_yaml
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Or boto3 looks for a cloud's credentials.
 
@@ -79,11 +82,11 @@ def shortcuts(request, monkeypatch, empty_store):
     from fedml_ops.registry import forms
     from fedml_ops.tracking import plots, store
 
-    def with_a_copy(self, settings, original=store.Store.__init__):
+    def with_a_copy(self, settings, *warn, original=store.Store.__init__):
         if not store.exists(settings) and settings.home.parent.is_dir():
             settings.home.mkdir(exist_ok=True)
             shutil.copy(empty_store, settings.home)
-        original(self, settings)
+        original(self, settings, *warn)
 
     if not request.node.get_closest_marker("in_full"):
         monkeypatch.setattr(plots, "run_plots", lambda rounds: {"none.txt": b""})
@@ -122,3 +125,26 @@ def pipeline(tmp_path, tiny_model):
         "training": {"rounds": 3, "head_rounds": 2},
         "privacy": {"epsilon": 8, "delta": 1e-5},
     }
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """Runs the command line in this process, and returns its status, stdout and stderr."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fedml-ops", *map(str, arguments)])
+        handlers = {kind: signal.getsignal(kind) for kind in (signal.SIGTERM, signal.SIGHUP)}
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main()
+        for kind, handler in handlers.items():
+            signal.signal(kind, handler)
+        gc.unfreeze()
+        return exit.value.code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def file(pipeline, tmp_path):
+    return write_yaml(tmp_path / "notes.yaml", pipeline)

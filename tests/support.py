@@ -9,10 +9,13 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -183,9 +186,40 @@ def browser_page():
     quiet = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=quiet)
-        page = browser.new_page(viewport={"width": 1500, "height": 950})
-        page.set_default_timeout(90_000)
+        profile = browser.new_context(viewport={"width": 1700, "height": 950})
+        profile.set_default_timeout(90_000)
         local = ("http://127.0.0.1", "file:", "blob:", "data:")
-        page.route(lambda url: not url.startswith(local), lambda route: route.abort())
-        yield page
+        profile.route(lambda url: not url.startswith(local), lambda route: route.abort())
+        yield profile.new_page()
         browser.close()
+
+
+def collect_garbage(client, run_id):
+    """Deletes a run for good."""
+    from click.testing import CliRunner
+    from mlflow.cli import gc
+
+    client.delete_run(run_id)
+    uri = client.tracking_uri
+    with (
+        mock.patch("mlflow.cli.set_tracking_uri"),
+        mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=uri),
+    ):
+        done = CliRunner().invoke(gc, ["--backend-store-uri", uri])
+    assert f"{run_id} has been permanently deleted" in done.output, done.exception
+
+
+@contextmanager
+def http_server(answer):
+    """The address of a server on loopback, which calls `answer(request)` for each request."""
+
+    class Handler(BaseHTTPRequestHandler):
+        do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = do_PATCH = answer
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()

@@ -1,5 +1,11 @@
 import re
+import tomllib
 from collections import Counter
+from importlib.metadata import packages_distributions
+from itertools import chain
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name as normal
 
 from tests.support import ROOT
 
@@ -20,3 +26,21 @@ def test_every_link_of_the_manual_leads_somewhere():
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
             assert not anchor or anchor in anchors(target), (page.name, file, anchor)
+
+
+def test_each_library_is_declared_with_the_lower_bound_that_is_tested():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = (names for extra, names in project["optional-dependencies"].items() if extra != "dev")
+    declared = {
+        normal(r.name): r for r in map(Requirement, chain(project["dependencies"], *extras))
+    }
+    pins = re.findall(r"^(\S+)==(\d+\.\d+)", (ROOT / "constraints.txt").read_text(), re.M)
+    tested = {normal(name): version for name, version in pins}
+    for name, requirement in declared.items():
+        (bound,) = (s.version for s in requirement.specifier if s.operator in (">=", "=="))
+        assert f"{bound}.".startswith(f"{tested[name]}."), name
+    sources = "".join(path.read_text("utf-8") for path in (ROOT / "fedml_ops").rglob("*.py"))
+    modules = set(re.findall(r"^ *(?:import (\w+)[\w. ]*$|from (\w+)\S* import )", sources, re.M))
+    owners, with_others = packages_distributions(), {"botocore", "pydantic_core", "fedml_ops"}
+    for module in (set(chain(*modules)) & owners.keys()) - with_others:
+        assert declared.keys() & set(map(normal, owners[module])), module

@@ -63,7 +63,7 @@ def audit(
     from fedml_ops.tracking.tracked_run import TrackedRun
 
     prepared = prepare(loaded, sites)
-    with TrackedRun(Store(sites.settings), f"{loaded.name} audit") as tracked:
+    with TrackedRun.start(Store(sites.settings), f"{loaded.name} audit", name="audit") as tracked:
         result, roc, allowed = run_audit(
             prepared, tracked.id, canaries=canaries, guesses=guesses, runs=runs, on_round=on_round
         )

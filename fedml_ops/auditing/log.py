@@ -7,6 +7,7 @@ from fedml_ops.auditing.results import AuditResult
 from fedml_ops.config.loading import flatten
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.privacy.attacks import TradeOff
+from fedml_ops.tracking import markdown
 from fedml_ops.tracking.attack_plots import Curve, roc_plot
 from fedml_ops.tracking.tracked_run import TrackedRun
 
@@ -26,6 +27,8 @@ def log_audit(
         f"Audit: ε ≥ {result.epsilon_lower:.2f} with {result.confidence:.0%} confidence, "
         f"against a claim of {result.epsilon_claimed:.2f}"
     )
+    facts = [("Result", title), ("Claim", "refuted" if result.refuted else "not refuted")]
+    run.describe(markdown.description(facts, [("The attack's curve", run.path("plots/roc.png"))]))
     limit = [(rate, allowed.true_positive_rate(rate)) for rate in rates]
     rows = "".join(f"{false:.6g},{true:.6g}\n" for false, true in roc)
     run.log_files(

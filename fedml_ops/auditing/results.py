@@ -1,12 +1,13 @@
 """What an audit found."""
 
-from typing import Literal
+from typing import Any, Literal
 
+from fedml_ops.display import Tabular
 from fedml_ops.protocol.release import Adjacency
 from fedml_ops.schema import Epsilon, Schema
 
 
-class AuditResult(Schema):
+class AuditResult(Schema, Tabular):
     """An audit can refute a claim. It can never confirm one."""
 
     format_version: Literal[1] = 1
@@ -27,3 +28,6 @@ class AuditResult(Schema):
     runs: int
     auc: float
     """The area under the attack's ROC curve; 0.5 is guessing."""
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [self.model_dump(exclude={"format_version"})]

@@ -1,5 +1,6 @@
 """The `fedml-ops` command. Each subcommand parses, calls the Python API, and prints."""
 
+import atexit
 import errno
 import gc
 import os
@@ -24,7 +25,7 @@ from fedml_ops.cli import (
     setup,
     site,
 )
-from fedml_ops.errors import FedmlOpsError
+from fedml_ops.errors import FedmlOpsError, without_secrets
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
@@ -70,7 +71,10 @@ app.add_typer(
 
 def main() -> None:
     gc.set_threshold(100_000)  # At the usual 700, collecting takes a sixth of the imports' time.
+    atexit.register(gc.freeze)  # Or Python spends a second at exit on collecting the libraries.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup has it ignored.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         app(prog_name="fedml-ops")
     except Exception as error:
@@ -83,5 +87,5 @@ def main() -> None:
             message, status = f"{where}{error.strerror}. Check free space and permissions.", 1
         else:
             message, status = f"{error!r}. Set FEDML_OPS_DEBUG=1 to see where it came from.", 1
-        typer.echo(f"error: {message}", err=True)
+        typer.echo(f"error: {without_secrets(message)}", err=True)
         sys.exit(status)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import fedml_ops
+from fedml_ops import figures
 from fedml_ops.cli import output
 from fedml_ops.cli.options import DataFolder, Json, Overrides, parsed
 from fedml_ops.errors import FedmlOpsError
@@ -39,7 +40,7 @@ def audit(
             on_round=lambda done, total: bar.update(task, completed=done, total=total),
         )
 
-    say, claim = console.print, output.epsilon(result.epsilon_claimed)
+    say, claim = console.print, figures.epsilon(result.epsilon_claimed)
     relation = ", for replacing one unit" * (result.adjacency == "replace_one")
     say(f"Audit {result.run_id}", style="bold")
     say(f"Claimed   ε ≤ {claim} at δ = {result.delta:g}{relation}")

@@ -1,10 +1,12 @@
 """`fedml-ops budget`"""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import fedml_ops
+from fedml_ops import figures
 from fedml_ops.cli import output
 from fedml_ops.cli.options import DataFolder, Json
 
@@ -14,10 +16,24 @@ if TYPE_CHECKING:
 Target = Annotated[str, typer.Argument(help="A pipeline file, or an account's name (data.id).")]
 
 
-def every_account(context: typer.Context, as_json: Json = False) -> None:
+def every_account(
+    context: typer.Context,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the page for a privacy officer.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """Show what each data set has spent and has left, and on what."""
+    if context.invoked_subcommand is not None and html:
+        raise fedml_ops.InputError(
+            "The page shows every hospital. Give `budget --html FILE` alone."
+        )
     if context.invoked_subcommand is None:
-        _print(fedml_ops.budget(), as_json, together=False)
+        statements = fedml_ops.budget(html=html)
+        if as_json or not html:
+            _print(statements, as_json, together=False)
+        if html:
+            typer.echo(f"Wrote {html}.", err=as_json)
 
 
 def show(target: Target, data: DataFolder = None, as_json: Json = False) -> None:
@@ -56,7 +72,7 @@ def _print(statements: "list[Statement]", as_json: bool, *, together: bool = Tru
         say("Nothing has been spent.")
     for statement in statements:
         say(f"Account {statement.account}", style="bold")
-        say(f"Spent: {output.spending(statement.spent)}")
+        say(f"Spent: {statement.spent}")
         if statement.room is not None:
             say(f"Left:  a full-batch run of up to ε = {statement.room:g}")
         if statement.spent.limit and not statement.spent.certified:
@@ -67,7 +83,7 @@ def _print(statements: "list[Statement]", as_json: bool, *, together: bool = Tru
                 f"{run.started:%Y-%m-%d %H:%M}",
                 site,
                 run.unit,
-                output.epsilon(epsilon),
+                figures.epsilon(epsilon),
                 f"{run.delta:g}",
             )
             for run in statement.runs
@@ -77,4 +93,4 @@ def _print(statements: "list[Statement]", as_json: bool, *, together: bool = Tru
             say(output.table(("run", "started (UTC)", "site", "unit", "ε", "δ"), rows))
         say()
     if total and len(costs) > 1:
-        say(f"All runs on the data {output.spending(total)}", style="bold")
+        say(f"All runs on the data {total}", style="bold")

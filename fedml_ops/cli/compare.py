@@ -37,7 +37,7 @@ def compare(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show runs side by side, with means and intervals over repeats."""
+    """Show runs side by side, with means and intervals over repeats. Default: the latest ten."""
     from fedml_ops.cli import compare_view
 
     pairs = [weight.partition("=") for weight in weights or ()]

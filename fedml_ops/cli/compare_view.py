@@ -6,8 +6,9 @@ from typing import Any
 
 from rich.console import Console
 
+from fedml_ops import figures
 from fedml_ops.cli import output
-from fedml_ops.comparison.results import ComparedRuns, Comparison
+from fedml_ops.comparison.results import Comparison
 from fedml_ops.runs.results import Mean, RepeatedRuns
 
 _HEADERS = {
@@ -35,9 +36,9 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
             console.print(output.table((title, *used), lines))
             console.print()
 
-    figures = {_HEADERS[n]: [_figure(n, row.metrics.get(n)) for row in rows] for n in _HEADERS}
-    figures["accuracy"] = [_accuracy(row) for row in rows]
-    figures["ε"] = [output.epsilon(row.epsilon) for row in rows]
+    results = {_HEADERS[n]: [_figure(n, row.metrics.get(n)) for row in rows] for n in _HEADERS}
+    results["accuracy"] = [_noisy(row.metrics.get("accuracy"), row.accuracy_noise) for row in rows]
+    results["ε"] = [figures.epsilon(row.epsilon) for row in rows]
     ids = [row.run_ids[0][:8] + f" ×{len(row.run_ids)}" * (len(row.run_ids) > 1) for row in rows]
     totals = {
         "search ε": [_total(row.search_epsilon or None, row.search_is_certified) for row in rows],
@@ -46,7 +47,7 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
             for row in rows
         ],
     }
-    section("Results", {"run": ids} | figures | totals)
+    section("Results", {"run": ids} | results | totals)
     settings = {key: [_setting(row.settings[key]) for row in rows] for key in rows[0].settings}
     if len("   ".join(["Settings that differ", *settings])) <= console.width:
         section("Settings that differ", settings)
@@ -66,7 +67,10 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
     )
     sites = list(dict.fromkeys(site for row in rows for site in row.sites))
     shown = sites[:_MOST_SITES]
-    section("Accuracy by site", {s: [_figure("f1", r.sites.get(s)) for r in rows] for s in shown})
+    section(
+        "Accuracy by site",
+        {s: [_noisy(r.sites.get(s), r.site_noise.get(s)) for r in rows] for s in shown},
+    )
     if len(sites) > len(shown):
         console.print(f"--output and --json give all {len(sites)} sites.")
     console.print("± is a 95% interval: of the mean for repeats (×n), else of the privacy noise.")
@@ -82,16 +86,17 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
 def show_repeats(console: Console, repeated: RepeatedRuns) -> None:
     say, count = console.print, len(repeated.runs)
     rows: list[Sequence[object]] = [
-        (run.run_id, output.accuracy(run.accuracy), output.accuracy(run.test_accuracy))
+        (run.run_id, figures.accuracy(run.accuracy), figures.accuracy(run.test_accuracy))
         for run in repeated.runs
     ]
     means = (_figure(name, repeated.means.get(name)) for name in ("accuracy", "test_accuracy"))
     rows.append((f"mean of {count}, with 95% interval", *means))
     say()
     say(output.table(("run", "validation accuracy", "test accuracy"), rows))
-    say(f"\nEach model           ε = {output.epsilon(repeated.epsilon)} at δ = {repeated.delta:g}")
+    say(f"\nEach model           ε = {figures.epsilon(repeated.epsilon)} at δ = {repeated.delta:g}")
     if repeated.total.epsilon:
-        say(f"All runs on the data {output.spending(repeated.total)}")
+        say(f"All runs on the data {repeated.total}")
+    output.link(console, repeated.runs[-1].url)
 
 
 def repeats_summary(repeated: RepeatedRuns) -> dict[str, Any]:
@@ -105,22 +110,21 @@ def _setting(value: str | None) -> str | None:
     return f"{float(value):.4g}" if value and re.fullmatch(r"\d+\.\d{7,}", value) else value
 
 
-def _accuracy(row: ComparedRuns) -> str | None:
-    mean = row.metrics.get("accuracy")
+def _noisy(mean: Mean | None, noise: float | None) -> str | None:
     if mean and mean.interval is None:
-        return output.accuracy(mean.value, row.accuracy_noise)
+        return figures.accuracy(mean.value, noise)
     return _figure("accuracy", mean)
 
 
 def _total(epsilon: float | None, is_certified: bool) -> str | None:
-    return None if epsilon is None else "~" * (not is_certified) + output.epsilon(epsilon)
+    return None if epsilon is None else "~" * (not is_certified) + figures.epsilon(epsilon)
 
 
 def _figure(name: str, mean: Mean | None, sign: str = "") -> str | None:
     if mean is None:
         return None
     if name == "bytes":
-        return ("-" if mean.value < 0 else sign) + output.size(abs(mean.value))
+        return ("-" if mean.value < 0 else sign) + figures.size(abs(mean.value))
     digits = 1 if name in ("train_seconds", "latency_ms", "composite") else 3
     interval = "" if mean.interval is None else f" ± {mean.interval:.{digits}f}"
     return f"{mean.value:{sign}.{digits}f}{interval}"

@@ -47,7 +47,7 @@ def repair(
     if result.set_aside:
         say(f"What it replaced is kept as {result.set_aside}.")
     for statement in result.accounts:
-        say(f"Account {statement.account}: {output.spending(statement.spent)}")
+        say(f"Account {statement.account}: {statement.spent}")
     if result.from_reports:
         say(
             "note: A report does not say who was in its run, so later runs on any private data "

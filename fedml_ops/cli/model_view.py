@@ -4,7 +4,9 @@ from typing import Any
 
 from rich.console import Console
 
+from fedml_ops import figures
 from fedml_ops.cli import output
+from fedml_ops.registry.card import headline
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.results import Promotion, Registration, Verification
 
@@ -27,8 +29,8 @@ def show_registration(console: Console, result: Registration) -> None:
         (
             f"{run.run_id[:8]} {run.name}",
             run.round,
-            output.accuracy(run.accuracy, run.accuracy_noise),
-            None if run.epsilon is None else output.epsilon(run.epsilon),
+            figures.accuracy(run.accuracy, run.accuracy_noise),
+            None if run.epsilon is None else figures.epsilon(run.epsilon),
             "refused" if run.reasons else "ranks lower" if place else "chosen",
         )
         for place, run in enumerate(result.runs)
@@ -49,6 +51,7 @@ def show_registration(console: Console, result: Registration) -> None:
     show_promotion(console, result)
     for note in result.notes:
         say(f"note: {note}", style="yellow")
+    output.link(console, result.url)
 
 
 def show_promotion(console: Console, result: Promotion) -> None:
@@ -78,27 +81,11 @@ def show_verification(console: Console, result: Verification, *, keys_pinned: bo
 
 def show_forms(console: Console, certificate: Certificate) -> None:
     rows = [
-        (form, f"{m.size_mb:.1f} MB", f"{m.latency_ms:.1f} ms", output.accuracy(m.accuracy))
+        (form, f"{m.size_mb:.1f} MB", f"{m.latency_ms:.1f} ms", figures.accuracy(m.accuracy))
         for form, m in certificate.forms.items()
     ]
     console.print(output.table(("form", "size", "latency", "public accuracy"), rows))
 
 
 def _show_guarantee(console: Console, certificate: Certificate, digest: str | None) -> None:
-    c, scores = certificate, certificate.deciding_scores
-    lines = {
-        "This model": f"ε = {output.epsilon(c.epsilon)} at δ = {c.delta:g}, for each {c.unit}",
-        "All runs on the data": "not counted: the data is marked public"
-        if c.public_data
-        else output.spending(c.total),
-        "Accounting": f"{c.accountant.upper()}; {' and '.join(c.samplers)} batches; {c.adjacency}",
-        "Membership attack": f"finds at most {c.attack.true_positives_at_1_percent:.2%} of "
-        "members at 1% false alarms",
-        "Validation accuracy": scores
-        and output.accuracy(scores.accuracy, scores.accuracy_noise)
-        + (" (on a public file, as measured at registration)" if c.public_validation else ""),
-        "Certificate SHA-256": digest,
-    }
-    for title, value in lines.items():
-        if value:
-            console.print(f"{title:<21}{value}")
+    output.facts(console, [*headline(certificate), ("Certificate SHA-256", digest)])

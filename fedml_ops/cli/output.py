@@ -2,16 +2,16 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-if TYPE_CHECKING:
-    from fedml_ops.protocol.release import Spending
+from fedml_ops.display import Facts
 
 
 def console(*, as_json: bool) -> Console:
@@ -44,27 +44,16 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return result
 
 
-def epsilon(value: float) -> str:
-    """Three decimals, rounded up."""
-    return "∞" if math.isinf(value) else f"{math.ceil(round(value * 1000, 6)) / 1000:.3f}"
+def facts(console: Console, lines: Facts) -> None:
+    for title, value in lines:
+        if value:
+            console.print(f"{title:<20} {value}")
 
 
-def accuracy(value: float | None, noise: float | None = None) -> str:
-    """With the half-width of the 95% interval that privacy noise gives it."""
-    if value is None:
-        return "–"
-    return f"{value:.3f} ± {1.96 * noise:.3f}" if noise else f"{value:.3f}"
-
-
-def size(count: float) -> str:
-    return f"{count / 1e6:,.2f} MB" if count >= 1e6 else f"{count / 1e3:,.1f} kB"
-
-
-def spending(spent: "Spending") -> str:
-    cost = f"ε = {epsilon(spent.epsilon)} at δ = {spent.delta:g}"
-    if spent.limit is not None:
-        cost += f", of a budget of {spent.limit:g}" + (
-            f" for {spent.search}" if spent.search else ""
-        )
-    reason = spent.reason or "no budget was set beforehand"
-    return f"{cost} (guaranteed)" if spent.certified else f"{cost} (an estimate: {reason})"
+def link(console: Console, url: str | None) -> None:
+    """A local store has a page only while `ui` serves it."""
+    if url:
+        console.print(f"\nIn MLflow: {url}")
+    if url and not os.environ.get("MLFLOW_TRACKING_URI", "").startswith(("http", "databricks")):
+        command = os.environ.get("FEDML_OPS_COMMAND", "fedml-ops")
+        console.print(f"The link works while `{command} ui` runs.", style="dim")

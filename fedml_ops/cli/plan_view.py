@@ -7,6 +7,7 @@ from typing import Any
 
 import typer
 
+from fedml_ops import figures
 from fedml_ops.cli import output
 from fedml_ops.planning.proposal import Proposal
 
@@ -87,7 +88,7 @@ def show(proposal: Proposal, written: Path | None) -> None:
             f"{site.batch_size:,}",
             site.steps,
             f"≈{site.sigma:.2f}" if site.sigma_is_estimate else f"{site.sigma:.3f}",
-            output.size(site.bytes_up + site.bytes_down),
+            figures.size(site.bytes_up + site.bytes_down),
             f"{site.memory_mb:,.0f} MB",
         )
         for name, site in proposal.sites.items()

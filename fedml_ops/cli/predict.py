@@ -8,7 +8,7 @@ import typer
 
 import fedml_ops
 from fedml_ops.cli import output
-from fedml_ops.cli.options import Json, Model
+from fedml_ops.cli.options import Json
 from fedml_ops.errors import InputError, writing
 
 if TYPE_CHECKING:
@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 def predict(
-    model: Model,
+    model: Annotated[
+        str,
+        typer.Argument(help="models:/NAME@champion, an exported folder, or a run (uncertified)."),
+    ],
     file: Annotated[Path, typer.Argument(help="A table, or a .txt file of one text a line.")],
     text: Annotated[
         list[str] | None,
@@ -40,8 +43,9 @@ def predict(
         typer.echo(f"note: {note}", err=True)
     if target:
         _write(predictions, target)
+        typer.echo(f"Wrote {len(predictions.rows):,} rows to {target}.", err=True)
     if as_json:
-        output.print_json(vars(predictions))
+        output.print_json({k: v for k, v in vars(predictions).items() if not k.startswith("_")})
     elif not target:
         predictions.write_csv(sys.stdout)
 

@@ -47,6 +47,7 @@ def register(
             raise InputError("--rollback takes only --name, --policy and --dry-run.")
         promotion = fedml_ops.rollback(name, policy=policy, dry_run=dry_run)
         model_view.show_promotion(console, promotion)
+        output.link(console, promotion.url)
         summary = promotion.model_dump()
     elif policy is None:
         raise InputError("Give --policy FILE. `fedml-ops init` writes examples to policies/.")

@@ -32,6 +32,12 @@ def run(
         str | None,
         typer.Option(metavar="RUN_ID", help="Continue an interrupted run, in place of PIPELINE."),
     ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The run's name. Default: its ε, rank and rounds.")
+    ] = None,
+    tags: Annotated[
+        list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="Tag the run in MLflow.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Train one model across the sites, and track it in MLflow."""
@@ -41,7 +47,7 @@ def run(
     values = parsed(overrides)
     if dry_run and repeats is not None:
         raise fedml_ops.InputError("--dry-run prices one run. Leave out --repeats.")
-    if resume is not None and (pipeline or data or policy or dry_run or repeats is not None):
+    if resume is not None and any((pipeline, data, policy, dry_run, repeats, name, tags)):
         raise fedml_ops.InputError(
             "A run is resumed with the settings that it began with. Give --resume RUN_ID alone."
         )
@@ -49,8 +55,9 @@ def run(
         raise fedml_ops.InputError("Name a pipeline file. `fedml-ops init` writes some examples.")
     options: dict[str, Any] = {"overrides": values, "data_folder": data, "policy": policy}
     options["allow_non_private"] = allow_non_private
+    labels: dict[str, Any] = {"run_name": name, "tags": dict(map(_tag, tags or ()))}
     console = output.console(as_json=as_json)
-    with RunView(console) as view:
+    with RunView(console, resumes=resume is not None) as view:
         if pipeline is None:
             result = fedml_ops.resume(resume or "", overrides=values, listener=view)
             view.show_result(result)
@@ -60,12 +67,19 @@ def run(
             view.on_plan(plan)
             summary = plan_summary(plan)
         elif repeats is not None:
-            repeated = fedml_ops.run_repeats(pipeline, repeats, **options, listener=view)
+            repeated = fedml_ops.run_repeats(pipeline, repeats, **options, **labels, listener=view)
             show_repeats(console, repeated)
             summary = repeats_summary(repeated)
         else:
-            result = fedml_ops.run(pipeline, **options, listener=view)
+            result = fedml_ops.run(pipeline, **options, **labels, listener=view)
             view.show_result(result)
             summary = result.model_dump()
     if as_json:
         output.print_json(summary)
+
+
+def _tag(assignment: str) -> tuple[str, str]:
+    key, equals, value = assignment.partition("=")
+    if not equals:
+        raise fedml_ops.InputError(f"--tag {assignment}: write KEY=VALUE, such as quarter=2027Q1.")
+    return key.strip(), value

@@ -1,21 +1,22 @@
 """A run at the terminal: its plan, progress, rounds and result."""
 
-import os
+import gc
 from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from fedml_ops import figures
 from fedml_ops.cli import output
 from fedml_ops.coordinator.events import RoundRecord
-from fedml_ops.runs.results import RunListener, RunPlan, RunResult
+from fedml_ops.runs.results import RunListener, RunPlan, RunResult, summary
 
-_MOST_SITES_A_ROUND = 8
+_MOST_SITES = 20
 
 
 class RunView(RunListener):
-    def __init__(self, console: Console) -> None:
-        self._console = console
+    def __init__(self, console: Console, *, resumes: bool = False) -> None:
+        self._console, self._resumes = console, resumes
         self._progress = Progress(
             TextColumn("{task.description}"),
             BarColumn(),
@@ -30,17 +31,19 @@ class RunView(RunListener):
         self._records = 0
 
     def __enter__(self) -> Self:
+        gc.disable()  # The imports that come first leave no garbage, and looking takes a second.
         self._progress.start()
         return self
 
     def __exit__(self, *error: object) -> None:
+        gc.enable()
         if not self._progress.disable:
             self._progress.stop()
 
     def on_plan(self, plan: RunPlan) -> None:
         self._plan, say, model = plan, self._console.print, plan.recipe.model
         adapter = f"LoRA rank {model.rank} and the head" if model.rank else "the head alone"
-        say(f"Plan for {plan.name}", style="bold")
+        say(f"Plan for {plan.name}" + ", as when the run began" * self._resumes, style="bold")
         say(
             f"{model.name}, {adapter}: {plan.trained_parameters:,} of "
             f"{plan.total_parameters:,} weights, {plan.recipe.rounds} rounds\n"
@@ -53,7 +56,7 @@ class RunView(RunListener):
                 f"{site.plan.size.validation:,}",
                 site.steps,
                 " → ".join(dict.fromkeys(f"{r.sigma:.3f}" for r in site.plan.of_kind("gradient"))),
-                *map(output.epsilon, (site.epsilon, site.before.epsilon, site.after.epsilon)),
+                *map(figures.epsilon, (site.epsilon, site.before.epsilon, site.after.epsilon)),
             )
             for name, site in plan.sites.items()
         ]
@@ -69,7 +72,7 @@ class RunView(RunListener):
             say("The data is marked public: metrics are exact, and nothing is charged.")
         elif plan.total:
             say("Before and after give the ε of all runs on a site's data.")
-            say(f"They will have cost {output.spending(plan.total)}.")
+            say(f"They will have cost {plan.total}.")
         for warning in plan.warnings:
             self.on_warning(warning)
 
@@ -77,8 +80,11 @@ class RunView(RunListener):
         self._console.print(f"warning: {warning}", style="yellow")
 
     def on_start(self, run_id: str) -> None:
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
         rounds = self._plan.recipe.rounds
-        self._console.print(f"Started run {run_id}")
+        self._console.print(f"{'Resumed' if self._resumes else 'Started'} run {run_id}")
         self._rounds = self._progress.add_task("Rounds", total=rounds, count=f"0/{rounds}")
         self._progress.update(self._work, description="Encoding")
 
@@ -91,51 +97,33 @@ class RunView(RunListener):
         self._progress.update(
             self._rounds, completed=record.round, count=f"{record.round}/{rounds}"
         )
-        rows = [
-            (
-                name,
-                output.accuracy(site.scores.accuracy, site.scores.accuracy_noise)
-                if site.scores
-                else None,
-                output.epsilon(site.epsilon),
-                None if site.sigma is None else f"{site.sigma:.3f}",
-                output.size(site.bytes_up),
-                output.size(site.bytes_down),
-                site.train_seconds,
-            )
-            for name, site in record.sites.items()
-            if len(record.sites) <= _MOST_SITES_A_ROUND
-        ]
-        overall = (
-            "all sites",
-            output.accuracy(scores.accuracy, scores.accuracy_noise) if scores else None,
-            output.epsilon(record.epsilon),
-            None,
-            output.size(record.bytes_up),
-            output.size(record.bytes_down),
-            record.seconds,
-        )
-        title = f"Round {record.round}/{rounds}" + (", LoRA" if record.trained_lora else "")
-        headers = (title, "accuracy", "ε", "σ", "up", "down", "seconds")
-        self._console.print()
-        self._console.print(output.table(headers, [*rows, overall]))
+        parts = [f"Round {record.round:>{len(str(rounds))}}/{rounds}"]
+        if scores:
+            parts.append(f"accuracy {figures.accuracy(scores.accuracy, scores.accuracy_noise)}")
+        parts += [f"ε {figures.epsilon(record.epsilon)}", f"{record.seconds:.1f} s"]
+        parts += [figures.size(record.bytes_up + record.bytes_down), "LoRA" * record.trained_lora]
+        self._console.print("   ".join(filter(None, parts)))
 
     def show_result(self, result: RunResult) -> None:
         say = self._console.print
-        say(f"\nRun {result.run_id}, with the adapter of round {result.round}", style="bold")
-        if result.accuracy is not None:
-            band = " (± is the 95% interval of the privacy noise)" if result.accuracy_noise else ""
-            accuracy = output.accuracy(result.accuracy, result.accuracy_noise)
-            say(f"Validation accuracy  {accuracy}{band}")
-        if result.test_accuracy is not None:
-            say(f"Test accuracy        {output.accuracy(result.test_accuracy)}")
-        say(f"This model           ε = {output.epsilon(result.epsilon)} at δ = {result.delta:g}")
-        if not self._plan.public_data:
-            say(f"All runs on the data {output.spending(result.total)}")
-        say(f"Traffic              {output.size(result.bytes)}")
-        for verdict in result.requirements:
-            say(f"Requirement          {verdict}", style=None if verdict.met else "yellow")
-        say(f"\nOpen it in MLflow with: {os.environ.get('FEDML_OPS_COMMAND', 'fedml-ops')} ui")
+        if len(result.sites) <= _MOST_SITES:
+            rows = [
+                (
+                    name,
+                    figures.accuracy(site.accuracy, site.accuracy_noise),
+                    figures.epsilon(site.epsilon),
+                    None if site.sigma is None else f"{site.sigma:.3f}",
+                )
+                for name, site in result.sites.items()
+            ]
+            say()
+            say(output.table(("site", "accuracy", "ε", "σ"), rows))
+        say(
+            f"\nRun {result.run_id} ({result.name}), with the adapter of round {result.round}",
+            style="bold",
+        )
+        output.facts(self._console, summary(result))
+        output.link(self._console, result.url)
 
 
 def plan_summary(plan: RunPlan) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """A search at the terminal: its plan, its trials and its front."""
 
-import os
 from collections import Counter
 from typing import Any
 
 from rich.console import Console
 
+from fedml_ops import figures
 from fedml_ops.cli import output
 from fedml_ops.search.config import SCORES, Measure
 from fedml_ops.search.results import SearchListener, SearchPlan, SearchResult, Trial
@@ -13,7 +13,7 @@ from fedml_ops.search.results import SearchListener, SearchPlan, SearchResult, T
 
 class SearchView(SearchListener):
     def __init__(self, console: Console) -> None:
-        self._say = console.print
+        self._console, self._say = console, console.print
         self._has_total = False
 
     def on_plan(self, plan: SearchPlan) -> None:
@@ -46,7 +46,7 @@ class SearchView(SearchListener):
             facts.append("breaks a constraint")
         if trial.epsilon_spent and trial.run_id:
             label = "" if self._has_total else " (estimate)"
-            facts.append(f"search ε {output.epsilon(trial.epsilon_spent)}{label}")
+            facts.append(f"search ε {figures.epsilon(trial.epsilon_spent)}{label}")
         self._say(f"  {', '.join(facts)}", style=None if trial.feasible else "dim")
 
     def show_result(self, result: SearchResult) -> None:
@@ -73,17 +73,17 @@ class SearchView(SearchListener):
             band = " ± is the 95% interval of the privacy noise." * bool(winner.accuracy_noise)
             say(f"\n* is recommended.{band}")
         if final := result.final:
-            accuracy = output.accuracy(final.accuracy, final.accuracy_noise)
+            accuracy = figures.accuracy(final.accuracy, final.accuracy_noise)
             if final.test_accuracy is not None:
-                accuracy = f"{accuracy}, test {output.accuracy(final.test_accuracy)}"
-            epsilon = output.epsilon(final.epsilon)
+                accuracy = f"{accuracy}, test {figures.accuracy(final.test_accuracy)}"
+            epsilon = figures.epsilon(final.epsilon)
             say(f"Final run            {final.run_id}: accuracy {accuracy}, ε = {epsilon}")
         if result.spent.epsilon:
-            say(f"The whole search     {output.spending(result.spent)}")
-            say(f"All runs on the data {output.spending(result.total)}")
+            say(f"The whole search     {result.spent}")
+            say(f"All runs on the data {result.total}")
         files = "front.html, front.csv and recommended.yaml" if winner else "trials.csv"
         say(f"\nThe run {result.run_id} holds {files}.")
-        say(f"Open it in MLflow with: {os.environ.get('FEDML_OPS_COMMAND', 'fedml-ops')} ui")
+        output.link(self._console, result.url)
 
 
 def summary(result: SearchResult) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def _shown(objectives: tuple[Measure, ...], trial: Trial) -> list[Measure]:
 def _figure(trial: Trial, name: Measure) -> str:
     value = trial.measures[name]
     if name in SCORES:
-        return output.accuracy(value, trial.accuracy_noise if name == "accuracy" else None)
+        return figures.accuracy(value, trial.accuracy_noise if name == "accuracy" else None)
     if name == "epsilon":
-        return output.epsilon(value)
-    return output.size(value) if name == "bytes" else f"{value:g}"
+        return figures.epsilon(value)
+    return figures.size(value) if name == "bytes" else f"{value:g}"

@@ -11,12 +11,12 @@ from mlflow.entities import Run
 
 from fedml_ops.comparison import composite
 from fedml_ops.comparison.results import ComparedRuns, Comparison, ScoreWeights
-from fedml_ops.comparison.summaries import Summary, objection, summarise
+from fedml_ops.comparison.summaries import Summary, noise_key, objection, summarise
 from fedml_ops.config.loading import validate
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, writing
 from fedml_ops.runs.results import Mean
-from fedml_ops.tracking.lookup import experiment_runs, named_run, study_runs
+from fedml_ops.tracking.lookup import experiment_runs, latest_runs, named_run, study_runs
 from fedml_ops.tracking.store import Store
 
 _METRICS = {
@@ -30,6 +30,7 @@ _METRICS = {
 }
 """Our names for MLflow's."""
 
+_LATEST = 10
 _Group = list[Summary]
 
 
@@ -45,6 +46,8 @@ def compare(
 ) -> Comparison:
     """Compares finished runs. Those with the same settings become one row of means.
 
+    Without `runs`, `experiment` or `study`, it takes the latest ten.
+
     Args:
         runs: Runs, each by its id, the start of its id, or its name.
         experiment: Adds every finished run of this experiment.
@@ -58,8 +61,6 @@ def compare(
         InputError: A run cannot be found or compared, or a weight is wrong.
     """
     runs = [runs] if isinstance(runs, str) else runs
-    if not (runs or experiment or study):
-        raise InputError("Name the runs to compare, or give --experiment or --study.")
     if budget is not None and not 0 < budget < math.inf:
         raise InputError(f"--budget must be an ε above 0, not {budget:g}.")
     score_weights = validate(ScoreWeights, weights or {}, "--weight")
@@ -69,11 +70,13 @@ def compare(
     base = _comparable(store, baseline) if baseline else None
     chosen += experiment_runs(store, experiment) if experiment else []
     chosen += study_runs(store, study) if study else []
+    chosen += [] if runs or experiment or study else latest_runs(store, _LATEST)
     unique = {run.info.run_id: run for run in (*chosen, *filter(None, [base]))}
     left_out = {id: reason for id, run in unique.items() if (reason := objection(run))}
     groups = _groups([summarise(store, run) for id, run in unique.items() if id not in left_out])
     if not groups:
-        raise InputError(f"There is no finished run to compare in {experiment or study!r}.")
+        where = repr(experiment or study) if experiment or study else "this store"
+        raise InputError(f"There is no finished run to compare in {where}.")
 
     keys = _differing_keys([group[0] for group in groups.values()])
     rows = [_row(name, group, keys, score_weights, budget) for name, group in groups.items()]
@@ -151,6 +154,7 @@ def _row(
         metrics=_means(metrics),
         accuracy_noise=last.metrics.get("accuracy_noise"),
         sites=_means([run.sites for run in group]),
+        site_noise={s: last.metrics[k] for s in last.sites if (k := noise_key(s)) in last.metrics},
         parts={name: mean.value for name, mean in _means(parts).items()},
     )
 

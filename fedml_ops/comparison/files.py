@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from fedml_ops.comparison.results import ComparedRuns, Comparison
+from fedml_ops.comparison.results import ComparedRuns, Comparison, flat
 from fedml_ops.runs.results import Mean
 from fedml_ops.tracking import plots
 from fedml_ops.tracking.spreadsheet import csv_bytes
@@ -19,7 +19,7 @@ _CURVES = Mapping[str, Mapping[int, float]]
 
 def comparison_files(comparison: Comparison, curves: _CURVES) -> dict[str, bytes]:
     """By file name. `curves` holds each row's accuracy by round."""
-    rows = [_flat(row) for row in comparison.rows]
+    rows = [flat(row) for row in comparison.rows]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     files = {"comparison.csv": csv_bytes(columns, rows)}
     if any(_accuracy(row) for row in comparison.rows):
@@ -34,31 +34,6 @@ def comparison_files(comparison: Comparison, curves: _CURVES) -> dict[str, bytes
     return files
 
 
-def _flat(row: ComparedRuns) -> dict[str, object]:
-    def with_intervals(means: Mapping[str, Mean], pattern: str) -> dict[str, object]:
-        cells: dict[str, object] = {}
-        for name, mean in means.items():
-            cells[pattern.format(name)] = mean.value
-            if mean.interval is not None:
-                cells[f"{pattern.format(name)}_interval_95"] = mean.interval
-        return cells
-
-    searched = {"search_epsilon", "search_is_certified"}
-    return {
-        "name": row.name,
-        "runs": len(row.run_ids),
-        **row.settings,
-        **row.model_dump(include={"epsilon", "total_epsilon", "total_is_certified", "public_data"}),
-        **(row.model_dump(include=searched) if row.search_epsilon is not None else {}),
-        **with_intervals(row.metrics, "{}"),
-        "accuracy_noise": row.accuracy_noise,
-        **with_intervals(row.sites, "site/{}/accuracy"),
-        **{f"composite/{name}": value for name, value in row.parts.items()},
-        **with_intervals(row.deltas, "delta/{}"),
-        "run_ids": " ".join(row.run_ids),
-    }
-
-
 def _accuracy(row: ComparedRuns) -> Mean | None:
     """A single run's interval is that of its privacy noise."""
     mean = row.metrics.get("accuracy")
@@ -70,7 +45,7 @@ def _accuracy(row: ComparedRuns) -> Mean | None:
 def _by_row(rows: Sequence[ComparedRuns], title: str) -> Axes:
     axes = Figure(figsize=(8, 1.6 + 0.34 * len(rows)), layout="constrained").add_subplot()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_yticks(range(len(rows)), [plots.literal(row.name) for row in rows])
+    axes.set_yticks(range(len(rows)), [plots.literal(row.name, 44) for row in rows])
     axes.set(title=title, ylim=(len(rows) - 0.5, -0.5))
     return axes
 
@@ -125,12 +100,14 @@ def _rounds(curves: _CURVES) -> bytes:
 
 
 def _sites(rows: Sequence[ComparedRuns]) -> bytes:
-    axes = _by_row(rows, "Validation accuracy by site")
+    axes = _by_row(rows, "Validation accuracy by site, with 95% intervals")
     sites = list(dict.fromkeys(site for row in rows for site in row.sites))
-    for site in sites:
-        points = [(row.sites[site].value, y) for y, row in enumerate(rows) if site in row.sites]
+    for site, shift in zip(sites, plots.dodges(len(sites), 0.5), strict=True):
+        own = [(y, row, row.sites[site]) for y, row in enumerate(rows) if site in row.sites]
+        x, y = [mean.value for *_, mean in own], [y + shift for y, *_ in own]
+        spread = [mean.interval or 1.96 * row.site_noise.get(site, 0) for _, row, mean in own]
         label = plots.literal(site) if len(sites) <= _MOST_NAMED else None
-        axes.plot(*zip(*points, strict=True), "o", alpha=0.7, label=label)
+        axes.errorbar(x, y, xerr=spread, fmt="o", markersize=4, elinewidth=1, label=label)
     axes.grid(alpha=0.25)
     return plots.png(axes)
 

@@ -1,11 +1,16 @@
 """What `compare` returns."""
 
-from typing import Annotated, Self
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field, model_validator
 
+from fedml_ops.display import Tabular
 from fedml_ops.runs.results import Mean
 from fedml_ops.schema import Epsilon, Schema
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Weight = Annotated[float, Field(ge=0)]
 
@@ -49,13 +54,15 @@ class ComparedRuns(Schema):
     """The standard deviation that privacy noise adds to one run's validation accuracy."""
     sites: dict[str, Mean]
     """Validation accuracy by site."""
+    site_noise: dict[str, float] = Field(default_factory=dict)
+    """By site, as `accuracy_noise`."""
     parts: dict[str, float]
     """Of the composite score, each from 0 to 1."""
     deltas: dict[str, Mean] = Field(default_factory=dict)
     """Its metrics and ε, less the baseline's."""
 
 
-class Comparison(Schema):
+class Comparison(Schema, Tabular):
     """Runs side by side, with repeats in one row."""
 
     rows: tuple[ComparedRuns, ...]
@@ -64,3 +71,35 @@ class Comparison(Schema):
     weights: ScoreWeights
     left_out: dict[str, str]
     """By run id, why a run of the experiment or study is not compared."""
+
+    def _rows(self) -> Iterator[dict[str, object]]:
+        return map(flat, self.rows)
+
+    def _shown_frame(self) -> "pd.DataFrame":
+        return self.to_frame().filter(regex=r"^(?!site/|composite/|delta/|run_ids|.*_is_|public_d)")
+
+
+def flat(row: ComparedRuns) -> dict[str, object]:
+    def with_intervals(means: Mapping[str, Mean], pattern: str) -> dict[str, object]:
+        cells: dict[str, object] = {}
+        for name, mean in means.items():
+            cells[pattern.format(name)] = mean.value
+            if mean.interval is not None:
+                cells[f"{pattern.format(name)}_interval_95"] = mean.interval
+        return cells
+
+    searched = {"search_epsilon", "search_is_certified"}
+    return {
+        "name": row.name,
+        "runs": len(row.run_ids),
+        **row.settings,
+        **row.model_dump(include={"epsilon", "total_epsilon", "total_is_certified", "public_data"}),
+        **(row.model_dump(include=searched) if row.search_epsilon is not None else {}),
+        **with_intervals(row.metrics, "{}"),
+        "accuracy_noise": row.accuracy_noise,
+        **with_intervals(row.sites, "site/{}/accuracy"),
+        **{f"site/{name}/accuracy_noise": value for name, value in row.site_noise.items()},
+        **{f"composite/{name}": value for name, value in row.parts.items()},
+        **with_intervals(row.deltas, "delta/{}"),
+        "run_ids": " ".join(row.run_ids),
+    }

@@ -44,7 +44,7 @@ def summarise(store: Store, run: Run) -> Summary:
     curve = history("accuracy")
     sites = {found[1]: key for key in metrics if (found := _SITE_ACCURACY.fullmatch(key))}
     if (chosen := int(metrics["chosen_round"])) != max(curve, default=chosen):
-        for key in metrics.keys() & {*_BY_ROUND, *sites.values()}:
+        for key in metrics.keys() & {*_BY_ROUND, *sites.values(), *map(noise_key, sites)}:
             metrics[key] = history(key).get(chosen, math.nan)
     metrics = {key: value for key, value in metrics.items() if not math.isnan(value)}
     return Summary(
@@ -57,6 +57,10 @@ def summarise(store: Store, run: Run) -> Summary:
         site_count=sum(key.startswith("site/") and key.endswith("/epsilon") for key in metrics),
         curve=curve,
     )
+
+
+def noise_key(site: str) -> str:
+    return f"site/{site}/accuracy_noise"
 
 
 def objection(run: Run) -> str | None:

@@ -3,10 +3,18 @@
 import codecs
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PlainSerializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PrivateAttr,
+    model_validator,
+)
 
+from fedml_ops.config.frames import Frames, is_placeholder
 from fedml_ops.errors import InputError
 from fedml_ops.schema import Count, Name, OneOrMany, Positive, Schema, SiteName
 from fedml_ops.spelling import canonical
@@ -15,6 +23,8 @@ Column = Annotated[str, Field(min_length=1)]
 """A column's name, or its number from 1."""
 
 MOST_SITES = 1000
+PUBLIC_FILES = ("public_validation", "public_test", "public_text")
+_KEPT = "\0"
 
 
 VITALS_LABELS = ("normal", "warning", "critical")
@@ -26,10 +36,20 @@ def is_s3(path: Path) -> bool:
 
 
 def location_text(path: Path) -> str:
-    return f"s3://{'/'.join(path.parts[1:])}" if is_s3(path) else str(path)
+    return f"s3://{'/'.join(path.parts[1:])}".replace(_KEPT, "") if is_s3(path) else str(path)
 
 
-Location = Annotated[Path, PlainSerializer(location_text, when_used="json")]
+def _keeping_keys(location: object) -> object:
+    """To S3, `a//b` and `a/./b` are other keys than `a/b`. A `Path` would drop those parts."""
+    if not (isinstance(location, str) and location.startswith("s3://")):
+        return location
+    parts = location.removeprefix("s3://").split("/")
+    return "s3://" + "/".join(_KEPT + part if part in ("", ".") else part for part in parts)
+
+
+Location = Annotated[
+    Path, BeforeValidator(_keeping_keys), PlainSerializer(location_text, when_used="json")
+]
 """A file's path, or its `s3://` URL."""
 
 
@@ -104,6 +124,7 @@ class DataConfig(RecordKeys):
     sample: Count | None = None
     """Use only this many units of the pooled files, drawn with `seed`."""
     partition: Partition = Partition()
+    _frames: Frames = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -120,6 +141,29 @@ class DataConfig(RecordKeys):
         if self.validation is not None:
             return self.validation
         return 0.0 if self.public_validation else 0.2
+
+    @property
+    def locations(self) -> list[Path]:
+        """Of every file that it names."""
+        public = (getattr(self, key) for key in PUBLIC_FILES)
+        return [*self.files, *self.sites.values(), *filter(None, public)]
+
+    def hold(self, frames: Frames) -> None:
+        """Takes those of `frames` that its placeholders stand for."""
+        self._frames = {path: frames[path] for path in self.locations if path in frames}
+
+    @property
+    def frames(self) -> Frames:
+        return self._frames
+
+    def table(self, path: Path) -> Any:
+        """The table that a placeholder stands for; None for a file."""
+        if is_placeholder(path) and path not in self._frames:
+            raise InputError(
+                f"{path} was in memory, and is not stored. Give it again under that key, in the "
+                "`overrides` of the Python function, or name a file."
+            )
+        return self._frames[path].table if path in self._frames else None
 
     def account_of(self, site: str) -> str | None:
         return self.id.get(site) if isinstance(self.id, dict) else self.id

@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedml_ops.config.data import DataConfig, is_s3, location_text
+from fedml_ops.config.data import PUBLIC_FILES, DataConfig, is_s3, location_text
 from fedml_ops.config.federation import FederationConfig
-from fedml_ops.config.loading import read_source, validate, with_overrides
+from fedml_ops.config.frames import Frames, is_placeholder, without_tables
+from fedml_ops.config.loading import read_source, read_yaml, validate, with_overrides
+from fedml_ops.config.moves import moved
 from fedml_ops.config.requirements import Requirements
 from fedml_ops.protocol.recipe import LongText, Precision, SelectionKind, SiteSettings
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler, require_analysis
@@ -171,6 +173,10 @@ class Pipeline(Schema):
 
     @model_validator(mode="after")
     def _names_its_sites(self) -> Self:
+        if self.federation and any(map(is_placeholder, self.data.sites.values())):
+            raise ValueError(
+                "with `federation`, each site reads its own file; give that file's name"
+            )
         if self.federation and not self.data.sites:
             raise ValueError(
                 "`federation` needs data.sites: each site's name, and that of its file"
@@ -212,10 +218,28 @@ class Pipeline(Schema):
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> "Pipeline":
         """A copy with dotted keys set, such as `{"training.rounds": 3}`."""
-        return validate(Pipeline, with_overrides(self.to_config(), overrides), "overrides")
+        return _validated(self.to_config(), overrides, "overrides", self.data.frames)
+
+
+def _validated(
+    config: Mapping[str, Any], overrides: Mapping[str, Any], origin: str, earlier: Frames
+) -> Pipeline:
+    frames = dict(earlier)
+    keys = with_overrides(without_tables(config, frames), without_tables(overrides, frames))
+    pipeline = validate(Pipeline, keys, origin)
+    pipeline.data.hold(frames)
+    return pipeline
 
 
 PipelineSource = Pipeline | Mapping[str, Any] | Path | str
+
+
+def names_its_experiment(source: PipelineSource, overrides: Mapping[str, Any] | None) -> bool:
+    if isinstance(source, Pipeline):
+        keys: Mapping[str, Any] = source.to_config()
+    else:
+        keys = source if isinstance(source, Mapping) else read_yaml(Path(source).expanduser())
+    return bool(keys.get("name") or (overrides or {}).get("name"))
 
 
 def load_pipeline(
@@ -234,7 +258,8 @@ def load_pipeline(
     overrides = overrides or {}
     given = source.to_config() if isinstance(source, Pipeline) else source
     config, origin, folder = read_source(given, "pipeline")
-    pipeline = validate(Pipeline, with_overrides(config, overrides), origin)
+    frames = source.data.frames if isinstance(source, Pipeline) else {}
+    pipeline = _validated(config, overrides, origin, frames)
     return pipeline.with_overrides(locate_paths(pipeline, folder, data_folder, overrides))
 
 
@@ -247,12 +272,14 @@ def locate_paths(
     """The pipeline's paths, made absolute, by dotted key. See `load_pipeline`."""
 
     def locate(key: str, path: Path, base: Path) -> str:
-        if is_s3(path):
+        if is_s3(path) or is_placeholder(path):
             return location_text(path)
         found = (base / path.expanduser()).absolute()
         is_overridden = any(f"{key}.".startswith(f"{given}.") for given in overrides)
         is_here = is_overridden and not found.exists() and path.exists()
-        return str((path if is_here else found).resolve())
+        found = (path if is_here else found).resolve()
+        # An adapter is signed with its base model's name, so that is followed only when loaded.
+        return str(found) if key == "model.name" else moved(found)
 
     data, base = pipeline.data, Path(data_folder).expanduser() if data_folder else folder
     paths: dict[str, Any] = {}
@@ -261,7 +288,7 @@ def locate_paths(
     if data.sites:
         sites = data.sites.items()
         paths["data.sites"] = {name: locate(f"data.sites.{name}", at, base) for name, at in sites}
-    for key in ("public_validation", "public_test", "public_text"):
+    for key in PUBLIC_FILES:
         if file := getattr(data, key):
             paths[f"data.{key}"] = locate(f"data.{key}", file, base)
     if pipeline.federation:

@@ -32,6 +32,9 @@ class Settings(BaseSettings):
     tracking_patience: Annotated[float, Field(ge=0, le=1e6)] = 600
     """Seconds that a finished run waits for an MLflow server that is down."""
 
+    ui_url: Annotated[str, Field(pattern=r"^https?://[^/\s]+")] | None = None
+    """Where a browser reaches MLflow, for links. Default: the server, or `fedml-ops ui`."""
+
     @classmethod
     def load(cls) -> "Settings":
         try:

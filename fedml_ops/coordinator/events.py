@@ -1,7 +1,7 @@
 """What the coordinator tells others: each site's price for a run, and each finished round."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from fedml_ops.protocol.release import Release, SitePlan, Spending
 from fedml_ops.protocol.reports import Scores
@@ -56,6 +56,28 @@ class RoundRecord(Schema):
     @property
     def bytes_down(self) -> int:
         return sum(site.bytes_down for site in self.sites.values())
+
+
+def round_figures(record: RoundRecord) -> dict[str, Any]:
+    """By their names in MLflow and in a DataFrame. What was not measured is None."""
+    return _accuracy(record.scores) | {
+        "epsilon": record.epsilon,
+        "bytes_up": record.bytes_up,
+        "bytes_down": record.bytes_down,
+        "round_seconds": record.seconds,
+        "peak_memory_mb": record.peak_memory_mb,
+        "sites_absent": len(record.absent) or None,
+    }
+
+
+def site_figures(site: SiteRound) -> dict[str, Any]:
+    """As `round_figures`."""
+    costs = site.model_dump(exclude={"delta", "releases", "scores"})
+    return _accuracy(site.scores) | costs | {"sigma": site.sigma}
+
+
+def _accuracy(scores: Scores | None) -> dict[str, Any]:
+    return {key: getattr(scores, key, None) for key in ("accuracy", "accuracy_noise")}
 
 
 class SiteQuote(Schema):

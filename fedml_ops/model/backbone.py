@@ -2,20 +2,20 @@
 
 import hashlib
 import json
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from tokenizers import Tokenizer
 
+from fedml_ops.config.moves import moved
 from fedml_ops.errors import InputError, cause_of
 from fedml_ops.model.architectures import BY_MODEL_TYPE, Architecture
 from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.serving.hub import from_hub, snapshot
 from fedml_ops.serving.networks import weights_sha256
 
 NO_TOKENIZER_FILE = (
@@ -134,9 +134,10 @@ def load_backbone(
         device = "cuda" if torch.cuda.is_available() else "cpu"
     elif device == "cuda" and not torch.cuda.is_available():
         raise InputError("training.device is cuda, but torch finds no GPU. Use cpu or auto.")
-    if Path(name).is_absolute() and not Path(name).is_dir():
+    folder = Path(moved(name))
+    if folder.is_absolute() and not folder.is_dir():
         raise InputError(f"model.name: the folder {name} does not exist. Correct the path.")
-    files = sorted(Path(name).iterdir()) if Path(name).is_dir() else []
+    files = sorted(folder.iterdir()) if folder.is_dir() else []
     edition = tuple(file.stat().st_mtime_ns for file in files)
     return _load(name, revision, stock_classes, device, edition)
 
@@ -146,7 +147,7 @@ def _load(name: str, revision: str | None, classes: int, device: str, _edition: 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model, tokenizer, missing = _find(name, revision, classes)
+        model, tokenizer, missing = from_hub(moved(name), revision, partial(_read, classes=classes))
     except Exception as error:  # The hub, the network and each file format have their own.
         raise InputError(
             f"model.name: cannot load {name!r} ({cause_of(error)}). Check the name and the "
@@ -168,18 +169,6 @@ def _load(name: str, revision: str | None, classes: int, device: str, _edition: 
         tokenizer.model_input_names = ["input_ids", "attention_mask"]
     model.requires_grad_(False).eval().to(device)
     return Backbone(name, _commit(name, revision), model, tokenizer, frozenset(missing))
-
-
-def _find(name: str, revision: str | None, classes: int) -> tuple[Any, Any, set[str]]:
-    """Asks the hub only if need be. By name, transformers does so even with `local_files_only`."""
-    if Path(name).is_dir():
-        return _read(name, None, classes)
-    if snapshot := _snapshot(name, revision):
-        with suppress(OSError, ValueError):  # Its download may have been cut short.
-            return _read(str(snapshot), None, classes)
-    # One request that fails at once, where the loaders would retry for minutes.
-    get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
-    return _read(name, revision, classes)
 
 
 def _read(name: str, revision: str | None, classes: int) -> tuple[Any, Any, set[str]]:
@@ -207,13 +196,7 @@ def _read(name: str, revision: str | None, classes: int) -> tuple[Any, Any, set[
 
 
 def _commit(name: str, revision: str | None) -> str | None:
-    if Path(name).is_dir():
+    if Path(name).is_absolute() or Path(name).is_dir():
         return None
-    snapshot = _snapshot(name, revision)
-    return snapshot.name if snapshot else revision
-
-
-def _snapshot(name: str, revision: str | None) -> Path | None:
-    """The folder of an earlier download, which is named after its commit."""
-    config = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+    folder = snapshot(name, revision)
+    return folder.name if folder else revision

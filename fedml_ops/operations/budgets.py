@@ -1,7 +1,9 @@
 """What data sets have spent, and their lifetime limits."""
 
 import difflib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
@@ -10,16 +12,28 @@ from fedml_ops.privacy.budget import Budget
 from fedml_ops.runs.sites import local_sites
 from fedml_ops.site.ledger import DataIdentity, Statement, open_ledger
 
+Target = Mapping[str, Any] | Path | str
+"""A pipeline, as a file or a mapping, or the name of an account."""
+
 
 def budget(
-    target: Path | str | None = None, *, data_folder: Path | str | None = None
+    target: Target | None = None,
+    *,
+    data_folder: Path | str | None = None,
+    html: Path | str | None = None,
 ) -> list[Statement]:
-    """The accounts of a pipeline file's data, the account of that name, or else every account.
+    """The accounts of a pipeline's data, the account of that name, or else every account.
+
+    With `html`, it also writes the page of all hospitals to that file.
 
     Raises:
         InputError: There is no account of that name.
     """
     ledger = open_ledger(Settings.load())
+    if html is not None:
+        from fedml_ops.operations.budget_page import write_page
+
+        write_page(Path(html).expanduser(), ledger)
     if target is None:
         return ledger.statements()
     found = _distinct(
@@ -34,14 +48,14 @@ def budget(
 
 
 def set_budget(
-    target: Path | str,
+    target: Target,
     *,
     epsilon: float,
     delta: float = 1e-5,
     replace: bool = False,
     data_folder: Path | str | None = None,
 ) -> list[Statement]:
-    """Limits all runs, past and future, on a pipeline file's data or on the account of that name.
+    """Limits all runs, past and future, on a pipeline's data or on the account of that name.
 
     Raises:
         RefusedError: An earlier limit has been drawn on, and `replace` is not set.
@@ -54,18 +68,19 @@ def set_budget(
     )
 
 
-def _is_pipeline(target: Path | str) -> bool:
-    return isinstance(target, Path) or target.casefold().endswith((".yaml", ".yml"))
+def _is_pipeline(target: Target) -> bool:
+    return not isinstance(target, str) or target.casefold().endswith((".yaml", ".yml"))
 
 
-def _identities(target: Path | str, data_folder: Path | str | None) -> list[DataIdentity]:
+def _identities(target: Target, data_folder: Path | str | None) -> list[DataIdentity]:
     if not _is_pipeline(target):
         return [DataIdentity(str(target))]
     pipeline = load_pipeline(target, data_folder=data_folder)
     if pipeline.data.public or pipeline.data.synthetic:
         raise InputError(
-            f"{target} has no lasting account: public data is never charged, and a synthetic "
-            "cohort gets a fresh account for each run. Name a pipeline that reads private files."
+            f"{pipeline.name} has no lasting account: public data is never charged, and a "
+            "synthetic cohort gets a fresh account for each run. Name a pipeline that reads "
+            "private files."
         )
     return local_sites(pipeline).identities
 

@@ -1,7 +1,7 @@
 """Shows a site's owner what was read. It spends nothing, and imports neither torch nor MLflow."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from tokenizers import Tokenizer
 
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
+from fedml_ops.display import Facts, Tabular
 from fedml_ops.errors import InputError
 from fedml_ops.model.layers import default_encoder
 from fedml_ops.model.long_texts import long_text_notes, possibly_long
@@ -41,7 +42,7 @@ class SiteReading(Schema):
     labels: dict[str, int]
 
 
-class Reading(Schema):
+class Reading(Schema, Tabular):
     """The answer of `check`."""
 
     rows: int
@@ -52,6 +53,16 @@ class Reading(Schema):
     sites: dict[str, SiteReading]
     notes: tuple[str, ...]
     """Rows that were left out, mended or cut, and whatever else deserves a look."""
+
+    def _facts(self) -> Facts:
+        yield "Protected unit", self.unit.removeprefix("group:")
+        yield from (("Note", note) for note in self.notes)
+        yield "Keep at the site", "these counts are exact"
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for name, site in self.sites.items():
+            labels = {f"label/{label}": rows for label, rows in site.labels.items()}
+            yield {"site": name} | site.model_dump(exclude={"labels"}) | labels
 
 
 def check(

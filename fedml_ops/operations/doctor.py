@@ -14,7 +14,8 @@ from fedml_ops.config.loading import read_yaml
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
 from fedml_ops.databases import database_url, file_of, shown
-from fedml_ops.errors import FedmlOpsError, cause_of
+from fedml_ops.errors import FedmlOpsError, cause_of, without_secrets
+from fedml_ops.runs.checkpoint import remove_abandoned, unfinished
 from fedml_ops.schema import Schema
 from fedml_ops.site.data import s3
 from fedml_ops.site.ledger import open_ledger
@@ -62,7 +63,7 @@ def _team(settings: Settings, file: Path | str | None) -> _Probes:
         return
     pipeline = load_pipeline(file)
     own = pipeline.data.model_copy(update={"sites": {}} if pipeline.federation else {})
-    for url in filter(is_s3, s3.locations(own)):
+    for url in filter(is_s3, own.locations):
         yield "S3", partial(_object, url)
     if pipeline.federation:
         yield "link", partial(_sites_online, pipeline.federation, list(pipeline.data.sites))
@@ -76,20 +77,29 @@ def _site(settings: Settings, site: SiteFile) -> _Probes:
 
 
 def _tracking(settings: Settings) -> str:
-    from fedml_ops.tracking.store import Store, without_password
+    from fedml_ops.registry.versions import our_models
+    from fedml_ops.tracking.store import Store
 
     store = Store(settings)
     store.experiment_id(_EXPERIMENT)
-    return f"{without_password(store.uri)} can be written."
+    store.catch_up()
+    remove_abandoned(store)
+    for versions in our_models(store):
+        with versions.lock(settings):
+            versions.tidy()
+    finding = f"{without_secrets(store.uri)} can be written."
+    if runs := ", ".join(id[:8] for id in unfinished(settings)):
+        finding += f" Unfinished: {runs}. Go on with `run --resume`, or delete the run in MLflow."
+    return finding
 
 
 def _artifacts(settings: Settings) -> str:
-    from fedml_ops.tracking.store import Store, without_password
+    from fedml_ops.tracking.store import Store
     from fedml_ops.tracking.tracked_run import TrackedRun
 
     try:
         store, content = Store(settings), secrets.token_bytes(16)
-        run = TrackedRun(store, _EXPERIMENT)
+        run = TrackedRun.start(store, _EXPERIMENT, name="doctor")
     except FedmlOpsError:
         raise FedmlOpsError("Not tried, since MLflow cannot be used.") from None
     with store.explaining_faults(), tempfile.TemporaryDirectory() as folder:
@@ -102,7 +112,7 @@ def _artifacts(settings: Settings) -> str:
             store.client.delete_run(run.id)
     if copy != content:
         raise FedmlOpsError("A file came back changed. Check the artifact store and its proxies.")
-    return f"A file was stored under {without_password(root)} and read back."
+    return f"A file was stored under {without_secrets(root)} and read back."
 
 
 def _studies(settings: Settings) -> str:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from fedml_ops.config.settings import Settings
@@ -71,13 +70,12 @@ def repair_ledger(
 def _tracked(settings: Settings) -> Iterator[SignedReport]:
     from mlflow.entities import ViewType
 
-    from fedml_ops.registry.runs import StoredRun
-    from fedml_ops.tracking import privacy_record, store
+    from fedml_ops.tracking import store
     from fedml_ops.tracking.lookup import every_run
+    from fedml_ops.tracking.stored_run import StoredRun
 
     if not store.exists(settings):
         return
     for run in every_run(opened := store.Store(settings), ViewType.ALL):
-        with suppress(ValueError):  # A run may have died before it had one.
-            content = StoredRun.of(opened, run).file(privacy_record.FILE) or b""
-            yield from privacy_record.PrivacyRecord.model_validate_json(content).sites.values()
+        if record := StoredRun.of(opened, run).privacy_record():
+            yield from record.sites.values()

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import brentq
 
 from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.planning.outcomes import Outcome
@@ -61,6 +60,8 @@ class Forecast:
             return None
         if self.accuracy(100) >= accuracy:
             return math.inf
+        from scipy.optimize import brentq  # A run needs it only for a target.
+
         return float(brentq(lambda noise: self.accuracy(noise) - accuracy, 1e-6, 100))
 
     def _curves(self, noise: float) -> NDArray[np.float64]:

@@ -1,8 +1,11 @@
 """The planner's answer. It holds public facts only."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
+from fedml_ops import figures
 from fedml_ops.config.requirements import RequirementCheck
+from fedml_ops.display import Facts, Tabular
 from fedml_ops.protocol.release import Accountant, Adjacency, Sampler
 from fedml_ops.schema import Positive, Schema
 
@@ -51,7 +54,7 @@ class AttackBounds(Schema):
     """False-positive rates, each with the largest true-positive rate."""
 
 
-class Proposal(Schema):
+class Proposal(Schema, Tabular):
     """A plan. `epsilon` and `delta` are the largest of any site."""
 
     format_version: Literal[1] = 1
@@ -77,3 +80,11 @@ class Proposal(Schema):
     warnings: tuple[str, ...]
     pipeline: dict[str, Any]
     """The keys of a pipeline that `run` accepts."""
+
+    def _facts(self) -> Facts:
+        yield "Guarantee", figures.guarantee(self.epsilon, self.delta)
+        yield "Meaning", " ".join(self.meaning)
+        yield from (("Warning", warning) for warning in self.warnings)
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        return ({"site": name} | site.model_dump() for name, site in self.sites.items())

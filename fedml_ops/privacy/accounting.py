@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
-import dp_accounting
-
 from fedml_ops.privacy import fsrdp, losses, renyi
+from fedml_ops.privacy.gaussian import gaussian_epsilon as gaussian_epsilon
+from fedml_ops.privacy.gaussian import gaussian_mu_squared as gaussian_mu_squared
 from fedml_ops.privacy.losses import mu_squared as mu_squared
 from fedml_ops.protocol.release import SIDES, Accountant, Release, SitePlan
 
@@ -50,18 +50,6 @@ def round_up(value: float, digits: int = 4) -> float:
         return value
     nearest = round(value, digits)
     return nearest if nearest >= value else round(nearest + 10.0**-digits, digits)
-
-
-@lru_cache(maxsize=4096)
-def gaussian_epsilon(mu_squared: float, delta: float) -> float:
-    if mu_squared == 0:
-        return 0.0
-    return float(dp_accounting.get_epsilon_gaussian(mu_squared**-0.5, delta))
-
-
-@lru_cache(maxsize=4096)
-def gaussian_mu_squared(epsilon: float, delta: float) -> float:
-    return float(dp_accounting.get_sigma_gaussian(epsilon, delta)) ** -2
 
 
 @lru_cache(maxsize=16384)

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, repeat
 
-from scipy.optimize import brentq
-
 from fedml_ops.errors import InputError
 from fedml_ops.privacy import accounting
 from fedml_ops.protocol.release import Accountant, Release
@@ -104,6 +102,8 @@ def calibrate(
     if excess(low) <= 0:
         high = low
     elif high - low > 2 * _TOLERANCE:
+        from scipy.optimize import brentq  # Full batches never get here.
+
         high = brentq(excess, low, high, xtol=_TOLERANCE)
     sigma = sigma_at(high)
     while cost(sigma) > epsilon - 1e-9:

@@ -101,6 +101,17 @@ class History:
     def spent(self) -> Spending:
         return self.spending(self.charged)
 
+    @property
+    def room(self) -> float | None:
+        """Under a budget: the ε of the largest full-batch run that still fits."""
+        if self.budget is None:
+            return None
+        if self.is_closed:
+            return 0.0
+        if not any(entry.releases for entry in self.committed):
+            return self.budget.epsilon
+        return int(self.budget.room(self.committed) * 1e4) / 1e4
+
     def spending(self, entries: Sequence[Entry], delta: float = 1) -> Spending:
         """What `entries` cost. Without a budget: at the smallest δ of a run, or at `delta`."""
         smallest = min(self._smallest_delta, delta)

@@ -1,19 +1,23 @@
 """Privacy loss distributions of releases. All discretisation errs towards a larger loss."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache, reduce
+from typing import TYPE_CHECKING
 
 import numpy as np
-from dp_accounting.pld import pld_pmf
-from dp_accounting.pld import privacy_loss_distribution as pld
 from numpy.typing import NDArray
 from scipy.special import log_ndtr, ndtr
 
 from fedml_ops.privacy import pairs
 from fedml_ops.privacy.pairs import Pair, Step
 from fedml_ops.protocol.release import Release
+
+if TYPE_CHECKING:
+    from dp_accounting.pld import privacy_loss_distribution as pld
 
 Steps = tuple[tuple[Step, int], ...]
 Floats = NDArray[np.float64]
@@ -70,6 +74,9 @@ def _pair(pair: Pair, grid: float) -> pld.PrivacyLossDistribution:
     dp-accounting has no symmetrised pair, and finds the others' δ one ε at a time, which would be
     most of the work of calibrating σ.
     """
+    from dp_accounting.pld import pld_pmf  # Full batches do without its second of imports.
+    from dp_accounting.pld import privacy_loss_distribution as pld
+
     rate, mu = pair.rate, 1 / pair.sigma
     absent = math.log1p(-rate) if rate < 1 else -math.inf
     largest_loss = np.logaddexp(absent, math.log(rate) + mu * (mu / 2 + _TAIL_DEVIATIONS))

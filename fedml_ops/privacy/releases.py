@@ -3,8 +3,6 @@
 from collections.abc import Collection, Sequence
 from typing import Literal
 
-from scipy.stats import binom
-
 from fedml_ops.errors import InputError
 from fedml_ops.privacy.calibration import Stage, calibrate_stages
 from fedml_ops.privacy.limits import require_few_steps
@@ -49,6 +47,8 @@ def plan_releases(
 
 def usual_cap(batch_size: int, units: int) -> int:
     """The cap of a truncated batch that is reached too seldom to need more noise."""
+    from scipy.stats import binom  # It is slow to import.
+
     return int(binom.isf(_TRUNCATION_CHANCE, units, batch_size / units)) + 1
 
 

@@ -6,7 +6,7 @@ The plan, the summary, MLflow, `budget` and the gate all show what these two fun
 from collections.abc import Mapping, Sequence
 
 from fedml_ops.privacy.budget import Budget, Entry, total_epsilon
-from fedml_ops.protocol.release import BREACHES, Breach, Spending
+from fedml_ops.protocol.release import BREACHES, NO_BUDGET, Breach, Spending
 
 UNPRICED: tuple[Breach, ...] = ("sizes_depend_on_labels", "repeatable_noise")
 """What these release is in no total. The ledger does add the costs of sites that share records."""
@@ -31,7 +31,7 @@ def account_total(
     delta = budget.delta if budget else delta
     reason = uncovered(entries)
     if reason is None and budget is None:
-        reason = "no budget was set beforehand"
+        reason = NO_BUDGET
     elif reason is None and not set_beforehand:
         reason = "releases were made before the budget applied to them"
     elif reason is None and budget and budget.admission(entries) == "refused":
@@ -55,7 +55,7 @@ def overall(totals: Mapping[str, Spending], kind: str = "site") -> Spending:
     lacking = {name: total for name, total in totals.items() if not total.certified}
     reason = None
     if lacking:
-        reason = next(iter(lacking.values())).reason or "no budget was set beforehand"
+        reason = next(iter(lacking.values())).doubt
         names = [repr(name) for name, total in lacking.items() if total.reason in (reason, None)]
         if len(names) < len(totals):
             more = f" and {len(names) - 3} more" * (len(names) > 3)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedml_ops import figures
 from fedml_ops.schema import Count, Epsilon, Positive, Probability, Schema
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ BREACHES: dict[Breach, str] = {
     "repeatable_noise": "its noise is repeatable from a logged seed, and protects nothing",
 }
 """Assumptions of the guarantee that a run is known to break. No such run is certified."""
+
+NO_BUDGET = "no budget was set beforehand"
 
 ACCOUNTANTS: dict[Sampler, tuple[Accountant, ...]] = {
     "full": ("pld", "rdp", "fsrdp"),
@@ -214,3 +217,14 @@ class Spending(Schema):
     """Why it is only an estimate, as a clause."""
     search: str | None = None
     """Set if `limit` is the budget of this search, which made every release but binds no other."""
+
+    @property
+    def doubt(self) -> str:
+        """`reason`, which format 1 lacks."""
+        return self.reason or NO_BUDGET
+
+    def __str__(self) -> str:
+        cost = figures.guarantee(self.epsilon, self.delta)
+        if self.limit is not None:
+            cost += f", of a budget of {self.limit:g}" + f" for {self.search}" * bool(self.search)
+        return f"{cost} (guaranteed)" if self.certified else f"{cost} (an estimate: {self.doubt})"

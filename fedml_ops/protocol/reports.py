@@ -49,6 +49,8 @@ class SiteReport(Schema):
     accounts: tuple[str, ...]
     spent: Spending
     """By all runs on its data, when this one ended."""
+    room: float | None = None
+    """Under a budget: the ε of the largest full-batch run that still fitted then."""
     roster: tuple[str, ...] = ()
     """Every site of the run, as the coordinator named them, so that none can be left out later."""
     traffic: int | None = None

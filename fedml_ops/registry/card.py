@@ -1,12 +1,10 @@
 """The model card: a certificate in words."""
 
-import re
-from collections.abc import Iterable, Sequence
-
+from fedml_ops import figures
+from fedml_ops.display import Facts
 from fedml_ops.protocol.release import Release, counted_together
 from fedml_ops.registry.certificate import Certificate
-
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
+from fedml_ops.tracking import markdown
 
 
 def model_card(certificate: Certificate) -> str:
@@ -14,13 +12,32 @@ def model_card(certificate: Certificate) -> str:
     return "\n\n".join(part for section in sections for part in section(certificate)) + "\n"
 
 
+def headline(c: Certificate) -> Facts:
+    """What the terminal, MLflow and a notebook all say of a registered model."""
+    scores, attack = c.deciding_scores, c.attack.true_positives_at_1_percent
+    total = "not counted: the data is marked public"
+    yield "This model", f"{figures.guarantee(c.epsilon, c.delta)}, for each {c.unit}"
+    yield "All runs on the data", total if c.public_data else f"{c.total}, {c.total_taken}"
+    yield "Accounting", f"{c.accountant.upper()}; {' and '.join(c.samplers)} batches; {c.adjacency}"
+    yield "Membership attack", f"finds at most {attack:.2%} of members at 1% false alarms"
+    if scores:
+        where = " (on a public file, as measured at registration)" if c.public_validation else ""
+        yield (
+            "Validation accuracy",
+            figures.accuracy(scores.accuracy, scores.accuracy_noise) + where,
+        )
+    limits = c.policy.model_dump(exclude_defaults=True, exclude={"site_keys"})
+    yield "Policy", "met: " + ", ".join(f"{key} = {value}" for key, value in limits.items())
+
+
 def _summary(c: Certificate) -> list[str]:
     return [
-        f"# {_text(c.name)}" + (f", version {c.version}" if c.version else ""),
+        f"# {markdown.text(c.name)}" + (f", version {c.version}" if c.version else ""),
         f"Labels {'a pair of texts' if c.pairs else 'a text'} as one of: "
-        f"{_text(', '.join(c.labels))}. It is the adapter of round {c.round} of run {c.run_id}, "
-        f"trained by {len(c.sites)} site(s) on top of {_text(c.base_model.name)}. "
-        "`fedml-ops verify` rechecks it from `certificate.json`.",
+        f"{markdown.text(', '.join(c.labels))}. It is the adapter of round {c.round} of run "
+        f"{c.run_id}, trained by {len(c.sites)} site(s) on top of "
+        f"{markdown.text(c.base_model.name)}. `fedml-ops verify` rechecks it from "
+        "`certificate.json`.",
     ]
 
 
@@ -35,7 +52,7 @@ def _guarantee(c: Certificate) -> list[str]:
     ]
     return [
         "## Privacy",
-        _table(("Guarantee", "Value"), rows),
+        markdown.table(("Guarantee", "Value"), rows),
         "Take an attacker who knows every other unit, sees all that this run released, and asks "
         "whether one unit was in the data. If they wrongly accuse 1% of those who were not, they "
         f"find at most {c.attack.true_positives_at_1_percent:.2%} of those who were. At any "
@@ -47,12 +64,11 @@ def _guarantee(c: Certificate) -> list[str]:
 def _total(c: Certificate) -> str:
     if c.public_data and not c.total.epsilon:
         return "not counted, since the data is marked public"
-    when = "at registration" if c.accounts else "when the run ended, as its sites signed"
-    cost = f"ε = {c.total.epsilon:g} at δ = {c.total.delta:g} {when}"
+    cost = f"ε = {c.total.epsilon:g} at δ = {c.total.delta:g} {c.total_taken}"
     if c.total.certified:
         budget = f"the budget of {c.total.search}" if c.total.search else "a budget set beforehand"
         return f"{cost}; {budget} guarantees ε ≤ {c.total.limit:g}"
-    return f"{cost}; an estimate: {c.total.reason or 'no budget was set beforehand'}"
+    return f"{cost}; an estimate: {c.total.doubt}"
 
 
 def _scores(c: Certificate) -> list[str]:
@@ -66,7 +82,7 @@ def _scores(c: Certificate) -> list[str]:
     return [
         "## Scores",
         f"On {source}. The model was chosen by them, so they may be slightly high.",
-        _table(("Score", "Value", "95% interval of the privacy noise"), rows),
+        markdown.table(("Score", "Value", "95% interval of the privacy noise"), rows),
     ]
 
 
@@ -80,7 +96,7 @@ def _forms(c: Certificate) -> list[str]:
         )
         for form, m in c.forms.items()
     ]
-    return ["## Forms", _table(("Form", "MB", "ms for one text", "Public accuracy"), rows)]
+    return ["## Forms", markdown.table(("Form", "MB", "ms for one text", "Public accuracy"), rows)]
 
 
 def _releases(c: Certificate) -> list[str]:
@@ -96,8 +112,10 @@ def _releases(c: Certificate) -> list[str]:
             ]
     return [
         "## Sites and their releases",
-        _table(("Site", "Training units", "Validation units", "ε", "δ", "Public key"), sites),
-        _table(("Site", "Release", "Steps", "Batch", "σ", "Clip"), releases),
+        markdown.table(
+            ("Site", "Training units", "Validation units", "ε", "δ", "Public key"), sites
+        ),
+        markdown.table(("Site", "Release", "Steps", "Batch", "σ", "Clip"), releases),
     ]
 
 
@@ -107,13 +125,13 @@ def _batch(release: Release) -> str:
 
 
 def _assumptions(c: Certificate) -> list[str]:
-    return ["## Assumptions", "\n".join(f"- {_text(line)}" for line in c.assumptions)]
+    return ["## Assumptions", "\n".join(f"- {markdown.text(line)}" for line in c.assumptions)]
 
 
 def _policy(c: Certificate) -> list[str]:
     limits = c.policy.model_dump(exclude_defaults=True, exclude={"site_keys"})
     keys = "pinned" if c.policy.site_keys else "not pinned"
-    return ["## Policy", _table(("Key", "Value"), [*limits.items(), ("site_keys", keys)])]
+    return ["## Policy", markdown.table(("Key", "Value"), [*limits.items(), ("site_keys", keys)])]
 
 
 def _hashes(c: Certificate) -> list[str]:
@@ -122,14 +140,4 @@ def _hashes(c: Certificate) -> list[str]:
         ("Base model's weights", c.base_model.sha256),
         ("Base model's revision", c.base_model.revision or "a local folder"),
     ]
-    return ["## Hashes", _table(("Of", "Value"), rows)]
-
-
-def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [headers, ["---"] * len(headers), *([_text(cell) for cell in row] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _text(value: object) -> str:
-    """Names come from users, and must stay text in Markdown."""
-    return _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", " ".join(str(value).split()))
+    return ["## Hashes", markdown.table(("Of", "Value"), rows)]

@@ -1,7 +1,9 @@
 """`certificate.json`, which travels with a model."""
 
+from datetime import datetime
 from typing import TYPE_CHECKING, Literal
 
+from fedml_ops import figures
 from fedml_ops.config.policy import Form, Policy
 from fedml_ops.protocol.release import Breach, Release, Side, SitePlan, Spending, counted_together
 from fedml_ops.protocol.reports import Scores, SignedReport
@@ -101,6 +103,8 @@ class Certificate(Claim):
     """None until the registry has given the model its number."""
     total: Spending
     """The most that a unit has paid. Without `accounts`, as the sites signed it after the run."""
+    issued: datetime | None = None
+    """When it was registered, and so when `total` was taken."""
     assumptions: tuple[str, ...]
     labels: tuple[str, ...]
     pairs: bool
@@ -124,6 +128,13 @@ class Certificate(Claim):
     def deciding_scores(self) -> Scores | None:
         """Those that the model was judged and ranked by."""
         return self.public_validation.scores if self.public_validation else self.scores
+
+    @property
+    def total_taken(self) -> str:
+        """When, as a phrase."""
+        if not self.accounts:
+            return "when the run ended, as its sites signed"
+        return "at registration" + (f", {figures.moment(self.issued)}" if self.issued else "")
 
     def dp_events(self) -> "dict[str, tuple[DpEvent, DpEvent]]":
         """By site, what its training units and its validation units pay for, for dp-accounting.

@@ -1,6 +1,7 @@
 """Packages the runs that passed the gate, and applies the limits that need a packaged model."""
 
 import tempfile
+from datetime import UTC, datetime
 from pathlib import Path
 
 from fedml_ops.config.policy import Form, Policy
@@ -45,6 +46,7 @@ class Certifier:
             name=self._name,
             version=None,
             total=totals.total(evidence, candidate.accounts),
+            issued=datetime.now(UTC).replace(microsecond=0),
             assumptions=claims.assumptions(evidence),
             labels=spec.labels,
             pairs=spec.pairs,

@@ -3,21 +3,22 @@
 import tempfile
 from pathlib import Path
 
+from fedml_ops.config.frames import Table, table_or_path
 from fedml_ops.config.policy import FORMS, Form
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, writing
 from fedml_ops.registry import files, forms, packaging, public
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.locations import opened
-from fedml_ops.registry.runs import StoredRun
 from fedml_ops.registry.verification import check
 from fedml_ops.registry.versions import log_forms
 from fedml_ops.tracking.lookup import named_run
 from fedml_ops.tracking.store import Store
+from fedml_ops.tracking.stored_run import StoredRun
 
 
 def export(
-    model: Path | str, folder: Path | str, *, form: Form, public_test: Path | str | None = None
+    model: Path | str, folder: Path | str, *, form: Form, public_test: Table | None = None
 ) -> Certificate:
     """Verifies a model, and writes it to a new folder as an MLflow model with its certificate.
 
@@ -48,8 +49,8 @@ def export(
         except InputError:  # A model outlives its run.
             runs = []
         records = None
-        if public_test:
-            records = public.read(Path(public_test).expanduser(), columns, spec.labels)
+        if public_test is not None:
+            records = public.read(table_or_path(public_test, "public_test"), columns, spec.labels)
         elif runs:
             records = public.held_out(public.logged_pipeline(runs[0]), spec)
         measured = {

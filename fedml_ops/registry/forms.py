@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedml_ops.config.moves import moved
 from fedml_ops.config.policy import Form
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.protocol.recipe import ModelSpec
@@ -71,8 +72,10 @@ def convert(source: Path, form: Form, folder: Path) -> None:
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("base", "merged", "model.onnx"))
     _declare(folder, manifest, "adapter")
     if form == "bundle":
+        base = manifest["base_model"] | {"name": moved(manifest["base_model"]["name"])}
         with _explaining_faults():
-            base_model(folder, manifest | {"form": "adapter"}).save_pretrained(folder / "base")
+            model = base_model(folder, manifest | {"form": "adapter", "base_model": base})
+        model.save_pretrained(folder / "base")
     elif form == "merged":
         _merged(folder).network.encoder.save_pretrained(folder / "merged")
     elif form == "int8":
@@ -94,9 +97,9 @@ def trained_columns(folder: Path) -> Columns:
 
 def load_predictor(folder: Path) -> Predictor:
     """Raises `RefusedError`, with the reason as a clause, if it would not answer as in training."""
-    read_manifest(folder)
+    base = read_manifest(folder)["base_model"]
     with _explaining_faults():
-        return Predictor(folder)
+        return Predictor(folder, moved(base["name"]))
 
 
 def measure(folder: Path, public: Records | None) -> Measurement:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedml_ops.config.frames import Place
 from fedml_ops.config.policy import Policy
 from fedml_ops.errors import RefusedError
 from fedml_ops.protocol.release import BREACHES
@@ -20,12 +21,12 @@ from fedml_ops.registry.evidence import Evidence, examine
 from fedml_ops.registry.files import spec_of
 from fedml_ops.registry.results import Verdict
 from fedml_ops.registry.rules import Violation
-from fedml_ops.registry.runs import StoredRun
 from fedml_ops.registry.totals import LedgerSnapshot
 from fedml_ops.tasks.classify.scores import best_position
 from fedml_ops.tracking import privacy_record
 from fedml_ops.tracking.names import round_folder
 from fedml_ops.tracking.privacy_record import PrivacyRecord
+from fedml_ops.tracking.stored_run import StoredRun
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Candidate:
 class Gate:
     policy: Policy
     ledger: LedgerSnapshot
-    public_validation: Path | None = None
+    public_validation: Place | None = None
     """A public file on which to score each run's own choice of round, in place of the counts."""
 
     def judge(self, run: StoredRun) -> Candidate:
@@ -159,7 +160,7 @@ def _partition_violations(run: StoredRun, evidence: Evidence) -> Iterator[Violat
 
 
 def _scored(
-    run: StoredRun, adapter: dict[str, bytes], logits: list[Logits], path: Path
+    run: StoredRun, adapter: dict[str, bytes], logits: list[Logits], path: Place
 ) -> PublicScores:
     columns = public.columns_of(public.logged_pipeline(run), spec_of(adapter))
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,5 +1,6 @@
 """Wraps a form of the model as an MLflow pyfunc, and seals it with its card and certificate."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -50,6 +51,7 @@ def package(source: Path, form: Form, folder: Path, public: Records | None) -> M
             pip_requirements=[_pinned(name) for name in sorted((*_ALWAYS, *_REQUIRED[form]))],
             uv_project_path=scratch,  # Or MLflow copies the working folder's project files.
         )
+    _for_transformers(folder, spec)
     for marker in sorted((folder / "code").rglob("__init__.py")):
         marker.with_name(files.NO_BYTECODE).write_text("Keeps Python from caching bytecode.\n")
     return forms.measure(folder / files.PAYLOAD, public)
@@ -61,6 +63,21 @@ def seal(folder: Path, certificate: Certificate) -> Certificate:
     sealed = certificate.model_copy(update={"files": files.model_hashes(folder)})
     (folder / files.CERTIFICATE).write_text(sealed.model_dump_json(indent=1), encoding="utf-8")
     return sealed
+
+
+def _for_transformers(folder: Path, spec: ModelSpec) -> None:
+    module = "modeling_fedml_ops"
+    shutil.copy(Path(runtime.__file__).with_name("for_transformers.py"), folder / f"{module}.py")
+    auto = "AutoModelForSequenceClassification"
+    pipeline = {"impl": f"{module}.PackagedPipeline", "pt": [auto]}
+    config = {
+        "model_type": "fedml_ops",
+        "runtime": _LOADER,
+        "auto_map": {"AutoConfig": f"{module}.PackagedConfig", auto: f"{module}.PackagedModel"},
+        "custom_pipelines": {"text-classification": pipeline},
+        "id2label": dict(enumerate(spec.labels)),
+    }
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
 
 
 def _earlier_names(package: Path) -> Iterator[str]:

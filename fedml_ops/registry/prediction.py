@@ -1,33 +1,60 @@
-"""Labels a file with a registered or exported model."""
+"""Labels a file with a registered or exported model, or with a run."""
 
 import csv
+import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from fedml_ops.config.data import RecordKeys
+from fedml_ops.config.frames import Table, table_or_path
 from fedml_ops.config.loading import validate
+from fedml_ops.config.settings import Settings
+from fedml_ops.display import Facts, Tabular
 from fedml_ops.errors import InputError
 from fedml_ops.registry import files, forms
-from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.locations import opened
 from fedml_ops.serving.runtime import COLUMNS
+from fedml_ops.tables import frames
 from fedml_ops.tables.reading import read_cells
 from fedml_ops.tables.source import Row, Source
 from fedml_ops.tracking.spreadsheet import as_text
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fedml_ops.tracking.stored_run import StoredRun
+
 _ROWS_AT_ONCE = 4096
+_REGISTER = "Register it before you deploy it."
 
 
 @dataclass(frozen=True)
-class Predictions:
+class Predictions(Tabular):
     """A file's rows in their order, each followed by its label and its probabilities."""
 
     columns: tuple[str, ...]
     rows: list[list[Any]]
     """The answers are None where a text is empty."""
     notes: tuple[str, ...]
+    certified: bool = True
+    """False for a run's adapter, which no policy has judged."""
+    _given: "pd.DataFrame | None" = field(default=None, repr=False, compare=False)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A table that was given keeps its index and its types."""
+        import pandas as pd
+
+        frame = pd.DataFrame(self.rows, columns=list(self.columns))
+        if self._given is None:
+            return frame
+        answers = frame.iloc[:, self._given.shape[1] :].set_axis(self._given.index)
+        return pd.concat([self._given, answers], axis=1)
+
+    def _facts(self) -> Facts:
+        return (("Note", note) for note in self.notes)
 
     def write_csv(self, file: TextIO) -> None:
         """A cell that a spreadsheet would run as a formula gets an apostrophe before it."""
@@ -36,8 +63,8 @@ class Predictions:
 
 
 def predict(
-    model: Path | str,
-    file: Path | str,
+    model: Any,
+    file: Table,
     *,
     text: str | Sequence[str] | None = None,
     encoding: str | None = None,
@@ -47,8 +74,9 @@ def predict(
     The model's files must match its certificate, and none of the code in it is run.
 
     Args:
-        model: `models:/NAME@ALIAS`, `models:/NAME/VERSION`, or a folder that `export` wrote.
-        file: The rows to label.
+        model: `models:/NAME@ALIAS`, `models:/NAME/VERSION`, or a folder that `export` wrote; or
+            a run, by its result, id or name, whose answers are marked as uncertified.
+        file: The rows to label: a file, a pandas DataFrame or a Hugging Face Dataset.
         text: Its text column, or two for pairs, by name or by number from 1. By default the ones
             that the model was trained on, or else `text` and `text_pair`.
         encoding: Of a text file, such as `cp1250`. By default it is told from the bytes.
@@ -59,11 +87,12 @@ def predict(
     """
     encoding = validate(RecordKeys, {"encoding": encoding}, "predict").encoding
     given = (text,) if isinstance(text, str) else tuple(text or ())
-    with opened(model) as (folder, _):
-        certificate = files.read_certificate(folder)
-        sources = _sources(Path(file).expanduser(), given, certificate, folder / files.PAYLOAD)
-        source, rows = _first_readable([replace(s, encoding=encoding) for s in sources])
-        predictor = forms.load_predictor(folder / files.PAYLOAD)
+    place = table_or_path(file, "file")
+    with _payload(getattr(model, "run_id", None) or model) as (payload, run):
+        sources = _sources(place.path, given, payload)
+        options = {"encoding": encoding, "table": place.table}
+        source, rows = _first_readable([replace(s, **options) for s in sources])
+        predictor = forms.load_predictor(payload)
         answered = []
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             part = rows[start : start + _ROWS_AT_ONCE]
@@ -77,20 +106,57 @@ def predict(
         while name in columns:
             name = f"new_{name}"
         columns.append(name)
-    return Predictions(tuple(columns), answered, tuple(map(_for_predict, source.notes())))
+    notes = [f"Run {run} is uncertified: no policy has judged it. {_REGISTER}"] if run else []
+    notes += map(_for_predict, source.notes())
+    given_frame = None if place.table is None else frames.as_frame(place.table).copy()
+    return Predictions(tuple(columns), answered, tuple(notes), not run, given_frame)
 
 
-def _sources(
-    path: Path, given: tuple[str, ...], certificate: Certificate, payload: Path
-) -> Iterator[Source]:
+@contextmanager
+def _payload(model: Path | str) -> Iterator[tuple[Path, str | None]]:
+    """The folder to load, and the run's id if it is no registered model."""
+    with ExitStack() as stack:
+        try:
+            folder, _ = stack.enter_context(opened(model))
+        except InputError as error:
+            from fedml_ops.registry import public
+
+            run = _run(str(model), error)
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            if not (adapter := run.adapter("adapter")):
+                raise InputError(f"Run {run.id} has no adapter. Name a finished run.") from None
+            columns = public.columns_of(public.logged_pipeline(run), files.spec_of(adapter))
+            forms.write_adapter_form(adapter, [], scratch, columns)
+            yield scratch, run.id
+        else:
+            files.read_certificate(folder)
+            yield folder / files.PAYLOAD, None
+
+
+def _run(reference: str, no_model: InputError) -> "StoredRun":
+    from fedml_ops.tracking import lookup, store
+    from fedml_ops.tracking.stored_run import StoredRun
+
+    if reference.startswith("models:/") or not store.exists(settings := Settings.load()):
+        raise no_model
+    name = reference.removeprefix("runs:/").removesuffix("/adapter")
+    try:
+        return StoredRun.of(here := store.Store(settings), lookup.named_run(here, name))
+    except InputError as no_run:
+        raise InputError(f"{no_model} {no_run}") from None
+
+
+def _sources(path: Path, given: tuple[str, ...], payload: Path) -> Iterator[Source]:
     """The ways in which to try reading the file."""
-    trained = forms.trained_columns(payload)
+    trained, manifest = forms.trained_columns(payload), files.read_manifest(payload)
     if given and len(given) != len(trained.text):
-        wanted = "pairs: give --text twice" if certificate.pairs else "one text: give --text once"
+        wanted = "pairs: give --text twice" if manifest["pairs"] else "one text: give --text once"
         raise InputError(f"The model reads {wanted}.")
     if not given and path.suffix.lower() != ".txt" and all(map(str.isdecimal, trained.text)):
         # Among numbered columns, only the label tells a header from a record.
-        yield Source(path, trained.text, trained.label, labels=certificate.labels, whole_rows=True)
+        yield Source(
+            path, trained.text, trained.label, labels=tuple(manifest["labels"]), whole_rows=True
+        )
     for columns in [given] if given else [trained.text, COLUMNS[: len(trained.text)]]:
         yield Source(path, columns, whole_rows=True)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from fedml_ops.config.frames import Place
 from fedml_ops.config.policy import PolicySource, load_policy
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
@@ -16,6 +17,7 @@ from fedml_ops.registry.gate import Candidate, Gate
 from fedml_ops.registry.results import Promotion
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions
+from fedml_ops.tracking import budget_page
 from fedml_ops.tracking.store import Store
 
 _LEAD = 1.645
@@ -34,7 +36,7 @@ def rollback(name: str, *, policy: PolicySource | None = None, dry_run: bool = F
     """
     limits = None if policy is None else load_policy(policy)
     settings = Settings.load()
-    versions = Versions(Store(settings), name)
+    versions = Versions(store := Store(settings), name)
     with versions.lock(settings):
         if (champion := versions.holder()) is None:
             raise InputError(f"No model {name!r} has a champion to roll back. Check the name.")
@@ -54,8 +56,16 @@ def rollback(name: str, *, policy: PolicySource | None = None, dry_run: bool = F
                 ) from None
         if not dry_run:
             versions.roll_back(champion, earlier)
+            budget_page.refresh(store)
     decision = f"it was champion before version {champion}"
-    return Promotion(name=name, champion=earlier, promoted=True, decision=decision, dry_run=dry_run)
+    return Promotion(
+        name=name,
+        champion=earlier,
+        promoted=True,
+        decision=decision,
+        dry_run=dry_run,
+        url=versions.url(earlier),
+    )
 
 
 def challenge(versions: Versions, champion: int, new: Candidate, gate: Gate) -> tuple[bool, str]:
@@ -103,6 +113,6 @@ def data_of(evidence: Evidence, accounts: Sequence[Account]) -> frozenset[str]:
     return frozenset([account.name for account in accounts] or signed)
 
 
-def _public_scores(folder: Path, new: Candidate, path: Path) -> Scores:
+def _public_scores(folder: Path, new: Candidate, path: Place) -> Scores:
     columns = public.columns_of(public.logged_pipeline(new.run), files.spec_of(new.adapter))
     return public.score(forms.load_predictor(folder / files.PAYLOAD), path, columns).scores

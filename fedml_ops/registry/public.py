@@ -1,11 +1,15 @@
 """The public records on which a model may be scored exactly."""
 
+import hashlib
+import json
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from fedml_ops.config.frames import Place
 from fedml_ops.config.loading import parse_yaml, validate
+from fedml_ops.config.moves import moved
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError
@@ -13,7 +17,6 @@ from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.registry.certificate import PublicScores
 from fedml_ops.registry.files import sha256
 from fedml_ops.registry.forms import Columns
-from fedml_ops.registry.runs import StoredRun
 from fedml_ops.serving.runtime import COLUMNS, Predictor
 from fedml_ops.site.data.dataset import load_dataset
 from fedml_ops.site.data.overlap import without_private_texts
@@ -24,6 +27,7 @@ from fedml_ops.tables.records import Records
 from fedml_ops.tables.source import Source
 from fedml_ops.tasks.classify.counts import exact_scores
 from fedml_ops.tasks.classify.examples import read_rows
+from fedml_ops.tracking.stored_run import StoredRun
 
 
 def logged_pipeline(run: StoredRun) -> Pipeline | None:
@@ -42,14 +46,16 @@ def columns_of(pipeline: Pipeline | None, spec: ModelSpec) -> Columns:
 
 
 def read(
-    path: Path, columns: Columns, labels: tuple[str, ...], encoding: str | None = None
+    place: Place, columns: Columns, labels: tuple[str, ...], encoding: str | None = None
 ) -> Records:
     """Without any text that the ledger knows as private.
 
     Raises:
         InputError: The file cannot be read, or it is private data.
     """
-    source = Source(path, columns.text, columns.label, labels=labels, encoding=encoding)
+    source = Source(
+        place.path, columns.text, columns.label, labels=labels, encoding=encoding, table=place.table
+    )
     private = PrivateRecords(open_ledger(Settings.load()))
     rows = without_private_texts(source, read_rows(source), {}, private)
     return record_units(rows.texts, rows.labels)
@@ -63,15 +69,19 @@ def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:
     for path in (data.public_test, data.public_validation):
         with suppress(InputError):
             if path:
-                return read(path, columns_of(pipeline, spec), spec.labels, data.encoding)
+                return read(
+                    Place(Path(moved(path))), columns_of(pipeline, spec), spec.labels, data.encoding
+                )
     if data.synthetic and not data.public_test:
         alone = data.model_copy(update={"public_validation": None, "public_text": None})
         return load_dataset(alone, seed=pipeline.seed, key=PUBLIC_KEY).public_test
     return None
 
 
-def score(predictor: Predictor, path: Path, columns: Columns) -> PublicScores:
-    records = read(path, columns, tuple(predictor.labels))
+def score(predictor: Predictor, place: Place, columns: Columns) -> PublicScores:
+    records = read(place, columns, tuple(predictor.labels))
     predicted = predictor.probabilities(records.texts).argmax(1).astype(np.int64)
     scores = exact_scores(records, predicted, len(predictor.labels))
-    return PublicScores(file_sha256=sha256(path), scores=scores)
+    content = json.dumps([records.texts, records.labels.tolist()]).encode()
+    digest = sha256(place.path) if place.table is None else hashlib.sha256(content).hexdigest()
+    return PublicScores(file_sha256=digest, scores=scores)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from fedml_ops.config.frames import Table, table_or_path
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
@@ -16,12 +17,14 @@ from fedml_ops.registry.certification import Certifier
 from fedml_ops.registry.gate import Candidate, Gate
 from fedml_ops.registry.promotion import challenge, data_of
 from fedml_ops.registry.results import Registration, Verdict
-from fedml_ops.registry.runs import StoredRun
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions, log_forms
 from fedml_ops.site.ledger import open_ledger
+from fedml_ops.tracking import budget_page
 from fedml_ops.tracking.lookup import experiment_runs, named_run, study_runs
+from fedml_ops.tracking.names import TAG
 from fedml_ops.tracking.store import Store
+from fedml_ops.tracking.stored_run import StoredRun
 
 
 def register(
@@ -31,7 +34,7 @@ def register(
     experiment: str | None = None,
     study: str | None = None,
     run_id: str | None = None,
-    public_validation: Path | str | None = None,
+    public_validation: Table | None = None,
     promote: bool = False,
     dry_run: bool = False,
 ) -> Registration:
@@ -59,20 +62,26 @@ def register(
         raise InputError("Give exactly one of --experiment, --study and --run.")
     limits, settings = load_policy(policy), Settings.load()
     store = Store(settings)
+    store.catch_up()
     versions = Versions(store, name)
     if run_id is not None:
         found = [named_run(store, run_id)]
     else:
         found = study_runs(store, study) if study else experiment_runs(store, experiment or "")
+        found = [run for run in found if f"{TAG}search" not in run.data.tags]
     if not (runs := [StoredRun.of(store, run) for run in found]):
         raise InputError(
             f"The experiment {experiment!r} has no runs. Start one with `fedml-ops run`."
         )
     with versions.lock(settings), tempfile.TemporaryDirectory() as scratch:
-        scored_on = Path(public_validation).expanduser() if public_validation else None
+        scored_on = (
+            None
+            if public_validation is None
+            else table_or_path(public_validation, "public_validation")
+        )
         gate = Gate(limits, totals.LedgerSnapshot(open_ledger(settings)), scored_on)
         if not dry_run:
-            versions.remove_unsealed()
+            versions.tidy()
         ranking = _Ranking(gate, runs)
         chosen, certificate, folder = ranking.winner(versions, Path(scratch))
         is_new = certificate.version is None
@@ -84,7 +93,10 @@ def register(
         version = certificate.version
         if moves and version and not dry_run:
             versions.promote(version)
+        if not dry_run:
+            budget_page.refresh(store)
         return Registration(
+            url=versions.url(version) if version else None,
             name=name,
             champion=version if moves else champion,
             promoted=moves,

@@ -1,6 +1,11 @@
 """What the registry's commands return."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from fedml_ops.config.policy import Policy
+from fedml_ops.display import Facts, Tabular
+from fedml_ops.registry.card import headline
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.schema import Epsilon, Schema
 
@@ -28,10 +33,12 @@ class Promotion(Schema):
     """Whether it moved."""
     decision: str
     dry_run: bool
+    url: str | None = None
+    """Of the version's page in MLflow."""
 
 
-class Registration(Promotion):
-    """What `register` did, or on a dry run would do."""
+class Registration(Promotion, Tabular):
+    """What `register` did, or on a dry run would do. `to_frame` has a row for each run."""
 
     version: int | None
     """None on a dry run, unless the version exists."""
@@ -43,11 +50,29 @@ class Registration(Promotion):
     """The chosen run, then the others that pass, then those that fail, nearest miss first."""
     notes: tuple[str, ...]
 
+    def _facts(self) -> Facts:
+        yield "Model", f"{self.name}, version {self.version}" if self.version else self.name
+        yield "Champion", f"version {self.champion}: {self.decision}"
+        yield from headline(self.certificate)
+        yield from (("Note", note) for note in self.notes)
 
-class Verification(Schema):
-    """A model whose certificate holds."""
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        return (run.model_dump() | {"reasons": "; ".join(run.reasons)} for run in self.runs)
+
+
+class Verification(Schema, Tabular):
+    """A model whose certificate holds. `to_frame` has a row for each site."""
 
     certificate: Certificate
     certificate_sha256: str
     policy: Policy
     """The one that it was held to."""
+
+    def _facts(self) -> Facts:
+        yield "Verified", f"{self.certificate.name}, version {self.certificate.version}"
+        yield from headline(self.certificate)
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for site, epsilon in self.certificate.site_epsilons.items():
+            key = self.certificate.sites[site].public_key
+            yield {"site": site, "epsilon": epsilon, "public_key": key}

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,15 +17,18 @@ from mlflow.exceptions import MlflowException
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError
 from fedml_ops.registry import files
+from fedml_ops.registry.card import headline
 from fedml_ops.registry.certificate import Certificate
-from fedml_ops.registry.runs import StoredRun
+from fedml_ops.tracking import budget_page, links, logged_models, markdown
 from fedml_ops.tracking.lookup import paged
-from fedml_ops.tracking.names import TAG
+from fedml_ops.tracking.names import PARENT, TAG
 from fedml_ops.tracking.store import Store
+from fedml_ops.tracking.stored_run import StoredRun
 
 CHAMPION = "champion"
 _REPLACED, _ROLLED_BACK = f"{TAG}replaced", f"{TAG}rolled_back"
 
+_COPY, _WORDS = f"{TAG}copy", f"{TAG}description"
 _NAME = r"\w([\w .-]{0,198}\w)?"
 _REFERENCE = re.compile(r"(models:/)?(?P<name>[^/@:]+)(@(?P<alias>[\w-]+)|/(?P<number>\w{1,9}))?")
 
@@ -45,8 +47,7 @@ class Versions:
     def lock(self, settings: Settings) -> FileLock:
         """Keeps registrations of this name apart, among processes that share `FEDML_OPS_HOME`."""
         settings.home.mkdir(parents=True, exist_ok=True)
-        digest = hashlib.sha256(self.name.encode()).hexdigest()[:16]
-        return FileLock(settings.home / f".model-{digest}.lock")
+        return FileLock(settings.home / f".model-{_digest(self.name)}.lock")
 
     def holder(self, alias: str = CHAMPION) -> int | None:
         model = self._model()
@@ -59,72 +60,138 @@ class Versions:
         found = paged(self._store, search)
         return sorted(int(entry.version) for entry in found if run_id in (None, entry.run_id))
 
+    def url(self, number: int) -> str:
+        return links.url(self._store, links.model(self.name, number))
+
     @contextmanager
     def fetched(self, number: int) -> Iterator[Path]:
         """A copy of the files that MLflow would serve; none if they are gone."""
         with tempfile.TemporaryDirectory() as scratch:
             with self._store.explaining_faults():
-                source = self._client.get_model_version_download_uri(self.name, str(number))
-                where, folder = {"artifact_uri": source, "tracking_uri": self._store.uri}, scratch
-                if mlflow.artifacts.list_artifacts(**where):
-                    folder = mlflow.artifacts.download_artifacts(**where, dst_path=scratch)
+                folder, where = scratch, {"tracking_uri": self._store.uri}
+                for source in self._sources(number):
+                    if mlflow.artifacts.list_artifacts(source, **where):
+                        folder = mlflow.artifacts.download_artifacts(
+                            source, dst_path=scratch, **where
+                        )
+                        break
             yield Path(folder)
 
+    def _sources(self, number: int) -> Iterator[str]:
+        yield self._client.get_model_version_download_uri(self.name, str(number))
+        if copy := self._tags(number).get(_COPY):
+            yield self._client.get_logged_model(copy).artifact_location
+
     def create(self, run: StoredRun, folder: Path, draft: Certificate) -> Certificate:
-        """Stores the sealed model in `folder` with its run, as a version that no alias has yet."""
+        """Stores the sealed model in `folder` as a version that no alias has yet.
+
+        Its files are a logged model's, and so outlive the run, which gets the card and certificate.
+        """
         from fedml_ops.registry.packaging import seal
 
-        path = f"models/{draft.form}-{secrets.token_hex(4)}"
+        client = self._client
         facts = draft.model_dump(include={"epsilon", "delta", "unit", "round", "form"})
-        facts["total_epsilon"] = draft.total.epsilon
+        facts |= {"total_epsilon": draft.total.epsilon, "total_epsilon_at": draft.total_taken}
         with self._store.explaining_faults():
-            self._client.log_artifacts(run.id, str(folder), path)
+            source = client.get_run(run.id)
+            model = logged_models.create(
+                client, source, self.name, draft.form, markdown.description(headline(draft))
+            )
+            client.log_model_artifacts(model.model_id, str(folder))
             if self._model() is None:
-                self._client.create_registered_model(self.name)
-            version = self._client.create_model_version(
-                self.name,
-                f"{run.artifact_uri}/{path}",
-                run.id,
-                tags={f"{TAG}{key}": str(value) for key, value in facts.items()},
-                description=f"ε = {draft.epsilon:g} at δ = {draft.delta:g}. See {files.CARD} "
-                f"under {path} in the source run, and check it with `fedml-ops verify`.",
+                client.create_registered_model(self.name)
+            tags = {f"{TAG}{key}": str(value) for key, value in facts.items()}
+            version = client.create_model_version(
+                self.name, model.artifact_location, run.id, tags, model_id=model.model_id
             ).version
             try:
                 certificate = seal(folder, draft.model_copy(update={"version": int(version)}))
+                papers = f"models/{draft.form}-{model.model_id[-8:]}"
                 for name in (files.CARD, files.CERTIFICATE):
-                    self._client.log_artifact(run.id, str(folder / name), path)
+                    client.log_artifact(run.id, str(folder / name), papers)
+                    client.log_model_artifact(model.model_id, str(folder / name))
             except BaseException:
-                self._client.delete_model_version(self.name, version)
+                client.delete_model_version(self.name, version)
+                client.delete_logged_model(model.model_id)
                 raise
+            logged_models.finish(client, source, model, draft.round)
+            logged_models.note_version(client, model, self.name, int(version))
+            pages = [
+                ("Model card", links.run(run.experiment_id, run.id, f"{papers}/{files.CARD}")),
+                ("Run", links.run(run.experiment_id, run.id)),
+                (
+                    "Files",
+                    links.experiment(run.experiment_id, f"models/{model.model_id}/artifacts"),
+                ),
+            ]
+            if f"{TAG}study" in source.data.tags:
+                search = source.data.tags.get(PARENT, "")
+                pages.append(("Front", links.run(run.experiment_id, search, "front.html")))
+            if budget := budget_page.page_path(self._store):
+                pages.append(("Privacy budget today", budget))
+            about = markdown.description(headline(certificate), pages)
+            client.update_model_version(self.name, version, about)
         return certificate
 
-    def remove_unsealed(self) -> None:
-        """Deletes versions whose `create` was killed before their certificate had its number."""
+    def tidy(self) -> None:
+        """Deletes versions whose `create` was killed, and copies those that lie within their runs.
+
+        Release 0.1.0 kept a version among its run's artifacts, and MLflow cannot move one.
+        """
         for number in self.numbers():
-            with self._store.explaining_faults(), tempfile.TemporaryDirectory() as scratch:
-                source = self._client.get_model_version_download_uri(self.name, str(number))
-                where = {"artifact_uri": f"{source}/{files.CERTIFICATE}", "dst_path": scratch}
-                try:
-                    file = mlflow.artifacts.download_artifacts(
-                        **where, tracking_uri=self._store.uri
-                    )
-                    is_unsealed = json.loads(Path(file).read_bytes())["version"] is None
-                except (MlflowException, OSError, ValueError, KeyError, TypeError):
-                    is_unsealed = False  # Damage of another kind, which `verify` reports.
-                if is_unsealed and number != self.holder():
+            with self._store.explaining_faults():
+                version = self._client.get_model_version(self.name, str(number))
+                if self._is_unsealed(number) and number != self.holder():
                     self._client.delete_model_version(self.name, str(number))
+                elif f"/{version.run_id}/" in str(version.source) and _COPY not in version.tags:
+                    self._copy(number, str(version.run_id))
+
+    def _is_unsealed(self, number: int) -> bool:
+        source = f"{next(self._sources(number))}/{files.CERTIFICATE}"
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                where = {"dst_path": scratch, "tracking_uri": self._store.uri}
+                file = mlflow.artifacts.download_artifacts(source, **where)
+                return json.loads(Path(file).read_bytes())["version"] is None
+            except (MlflowException, OSError, ValueError, KeyError, TypeError):
+                return False  # Damage of another kind, which `verify` reports.
+
+    def _copy(self, number: int, run_id: str) -> None:
+        run = self._store.find_run(run_id)
+        with self.fetched(number) as folder:
+            if run and run.info.lifecycle_stage == "active" and any(folder.iterdir()):
+                model = logged_models.create(
+                    self._client, run, self.name, "copy", f"Of version {number}."
+                )
+                self._client.log_model_artifacts(model.model_id, str(folder))
+                self._client.finalize_logged_model(model.model_id, "READY")
+                self._tag(number, _COPY, model.model_id)
 
     def promote(self, number: int) -> None:
         replaced = self.holder()
         with self._store.explaining_faults():
             self._tag(number, _REPLACED, replaced or "")
             self._tag(number, _ROLLED_BACK, False)
-            self._client.set_registered_model_alias(self.name, CHAMPION, str(number))
+            self._crown(number)
 
     def roll_back(self, champion: int, earlier: int) -> None:
         with self._store.explaining_faults():
             self._tag(champion, _ROLLED_BACK, True)
-            self._client.set_registered_model_alias(self.name, CHAMPION, str(earlier))
+            self._crown(earlier)
+
+    def _crown(self, number: int) -> None:
+        """The model is described by its champion, unless someone has written their own words."""
+        client, model = self._client, self._model()
+        client.set_registered_model_alias(self.name, CHAMPION, str(number))
+        if model and (
+            not model.description or _digest(model.description) == model.tags.get(_WORDS)
+        ):
+            own = client.get_model_version(self.name, str(number)).description or ""
+            about = (
+                f"The champion is [version {number}]({links.model(self.name, number)}).\n\n{own}"
+            )
+            client.update_registered_model(self.name, about)
+            client.set_registered_model_tag(self.name, _WORDS, _digest(about))
 
     def replaced_by(self, number: int) -> int | None:
         """The version that was champion before this one, if it still exists."""
@@ -149,6 +216,15 @@ class Versions:
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                     raise
                 return None
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def our_models(store: Store) -> list[Versions]:
+    found = paged(store, store.client.search_model_versions)
+    return [Versions(store, name) for name in {v.name for v in found if f"{TAG}form" in v.tags}]
 
 
 def resolve(store: Store, reference: str) -> tuple[Versions, int]:

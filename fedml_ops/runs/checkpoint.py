@@ -3,9 +3,9 @@
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -13,21 +13,26 @@ from filelock import FileLock, Timeout
 from fedml_ops import durable
 from fedml_ops.config.settings import Settings
 from fedml_ops.coordinator.events import RoundRecord
-from fedml_ops.errors import InputError
+from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.runs.results import RunPlan
 from fedml_ops.schema import Schema
 from fedml_ops.site.journal import run_folder
 
+if TYPE_CHECKING:
+    from fedml_ops.tracking.store import Store
+
 
 class RunSetup(Schema):
     """How a run was set up. Its plan is kept, so that new defaults cannot change it."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     pipeline: dict[str, Any]
     plan: RunPlan
     cohort_account: str
     allow_non_private: bool
+    store: str | None = None
+    """The `Store.name` of the run's store. Format 1 lacks it."""
 
 
 class RoundStore:
@@ -65,7 +70,7 @@ class Checkpoint:
     def find(cls, settings: Settings, run_id: str) -> "Checkpoint":
         """By a run's id, or by enough of its start."""
         root, wanted = _root(settings), run_id.strip().casefold()
-        known = sorted(path.parent.name for path in root.glob("*/beginning.safetensors"))
+        known = unfinished(settings)
         found = [name for name in known if re.fullmatch(r"\w+", wanted) and name.startswith(wanted)]
         if len(found) == 1:
             return cls(settings, found[0])
@@ -100,6 +105,22 @@ class Checkpoint:
         """With the journals of the sites that were simulated here."""
         shutil.rmtree(self._folder, ignore_errors=True)
         shutil.rmtree(run_folder(simulated_journals(self._settings), self.run_id), True)
+
+
+def unfinished(settings: Settings) -> list[str]:
+    return sorted(path.parent.name for path in _root(settings).glob("*/beginning.safetensors"))
+
+
+def remove_abandoned(store: "Store") -> None:
+    """Removes the checkpoints of runs that died before they began, or were deleted in MLflow."""
+    for checkpoint in (Checkpoint(store.settings, id) for id in unfinished(store.settings)):
+        with suppress(FedmlOpsError), checkpoint.held():
+            if run := store.find_run(checkpoint.run_id):
+                is_abandoned = run.info.lifecycle_stage == "deleted"
+            else:
+                is_abandoned = checkpoint.setup().store == store.name
+            if is_abandoned or not checkpoint.progress.exists():
+                checkpoint.remove()
 
 
 def simulated_journals(settings: Settings) -> Path:

@@ -26,6 +26,8 @@ from fedml_ops.tasks.classify.learner import Learner
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.tracked_run import TrackedRun
 
+_BYTES_A_RELEASE, _BYTES_A_LABEL, _BYTES_A_PLOT = 700, 90, 150_000
+
 
 def execute(
     prepared: PreparedRun,
@@ -34,7 +36,6 @@ def execute(
     *,
     stop_after: Callable[[Round], bool] = lambda round: False,
     measure_speed: Callable[[Engine, Weights], latency.Speed] = latency.measure_speed,
-    plots: bool = True,
     checkpoint: Checkpoint | None = None,
 ) -> RunResult:
     """Trains until the last round, or until `stop_after` says so, and logs to `run`.
@@ -48,6 +49,7 @@ def execute(
     if not (progress and progress.exists()):
         facts = {"engine": engine.name, "device": str(engine.backbone.device)}
         log.started(prepared.pipeline, facts)
+        run.try_upload(_largest_file(prepared))
     run.outlast_outages(listener.on_warning)
     engine.on_progress = listener.on_records
     score_publicly = (
@@ -87,17 +89,25 @@ def execute(
     last = records[-1]
     signed = {n for n, r in reports.items() if n not in last.absent or last.round in r.adapters}
     unsigned = tuple(name for name in spent if name not in signed)
-    result = _result(run.id, records, chosen, spending, spent, test, speed)
+    result = _result(run, records, chosen, spending, spent, test, speed)
     result, charged = result.model_copy(update={"unsigned": unsigned}), list(spent.values())
     result = result.model_copy(update={"requirements": monitor.checks(result, records, charged)})
     log.requirements(result.requirements, monitor.warnings)
     outcome = monitor.outcome(result, len(dataset.public_test or ()))
     if outcome and len(records) == prepared.plan.recipe.rounds:
         outcomes.remember(prepared.sites.settings.home, outcome)
+    log.plots(records)
     log.finished(result, records, adapter_files(engine.spec, weights), test, speed)
-    if plots:
-        log.plots(records)
     return result
+
+
+def _largest_file(prepared: PreparedRun) -> int:
+    """In bytes, about the largest file that the run will store: weights, reports or a plot."""
+    recipe, sites = prepared.plan.recipe, prepared.plan.sites.values()
+    adapter = adapter_files(recipe.model, prepared.weights)
+    releases = sum(len(site.plan.releases) for site in sites)
+    reports = releases * (_BYTES_A_RELEASE + _BYTES_A_LABEL * len(recipe.model.labels))
+    return max(*map(len, adapter.values()), reports, _BYTES_A_PLOT)
 
 
 def _scorer(engine: Engine, public: Records) -> Callable[[Weights], Scores]:
@@ -107,7 +117,7 @@ def _scorer(engine: Engine, public: Records) -> Callable[[Weights], Scores]:
 
 
 def _result(
-    run_id: str,
+    run: TrackedRun,
     records: list[RoundRecord],
     chosen: RoundRecord,
     spending: PrivacyRecord,
@@ -123,9 +133,13 @@ def _result(
             epsilon=plan_epsilon(plan),
             sigma=plan.last_sigma,
             accuracy=scores.accuracy if scores else None,
+            accuracy_noise=scores.accuracy_noise if scores else None,
         )
     return RunResult(
-        run_id=run_id,
+        run_id=run.id,
+        name=run.name,
+        url=run.url,
+        rounds=tuple(records),
         epsilon=spending.epsilon,
         delta=spending.delta,
         total=spending.total,

@@ -8,18 +8,21 @@ from typing import Any
 
 import yaml
 
+from fedml_ops import figures
 from fedml_ops.config.loading import flatten
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.reports import Scores, SignedReport
-from fedml_ops.runs.results import RunPlan, RunResult
-from fedml_ops.tracking import label_plots, names, plots, privacy_record
+from fedml_ops.runs.results import RunPlan, RunResult, summary
+from fedml_ops.tracking import budget_page, label_plots, markdown, names, plots, privacy_record
+from fedml_ops.tracking.inputs import dataset_inputs
 from fedml_ops.tracking.names import round_folder
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.tracked_run import TrackedRun
 
+_MOST_NAMED_SITES = 6
 _LIBRARIES = ("fedml-ops", "torch", "transformers", "peft", "opacus", "dp-accounting", "mlflow")
 
 
@@ -27,6 +30,15 @@ class RunLog:
     def __init__(self, run: TrackedRun, plan: RunPlan) -> None:
         self._run, self._plan = run, plan
         self._labels = plan.recipe.model.labels
+        self._budget_page = budget_page.page_path(run.store)  # Now, since the store may go down.
+
+    @property
+    def _training(self) -> tuple[str, str]:
+        model, sites = self._plan.recipe.model, list(self._plan.sites)
+        trained = f"LoRA rank {model.rank} and a head" if model.rank else "a head"
+        where = ", ".join(sites) if len(sites) <= _MOST_NAMED_SITES else f"{len(sites)} sites"
+        unit = self._plan.sites[sites[0]].plan.unit.removeprefix("group:")
+        return "Trains", f"{trained} on {model.name} at {where}; the unit is each {unit}"
 
     def started(self, pipeline: Pipeline, facts: Mapping[str, str]) -> None:
         """Comes before any budget is spent, and so also proves that artifacts can be stored."""
@@ -34,6 +46,10 @@ class RunLog:
         config = yaml.safe_dump(pipeline.to_config(), sort_keys=False, allow_unicode=True)
         self._run.log_files({"pipeline.yaml": config.encode()})
         self._run.log_params(_params(pipeline, self._plan))
+        plans = (site.plan for site in self._plan.sites.values())
+        self._run.log_inputs(dataset_inputs(pipeline.data, plans, self._labels))
+        planned = figures.guarantee(self._plan.epsilon, self._plan.delta)
+        self._run.describe(markdown.description([self._training, ("Planned", planned)]))
         self._run.log_tags(
             {
                 "private": str(recipe.guarantee.epsilon is not None).lower(),
@@ -73,7 +89,8 @@ class RunLog:
         if reports:
             total = record.total
             self._run.log_metrics({"total_epsilon": total.epsilon})
-            self._run.log_tags({"total_epsilon_is": "certified" if total.certified else "estimate"})
+            kind = "certified" if total.certified else "estimate"
+            self._run.log_tags({"total_epsilon_is": kind, "total_epsilon_at": figures.moment()})
         released = {name: signed.read().histogram for name, signed in reports.items()}
         if histograms := {name: counts for name, counts in released.items() if counts}:
             self._run.log_files(label_plots.label_files(histograms, self._labels))
@@ -110,6 +127,14 @@ class RunLog:
             metrics["baseline_majority"] = scores.majority_share
         self._run.log_files(adapter, "adapter")
         self._run.log_metrics(metrics)
+        self._run.log_adapter(adapter, result.round)
+        facts = summary(result, f", when this run ended at {figures.moment()}")
+        pages = {"Plots": "plots/time.png", "Releases": privacy_record.FILE}
+        if result.accuracy is not None:
+            pages["Plots"] = "plots/accuracy.png"
+        links = [(title, self._run.path(artifact)) for title, artifact in pages.items()]
+        links += [("Privacy budget today", self._budget_page)] if self._budget_page else []
+        self._run.describe(markdown.description([*facts, self._training], links))
 
     def plots(self, rounds: Sequence[RoundRecord]) -> None:
         self._run.log_files(plots.run_plots(rounds), "plots")

@@ -27,7 +27,6 @@ from fedml_ops.protocol.release import Release, uncertified
 from fedml_ops.runs.monitor import RequirementMonitor
 from fedml_ops.runs.results import RunPlan
 from fedml_ops.runs.sites import RemoteSites, Sites
-from fedml_ops.site.cache import site_cache
 from fedml_ops.site.local import LocalSites
 from fedml_ops.site.site_data import SiteData
 from fedml_ops.tasks.classify import defaults
@@ -154,7 +153,7 @@ def _ledger_warnings(quotes: Mapping[str, SiteQuote]) -> Iterable[str]:
 
 
 def _engine(pipeline: Pipeline, sites: Sites, earlier: ModelSpec | None) -> Engine:
-    config, labels, settings = pipeline.model, sites.dataset.labels, sites.settings
+    config, labels = pipeline.model, sites.dataset.labels
     pairs, compute = len(pipeline.data.text) == 2, recipes.compute_of(pipeline)
     backbone = load_backbone(
         config.name or default_encoder(pairs=pairs),
@@ -169,4 +168,4 @@ def _engine(pipeline: Pipeline, sites: Sites, earlier: ModelSpec | None) -> Engi
             f"The model {spec.name} is not what this run began with. Restore its weights, config "
             "and tokenizer, or start a new run."
         )
-    return checked_engine(backbone, earlier or spec, compute, site_cache(settings), lora=rank > 0)
+    return checked_engine(backbone, earlier or spec, compute, sites.cache, lora=rank > 0)

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedml_ops.config.pipeline import PipelineSource, load_pipeline
+from fedml_ops.config.pipeline import PipelineSource
 from fedml_ops.config.policy import PolicySource, load_policy
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.runs.naming import Labelling, load_for_run
 from fedml_ops.runs.results import Mean, RepeatedRuns, RunListener, RunResult
 from fedml_ops.runs.sites import open_sites
 
@@ -27,6 +28,8 @@ def run_repeats(
     allow_non_private: bool = False,
     policy: PolicySource | None = None,
     listener: RunListener | None = None,
+    run_name: str | None = None,
+    tags: Mapping[str, Any] | None = None,
 ) -> RepeatedRuns:
     """Makes `repeats` runs on the same data and sites, with fresh noise. Each one is charged.
 
@@ -39,18 +42,21 @@ def run_repeats(
     """
     if not 1 <= repeats <= MOST_REPEATS:
         raise InputError(f"--repeats must be from 1 to {MOST_REPEATS}, not {repeats}.")
-    loaded = load_pipeline(pipeline, overrides, data_folder)
+    listener, labelling = (
+        listener or RunListener(),
+        Labelling(run_name, tags or {}, overrides or {}),
+    )
+    loaded = load_for_run(pipeline, overrides, data_folder)
     limits = None if policy is None else load_policy(policy)
     if repeats > 1 and loaded.privacy and loaded.privacy.repeatable_noise:
         raise InputError("With privacy.repeatable_noise, all repeats are the same. Turn it off.")
-    sites, listener = open_sites(loaded, Settings.load()), listener or RunListener()
+    sites = open_sites(loaded, Settings.load())
 
     from fedml_ops.runs.execution import execute
     from fedml_ops.runs.preflight import require_policy
     from fedml_ops.runs.preparation import prepare
-    from fedml_ops.tracking.names import TAG
+    from fedml_ops.tracking import budget_page
     from fedml_ops.tracking.store import Store
-    from fedml_ops.tracking.tracked_run import TrackedRun
 
     runs: list[RunResult] = []
     for number in range(1, repeats + 1):
@@ -60,9 +66,12 @@ def run_repeats(
         if number == 1 and limits:
             require_policy(limits, prepared, repeats=repeats)
         listener.on_plan(prepared.plan)
-        tags = {f"{TAG}repeat": f"{number}/{repeats}"}
-        with TrackedRun(Store(sites.settings), loaded.name, tags=tags) as tracked:
-            runs.append(execute(prepared, tracked, listener))
+        store, repeat = Store(sites.settings, listener.on_warning), f"{number}/{repeats}"
+        try:
+            with labelling.start(store, loaded, prepared.plan.recipe, repeat=repeat) as tracked:
+                runs.append(execute(prepared, tracked, listener))
+        finally:
+            budget_page.refresh(store)
     columns = {name: [getattr(run, name) for run in runs] for name in _AVERAGED}
     return RepeatedRuns(
         runs=tuple(runs),

@@ -1,16 +1,26 @@
 """What a run yields. All of it is public or was released by a charged mechanism."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
+from pydantic import Field
+
+from fedml_ops import figures
 from fedml_ops.config.requirements import RequirementCheck
-from fedml_ops.coordinator.events import RoundRecord, SiteQuote
+from fedml_ops.coordinator.events import RoundRecord, SiteQuote, round_figures, site_figures
+from fedml_ops.display import Facts, Tabular
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Spending
 from fedml_ops.schema import Epsilon, Schema
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-class RunPlan(Schema):
+ALL_SITES = "all sites"
+
+
+class RunPlan(Schema, Tabular):
     """What a run will do and cost."""
 
     name: str
@@ -32,15 +42,31 @@ class RunPlan(Schema):
     def delta(self) -> float:
         return max(site.plan.delta for site in self.sites.values())
 
+    def _facts(self) -> Facts:
+        yield "Model", f"{self.recipe.model.name}, rank {self.recipe.model.rank}"
+        yield "This model", figures.guarantee(self.epsilon, self.delta)
+        yield "All runs on the data", None if self.public_data else self.total
+        yield from (("Warning", warning) for warning in self.warnings)
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for name, site in self.sites.items():
+            costs = {"epsilon": site.epsilon, "sigma": site.plan.last_sigma, "steps": site.steps}
+            totals = {"total_before": site.before.epsilon, "total_after": site.after.epsilon}
+            yield {"site": name, **site.plan.size.model_dump(), **costs, **totals}
+
 
 class SiteResult(Schema):
     epsilon: Epsilon
     sigma: float | None
     accuracy: float | None
+    accuracy_noise: float | None = None
 
 
-class RunResult(Schema):
-    """A finished run. Accuracy is that of the chosen round; ε covers every round."""
+class RunResult(Schema, Tabular):
+    """A finished run. Accuracy is that of the chosen round; ε covers every round.
+
+    `to_frame` has a row for each round, for all sites together and for each.
+    """
 
     run_id: str
     epsilon: Epsilon
@@ -61,6 +87,39 @@ class RunResult(Schema):
     requirements: tuple[RequirementCheck, ...] = ()
     unsigned: tuple[str, ...] = ()
     """The sites that were away at the end. The run cannot be registered until it is resumed."""
+    name: str = ""
+    url: str | None = None
+    """Of its page in MLflow."""
+    rounds: tuple[RoundRecord, ...] = Field(default=(), exclude=True, repr=False)
+
+    def _facts(self) -> Facts:
+        yield "Run", f"{self.name} ({self.run_id}), with the adapter of round {self.round}"
+        yield from summary(self)
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for record in self.rounds:
+            yield {"round": record.round, "site": ALL_SITES} | round_figures(record)
+            for name, site in record.sites.items():
+                yield {"round": record.round, "site": name} | site_figures(site)
+
+    def _shown_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame({"site": name} | dict(site) for name, site in self.sites.items())
+
+
+def summary(result: RunResult, total_taken: str = "") -> Facts:
+    """What the terminal, MLflow and a notebook all say of a finished run."""
+    if result.accuracy is not None:
+        band = " (± is the 95% interval of the privacy noise)" if result.accuracy_noise else ""
+        yield "Validation accuracy", figures.accuracy(result.accuracy, result.accuracy_noise) + band
+    if result.test_accuracy is not None:
+        yield "Test accuracy", figures.accuracy(result.test_accuracy)
+    yield "This model", figures.guarantee(result.epsilon, result.delta)
+    if result.total.epsilon:
+        yield "All runs on the data", f"{result.total}{total_taken}"
+    yield "Traffic", figures.size(result.bytes)
+    yield from (("Requirement", check) for check in result.requirements)
 
 
 class RunListener:
@@ -106,7 +165,7 @@ class Mean(Schema):
         return Mean(value=self.value - other.value, interval=interval)
 
 
-class RepeatedRuns(Schema):
+class RepeatedRuns(Schema, Tabular):
     """One pipeline, run several times with fresh noise."""
 
     runs: tuple[RunResult, ...]
@@ -117,3 +176,10 @@ class RepeatedRuns(Schema):
     delta: float
     total: Spending
     """What all runs so far have cost the data, every repeat included."""
+
+    def _facts(self) -> Facts:
+        yield "Each model", figures.guarantee(self.epsilon, self.delta)
+        yield "All runs on the data", self.total.epsilon and self.total
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        return (run.model_dump(include={"run_id", "epsilon", *self.means}) for run in self.runs)

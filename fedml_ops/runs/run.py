@@ -1,6 +1,5 @@
 """One federated run, begun or resumed."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -9,14 +8,19 @@ from typing import TYPE_CHECKING, Any
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
 from fedml_ops.config.policy import PolicySource, load_policy
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError
-from fedml_ops.runs.checkpoint import Checkpoint, RunSetup, simulated_journals
+from fedml_ops.errors import START_ANEW, InputError
+from fedml_ops.runs.checkpoint import Checkpoint, RunSetup, remove_abandoned, simulated_journals
+from fedml_ops.runs.naming import Labelling, load_for_run
 from fedml_ops.runs.results import RunListener, RunPlan, RunResult
 from fedml_ops.runs.sites import open_sites
 
 if TYPE_CHECKING:
     from fedml_ops.runs.preparation import PreparedRun
+    from fedml_ops.tracking.store import Store
     from fedml_ops.tracking.tracked_run import TrackedRun
+
+
+_MOVABLE = ("federation.", "data.files", "data.sites", "data.public_")
 
 
 def run(
@@ -27,37 +31,50 @@ def run(
     allow_non_private: bool = False,
     policy: PolicySource | None = None,
     listener: RunListener | None = None,
+    run_name: str | None = None,
+    tags: Mapping[str, Any] | None = None,
 ) -> RunResult:
     """Trains one model across the pipeline's sites, and tracks the run in MLflow.
 
+    A pipeline without a `name` goes to the experiment of `mlflow.set_experiment`, or under the
+    active run.
+
     Args:
-        pipeline: A YAML file, or a mapping with the same keys.
+        pipeline: A YAML file, or a mapping with the same keys. A pandas DataFrame or a Hugging
+            Face Dataset may stand for any data file, and is never stored.
         overrides: Values by dotted key, such as `{"training.rounds": 3}`.
         data_folder: Where the pipeline's data paths start, if not beside its file.
         allow_non_private: Accept that `privacy: off` charges private files ε = ∞ for good.
         policy: A policy file or mapping. The run is refused if `register` is sure to refuse it.
         listener: Told of the plan, and of each round as it ends.
+        run_name: In MLflow. By default its ε, rank and rounds, and its overrides.
+        tags: To set on the run in MLflow.
 
     Raises:
         InputError: A key, a file or the model is wrong. Nothing has been spent.
         RefusedError: A budget or the policy forbids the run. Nothing has been spent.
     """
-    listener = listener or RunListener()
-    prepared = _vetted(load_pipeline(pipeline, overrides, data_folder), allow_non_private, policy)
+    listener, labelling = (
+        listener or RunListener(),
+        Labelling(run_name, tags or {}, overrides or {}),
+    )
+    loaded = load_for_run(pipeline, overrides, data_folder)
+    prepared = _vetted(loaded, allow_non_private, policy)
     listener.on_plan(prepared.plan)
 
     from fedml_ops.tracking.store import Store
-    from fedml_ops.tracking.tracked_run import TrackedRun
 
-    settings = prepared.sites.settings
+    store = Store(prepared.sites.settings, listener.on_warning)
+    remove_abandoned(store)
     setup = RunSetup(
         pipeline=prepared.pipeline.to_config(),
         plan=prepared.plan.model_copy(update={"warnings": ()}),
         cohort_account=prepared.sites.cohort_account,
         allow_non_private=allow_non_private,
+        store=store.name,
     )
-    tracked = TrackedRun(Store(settings), prepared.pipeline.name)
-    checkpoint = Checkpoint(settings, tracked.id)
+    tracked = labelling.start(store, loaded, prepared.plan.recipe)
+    checkpoint = Checkpoint(store.settings, tracked.id)
     with checkpoint.held():
         checkpoint.begin(setup)
         return _carry_out(prepared, tracked, checkpoint, listener)
@@ -73,7 +90,8 @@ def resume(
 
     Args:
         run_id: The MLflow run's id, the start of its id, or its name.
-        overrides: Keys of `federation`, such as `{"federation.deadline": 3600}`, and no others.
+        overrides: Keys of `federation`, such as `{"federation.deadline": 3600}`, and those that
+            say where the same data is now. A table that was in memory must be given again.
         listener: As for `run`.
 
     Raises:
@@ -81,9 +99,17 @@ def resume(
         RefusedError: A site's records or ledger have changed, or its budget is now used up.
     """
     settings, listener = Settings.load(), listener or RunListener()
-    if fixed := [key for key in overrides or () if not key.startswith("federation.")]:
-        raise InputError(f"{fixed[0]} cannot change in mid-run. Only keys of `federation` can.")
-    checkpoint = Checkpoint.find(settings, _id_of(settings, run_id))
+    if fixed := [key for key in overrides or () if not key.startswith(_MOVABLE)]:
+        raise InputError(
+            f"{fixed[0]} cannot change in mid-run. Only `federation` and data files can."
+        )
+    from fedml_ops.tracking.lookup import end_dead_runs
+    from fedml_ops.tracking.store import Store
+    from fedml_ops.tracking.tracked_run import TrackedRun
+
+    store = Store(settings, listener.on_warning)
+    end_dead_runs(store)
+    checkpoint = Checkpoint.find(settings, _id_of(store, run_id))
     with checkpoint.held():
         setup = checkpoint.setup()
         pipeline = load_pipeline(setup.pipeline, overrides)
@@ -92,10 +118,7 @@ def resume(
         prepared = _prepare(pipeline, setup.allow_non_private, setup)
         listener.on_plan(prepared.plan)
 
-        from fedml_ops.tracking.store import Store
-        from fedml_ops.tracking.tracked_run import TrackedRun
-
-        if (tracked := TrackedRun.resume(Store(settings), checkpoint.run_id)) is None:
+        if (tracked := TrackedRun.resume(store, checkpoint.run_id)) is None:
             raise InputError(
                 f"MLflow lacks run {checkpoint.run_id}, or has deleted it. Set MLFLOW_TRACKING_URI "
                 "as it was when the run began, or restore the run."
@@ -115,15 +138,12 @@ def dry_run(
     return _vetted(load_pipeline(pipeline, overrides, data_folder), allow_non_private, policy).plan
 
 
-def _id_of(settings: Settings, reference: str) -> str:
-    """An id, or the start of one, needs no MLflow."""
-    if re.fullmatch(r"\s*[0-9a-fA-F]*\s*", reference):
-        return reference
-    from fedml_ops.tracking import lookup, store
+def _id_of(store: "Store", reference: str) -> str:
+    """The start of an id may be shorter here than elsewhere, since few runs are unfinished."""
+    from fedml_ops.tracking.lookup import named_run
 
     with suppress(InputError):
-        if store.exists(settings):
-            return str(lookup.named_run(store.Store(settings), reference).info.run_id)
+        return str(named_run(store, reference).info.run_id)
     return reference
 
 
@@ -161,16 +181,22 @@ def _carry_out(
     prepared: "PreparedRun", tracked: "TrackedRun", checkpoint: Checkpoint, listener: RunListener
 ) -> RunResult:
     from fedml_ops.runs.execution import execute
+    from fedml_ops.tracking import budget_page
 
     try:
         with tracked:
             result = execute(prepared, tracked, listener, checkpoint=checkpoint)
-    except BaseException:
-        if checkpoint.progress.exists():
-            listener.on_warning(f"To go on with this run: fedml-ops run --resume {tracked.id}")
-        else:
+    except BaseException as error:
+        if not checkpoint.progress.exists():
             checkpoint.remove()
+        elif not str(error).endswith(START_ANEW):
+            call = f"fedml-ops run --resume {tracked.id}"
+            if prepared.pipeline.data.frames:
+                call = f"fedml_ops.resume({tracked.id!r}, overrides=…), with its tables again"
+            listener.on_warning(f"To go on with this run: {call}")
         raise
+    finally:
+        budget_page.refresh(tracked.store)
     if result.unsigned:
         listener.on_warning(
             f"The run cannot be registered without the signature of {', '.join(result.unsigned)}. "

@@ -16,6 +16,7 @@ from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Message
 from fedml_ops.protocol.receipts import ledger_id
 from fedml_ops.protocol.release import SiteSize
+from fedml_ops.site.cache import ActivationCache, site_cache
 from fedml_ops.site.data.dataset import load_public
 from fedml_ops.site.ledger import open_ledger
 from fedml_ops.site.ledger.recognition import PrivateRecords
@@ -51,6 +52,10 @@ class RemoteSites(RemoteAccounts):
         """Tells these sites' ledgers from others, by the sites' keys."""
         keys = sorted((name, site.public_key) for name, site in self._described.items())
         return ledger_id(hashlib.sha256(repr(keys).encode()).digest())
+
+    @property
+    def cache(self) -> ActivationCache:
+        return site_cache(self.settings, on_disk=not self._data.frames)
 
     def public_key(self, site: str) -> str:
         return self._described[site].public_key

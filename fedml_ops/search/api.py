@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,8 @@ from fedml_ops.search.definition import Definition, SearchSource, load_search
 from fedml_ops.search.results import SearchListener, SearchPlan, SearchResult
 
 if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
+
     from fedml_ops.search.session import Session
 
 MOST_WORKERS = 64
@@ -27,6 +30,7 @@ def run_search(
     workers: int = 1,
     policy: PolicySource | None = None,
     listener: SearchListener | None = None,
+    sampler: "BaseSampler | None" = None,
 ) -> SearchResult:
     """Runs a study's trials within its budget, or resumes the study of that name.
 
@@ -39,6 +43,7 @@ def run_search(
         workers: Processes that run trials, this one included.
         policy: A policy file or mapping. Trials stay within it; a search that cannot is refused.
         listener: Told of the plan, and of each trial as it ends.
+        sampler: Any Optuna sampler, in place of the file's. The budget binds what it proposes.
 
     Raises:
         InputError: A key, a file or the model is wrong, or the study was defined differently.
@@ -46,17 +51,24 @@ def run_search(
     """
     if not 1 <= workers <= MOST_WORKERS:
         raise InputError(f"--workers must be from 1 to {MOST_WORKERS}, not {workers}.")
-    session = _session(load_search(search, overrides, data_folder, policy))
-    arguments = {"source": search, "overrides": overrides, "data_folder": data_folder}
-    if limits := session.definition.policy:
-        arguments["policy"] = limits.model_dump(mode="json")
+    from optuna.samplers import BaseSampler
+
+    from fedml_ops.tracking import budget_page
+
+    if not isinstance(sampler, BaseSampler | None):
+        raise InputError("sampler: give an Optuna sampler, such as optuna.samplers.TPESampler().")
+    session = _session(
+        replace(load_search(search, overrides, data_folder, policy), sampler=sampler)
+    )
     listener = listener or SearchListener()
     with session.study.explaining_faults():
         listener.on_plan(session.plan())
         session.open()
-        with session.parent:
-            ended = _run_trials(session, workers, arguments, listener)
-            return _conclude(session, ended)
+        try:
+            with session.parent:
+                return _conclude(session, _run_trials(session, workers, listener))
+        finally:
+            budget_page.refresh(session.store)
 
 
 def plan_search(
@@ -84,9 +96,7 @@ def _session(definition: Definition) -> "Session":
     return session
 
 
-def _run_trials(
-    session: "Session", workers: int, arguments: Mapping[str, Any], listener: SearchListener
-) -> str:
+def _run_trials(session: "Session", workers: int, listener: SearchListener) -> str:
     from fedml_ops.search.processes import worker_processes
     from fedml_ops.search.worker import Worker
 
@@ -99,7 +109,7 @@ def _run_trials(
                 listener.on_trial(record.public())
 
     worker = Worker(session)
-    with worker_processes(workers - 1, arguments) as others:
+    with worker_processes(workers - 1, session.definition) as others:
         worker.work(tell)
         while any(other.poll() is None for other in others):
             time.sleep(0.5)
@@ -137,6 +147,7 @@ def _conclude(session: "Session", ended: str) -> SearchResult:
                 final=study.final(),
                 history=tuple(trials),
                 ended=ended,
+                url=session.parent.url,
             )
             report.publish(session, result)
     return result

@@ -98,8 +98,8 @@ class SearchConfig(Schema):
     """By the pipeline's dotted key: `{low: …, high: …, log: …}`, or a list of choices."""
     stand_in: dict[str, Any] | None = None
     """A `data` section of public records for the trials. One run on the pipeline's own follows."""
-    sampler: Literal["gp", "random"] = "gp"
-    """How trials are chosen: by a Gaussian process, or at random."""
+    sampler: Literal["gp", "tpe", "nsga2", "random"] = "gp"
+    """How trials are chosen: by a Gaussian process, by Optuna's TPE or NSGA-II, or at random."""
     stop_early: bool = True
     """Stop a trial that can no longer reach the front."""
     seed: Annotated[int, Field(ge=0)] = 0

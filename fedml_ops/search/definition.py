@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from fedml_ops.config.frames import Frames, without_tables
 from fedml_ops.config.loading import flatten, read_source, validate, with_overrides
 from fedml_ops.config.pipeline import Pipeline, PrivacyConfig, load_pipeline
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.errors import InputError
 from fedml_ops.search.config import SCORES, Measure, SearchConfig
 from fedml_ops.search.space import EPSILON, Choices, Dimension, Space, read_space
+
+if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
 
 SearchSource = Mapping[str, Any] | Path | str
 
@@ -28,6 +32,8 @@ class Definition:
     space: Space
     policy: Policy | None = None
     """What its models are meant to be registered under."""
+    sampler: "BaseSampler | None" = None
+    """The user's own, in place of the one that `config` names."""
 
     @property
     def privacy(self) -> PrivacyConfig:
@@ -80,8 +86,11 @@ def load_search(
             f"{origin} is a pipeline, not a search file. `fedml-ops init` writes one of those "
             "into search_spaces/."
         )
-    for_pipeline = {}
-    for key, value in (overrides or {}).items():
+    frames: Frames = {}
+    if isinstance(own := given.get("pipeline"), Mapping):  # Its tables are named by its own keys.
+        given["pipeline"] = without_tables(own, frames)
+    given, for_pipeline = without_tables(given, frames), {}
+    for key, value in without_tables(overrides or {}, frames).items():
         if key.startswith(_PIPELINE_SECTIONS):
             for_pipeline[key] = value
         elif key.startswith("space.") and isinstance(keys := given.get("space"), Mapping):
@@ -94,6 +103,8 @@ def load_search(
     trial_pipeline = pipeline
     if config.stand_in:
         trial_pipeline = _on_stand_in(pipeline, config.stand_in, data_folder or folder, origin)
+    for each in (pipeline, trial_pipeline):
+        each.data.hold(frames)
     space = read_space(config.space, pipeline, origin, folder)
     if both := sorted(for_pipeline.keys() & space.keys()):
         raise InputError(f"{both[0]} is searched, so to fix it write --set space.{both[0]}=VALUE.")

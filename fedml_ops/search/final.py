@@ -5,6 +5,7 @@ import math
 from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.accounting import gaussian_epsilon
 from fedml_ops.runs.execution import execute
+from fedml_ops.runs.naming import describing
 from fedml_ops.runs.preflight import refuse
 from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.runs.results import RunListener, RunResult
@@ -34,7 +35,8 @@ def run_final(session: Session, winner: Trial) -> RunResult:
         prepared = _with_what_is_left(session, winner)
     if policy := session.definition.policy:
         refuse(objections(policy, prepared))
-    with session.tracked_run("final", {"final_of_trial": winner.number}) as run:
+    name = f"final: {describing(prepared.plan.recipe, winner.params)}"
+    with session.tracked_run(name, {"final_of_trial": winner.number}) as run:
         result = execute(prepared, run, RunListener())
         run.log_metrics({"search_epsilon": session.accounts.spending().epsilon})
     return result

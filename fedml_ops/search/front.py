@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import optuna
+from optuna.study import StudyDirection
 
 from fedml_ops.search.config import SCORES, Constraints, Measure
 from fedml_ops.search.results import Trial
@@ -22,6 +23,10 @@ _SAME_TRAFFIC = 0.002
 def loss(measure: Measure, value: float) -> float:
     """`value` on a scale where less is better. Costs differ by factors, so they are logarithms."""
     return -value if measure in SCORES else math.log(max(value, 1e-9))
+
+
+def directions(objectives: Sequence[Measure]) -> list[StudyDirection]:
+    return [StudyDirection.MAXIMIZE if m in SCORES else StudyDirection.MINIMIZE for m in objectives]
 
 
 def violations(constraints: Constraints, measures: Measures) -> dict[str, float]:

@@ -1,11 +1,12 @@
 """A search's report as one interactive page that needs no network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
+from fedml_ops import figures
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.search.config import SCORES, Measure
 from fedml_ops.search.findings import LABELS, Findings, noise_95, shown
@@ -18,19 +19,30 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: white; mar
 main { max-width: 1240px; margin: 2em auto; padding: 0 1em; }
 .plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(380px, 1fr)); gap: 1em; }
 .plots > div { min-width: 0; }
-.table { overflow-x: auto; }
-table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums; }
+table { width: 100%; border-collapse: collapse; font-size: 13px;
+  font-variant-numeric: tabular-nums; }
 th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #ddd; }
-td:not(:last-child) { white-space: nowrap; }
-td:last-child, th:last-child { text-align: left; }
+td { white-space: nowrap; vertical-align: top; }
+:is(td, th):nth-last-child(-n + 2) { text-align: left; white-space: normal;
+  overflow-wrap: anywhere; }
+.plots .plotly-graph-div { overflow: hidden; }
 tr.front { background: #e8f2f9; }
 tr.recommended { background: #fcf0d6; font-weight: 600; }
 """
 
 
-def page_html(findings: Findings, summary: Sequence[str]) -> bytes:
+_SCRIPT = """
+addEventListener("load", () => document.querySelectorAll(".js-plotly-plot").forEach(plot => {
+  Plotly.Plots.resize(plot);
+  plot.on("plotly_click", ({points: [point]}) => point.customdata && open(point.customdata));
+}));
+"""
+RunUrl = Callable[[str], str]
+
+
+def page_html(findings: Findings, summary: Sequence[str], url: RunUrl) -> bytes:
     result = findings.result
-    fronts = [_front(findings, x, y) for x, y in findings.panels]
+    fronts = [_front(findings, x, y, url) for x, y in findings.panels]
     progress = [_hypervolume(findings), _budget(findings), _importance(findings)]
     title = escape(f"Search {result.study}")
     return f"""<!doctype html>
@@ -39,10 +51,11 @@ def page_html(findings: Findings, summary: Sequence[str]) -> bytes:
 <body><main><h1>{title}</h1>
 {"".join(f"<p>{escape(line)}</p>" for line in summary)}
 <h2>Front</h2><p>Bars are the 95% interval that privacy noise gives an accuracy. A trial can be on
-the front of all objectives and yet look beaten in a plot of two.</p>{_plots(fronts)}
+the front of all objectives and yet look beaten in a plot of two.
+Click a point to open its run.</p>{_plots(fronts)}
 <h2>Progress</h2>{_plots(progress)}
-<h2>Trials</h2><div class="table">{_table(findings)}</div>
-</main></body></html>""".encode()
+<h2>Trials</h2>{_table(findings, url)}
+</main><script>{_SCRIPT}</script></body></html>""".encode()
 
 
 def figure_text(measure: Measure, trial: Trial) -> str:
@@ -54,9 +67,10 @@ def figure_text(measure: Measure, trial: Trial) -> str:
     return f"{round_up(value, 3):.3f}" if measure == "epsilon" else f"{value:,.10g}"
 
 
-def _plots(figures: Sequence[go.Figure]) -> str:
-    options = {"displaylogo": False, "responsive": True}
-    parts = (f.to_html(full_html=False, include_plotlyjs=False, config=options) for f in figures)
+def _plots(plots: Sequence[go.Figure]) -> str:
+    buttons = [["toImage", "zoom2d", "pan2d", "resetScale2d"]]  # Another uploads the chart.
+    options = {"displaylogo": False, "responsive": True, "modeBarButtons": buttons}
+    parts = (f.to_html(full_html=False, include_plotlyjs=False, config=options) for f in plots)
     return f'<div class="plots">{"".join(parts)}</div>'
 
 
@@ -74,7 +88,7 @@ def _figure(title: str, x: str, y: str) -> go.Figure:
     )
 
 
-def _front(findings: Findings, x: Measure | None, y: Measure) -> go.Figure:
+def _front(findings: Findings, x: Measure | None, y: Measure, url: RunUrl) -> go.Figure:
     figure = _figure("", LABELS[x] if x else "trial", LABELS[y])
     for name, trials in findings.groups.items():
         marker, colour, size = STYLES[name]
@@ -91,6 +105,7 @@ def _front(findings: Findings, x: Measure | None, y: Measure) -> go.Figure:
             marker={"symbol": _SYMBOLS[marker], "color": colour, "size": size + 3},
             hovertext=[_hover(findings, trial) for trial in trials],
             hoverinfo="text",
+            customdata=[url(trial.run_id or "") for trial in trials],
             **bars,
         )
     if x and x not in SCORES:
@@ -132,24 +147,23 @@ def _importance(findings: Findings) -> go.Figure:
     return figure.update_yaxes(automargin=True)
 
 
-def _table(findings: Findings) -> str:
+def _table(findings: Findings, url: RunUrl) -> str:
+    """The results come first, and the settings share one cell, so that any space fits the page."""
     result = findings.result
-    keys = list(result.history[0].params) if result.history else []
     measures = list(dict.fromkeys([*result.objectives, "epsilon"]))
-    headers = ["trial", "state", *keys, *measures, "search ε so far", "run", "note"]
+    headers = ["trial", *measures, "search ε so far", "settings", "state"]
     rows = [f"<tr>{''.join(f'<th>{escape(header)}</th>' for header in headers)}</tr>"]
     for trial in result.history:
         mark = "recommended" if trial == result.recommended else "front" * (trial in result.front)
-        cells = [
-            trial.number,
-            trial.state,
-            *(shown(trial.params[key]) for key in keys),
+        texts = [
             *(figure_text(name, trial) for name in measures),
-            "" if trial.epsilon_spent is None else f"{round_up(trial.epsilon_spent, 3):.3f}",
-            (trial.run_id or "")[:8],
-            trial.reason or mark,
+            "" if trial.epsilon_spent is None else figures.epsilon(trial.epsilon_spent),
+            ", ".join(f"{key.partition('.')[2]}={shown(v)}" for key, v in trial.params.items()),
+            mark or ": ".join(filter(None, (trial.state, trial.reason))),
         ]
-        rows.append(
-            f'<tr class="{mark}">{"".join(f"<td>{escape(str(c))}</td>" for c in cells)}</tr>'
-        )
+        number = str(trial.number)
+        if trial.run_id:
+            number = f'<a href="{escape(url(trial.run_id))}" target="_blank">{number}</a>'
+        cells = "".join(f"<td>{cell}</td>" for cell in (number, *map(escape, texts)))
+        rows.append(f'<tr class="{mark}">{cells}</tr>')
     return f"<table>{''.join(rows)}</table>"

@@ -1,29 +1,33 @@
 """A search's further workers on this machine, each a process with a model of its own."""
 
-import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
 
+import cloudpickle
 import torch
 
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import FedmlOpsError
-from fedml_ops.search.definition import load_search
+from fedml_ops.search.definition import Definition
 from fedml_ops.search.session import Session
 from fedml_ops.search.worker import Worker
 
 
 @contextmanager
 def worker_processes(
-    count: int, arguments: Mapping[str, Any]
+    count: int, definition: Definition
 ) -> Iterator[list["subprocess.Popen[bytes]"]]:
-    """Starts `count` workers on `load_search(**arguments)`, and shares the threads with them."""
+    """Starts `count` workers, and shares the threads with them.
+
+    The definition may hold records and a user's sampler, so it goes through a pipe, pickled.
+    """
     threads = torch.get_num_threads()
     share = max(1, threads // (count + 1))
     processes = []
@@ -31,16 +35,15 @@ def worker_processes(
         torch.set_num_threads(share)
         for index in range(1, count + 1):
             order = {
-                "arguments": arguments,
+                "definition": definition,
                 "index": index,
                 "threads": share,
                 "leader": os.getpid(),
             }
-            with tempfile.TemporaryFile() as file:
-                file.write(json.dumps(order, default=str).encode())
-                file.seek(0)
-                command = [sys.executable, "-m", __name__]
-                processes.append(subprocess.Popen(command, stdin=file, stdout=subprocess.DEVNULL))
+            pickled, command = cloudpickle.dumps(order), [sys.executable, "-m", __name__]
+            worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+            processes.append(worker)
+            threading.Thread(target=_hand_over, args=(pickled, worker.stdin), daemon=True).start()
         yield processes
     finally:
         torch.set_num_threads(threads)
@@ -50,9 +53,14 @@ def worker_processes(
             process.wait()
 
 
+def _hand_over(order: bytes, pipe: IO[bytes]) -> None:
+    with suppress(BrokenPipeError), pipe:
+        pipe.write(order)
+
+
 def _work() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    order = json.load(sys.stdin)
+    order = pickle.load(sys.stdin.buffer)
     torch.set_num_threads(order["threads"])
 
     def stop_if_orphaned() -> None:
@@ -60,7 +68,7 @@ def _work() -> None:
             sys.exit()
 
     try:
-        session = Session(load_search(**order["arguments"]), Settings.load())
+        session = Session(order["definition"], Settings.load())
         with session.study.explaining_faults():
             session.open()
             stop_if_orphaned()

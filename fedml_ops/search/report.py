@@ -5,27 +5,33 @@ import time
 import yaml
 from mlflow.entities import Metric, RunTag
 
+from fedml_ops import figures
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.protocol.release import Spending
-from fedml_ops.search.findings import Findings
-from fedml_ops.search.page import page_html
+from fedml_ops.search.findings import LABELS, Findings
+from fedml_ops.search.page import figure_text, page_html
 from fedml_ops.search.picture import front_png
 from fedml_ops.search.results import SearchResult
 from fedml_ops.search.session import Session
-from fedml_ops.tracking.names import TAG
+from fedml_ops.tracking import budget_page, links, markdown
+from fedml_ops.tracking.names import PARENT, TAG
 from fedml_ops.tracking.spreadsheet import csv_bytes
 
 
 def publish(session: Session, result: SearchResult) -> None:
     """Replaces the report of any earlier search on the study."""
     findings, parent = Findings.of(result, session.definition.space), session.parent
+
+    def run_url(run_id: str) -> str:
+        return links.url(session.store, links.run(parent.experiment_id, run_id))
+
     everything = findings.rows(result.history)
     columns = list(everything[0]) if everything else ["trial"]
     files = {
         "trials.csv": csv_bytes(columns, everything),
         "front.csv": csv_bytes(columns, findings.rows(result.front)),
         "front.png": front_png(findings, cost(result)),
-        "front.html": page_html(findings, _summary(result)),
+        "front.html": page_html(findings, _summary(result), run_url),
     }
     if winner := result.recommended:
         config = session.pipeline(winner.params, final=True).to_config()
@@ -48,7 +54,32 @@ def publish(session: Session, result: SearchResult) -> None:
     }
     parent.log_metrics(metrics, step=len(result.history))
     parent.log_tags({"search_epsilon_is": findings.cost_is})
+    parent.log_tags({"total_epsilon_at": figures.moment()})
+    parent.describe(_description(session, result))
     _mark_runs(session, findings)
+
+
+def _description(session: Session, result: SearchResult) -> str:
+    parent, winner = session.parent, result.recommended
+    facts: list[tuple[str, object]] = [
+        ("Trials", f"{result.trials}, of which {len(result.front)} on the front; {result.ended}"),
+        (
+            "The whole search",
+            result.spent if result.spent.epsilon else "nothing: its data is public",
+        ),
+        ("All runs on the data", result.total.epsilon and f"{result.total}, at {figures.moment()}"),
+    ]
+    trials = links.experiment(parent.experiment_id, searchFilter=f"tags.`{PARENT}`='{parent.id}'")
+    pages = [("Front", parent.path("front.html")), ("Trials", trials)]
+    if winner:
+        values = ", ".join(f"{LABELS[name]} {figure_text(name, winner)}" for name in winner.values)
+        facts.insert(0, ("Recommended", f"trial {winner.number}: {values}"))
+    for title, run in (("Recommended run", winner), ("Final run", result.final)):
+        if run and run.run_id:
+            pages.append((title, links.run(parent.experiment_id, run.run_id)))
+    if budget := budget_page.page_path(session.store):
+        pages.append(("Privacy budget today", budget))
+    return markdown.description(facts, pages)
 
 
 def cost(result: SearchResult) -> str:
@@ -67,7 +98,9 @@ def _summary(result: SearchResult) -> list[str]:
     lines = [f"{result.trials} trials, {len(result.front)} on the front; {result.ended}."]
     lines.append(cost(result))
     if result.total.epsilon:
-        lines[-1] += f" All runs on the data have cost {_spending(result.total)}."
+        lines[-1] += (
+            f" At {figures.moment()}, all runs on the data had cost {_spending(result.total)}."
+        )
     if result.recommended is None:
         lines.append("No trial is feasible.")
     if final := result.final:

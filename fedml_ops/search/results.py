@@ -1,13 +1,18 @@
 """What a search yields. All of it is public or was released by a charged mechanism."""
 
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
+from fedml_ops.display import Facts, Tabular
 from fedml_ops.protocol.release import Spending
 from fedml_ops.runs.results import RunResult
 from fedml_ops.schema import Schema
 from fedml_ops.search.config import Measure
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 TrialState = Literal["running", "finished", "stopped", "rejected", "failed", "lost"]
 
@@ -52,8 +57,8 @@ class SearchPlan(Schema):
     """For the data's owner. They may count private rows, so they are never logged."""
 
 
-class SearchResult(Schema):
-    """A study, as it stands when a search ends."""
+class SearchResult(Schema, Tabular):
+    """A study, as it stands when a search ends. `to_frame` has a row for each trial."""
 
     study: str
     run_id: str
@@ -74,10 +79,34 @@ class SearchResult(Schema):
     history: tuple[Trial, ...]
     ended: str
     """Why no more trials ran."""
+    url: str | None = None
+    """Of the parent run's page in MLflow."""
 
     @property
     def epsilon_spent(self) -> float:
         return self.spent.epsilon
+
+    def _facts(self) -> Facts:
+        yield "Search", f"{self.study}: {self.trials} trials; {self.ended}"
+        yield "Recommended", self.recommended and f"trial {self.recommended.number}"
+        yield "The whole search", self.spent.epsilon and self.spent
+        yield "All runs on the data", self.total.epsilon and self.total
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for trial in self.history:
+            yield {
+                "trial": trial.number,
+                "state": trial.state,
+                "front": trial in self.front,
+                "recommended": trial == self.recommended,
+                **trial.params,
+                **{str(name): value for name, value in trial.measures.items()},
+                **trial.model_dump(include={"accuracy_noise", "epsilon_spent", "run_id", "reason"}),
+            }
+
+    def _shown_frame(self) -> "pd.DataFrame":
+        params = self.history[0].params if self.history else ()
+        return self.to_frame().filter(["trial", "state", "front", *params, *self.objectives])
 
 
 class SearchListener:

@@ -30,9 +30,7 @@ def propose(
     space = dict(definition.space)
     if EPSILON in space:
         space[EPSILON] = space[EPSILON].up_to(pace.largest_epsilon)
-    # A seed that did not move on would repeat the first trials after a resume.
-    entropy = np.random.SeedSequence([definition.config.seed, len(records), worker])
-    seed = int(entropy.generate_state(1)[0])
+    seed = seed_of(definition, len(records), worker)
     records = [record for record in records if is_settled(record, pace)]
     taken = [record.params for record in records]
 
@@ -47,6 +45,11 @@ def propose(
         if params not in taken:
             return params
     return None
+
+
+def seed_of(definition: Definition, done: int, worker: int) -> int:
+    """A seed that did not move on would repeat the first trials after a resume."""
+    return int(np.random.SeedSequence([definition.config.seed, done, worker]).generate_state(1)[0])
 
 
 def is_settled(record: TrialRecord, pace: Pace) -> bool:

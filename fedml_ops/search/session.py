@@ -25,11 +25,14 @@ from fedml_ops.search.results import SearchPlan
 from fedml_ops.search.sampler import propose
 from fedml_ops.search.space import Params
 from fedml_ops.search.study import Study
-from fedml_ops.tracking.names import TAG
+from fedml_ops.tracking import budget_page
+from fedml_ops.tracking.names import PARENT, TAG
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.tracked_run import TrackedRun
 
 _PROBES = 8
+_BYTES_A_PAGE = 5_500_000
+"""front.html holds Plotly itself."""
 
 
 class Session:
@@ -85,9 +88,19 @@ class Session:
                 return
             self.require_a_trial()
             self.accounts.open()
-            # Without a host, no later run takes the parent for dead when its creator has gone.
-            tags = {f"{TAG}search": self.config.name, f"{TAG}host": ""}
-            self.parent = TrackedRun(self.store, self.config.name, name="search", tags=tags)
+            name = self.config.name
+            self.parent = TrackedRun.start(
+                self.store,
+                name,
+                name="search",
+                tags={f"{TAG}search": name},
+                description=budget_page.about_experiment(self.store, f"The search {name}"),
+            )
+            try:
+                self.parent.try_upload(_BYTES_A_PAGE)
+            except BaseException:
+                with self.parent:
+                    raise
             self._manifest = StudyManifest(
                 identity=self._identity,
                 ledger_id=self.accounts.ledger_id,
@@ -136,8 +149,8 @@ class Session:
     def tracked_run(self, name: str, tags: dict[str, Any]) -> TrackedRun:
         """A new run under the parent."""
         own = {f"{TAG}{key}": str(value) for key, value in tags.items()}
-        own |= {f"{TAG}study": self.config.name, "mlflow.parentRunId": self.parent.id}
-        return TrackedRun(self.store, self.config.name, name=name, tags=own)
+        own |= {f"{TAG}study": self.config.name, PARENT: self.parent.id}
+        return TrackedRun.start(self.store, self.config.name, name=name, tags=own)
 
     def require_a_trial(self) -> None:
         """Refuses a new study of which not one trial fits."""

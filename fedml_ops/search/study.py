@@ -13,7 +13,6 @@ from typing import Any
 import optuna
 import sqlalchemy as sa
 from filelock import FileLock
-from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from fedml_ops import process
@@ -23,7 +22,6 @@ from fedml_ops.errors import FedmlOpsError, InputError, cause_of
 from fedml_ops.runs.results import RunResult
 from fedml_ops.search import front
 from fedml_ops.search.centres import StoredCentre
-from fedml_ops.search.config import SCORES
 from fedml_ops.search.definition import Definition
 from fedml_ops.search.record import StudyManifest, TrialRecord
 from fedml_ops.search.space import Params, from_stored
@@ -95,10 +93,7 @@ class Study:
         objectives = self._definition.config.objectives
         with suppress(KeyError):  # What a worker that died right here may have left.
             optuna.delete_study(study_name=self._name, storage=self._storage)
-        directions = [
-            StudyDirection.MAXIMIZE if name in SCORES else StudyDirection.MINIMIZE
-            for name in objectives
-        ]
+        directions = front.directions(objectives)
         optuna.create_study(storage=self._storage, study_name=self._name, directions=directions)
         self._attach()
         with warnings.catch_warnings(action="ignore"):
@@ -219,7 +214,8 @@ class Study:
         return RunResult.model_validate(stored) if stored else None
 
     def keep_final(self, result: RunResult) -> None:
-        self._study.set_user_attr(_FINAL, result.model_dump(mode="json"))
+        rounds = [record.model_dump(mode="json") for record in result.rounds]
+        self._study.set_user_attr(_FINAL, result.model_dump(mode="json") | {"rounds": rounds})
 
     def _attach(self) -> None:
         self._study = optuna.load_study(study_name=self._name, storage=self._storage)

@@ -15,10 +15,12 @@ from fedml_ops.model.engines import Engine
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.runs.execution import execute
+from fedml_ops.runs.naming import describing
 from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.runs.results import RunListener, RunResult
 from fedml_ops.search import centres, front, pruner, sampler
 from fedml_ops.search.config import Measure
+from fedml_ops.search.optuna_sampler import OptunaProposer
 from fedml_ops.search.pacing import Pace
 from fedml_ops.search.record import TrialRecord
 from fedml_ops.search.session import Session
@@ -43,6 +45,7 @@ class Worker:
     def __init__(self, session: Session, index: int = 0) -> None:
         self._session, self._study, self._index = session, session.study, index
         self._failures = self._rejections = 0
+        self._proposer = OptunaProposer.of(session.definition, len(session.records()), index)
         self._speeds: dict[object, latency.Speed] = {}
 
     def work(self, after_trial: Callable[[], None] = lambda: None) -> str:
@@ -62,9 +65,13 @@ class Worker:
             queued = self._study.queued()
         if ending := self._ending(pace):
             return ending
-        params = sampler.propose(self._session.definition, records, pace, self._index)
+        if self._proposer:
+            params = self._proposer.propose(records, pace)
+        else:
+            params = sampler.propose(self._session.definition, records, pace, self._index)
         if params is None:
-            return "every setting that fits has been tried"
+            which = "the sampler offers" if self._proposer else "fits"
+            return f"every setting that {which} has been tried"
         candidate = self._priced(params | (queued or {}))
 
         with ExitStack() as lock:
@@ -130,7 +137,8 @@ class Worker:
             return self._speeds[shape]
 
         try:
-            with session.tracked_run(f"trial {record.number}", {"trial": record.number}) as run:
+            name = f"trial {record.number}: {describing(prepared.plan.recipe, record.params)}"
+            with session.tracked_run(name, {"trial": record.number}) as run:
                 record = record.model_copy(update={"run_id": run.id})
                 self._study.save(record)
                 watcher = _Watcher(session, record, prepared, on_reserved)
@@ -141,7 +149,6 @@ class Worker:
                     watcher,
                     stop_after=watcher.should_stop,
                     measure_speed=speed,
-                    plots=False,
                 )
                 ended = watcher.outcome(result)
                 spent = session.trial_accounts.spending().epsilon

@@ -3,12 +3,14 @@
 import hashlib
 import os
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .hub import from_hub
 from .pooling import pooled
 
 MANIFEST, TOKENIZER, CONFIG = "serving.json", "tokenizer.json", "config.json"
@@ -114,7 +116,6 @@ def _pretrained(name: str, revision: str | None, folder: Path, manifest: dict[st
     import transformers
 
     options: dict[str, Any] = {
-        "revision": revision,
         "dtype": torch.float32,
         "trust_remote_code": False,
     }
@@ -129,13 +130,8 @@ def _pretrained(name: str, revision: str | None, folder: Path, manifest: dict[st
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        try:
-            return kind.from_pretrained(name, local_files_only=True, **options)
-        except (OSError, ValueError):
-            if Path(name).is_absolute():
-                raise
-            return kind.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
+        return from_hub(name, revision, partial(kind.from_pretrained, **options))
+    except Exception as error:  # The hub, the network and each file format have their own.
         raise ModelError(
             f"The base model {name!r} cannot be loaded here. Restore its folder or the connection "
             "to the model hub, or use `fedml-ops export --form bundle` where it can be loaded."

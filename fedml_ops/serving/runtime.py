@@ -41,11 +41,13 @@ def agree(logits: Any, others: Any) -> bool:
 class Predictor:
     """A text's probabilities do not depend on the others: in fp32 to rounding, in int8 at all."""
 
-    def __init__(self, folder: Path | str) -> None:
+    def __init__(self, folder: Path | str, base_model: str | None = None) -> None:
+        """`base_model` says where the adapter form's base model is, if it has moved."""
         folder = Path(folder)
         self.manifest = manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
         if manifest["format_version"] > FORMAT_VERSION:
             raise ModelError("The model was packaged by a later release. Upgrade fedml-ops.")
+        manifest["base_model"]["name"] = base_model or manifest["base_model"]["name"]
         self.labels: list[str] = manifest["labels"]
         self.columns = COLUMNS[: 1 + manifest["pairs"]]
         self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from fedml_ops.config.settings import Settings
 
+_MOST_IN_MEMORY = 10**9
 _SETUP = """
 PRAGMA page_size = 16384;
 PRAGMA auto_vacuum = FULL;
@@ -36,15 +37,17 @@ class ActivationCache:
     The cache only saves time, so a fault turns it off and the run goes on.
     """
 
-    def __init__(self, path: Path, limit: int) -> None:
+    def __init__(self, path: Path | None, limit: int) -> None:
+        """Without a `path` it is kept in memory."""
         self._path, self._limit = path, limit
         self._db: sqlite3.Connection | None = None
         self._used: set[bytes] = set()
         self._full = False
         if limit > 0:
             with self._faults_turn_it_off():
-                path.touch(mode=0o600)
-                self._db = sqlite3.connect(path, timeout=60, check_same_thread=False)
+                if path:
+                    path.touch(mode=0o600)
+                self._db = sqlite3.connect(path or ":memory:", timeout=60, check_same_thread=False)
                 self._db.executescript(_SETUP)
                 newest = self._db.execute("SELECT max(rowid) FROM entries").fetchone()[0]
                 self._last_old_row = newest or 0
@@ -101,8 +104,11 @@ class ActivationCache:
             )
 
 
-def site_cache(settings: Settings) -> ActivationCache:
-    return ActivationCache(settings.private_path("activations.db"), int(settings.cache_gb * 1e9))
+def site_cache(settings: Settings, *, on_disk: bool = True) -> ActivationCache:
+    limit = int(settings.cache_gb * 1e9)
+    if on_disk:
+        return ActivationCache(settings.private_path("activations.db"), limit)
+    return ActivationCache(None, min(limit, _MOST_IN_MEMORY))
 
 
 def _bytes_used(db: sqlite3.Connection) -> int:

@@ -13,6 +13,7 @@ from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.history import LIFETIME, History, Line
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import BREACHES, Breach, SitePlan, SiteSize, uncertified
+from fedml_ops.site.cache import ActivationCache, site_cache
 from fedml_ops.site.data.dataset import load_dataset
 from fedml_ops.site.data.identity import Fingerprints, overlapping
 from fedml_ops.site.ledger import DataIdentity, Ledger, open_ledger
@@ -47,6 +48,7 @@ class LocalSites:
     ) -> None:
         self.settings, self._config, self._seed = settings, config, seed
         self.cohort_account = cohort_account or f"synthetic-{secrets.token_hex(4)}"
+        self._in_memory = site_cache(settings, on_disk=False) if config.frames else None
         lasting = open_ledger(settings)
         self.ledger = Ledger(None) if config.public else lasting
         joining = stands_in_for.identities if stands_in_for else ()
@@ -75,6 +77,11 @@ class LocalSites:
             return {name: SiteData(name, splits[name], config, cohort, name) for name in splits}
         own = self._own_data(self.dataset)
         return {site.name: site for site in (_sharing(own) if config.sites else self._pooled(own))}
+
+    @property
+    def cache(self) -> ActivationCache:
+        """Activations give their texts away, so those of a table in memory stay there too."""
+        return self._in_memory or site_cache(self.settings)
 
     @property
     def sizes(self) -> dict[str, SiteSize]:

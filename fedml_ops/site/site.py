@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from fedml_ops.errors import RefusedError
+from fedml_ops.errors import START_ANEW, RefusedError
 from fedml_ops.model.engines import Engine
 from fedml_ops.privacy.limits import out_of_range
 from fedml_ops.privacy.releases import plan_releases
@@ -89,7 +89,7 @@ class Site:
         run = self._run(request.run_id)
         if run.journal.request.recipe != request.recipe:
             raise RefusedError(
-                f"Site {self._data.name!r} knows this run with other settings. Start a new run."
+                f"Site {self._data.name!r} knows this run with other settings. {START_ANEW}"
             )
         return messages.Opened(plan=run.reservation.plan, cost=None, booked=self._booked())
 
@@ -242,6 +242,7 @@ class Site:
             repeatable_noise=journal.request.recipe.guarantee.repeatable_seed is not None,
             accounts=tuple(costs),
             spent=overall(costs, "account") if costs else free,
+            room=min((h.room for h in paying if h.room is not None), default=None),
             roster=journal.request.roster,
             traffic=journal.traffic,
             logits=journal.logits,

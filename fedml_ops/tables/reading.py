@@ -23,6 +23,11 @@ def read_cells(source: Source) -> Iterator[Row]:
     Raises:
         InputError: if the file is absent, unreadable, past a limit, or without those columns.
     """
+    if source.table is not None:
+        from fedml_ops.tables.frames import read_frame
+
+        yield from read_frame(source)
+        return
     try:
         _check_file(source)
         for count, row in enumerate(_open(source)):

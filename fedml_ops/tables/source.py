@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from fedml_ops.errors import InputError
 from fedml_ops.spelling import label_key
@@ -29,6 +32,8 @@ class Source:
     labels: tuple[str, ...] = ()
     whole_rows: bool = False
     encoding: str | None = None
+    table: Any = field(default=None, repr=False)
+    """A DataFrame or a Dataset to read, for which `path` is only a name."""
     header: list[str] = field(default_factory=list, init=False)
     form: list[str] = field(default_factory=list, init=False)
     """What the file turned out to be: its encoding if it is text, then its format."""
@@ -73,7 +78,7 @@ class Source:
     def typed_row(self, number: int, values: Sequence[object], whole: Sequence[object] = ()) -> Row:
         """The wanted values of a format that has types, as a text file would hold them."""
         for column, value in zip(self.columns, values, strict=True):
-            if isinstance(value, list | tuple | dict | bytes):
+            if isinstance(value, list | tuple | dict | bytes | set | np.ndarray):
                 raise self.error(
                     "this is a list, an object or raw bytes. Store one text or number there.",
                     number,

@@ -1,17 +1,17 @@
 """Finds runs by what users call them. Every command that takes a run or an experiment asks here."""
 
 import difflib
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 from mlflow.entities import Run, ViewType
-from mlflow.exceptions import MlflowException
 from mlflow.store.entities import PagedList
 
 from fedml_ops.errors import InputError
+from fedml_ops.tracking.liveness import RUNNING, settled
 from fedml_ops.tracking.names import TAG
 from fedml_ops.tracking.store import Store
 
@@ -28,11 +28,10 @@ def named_run(store: Store, reference: str) -> Run:
         InputError: There is none, or more than one.
     """
     id = reference.strip().casefold()
-    with store.explaining_faults(), suppress(MlflowException):
-        if re.fullmatch("[0-9a-f]{32}", id):
-            if (run := store.client.get_run(id)).info.lifecycle_stage == "deleted":
-                raise InputError(f"Run {id} was deleted: mlflow runs restore --run-id {id}")
-            return run
+    if re.fullmatch("[0-9a-f]{32}", id) and (run := store.find_run(id)):
+        if run.info.lifecycle_stage == "deleted":
+            raise InputError(f"Run {id} was deleted: mlflow runs restore --run-id {id}")
+        return settled(store, run)
     found = [
         run
         for run in every_run(store)
@@ -44,7 +43,8 @@ def named_run(store: Store, reference: str) -> Run:
         ids = ", ".join(run.info.run_id[:8] for run in found[:10])
         raise InputError(
             f"{problem} {reference!r}{': ' * bool(ids)}{ids}. Give a run's name, its id, or the "
-            f"first {_SHORTEST_PREFIX} or more characters of its id; `fedml-ops ui` lists them."
+            f"first {_SHORTEST_PREFIX} or more characters of its id; `fedml-ops compare` lists "
+            "some."
         )
     return found[0]
 
@@ -69,6 +69,27 @@ def every_run(store: Store, view: int = ViewType.ACTIVE_ONLY, condition: str = "
     return _search(store, list(_experiments(store, view).values()), condition, view)
 
 
+def latest_runs(store: Store, count: int) -> list[Run]:
+    """Of those that finished training; the oldest first."""
+    experiments = list(_experiments(store, ViewType.ACTIVE_ONLY).values())
+    trained = "attributes.status = 'FINISHED' and metrics.chosen_round > 0"
+    with store.explaining_faults():
+        return store.client.search_runs(experiments, trained, max_results=count)[::-1]
+
+
+def unused_name(store: Store, experiment_id: str, name: str) -> str:
+    """`name`, or with the next number if runs of the experiment have it."""
+    start = re.split(r"[^\w =.]", name)[0]  # MLflow's filters cannot quote every name.
+    alike = _search(store, [experiment_id], f"attributes.run_name LIKE '{start}%'", ViewType.ALL)
+    taken = {run.info.run_name for run in alike}
+    names = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)
+
+
+def end_dead_runs(store: Store) -> None:
+    every_run(store, condition=RUNNING)
+
+
 def paged(store: Store, search: Callable[..., PagedList[Item]]) -> Iterator[Item]:
     """All that one of MLflow's searches finds."""
     token = None
@@ -87,7 +108,7 @@ def _experiments(store: Store, view: int) -> dict[str, str]:
 
 def _search(store: Store, experiments: list[str], condition: str, view: int) -> list[Run]:
     found = paged(store, partial(store.client.search_runs, experiments, condition, view))
-    return sorted(found, key=lambda run: run.info.start_time or 0)
+    return sorted((settled(store, run) for run in found), key=lambda run: run.info.start_time or 0)
 
 
 def _hint(name: str, known: Collection[str]) -> str:

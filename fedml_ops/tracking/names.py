@@ -3,11 +3,12 @@
 import hashlib
 import re
 
-from fedml_ops.coordinator.events import RoundRecord
+from fedml_ops.coordinator.events import RoundRecord, round_figures, site_figures
 from fedml_ops.protocol.reports import Scores
 
 FORMAT_VERSION = 1
 TAG = "fedml_ops."
+DESCRIPTION, PARENT = "mlflow.note.content", "mlflow.parentRunId"
 
 _PLAIN = re.compile(r"\w([\w .-]{0,98}\w)?")
 
@@ -21,29 +22,11 @@ def key_part(name: str) -> str:
 
 
 def round_metrics(record: RoundRecord, labels: tuple[str, ...]) -> dict[str, float]:
-    metrics: dict[str, float | None] = {
-        "epsilon": record.epsilon,
-        "bytes_up": record.bytes_up,
-        "bytes_down": record.bytes_down,
-        "round_seconds": record.seconds,
-        "peak_memory_mb": record.peak_memory_mb,
-        "sites_absent": len(record.absent) or None,
-    }
+    metrics = round_figures(record)
     if record.scores:
         metrics |= score_metrics(record.scores, labels)
-        metrics["accuracy_noise"] = record.scores.accuracy_noise
     for name, site in record.sites.items():
-        values = {
-            "accuracy": site.scores.accuracy if site.scores else None,
-            "epsilon": site.epsilon,
-            "sigma": site.sigma,
-            "bytes_up": site.bytes_up,
-            "bytes_down": site.bytes_down,
-            "train_seconds": site.train_seconds,
-            "latency_ms": site.latency_ms,
-            "peak_memory_mb": site.peak_memory_mb,
-        }
-        metrics |= {f"site/{key_part(name)}/{key}": value for key, value in values.items()}
+        metrics |= {f"site/{key_part(name)}/{k}": value for k, value in site_figures(site).items()}
     return {key: value for key, value in metrics.items() if value is not None}
 
 

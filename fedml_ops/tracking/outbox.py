@@ -17,21 +17,24 @@ from mlflow.exceptions import MlflowException
 
 from fedml_ops.durable import write_durably
 from fedml_ops.errors import InputError
-from fedml_ops.tracking.writes import Write
+from fedml_ops.tracking.writes import Write, is_too_large
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PROMPT_SECONDS, _RETRY_SECONDS = 10, 2
 _HOPELESS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_EXIST")
+_SET_ASIDE = "set-aside"
+
+Warn = Callable[[str], None]
 
 
 class Outbox:
     """One process's writes to one run. A thread delivers them, and tries again while that fails.
 
-    `on_delay` is called, from `post`, when the server begins to fall behind.
+    `warn` is told, from `post` and `close`, when the server falls behind or a write is set aside.
     """
 
-    def __init__(self, client: MlflowClient, root: Path, on_delay: Callable[[], None]) -> None:
-        self._client, self._on_delay = client, on_delay
+    def __init__(self, client: MlflowClient, root: Path, warn: Warn) -> None:
+        self._client, self._warn = client, warn
         self.folder = root / f"{time.time_ns()}-{secrets.token_hex(4)}"
         with _sweep_lock(root):
             self.folder.mkdir()
@@ -41,6 +44,7 @@ class Outbox:
         self._posted = self._delivered = 0
         self._is_behind = self._is_closed = False
         self._rejection: Exception | None = None
+        self._warnings: list[str] = []
         threading.Thread(target=self._deliver, daemon=True).start()
 
     def post(self, write: Write) -> None:
@@ -56,7 +60,8 @@ class Outbox:
             self._changed.notify_all()
         if not self._is_behind and not self._drain(_PROMPT_SECONDS):
             self._is_behind = True
-            self._on_delay()
+            self._warn("The MLflow server does not answer. What it misses is kept, and sent later.")
+        self._pass_on_warnings()
         if rejection := self._rejection:
             self._rejection = None
             raise rejection
@@ -72,7 +77,12 @@ class Outbox:
             self._lock.release()
         if is_empty:
             shutil.rmtree(self.folder, ignore_errors=True)
+        self._pass_on_warnings()
         return is_empty
+
+    def _pass_on_warnings(self) -> None:
+        while self._warnings:
+            self._warn(self._warnings.pop(0))
 
     def _path(self, number: int) -> Path:
         return self.folder / f"{number:08}.zip"
@@ -88,9 +98,9 @@ class Outbox:
                 if self._is_closed:
                     return
             try:
-                self._rejection = (
-                    _send(self._path(self._delivered), self._client) or self._rejection
-                )
+                path = self._path(self._delivered)
+                rejection = _send(path, self._client, self._warnings.append)
+                self._rejection = rejection or self._rejection
             except Exception:  # Servers, databases and artifact stores each have their own.
                 time.sleep(_RETRY_SECONDS)
                 continue
@@ -99,16 +109,18 @@ class Outbox:
                 self._changed.notify_all()
 
 
-def deliver_leftovers(client: MlflowClient, root: Path) -> None:
-    """Delivers what processes that have ended left in their outboxes."""
+def deliver_leftovers(client: MlflowClient, root: Path, warn: Warn) -> None:
+    """Delivers what ended processes left in their outboxes, and tries again what was too large."""
     if not root.is_dir():
         return
     with _sweep_lock(root):
-        for folder in sorted(filter(Path.is_dir, root.iterdir())):
+        for path in sorted(root.glob(f"{_SET_ASIDE}/*.zip")):
+            _send(path, client, warn)
+        for folder in sorted(f for f in root.iterdir() if f.is_dir() and f.name != _SET_ASIDE):
             with suppress(Timeout, FileNotFoundError):
                 with FileLock(folder / "lock", timeout=0):
                     for path in sorted(folder.glob("*.zip")):
-                        _send(path, client)
+                        _send(path, client, warn)
                 shutil.rmtree(folder)
 
 
@@ -117,23 +129,46 @@ def _sweep_lock(root: Path) -> FileLock:
     return FileLock(root / "lock")
 
 
-def _send(path: Path, client: MlflowClient) -> MlflowException | None:
+def _send(path: Path, client: MlflowClient, warn: Warn) -> MlflowException | None:
     """Makes a write and deletes it. One that can never succeed is deleted too; returns why."""
-    with zipfile.ZipFile(path) as archive:
-        stored = json.loads(archive.read("write.json"))
-        if stored.get("format_version") != FORMAT_VERSION:
-            raise InputError(f"{path} is from a later release. Upgrade fedml-ops, or move it away.")
-        facts = stored["write"]
-        files = {name: archive.read(f"files/{name}") for name in facts.pop("files")}
+    try:
+        write = _load(path)
+    except (zipfile.BadZipFile, KeyError, TypeError, ValueError):
+        kept = _set_aside(path, ".damaged")
+        warn(f"A write to MLflow is damaged, and is set aside as {kept}. The others are sent.")
+        return None
     rejection = None
     try:
-        Write(**facts, files=files).make(client)
-    except MlflowException as error:
-        if error.error_code not in _HOPELESS:
+        write.make(client)
+    except Exception as error:
+        if is_too_large(error):
+            warn(
+                f"The MLflow server or its proxy refuses {write} as too large (HTTP 413). It waits "
+                f"in {_set_aside(path, '.zip')}. Raise the limit; `fedml-ops doctor` then sends it."
+            )
+            return None
+        if not (isinstance(error, MlflowException) and error.error_code in _HOPELESS):
             raise
         rejection = error
     path.unlink()
     return rejection
+
+
+def _set_aside(path: Path, suffix: str) -> Path:
+    folder = path.parent.with_name(_SET_ASIDE)
+    folder.mkdir(exist_ok=True)
+    name = path.stem if path.parent == folder else f"{path.parent.name}-{path.stem}"
+    return path.replace(folder / f"{name}{suffix}")
+
+
+def _load(path: Path) -> Write:
+    with zipfile.ZipFile(path) as archive:
+        stored = json.loads(archive.read("write.json"))
+        if stored["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{path} is from a later release. Upgrade fedml-ops, or move it away.")
+        facts = stored["write"]
+        files = {name: archive.read(f"files/{name}") for name in facts.pop("files")}
+    return Write(**facts, files=files)
 
 
 def _save(path: Path, write: Write) -> None:

@@ -3,8 +3,11 @@
 import io
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -33,7 +36,7 @@ def run_plots(rounds: Sequence[RoundRecord]) -> dict[str, bytes]:
 
 
 def new_axes() -> Axes:
-    axes = Figure(figsize=(7.2, 4.2)).add_axes((0.1, 0.12, 0.66, 0.79))
+    axes = Figure(figsize=(7.2, 4.2)).add_axes((0.1, 0.12, 0.62, 0.79))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     return axes
@@ -49,15 +52,24 @@ def png(axes: Axes) -> bytes:
     return buffer.getvalue()
 
 
-def literal(text: str) -> str:
+def literal(text: str, length: int = 22) -> str:
     """`text` for a legend, where `$` would start a formula and a leading `_` would hide it."""
-    return " " + text[:22].replace("$", r"\$")
+    return " " + text[:length].replace("$", r"\$")
+
+
+def dodges(count: int, width: float) -> list[float]:
+    """Shifts that set `count` series side by side, so that none hides another."""
+    return [width * ((index + 0.5) / count - 0.5) for index in range(count)]
 
 
 def _accuracy(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
-    _by_site(axes, rounds, lambda site: site.scores.accuracy if site.scores else None)
+    def with_noise(site: SiteRound) -> tuple[float, float] | None:
+        return (site.scores.accuracy, 1.96 * site.scores.accuracy_noise) if site.scores else None
+
+    _by_site(axes, rounds, with_noise)
     _overall_accuracy(axes, rounds, lambda record: record.round)
-    axes.set(title="Validation accuracy by round")
+    axes.set(title="Validation accuracy by round, with 95% noise intervals")
+    axes.set_ylim(max(-0.02, axes.get_ylim()[0]), min(1.02, axes.get_ylim()[1]))
 
 
 def _accuracy_against_epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
@@ -66,7 +78,7 @@ def _accuracy_against_epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None
 
 
 def _epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
-    _by_site(axes, rounds, lambda site: site.epsilon)
+    _by_site(axes, rounds, lambda site: (site.epsilon, 0))
     delta = max(site.delta for site in rounds[0].sites.values())
     axes.set(title=f"Privacy spent, at δ = {delta:g}", ylabel="ε of this run so far", ylim=0)
 
@@ -74,7 +86,7 @@ def _epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
 def _time(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
     seconds = [record.seconds for record in rounds]
     axes.bar([record.round for record in rounds], seconds, color="0.85", label="whole round")
-    _by_site(axes, rounds, lambda site: site.train_seconds)
+    _by_site(axes, rounds, lambda site: (site.train_seconds, 0) if site.train_seconds else None)
     axes.set(title="Time by round, and each site's training", ylabel="seconds", ylim=0)
 
 
@@ -92,13 +104,26 @@ def _overall_accuracy(
 
 
 def _by_site(
-    axes: Axes, rounds: Sequence[RoundRecord], value: Callable[[SiteRound], float | None]
+    axes: Axes,
+    rounds: Sequence[RoundRecord],
+    value: Callable[[SiteRound], tuple[float, float] | None],
 ) -> None:
-    names = list(rounds[0].sites)
-    for name in names:
-        points = [(r.round, y) for r in rounds if (y := value(r.sites[name])) is not None]
-        label = literal(name) if len(names) <= _MOST_NAMED_SITES else None
-        if points:
-            axes.plot(*zip(*points, strict=True), ".-", linewidth=1, alpha=0.7, label=label)
+    """`value` has the half-width of its interval. Sites with the same values share one line."""
+    lines = defaultdict(list)
+    for name in rounds[0].sites:
+        if points := tuple((r.round, *y) for r in rounds if (y := value(r.sites[name]))):
+            lines[points].append(name)
+    is_few = len(lines) <= _MOST_NAMED_SITES
+    for (points, names), shift in zip(lines.items(), dodges(len(lines), 0.3), strict=True):
+        fits = len(names) == 1 or len(", ".join(names)) <= 20
+        label = literal(", ".join(names) if fits else f"{len(names)} sites, all alike")
+        x, y, spread = np.array(points).T
+        style: dict[str, Any] = {
+            "linewidth": 1,
+            "elinewidth": 0.6,
+            "alpha": 0.7,
+            "label": label if is_few else None,
+        }
+        axes.errorbar(x + shift, y, spread if is_few and any(spread) else None, fmt=".-", **style)
     axes.set(xlabel="round")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

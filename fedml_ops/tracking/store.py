@@ -7,19 +7,27 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import quote
 
+import sqlalchemy as sa
 from filelock import FileLock
 from mlflow import MlflowClient
+from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import FedmlOpsError, InputError, cause_of
+from fedml_ops.errors import FedmlOpsError, InputError, cause_of, without_secrets
+from fedml_ops.tracking.names import DESCRIPTION
+from fedml_ops.tracking.outbox import Warn, deliver_leftovers
+from fedml_ops.tracking.sqlite_store import ARTIFACTS, make_ready, sqlite_uri
+from fedml_ops.tracking.writes import is_too_large
+
+_LOG = logging.getLogger(__name__)
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
+"""Or MLflow's UI takes an experiment for one of traces."""
 
 
 def tracking_uri(settings: Settings) -> str:
-    database = settings.home / "mlflow.db"
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(database.as_posix(), '/: ')}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(settings.home / "mlflow.db")
 
 
 def exists(settings: Settings) -> bool:
@@ -28,46 +36,61 @@ def exists(settings: Settings) -> bool:
     return is_named or (settings.home / "mlflow.db").exists()
 
 
-def without_password(text: str) -> str:
-    return re.sub(r"(://[^:/@\s]*):[^@\s]*@", r"\1:***@", text)
+def database_file(uri: str) -> Path | None:
+    name = sa.make_url(uri).database if uri.startswith("sqlite:///") else None
+    return Path(name).absolute() if name else None
 
 
 class Store:
     """Any number of processes may open one store at once, even a new one."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.uri = tracking_uri(settings)
-        self._home = settings.home
+    def __init__(self, settings: Settings, warn: Warn = _LOG.warning) -> None:
+        self.settings, self.warn, self.uri = settings, warn, tracking_uri(settings)
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.WARNING)
         # It would print a traceback for each fault that `explaining_faults` explains.
         logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
-        self.patience = settings.tracking_patience
         # By default MLflow takes four minutes to find that a server is down.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+        if self.is_server:  # It would print the URL, with its password, among our JSON.
+            os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
         with self.explaining_faults(), self._lock():
+            if database := database_file(self.uri):
+                make_ready(database)
             self.client = MlflowClient(self.uri)
+
+    @property
+    def name(self) -> str:
+        """Tells it from other stores, whatever its password is and wherever the home has moved."""
+        if database_file(self.uri) == self.settings.home / "mlflow.db":
+            return "home"
+        address = re.sub(r"(://[^:/@\s]*):[^@\s]*@", r"\1:***@", self.uri)
+        return hashlib.sha256(address.encode()).hexdigest()[:16]
 
     @property
     def outboxes(self) -> Path | None:
         """Where writes wait while the store is down. A SQLite file never is."""
-        if self.uri.startswith("sqlite:"):
-            return None
-        name = hashlib.sha256(without_password(self.uri).encode()).hexdigest()[:16]
-        return self._home / "outbox" / name
+        return None if self.uri.startswith("sqlite:") else self.settings.home / "outbox" / self.name
+
+    def catch_up(self) -> None:
+        """Delivers what earlier processes could not."""
+        if self.outboxes:
+            with self.explaining_faults():
+                deliver_leftovers(self.client, self.outboxes, self.warn)
 
     @property
     def is_server(self) -> bool:
         return self.uri.startswith(("http", "databricks"))
 
-    def experiment_id(self, name: str) -> str:
-        """The experiment of that name, created if need be."""
+    def experiment_id(self, name: str, description: str | None = None) -> str:
+        """The experiment of that name, created if need be. It keeps a description that it has."""
+        tags = _EXPERIMENT_TAGS | ({DESCRIPTION: description} if description else {})
         with self.explaining_faults(), self._lock():
             experiment = self.client.get_experiment_by_name(name)
             if experiment is None:
-                artifacts = None if self.is_server else (self._home / "artifacts").as_uri()
+                artifacts = None if self.is_server else (self.settings.home / ARTIFACTS).as_uri()
                 try:
-                    return self.client.create_experiment(name, artifacts)
+                    return self.client.create_experiment(name, artifacts, tags)
                 except MlflowException:  # Another machine may have been quicker.
                     if (experiment := self.client.get_experiment_by_name(name)) is None:
                         raise
@@ -76,7 +99,20 @@ class Store:
                 f"The MLflow experiment {name!r} was deleted. Choose another `name`, or restore "
                 f"it: mlflow experiments restore --experiment-id {experiment.experiment_id}"
             )
+        with self.explaining_faults():
+            for key in tags.keys() - experiment.tags.keys():
+                self.client.set_experiment_tag(experiment.experiment_id, key, tags[key])
         return str(experiment.experiment_id)
+
+    def find_run(self, id: str) -> Run | None:
+        """It may have been deleted, as long as it can be restored."""
+        with self.explaining_faults():
+            try:
+                return self.client.get_run(id)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+        return None
 
     @contextmanager
     def explaining_faults(self) -> Iterator[None]:
@@ -86,17 +122,20 @@ class Store:
         except FedmlOpsError:
             raise
         except Exception as error:
+            fix = (
+                "Check FEDML_OPS_HOME or MLFLOW_TRACKING_URI, and free space; for artifacts on S3, "
+                "also MLFLOW_S3_ENDPOINT_URL and the AWS_ credentials on this machine."
+            )
+            if is_too_large(error):
+                fix = "Raise the limit on uploads at the server or its proxy."
+            store, cause = without_secrets(self.uri), cause_of(error)
             raise FedmlOpsError(
-                without_password(
-                    f"The MLflow store {self.uri} cannot be used: {cause_of(error)}. Check "
-                    "FEDML_OPS_HOME or MLFLOW_TRACKING_URI, and free space; for artifacts on S3, "
-                    "also MLFLOW_S3_ENDPOINT_URL and the AWS_ credentials on this machine."
-                )
+                f"The MLflow store {store} cannot be used: {cause}. {fix}"
             ) from error
 
     def _lock(self) -> FileLock:
         """Two processes that create MLflow's tables together corrupt them."""
-        is_file = self.uri.startswith("sqlite:///") and "MLFLOW_TRACKING_URI" in os.environ
-        folder = Path(self.uri.removeprefix("sqlite:///")).parent if is_file else self._home
+        database = database_file(self.uri)
+        folder = database.parent if database else self.settings.home
         folder.mkdir(parents=True, exist_ok=True)
         return FileLock(folder / ".mlflow.lock")

@@ -1,22 +1,27 @@
 """One MLflow run, written through an explicit client so that parallel runs cannot mix."""
 
 import json
-import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
-from mlflow.exceptions import MlflowException
+from mlflow.entities import DatasetInput, Run
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from fedml_ops import process
-from fedml_ops.errors import FedmlOpsError
-from fedml_ops.tracking.names import FORMAT_VERSION, TAG, key_part
-from fedml_ops.tracking.outbox import Outbox, deliver_leftovers
-from fedml_ops.tracking.store import Store, without_password
+from fedml_ops.errors import FedmlOpsError, without_secrets
+from fedml_ops.tracking import links
+from fedml_ops.tracking.context import provenance
+from fedml_ops.tracking.liveness import this_process
+from fedml_ops.tracking.lookup import end_dead_runs
+from fedml_ops.tracking.names import DESCRIPTION, FORMAT_VERSION, TAG, key_part
+from fedml_ops.tracking.outbox import Outbox
+from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.writes import Write
 
 _LONGEST_PARAM = 6000
+_TRIAL_UPLOAD = "upload-test.bin"
 
 
 class TrackedRun:
@@ -27,45 +32,53 @@ class TrackedRun:
 
     _outbox: Outbox | None = None
 
-    def __init__(
-        self,
+    def __init__(self, store: Store, run: Run) -> None:
+        self.store, self._client = store, store.client
+        self.id: str = run.info.run_id
+        self.experiment_id: str = run.info.experiment_id
+        self.name: str = run.info.run_name or self.id[:8]
+
+    @classmethod
+    def start(
+        cls,
         store: Store,
         experiment: str,
         *,
         name: str | None = None,
         tags: Mapping[str, str] | None = None,
-    ) -> None:
-        self._store, self._client = store, store.client
-        experiment_id = store.experiment_id(experiment)
-        own = {"format_version": FORMAT_VERSION, **_this_process()}
+        description: str | None = None,
+    ) -> Self:
+        """A new run. `description` is for its experiment."""
+        experiment_id = store.experiment_id(experiment, description)
+        own = {"format_version": FORMAT_VERSION, **this_process()}
         tags = {f"{TAG}{key}": str(value) for key, value in own.items()} | dict(tags or {})
+        store.catch_up()
+        end_dead_runs(store)
         with store.explaining_faults():
-            _catch_up(store)
-            self._end_dead_runs(experiment_id)
-            run = self._client.create_run(experiment_id, run_name=name, tags=tags)
-        self.id: str = run.info.run_id
+            run = store.client.create_run(experiment_id, run_name=name, tags=provenance() | tags)
+        return cls(store, run)
 
     @classmethod
     def resume(cls, store: Store, run_id: str) -> Self | None:
         """Sets an earlier run going again. None if the store lacks it, or has deleted it."""
+        store.catch_up()
+        if (found := store.find_run(run_id)) is None or found.info.lifecycle_stage == "deleted":
+            return None
+        run = cls(store, found)
+        run.log_tags(this_process() | {"resumed_at": time.time()})
         with store.explaining_faults():
-            _catch_up(store)
-            try:
-                found = store.client.get_run(run_id)
-            except MlflowException as error:
-                if error.error_code == "RESOURCE_DOES_NOT_EXIST":
-                    return None
-                raise
-            if found.info.lifecycle_stage == "deleted":
-                return None
-            run = cls.__new__(cls)
-            run._store, run._client, run.id = store, store.client, run_id
-            if found.data.tags.get(f"{TAG}host"):
-                run.log_tags(_this_process() | {"resumed_at": time.time()})
             if f"{TAG}error" in found.data.tags:
                 store.client.delete_tag(run_id, f"{TAG}error")
             store.client.update_run(run_id, "RUNNING")
         return run
+
+    def path(self, artifact: str = "") -> str:
+        """Of its page in MLflow's UI, or of an artifact's."""
+        return links.run(self.experiment_id, self.id, artifact)
+
+    @property
+    def url(self) -> str:
+        return links.url(self.store, self.path())
 
     def __enter__(self) -> Self:
         return self
@@ -81,20 +94,38 @@ class TrackedRun:
             self._write(Write(self.id, tags=tags, status=status, timestamp=_milliseconds()))
         finally:
             outbox, self._outbox = self._outbox, None
-            is_delivered = outbox is None or outbox.close(0 if kind else self._store.patience)
+            is_delivered = outbox is None or outbox.close(
+                0 if kind else self.store.settings.tracking_patience
+            )
         if outbox and not is_delivered and kind is None:
             raise FedmlOpsError(
-                f"Training is over, but the MLflow store {without_password(self._store.uri)} is "
+                f"Training is over, but the MLflow store {without_secrets(self.store.uri)} is "
                 f"still down. What it lacks of run {self.id} waits in {outbox.folder}, and the "
                 "next run that reaches it from here delivers that."
             )
 
+    def try_upload(self, size: int) -> None:
+        """Raises `FedmlOpsError` unless the store takes a file of `size` bytes."""
+        if not self.store.outboxes:
+            return
+        self.log_files({_TRIAL_UPLOAD: bytes(size)})
+        with suppress(Exception):  # This user may not be allowed to delete.
+            uri = self._client.get_run(self.id).info.artifact_uri
+            get_artifact_repository(uri, self.store.uri).delete_artifacts(_TRIAL_UPLOAD)
+
     def outlast_outages(self, warn: Callable[[str], None]) -> None:
         """From now on, what the server cannot take waits on disk until it can."""
-        warning = "The MLflow server does not answer. What it misses is kept, and sent later."
-        if self._store.outboxes and not self._outbox:
-            with self._store.explaining_faults():
-                self._outbox = Outbox(self._client, self._store.outboxes, lambda: warn(warning))
+        if self.store.outboxes and not self._outbox:
+            with self.store.explaining_faults():
+                self._outbox = Outbox(self._client, self.store.outboxes, warn)
+
+    def describe(self, description: str) -> None:
+        self._write(Write(self.id, tags={DESCRIPTION: description}))
+
+    def log_inputs(self, inputs: Sequence[DatasetInput]) -> None:
+        """It does not outlast an outage."""
+        with self.store.explaining_faults():
+            self._client.log_inputs(self.id, inputs)
 
     def log_params(self, params: Mapping[str, Any]) -> None:
         def text(value: Any) -> str:
@@ -119,31 +150,17 @@ class TrackedRun:
         """Stores artifacts, by their paths within `folder`."""
         self._write(Write(self.id, files=dict(files), folder=folder))
 
+    def log_adapter(self, files: Mapping[str, bytes], round: int) -> None:
+        """Makes a logged model of the result, with the metrics that the run has by now."""
+        self._write(Write(self.id, files=dict(files), step=round, is_adapter=True))
+
     def _write(self, write: Write) -> None:
-        with self._store.explaining_faults():
+        with self.store.explaining_faults():
             if self._outbox:
                 self._outbox.post(write)
             else:
                 write.make(self._client)
 
-    def _end_dead_runs(self, experiment_id: str) -> None:
-        """A process that is killed outright cannot end its run, so the next on its host does."""
-        for run in self._client.search_runs([experiment_id], "attributes.status = 'RUNNING'"):
-            host, pid = (run.data.tags.get(f"{TAG}{key}", "") for key in ("host", "pid"))
-            is_ours = host == process.host() and pid.isdigit()
-            since = float(run.data.tags.get(f"{TAG}resumed_at", run.info.start_time / 1000))
-            if is_ours and not process.has_run_since(int(pid), since):
-                self._client.set_terminated(run.info.run_id, "KILLED")
-
-
-def _this_process() -> dict[str, object]:
-    return {"host": process.host(), "pid": os.getpid()}
-
 
 def _milliseconds(at: float | None = None) -> int:
     return int(1000 * (at or time.time()))
-
-
-def _catch_up(store: Store) -> None:
-    if store.outboxes:
-        deliver_leftovers(store.client, store.outboxes)

@@ -11,34 +11,36 @@ import psutil
 
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import FedmlOpsError, InputError
-from fedml_ops.tracking.store import Store, without_password
+from fedml_ops.tracking import links
+from fedml_ops.tracking.lookup import end_dead_runs, latest_runs
+from fedml_ops.tracking.sqlite_store import ARTIFACTS
+from fedml_ops.tracking.store import Store
 
-_HOST = "127.0.0.1"
-_TRAINING_VIEW = "#/experiments?workflowType=machine_learning"
-"""MLflow otherwise opens on its pages for generative models, which show no runs."""
 
-
-def ui(*, port: int = 5000, on_address: Callable[[str], None] = print) -> None:
+def ui(*, port: int = links.PORT, on_address: Callable[[str], None] = print) -> None:
     """Serves the UI on this machine alone until interrupted, and tells `on_address` where.
 
     If the store is an MLflow server, that has the UI already, and only its address is given.
     """
     settings = Settings.load()
     store = Store(settings)
+    end_dead_runs(store)
+    latest = latest_runs(store, 1)
+    page = links.experiment(latest[0].info.experiment_id) if latest else links.experiments()
     if store.is_server:
-        return on_address(without_password(store.uri))
+        return on_address(links.url(store, page))
     _require_free(port)
-    options = ["--host", _HOST, "--port", str(port), "--workers", "1", "--no-serve-artifacts"]
-    options += ["--default-artifact-root", str(settings.home / "artifacts")]
+    options = ["--host", links.HOST, "--port", str(port), "--workers", "1", "--no-serve-artifacts"]
+    options += ["--default-artifact-root", str(settings.home / ARTIFACTS)]
     environment = {
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         **os.environ,
         "MLFLOW_BACKEND_STORE_URI": store.uri,  # As an argument, `ps` would show a password.
     }
     command = [sys.executable, "-m", "mlflow", "server", *options]
-    with subprocess.Popen(command, env=environment) as server:
+    with subprocess.Popen(command, env=environment) as server, links.served_at(settings, port):
         try:
-            on_address(f"http://{_HOST}:{port}/{_TRAINING_VIEW}")
+            on_address(f"http://{links.HOST}:{port}/{page}")
             if server.wait():
                 raise FedmlOpsError("The MLflow server stopped; its own message is above.")
         finally:
@@ -48,7 +50,7 @@ def ui(*, port: int = 5000, on_address: Callable[[str], None] = print) -> None:
 
 def _require_free(port: int) -> None:
     try:
-        socket.create_server((_HOST, port)).close()
+        socket.create_server((links.HOST, port)).close()
     except (OSError, OverflowError):
         raise InputError(f"Port {port} is not available. Choose another with --port.") from None
 

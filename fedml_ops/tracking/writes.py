@@ -1,11 +1,16 @@
 """The writes that a run makes to MLflow, as values that can wait on disk."""
 
+import re
 import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
+
+from fedml_ops.tracking import logged_models
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class Write:
     folder: str | None = None
     status: str | None = None
     """Ends the run."""
+    is_adapter: bool = False
+    """`files` are the run's result, of round `step`, and become a logged model."""
 
     def make(self, client: MlflowClient) -> None:
         if self.metrics or self.params or self.tags:
@@ -33,11 +40,30 @@ class Write:
                 [RunTag(*pair) for pair in self.tags.items()],
             )
         if self.files:
-            with tempfile.TemporaryDirectory() as staging:
-                for name, content in self.files.items():
-                    path = Path(staging, name)
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(content)
-                client.log_artifacts(self.run_id, staging, self.folder)
+            with _staged(self.files) as folder:
+                if self.is_adapter:
+                    logged_models.log_adapter(client, self.run_id, folder, self.step)
+                else:
+                    client.log_artifacts(self.run_id, folder, self.folder)
         if self.status:
-            client.set_terminated(self.run_id, self.status, self.timestamp)
+            client.set_terminated(self.run_id, self.status, self.timestamp or None)
+
+    def __str__(self) -> str:
+        largest = max(self.files, key=lambda name: len(self.files[name]), default=None)
+        what = Path(self.folder or "", largest).as_posix() if largest else "a batch of metrics"
+        return f"{what} of run {self.run_id}"
+
+
+def is_too_large(error: BaseException) -> bool:
+    """MLflow passes a proxy's status on in words alone, and S3 has a name for it."""
+    return bool(re.search(r"413 Client Error|error code 413|\(413\)|EntityTooLarge", str(error)))
+
+
+@contextmanager
+def _staged(files: Mapping[str, bytes]) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            path = Path(folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        yield folder

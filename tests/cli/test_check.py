@@ -5,7 +5,6 @@ import sys
 import pytest
 
 import fedml_ops
-from tests.cli.test_commands import call  # noqa: F401
 from tests.support import write_notes, write_yaml
 
 MESSY = {
@@ -29,7 +28,7 @@ MESSY = {
 
 
 @pytest.mark.parametrize("name", MESSY)
-def test_real_files_have_their_true_rows(call, shared, pipeline, tmp_path, name):  # noqa: F811
+def test_real_files_have_their_true_rows(call, shared, pipeline, tmp_path, name):
     text, label, labels, rows = MESSY[name]
     pipeline["data"] = {"files": name, "text": text, "label": label, "labels": labels}
     file = write_yaml(tmp_path / "messy.yaml", pipeline)
@@ -37,7 +36,7 @@ def test_real_files_have_their_true_rows(call, shared, pipeline, tmp_path, name)
     assert (status, json.loads(out)["rows"]) == (0, rows)
 
 
-def test_it_shows_what_was_read_and_what_was_not(call, pipeline, tmp_path):  # noqa: F811
+def test_it_shows_what_was_read_and_what_was_not(call, pipeline, tmp_path):
     rows = [f"calm \x1b[31m{n};Normal " for n in range(30)] + [
         ";warning",
         "dizzy " * 20 + ";warning",

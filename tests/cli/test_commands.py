@@ -1,36 +1,13 @@
 import json
 import os
-import signal
 import subprocess
 import sys
 
 import pytest
 
 import fedml_ops
-from fedml_ops.cli import main
 from tests.services import Command
-from tests.support import ROOT, cli, free_port, write_yaml
-
-
-@pytest.fixture
-def call(monkeypatch, capsys):
-    """Runs the command line in this process, and returns its status, stdout and stderr."""
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["fedml-ops", *map(str, arguments)])
-        handler = signal.getsignal(signal.SIGTERM)
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit:
-            main()
-        signal.signal(signal.SIGTERM, handler)
-        return exit.value.code, *capsys.readouterr()
-
-    return call
-
-
-@pytest.fixture
-def file(pipeline, tmp_path):
-    return write_yaml(tmp_path / "notes.yaml", pipeline)
+from tests.support import ROOT, cli, free_port
 
 
 def test_help_imports_no_heavy_library():

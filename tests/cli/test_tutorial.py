@@ -1,11 +1,10 @@
 import re
 import shlex
 
-from tests.cli.test_commands import call  # noqa: F401
 from tests.support import ROOT, write_notes
 
 
-def test_every_command_of_the_tutorial_works(call, client, tiny_model, tmp_path, monkeypatch):  # noqa: F811
+def test_every_command_of_the_tutorial_works(call, client, tiny_model, tmp_path, monkeypatch):
     page = (ROOT / "docs/tutorial.md").read_text("utf-8")
     monkeypatch.chdir(tmp_path)
     write_notes(tmp_path / "notes.csv", 300, per_patient=2)

@@ -12,7 +12,6 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.runs.results import Mean
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.tracked_run import TrackedRun
-from tests.cli.test_commands import call  # noqa: F401
 from tests.support import write_yaml
 
 NOTEBOOK = {
@@ -33,7 +32,7 @@ def log(client):
     """Logs a run of five rounds, and returns its id."""
 
     def log(name, params=None, chosen=5, earlier=None, **metrics):
-        with TrackedRun(Store(Settings.load()), "lab", name=name) as run:
+        with TrackedRun.start(Store(Settings.load()), "lab", name=name) as run:
             run.log_params({"privacy.epsilon": 10, "model.rank": 4} | (params or {}))
             run.log_metrics(earlier or {}, step=2)
             run.log_metrics(NOTEBOOK | metrics | {"chosen_round": chosen}, step=5)
@@ -75,7 +74,7 @@ def test_scores_are_those_of_the_chosen_round(log):
     assert (row.metrics["accuracy"].value, row.metrics["worst_site_accuracy"].value) == (0.9, 0.7)
 
 
-def test_the_files_and_the_table_keep_text_as_text(call, log, client, tmp_path):  # noqa: F811
+def test_the_files_and_the_table_keep_text_as_text(call, log, client, tmp_path):
     log("=SUM(A1) [bold]$x^$", {"model.prompt": "@cmd"}, **{"site/a/accuracy": 0.5})
     log("control", {"privacy": "off"}, epsilon=math.inf, total_epsilon=math.inf)
     running = client.create_run(client.get_experiment_by_name("lab").experiment_id).info.run_id
@@ -113,7 +112,7 @@ def test_a_mistake_is_named(log, tmp_path):
             fedml_ops.compare(**options)
 
 
-def test_each_repeat_is_charged_and_compare_agrees(call, pipeline, client, tmp_path):  # noqa: F811
+def test_each_repeat_is_charged_and_compare_agrees(call, pipeline, client, tmp_path):
     file = write_yaml(tmp_path / "notes.yaml", pipeline)
     options = ("--set", "model.rank=0", "--set", "privacy.epsilon=2", "--json")
     status, out, _ = call("run", file, "--repeats", 2, *options)

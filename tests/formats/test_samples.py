@@ -2,14 +2,10 @@
 
 import json
 import os
-import shutil
-import sqlite3
 import tarfile
-from contextlib import closing
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
 import fedml_ops
 from fedml_ops.config.pipeline import load_pipeline
@@ -18,7 +14,6 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.coordinator.progress import Progress
 from fedml_ops.planning import outcomes
 from fedml_ops.registry.gate import Gate
-from fedml_ops.registry.runs import StoredRun
 from fedml_ops.registry.totals import LedgerSnapshot
 from fedml_ops.runs.checkpoint import Checkpoint
 from fedml_ops.site.journal import RunJournal
@@ -26,29 +21,22 @@ from fedml_ops.site.ledger import Ledger
 from fedml_ops.tracking.lookup import named_run
 from fedml_ops.tracking.outbox import deliver_leftovers
 from fedml_ops.tracking.store import Store
-from tests.formats.make_sample import ORIGIN
-from tests.support import note_rows, write_rows
+from fedml_ops.tracking.stored_run import StoredRun
+from tests.support import collect_garbage, note_rows, write_rows
 
-URIS = {
-    "experiments": "artifact_location",
-    "runs": "artifact_uri",
-    "model_versions": "storage_location",
-}
+
+def unpacked(sample, folder, monkeypatch):
+    """Unpacks a sample as the working folder, and returns what its own release found."""
+    with tarfile.open(sample) as archive:
+        archive.extractall(folder, filter="data")
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(folder / "site"))
+    return json.loads(Path("expected.json").read_text())
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)
 def expected(request, tmp_path, monkeypatch):
-    """Unpacks a sample as the working folder, and returns what its own release found."""
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(tmp_path / "site"))
-    found = json.loads(Path("expected.json").read_text())
-    with closing(sqlite3.connect("mlruns/mlflow.db")) as db, db:
-        for table, column in URIS.items():
-            moved = f"UPDATE {table} SET {column} = replace({column}, ?, ?)"
-            db.execute(moved, (found["origin"], str(tmp_path)))
-    return found
+    return unpacked(request.param, tmp_path, monkeypatch)
 
 
 def test_the_ledger_knows_its_records_their_sides_and_what_they_cost(expected):
@@ -64,7 +52,7 @@ def test_the_run_is_compared_and_passes_the_gate(expected):
     assert fedml_ops.compare([id]).rows[0].epsilon == expected["run"]["epsilon"]
     gate = Gate(Policy(epsilon=2, delta=1e-5), LedgerSnapshot(Ledger(settings.ledger_location)))
     assert gate.judge(StoredRun.of(store, named_run(store, id))).violations == ()
-    deliver_leftovers(store.client, Path("outbox"))
+    deliver_leftovers(store.client, Path("outbox"), pytest.fail)
     assert store.client.get_run(id).data.tags["late"] == "yes"
     task = json.loads(Path("mlruns/outcomes.jsonl").read_text().splitlines()[0])["task"]
     assert outcomes.comparable(settings.home, task)
@@ -76,6 +64,12 @@ def test_the_models_verify_and_predict(expected):
     rows = fedml_ops.predict("exported", "notes.csv").rows
     for row, earlier in zip(rows, expected["predictions"], strict=False):
         assert row == pytest.approx(earlier, abs=1e-4)
+
+
+def test_a_model_that_lay_within_its_run_outlives_it(expected):
+    assert all(checkup.ok for checkup in fedml_ops.doctor())
+    collect_garbage(Store(Settings.load()).client, expected["run"]["run_id"])
+    assert fedml_ops.verify("triage").certificate.run_id == expected["run"]["run_id"]
 
 
 def test_the_study_goes_on(expected):
@@ -94,24 +88,16 @@ def test_the_interrupted_run_is_read(expected):
 
 
 @pytest.fixture
-def at_origin(monkeypatch):
-    """The store of format 1 with its keys. A checkpoint names its files by absolute paths."""
-    with FileLock(ORIGIN.with_suffix(".lock")):
-        shutil.rmtree(ORIGIN, ignore_errors=True)
-        with tarfile.open(Path(__file__).with_name("0.1.0-with-keys.tar.xz")) as archive:
-            archive.extractall(ORIGIN, filter="data")
-        monkeypatch.chdir(ORIGIN)
-        monkeypatch.setenv("FEDML_OPS_HOME", str(ORIGIN / "mlruns"))
-        monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(ORIGIN / "site"))
-        yield json.loads(Path("expected.json").read_text())
-        shutil.rmtree(ORIGIN)
+def with_keys(tmp_path, monkeypatch):
+    """The store of format 1 with its keys. Its data and its base model have moved with it."""
+    return unpacked(Path(__file__).with_name("0.1.0-with-keys.tar.xz"), tmp_path, monkeypatch)
 
 
-def test_a_store_of_format_1_resumes_registers_and_serves(at_origin):
+def test_a_store_of_format_1_resumes_registers_and_serves(with_keys):
     (folder,) = Path("mlruns/checkpoints").iterdir()
     result = fedml_ops.resume(folder.name)
     assert (result.total.limit, result.total.certified) == (20, True)
-    assert result.total.epsilon > at_origin["spent"]
+    assert result.total.epsilon > with_keys["spent"]
 
     keys = fedml_ops.site_keys("site-1", "site-2")
     policy = {"epsilon": 2, "delta": 1e-5, "site_keys": keys}
@@ -143,12 +129,12 @@ def test_an_account_of_format_1_learns_its_patients_and_keeps_its_charges(expect
         plan(**{"privacy.epsilon": 19.9})
 
 
-def test_a_damaged_ledger_of_format_1_is_repaired_from_the_signed_reports(at_origin):
+def test_a_damaged_ledger_of_format_1_is_repaired_from_the_signed_reports(with_keys):
     os.truncate("site/ledger.db", Path("site/ledger.db").stat().st_size - 500)
     with pytest.raises(fedml_ops.RefusedError, match="ledger repair"):
         fedml_ops.budget()
     fedml_ops.repair_ledger()
     (account,) = fedml_ops.budget("notes.yaml")
     assert (account.spent.limit, account.spent.certified, len(account.runs)) == (20, True, 3)
-    assert account.spent.epsilon >= at_origin["spent"]
-    assert fedml_ops.check("notes.yaml").model_dump(mode="json")["sites"] == at_origin["sites"]
+    assert account.spent.epsilon >= with_keys["spent"]
+    assert fedml_ops.check("notes.yaml").model_dump(mode="json")["sites"] == with_keys["sites"]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedml_ops.errors import InputError
-from fedml_ops.privacy import accounting
+from fedml_ops.privacy import accounting, gaussian
 from fedml_ops.privacy.calibration import Stage, calibrate, calibrate_stages
 from fedml_ops.privacy.releases import default_delta
 from fedml_ops.protocol.release import Release
@@ -113,3 +113,14 @@ def test_epsilon_is_rounded_up(value):
 
 def test_delta_defaults_to_a_tenth_of_one_over_n_at_most():
     assert (default_delta(50), default_delta(1_000_000)) == (1e-5, 1e-7)
+
+
+@pytest.mark.parametrize("delta", [0.5, 1e-5, 1e-30])
+@pytest.mark.parametrize("epsilon", [1e-4, 0.1, 3, 1000])
+def test_the_gaussian_curve_is_dp_accountings(epsilon, delta):
+    import dp_accounting
+
+    mu_squared = gaussian.gaussian_mu_squared(epsilon, delta)
+    sigma = dp_accounting.get_sigma_gaussian(epsilon, delta)
+    assert mu_squared == pytest.approx(sigma**-2, rel=1e-7)
+    assert gaussian.gaussian_epsilon(mu_squared, delta) == pytest.approx(epsilon, rel=1e-7)

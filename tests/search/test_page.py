@@ -1,5 +1,7 @@
 """The report and the nested runs, in Chromium."""
 
+import re
+
 from playwright.sync_api import expect
 
 from fedml_ops import run_search
@@ -32,6 +34,17 @@ def test_the_page_and_the_nested_runs_show_in_a_browser(search, client):
         expect(page.locator("table")).to_contain_text(PROMPTS[1])
         assert page.evaluate("window.broken") is None
         assert problems == []
+        buttons = front.locator(".modebar-btn").evaluate_all("all => all.map(b => b.dataset.title)")
+        assert buttons
+        assert not re.search("cloud|share|studio", " ".join(buttons), re.I)
+        page.set_viewport_size({"width": 700, "height": 900})
+        page.wait_for_function("document.documentElement.scrollWidth <= innerWidth")
+        page.set_viewport_size({"width": 1700, "height": 950})
+        page.reload()
+        with page.context.expect_page() as opened:
+            front.locator(".scatterlayer .point").last.click(force=True)
+        assert f"/runs/{result.recommended.run_id}?" in opened.value.url
+        opened.value.close()
 
         runs = f"{address}/#/experiments/{experiment}/runs"
         page.goto(f"{runs}/{result.run_id}")

@@ -9,7 +9,6 @@ import fedml_ops
 from fedml_ops import InputError, RefusedError, run_search
 from fedml_ops.model import backbone
 from fedml_ops.site.run import SiteRun
-from tests.cli.test_commands import call  # noqa: F401
 from tests.search.checks import charges, epsilons_after_each_charge, plain_study
 from tests.support import write_notes, write_yaml
 
@@ -123,7 +122,7 @@ def test_a_stopped_trial_pays_only_for_its_rounds(search, client):
     assert client.get_run(long.run_id).data.tags["fedml_ops.trial_state"] == "stopped"
 
 
-def test_per_trial_shows_the_composed_epsilon(call, search, tmp_path):  # noqa: F811
+def test_per_trial_shows_the_composed_epsilon(call, search, tmp_path):
     search["budget"] = {"epsilon": 3, "scope": "per_trial"}
     search["space"]["privacy.epsilon"]["low"] = 2.5
     status, out, err = call("search", write_yaml(tmp_path / "s.yaml", search), "--json")
@@ -147,7 +146,7 @@ def test_a_budget_with_a_large_delta_draws_a_warning(search):
     assert "budget.delta" in warning
 
 
-def test_without_a_feasible_trial_it_exits_with_3(call, search, tmp_path):  # noqa: F811
+def test_without_a_feasible_trial_it_exits_with_3(call, search, tmp_path):
     search |= {"trials": 2, "constraints": {"latency_ms": {"max": 1e-6}}}
     status, out, err = call("search", write_yaml(tmp_path / "s.yaml", search), "--json")
     assert (status, json.loads(out)["front"]) == (3, [])

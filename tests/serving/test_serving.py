@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import shutil
 
 import mlflow.pyfunc
@@ -14,7 +15,7 @@ import fedml_ops
 from fedml_ops.model.corpus import Corpus, unlabelled
 from fedml_ops.registry import files, forms
 from fedml_ops.tasks.classify.learner import Learner
-from tests.support import SIGNS, build_tiny_model, note_rows, write_notes
+from tests.support import ROOT, SIGNS, build_tiny_model, note_rows, write_notes
 
 LABELS = list(SIGNS)
 PROBABILITIES = [f"probability_{label}" for label in LABELS]
@@ -243,3 +244,18 @@ def test_a_file_to_label_may_state_its_encoding(bench, write):
     assert fedml_ops.predict("triage", file, encoding="cp1250").rows[0][0] == "gorączka spadła"
     with pytest.raises(fedml_ops.InputError, match="'polish' is no encoding"):
         fedml_ops.predict("triage", file, encoding="polish")
+
+
+def test_the_text_na_is_answered_in_json_and_is_null_in_csv_as_the_manual_says(bench):
+    from mlflow.pyfunc import load_model, scoring_server
+
+    bench.register(bench.run())
+    model = load_model(str(bench.model(1)))
+
+    def answer(body, kind):
+        reply = scoring_server.invocations(body, kind, model, model.metadata.get_input_schema())
+        return json.loads(reply.response)["predictions"][0]["prediction"]
+
+    assert answer('{"inputs": {"text": ["NA"]}}', "application/json") is not None
+    assert answer("text\nNA\ncalm\n", "text/csv") is None
+    assert "`text/csv`" in (ROOT / "docs/serving.md").read_text()

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -72,3 +73,16 @@ def test_the_example_makes_up_notes_that_a_site_can_read(tmp_path):
         [sys.executable, ROOT / "docker/example/notes.py", tmp_path / "a.csv"], check=True
     )
     assert fedml_ops.check({"data": COLUMNS | {"files": tmp_path / "a.csv"}}).rows == 600
+
+
+def test_the_image_gets_every_example_and_every_extra_but_the_tests(tmp_path):
+    from docker.utils.build import exclude_paths
+
+    lines = (ROOT / ".dockerignore").read_text().splitlines()
+    sent = exclude_paths(str(ROOT), [line for line in lines if not line.startswith("#")])
+    assert {str(path.relative_to(tmp_path)) for path in fedml_ops.init(tmp_path)} <= sent
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    wanted = ",".join(sorted(extras.keys() - {"dev"}))
+    assert f"/source[{wanted}]" in (ROOT / "docker/Dockerfile").read_text()

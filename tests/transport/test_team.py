@@ -1,6 +1,7 @@
 """Three site processes behind a link, logging to an MLflow server on PostgreSQL and S3."""
 
 import json
+import re
 import shutil
 import sys
 from collections import Counter
@@ -10,12 +11,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import requests
 from mlflow import MlflowClient
 
 import fedml_ops
 from fedml_ops.site.ledger import Ledger
 from tests.services import Command, Process, wait_for
-from tests.support import Follower, answers, free_port, write_notes, write_yaml
+from tests.support import Follower, answers, free_port, http_server, write_notes, write_yaml
+from tests.tracking.journey import follow_printed_links
 from tests.transport.parties import Link
 from tests.transport.watched_site import watch
 
@@ -294,3 +297,53 @@ def test_a_file_on_s3_is_read_as_one_on_disk(pipeline, s3, monkeypatch, tmp_path
         plan("bad.csv")
     with pytest.raises(fedml_ops.InputError, match="no such bucket or file"):
         plan("absent.csv")
+
+
+def test_the_printed_links_lead_to_the_server_and_hold_no_password(
+    call, team, tmp_path, monkeypatch
+):
+    def secretly(*arguments):
+        status, out, said = call(*arguments)
+        assert "hunter2" not in out + said
+        return status, out, said
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", team.uri.replace("://", "://me:hunter2@"))
+    pipeline = team.pipeline | {"name": "linked", "training": {"rounds": 1}}
+    follow_printed_links(
+        secretly, pipeline | {"model": team.pipeline["model"] | {"rank": 0}}, tmp_path, "clinic"
+    )
+    page = tmp_path / "budget.html"
+    assert secretly("budget", "--html", page)[0] == 0
+    assert all(f"the reports that {site} signed" in page.read_text() for site in SITES)
+
+
+def test_a_proxys_limit_is_found_before_spending_or_sets_one_write_aside(
+    team, pipeline, monkeypatch
+):
+    refuses = SimpleNamespace(above=100_000, named="nothing")
+
+    def proxy(request):
+        size = int(request.headers.get("Content-Length", 0))
+        body = request.rfile.read(size)
+        if size > refuses.above or (request.command == "PUT" and refuses.named in request.path):
+            return request.send_error(413)
+        kind = {"Content-Type": request.headers.get("Content-Type", "")}
+        reply = requests.request(request.command, team.uri + request.path, data=body, headers=kind)
+        request.send_response(reply.status_code)
+        request.end_headers()
+        return request.wfile.write(reply.content)
+
+    with http_server(proxy) as address:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+        with pytest.raises(fedml_ops.FedmlOpsError, match=r"413.*Raise the limit"):
+            fedml_ops.run(pipeline)
+        assert not any(account.runs for account in fedml_ops.budget())
+        refuses.above, refuses.named, follower = 10**9, "rounds/002/adapter", Follower()
+        run_id = fedml_ops.run(pipeline, listener=follower).run_id
+        (warning,) = follower.warnings
+        assert re.search(rf"rounds/002/adapter/\S+ of run {run_id}.*413.*set-aside", warning)
+        assert team.client.get_run(run_id).info.status == "FINISHED"
+        refuses.named = "nothing"
+        assert all(checkup.ok for checkup in fedml_ops.doctor())
+    assert len(team.client.list_artifacts(run_id, "rounds/002/adapter")) == 4
+    assert "upload-test.bin" not in {file.path for file in team.client.list_artifacts(run_id)}

@@ -13,8 +13,7 @@ from fedml_ops.site.data.overlap import Recogniser
 from fedml_ops.site.data.partition import partition, sample
 from fedml_ops.site.data.units import PUBLIC_KEY, group_units, record_units, split
 from fedml_ops.tables.records import Dataset, FileContent, Records
-from fedml_ops.tables.source import Source
-from fedml_ops.tasks.classify.examples import Examples, label_cells, read_rows
+from fedml_ops.tasks.classify.examples import Examples, label_cells, read_rows, source_of
 from fedml_ops.tasks.classify.labels import index_labels, undeclared_labels
 
 
@@ -88,14 +87,14 @@ def _read_files(
     config: DataConfig, recognise: Recogniser | None, notes: list[str]
 ) -> dict[Path, Examples]:
     paths = config.files or tuple(config.sites.values())
-    overlap.refuse_repeated_files(paths)
+    overlap.refuse_repeated_files(paths, config.frames)
     if not config.labels:
         raise InputError(undeclared_labels(label_cells(config, paths)))
     index_labels(config.labels)
     files = {}
     for path in paths:
-        source = Source(
-            path, config.text, config.label, config.group, config.labels, encoding=config.encoding
+        source = source_of(
+            config, path, label=config.label, group=config.group, labels=config.labels
         )
         files[path] = read_rows(source)
         if config.public:
@@ -159,7 +158,7 @@ def _with_public_files(
     contents = list(dataset.files)
 
     def read(path: Path, label: str | None) -> Examples:
-        source = Source(path, config.text, label, labels=dataset.labels, encoding=config.encoding)
+        source = source_of(config, path, label=label, labels=dataset.labels)
         overlap.refuse_private_file(source, private)
         rows = overlap.without_private_texts(source, read_rows(source), private, recognise)
         notes.extend(source.notes())

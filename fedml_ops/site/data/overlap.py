@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedml_ops.config.data import DataConfig
+from fedml_ops.config.frames import Frames
 from fedml_ops.errors import InputError
 from fedml_ops.site.data import patient_ids
 from fedml_ops.site.data.identity import text_identity
@@ -27,17 +28,23 @@ _FIX = (
 )
 
 
-def refuse_repeated_files(paths: Sequence[Path]) -> None:
+def refuse_repeated_files(paths: Sequence[Path], frames: Frames) -> None:
     """A file that is read twice would put each of its records in two units."""
-    for path, count in Counter(path.resolve() for path in paths).items():
-        if count > 1:
-            raise InputError(f"{path}: the file is listed {count} times. List it once.")
+    keys = [id(frames[path].table) if path in frames else path.resolve() for path in paths]
+    counts = Counter(keys)
+    for path, key in zip(paths, keys, strict=True):
+        if counts[key] > 1:
+            raise InputError(f"{path}: the file is listed {counts[key]} times. List it once.")
 
 
 def refuse_private_file(public: Source, private: Iterable[Path]) -> None:
     """Refuse a public file that is a private one, or a copy of it."""
     for path in private:
-        if public.path.is_file() and filecmp.cmp(public.path, path, shallow=False):
+        if (
+            public.path.is_file()
+            and path.is_file()
+            and filecmp.cmp(public.path, path, shallow=False)
+        ):
             raise public.error(f"this is named as public, but is the private file {path}. {_FIX}")
 
 

@@ -6,16 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fedml_ops.config.data import DataConfig, is_s3, location_text
+from fedml_ops.config.data import PUBLIC_FILES, DataConfig, is_s3, location_text
 from fedml_ops.errors import FedmlOpsError, InputError
-
-_PUBLIC_KEYS = ("public_validation", "public_test", "public_text")
 
 
 @contextmanager
 def local_copies(config: DataConfig) -> Iterator[tuple[DataConfig, Callable[[str], str]]]:
     """`config` with local paths alone, and a function that puts their URLs back into a text."""
-    remote = dict.fromkeys(filter(is_s3, locations(config)))
+    remote = dict.fromkeys(filter(is_s3, config.locations))
     if not remote:
         yield config, str
         return
@@ -31,7 +29,7 @@ def local_copies(config: DataConfig) -> Iterator[tuple[DataConfig, Callable[[str
             return text
 
         changes = {
-            key: copies.get(getattr(config, key), getattr(config, key)) for key in _PUBLIC_KEYS
+            key: copies.get(getattr(config, key), getattr(config, key)) for key in PUBLIC_FILES
         }
         files = tuple(copies.get(path, path) for path in config.files)
         sites = {name: copies.get(path, path) for name, path in config.sites.items()}
@@ -39,11 +37,6 @@ def local_copies(config: DataConfig) -> Iterator[tuple[DataConfig, Callable[[str
             yield config.model_copy(update={**changes, "files": files, "sites": sites}), with_urls
         except InputError as error:
             raise InputError(with_urls(str(error))) from None
-
-
-def locations(config: DataConfig) -> list[Path]:
-    public = (getattr(config, key) for key in _PUBLIC_KEYS)
-    return [*config.files, *config.sites.values(), *filter(None, public)]
 
 
 def size(url: Path) -> int:
@@ -63,15 +56,17 @@ def _client() -> Any:
 
 
 def _bucket_and_key(url: Path) -> tuple[str, str]:
-    if len(url.parts) < 3:
+    bucket, _, key = location_text(url).removeprefix("s3://").partition("/")
+    if key.rpartition("/")[2] in ("", "."):
         raise InputError(f"{location_text(url)}: write s3://BUCKET/KEY, which names one file.")
-    return url.parts[1], "/".join(url.parts[2:])
+    return bucket, key
 
 
 @contextmanager
 def _explaining_faults(url: Path) -> Iterator[None]:
     shown = location_text(url)
     try:
+        from boto3.exceptions import RetriesExceededError
         from botocore import exceptions
     except ImportError:
         raise InputError(f'{shown}: reading from S3 needs boto3: pip install ".[s3]".') from None
@@ -82,7 +77,20 @@ def _explaining_faults(url: Path) -> Iterator[None]:
         status = error.response["ResponseMetadata"]["HTTPStatusCode"]
         if status == 404:
             raise InputError(f"{shown}: there is no such bucket or file. Check the URL.") from None
-        raise InputError(f"{shown}: S3 refuses, with HTTP status {status}. {keys}") from None
+        if status in (401, 403):
+            raise InputError(f"{shown}: S3 refuses, with HTTP status {status}. {keys}") from None
+        if status >= 500 or status in (408, 429):
+            raise FedmlOpsError(
+                f"{shown}: S3 is unavailable or busy, with HTTP status {status}. Try again later."
+            ) from None
+        raise InputError(
+            f"{shown}: S3 answers with HTTP status {status}. Check the URL, AWS_DEFAULT_REGION and "
+            "AWS_ENDPOINT_URL_S3."
+        ) from None
+    except RetriesExceededError:
+        raise FedmlOpsError(
+            f"{shown}: the download was cut off, each time it was tried. Check the network."
+        ) from None
     except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
         raise InputError(f"{shown}: there are no credentials for S3. {keys}") from None
     except exceptions.ParamValidationError:

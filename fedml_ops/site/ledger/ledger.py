@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from numpy.typing import NDArray
 
 from fedml_ops import process
-from fedml_ops.errors import RefusedError
+from fedml_ops.errors import START_ANEW, RefusedError
 from fedml_ops.privacy import totals
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.history import LIFETIME, History, Line
@@ -108,7 +108,7 @@ class Ledger:
             if earlier.charged:
                 raise RefusedError(
                     f"Site {booking.plan.site!r} has made releases for this run and has no "
-                    "journal of them. Start a new run."
+                    f"journal of them. {START_ANEW}"
                 )
             return self.reopen(booking)  # The process died before its journal was saved.
         identity, store = booking.identity, self._store

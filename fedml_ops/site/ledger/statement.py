@@ -1,8 +1,11 @@
 """What an account has spent and has left, and on what."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import Any
 
+from fedml_ops.display import Facts, Tabular
 from fedml_ops.privacy.budget import total_epsilon
 from fedml_ops.privacy.history import History, Line
 from fedml_ops.protocol.release import Spending
@@ -22,7 +25,7 @@ class RunCost(Schema):
     """ε by site."""
 
 
-class Statement(Schema):
+class Statement(Schema, Tabular):
     """One data set's account."""
 
     account: str
@@ -30,6 +33,15 @@ class Statement(Schema):
     room: float | None
     """Under a budget: the ε of the largest full-batch run that still fits."""
     runs: list[RunCost]
+
+    def _facts(self) -> Facts:
+        yield from (("Account", self.account), ("Spent", self.spent))
+        yield "Left", self.room is not None and f"a full-batch run of up to ε = {self.room:g}"
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for run in self.runs:
+            facts = run.model_dump(exclude={"sites"})
+            yield from (facts | {"site": site, "epsilon": cost} for site, cost in run.sites.items())
 
 
 def make_statement(history: History) -> Statement:
@@ -40,17 +52,9 @@ def make_statement(history: History) -> Statement:
     return Statement(
         account=history.account,
         spent=history.spent,
-        room=_room(history) if history.budget else None,
+        room=history.room,
         runs=[_run_cost(lines) for lines in runs.values()],
     )
-
-
-def _room(history: History) -> float:
-    if history.budget is None or history.is_closed:
-        return 0.0
-    if not any(entry.releases for entry in history.committed):
-        return history.budget.epsilon
-    return int(history.budget.room(history.committed) * 1e4) / 1e4
 
 
 def _run_cost(lines: list[Line]) -> RunCost:

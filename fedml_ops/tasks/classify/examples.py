@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 from fedml_ops.config.data import DataConfig
 from fedml_ops.spelling import canonical, label_key, quoted
@@ -39,6 +40,11 @@ class Examples:
             list(compress(self.groups, kept)),
             self.form,
         )
+
+
+def source_of(config: DataConfig, path: Path, **columns: Any) -> Source:
+    """One of the files that `config` names, of which its texts and `columns` are wanted."""
+    return Source(path, config.text, encoding=config.encoding, table=config.table(path), **columns)
 
 
 def read_rows(source: Source) -> Examples:
@@ -80,9 +86,7 @@ def read_rows(source: Source) -> Examples:
 def label_cells(config: DataConfig, paths: Sequence[Path]) -> Iterator[str]:
     """The label column of `paths`, unchecked."""
     for path in paths:
-        for _, cells in read_cells(
-            Source(path, config.text, config.label, encoding=config.encoding)
-        ):
+        for _, cells in read_cells(source_of(config, path, label=config.label)):
             yield cells[-1]
 
 

@@ -11,7 +11,8 @@ from mlflow.entities import Run
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from fedml_ops.registry.files import read_adapter
+from fedml_ops.tracking import privacy_record
+from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.store import Store
 
 
@@ -22,11 +23,19 @@ class StoredRun:
     name: str
     status: str
     artifact_uri: str
+    experiment_id: str
 
     @classmethod
     def of(cls, store: Store, run: Run) -> "StoredRun":
         info = run.info
-        return cls(store, info.run_id, info.run_name or "", info.status, info.artifact_uri)
+        return cls(
+            store,
+            info.run_id,
+            info.run_name or "",
+            info.status,
+            info.artifact_uri,
+            info.experiment_id,
+        )
 
     @cached_property
     def _artifacts(self) -> ArtifactRepository:
@@ -43,7 +52,15 @@ class StoredRun:
 
     def adapter(self, path: str) -> dict[str, bytes]:
         with self._fetched(path) as local:
-            return read_adapter(local)
+            paths = sorted(path for path in local.rglob("*") if path.is_file())
+            return {path.relative_to(local).as_posix(): path.read_bytes() for path in paths}
+
+    def privacy_record(self) -> PrivacyRecord | None:
+        """None if it is damaged, or the run died before it had one."""
+        try:
+            return PrivacyRecord.model_validate_json(self.file(privacy_record.FILE) or b"")
+        except ValueError:
+            return None
 
     @contextmanager
     def _fetched(self, path: str) -> Iterator[Path]:

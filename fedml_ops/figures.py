@@ -1,0 +1,29 @@
+"""How a figure is written, alike at the terminal, in MLflow and in a notebook."""
+
+import math
+from datetime import UTC, datetime
+
+
+def epsilon(value: float) -> str:
+    """Three decimals, rounded up."""
+    return "∞" if math.isinf(value) else f"{math.ceil(round(value * 1000, 6)) / 1000:.3f}"
+
+
+def guarantee(value: float, delta: float) -> str:
+    return f"ε = {epsilon(value)} at δ = {delta:g}"
+
+
+def accuracy(value: float | None, noise: float | None = None) -> str:
+    """With the half-width of the 95% interval that privacy noise gives it."""
+    if value is None:
+        return "–"
+    return f"{value:.3f} ± {1.96 * noise:.3f}" if noise else f"{value:.3f}"
+
+
+def size(count: float) -> str:
+    return f"{count / 1e6:,.2f} MB" if count >= 1e6 else f"{count / 1e3:,.1f} kB"
+
+
+def moment(when: datetime | None = None) -> str:
+    """By default, now."""
+    return f"{(when or datetime.now(UTC)).astimezone(UTC):%Y-%m-%d %H:%M} UTC"

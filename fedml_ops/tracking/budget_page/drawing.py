@@ -1,0 +1,79 @@
+"""The page as one HTML file, with no script and nothing to fetch."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from fedml_ops import figures
+from fedml_ops.tracking import links
+from fedml_ops.tracking.budget_page.sheets import Sheet
+from fedml_ops.tracking.lookup import paged
+from fedml_ops.tracking.store import Store
+
+_MOST_COHORTS = 3
+_WIDTH, _HEIGHT = 640, 150
+
+
+@dataclass(frozen=True)
+class _Version:
+    title: str
+    aliases: str
+    url: str
+
+
+def page_html(sheets: Sequence[Sheet], store: Store | None) -> bytes:
+    """Each synthetic cohort has a fresh account, so only the latest are shown."""
+    cohorts = sorted((s for s in sheets if s.is_cohort), key=lambda s: s.uses[-1].when)
+    lasting = sorted((s for s in sheets if not s.is_cohort), key=lambda s: (s.hospitals, s.as_of))
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"epsilon": figures.epsilon, "moment": figures.moment}
+    template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
+    return template.render(
+        sheets=[*lasting, *reversed(cohorts[-_MOST_COHORTS:])],
+        older_cohorts=max(0, len(cohorts) - _MOST_COHORTS),
+        versions=_versions(store) if store else None,
+        chart=_chart,
+        now=figures.moment(),
+    ).encode()
+
+
+def _versions(store: Store) -> dict[str, list[_Version]]:
+    """By the run that each came from."""
+    aliases = {m.name: m.aliases for m in paged(store, store.client.search_registered_models)}
+    found = defaultdict(list)
+    for version in paged(store, store.client.search_model_versions):
+        name, number = version.name, int(version.version)
+        held = [alias for alias, holder in aliases.get(name, {}).items() if int(holder) == number]
+        url = links.url(store, links.model(name, number))
+        found[str(version.run_id)].append(
+            _Version(f"{name}, version {number}", ", ".join(held), url)
+        )
+    return dict(found)
+
+
+def _chart(sheet: Sheet) -> dict[str, Any] | None:
+    """The total as a staircase over time, in the coordinates of the page's SVG."""
+    top = 1.1 * max(sheet.spent.limit or 0, sheet.spent.epsilon, *(u.total for u in sheet.uses))
+    if not sheet.uses or not 0 < top < math.inf:
+        return None
+    start, span = sheet.uses[0].when, (sheet.uses[-1].when - sheet.uses[0].when).total_seconds()
+
+    def y(value: float) -> float:
+        return round(_HEIGHT * (1 - value / top), 1)
+
+    points = []
+    for use in sheet.uses:
+        share = (use.when - start).total_seconds() / span if span else 0
+        points.append((round(_WIDTH * (0.04 + 0.92 * share), 1), y(use.total), use))
+    return {
+        "width": _WIDTH,
+        "height": _HEIGHT,
+        "points": points,
+        "path": f"M0 {_HEIGHT}" + "".join(f"H{x}V{at}" for x, at, _ in points) + f"H{_WIDTH}",
+        "limit": sheet.spent.limit and y(sheet.spent.limit),
+    }

@@ -1,0 +1,160 @@
+"""A store over the years: moved, interrupted, cleaned up and grown."""
+
+import os
+import shutil
+import signal
+import sqlite3
+import time
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+from mlflow import MlflowClient
+
+import fedml_ops
+from fedml_ops import process
+from fedml_ops.config.settings import Settings
+from fedml_ops.errors import cause_of
+from fedml_ops.runs.checkpoint import unfinished
+from fedml_ops.tracking import sqlite_store
+from fedml_ops.tracking.store import Store
+from tests.services import Command
+from tests.support import Follower, collect_garbage, interrupt, write_yaml
+
+
+def interrupted(pipeline):
+    follower = Follower()
+    with interrupt(Follower, "on_round"):
+        fedml_ops.run(pipeline, listener=follower)
+    return follower.run_id
+
+
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+def test_a_moved_or_copied_folder_keeps_to_itself(move, pipeline, tmp_path, monkeypatch):
+    old, new = tmp_path / "old", tmp_path / "josé 100%"
+    old.mkdir()
+    monkeypatch.setenv("FEDML_OPS_HOME", str(old / "mlruns"))
+    pipeline["data"]["files"] = shutil.copy(pipeline["data"]["files"][0], old)
+    pipeline["model"]["name"] = str(shutil.copytree(pipeline["model"]["name"], old / "base"))
+    policy = {"epsilon": 8, "delta": 1e-5}
+    fedml_ops.register("triage", policy=policy, run_id=fedml_ops.run(pipeline).run_id)
+    stopped = interrupted(pipeline)
+    move(old, new)
+    before = sorted(old.rglob("*"))
+    monkeypatch.setenv("FEDML_OPS_HOME", str(new / "mlruns"))
+    assert len(fedml_ops.predict("triage", new / "notes.csv").rows) == 240
+    fedml_ops.resume(stopped)
+    assert fedml_ops.register("triage", policy=policy, run_id=stopped).version == 2
+    assert sorted(old.rglob("*")) == before
+    source = Store(Settings.load()).client.get_model_version("triage", "1").source
+    assert source.startswith(new.as_uri())
+
+
+def test_artifacts_that_were_never_beside_the_database_stay_where_they_are(client, tmp_path):
+    elsewhere = (tmp_path / "other user" / "artifacts").as_uri()
+    run_id = client.create_run(client.create_experiment("theirs", elsewhere)).info.run_id
+    client.log_text(run_id, "x", "x.txt")
+    assert Store(Settings.load()).client.get_run(run_id).info.artifact_uri.startswith(elsewhere)
+
+
+@pytest.mark.in_full
+def test_a_store_whose_creation_was_interrupted_starts_normally(tmp_path, empty_store, monkeypatch):
+    def cut_short(connection, cursor, statement, *_):
+        if "CREATE TABLE latest_metrics" in statement:
+            raise KeyboardInterrupt
+
+    database = tmp_path / "mlruns/mlflow.db"
+    sa.event.listen(sa.Engine, "after_cursor_execute", cut_short)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Store(Settings.load())
+        assert not database.exists()
+        with pytest.raises(KeyboardInterrupt):  # As release 0.1.0 left it.
+            MlflowClient(f"sqlite:///{tmp_path}/half.db")
+    finally:
+        sa.event.remove(sa.Engine, "after_cursor_execute", cut_short)
+    shutil.copy(tmp_path / "half.db", database)
+    copy = lambda uri: shutil.copy(empty_store, sa.make_url(uri).database)  # noqa: E731
+    monkeypatch.setattr(sqlite_store, "MlflowClient", copy)
+    assert Store(Settings.load()).experiment_id("notes") == "1"
+
+
+def test_a_damaged_store_is_never_replaced(client, tmp_path):
+    database = tmp_path / "mlruns/mlflow.db"
+    os.truncate(database, 5000)
+    with pytest.raises(fedml_ops.FedmlOpsError, match="malformed"):
+        Store(Settings.load())
+    assert database.stat().st_size == 5000
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://me:hunter2@127.0.0.1:1/ledger",
+        "postgresql://me:hunter2%40x@127.0.0.1:1/ledger",
+        "postgresql://me@127.0.0.1:1/ledger?password=hunter2",
+    ],
+)
+def test_no_error_shows_a_password(url, monkeypatch):
+    assert "hunter2" not in cause_of(OSError(f"cannot reach {url} now"))
+    monkeypatch.setenv("FEDML_OPS_LEDGER_URL", url)
+    monkeypatch.setenv("FEDML_OPS_STUDY_URL", url)
+    findings = [checkup.finding for checkup in fedml_ops.doctor() if not checkup.ok]
+    assert len(findings) == 2
+    assert "hunter2" not in "".join(findings)
+
+
+def test_a_model_and_what_it_cost_outlive_the_run(bench, tmp_path):
+    bench.register(run_id := bench.run())
+    collect_garbage(bench.client, run_id)
+    assert fedml_ops.verify("triage").certificate.run_id == run_id
+    assert (bench.model(1) / "MLmodel").exists()
+    bench.run()
+    assert run_id[:8] in next(tmp_path.rglob("budget.html")).read_text()
+
+
+def test_an_experiment_is_found_among_more_than_a_page_of_them(bench, tmp_path):
+    run_id, now = bench.run(), int(1000 * time.time())
+    with sqlite3.connect(tmp_path / "mlruns/mlflow.db") as db:
+        columns = "name, artifact_location, lifecycle_stage, creation_time, workspace"
+        rows = [(f"later {n}", now + n) for n in range(1100)]
+        insert = f"INSERT INTO experiments ({columns}) VALUES (?, 's3://b', 'active', ?, 'default')"
+        db.executemany(insert, rows)
+    for found in (fedml_ops.compare(experiment="notes"), fedml_ops.compare([run_id[:8]])):
+        assert found.rows[0].run_ids == (run_id,)
+
+
+def test_a_hangup_ends_a_run_as_an_interrupt_does(pipeline, client, tmp_path):
+    pipeline["training"] = {"rounds": 500}
+    run = Command(["run", write_yaml(tmp_path / "notes.yaml", pipeline)], tmp_path / "log")
+    run.wait_for("Round   1/500")
+    os.kill(run.fork.pid, signal.SIGHUP)
+    run.fork.join()
+    (run_id,) = unfinished(Settings.load())
+    assert client.get_run(run_id).info.status == "KILLED"
+    assert f"--resume {run_id}" in run.output
+
+
+def test_any_command_marks_a_dead_run_and_deleting_it_frees_its_checkpoint(bench, monkeypatch):
+    run_id, policy = interrupted(bench.pipeline), {"epsilon": 8, "delta": 1e-5}
+    monkeypatch.setattr(process, "has_run_since", lambda pid, since: False)
+    for meet in (
+        lambda: fedml_ops.compare([run_id]),
+        lambda: fedml_ops.register("triage", policy=policy, experiment="notes"),
+    ):
+        bench.client.update_run(run_id, "RUNNING")
+        with pytest.raises(fedml_ops.FedmlOpsError, match="KILLED"):
+            meet()
+        assert bench.client.get_run(run_id).info.status == "KILLED"
+    assert f"Unfinished: {run_id[:8]}" in fedml_ops.doctor()[0].finding
+    collect_garbage(bench.client, run_id)
+    assert "Unfinished" not in fedml_ops.doctor()[0].finding
+    assert not list(Path(Settings.load().home, "checkpoints").iterdir())
+
+
+def test_a_checkpoint_that_is_cut_short_gets_one_piece_of_advice(pipeline, client, tmp_path):
+    run_id, follower = interrupted(pipeline), Follower()
+    os.truncate(tmp_path / "mlruns/checkpoints" / run_id / "progress.safetensors", 100)
+    with pytest.raises(fedml_ops.FedmlOpsError, match=r"progress\.safetensors.*Start a new run"):
+        fedml_ops.resume(run_id, listener=follower)
+    assert (follower.warnings, client.get_run(run_id).info.status) == ([], "FAILED")
