@@ -16,11 +16,13 @@ import numpy as np
 from scratch import scratch_homes
 
 import fedml_ops
+from fedml_ops.config.frames import Place
 from fedml_ops.config.policy import Form
 from fedml_ops.model.layers import TEXT_ENCODER
 from fedml_ops.registry import files, forms, public
 from fedml_ops.serving.runtime import Predictor
 from fedml_ops.tables.records import Text
+from fedml_ops.tasks import CLASSIFY
 
 FORMS: tuple[Form, ...] = ("adapter", "int8")
 TURN = 25
@@ -55,7 +57,8 @@ def compare(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, f
     exports = {form: fedml_ops.export("sst2", scratch / form, form=form) for form in FORMS}
     predictors = {form: forms.load_predictor(scratch / form / files.PAYLOAD) for form in FORMS}
     columns = forms.Columns(("sentence",), "label")
-    test = public.read(options.data / "sst2/dev.csv", columns, exports["adapter"].labels)
+    file = Place(options.data / "sst2/dev.csv")
+    test = public.read(file, columns, exports["adapter"].labels, CLASSIFY)
     texts, labels = test.texts[: options.sentences], test.labels[: options.sentences]
     answers: dict[Form, list[tuple[int, float]]] = {form: [] for form in FORMS}
     for start in range(0, len(texts), TURN):

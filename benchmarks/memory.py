@@ -23,7 +23,7 @@ def peak_mb(file: Path, batch: int, tokens: int | None) -> float:
 
     from fedml_ops import process
     from fedml_ops.protocol.recipe import Compute
-    from fedml_ops.tasks.classify.learner import Learner
+    from fedml_ops.tasks.learner import Learner
 
     records = sample(file, max(batch, _RECORDS))
     engine = learner_for(records, DISTILBERT, "all", Compute(micro_batch_tokens=tokens)).engine

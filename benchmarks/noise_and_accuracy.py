@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from fedml_ops.config.pipeline import Pipeline, load_pipeline
-from fedml_ops.planning.forecast import total_noise
+from fedml_ops.planning.forecast import Forecast, total_noise
+from fedml_ops.planning.outcomes import Outcome
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.results import RunPlan
 from fedml_ops.runs.sites import local_sites
@@ -56,6 +57,23 @@ def held_out_accuracy(pipeline: Pipeline, sites: LocalSites) -> tuple[float, Run
     return last.record.scores.accuracy, prepared.plan
 
 
+def ranges_that_hold(rows: list[dict[str, Any]]) -> dict[str, str]:
+    """With no earlier run, and with one at each other ε of the same task."""
+
+    def holds(row: dict[str, Any], earlier: list[dict[str, Any]]) -> bool:
+        seen = [
+            Outcome(task="", noise=e["noise"], accuracy=e["accuracy"], error=0.02) for e in earlier
+        ]
+        low, high = Forecast(row["chance"], seen).range(row["noise"])
+        return bool(low <= row["accuracy"] <= high)
+
+    pairs = [(a, b) for a in rows for b in rows if a is not b and a["task"] == b["task"]]
+    return {
+        "first run": f"{sum(holds(row, []) for row in rows)} of {len(rows)}",
+        "after one": f"{sum(holds(row, [other]) for row, other in pairs)} of {len(pairs)}",
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, metavar="FOLDER")
@@ -74,13 +92,14 @@ def main() -> None:
             noise = total_noise([site.plan for site in runs[0][1].sites.values()])
             accuracy = statistics.mean(accuracy for accuracy, _ in runs)
             rows.append({"task": task, "epsilon": epsilon, "noise": noise, "accuracy": accuracy})
+            rows[-1]["chance"] = 1 / len(runs[0][1].recipe.model.labels)
             if not options.json:
                 print(
                     f"{task:8} ε = {epsilon:<4g} noise {noise:.4f}  accuracy {accuracy:.3f}",
                     flush=True,
                 )
-    if options.json:
-        print(json.dumps({"rows": rows}))
+    held = ranges_that_hold(rows)
+    print(json.dumps({"rows": rows, "held": held}) if options.json else f"Ranges that hold: {held}")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from fedml_ops.protocol.release import Release
 from fedml_ops.site.cache import ActivationCache
 from fedml_ops.site.trainer import LocalTrainer
 from fedml_ops.tables.records import Records
-from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tasks.learner import Learner
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 CLIP = 0.3

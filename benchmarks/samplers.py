@@ -17,7 +17,7 @@ from fedml_ops.config.pipeline import Pipeline, load_pipeline
 from fedml_ops.privacy.noise import Mechanism, Randomness
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.sites import local_sites
-from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tasks.learner import Learner
 
 SAMPLERS: dict[str, dict[str, Any]] = {
     "poisson": {},

@@ -30,7 +30,7 @@ from fedml_ops.model.engines.products import cpu_is_x86, onednn_linear
 from fedml_ops.protocol.recipe import Compute
 from fedml_ops.site.cache import ActivationCache
 from fedml_ops.tables.records import Records
-from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tasks.learner import Learner
 
 Step = Callable[[], object]
 

@@ -13,11 +13,9 @@ def guarantee(value: float, delta: float) -> str:
     return f"ε = {epsilon(value)} at δ = {delta:g}"
 
 
-def accuracy(value: float | None, noise: float | None = None) -> str:
-    """With the half-width of the 95% interval that privacy noise gives it."""
-    if value is None:
-        return "–"
-    return f"{value:.3f} ± {1.96 * noise:.3f}" if noise else f"{value:.3f}"
+def score(value: float | None) -> str:
+    """Without an interval. `Estimate` writes one with it."""
+    return "–" if value is None else f"{value:.3f}"
 
 
 def size(count: float) -> str:

@@ -1,6 +1,7 @@
 """When two spellings mean the same, and how a cell may be shown in a message."""
 
 import difflib
+import json
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -61,3 +62,15 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
     match = nearest(word, choices)
     return f" Did you mean {quoted(match)}?" if match else ""
+
+
+class NameList(str):
+    """A cell that held a list, in a format that has them."""
+
+    names: list[str]
+
+    @classmethod
+    def of(cls, names: list[str]) -> "NameList":
+        cell = cls(json.dumps(names, ensure_ascii=False))
+        cell.names = names
+        return cell

@@ -77,10 +77,13 @@ def empty_store(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def shortcuts(request, monkeypatch, empty_store):
-    """Unless a test is marked `in_full`: no plots, few timings, and a new store is a copy."""
+    """Unless a test is marked `in_full`: no plots, few timings, and a new store is a copy.
+
+    Unless it is marked `pages`: no budget page, and no logged model for a run.
+    """
     from fedml_ops.model import latency
     from fedml_ops.registry import forms
-    from fedml_ops.tracking import plots, store
+    from fedml_ops.tracking import budget_page, class_plots, logged_models, plots, store
 
     def with_a_copy(self, settings, *warn, original=store.Store.__init__):
         if not store.exists(settings) and settings.home.parent.is_dir():
@@ -90,9 +93,14 @@ def shortcuts(request, monkeypatch, empty_store):
 
     if not request.node.get_closest_marker("in_full"):
         monkeypatch.setattr(plots, "run_plots", lambda rounds: {"none.txt": b""})
+        for name in ("classes_png", "confusion_png"):
+            monkeypatch.setattr(class_plots, name, lambda *_: b"")
         monkeypatch.setattr(latency, "_TIMED", 2)
         monkeypatch.setattr(forms, "_TIMED", 2)
         monkeypatch.setattr(store.Store, "__init__", with_a_copy)
+    if not request.node.get_closest_marker("pages"):
+        monkeypatch.setattr(budget_page, "refresh", lambda store: None)
+        monkeypatch.setattr(logged_models, "log_adapter", lambda *_: None)
 
 
 @pytest.fixture

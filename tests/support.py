@@ -223,3 +223,16 @@ def http_server(answer):
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+def coded_notes(count, rng):
+    """Notes with any of the labels, or none."""
+    import pandas as pd
+
+    codes = [[label for label in SIGNS if rng.random() < 0.35] for _ in range(count)]
+    words = (
+        [*(w for c in own for w in rng.sample(SIGNS[c], 3)), *rng.sample(FILLER, 2)]
+        for own in codes
+    )
+    notes = [f"{' '.join(own)} {rng.getrandbits(32)}" for own in words]
+    return pd.DataFrame({"note": notes, "codes": [";".join(own) for own in codes]})

@@ -18,7 +18,7 @@ from fedml_ops.protocol.compression import decompress
 from fedml_ops.protocol.messages import Message, Transport, Weights
 from fedml_ops.protocol.recipe import Compression, Phase, Recipe
 from fedml_ops.tables.records import Records
-from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tasks.learner import Learner
 
 Vector = NDArray[np.float64]
 

@@ -11,6 +11,7 @@ from fedml_ops.protocol.release import SiteSize
 from fedml_ops.site.data.units import record_units
 from fedml_ops.site.site_data import SiteData
 from fedml_ops.tables.records import Records, Split
+from fedml_ops.tasks import TASKS
 
 _TOKENS = 6
 """Few enough that the canaries' features, which are means over tokens, stay far apart."""
@@ -31,9 +32,8 @@ class Canaries:
         words = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
         drawn = random.choice(words, (count, 1 + spec.pairs, _TOKENS)).tolist()
         texts = [tuple(tokenizer.decode(ids) for ids in record) for record in drawn]
-        labels = random.integers(len(spec.labels), size=count)
+        labels, others = TASKS[spec.task].random_labels(count, len(spec.labels), random)
         if swap:
-            others = (labels + random.integers(1, len(spec.labels), count)) % len(spec.labels)
             texts, labels = texts * 2, np.concatenate([labels, others])
         return cls(record_units(texts, labels), count)
 

@@ -8,14 +8,17 @@ from rich.console import Console
 
 from fedml_ops import figures
 from fedml_ops.cli import output
+from fedml_ops.comparison.doubts import SCORES
 from fedml_ops.comparison.results import Comparison
 from fedml_ops.runs.results import Mean, RepeatedRuns
+from fedml_ops.tasks import wording
 
 _HEADERS = {
     "accuracy": "accuracy",
     "macro_f1": "macro-F1",
     "worst_site_accuracy": "worst site",
     "test_accuracy": "test",
+    "test_macro_f1": "test macro-F1",
     "epsilon": "ε",
     "bytes": "traffic",
     "train_seconds": "seconds",
@@ -36,8 +39,11 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
             console.print(output.table((title, *used), lines))
             console.print()
 
-    results = {_HEADERS[n]: [_figure(n, row.metrics.get(n)) for row in rows] for n in _HEADERS}
-    results["accuracy"] = [_noisy(row.metrics.get("accuracy"), row.accuracy_noise) for row in rows]
+    results: dict[str, Sequence[object]] = {
+        _HEADERS[n]: [_figure(n, row.metrics.get(n)) for row in rows] for n in _HEADERS
+    }
+    for name in _HEADERS.keys() & SCORES:
+        results[_HEADERS[name]] = [row.estimates.get(name) for row in rows]
     results["ε"] = [figures.epsilon(row.epsilon) for row in rows]
     ids = [row.run_ids[0][:8] + f" ×{len(row.run_ids)}" * (len(row.run_ids) > 1) for row in rows]
     totals = {
@@ -69,16 +75,18 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
     shown = sites[:_MOST_SITES]
     section(
         "Accuracy by site",
-        {s: [_noisy(r.sites.get(s), r.site_noise.get(s)) for r in rows] for s in shown},
+        {s: [r.estimates.get(f"site/{s}/accuracy") for r in rows] for s in shown},
     )
     if len(sites) > len(shown):
         console.print(f"--output and --json give all {len(sites)} sites.")
-    console.print("± is a 95% interval: of the mean for repeats (×n), else of the privacy noise.")
+    console.print(wording.INTERVALS + " ± is that of a mean over repeats (×n).")
     console.print("The data's ε is that of all runs up to this one; ~ marks an estimate.")
     if any(totals["search ε"]):
         console.print("A model that is picked from a search costs the whole search's ε.")
     if any("composite" in row.metrics for row in rows):
         console.print("A model at chance can have a high composite score: read it with accuracy.")
+    for note in comparison.notes:
+        console.print(f"note: {note}", style="yellow")
     for run_id, reason in comparison.left_out.items():
         console.print(f"Left out {run_id[:8]}: {reason}.", style="dim")
 
@@ -86,11 +94,11 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
 def show_repeats(console: Console, repeated: RepeatedRuns) -> None:
     say, count = console.print, len(repeated.runs)
     rows: list[Sequence[object]] = [
-        (run.run_id, figures.accuracy(run.accuracy), figures.accuracy(run.test_accuracy))
+        (run.run_id, figures.score(run.accuracy), figures.score(run.test_accuracy))
         for run in repeated.runs
     ]
     means = (_figure(name, repeated.means.get(name)) for name in ("accuracy", "test_accuracy"))
-    rows.append((f"mean of {count}, with 95% interval", *means))
+    rows.append((f"mean of {count}, ± 95% over repeats", *means))
     say()
     say(output.table(("run", "validation accuracy", "test accuracy"), rows))
     say(f"\nEach model           ε = {figures.epsilon(repeated.epsilon)} at δ = {repeated.delta:g}")
@@ -108,12 +116,6 @@ def repeats_summary(repeated: RepeatedRuns) -> dict[str, Any]:
 def _setting(value: str | None) -> str | None:
     """A derived number is shown to four digits."""
     return f"{float(value):.4g}" if value and re.fullmatch(r"\d+\.\d{7,}", value) else value
-
-
-def _noisy(mean: Mean | None, noise: float | None) -> str | None:
-    if mean and mean.interval is None:
-        return figures.accuracy(mean.value, noise)
-    return _figure("accuracy", mean)
 
 
 def _total(epsilon: float | None, is_certified: bool) -> str | None:

@@ -6,6 +6,7 @@ from rich.console import Console
 
 from fedml_ops import figures
 from fedml_ops.cli import output
+from fedml_ops.protocol.scores import METRIC_TITLES
 from fedml_ops.registry.card import headline
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.results import Promotion, Registration, Verification
@@ -20,6 +21,7 @@ def summary(certificate: Certificate) -> dict[str, Any]:
     return certificate.model_dump(include=_SUMMARY) | {
         "total_epsilon": certificate.total.epsilon,
         "accuracy": scores.accuracy if scores else None,
+        "accuracy_interval": scores.accuracy_interval if scores else None,
     }
 
 
@@ -29,13 +31,13 @@ def show_registration(console: Console, result: Registration) -> None:
         (
             f"{run.run_id[:8]} {run.name}",
             run.round,
-            figures.accuracy(run.accuracy, run.accuracy_noise),
+            run.scores and run.scores.estimate(result.metric),
             None if run.epsilon is None else figures.epsilon(run.epsilon),
             "refused" if run.reasons else "ranks lower" if place else "chosen",
         )
         for place, run in enumerate(result.runs)
     ]
-    say(output.table(("run", "round", "accuracy", "ε", "verdict"), rows))
+    say(output.table(("run", "round", METRIC_TITLES[result.metric], "ε", "verdict"), rows))
     if refused := [run for run in result.runs if run.reasons]:
         say("".join(f"\n{run.run_id[:8]}: {'; '.join(run.reasons)}." for run in refused))
     adapter = f"round {certificate.round} of run {certificate.run_id}"
@@ -81,7 +83,7 @@ def show_verification(console: Console, result: Verification, *, keys_pinned: bo
 
 def show_forms(console: Console, certificate: Certificate) -> None:
     rows = [
-        (form, f"{m.size_mb:.1f} MB", f"{m.latency_ms:.1f} ms", figures.accuracy(m.accuracy))
+        (form, f"{m.size_mb:.1f} MB", f"{m.latency_ms:.1f} ms", figures.score(m.accuracy))
         for form, m in certificate.forms.items()
     ]
     console.print(output.table(("form", "size", "latency", "public accuracy"), rows))

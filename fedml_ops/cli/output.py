@@ -47,7 +47,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 def facts(console: Console, lines: Facts) -> None:
     for title, value in lines:
         if value:
-            console.print(f"{title:<20} {value}")
+            console.print(f"{title:<20} {value}", style="yellow" if title == "Warning" else None)
 
 
 def link(console: Console, url: str | None) -> None:

@@ -94,11 +94,11 @@ def show(proposal: Proposal, written: Path | None) -> None:
         for name, site in proposal.sites.items()
     ]
     say(output.table(headers, rows))
-    runs = proposal.comparable_runs
+    runs, (low, high) = proposal.comparable_runs, proposal.accuracy_range
     accuracy = (
-        f"about {proposal.accuracy:.2f}, from {runs} comparable run{'s' * (runs > 1)}"
+        f"{low:.2f} to {high:.2f}, from {runs} comparable run{'s' * (runs > 1)}"
         if runs
-        else f"no comparable run yet; about {proposal.accuracy:.2f} on an easy task"
+        else f"not known before a first run: anything from {low:.2f}, by chance, to {high:.2f}"
     )
     say(f"\nAll sites in one process  {proposal.memory_mb:,.0f} MB")
     say(f"Accuracy                  {accuracy}\n")
@@ -110,7 +110,7 @@ def show(proposal: Proposal, written: Path | None) -> None:
                 f"{option.max_batch_size:,}",
                 f"{option.step_memory_mb:,.0f} MB",
                 f"{option.sigma:.3f}",
-                f"{option.accuracy:.2f}",
+                f"{option.accuracy:.2f}" if runs else None,
             )
             for option in proposal.samplers
         ]

@@ -36,6 +36,10 @@ def register(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Make every check, and change nothing.")
     ] = False,
+    metric: Annotated[
+        Literal["accuracy", "macro_f1", "micro_f1", "worst_recall"] | None,
+        typer.Option(help="What to rank by. Default: the policy's, the search's or the runs'."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Register the best run that meets a policy, and make it champion if it is better."""
@@ -43,7 +47,7 @@ def register(
 
     console = output.console(as_json=as_json)
     if rollback:
-        if experiment or study or run or public_validation or promote:
+        if experiment or study or run or public_validation or promote or metric:
             raise InputError("--rollback takes only --name, --policy and --dry-run.")
         promotion = fedml_ops.rollback(name, policy=policy, dry_run=dry_run)
         model_view.show_promotion(console, promotion)
@@ -60,6 +64,7 @@ def register(
             run_id=run,
             public_validation=public_validation,
             promote=promote,
+            metric=metric,
             dry_run=dry_run,
         )
         model_view.show_registration(console, result)

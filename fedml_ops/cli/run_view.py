@@ -9,7 +9,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from fedml_ops import figures
 from fedml_ops.cli import output
 from fedml_ops.coordinator.events import RoundRecord
+from fedml_ops.protocol.scores import Estimate
 from fedml_ops.runs.results import RunListener, RunPlan, RunResult, summary
+from fedml_ops.tasks import wording
 
 _MOST_SITES = 20
 
@@ -97,9 +99,9 @@ class RunView(RunListener):
         self._progress.update(
             self._rounds, completed=record.round, count=f"{record.round}/{rounds}"
         )
-        parts = [f"Round {record.round:>{len(str(rounds))}}/{rounds}"]
+        parts = [f"Round {record.round}/{rounds}".ljust(7 + 2 * len(str(rounds)))]
         if scores:
-            parts.append(f"accuracy {figures.accuracy(scores.accuracy, scores.accuracy_noise)}")
+            parts.append(f"accuracy {scores.estimate('accuracy')}")
         parts += [f"ε {figures.epsilon(record.epsilon)}", f"{record.seconds:.1f} s"]
         parts += [figures.size(record.bytes_up + record.bytes_down), "LoRA" * record.trained_lora]
         self._console.print("   ".join(filter(None, parts)))
@@ -110,7 +112,7 @@ class RunView(RunListener):
             rows = [
                 (
                     name,
-                    figures.accuracy(site.accuracy, site.accuracy_noise),
+                    Estimate.of(site.accuracy, site.accuracy_interval),
                     figures.epsilon(site.epsilon),
                     None if site.sigma is None else f"{site.sigma:.3f}",
                 )
@@ -123,6 +125,8 @@ class RunView(RunListener):
             style="bold",
         )
         output.facts(self._console, summary(result))
+        if result.scores or result.test_scores:
+            say(wording.INTERVALS, style="dim")
         output.link(self._console, result.url)
 
 

@@ -7,8 +7,10 @@ from rich.console import Console
 
 from fedml_ops import figures
 from fedml_ops.cli import output
+from fedml_ops.protocol.scores import Estimate
 from fedml_ops.search.config import SCORES, Measure
 from fedml_ops.search.results import SearchListener, SearchPlan, SearchResult, Trial
+from fedml_ops.tasks import wording
 
 
 class SearchView(SearchListener):
@@ -70,12 +72,11 @@ class SearchView(SearchListener):
             ]
             keys = [key.partition(".")[2].replace("epsilon", "ε asked") for key in varied]
             say(output.table(("front", *keys, *names, "run"), rows))
-            band = " ± is the 95% interval of the privacy noise." * bool(winner.accuracy_noise)
-            say(f"\n* is recommended.{band}")
+            say(f"\n* is recommended. {wording.INTERVALS}")
         if final := result.final:
-            accuracy = figures.accuracy(final.accuracy, final.accuracy_noise)
+            accuracy = str(Estimate.of(final.accuracy, final.accuracy_interval) or "–")
             if final.test_accuracy is not None:
-                accuracy = f"{accuracy}, test {figures.accuracy(final.test_accuracy)}"
+                accuracy = f"{accuracy}, test {figures.score(final.test_accuracy)}"
             epsilon = figures.epsilon(final.epsilon)
             say(f"Final run            {final.run_id}: accuracy {accuracy}, ε = {epsilon}")
         if result.spent.epsilon:
@@ -114,7 +115,7 @@ def _shown(objectives: tuple[Measure, ...], trial: Trial) -> list[Measure]:
 def _figure(trial: Trial, name: Measure) -> str:
     value = trial.measures[name]
     if name in SCORES:
-        return figures.accuracy(value, trial.accuracy_noise if name == "accuracy" else None)
+        return str(trial.estimate(name))
     if name == "epsilon":
         return figures.epsilon(value)
     return figures.size(value) if name == "bytes" else f"{value:g}"

@@ -9,7 +9,8 @@ from typing import Any
 
 from mlflow.entities import Run
 
-from fedml_ops.comparison import composite
+from fedml_ops.comparison import composite, doubts
+from fedml_ops.comparison.doubts import SCORES
 from fedml_ops.comparison.results import ComparedRuns, Comparison, ScoreWeights
 from fedml_ops.comparison.summaries import Summary, noise_key, objection, summarise
 from fedml_ops.config.loading import validate
@@ -20,9 +21,7 @@ from fedml_ops.tracking.lookup import experiment_runs, latest_runs, named_run, s
 from fedml_ops.tracking.store import Store
 
 _METRICS = {
-    "accuracy": "accuracy",
-    "macro_f1": "macro_f1",
-    "test_accuracy": "test_accuracy",
+    **{name: name for name in SCORES},
     "bytes": "bytes_total",
     "train_seconds": "train_seconds",
     "latency_ms": "latency_p50_ms",
@@ -86,6 +85,7 @@ def compare(
         baseline=base_row.name,
         weights=score_weights,
         left_out=left_out,
+        notes=tuple(doubts.notes(rows, base_row, groups)),
     )
     if output is not None:
         _write(comparison, groups, Path(output).expanduser())
@@ -109,7 +109,7 @@ def _groups(runs: Sequence[Summary]) -> dict[str, _Group]:
     """By the name of the first of them, made unique."""
     groups: dict[object, _Group] = defaultdict(list)
     for run in runs:
-        groups[frozenset(_settings(run).items())].append(run)
+        groups[frozenset(_settings(run).items()), run.tags.get("scored_on")].append(run)
     names = Counter(first.name for first, *_ in groups.values())
     return {
         group[0].name + f" {group[0].id[:8]}" * (names[group[0].name] > 1): group
@@ -155,6 +155,7 @@ def _row(
         accuracy_noise=last.metrics.get("accuracy_noise"),
         sites=_means([run.sites for run in group]),
         site_noise={s: last.metrics[k] for s in last.sites if (k := noise_key(s)) in last.metrics},
+        estimates=doubts.estimates(group),
         parts={name: mean.value for name, mean in _means(parts).items()},
     )
 

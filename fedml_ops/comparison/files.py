@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from fedml_ops.comparison.results import ComparedRuns, Comparison, flat
-from fedml_ops.runs.results import Mean
+from fedml_ops.protocol.scores import Estimate
 from fedml_ops.tracking import plots
 from fedml_ops.tracking.spreadsheet import csv_bytes
 
@@ -34,12 +34,17 @@ def comparison_files(comparison: Comparison, curves: _CURVES) -> dict[str, bytes
     return files
 
 
-def _accuracy(row: ComparedRuns) -> Mean | None:
-    """A single run's interval is that of its privacy noise."""
-    mean = row.metrics.get("accuracy")
-    if mean and mean.interval is None and row.accuracy_noise:
-        return Mean(value=mean.value, interval=1.96 * row.accuracy_noise)
-    return mean
+def _accuracy(row: ComparedRuns) -> Estimate | None:
+    return row.estimates.get("accuracy")
+
+
+def _bars(
+    axes: Axes, rows: Sequence[ComparedRuns], key: str, shift: float, label: str | None
+) -> None:
+    own = ((y + shift, row.estimates.get(key)) for y, row in enumerate(rows))
+    if points := [(y, e.value, *e.errors) for y, e in own if e]:
+        y, x, *errors = np.array(points).T
+        axes.errorbar(x, y, xerr=errors, fmt="o", markersize=4, elinewidth=1, label=label)
 
 
 def _by_row(rows: Sequence[ComparedRuns], title: str) -> Axes:
@@ -52,14 +57,8 @@ def _by_row(rows: Sequence[ComparedRuns], title: str) -> Axes:
 
 def _accuracies(rows: Sequence[ComparedRuns]) -> bytes:
     axes = _by_row(rows, "Accuracy, with 95% intervals")
-    series = {
-        "validation": (-0.12, [_accuracy(row) for row in rows]),
-        "public test": (0.12, [row.metrics.get("test_accuracy") for row in rows]),
-    }
-    for label, (shift, means) in series.items():
-        if points := [(m.value, y + shift, m.interval or 0) for y, m in enumerate(means) if m]:
-            x, y, spread = zip(*points, strict=True)
-            axes.errorbar(x, y, xerr=spread, fmt="o", label=label)
+    _bars(axes, rows, "accuracy", -0.12, "validation")
+    _bars(axes, rows, "test_accuracy", 0.12, "public test")
     axes.grid(alpha=0.25)
     return plots.png(axes)
 
@@ -73,11 +72,13 @@ def _trade_offs(rows: Sequence[ComparedRuns]) -> bytes:
         is_named = len(rows) <= _MOST_NAMED
         colour, label = (f"C{index}", plots.literal(row.name)) if is_named else ("C0", None)
         if math.isfinite(row.epsilon):
-            privacy.errorbar(row.epsilon, mean.value, mean.interval, fmt="o", color=colour)
+            privacy.errorbar(row.epsilon, mean.value, np.c_[[*mean.errors]], fmt="o", color=colour)
         else:
             privacy.axhline(mean.value, color=colour, linestyle="--")
         if sent := row.metrics.get("bytes"):
-            traffic.errorbar(sent.value, mean.value, mean.interval, fmt="o", c=colour, label=label)
+            traffic.errorbar(
+                sent.value, mean.value, np.c_[[*mean.errors]], fmt="o", c=colour, label=label
+            )
     dashes = "; dashed: no privacy" * any(math.isinf(row.epsilon) for row in rows)
     privacy.set(xlabel=f"ε of the model{dashes}", ylabel="validation accuracy")
     traffic.set(xlabel="bytes sent and received")
@@ -103,11 +104,8 @@ def _sites(rows: Sequence[ComparedRuns]) -> bytes:
     axes = _by_row(rows, "Validation accuracy by site, with 95% intervals")
     sites = list(dict.fromkeys(site for row in rows for site in row.sites))
     for site, shift in zip(sites, plots.dodges(len(sites), 0.5), strict=True):
-        own = [(y, row, row.sites[site]) for y, row in enumerate(rows) if site in row.sites]
-        x, y = [mean.value for *_, mean in own], [y + shift for y, *_ in own]
-        spread = [mean.interval or 1.96 * row.site_noise.get(site, 0) for _, row, mean in own]
         label = plots.literal(site) if len(sites) <= _MOST_NAMED else None
-        axes.errorbar(x, y, xerr=spread, fmt="o", markersize=4, elinewidth=1, label=label)
+        _bars(axes, rows, f"site/{site}/accuracy", shift, label)
     axes.grid(alpha=0.25)
     return plots.png(axes)
 

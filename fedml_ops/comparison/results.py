@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field, model_validator
 
-from fedml_ops.display import Tabular
+from fedml_ops.display import Facts, Tabular
+from fedml_ops.protocol.scores import Estimate
 from fedml_ops.runs.results import Mean
 from fedml_ops.schema import Epsilon, Schema
 
@@ -56,6 +57,8 @@ class ComparedRuns(Schema):
     """Validation accuracy by site."""
     site_noise: dict[str, float] = Field(default_factory=dict)
     """By site, as `accuracy_noise`."""
+    estimates: dict[str, Estimate] = Field(default_factory=dict)
+    """The scores, and each `site/NAME/accuracy`, with intervals from noise and sampling."""
     parts: dict[str, float]
     """Of the composite score, each from 0 to 1."""
     deltas: dict[str, Mean] = Field(default_factory=dict)
@@ -71,12 +74,19 @@ class Comparison(Schema, Tabular):
     weights: ScoreWeights
     left_out: dict[str, str]
     """By run id, why a run of the experiment or study is not compared."""
+    notes: tuple[str, ...] = ()
+    """Where a difference from the baseline says less than it seems to."""
+
+    def _facts(self) -> Facts:
+        return (("Note", note) for note in self.notes)
 
     def _rows(self) -> Iterator[dict[str, object]]:
         return map(flat, self.rows)
 
     def _shown_frame(self) -> "pd.DataFrame":
-        return self.to_frame().filter(regex=r"^(?!site/|composite/|delta/|run_ids|.*_is_|public_d)")
+        return self.to_frame().filter(
+            regex=r"^(?!site/|composite/|delta/|run_ids|.*_is_|.*_f1_(low|high)|public_d)"
+        )
 
 
 def flat(row: ComparedRuns) -> dict[str, object]:
@@ -99,6 +109,8 @@ def flat(row: ComparedRuns) -> dict[str, object]:
         "accuracy_noise": row.accuracy_noise,
         **with_intervals(row.sites, "site/{}/accuracy"),
         **{f"site/{name}/accuracy_noise": value for name, value in row.site_noise.items()},
+        **{f"{name}_low": estimate.low for name, estimate in row.estimates.items()},
+        **{f"{name}_high": estimate.high for name, estimate in row.estimates.items()},
         **{f"composite/{name}": value for name, value in row.parts.items()},
         **with_intervals(row.deltas, "delta/{}"),
         "run_ids": " ".join(row.run_ids),

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from mlflow.entities import Run
 
+from fedml_ops.protocol.scores import Z_95, Estimate
 from fedml_ops.tracking.names import TAG
 from fedml_ops.tracking.store import Store
 
 _SITE_ACCURACY = re.compile(r"site/([^/]+)/accuracy")
-_BY_ROUND = ("accuracy", "macro_f1", "accuracy_noise")
+_BY_ROUND = re.compile(r"(site/[^/]+/)?(accuracy|m[ai]cro_f1|worst_recall)(_noise|_low|_high)?")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,18 @@ class Summary:
     curve: dict[int, float]
     """Accuracy by round."""
 
+    def estimate(self, key: str) -> Estimate | None:
+        """A run from before 0.3.0 has an interval for accuracy alone, and only of its noise."""
+        low, high = (self.metrics.get(f"{key}_{end}") for end in ("low", "high"))
+        if low is not None and high is not None:  # An unknown score has no value of its own.
+            return Estimate.of(self.metrics.get(key, (low + high) / 2), (low, high))
+        value, noise = self.metrics.get(key), Z_95 * self.metrics.get(f"{key}_noise", 0)
+        return (
+            None
+            if value is None
+            else Estimate.of(value, (max(0, value - noise), min(1, value + noise)))
+        )
+
 
 def summarise(store: Store, run: Run) -> Summary:
     """Of a run against which `objection` has none."""
@@ -40,11 +53,11 @@ def summarise(store: Store, run: Run) -> Summary:
             return {m.step: m.value for m in store.client.get_metric_history(id, key)}
 
     # SQL stores hand infinity back as the largest float.
-    metrics = {k: v if v < sys.float_info.max else math.inf for k, v in run.data.metrics.items()}
+    metrics = {k: math.inf if v >= sys.float_info.max else v for k, v in run.data.metrics.items()}
     curve = history("accuracy")
     sites = {found[1]: key for key in metrics if (found := _SITE_ACCURACY.fullmatch(key))}
     if (chosen := int(metrics["chosen_round"])) != max(curve, default=chosen):
-        for key in metrics.keys() & {*_BY_ROUND, *sites.values(), *map(noise_key, sites)}:
+        for key in filter(_BY_ROUND.fullmatch, list(metrics)):
             metrics[key] = history(key).get(chosen, math.nan)
     metrics = {key: value for key, value in metrics.items() if not math.isnan(value)}
     return Summary(

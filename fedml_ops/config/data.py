@@ -22,7 +22,7 @@ from fedml_ops.spelling import canonical
 Column = Annotated[str, Field(min_length=1)]
 """A column's name, or its number from 1."""
 
-MOST_SITES = 1000
+MOST_SITES, MOST_LABELS = 1000, 1000
 PUBLIC_FILES = ("public_validation", "public_test", "public_text")
 _KEPT = "\0"
 
@@ -77,8 +77,10 @@ class RecordKeys(Schema):
 
     text: Annotated[tuple[Column, ...], OneOrMany, Field(min_length=1, max_length=2)] = ("text",)
     """The text column, by name or by number from 1; a list of two for sentence pairs."""
-    label: Column = "label"
-    """The label column."""
+    label: Column | Annotated[tuple[Column, ...], Field(min_length=1)] = "label"
+    """The label column. With several labels a record, it may be a list of 0/1 columns."""
+    label_separator: Annotated[str, Field(min_length=1)] | None = None
+    """With several labels in a cell, what is between them. Default: `;` or `|`."""
     labels: tuple[str, ...] = ()
     """Every label. The list is public, so it is declared and never read from the records."""
     group: Column | None = None
@@ -189,6 +191,7 @@ _UNUSED_KEYS = {
     "synthetic": (
         "text",
         "label",
+        "label_separator",
         "group",
         "local_ids",
         "max_records_per_unit",

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from fedml_ops.config.data import DataConfig, Location, RecordKeys, is_s3
 from fedml_ops.config.loading import read_yaml, validate
+from fedml_ops.protocol.recipe import TaskName
 from fedml_ops.schema import Count, OneOrMany, Positive, Probability, Schema, SiteName
 
 SITES_ADDRESS, CONTROL_ADDRESS = "127.0.0.1:9092", "127.0.0.1:9093"
@@ -68,6 +69,8 @@ class SiteFile(Schema):
     """The link's `--listen` address."""
     keys: Path = Path()
     """The folder with `ca.crt` and `site.key`. Default: that of this file."""
+    task: TaskName = "classify"
+    """As in the pipeline."""
     data: SiteRecords
     budget: SiteBudget
     """The most that all runs on these records may ever cost together."""

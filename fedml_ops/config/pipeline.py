@@ -12,7 +12,7 @@ from fedml_ops.config.frames import Frames, is_placeholder, without_tables
 from fedml_ops.config.loading import read_source, read_yaml, validate, with_overrides
 from fedml_ops.config.moves import moved
 from fedml_ops.config.requirements import Requirements
-from fedml_ops.protocol.recipe import LongText, Precision, SelectionKind, SiteSettings
+from fedml_ops.protocol.recipe import LongText, Precision, SelectionKind, SiteSettings, TaskName
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler, require_analysis
 from fedml_ops.schema import (
     Clip,
@@ -78,6 +78,8 @@ class ModelConfig(Schema):
 class TrainingConfig(Schema):
     """Rounds, local steps and how they are computed."""
 
+    metric: Literal["accuracy", "macro_f1", "micro_f1"] | None = None
+    """What to do well on. `macro_f1` favours rare classes. Default: accuracy, or micro-F1."""
     rounds: Rounds | None = None
     """Rounds in all."""
     head_rounds: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None = None
@@ -148,7 +150,7 @@ class PrivacyConfig(Schema):
     centre_share: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of the budget that finds the features' centre; 0 leaves them uncentred."""
     histogram_share: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The share that counts each site's labels. Default: 0.05 to select sites by labels, else 0."""
+    """The share that counts each site's labels. Default: 0.05 where they are needed, else 0."""
     repeatable_noise: bool = False
     """For tests: draw noise from `seed`. It then protects nothing, and the run is marked."""
 
@@ -160,6 +162,8 @@ class Pipeline(Schema):
     """The MLflow experiment. Default: the file's name."""
     seed: Annotated[int, Field(ge=0)] = 0
     """For public choices: the partition, the cohort, starting weights and sites. Never noise."""
+    task: TaskName = "classify"
+    """One label for each record, or with `multilabel` any number of them."""
     data: DataConfig
     model: ModelConfig = ModelConfig()
     training: TrainingConfig = TrainingConfig()
@@ -173,6 +177,10 @@ class Pipeline(Schema):
 
     @model_validator(mode="after")
     def _names_its_sites(self) -> Self:
+        if self.data.synthetic and self.task != "classify":
+            raise ValueError(
+                "the vitals cohort has one label a record; remove `task`, or give files"
+            )
         if self.federation and any(map(is_placeholder, self.data.sites.values())):
             raise ValueError(
                 "with `federation`, each site reads its own file; give that file's name"

@@ -8,6 +8,7 @@ from pydantic import Field, StringConstraints, field_validator, model_validator
 
 from fedml_ops.config.loading import flatten, read_yaml, validate
 from fedml_ops.errors import InputError
+from fedml_ops.protocol.scores import Metric
 from fedml_ops.schema import Count, Positive, Probability, Schema
 
 Form = Literal["adapter", "bundle", "merged", "int8"]
@@ -17,7 +18,7 @@ PublicKey = Annotated[str, StringConstraints(pattern="^[0-9a-fA-F]{64}$", to_low
 
 
 class Policy(Schema):
-    """A key that is left out sets no limit. Scores must clear theirs by more than their noise."""
+    """A key that is left out sets no limit. A score's whole 95% interval must clear its own."""
 
     epsilon: Positive
     """The most that the model itself may cost any site."""
@@ -39,10 +40,16 @@ class Policy(Schema):
     """Training and validation units together, as each site declares them."""
     min_accuracy: Share | None = None
     """Over all sites, or on the public validation file if one is given."""
+    min_macro_f1: Share | None = None
+    """As `min_accuracy`."""
+    min_micro_f1: Share | None = None
+    """As `min_accuracy`."""
     min_recall: Share | dict[str, Share] | None = None
     """For every class, or by label."""
     min_site_accuracy: Share | None = None
     """For the site at which the model does worst."""
+    metric: Metric | None = None
+    """What ranks the runs and judges a new champion. Default: the search's, or else the runs'."""
     form: Form | None = None
     """The form to register, `adapter` by default. The two limits below are measured on it."""
     max_latency_ms: Positive | None = None

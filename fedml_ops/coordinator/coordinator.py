@@ -1,5 +1,6 @@
 """Runs the rounds. The coordinator never sees a record."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -23,8 +24,11 @@ from fedml_ops.protocol.messages import Header, Message, Transport, Weights
 from fedml_ops.protocol.receipts import Receipts
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Release, SitePlan
-from fedml_ops.protocol.reports import Counts, Scores, SignedReport
-from fedml_ops.tasks.classify.scores import estimate_scores
+from fedml_ops.protocol.reports import SignedReport
+from fedml_ops.protocol.scores import Counts, Scores
+from fedml_ops.tasks import TASKS
+from fedml_ops.tasks.layout import CountLayout
+from fedml_ops.tasks.scores import estimate_scores, label_shares
 
 
 @dataclass(frozen=True)
@@ -186,7 +190,16 @@ class Coordinator:
         """Has each site release its histogram, and trades turns if the selection is by labels."""
         state, run_id, labels = self._state, self._run_id, len(self._recipe.model.labels)
         requests = dict.fromkeys(state.schedule, Message(messages.Histogram(run_id=run_id)))
-        counts = replies.vectors(self._channel.ask(requests), "counts", labels)
+        answers = self._channel.ask(requests)
+        counts = replies.vectors(answers, "counts", labels)
+        if (prior := self._recipe.prior) and counts:
+            noise = math.hypot(*(x.item() for x in replies.vectors(answers, "noise", 1).values()))
+            units = sum(self._units[name] for name in counts)
+            shares = label_shares(np.sum(list(counts.values()), 0), noise, units)
+            state.log_prior = tuple(TASKS[self._recipe.model.task].log_prior(shares))
+            state.weights = head.with_bias(
+                state.weights, prior.at_start * np.array(state.log_prior)
+            )
         self._note_receipts(counts, "histogram", 0)
         if self._recipe.selection.kind == "labels":
             histograms = {n: counts.get(n, np.zeros(labels)).tolist() for n in state.schedule}
@@ -227,6 +240,8 @@ class Coordinator:
         self._note_receipts(answers, "gradient", round)
         if changes := replies.updates(answers, server.velocity.size):
             state.weights = server.step(state.weights, weighted_mean(changes, self._units))
+        if round == self._recipe.rounds and (prior := self._recipe.prior) and state.log_prior:
+            state.weights = head.with_bias(state.weights, prior.at_end * np.array(state.log_prior))
         seconds = replies.vectors(answers, "seconds", 1)
         state.train_seconds = {name: value.item() for name, value in seconds.items()}
         state.silent = tuple(name for name in sites if name not in answers)
@@ -273,12 +288,11 @@ class Coordinator:
         )
 
     def _counts(self, round: int, answers: Mapping[str, Message]) -> dict[str, Counts]:
-        values = replies.vectors(answers, "counts", 1 + 3 * len(self._recipe.model.labels))
+        layout = CountLayout.of(self._recipe, round)
+        values = replies.vectors(answers, "counts", layout.size)
         return {
-            name: Counts(
-                units=plan.size.validation,
-                values=tuple(values[name].tolist()),
-                noise=plan.releases[position].deviation,
+            name: layout.counts(
+                plan.size.validation, values[name], plan.releases[position].deviation
             )
             for name, plan in self.plans.items()
             if name in values

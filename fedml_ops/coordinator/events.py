@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from fedml_ops.protocol.release import Release, SitePlan, Spending
-from fedml_ops.protocol.reports import Scores
+from fedml_ops.protocol.scores import Metric, Scores
 from fedml_ops.schema import Epsilon, Schema
-from fedml_ops.tasks.classify.scores import best_position
+from fedml_ops.tasks.scores import best_position
 
 
 class SiteRound(Schema):
@@ -32,7 +32,7 @@ class SiteRound(Schema):
 class RoundRecord(Schema):
     """One finished round. The first also carries the bytes and time of what came before it."""
 
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     round: int
     trained_lora: bool
     scores: Scores | None
@@ -77,7 +77,9 @@ def site_figures(site: SiteRound) -> dict[str, Any]:
 
 
 def _accuracy(scores: Scores | None) -> dict[str, Any]:
-    return {key: getattr(scores, key, None) for key in ("accuracy", "accuracy_noise")}
+    low, high = (scores and scores.accuracy_interval) or (None, None)
+    values = {key: getattr(scores, key, None) for key in ("accuracy", "accuracy_noise")}
+    return values | {"accuracy_low": low, "accuracy_high": high}
 
 
 class SiteQuote(Schema):
@@ -94,7 +96,7 @@ class SiteQuote(Schema):
         return sum(release.steps for release in self.plan.of_kind("gradient"))
 
 
-def chosen_round(rounds: Sequence[RoundRecord]) -> RoundRecord:
+def chosen_round(rounds: Sequence[RoundRecord], metric: Metric = "accuracy") -> RoundRecord:
     """The last round, unless another beats it on the same sites by more than the noise.
 
     A round that lacks the score of one of those sites is chosen only if all do.
@@ -110,4 +112,4 @@ def chosen_round(rounds: Sequence[RoundRecord]) -> RoundRecord:
     alike = [
         (r, r.scores) for r in rounds if r.scores and scored_by(r) == evaluators | scored_by(last)
     ]
-    return alike[best_position([scores for _, scores in alike])][0] if alike else last
+    return alike[best_position([scores for _, scores in alike], metric)][0] if alike else last

@@ -17,10 +17,12 @@ from fedml_ops.protocol.release import SitePlan
 class Progress(durable.State):
     """Saved whenever the weights change, so that a request that is sent again is the same one."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     schedule: dict[str, tuple[int, ...]]
     plans: dict[str, SitePlan] = {}
     has_counted: bool = False
+    log_prior: tuple[float, ...] = ()
+    """From the released label counts, if the recipe has a `prior`."""
     centre_steps: int = 0
     trained: int = 0
     """The last round whose updates are in `weights`."""

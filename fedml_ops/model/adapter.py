@@ -11,7 +11,7 @@ import safetensors.numpy
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import ModelSpec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _SINCE_FORMAT_2 = {"new_modules", "config_sha256", "tokenizer_sha256"}
 
 
@@ -56,9 +56,11 @@ def adapter_digest(files: Mapping[str, bytes]) -> str:
 
 
 def _description(spec: ModelSpec) -> dict[str, Any]:
-    """A run that began in format 1 keeps it, since its sites have signed those bytes."""
+    """In the earliest format that can hold it, since sites of earlier runs signed those bytes."""
     if spec.config_sha256 is None:
-        return {"format_version": 1} | spec.model_dump(exclude=_SINCE_FORMAT_2)
+        return {"format_version": 1} | spec.model_dump(exclude={*_SINCE_FORMAT_2, "task"})
+    if "task" not in spec.model_dump(exclude_defaults=True):
+        return {"format_version": 2} | spec.model_dump(exclude={"task"})
     return {"format_version": FORMAT_VERSION} | spec.model_dump()
 
 

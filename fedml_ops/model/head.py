@@ -5,8 +5,12 @@ So the head sees features that are pooled, centred and scaled to length 1, and i
 layer that starts at zero.
 """
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
+
+from fedml_ops.protocol.messages import Weights
 
 CENTRE, WEIGHT = "head.centre", "head.weight"
 
@@ -22,6 +26,14 @@ def inputs(pooled: Tensor, centre: Tensor) -> Tensor:
     return functional.pad(functional.normalize(pooled - centre, dim=1), (0, 1), value=BIAS_INPUT)
 
 
-def errors(logits: Tensor, labels: Tensor) -> Tensor:
-    """The gradient of each record's cross-entropy by its logits."""
-    return logits.softmax(1) - functional.one_hot(labels, logits.shape[1])
+def with_bias(weights: Weights, shift: NDArray[np.float64]) -> Weights:
+    """With `shift` added to each class's logit. A stock head's last bias is its classes'."""
+    if WEIGHT in weights:
+        name, change = WEIGHT, np.zeros_like(weights[WEIGHT])
+        change[:, -1] = shift / BIAS_INPUT
+    else:
+        biases = [n for n, w in weights.items() if n.endswith(".bias") and w.shape == shift.shape]
+        if not biases:
+            return weights
+        name, change = biases[-1], shift.astype(np.float32)
+    return weights | {name: weights[name] + change}

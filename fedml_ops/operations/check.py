@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 from tokenizers import Tokenizer
 
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
@@ -19,6 +18,8 @@ from fedml_ops.planning.shape import model_file
 from fedml_ops.runs.sites import local_sites
 from fedml_ops.schema import Schema
 from fedml_ops.tables.records import Dataset, FileContent, Split
+from fedml_ops.tasks import TASKS, Task
+from fedml_ops.tasks.base import Labels
 
 _USUAL_WINDOW = 512
 
@@ -87,16 +88,16 @@ def check(
     """
     loaded = load_pipeline(pipeline, overrides, data_folder)
     sites = local_sites(loaded if site is None else _alone(loaded, site))
-    dataset = sites.dataset
+    dataset, task = sites.dataset, TASKS[loaded.task]
     sizes = sites.sizes
     warnings = recipes.guarantee_warnings(recipes.scale_of(loaded, sizes)) if site is None else []
-    by_site = {name: _site(data, dataset.labels) for name, data in dataset.sites.items()}
+    by_site = {name: _site(data, dataset.labels, task) for name, data in dataset.sites.items()}
     own = [len(file.texts) for file in dataset.files if not file.is_public]
     unused = [name for name in dataset.labels if not any(s.labels[name] for s in by_site.values())]
     return Reading(
         rows=sum(own or (reading.rows for reading in by_site.values())),
         unit=loaded.data.unit,
-        files=tuple(_file(file, dataset.labels, show) for file in dataset.files),
+        files=tuple(_file(file, dataset.labels, task, show) for file in dataset.files),
         sites=by_site,
         notes=(
             *sites.notes,
@@ -115,27 +116,29 @@ def _alone(pipeline: Pipeline, site: str) -> Pipeline:
     return pipeline.with_overrides({"data.sites": {site: sites[site]}, "federation": None})
 
 
-def _counts(found: ArrayLike, labels: Sequence[str]) -> dict[str, int]:
-    return dict(zip(labels, np.bincount(found, minlength=len(labels)).tolist(), strict=True))
+def _counts(found: Labels, labels: Sequence[str], task: Task) -> dict[str, int]:
+    counts = task.tally(found, np.ones(len(found)), len(labels))
+    return dict(zip(labels, counts.astype(int).tolist(), strict=True))
 
 
-def _site(data: Split, labels: Sequence[str]) -> SiteReading:
+def _site(data: Split, labels: Sequence[str], task: Task) -> SiteReading:
     return SiteReading(
         rows=len(data.train) + len(data.validation),
         train_units=data.train.units,
         validation_units=data.validation.units,
-        labels=_counts(np.concatenate([data.train.labels, data.validation.labels]), labels),
+        labels=_counts(np.concatenate([data.train.labels, data.validation.labels]), labels, task),
     )
 
 
-def _file(file: FileContent, labels: Sequence[str], show: int) -> FileReading:
+def _file(file: FileContent, labels: Sequence[str], task: Task, show: int) -> FileReading:
+    found = file.labels
     return FileReading(
         path=file.path,
         form=file.form,
         rows=len(file.texts),
-        labels=_counts(file.labels, labels) if file.labels else {},
+        labels={} if found is None else _counts(found, labels, task),
         first_rows=tuple(
-            (*text, *(labels[label] for label in file.labels[row : row + 1]))
+            text if found is None else (*text, task.answers.name(found[row], labels))
             for row, text in enumerate(file.texts[:show])
         ),
     )

@@ -56,7 +56,8 @@ def serve_site(
     flower.require()
     from fedml_ops.transport.flower.node import Node
 
-    node, local = Node(file.coordinator, file.keys, log), LocalSites(file.data_config, settings)
+    node = Node(file.coordinator, file.keys, log)
+    local = LocalSites(file.data_config, settings, task=file.task)
     size = local.sizes[file.name]
     log(f"Site {file.name}: {size.train:,} units for training, {size.validation:,} for validation.")
     for note in local.notes:

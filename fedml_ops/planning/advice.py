@@ -16,7 +16,8 @@ def out_of_reach(target: float | None, plans: Sequence[SitePlan], curve: Forecas
         return []
     count = len(curve.outcomes)
     basis = f"{count} comparable run{'s' * (count > 1)}" if count else "the noise, on an easy task"
-    head = f"Accuracy {target:g} looks out of reach: expect about {expected:.2f}, from {basis}."
+    amount = f"about {expected:.2f}" + " at best" * (not count)
+    head = f"Accuracy {target:g} looks out of reach: expect {amount}, from {basis}."
     return [f"{head} {remedies(target, plans, curve)}"]
 
 

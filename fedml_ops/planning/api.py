@@ -18,6 +18,7 @@ from fedml_ops.planning.proposal import AttackBounds, Proposal, SiteProposal
 from fedml_ops.planning.request import PlanRequest
 from fedml_ops.privacy.attacks import TradeOff
 from fedml_ops.protocol.release import BREACHES, uncertified
+from fedml_ops.tasks import TASKS
 from fedml_ops.tracking import plots
 from fedml_ops.tracking.attack_plots import _axes
 
@@ -48,10 +49,12 @@ def plan(
     plans, spec = list(candidate.plans.values()), candidate.recipe.model
 
     earlier = outcomes.comparable(Settings.load().home, outcomes.task_of(candidate.pipeline, spec))
-    curve = Forecast(len(spec.labels), earlier)
+    curve = Forecast(TASKS[spec.task].chance(len(spec.labels)), earlier)
     accuracy = curve.accuracy(forecast.total_noise(plans))
+    low, high = curve.range(forecast.total_noise(plans))
     # An easy task's accuracy can show that a target is out of reach, but not that it is within.
-    is_informed = bool(earlier) or accuracy < (request.target_accuracy or 0)
+    target = request.target_accuracy or 0
+    is_informed = accuracy < target or (bool(earlier) and low >= target)
     sites = {name: _site(candidate, name) for name in candidate.plans}
     epsilon, delta = (max(getattr(s, key) for s in sites.values()) for key in ("epsilon", "delta"))
     memory = goals.memory_checks(request, {name: site.memory_mb for name, site in sites.items()})
@@ -69,6 +72,7 @@ def plan(
         bytes=sum(site.bytes_up + site.bytes_down for site in sites.values()),
         memory_mb=candidate.costs.memory_mb(list(request.records.values())),
         accuracy=round(accuracy, 3),
+        accuracy_range=(round(low, 3), round(high, 3)),
         comparable_runs=len(earlier),
         attacks=_bounds(candidate.trade_off),
         samplers=sampler_options(candidate, curve) if compare_samplers else (),
@@ -124,7 +128,6 @@ def _bounds(trade_off: TradeOff) -> AttackBounds:
 
 
 def _write(proposal: Proposal, path: Path) -> None:
-    pass
 
     if path.suffix.casefold() not in (".yaml", ".yml"):
         raise InputError(f"The pipeline is a YAML file: write {path.stem}.yaml, not {path.name}.")

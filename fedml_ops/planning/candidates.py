@@ -24,7 +24,7 @@ from fedml_ops.privacy.attacks import TradeOff
 from fedml_ops.privacy.releases import default_delta, usual_cap
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import ACCOUNTANTS, BatchSampler, SitePlan, SiteSize
-from fedml_ops.tasks.classify import defaults
+from fedml_ops.tasks import defaults
 
 _LEAST_MICRO_BATCH_TOKENS = 64
 _COMPARED_BATCH_SHARE = 0.1
@@ -85,6 +85,7 @@ class CandidatePipeline:
         labels = VITALS_LABELS if data.synthetic else tuple(label.strip() for label in data.labels)
         rank = defaults.rank(pipeline)
         spec = layers.outline(model, name, encoder.depth, labels=labels, pairs=pairs, rank=rank)
+        spec = spec.model_copy(update={"task": pipeline.task})
         width = 0 if data.public_text else encoder.width * spec.pooled_vectors
         recipe = recipes.recipe_of(pipeline, spec, self.scale, width)
         return Costs(recipe, encoder, self.request.tokens)
@@ -123,10 +124,11 @@ def first_candidate(request: PlanRequest, folder: Path) -> CandidatePipeline:
     delta = request.delta or default_delta(max(request.records.values()))
     sections = {
         "name": request.name,
+        "task": given.get("task"),
         "data": data,
         "model": given.get("model"),
         "training": {
-            key: given[key] for key in ("rounds", "batch_size", "sampler") if key in given
+            key: given[key] for key in ("metric", "rounds", "batch_size", "sampler") if key in given
         },
         "privacy": {
             "delta": delta,

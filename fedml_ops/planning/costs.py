@@ -35,11 +35,11 @@ class Costs:
         for phase in recipe.phases:
             matrices = len(recipe.model.targets) * (1 + recipe.model.train_a) if phase.lora else 0
             trained = self._trained(lora=phase.lora)
-            counts = 8 * (3 * len(recipe.model.labels) + 3)
             update = math.ceil(trained * compression.bits / 8)
-            up += phase.rounds * (_message(update, 2) + _message(counts, 2))
+            up += phase.rounds * (_message(update, 2) + _message(8 * 3, 2))
             down += phase.rounds * (_message(0, 0) + _message(4 * trained, 1 + matrices))
-        return up, down
+        by_class = sum(map(recipe.counts_classes, range(1, recipe.rounds + 1)))
+        return up + by_class * 8 * 3 * len(recipe.model.labels), down
 
     def memory_mb(self, site_records: Sequence[int]) -> float:
         """The peak of one process that holds these sites, to the nearest 10 MB."""

@@ -39,8 +39,8 @@ def total_noise(plans: Sequence[SitePlan]) -> float:
 class Forecast:
     """The mean of the curves that fit `outcomes`. With none, the curve of an easy task."""
 
-    def __init__(self, classes: int, outcomes: Sequence[Outcome] = ()) -> None:
-        self.outcomes, self._chance = tuple(outcomes), 1 / classes
+    def __init__(self, chance: float, outcomes: Sequence[Outcome] = ()) -> None:
+        self.outcomes, self._chance = tuple(outcomes), chance
         deviations = np.linspace(-3, 3, 41) if outcomes else np.zeros(1)
         self._halfways = _HALFWAY * np.exp(_HALFWAY_SPREAD * deviations)
         self._ceilings = np.linspace(1, self._chance, 201 if outcomes else 1)[:, None]
@@ -53,6 +53,19 @@ class Forecast:
 
     def accuracy(self, noise: float) -> float:
         return float((self._weights * self._curves(noise)).sum())
+
+    def range(self, noise: float) -> tuple[float, float]:
+        """Where a run should land. Without outcomes, from chance to the easiest task's accuracy."""
+        if not self.outcomes:
+            halfway = _HALFWAY * math.exp(2 * _HALFWAY_SPREAD)
+            return self._chance, self._chance + (1 - self._chance) / (1 + (noise / halfway) ** 2)
+        curves = self._curves(noise)
+        ends = np.quantile(curves, (0.025, 0.975), weights=self._weights, method="inverted_cdf")
+        # The curve's shape is a guess, which counts for more the further it is taken.
+        tried = (outcome.noise for outcome in self.outcomes)
+        reach = min(abs(math.log((noise + 1e-4) / (other + 1e-4))) for other in tried)
+        slack = 2 * _CURVE_ERROR * (1 + reach)
+        return max(0.0, float(ends[0]) - slack), min(1.0, float(ends[1]) + slack)
 
     def noise_for(self, accuracy: float) -> float | None:
         """The most noise at which `accuracy` is reached; None if less noise would not reach it."""

@@ -31,7 +31,7 @@ class Outcome(Schema):
 
 def task_of(pipeline: Pipeline, model: ModelSpec) -> str:
     """Runs are comparable if this is the same."""
-    data = pipeline.data.synthetic or "files"
+    data = pipeline.data.synthetic or {"classify": "files"}.get(model.task, model.task)
     return json.dumps(
         [pipeline.name, data, model.name, model.head, model.pool_layers, model.labels]
     )

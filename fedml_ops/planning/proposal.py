@@ -71,6 +71,8 @@ class Proposal(Schema, Tabular):
     """The peak of `run`, which holds all sites in one process."""
     accuracy: float
     """A forecast. Without `comparable_runs` it is that of an easy task."""
+    accuracy_range: tuple[float, float]
+    """Where accuracy should land. Without `comparable_runs` it starts at chance."""
     comparable_runs: int
     attacks: AttackBounds
     samplers: tuple[SamplerOption, ...]

@@ -8,7 +8,7 @@ from fedml_ops.errors import InputError
 from fedml_ops.privacy.releases import default_delta
 from fedml_ops.protocol.recipe import Compression, Compute, Guarantee, ModelSpec, Recipe, Selection
 from fedml_ops.protocol.release import BREACHES, SiteSize, uncertified
-from fedml_ops.tasks.classify import defaults
+from fedml_ops.tasks import TASKS, defaults
 
 _HISTOGRAM_SHARE = 0.05
 
@@ -41,9 +41,18 @@ def compute_of(pipeline: Pipeline) -> Compute:
 def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width: int) -> Recipe:
     """`width` is the length of the centre that is still to be found, or 0."""
     training = pipeline.training
+    task = TASKS[pipeline.task]
+    metric = training.metric or task.metrics[0]
+    prior = defaults.prior(task, metric)
     histogram = pipeline.privacy.histogram_share if pipeline.privacy else None
     if histogram is None:
-        histogram = _HISTOGRAM_SHARE if training.site_selection == "labels" else 0.0
+        histogram = _HISTOGRAM_SHARE if prior or training.site_selection == "labels" else 0.0
+    elif prior and not histogram:
+        raise InputError(
+            f"privacy.histogram_share is 0, but the head's bias is set from the labels' counts for "
+            f"{metric}. Remove the key, or give it a share such as {_HISTOGRAM_SHARE}."
+        )
+    is_exact = pipeline.privacy is None or pipeline.data.public
     radii, centre = defaults.centring(pipeline, scale, width) if width else ((), 0.0)
     return Recipe(
         model=spec,
@@ -58,6 +67,9 @@ def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width:
             kind=training.site_selection, fraction=training.site_fraction, seed=pipeline.seed
         ),
         per_site=pipeline.per_site,
+        metric=metric,
+        prior=prior,
+        class_counts="every_round" if is_exact else "last_round",
     )
 
 

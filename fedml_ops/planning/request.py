@@ -1,14 +1,14 @@
 """A requirements file. It holds public facts only."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from fedml_ops.config.data import MOST_SITES, DataConfig
 from fedml_ops.config.pipeline import ModelConfig, Rounds
 from fedml_ops.config.requirements import Requirements
-from fedml_ops.protocol.recipe import SiteSettings
+from fedml_ops.protocol.recipe import SiteSettings, TaskName
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler
 from fedml_ops.schema import Count, Name, SiteName
 
@@ -22,6 +22,10 @@ class PlanRequest(Requirements):
     """The pipeline's name. Earlier runs of that name inform the forecast."""
     records: Annotated[dict[SiteName, Units], Field(min_length=1, max_length=MOST_SITES)]
     """Each site's number of units, as a list or by name."""
+    task: TaskName = "classify"
+    """Copied into the pipeline."""
+    metric: Literal["accuracy", "macro_f1", "micro_f1"] | None = None
+    """As `training.metric`."""
     data: DataConfig = DataConfig(synthetic="vitals")
     """Copied into the pipeline, and never opened. Default: a synthetic stand-in."""
     model: ModelConfig = ModelConfig()

@@ -12,11 +12,11 @@ from fedml_ops.protocol.release import Adjacency, Release, Sampler, SiteSize
 METRICS_CLIP = 2.0
 """The most that one unit adds to the validation counts, in L2 norm."""
 HISTOGRAM_CLIP = 1.0
-"""A unit adds its records' shares of each label, which sum to 1."""
+"""The most that one unit adds to the label counts."""
 
 _TRUNCATION_CHANCE = 1e-9
-_LAST_ROUND_SHARE = 0.4
-"""Of the validation units' budget. The last round's scores are the ones that get acted on."""
+LAST_ROUND_SHARE = {"last_round": 0.8, "every_round": 0.4, None: 0.4}
+"""Of the validation units' budget, by `class_counts`. The last scores are the ones acted on."""
 
 
 def default_delta(units: int) -> float:
@@ -104,7 +104,7 @@ def _metrics_stages(recipe: Recipe, rounds: Collection[int]) -> list[Stage]:
     # Where turns can move, the number of releases must not depend on who gets the last round.
     unscored = max(rounds, default=last) if recipe.selection.kind == "labels" else last
     earlier = tuple(scoring(round) for round in sorted(rounds) if round != unscored)
-    share = max(_LAST_ROUND_SHARE, 1 / (len(earlier) + 1))
+    share = max(LAST_ROUND_SHARE[recipe.class_counts], 1 / (len(earlier) + 1))
     return [Stage(earlier, 1 - share), Stage((scoring(last),), share)]
 
 

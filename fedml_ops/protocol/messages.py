@@ -16,7 +16,7 @@ from pydantic import Field, TypeAdapter
 
 from fedml_ops.durable import Arrays
 from fedml_ops.errors import FedmlOpsError
-from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.recipe import Recipe, TaskName
 from fedml_ops.protocol.release import Release, SitePlan, SiteSize, Spending
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.schema import Count, Positive, Probability, Schema
@@ -44,6 +44,7 @@ class Describe(Schema):
     grouped: bool
     validation_share: float
     exact_metrics: bool
+    task: TaskName = "classify"
 
 
 class Described(Schema):

@@ -6,8 +6,10 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler, require_analysis
+from fedml_ops.protocol.scores import Metric
 from fedml_ops.schema import Count, Delta, Positive, Probability, Schema, TargetEpsilon
 
+TaskName = Literal["classify", "multilabel"]
 LongText = Literal["start", "ends", "chunks"]
 SelectionKind = Literal["all", "random", "size", "labels"]
 Precision = Literal["auto", "fp32", "mixed", "int8", "bf16"]
@@ -47,6 +49,7 @@ class ModelSpec(Schema):
     config_sha256: str | None = None
     """Of the encoder's settings. This and the next are None in an adapter of format 1."""
     tokenizer_sha256: str | None = None
+    task: TaskName = "classify"
 
     @property
     def pins(self) -> dict[str, str]:
@@ -151,6 +154,14 @@ class Compression(Schema):
     top_k: float = 1.0
 
 
+class Prior(Schema):
+    """The shares of the labels' released log prior that go into the head's bias."""
+
+    at_start: float
+    at_end: float
+    """Below 0, it lowers the thresholds of rare classes."""
+
+
 class Recipe(Schema):
     model: ModelSpec
     compute: Compute
@@ -164,6 +175,11 @@ class Recipe(Schema):
     selection: Selection = Selection()
     per_site: dict[str, SiteSettings] = Field(default_factory=dict)
     """Exceptions to `guarantee` and `phases`, which `for_site` applies."""
+    metric: Metric = "accuracy"
+    prior: Prior | None = None
+    class_counts: Literal["last_round", "every_round"] | None = None
+    """When validation counts are by class. None for a run that began before 0.3.0: it has them in
+    every round, with `FIRST_SCALES`."""
 
     @model_validator(mode="after")
     def _has_an_analysis(self) -> Self:
@@ -183,6 +199,9 @@ class Recipe(Schema):
     @property
     def rounds(self) -> int:
         return sum(phase.rounds for phase in self.phases)
+
+    def counts_classes(self, round: int) -> bool:
+        return self.class_counts != "last_round" or round == self.rounds
 
     def rounds_of(self, index: int) -> range:
         first = 1 + sum(phase.rounds for phase in self.phases[:index])

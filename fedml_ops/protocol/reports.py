@@ -1,4 +1,4 @@
-"""A site's own account of a run, which it signs, and the counts and scores in it."""
+"""A site's own account of a run, which it signs, and the counts in it."""
 
 import re
 from typing import Any, Literal
@@ -6,34 +6,16 @@ from typing import Any, Literal
 from pydantic import Field
 
 from fedml_ops.protocol.release import SitePlan, Spending
+from fedml_ops.protocol.scores import Counts
 from fedml_ops.schema import Schema
 
 Logits = tuple[tuple[float, ...], ...]
 
 
-class Counts(Schema):
-    """Counts over `units` units, each with noise of standard deviation `noise`."""
-
-    units: int
-    values: tuple[float, ...]
-    noise: float
-
-
-class Scores(Schema):
-    """Estimates from counts. Each `_noise` is the standard deviation that privacy noise adds."""
-
-    accuracy: float
-    accuracy_noise: float
-    macro_f1: float
-    recall: tuple[float, ...]
-    recall_noise: tuple[float, ...]
-    majority_share: float
-
-
 class SiteReport(Schema):
     """A site's own account of a run."""
 
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     run_id: str
     plan: SitePlan
     charged: tuple[int, ...]

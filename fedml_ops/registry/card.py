@@ -4,6 +4,7 @@ from fedml_ops import figures
 from fedml_ops.display import Facts
 from fedml_ops.protocol.release import Release, counted_together
 from fedml_ops.registry.certificate import Certificate
+from fedml_ops.tasks import TASKS, wording
 from fedml_ops.tracking import markdown
 
 
@@ -20,12 +21,10 @@ def headline(c: Certificate) -> Facts:
     yield "All runs on the data", total if c.public_data else f"{c.total}, {c.total_taken}"
     yield "Accounting", f"{c.accountant.upper()}; {' and '.join(c.samplers)} batches; {c.adjacency}"
     yield "Membership attack", f"finds at most {attack:.2%} of members at 1% false alarms"
-    if scores:
-        where = " (on a public file, as measured at registration)" if c.public_validation else ""
-        yield (
-            "Validation accuracy",
-            figures.accuracy(scores.accuracy, scores.accuracy_noise) + where,
-        )
+    yield from wording.score_facts(
+        "Public" if c.public_validation else "Validation", scores, TASKS[c.task]
+    )
+    yield "Lowest recall", wording.weakest_classes(scores, c.labels)
     limits = c.policy.model_dump(exclude_defaults=True, exclude={"site_keys"})
     yield "Policy", "met: " + ", ".join(f"{key} = {value}" for key, value in limits.items())
 
@@ -33,7 +32,7 @@ def headline(c: Certificate) -> Facts:
 def _summary(c: Certificate) -> list[str]:
     return [
         f"# {markdown.text(c.name)}" + (f", version {c.version}" if c.version else ""),
-        f"Labels {'a pair of texts' if c.pairs else 'a text'} as one of: "
+        f"Labels {'a pair of texts' if c.pairs else 'a text'} with {TASKS[c.task].gives} of: "
         f"{markdown.text(', '.join(c.labels))}. It is the adapter of round {c.round} of run "
         f"{c.run_id}, trained by {len(c.sites)} site(s) on top of "
         f"{markdown.text(c.base_model.name)}. `fedml-ops verify` rechecks it from "
@@ -74,16 +73,20 @@ def _total(c: Certificate) -> str:
 def _scores(c: Certificate) -> list[str]:
     if (scores := c.deciding_scores) is None:
         return []
-    values = zip(c.labels, scores.recall, scores.recall_noise, strict=True)
-    named = [("Accuracy", scores.accuracy, scores.accuracy_noise)]
-    named += [(f"Recall of {label}", recall, noise) for label, recall, noise in values]
-    rows = [(name, f"{value:.3f}", f"± {1.96 * noise:.3f}") for name, value, noise in named]
+    rows = list(wording.score_facts("Overall", scores, TASKS[c.task]))
+    by_class = zip(c.labels, scores.by_class("recall"), strict=False)
+    precisions = dict(zip(c.labels, scores.by_class("precision"), strict=False))
+    classes = [(label, recall, precisions.get(label, "")) for label, recall in by_class]
     source = "a public file" if c.public_validation else "the sites' validation units"
-    return [
+    parts = [
         "## Scores",
         f"On {source}. The model was chosen by them, so they may be slightly high.",
-        markdown.table(("Score", "Value", "95% interval of the privacy noise"), rows),
+        scores.accuracy_interval and markdown.text(wording.INTERVALS),
+        markdown.table(("Score", "Value"), rows),
+        classes and markdown.table(("Label", "Recall", "Precision"), classes),
+        markdown.text(wording.missed_classes(scores, c.labels) or ""),
     ]
+    return [str(part) for part in parts if part]
 
 
 def _forms(c: Certificate) -> list[str]:

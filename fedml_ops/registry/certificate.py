@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Literal
 
 from fedml_ops import figures
 from fedml_ops.config.policy import Form, Policy
+from fedml_ops.protocol.recipe import TaskName
 from fedml_ops.protocol.release import Breach, Release, Side, SitePlan, Spending, counted_together
-from fedml_ops.protocol.reports import Scores, SignedReport
+from fedml_ops.protocol.reports import SignedReport
+from fedml_ops.protocol.scores import Scores
 from fedml_ops.schema import Count, Epsilon, Schema
 
 if TYPE_CHECKING:
@@ -92,12 +94,14 @@ class Measurement(Schema):
     accuracy: float | None
     """On public records, if there were any."""
     records: int
+    macro_f1: float | None = None
+    micro_f1: float | None = None
 
 
 class Certificate(Claim):
     """A model version's guarantee, with the signed evidence from which `verify` recomputes it."""
 
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     name: str
     version: Count | None
     """None until the registry has given the model its number."""
@@ -108,6 +112,7 @@ class Certificate(Claim):
     assumptions: tuple[str, ...]
     labels: tuple[str, ...]
     pairs: bool
+    task: TaskName = "classify"
     base_model: PretrainedModel
     public_validation: PublicScores | None
     policy: Policy

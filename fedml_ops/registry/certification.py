@@ -50,6 +50,7 @@ class Certifier:
             assumptions=claims.assumptions(evidence),
             labels=spec.labels,
             pairs=spec.pairs,
+            task=spec.task,
             base_model=PretrainedModel(
                 name=spec.name, revision=spec.revision, sha256=spec.fingerprint
             ),

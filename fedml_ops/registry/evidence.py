@@ -8,9 +8,10 @@ from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import adapter_digest
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.protocol.release import BREACHES, SitePlan
-from fedml_ops.protocol.reports import Logits, Scores, SignedReport, SiteReport
+from fedml_ops.protocol.reports import Logits, SignedReport, SiteReport
+from fedml_ops.protocol.scores import Scores
 from fedml_ops.protocol.signatures import is_signed
-from fedml_ops.tasks.classify.scores import estimate_scores
+from fedml_ops.tasks.scores import as_first_certified, estimate_scores
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Evidence:
     reports: Mapping[str, SiteReport]
     adapters: Mapping[int, str]
     """In order, the rounds whose adapter every site signed, and its hash. They include the last."""
+    without_intervals: bool = False
+    """Scores are as a certificate of format 1 or 2 has them, and was judged by."""
 
     @cached_property
     def plans(self) -> dict[str, SitePlan]:
@@ -55,7 +58,8 @@ class Evidence:
         """Of one site or of all together; None if there is none, or one is missing."""
         reports = [self.reports[site]] if site else self.reports.values()
         counts = [report.counts[round] for report in reports if round in report.counts]
-        return estimate_scores(counts) if counts and (site or not self.unscored(round)) else None
+        estimate = as_first_certified if self.without_intervals else estimate_scores
+        return estimate(counts) if counts and (site or not self.unscored(round)) else None
 
     def unscored(self, round: int) -> list[str]:
         """The sites that have validation units, and signed no counts for the round."""

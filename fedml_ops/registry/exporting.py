@@ -12,6 +12,7 @@ from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.locations import opened
 from fedml_ops.registry.verification import check
 from fedml_ops.registry.versions import log_forms
+from fedml_ops.tasks import TASKS
 from fedml_ops.tracking.lookup import named_run
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.stored_run import StoredRun
@@ -50,7 +51,9 @@ def export(
             runs = []
         records = None
         if public_test is not None:
-            records = public.read(table_or_path(public_test, "public_test"), columns, spec.labels)
+            records = public.read(
+                table_or_path(public_test, "public_test"), columns, spec.labels, TASKS[spec.task]
+            )
         elif runs:
             records = public.held_out(public.logged_pipeline(runs[0]), spec)
         measured = {

@@ -40,7 +40,9 @@ def spec_of(adapter: Mapping[str, bytes]) -> ModelSpec:
 def read_manifest(payload: Path) -> dict[str, Any]:
     """Raises `RefusedError` unless it is sound, and every weight is stored somewhere."""
     try:
-        manifest: dict[str, Any] = json.loads((payload / MANIFEST).read_bytes())
+        manifest: dict[str, Any] = {"task": "classify"} | json.loads(
+            (payload / MANIFEST).read_bytes()
+        )
         if manifest["format_version"] not in range(1, runtime.FORMAT_VERSION + 1):
             raise RefusedError(f"its {MANIFEST} has a later format; upgrade fedml-ops")
         drawn = manifest["base_model"]["untrained"] if manifest["head"] == "stock" else []

@@ -10,19 +10,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from fedml_ops.config.moves import moved
 from fedml_ops.config.policy import Form
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.reports import Logits
+from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry.certificate import Measurement
 from fedml_ops.registry.files import read_manifest, size_in_bytes, spec_of
 from fedml_ops.serving import runtime
 from fedml_ops.serving.networks import CONFIG, MANIFEST, TOKENIZER, ModelError, base_model
 from fedml_ops.serving.runtime import Predictor
 from fedml_ops.tables.records import Records
+from fedml_ops.tasks import TASKS, Task
 
 if TYPE_CHECKING:
     from fedml_ops.model.backbone import Backbone
@@ -35,7 +35,8 @@ class Columns:
     """Where a file has its texts and its label."""
 
     text: tuple[str, ...]
-    label: str
+    label: str | tuple[str, ...]
+    separator: str | None = None
 
 
 def write_adapter_form(
@@ -92,7 +93,8 @@ def _declare(folder: Path, manifest: dict[str, Any], form: Form) -> None:
 
 def trained_columns(folder: Path) -> Columns:
     stored = read_manifest(folder)["trained_columns"]
-    return Columns(tuple(stored["text"]), stored["label"])
+    label = stored["label"] if isinstance(stored["label"], str) else tuple(stored["label"])
+    return Columns(tuple(stored["text"]), label, stored.get("separator"))
 
 
 def load_predictor(folder: Path) -> Predictor:
@@ -109,19 +111,25 @@ def measure(folder: Path, public: Records | None) -> Measurement:
     predictor = load_predictor(folder)
     texts = invented_texts(_WARM_UP + _TIMED, pairs=predictor.manifest["pairs"])
     times = [_latency_ms(predictor, text) for text in texts]
-    accuracy = None
-    if public:
-        predicted = predictor.probabilities(public.texts).argmax(1)
-        accuracy = float(np.mean(predicted == public.labels))
+    scores = public and exact_scores(predictor, public)
     size = size_in_bytes(folder)
     if predictor.manifest["form"] == "adapter":
         size += predictor.manifest["base_model"]["bytes"]
     return Measurement(
         size_mb=round(size / 1e6, 3),
         latency_ms=round(statistics.median(times[_WARM_UP:]), 3),
-        accuracy=accuracy,
+        **{key: getattr(scores, key, None) for key in ("accuracy", "macro_f1", "micro_f1")},
         records=len(public.texts) if public else 0,
     )
+
+
+def task_of(predictor: Predictor) -> Task:
+    return TASKS[predictor.manifest.get("task", "classify")]
+
+
+def exact_scores(predictor: Predictor, public: Records) -> Scores:
+    predicted = predictor.task.decide(predictor.logits(public.texts))
+    return task_of(predictor).exact_scores(public.labels, predicted, len(predictor.labels))
 
 
 def _latency_ms(predictor: Predictor, text: tuple[str, ...]) -> float:
@@ -153,7 +161,7 @@ def _manifest(spec: ModelSpec, backbone: "Backbone") -> dict[str, Any]:
     return {
         "format_version": runtime.FORMAT_VERSION,
         **spec.model_dump(include={"labels", "pairs", "max_length", "head", "pool_layers"}),
-        **spec.model_dump(include={"pool_first_token", "long_text", "max_chunks"}),
+        **spec.model_dump(include={"pool_first_token", "long_text", "max_chunks", "task"}),
         "segments": len(corpus.tokens) > 1,
         "prompt_ids": prompt.get("input_ids", []),
         "mask_from_end": corpus.mask_from_end,

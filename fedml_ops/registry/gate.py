@@ -14,7 +14,8 @@ from fedml_ops.config.frames import Place
 from fedml_ops.config.policy import Policy
 from fedml_ops.errors import RefusedError
 from fedml_ops.protocol.release import BREACHES
-from fedml_ops.protocol.reports import Logits, Scores
+from fedml_ops.protocol.reports import Logits
+from fedml_ops.protocol.scores import Metric, Scores
 from fedml_ops.registry import forms, public, rules
 from fedml_ops.registry.certificate import Account, PublicScores
 from fedml_ops.registry.evidence import Evidence, examine
@@ -22,7 +23,7 @@ from fedml_ops.registry.files import spec_of
 from fedml_ops.registry.results import Verdict
 from fedml_ops.registry.rules import Violation
 from fedml_ops.registry.totals import LedgerSnapshot
-from fedml_ops.tasks.classify.scores import best_position
+from fedml_ops.tasks.scores import best_position, least
 from fedml_ops.tracking import privacy_record
 from fedml_ops.tracking.names import round_folder
 from fedml_ops.tracking.privacy_record import PrivacyRecord
@@ -46,12 +47,10 @@ class Candidate:
         scored = self.public_validation
         return scored.scores if scored else self.evidence.scores(self.round)
 
-    @property
-    def merit(self) -> tuple[float, float]:
-        """The accuracy that it has at least, given its noise; then the lower ε."""
+    def at_least(self, metric: Metric) -> float:
         scores, z = self.scores, rules.margin(self.evidence, self.round)
-        least = scores.accuracy - z * scores.accuracy_noise if scores else -math.inf
-        return least, -self.evidence.epsilon
+        estimate = scores and scores.estimate(metric)
+        return least(scores, estimate, z) if scores and estimate else -math.inf
 
     @property
     def verdict(self) -> Verdict:
@@ -63,6 +62,7 @@ class Candidate:
             round=self.round,
             accuracy=scores.accuracy if scores else None,
             accuracy_noise=scores.accuracy_noise if scores else None,
+            scores=scores,
             reasons=tuple(violation.reason for violation in self.violations),
         )
 
@@ -73,6 +73,7 @@ class Gate:
     ledger: LedgerSnapshot
     public_validation: Place | None = None
     """A public file on which to score each run's own choice of round, in place of the counts."""
+    metric: Metric = "accuracy"
 
     def judge(self, run: StoredRun) -> Candidate:
         """Raises `RefusedError`, with the reason as a clause, if the run's records are unsound."""
@@ -105,7 +106,7 @@ class Gate:
         scores = {round: found for round in evidence.adapters if (found := evidence.scores(round))}
         violations = {r: self._score_violations(evidence, r, scores[r], labels) for r in scores}
         if passing := [round for round in scores if not violations[round]]:
-            return passing[best_position([scores[round] for round in passing])]
+            return passing[best_position([scores[round] for round in passing], self.metric)]
         return min(reversed(violations), key=lambda round: rules.distance(violations[round]))
 
     def _score_violations(

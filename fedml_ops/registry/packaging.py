@@ -18,6 +18,7 @@ from fedml_ops.registry import files, forms
 from fedml_ops.registry.card import model_card
 from fedml_ops.registry.certificate import Certificate, Measurement
 from fedml_ops.serving import runtime
+from fedml_ops.serving.answers import ANSWERS
 from fedml_ops.tables.records import Records
 
 _LOADER = f"fedml_ops_runtime_{runtime.FORMAT_VERSION}"
@@ -75,6 +76,7 @@ def _for_transformers(folder: Path, spec: ModelSpec) -> None:
         "runtime": _LOADER,
         "auto_map": {"AutoConfig": f"{module}.PackagedConfig", auto: f"{module}.PackagedModel"},
         "custom_pipelines": {"text-classification": pipeline},
+        "problem_type": ANSWERS[spec.task].problem_type,
         "id2label": dict(enumerate(spec.labels)),
     }
     (folder / "config.json").write_text(json.dumps(config, indent=1))

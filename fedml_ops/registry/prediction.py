@@ -152,7 +152,8 @@ def _sources(path: Path, given: tuple[str, ...], payload: Path) -> Iterator[Sour
     if given and len(given) != len(trained.text):
         wanted = "pairs: give --text twice" if manifest["pairs"] else "one text: give --text once"
         raise InputError(f"The model reads {wanted}.")
-    if not given and path.suffix.lower() != ".txt" and all(map(str.isdecimal, trained.text)):
+    is_numbered = path.suffix.lower() != ".txt" and all(map(str.isdecimal, trained.text))
+    if not given and is_numbered and isinstance(trained.label, str):
         # Among numbered columns, only the label tells a header from a record.
         yield Source(
             path, trained.text, trained.label, labels=tuple(manifest["labels"]), whole_rows=True

@@ -7,7 +7,8 @@ from pathlib import Path
 from fedml_ops.config.policy import Policy
 from fedml_ops.errors import RefusedError
 from fedml_ops.protocol.recipe import Recipe
-from fedml_ops.protocol.reports import Logits, Scores, SignedReport, SiteReport
+from fedml_ops.protocol.reports import Logits, SignedReport, SiteReport
+from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry import forms, rules
 from fedml_ops.registry.certificate import Account
 from fedml_ops.registry.evidence import Evidence, obstacles
@@ -56,16 +57,9 @@ def _score_violations(
     """What even a model that is never wrong would fail."""
     labels, last = recipe.model.labels, recipe.rounds
     scores = evidence.scores(last)
-    if scores or has_public_validation:
-        # The noise on a recall depends on the class's size, which is not known.
-        noise = 0 if has_public_validation or not scores else scores.accuracy_noise
-        scores = Scores(
-            accuracy=1,
-            accuracy_noise=noise,
-            macro_f1=1,
-            recall=(1,) * len(labels),
-            recall_noise=(0,) * len(labels),
-            majority_share=1,
-        )
+    if has_public_validation:
+        perfect = dict.fromkeys(("accuracy", "macro_f1", "micro_f1"), 1)
+        classes = {"recall": (1,) * len(labels), "recall_noise": (0,) * len(labels)}
+        scores = Scores.model_validate(perfect | classes | {"accuracy_noise": 0})
     for violation in rules.score_violations(policy, evidence, last, scores, labels):
         yield f"even if it is never wrong, {violation.reason}" if scores else violation.reason

@@ -1,6 +1,5 @@
 """When the `champion` alias moves: forwards to a better model, or back to the one before."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ from fedml_ops.config.frames import Place
 from fedml_ops.config.policy import PolicySource, load_policy
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
-from fedml_ops.protocol.reports import Scores
+from fedml_ops.protocol.scores import METRIC_TITLES, Scores
 from fedml_ops.registry import files, forms, public
 from fedml_ops.registry.certificate import Account
 from fedml_ops.registry.evidence import Evidence
@@ -21,7 +20,7 @@ from fedml_ops.tracking import budget_page
 from fedml_ops.tracking.store import Store
 
 _LEAD = 1.645
-"""In deviations of the noise. Noise alone gives a model such a lead once in twenty times."""
+"""In standard errors. Chance gives an equal model such a lead once in twenty times."""
 _OVERRULE = "; --promote moves the alias all the same"
 
 
@@ -78,7 +77,8 @@ def challenge(versions: Versions, champion: int, new: Candidate, gate: Gate) -> 
         except RefusedError as error:
             return False, f"{holder} cannot be compared with it, since {error}{_OVERRULE}"
         spec = files.spec_of(new.adapter)
-        if (set(spec.labels), spec.pairs) != (set(certificate.labels), certificate.pairs):
+        theirs = set(certificate.labels), certificate.pairs, certificate.task
+        if (set(spec.labels), spec.pairs, spec.task) != theirs:
             return False, f"{holder} has another task, so their scores do not compare{_OVERRULE}"
         if data_of(evidence, accounts) != data_of(new.evidence, new.accounts):
             return False, f"{holder} has other data, so their scores do not compare{_OVERRULE}"
@@ -86,16 +86,15 @@ def challenge(versions: Versions, champion: int, new: Candidate, gate: Gate) -> 
             require(gate.policy, certificate, evidence)
         except RefusedError as error:
             return True, f"{holder} is no longer fit, since {error}"
-        scores = certificate.scores
+        scores = evidence.scores(certificate.round)
         if gate.public_validation:
             scores = _public_scores(folder, new, gate.public_validation)
-    if scores is None or new.scores is None:
+    old, own = (each and each.estimate(gate.metric) for each in (scores, new.scores))
+    if not (old and own):
         return False, f"it and {holder} need --public-validation to be compared{_OVERRULE}"
-    needed = _LEAD * math.hypot(scores.accuracy_noise, new.scores.accuracy_noise)
-    figures = f"its accuracy, {new.scores.accuracy:.3f}, {{}} the {scores.accuracy:.3f} of {holder}"
-    noise = f" by more than their noise, {needed:.3f}" if needed else ""
-    is_better = new.scores.accuracy - scores.accuracy > needed
-    return is_better, figures.format("beats" if is_better else "does not beat") + noise
+    is_better = own.beats(old, _LEAD)
+    verb = "beats" if is_better else "does not clearly beat"
+    return is_better, f"its {METRIC_TITLES[gate.metric]}, {own}, {verb} the {old} of {holder}"
 
 
 def data_of(evidence: Evidence, accounts: Sequence[Account]) -> frozenset[str]:

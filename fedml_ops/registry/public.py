@@ -5,8 +5,6 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from fedml_ops.config.frames import Place
 from fedml_ops.config.loading import parse_yaml, validate
 from fedml_ops.config.moves import moved
@@ -16,7 +14,7 @@ from fedml_ops.errors import InputError
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.registry.certificate import PublicScores
 from fedml_ops.registry.files import sha256
-from fedml_ops.registry.forms import Columns
+from fedml_ops.registry.forms import Columns, exact_scores, task_of
 from fedml_ops.serving.runtime import COLUMNS, Predictor
 from fedml_ops.site.data.dataset import load_dataset
 from fedml_ops.site.data.overlap import without_private_texts
@@ -25,8 +23,8 @@ from fedml_ops.site.ledger import open_ledger
 from fedml_ops.site.ledger.recognition import PrivateRecords
 from fedml_ops.tables.records import Records
 from fedml_ops.tables.source import Source
-from fedml_ops.tasks.classify.counts import exact_scores
-from fedml_ops.tasks.classify.examples import read_rows
+from fedml_ops.tasks import TASKS, Task
+from fedml_ops.tasks.examples import read_labelled
 from fedml_ops.tracking.stored_run import StoredRun
 
 
@@ -41,24 +39,23 @@ def logged_pipeline(run: StoredRun) -> Pipeline | None:
 
 def columns_of(pipeline: Pipeline | None, spec: ModelSpec) -> Columns:
     if pipeline and len(pipeline.data.text) == 1 + spec.pairs:
-        return Columns(pipeline.data.text, pipeline.data.label)
+        return Columns(pipeline.data.text, pipeline.data.label, pipeline.data.label_separator)
     return Columns(COLUMNS[: 1 + spec.pairs], "label")
 
 
 def read(
-    place: Place, columns: Columns, labels: tuple[str, ...], encoding: str | None = None
+    place: Place, columns: Columns, labels: tuple[str, ...], task: Task, encoding: str | None = None
 ) -> Records:
     """Without any text that the ledger knows as private.
 
     Raises:
         InputError: The file cannot be read, or it is private data.
     """
-    source = Source(
-        place.path, columns.text, columns.label, labels=labels, encoding=encoding, table=place.table
-    )
+    source = Source(place.path, columns.text, labels=labels, encoding=encoding, table=place.table)
     private = PrivateRecords(open_ledger(Settings.load()))
-    rows = without_private_texts(source, read_rows(source), {}, private)
-    return record_units(rows.texts, rows.labels)
+    source, rows = read_labelled(source, task, columns.label, columns.separator)
+    rows = without_private_texts(source, rows, {}, private)
+    return record_units(rows.texts, rows.label_array)
 
 
 def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:
@@ -70,7 +67,11 @@ def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:
         with suppress(InputError):
             if path:
                 return read(
-                    Place(Path(moved(path))), columns_of(pipeline, spec), spec.labels, data.encoding
+                    Place(Path(moved(path))),
+                    columns_of(pipeline, spec),
+                    spec.labels,
+                    TASKS[spec.task],
+                    data.encoding,
                 )
     if data.synthetic and not data.public_test:
         alone = data.model_copy(update={"public_validation": None, "public_text": None})
@@ -79,9 +80,8 @@ def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:
 
 
 def score(predictor: Predictor, place: Place, columns: Columns) -> PublicScores:
-    records = read(place, columns, tuple(predictor.labels))
-    predicted = predictor.probabilities(records.texts).argmax(1).astype(np.int64)
-    scores = exact_scores(records, predicted, len(predictor.labels))
+    records = read(place, columns, tuple(predictor.labels), task_of(predictor))
+    scores = exact_scores(predictor, records)
     content = json.dumps([records.texts, records.labels.tolist()]).encode()
     digest = sha256(place.path) if place.table is None else hashlib.sha256(content).hexdigest()
     return PublicScores(file_sha256=digest, scores=scores)

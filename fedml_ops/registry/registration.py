@@ -11,15 +11,18 @@ from fedml_ops.config.frames import Table, table_or_path
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.protocol.scores import METRIC_TITLES, Metric
 from fedml_ops.registry import files, rules, totals
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.certification import Certifier
 from fedml_ops.registry.gate import Candidate, Gate
+from fedml_ops.registry.merit import Merit
 from fedml_ops.registry.promotion import challenge, data_of
 from fedml_ops.registry.results import Registration, Verdict
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions, log_forms
 from fedml_ops.site.ledger import open_ledger
+from fedml_ops.tasks import wording
 from fedml_ops.tracking import budget_page
 from fedml_ops.tracking.lookup import experiment_runs, named_run, study_runs
 from fedml_ops.tracking.names import TAG
@@ -37,6 +40,7 @@ def register(
     public_validation: Table | None = None,
     promote: bool = False,
     dry_run: bool = False,
+    metric: Metric | None = None,
 ) -> Registration:
     """Makes the best run and round that meets `policy` a version of the registered model `name`.
 
@@ -53,6 +57,8 @@ def register(
             exactly, in place of their sites' validation counts.
         promote: Make the version champion even if it is not shown to be better.
         dry_run: Make every check, and change nothing.
+        metric: What to rank by: `accuracy`, `macro_f1`, `micro_f1` or `worst_recall`. By default
+            the policy's, or the search's first objective, or the runs' own.
 
     Raises:
         RefusedError: No run meets the policy. It says why each fails. Nothing has changed.
@@ -73,16 +79,22 @@ def register(
         raise InputError(
             f"The experiment {experiment!r} has no runs. Start one with `fedml-ops run`."
         )
+    if metric not in (None, *METRIC_TITLES):
+        raise InputError(f"--metric must be one of {', '.join(METRIC_TITLES)}, not {metric!r}.")
+    if stated := metric or limits.metric:
+        merit = Merit(stated)
+    else:
+        merit = Merit.of_study(store, found) if study else Merit.of_runs(found)
     with versions.lock(settings), tempfile.TemporaryDirectory() as scratch:
         scored_on = (
             None
             if public_validation is None
             else table_or_path(public_validation, "public_validation")
         )
-        gate = Gate(limits, totals.LedgerSnapshot(open_ledger(settings)), scored_on)
+        gate = Gate(limits, totals.LedgerSnapshot(open_ledger(settings)), scored_on, merit.metric)
         if not dry_run:
             versions.tidy()
-        ranking = _Ranking(gate, runs)
+        ranking = _Ranking(gate, runs, merit)
         chosen, certificate, folder = ranking.winner(versions, Path(scratch))
         is_new = certificate.version is None
         champion = versions.holder()
@@ -106,6 +118,7 @@ def register(
             created=is_new and not dry_run,
             certificate=certificate,
             certificate_sha256=files.sha256(folder / files.CERTIFICATE) if version else None,
+            metric=merit.metric,
             runs=ranking.verdicts,
             notes=tuple(_notes(ranking.passing, limits, certificate)),
         )
@@ -114,7 +127,7 @@ def register(
 class _Ranking:
     """The runs as the gate judged them; `passing` has the best first."""
 
-    def __init__(self, gate: Gate, runs: Sequence[StoredRun]) -> None:
+    def __init__(self, gate: Gate, runs: Sequence[StoredRun], merit: Merit) -> None:
         self._policy = gate.policy
         self.passing: list[Candidate] = []
         self._failing: list[Candidate] = []
@@ -125,7 +138,7 @@ class _Ranking:
                 (self._failing if candidate.violations else self.passing).append(candidate)
             except RefusedError as error:
                 self._unsound.append(Verdict(run_id=run.id, name=run.name, reasons=(str(error),)))
-        self.passing.sort(key=lambda candidate: candidate.merit, reverse=True)
+        self.passing.sort(key=merit, reverse=True)
         if len(self.passing) > 1 and self.passing[0].scores is None:
             raise InputError(
                 f"{len(self.passing)} runs pass, but their sites signed no validation counts to "
@@ -193,6 +206,8 @@ def _refusal(verdicts: Sequence[Verdict]) -> str:
 
 def _notes(passing: Sequence[Candidate], policy: Policy, certificate: Certificate) -> Iterator[str]:
     chosen = passing[0]
+    if warning := wording.missed_classes(certificate.deciding_scores, certificate.labels):
+        yield warning
     kinds = {(files.spec_of(c.adapter).labels, data_of(c.evidence, c.accounts)) for c in passing}
     if len(kinds) > 1:
         yield "The runs that pass differ in their labels or data, so their scores may not compare."

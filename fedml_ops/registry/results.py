@@ -5,6 +5,7 @@ from typing import Any
 
 from fedml_ops.config.policy import Policy
 from fedml_ops.display import Facts, Tabular
+from fedml_ops.protocol.scores import Metric, Scores
 from fedml_ops.registry.card import headline
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.schema import Epsilon, Schema
@@ -19,6 +20,7 @@ class Verdict(Schema):
     round: int | None = None
     accuracy: float | None = None
     accuracy_noise: float | None = None
+    scores: Scores | None = None
     reasons: tuple[str, ...] = ()
     """Why it fails; empty if nothing was found against it."""
 
@@ -43,6 +45,8 @@ class Registration(Promotion, Tabular):
     version: int | None
     """None on a dry run, unless the version exists."""
     created: bool
+    metric: Metric = "accuracy"
+    """That the runs were ranked by, and that judged the champion."""
     certificate: Certificate
     certificate_sha256: str | None
     """None with `version`."""
@@ -57,7 +61,10 @@ class Registration(Promotion, Tabular):
         yield from (("Note", note) for note in self.notes)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        return (run.model_dump() | {"reasons": "; ".join(run.reasons)} for run in self.runs)
+        return (
+            run.model_dump(exclude={"scores"}) | {"reasons": "; ".join(run.reasons)}
+            for run in self.runs
+        )
 
 
 class Verification(Schema, Tabular):

@@ -10,10 +10,11 @@ from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.totals import UNPRICED, uncovered
 from fedml_ops.protocol.release import Spending
-from fedml_ops.protocol.reports import Scores
+from fedml_ops.protocol.scores import METRIC_TITLES, Estimate, Metric, Scores
 from fedml_ops.registry import totals
 from fedml_ops.registry.certificate import Account, Certificate, Measurement
 from fedml_ops.registry.evidence import Evidence
+from fedml_ops.tasks.scores import least
 
 _FALSE_PASS = 0.025
 """How often noise alone may lift the last round over a limit; the others share as much again."""
@@ -31,7 +32,7 @@ def distance(violations: Sequence[Violation]) -> float:
 
 
 def margin(evidence: Evidence, round: int) -> float:
-    """By how many deviations of its noise a round's score must clear a limit."""
+    """How many deviations of its noise a round's interval must allow for."""
     chances = 1 if round == evidence.last_round else len(evidence.adapters) - 1
     return NormalDist().inv_cdf(1 - _FALSE_PASS / chances)
 
@@ -77,20 +78,35 @@ def score_violations(
             f"site {unscored[0]!r} signed no score of round {round}, which is no candidate"
         )
     elif scores:
-        accuracy = scores.accuracy, z * scores.accuracy_noise
-        yield from _unproven("its accuracy", *accuracy, policy.min_accuracy, "min_accuracy")
+        for metric, lowest in _minimums(policy).items():
+            what = f"its {METRIC_TITLES[metric]}"
+            yield from _unproven(what, scores, scores.estimate(metric), z, lowest, f"min_{metric}")
         yield from _recall_violations(policy, scores, z, labels)
-    elif policy.min_accuracy or policy.min_recall:
+    elif _minimums(policy) or policy.min_recall:
         yield Violation("no site signed validation counts; give --public-validation to score it")
-    if policy.min_site_accuracy:
+    if lowest := policy.min_site_accuracy or 0:
         sites = {site: evidence.scores(round, site) for site in evidence.reports}
-        scored = {name: (s.accuracy, z * s.accuracy_noise) for name, s in sites.items() if s}
-        if silent := sorted(sites.keys() - scored.keys()):
+        if silent := sorted(site for site, own in sites.items() if not own):
             yield Violation(f"site {silent[0]!r} signed no validation counts for min_site_accuracy")
-        else:
-            worst = min(scored, key=lambda site: scored[site][0] - scored[site][1])
-            what, least = f"its accuracy at site {worst!r}", policy.min_site_accuracy
-            yield from _unproven(what, *scored[worst], least, "min_site_accuracy")
+            return
+        violations = [
+            violation
+            for site, own in sites.items()
+            if own
+            for violation in _unproven(
+                f"its accuracy at site {site!r}",
+                own,
+                own.estimate("accuracy"),
+                z,
+                lowest,
+                "min_site_accuracy",
+            )
+        ]
+        yield from sorted(violations, key=lambda violation: violation.gap)[-1:]
+
+
+def _minimums(policy: Policy) -> dict[Metric, float]:
+    return {m: lowest for m in METRIC_TITLES if (lowest := getattr(policy, f"min_{m}", None))}
 
 
 def cost_violations(policy: Policy, form: Form, measured: Measurement) -> Iterator[Violation]:
@@ -104,18 +120,26 @@ def certificate_violations(
     policy: Policy, certificate: Certificate, evidence: Evidence
 ) -> Iterator[Violation]:
     """The whole policy, for a packaged model."""
-    scores, round = certificate.deciding_scores, certificate.round
+    round, public = certificate.round, certificate.public_validation
+    scores = public.scores if public else evidence.scores(round)
     form, forms = certificate.form, certificate.forms
     yield from run_violations(policy, evidence, certificate.accounts)
     yield from score_violations(policy, evidence, round, scores, certificate.labels)
     if policy.form not in (None, form):
         yield Violation(f"it is packaged as {form}, and the policy's form is {policy.form}")
     yield from cost_violations(policy, form, forms[form])
-    exact, served = forms["adapter"].accuracy, forms[form].accuracy
-    if scores and exact is not None and served is not None and served < exact:
-        what = f"less the {exact - served:.3f} that it loses as {form}, its accuracy"
-        left = scores.accuracy - (exact - served), margin(evidence, round) * scores.accuracy_noise
-        yield from _unproven(what, *left, policy.min_accuracy, "min_accuracy")
+    for metric, lowest in _minimums(policy).items():
+        exact, served = (getattr(forms[each], metric) for each in ("adapter", form))
+        if (
+            scores
+            and (own := scores.estimate(metric))
+            and None not in (exact, served)
+            and served < exact
+        ):
+            loss, z = exact - served, margin(evidence, round)
+            what = f"less the {loss:.3f} that it loses as {form}, its {METRIC_TITLES[metric]}"
+            left = Estimate(value=own.value - loss, low=own.low - loss, high=own.high - loss)
+            yield from _unproven(what, scores, left, z, lowest, f"min_{metric}")
 
 
 def _traffic_violations(policy: Policy, evidence: Evidence) -> Iterator[Violation]:
@@ -205,11 +229,12 @@ def _recall_violations(
 ) -> Iterator[Violation]:
     wanted = policy.min_recall
     by_label = wanted if isinstance(wanted, dict) else dict.fromkeys(labels, wanted or 0.0)
-    for label, least in by_label.items():
+    recalls = dict(zip(labels, scores.by_class("recall"), strict=False))
+    noises = dict(zip(labels, scores.recall_noise, strict=False))
+    for label, lowest in by_label.items():
         if label in labels:
-            at = labels.index(label)
-            recall = scores.recall[at], z * scores.recall_noise[at]
-            yield from _unproven(f"its recall of {label!r}", *recall, least, "min_recall")
+            what, recall = f"its recall of {label!r}", recalls.get(label)
+            yield from _unproven(what, scores, recall, z, lowest, "min_recall", noises.get(label))
         else:
             yield Violation(f"min_recall names {label!r}, and its labels are {', '.join(labels)}")
 
@@ -226,10 +251,17 @@ def _under(what: str, value: int, least: int | None, key: str) -> Iterator[Viola
 
 
 def _unproven(
-    what: str, value: float, doubt: float, least: float | None, key: str
+    what: str,
+    scores: Scores,
+    estimate: Estimate | None,
+    z: float,
+    lowest: float,
+    key: str,
+    noise: float | None = None,
 ) -> Iterator[Violation]:
-    if least and value - doubt < least:
-        noise = f" ± {doubt:.3f}" if doubt else ""
-        verdict = "below" if value < least else "within its noise of"
-        gap = 1 - max(0.0, value - doubt) / least
-        yield Violation(f"{what} is {value:.3f}{noise}, {verdict} {key} = {least:g}", gap)
+    if lowest and estimate is None:
+        yield Violation(f"{what} is known for the last round only")
+    elif lowest and estimate and (sure := least(scores, estimate, z, noise)) < lowest:
+        verdict = "below" if estimate.is_known and estimate.value < lowest else "not surely above"
+        gap = 1 - max(0.0, sure) / lowest
+        yield Violation(f"{what} is {estimate}, {verdict} {key} = {lowest:g}", gap)

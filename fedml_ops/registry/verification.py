@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,8 @@ def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidenc
     _check_description(folder, certificate, adapter)
     _check_outputs(folder, evidence.logits(certificate.round), files.spec_of(adapter))
     stated, is_old = certificate.model_dump(), certificate.format_version == 1
-    derived = claims.claim(evidence, certificate.round).model_dump()
+    as_judged = replace(evidence, without_intervals=certificate.format_version < 3)
+    derived = claims.claim(as_judged, certificate.round).model_dump()
     total = totals.total(evidence, certificate.accounts)
     if not (is_old and _covers(certificate.total, total)):
         derived["total"] = total.model_dump(exclude={"reason"})
@@ -75,7 +77,7 @@ def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidenc
     registered = _as_registered(certificate)
     if not all({"adapter", c.form} <= c.forms.keys() for c in (certificate, registered)):
         raise RefusedError("its certificate lacks the measurements of its form")
-    for violation in rules.certificate_violations(certificate.policy, registered, evidence):
+    for violation in rules.certificate_violations(certificate.policy, registered, as_judged):
         raise RefusedError(f"it fails the policy in its certificate: {violation.reason}")
     return certificate, evidence
 
@@ -96,7 +98,7 @@ def _check_description(folder: Path, certificate: Certificate, adapter: dict[str
     """What the certificate and the loader say of the model must be what the signed adapter says."""
     spec = files.spec_of(adapter)
     base = {"name": spec.name, "revision": spec.revision, "sha256": spec.fingerprint}
-    signed = {"labels": spec.labels, "pairs": spec.pairs, "base_model": base}
+    signed = {"labels": spec.labels, "pairs": spec.pairs, "task": spec.task, "base_model": base}
     manifest = files.read_manifest(folder / files.PAYLOAD)
     served = signed | spec.model_dump(
         include={"max_length", "long_text", "max_chunks", "head", "pool_layers", "pool_first_token"}

@@ -4,6 +4,7 @@ import dataclasses
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from fedml_ops import process
 from fedml_ops.coordinator.coordinator import Round
@@ -15,14 +16,14 @@ from fedml_ops.planning import outcomes
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.release import SitePlan
-from fedml_ops.protocol.reports import Scores
+from fedml_ops.protocol.scores import Metric, Scores
 from fedml_ops.runs.checkpoint import Checkpoint, RoundStore
 from fedml_ops.runs.log import RunLog
 from fedml_ops.runs.preparation import PreparedRun
 from fedml_ops.runs.results import RunListener, RunResult, SiteResult
 from fedml_ops.tables.records import Records
-from fedml_ops.tasks.classify.counts import exact_scores
-from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tasks import TASKS
+from fedml_ops.tasks.learner import Learner
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.tracked_run import TrackedRun
 
@@ -37,11 +38,13 @@ def execute(
     stop_after: Callable[[Round], bool] = lambda round: False,
     measure_speed: Callable[[Engine, Weights], latency.Speed] = latency.measure_speed,
     checkpoint: Checkpoint | None = None,
+    metric: Metric | None = None,
 ) -> RunResult:
     """Trains until the last round, or until `stop_after` says so, and logs to `run`.
 
     However it ends, the sites free what they did not spend, and `run` records what they did.
-    With a `checkpoint`, it goes on from where that run had got to.
+    With a `checkpoint`, it goes on from where that run had got to. `metric` chooses the round, in
+    place of the recipe's.
     """
     engine, coordinator, dataset = prepared.engine, prepared.coordinator, prepared.sites.dataset
     log, monitor = RunLog(run, prepared.plan), prepared.monitor
@@ -79,10 +82,16 @@ def execute(
                     break
         finally:
             spending = log.spending(coordinator.close(), coordinator.plans, len(records))
-        chosen = chosen_round(records)
+        chosen = chosen_round(records, metric or prepared.plan.recipe.metric)
         weights = kept.weights(chosen.round)
 
-    test = _scorer(engine, dataset.public_test)(weights) if dataset.public_test else None
+    test, task = None, TASKS[engine.spec.task]
+    if public := dataset.public_test or dataset.public_validation:
+        predicted = Learner(engine, public).predict(engine.tensors(weights))
+        if dataset.public_test:
+            test = task.exact_scores(public.labels, predicted, len(dataset.labels))
+        confusion = task.confusion(public.labels, predicted, dataset.labels)
+        log.confusion(confusion, "the public test set" if test else "the public validation set")
     speed = dataclasses.asdict(measure_speed(engine, weights))
     reports = {name: report.read() for name, report in spending.sites.items()}
     spent = {**coordinator.plans, **{name: r.charged_plan for name, r in reports.items()}}
@@ -90,14 +99,16 @@ def execute(
     signed = {n for n, r in reports.items() if n not in last.absent or last.round in r.adapters}
     unsigned = tuple(name for name in spent if name not in signed)
     result = _result(run, records, chosen, spending, spent, test, speed)
-    result, charged = result.model_copy(update={"unsigned": unsigned}), list(spent.values())
+    rest = {"unsigned": unsigned, "task": task.name, "labels": engine.spec.labels}
+    result, charged = result.model_copy(update=rest), list(spent.values())
     result = result.model_copy(update={"requirements": monitor.checks(result, records, charged)})
     log.requirements(result.requirements, monitor.warnings)
     outcome = monitor.outcome(result, len(dataset.public_test or ()))
     if outcome and len(records) == prepared.plan.recipe.rounds:
         outcomes.remember(prepared.sites.settings.home, outcome)
-    log.plots(records)
-    log.finished(result, records, adapter_files(engine.spec, weights), test, speed)
+    log.plots(records, result)
+    log.scored_on(prepared.pipeline, reports)
+    log.finished(result, records, adapter_files(engine.spec, weights), speed)
     return result
 
 
@@ -112,8 +123,8 @@ def _largest_file(prepared: PreparedRun) -> int:
 
 def _scorer(engine: Engine, public: Records) -> Callable[[Weights], Scores]:
     learner = Learner(engine, public)
-    classes = len(engine.spec.labels)
-    return lambda w: exact_scores(public, learner.predict(engine.tensors(w)), classes)
+    task, classes = TASKS[engine.spec.task], len(engine.spec.labels)
+    return lambda w: task.exact_scores(public.labels, learner.predict(engine.tensors(w)), classes)
 
 
 def _result(
@@ -126,15 +137,19 @@ def _result(
     speed: Mapping[str, float],
 ) -> RunResult:
     peaks = [site.peak_memory_mb or 0 for record in records for site in record.sites.values()]
-    sites = {}
-    for name, plan in spent.items():
-        scores = chosen.sites[name].scores
-        sites[name] = SiteResult(
+
+    def fields(scores: Scores | None, *names: str, prefix: str = "") -> dict[str, Any]:
+        return {prefix + name: getattr(scores, name, None) for name in names}
+
+    accuracy = ("accuracy", "accuracy_noise", "accuracy_interval")
+    sites = {
+        name: SiteResult(
             epsilon=plan_epsilon(plan),
             sigma=plan.last_sigma,
-            accuracy=scores.accuracy if scores else None,
-            accuracy_noise=scores.accuracy_noise if scores else None,
+            **fields(chosen.sites[name].scores, *accuracy),
         )
+        for name, plan in spent.items()
+    }
     return RunResult(
         run_id=run.id,
         name=run.name,
@@ -144,10 +159,10 @@ def _result(
         delta=spending.delta,
         total=spending.total,
         round=chosen.round,
-        accuracy=chosen.scores.accuracy if chosen.scores else None,
-        accuracy_noise=chosen.scores.accuracy_noise if chosen.scores else None,
-        macro_f1=chosen.scores.macro_f1 if chosen.scores else None,
-        test_accuracy=test.accuracy if test else None,
+        scores=chosen.scores,
+        test_scores=test,
+        **fields(chosen.scores, *accuracy, "macro_f1", "micro_f1"),
+        **fields(test, "accuracy", "macro_f1", "micro_f1", prefix="test_"),
         bytes=sum(record.bytes_up + record.bytes_down for record in records),
         train_seconds=round(sum(record.seconds for record in records), 1),
         latency_p50_ms=speed["latency_p50_ms"],

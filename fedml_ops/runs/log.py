@@ -1,22 +1,36 @@
 """What a federated run logs, and when."""
 
+import hashlib
 import json
 import platform
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from fedml_ops import figures
+from fedml_ops.config.data import is_s3
 from fedml_ops.config.loading import flatten
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.protocol.release import SitePlan
-from fedml_ops.protocol.reports import Scores, SignedReport
+from fedml_ops.protocol.reports import SignedReport, SiteReport
+from fedml_ops.registry.files import sha256
 from fedml_ops.runs.results import RunPlan, RunResult, summary
-from fedml_ops.tracking import budget_page, label_plots, markdown, names, plots, privacy_record
+from fedml_ops.tasks import TASKS
+from fedml_ops.tasks.base import Table
+from fedml_ops.tracking import (
+    budget_page,
+    class_plots,
+    label_plots,
+    markdown,
+    names,
+    plots,
+    privacy_record,
+)
 from fedml_ops.tracking.inputs import dataset_inputs
 from fedml_ops.tracking.names import round_folder
 from fedml_ops.tracking.privacy_record import PrivacyRecord
@@ -29,7 +43,7 @@ _LIBRARIES = ("fedml-ops", "torch", "transformers", "peft", "opacus", "dp-accoun
 class RunLog:
     def __init__(self, run: TrackedRun, plan: RunPlan) -> None:
         self._run, self._plan = run, plan
-        self._labels = plan.recipe.model.labels
+        self._labels, self._task = plan.recipe.model.labels, TASKS[plan.recipe.model.task]
         self._budget_page = budget_page.page_path(run.store)  # Now, since the store may go down.
 
     @property
@@ -67,7 +81,7 @@ class RunLog:
             {
                 "parameters_trained": self._plan.trained_parameters,
                 "parameters_total": self._plan.total_parameters,
-                "baseline_random": 1 / len(self._labels),
+                "baseline_random": self._task.chance(len(self._labels)),
             }
         )
 
@@ -114,17 +128,18 @@ class RunLog:
         result: RunResult,
         rounds: Sequence[RoundRecord],
         adapter: Mapping[str, bytes],
-        test: Scores | None,
         speed: Mapping[str, float],
     ) -> None:
         metrics = {"chosen_round": result.round, "bytes_total": result.bytes, **speed}
         metrics["train_seconds"] = result.train_seconds
         if result.accuracy is not None:
             metrics["chosen_accuracy"] = result.accuracy
-        if test:
+        if test := result.test_scores:
             metrics |= names.score_metrics(test, self._labels, "test_")
-        if scores := test or rounds[-1].scores:
-            metrics["baseline_majority"] = scores.majority_share
+        if (scores := test or rounds[-1].scores) and (
+            share := self._task.majority_accuracy(scores)
+        ):
+            metrics["baseline_majority"] = share
         self._run.log_files(adapter, "adapter")
         self._run.log_metrics(metrics)
         self._run.log_adapter(adapter, result.round)
@@ -136,8 +151,45 @@ class RunLog:
         links += [("Privacy budget today", self._budget_page)] if self._budget_page else []
         self._run.describe(markdown.description([*facts, self._training], links))
 
-    def plots(self, rounds: Sequence[RoundRecord]) -> None:
-        self._run.log_files(plots.run_plots(rounds), "plots")
+    def plots(self, rounds: Sequence[RoundRecord], result: RunResult) -> None:
+        files = plots.run_plots(rounds)
+        if (scores := result.test_scores or result.scores) and scores.recall:
+            source = "the public test set" if result.test_scores else "validation"
+            files["classes.png"] = class_plots.classes_png(scores, self._labels, source)
+        self._run.log_files(files, "plots")
+
+    def confusion(self, table: Table, source: str) -> None:
+        """Of public records only."""
+        self._run.log_files(
+            {
+                "confusion.csv": class_plots.confusion_csv(table, self._labels),
+                "plots/confusion.png": class_plots.confusion_png(table, self._labels, source),
+            }
+        )
+
+    def scored_on(self, pipeline: Pipeline, reports: Mapping[str, SiteReport]) -> None:
+        """Tags that are equal for runs that were scored on the same records, by public facts."""
+        data, units = pipeline.data, sum(r.plan.size.validation for r in reports.values())
+        drawn = (data.synthetic or data.sample) and (pipeline.seed, data.sample, len(reports))
+        owners: object = sorted({(r.ledger, r.accounts) for r in reports.values()}, key=repr)
+        if data.synthetic or data.public:
+            owners = [path.name for path in (*data.files, *data.sites.values())]
+        own = (owners, units, data.unit, data.validation_share, drawn)
+        facts = {
+            "scored_on": _public_file(data.public_validation) or own,
+            "tested_on": _public_file(data.public_test) or (data.synthetic and drawn),
+        }
+        digests = {
+            k: hashlib.sha256(repr(v).encode()).hexdigest()[:12] for k, v in facts.items() if v
+        }
+        self._run.log_tags(digests)
+
+
+def _public_file(path: Path | None) -> str | None:
+    """Its hash; or its name, if it is on S3 or in memory."""
+    if path is None:
+        return None
+    return sha256(path) if not is_s3(path) and path.is_file() else str(path)
 
 
 def _params(pipeline: Pipeline, plan: RunPlan) -> dict[str, Any]:
@@ -152,6 +204,7 @@ def _params(pipeline: Pipeline, plan: RunPlan) -> dict[str, Any]:
                 "rounds": recipe.rounds,
                 "head_rounds": sum(phase.rounds for phase in recipe.phases if not phase.lora),
                 "batch_size": last.batch_size or "full",
+                "metric": recipe.metric,
             },
             "privacy": {
                 "delta": recipe.guarantee.delta,

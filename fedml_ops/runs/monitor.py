@@ -11,6 +11,7 @@ from fedml_ops.planning.forecast import Forecast
 from fedml_ops.planning.outcomes import Outcome
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.runs.results import RunPlan, RunResult
+from fedml_ops.tasks import TASKS
 
 
 class RequirementMonitor:
@@ -21,7 +22,8 @@ class RequirementMonitor:
     ) -> None:
         self._requirements, self._recipe, self._task = requirements, plan.recipe, task
         self._plans = [site.plan for site in plan.sites.values()]
-        self._earlier, self._classes = earlier, len(plan.recipe.model.labels)
+        model = plan.recipe.model
+        self._earlier, self._chance = earlier, TASKS[model.task].chance(len(model.labels))
         self._has_warned_of_trend = False
         self.warnings = self._before()
         """All that it has warned of. None of it is private."""
@@ -29,7 +31,7 @@ class RequirementMonitor:
     def _before(self) -> list[str]:
         checks = goals.privacy_checks(self._requirements, self._plans)
         unmet = [f"This run will miss a requirement. {v}." for v in checks if not v.met]
-        curve = Forecast(self._classes, self._earlier)
+        curve = Forecast(self._chance, self._earlier)
         return unmet + out_of_reach(self._requirements.target_accuracy, self._plans, curve)
 
     def during(self, records: Sequence[RoundRecord]) -> str | None:
@@ -40,7 +42,7 @@ class RequirementMonitor:
         final, error = forecast.projection(records, rounds) or (1, 0)
         if final + 2 * error >= target:
             return None
-        curve = Forecast(self._classes, [*self._earlier, self._outcome(final, error)])
+        curve = Forecast(self._chance, [*self._earlier, self._outcome(final, error)])
         self._has_warned_of_trend = True
         self.warnings.append(
             f"Accuracy {target:g} looks out of reach: after round {done} of {rounds}, the trend "

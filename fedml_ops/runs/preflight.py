@@ -12,12 +12,12 @@ from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.history import LIFETIME, History
 from fedml_ops.protocol.compression import Compressor
 from fedml_ops.protocol.release import Release
-from fedml_ops.protocol.reports import Counts, SiteReport
+from fedml_ops.protocol.reports import SiteReport
 from fedml_ops.registry import preflight, totals
 from fedml_ops.registry.certificate import Account
 from fedml_ops.runs.preparation import PreparedRun
 from fedml_ops.site.ledger import open_ledger
-from fedml_ops.tasks.classify import scores
+from fedml_ops.tasks.layout import CountLayout
 
 
 def require_policy(policy: Policy, prepared: PreparedRun, *, repeats: int = 1) -> None:
@@ -71,13 +71,12 @@ def _report(prepared: PreparedRun, site: str) -> SiteReport:
     recipe, quote = prepared.plan.recipe, prepared.plan.sites[site]
     plan, booked = quote.plan, prepared.coordinator.receipts.booked.get(site)
     units = plan.size.validation
-    values = scores.flawless_counts(units, len(recipe.model.labels))
     return SiteReport(
         run_id="planned",
         plan=plan,
         charged=tuple(range(len(plan.releases))),
         counts={
-            r.round: Counts(units=units, values=values, noise=r.deviation)
+            r.round: CountLayout.of(recipe, r.round).flawless(units, r.deviation)
             for r in plan.of_kind("metrics")
         },
         adapters={},

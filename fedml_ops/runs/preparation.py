@@ -29,8 +29,8 @@ from fedml_ops.runs.results import RunPlan
 from fedml_ops.runs.sites import RemoteSites, Sites
 from fedml_ops.site.local import LocalSites
 from fedml_ops.site.site_data import SiteData
-from fedml_ops.tasks.classify import defaults
-from fedml_ops.tasks.classify.start import starting_weights
+from fedml_ops.tasks import defaults
+from fedml_ops.tasks.start import starting_weights
 from fedml_ops.transport.local import LocalTransport
 
 
@@ -163,6 +163,7 @@ def _engine(pipeline: Pipeline, sites: Sites, earlier: ModelSpec | None) -> Engi
     )
     rank = defaults.rank(pipeline)
     spec = resolve_model(config, backbone, labels=labels, pairs=pairs, rank=rank)
+    spec = spec.model_copy(update={"task": pipeline.task})
     if earlier not in (None, spec, spec.unpinned()):
         raise InputError(
             f"The model {spec.name} is not what this run began with. Restore its weights, config "

@@ -16,7 +16,15 @@ if TYPE_CHECKING:
     from fedml_ops.runs.preparation import PreparedRun
 
 MOST_REPEATS = 1000
-_AVERAGED = ("accuracy", "macro_f1", "test_accuracy", "bytes", "train_seconds", "latency_p50_ms")
+_AVERAGED: tuple[str, ...] = (
+    "accuracy",
+    "macro_f1",
+    "micro_f1",
+    "test_accuracy",
+    "test_macro_f1",
+    "test_micro_f1",
+)
+_AVERAGED += ("bytes", "train_seconds", "latency_p50_ms")
 
 
 def run_repeats(

@@ -10,9 +10,11 @@ from fedml_ops import figures
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.coordinator.events import RoundRecord, SiteQuote, round_figures, site_figures
 from fedml_ops.display import Facts, Tabular
-from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.recipe import Recipe, TaskName
 from fedml_ops.protocol.release import Spending
+from fedml_ops.protocol.scores import Interval, Scores
 from fedml_ops.schema import Epsilon, Schema
+from fedml_ops.tasks import TASKS, wording
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,6 +62,7 @@ class SiteResult(Schema):
     sigma: float | None
     accuracy: float | None
     accuracy_noise: float | None = None
+    accuracy_interval: Interval | None = None
 
 
 class RunResult(Schema, Tabular):
@@ -90,6 +93,16 @@ class RunResult(Schema, Tabular):
     name: str = ""
     url: str | None = None
     """Of its page in MLflow."""
+    task: TaskName = "classify"
+    labels: tuple[str, ...] = ()
+    accuracy_interval: Interval | None = None
+    """At 95%, from privacy noise and sampling together."""
+    micro_f1: float | None = None
+    test_macro_f1: float | None = None
+    test_micro_f1: float | None = None
+    scores: Scores | None = None
+    """All of the chosen round's, with their intervals, and by class in the order of `labels`."""
+    test_scores: Scores | None = None
     rounds: tuple[RoundRecord, ...] = Field(default=(), exclude=True, repr=False)
 
     def _facts(self) -> Facts:
@@ -110,16 +123,16 @@ class RunResult(Schema, Tabular):
 
 def summary(result: RunResult, total_taken: str = "") -> Facts:
     """What the terminal, MLflow and a notebook all say of a finished run."""
-    if result.accuracy is not None:
-        band = " (± is the 95% interval of the privacy noise)" if result.accuracy_noise else ""
-        yield "Validation accuracy", figures.accuracy(result.accuracy, result.accuracy_noise) + band
-    if result.test_accuracy is not None:
-        yield "Test accuracy", figures.accuracy(result.test_accuracy)
+    task, finest = TASKS[result.task], result.test_scores or result.scores
+    yield from wording.score_facts("Validation", result.scores, task)
+    yield from wording.score_facts("Test", result.test_scores, task)
+    yield "Lowest recall", wording.weakest_classes(finest, result.labels)
     yield "This model", figures.guarantee(result.epsilon, result.delta)
     if result.total.epsilon:
         yield "All runs on the data", f"{result.total}{total_taken}"
     yield "Traffic", figures.size(result.bytes)
     yield from (("Requirement", check) for check in result.requirements)
+    yield "Warning", wording.missed_classes(finest, result.labels)
 
 
 class RunListener:

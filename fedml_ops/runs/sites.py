@@ -15,12 +15,14 @@ from fedml_ops.errors import InputError
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Message
 from fedml_ops.protocol.receipts import ledger_id
+from fedml_ops.protocol.recipe import TaskName
 from fedml_ops.protocol.release import SiteSize
 from fedml_ops.site.cache import ActivationCache, site_cache
 from fedml_ops.site.data.dataset import load_public
 from fedml_ops.site.ledger import open_ledger
 from fedml_ops.site.ledger.recognition import PrivateRecords
 from fedml_ops.site.local import LocalSites
+from fedml_ops.tasks import TASKS
 from fedml_ops.transport import flower
 
 
@@ -32,6 +34,7 @@ class RemoteSites(RemoteAccounts):
     def __init__(
         self,
         data: DataConfig,
+        task: TaskName,
         config: FederationConfig,
         settings: Settings,
         sizes: Mapping[str, SiteSize] | None = None,
@@ -39,8 +42,8 @@ class RemoteSites(RemoteAccounts):
         flower.require()
         from fedml_ops.transport.flower.transport import FlowerTransport
 
-        self.settings, self._data = settings, data
-        self.dataset = load_public(data, PrivateRecords(open_ledger(settings)))
+        self.settings, self._data, self._task = settings, data, task
+        self.dataset = load_public(data, TASKS[task], PrivateRecords(open_ledger(settings)))
         self.notes, self.transport = list(self.dataset.notes), FlowerTransport(config)
         self.sizes = sizes or {name: site.size for name, site in self._described.items()}
         self.payers = list(self.sizes)
@@ -73,6 +76,7 @@ class RemoteSites(RemoteAccounts):
                     grouped=data.group is not None,
                     validation_share=data.validation_share,
                     exact_metrics=data.public,
+                    task=self._task,
                 )
             )
             for name, path in data.sites.items()
@@ -92,10 +96,11 @@ def open_sites(
     stands_in_for: Sites | None = None,
 ) -> Sites:
     if pipeline.federation:
-        return RemoteSites(pipeline.data, pipeline.federation, settings, sizes)
+        return RemoteSites(pipeline.data, pipeline.task, pipeline.federation, settings, sizes)
     return LocalSites(
         pipeline.data,
         settings,
+        task=pipeline.task,
         seed=pipeline.seed,
         cohort_account=cohort_account,
         stands_in_for=stands_in_for if isinstance(stands_in_for, LocalSites) else None,
@@ -109,4 +114,4 @@ def local_sites(pipeline: Pipeline) -> LocalSites:
             "This needs the sites' files, which a real federation keeps at the sites. To use "
             "files on this machine, add --set federation=null."
         )
-    return LocalSites(pipeline.data, Settings.load(), seed=pipeline.seed)
+    return LocalSites(pipeline.data, Settings.load(), task=pipeline.task, seed=pipeline.seed)

@@ -4,11 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedml_ops.protocol.scores import METRIC_TITLES
 from fedml_ops.schema import Delta, Name, OneOrMany, Positive, Schema, TargetEpsilon
 
 Measure = Literal[
     "accuracy",
     "macro_f1",
+    "micro_f1",
+    "worst_recall",
     "worst_site_accuracy",
     "epsilon",
     "bytes",
@@ -18,7 +21,7 @@ Measure = Literal[
 ]
 """What is known of a trial. The scores are validation scores: the test set is never one of them."""
 
-SCORES: tuple[Measure, ...] = ("accuracy", "macro_f1", "worst_site_accuracy")
+SCORES: tuple[Measure, ...] = (*METRIC_TITLES, "worst_site_accuracy")
 """The measures of which more is better. The others are costs."""
 
 
@@ -37,6 +40,8 @@ class Constraints(Schema):
 
     accuracy: AtLeast | None = None
     macro_f1: AtLeast | None = None
+    micro_f1: AtLeast | None = None
+    worst_recall: AtLeast | None = None
     worst_site_accuracy: AtLeast | None = None
     epsilon: AtMost | None = None
     bytes: AtMost | None = None

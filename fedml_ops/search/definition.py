@@ -10,6 +10,7 @@ from fedml_ops.config.loading import flatten, read_source, validate, with_overri
 from fedml_ops.config.pipeline import Pipeline, PrivacyConfig, load_pipeline
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.errors import InputError
+from fedml_ops.protocol.scores import METRIC_TITLES, Metric
 from fedml_ops.search.config import SCORES, Measure, SearchConfig
 from fedml_ops.search.space import EPSILON, Choices, Dimension, Space, read_space
 
@@ -48,6 +49,12 @@ class Definition:
     def measures(self) -> set[Measure]:
         """Those that are an objective or have a constraint."""
         return {*self.config.objectives, *self.config.constraints.bounds()}
+
+    @property
+    def metric(self) -> Metric | None:
+        """A score by class that it goes by. Each run's result must be a round that has it."""
+        wanted = (*self.config.objectives, *self.measures)
+        return next((m for name in wanted for m in METRIC_TITLES if name == m != "accuracy"), None)
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for trials to be compared. Folders may differ by machine."""

@@ -37,7 +37,7 @@ def run_final(session: Session, winner: Trial) -> RunResult:
         refuse(objections(policy, prepared))
     name = f"final: {describing(prepared.plan.recipe, winner.params)}"
     with session.tracked_run(name, {"final_of_trial": winner.number}) as run:
-        result = execute(prepared, run, RunListener())
+        result = execute(prepared, run, RunListener(), metric=session.definition.metric)
         run.log_metrics({"search_epsilon": session.accounts.spending().epsilon})
     return result
 

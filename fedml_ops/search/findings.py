@@ -8,14 +8,17 @@ from typing import Any
 
 import optuna
 
+from fedml_ops.protocol.scores import Z_95
 from fedml_ops.search import front
-from fedml_ops.search.config import Measure
+from fedml_ops.search.config import SCORES, Measure
 from fedml_ops.search.results import SearchResult, Trial
 from fedml_ops.search.space import Space
 
 LABELS: dict[Measure, str] = {
     "accuracy": "validation accuracy",
     "macro_f1": "validation macro-F1",
+    "micro_f1": "validation micro-F1",
+    "worst_recall": "recall of the worst class",
     "worst_site_accuracy": "accuracy at the worst site",
     "epsilon": "ε of the model",
     "bytes": "bytes sent and received",
@@ -59,7 +62,11 @@ class Findings:
     def groups(self) -> dict[str, list[Trial]]:
         """The trials that were measured, by how they are marked."""
         result = self.result
-        rest = [t for t in result.history if t.measures and t not in result.front]
+        rest = [
+            t
+            for t in result.history
+            if t.measures.keys() >= {*result.objectives} and t not in result.front
+        ]
         return {
             "stopped early": [trial for trial in rest if trial.state == "stopped"],
             "breaks a constraint": [t for t in rest if t.state == "finished" and not t.feasible],
@@ -82,21 +89,27 @@ class Findings:
                 "recommended": trial == result.recommended,
                 **{key: shown(value) for key, value in trial.params.items()},
                 **{name: trial.measures.get(name) for name in LABELS},
-                "accuracy_noise_95": noise_95(trial, "accuracy"),
+                "accuracy_noise_95": Z_95 * (trial.accuracy_noise or 0),
                 "search_epsilon_so_far": trial.epsilon_spent,
                 "search_epsilon": result.spent.epsilon,
                 "search_epsilon_is": self.cost_is,
                 "hypervolume": self.hypervolumes.get(trial.number),
                 "run_id": trial.run_id,
                 "reason": trial.reason,
+                **{
+                    f"{name}_{end}": trial.intervals[name][at] if name in trial.intervals else None
+                    for name in SCORES
+                    for at, end in enumerate(("low", "high"))
+                },
             }
             for trial in trials
         ]
 
 
-def noise_95(trial: Trial, measure: Measure | None) -> float:
-    """The half-width of the interval that privacy noise gives an accuracy."""
-    return front.Z_95 * (trial.accuracy_noise or 0) if measure == "accuracy" else 0.0
+def error_bars(trials: Sequence[Trial], measure: Measure) -> tuple[list[float], list[float]]:
+    """Downwards and upwards."""
+    errors = [trial.estimate(measure).errors for trial in trials]
+    return [down for down, _ in errors], [up for _, up in errors]
 
 
 def shown(value: Any) -> Any:

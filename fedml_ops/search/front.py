@@ -14,7 +14,6 @@ from fedml_ops.search.results import Trial
 
 Measures = Mapping[Measure, float]
 
-Z_95 = 1.96
 _MARGIN = 0.1
 """How far beyond the worst trial the hypervolume's reference point lies, so that each counts."""
 _SAME_TRAFFIC = 0.002
@@ -93,7 +92,7 @@ class Normaliser:
 
 
 def recommend(front: Sequence[Trial], objectives: Sequence[Measure]) -> Trial | None:
-    """The best in the first objective, or a cheaper member that may be behind only by noise."""
+    """The best in the first objective, or a cheaper member whose score is within its interval."""
     if not front:
         return None
     best, *others = front
@@ -101,9 +100,8 @@ def recommend(front: Sequence[Trial], objectives: Sequence[Measure]) -> Trial | 
         return best
 
     def is_level(trial: Trial) -> bool:
-        # The best's noise alone sets the band, or a trial could get in by being noisy.
-        gap = best.measures[objectives[0]] - trial.measures[objectives[0]]
-        return gap <= Z_95 * (best.accuracy_noise or 0)
+        # The best's interval alone decides, or a trial could get in by being noisy.
+        return trial.measures[objectives[0]] >= best.estimate(objectives[0]).low
 
     scale = Normaliser.of((trial.measures for trial in front), objectives[1:])
     return min([best, *filter(is_level, others)], key=lambda t: sum(scale.place(t.measures)))

@@ -105,6 +105,6 @@ class OptunaProposer:
             self._study.tell(trial, values, TrialState.COMPLETE if values else TrialState.FAIL)
 
     def _outcome(self, record: TrialRecord) -> tuple[list[float], dict[str, float]]:
-        config, measures = self._definition.config, record.measures | record.planned_costs
+        config, measures = self._definition.config, record.outlook
         values = [measures[name] for name in config.objectives]
         return values, front.violations(config.constraints, measures)

@@ -9,7 +9,7 @@ from plotly.offline import get_plotlyjs
 from fedml_ops import figures
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.search.config import SCORES, Measure
-from fedml_ops.search.findings import LABELS, Findings, noise_95, shown
+from fedml_ops.search.findings import LABELS, Findings, error_bars, shown
 from fedml_ops.search.picture import STYLES
 from fedml_ops.search.results import Trial
 
@@ -50,7 +50,7 @@ def page_html(findings: Findings, summary: Sequence[str], url: RunUrl) -> bytes:
 <style>{_STYLE}</style><script>{get_plotlyjs()}</script></head>
 <body><main><h1>{title}</h1>
 {"".join(f"<p>{escape(line)}</p>" for line in summary)}
-<h2>Front</h2><p>Bars are the 95% interval that privacy noise gives an accuracy. A trial can be on
+<h2>Front</h2><p>Bars are 95% intervals, from privacy noise and sampling. A trial can be on
 the front of all objectives and yet look beaten in a plot of two.
 Click a point to open its run.</p>{_plots(fronts)}
 <h2>Progress</h2>{_plots(progress)}
@@ -61,9 +61,9 @@ Click a point to open its run.</p>{_plots(fronts)}
 def figure_text(measure: Measure, trial: Trial) -> str:
     if measure not in trial.measures:
         return ""
-    value, noise = trial.measures[measure], noise_95(trial, measure)
+    value = trial.measures[measure]
     if measure in SCORES:
-        return f"{value:.3f} ± {noise:.3f}" if noise else f"{value:.3f}"
+        return str(trial.estimate(measure))
     return f"{round_up(value, 3):.3f}" if measure == "epsilon" else f"{value:,.10g}"
 
 
@@ -93,9 +93,11 @@ def _front(findings: Findings, x: Measure | None, y: Measure, url: RunUrl) -> go
     for name, trials in findings.groups.items():
         marker, colour, size = STYLES[name]
         bars = {
-            f"error_{axis}": {"array": [noise_95(t, measure) for t in trials], "thickness": 1}
+            f"error_{axis}": dict(
+                zip(("arrayminus", "array"), error_bars(trials, measure), strict=True), thickness=1
+            )
             for axis, measure in (("x", x), ("y", y))
-            if measure == "accuracy"
+            if measure in SCORES
         }
         figure.add_scatter(
             x=[trial.measures[x] if x else trial.number for trial in trials],

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from fedml_ops.search.config import SCORES, Measure
-from fedml_ops.search.findings import LABELS, Findings, noise_95
+from fedml_ops.search.findings import LABELS, Findings, error_bars
 from fedml_ops.tracking import plots
 
 STYLES = {
@@ -25,7 +25,7 @@ def front_png(findings: Findings, caption: str) -> bytes:
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (x, y) in zip(row, panels, strict=True):
         _panel(axes, findings, x, y)
-    note = ", with 95% noise interval" if panels[0][1] == "accuracy" else ""
+    note = ", with 95% interval" if panels[0][1] in SCORES else ""
     row[0].set(ylabel=LABELS[panels[0][1]] + note)
     figure.suptitle(caption, fontsize=10, wrap=True)
     return plots.png(row[-1])
@@ -38,9 +38,9 @@ def _panel(axes: Axes, findings: Findings, x: Measure | None, y: Measure) -> Non
         marker, colour, size = STYLES[name]
         xs = [trial.measures[x] if x else trial.number for trial in trials]
         ys = [trial.measures[y] for trial in trials]
-        for position, noise in (("xerr", x), ("yerr", y)):
-            if any(spread := [noise_95(trial, noise) for trial in trials]):
-                bars: dict[str, Any] = {position: spread}
+        for position, measure in (("xerr", x), ("yerr", y)):
+            if measure in SCORES:
+                bars: dict[str, Any] = {position: error_bars(trials, measure)}
                 axes.errorbar(xs, ys, fmt="none", ecolor=colour, elinewidth=1, alpha=0.5, **bars)
         axes.plot(xs, ys, marker, color=colour, markersize=size, label=name)
         if name in ("front", "recommended"):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedml_ops.coordinator.events import RoundRecord
+from fedml_ops.protocol.scores import METRIC_TITLES, Z_95, Estimate
 from fedml_ops.runs.results import RunPlan
 from fedml_ops.search import front
 from fedml_ops.search.config import SCORES, Measure, SearchConfig
@@ -14,13 +15,19 @@ _LEAST_CURVES = 3
 """Finished trials from which to judge how much the later rounds can still gain."""
 
 
+def estimates_of(round: RoundRecord) -> dict[Measure, Estimate]:
+    """Those that the round released."""
+    overall = {metric: round.scores and round.scores.estimate(metric) for metric in METRIC_TITLES}
+    found: dict[Measure, Estimate] = {name: each for name, each in overall.items() if each}
+    by_site = (site.scores.estimate("accuracy") for site in round.sites.values() if site.scores)
+    if sites := [each for each in by_site if each]:
+        ends = {end: min(getattr(site, end) for site in sites) for end in Estimate.model_fields}
+        found["worst_site_accuracy"] = Estimate(**ends)
+    return found
+
+
 def scores_of(round: RoundRecord) -> dict[Measure, float]:
-    scores: dict[Measure, float] = {}
-    if round.scores:
-        scores |= {"accuracy": round.scores.accuracy, "macro_f1": round.scores.macro_f1}
-    if sites := [site.scores.accuracy for site in round.sites.values() if site.scores]:
-        scores["worst_site_accuracy"] = min(sites)
-    return scores
+    return {name: estimate.value for name, estimate in estimates_of(round).items()}
 
 
 def planned_costs(plan: RunPlan, rounds: Sequence[RoundRecord]) -> dict[Measure, float]:
@@ -79,13 +86,10 @@ def _best_case(
     gains = [curve[-1] - curve[max(0, int(progress * len(curve)) - 1)] for curve in curves]
     gain = max(0.0, float(np.quantile(gains, 0.75)))
     site_noise = max((s.scores.accuracy_noise for s in round.sites.values() if s.scores), default=0)
-    noise: dict[Measure, float] = {
-        "accuracy": round.scores.accuracy_noise,
-        "macro_f1": max(round.scores.recall_noise),
-        "worst_site_accuracy": site_noise,
-    }
+    noise: dict[Measure, float] = dict.fromkeys(SCORES, max(round.scores.recall_noise, default=0))
+    noise |= {"accuracy": round.scores.accuracy_noise, "worst_site_accuracy": site_noise}
     so_far = [scores_of(earlier) for earlier in rounds]
     return {
-        name: max(value + gain + front.Z_95 * noise[name], *(s.get(name, 0) for s in so_far))
+        name: max(value + gain + Z_95 * noise[name], *(s.get(name, 0) for s in so_far))
         for name, value in so_far[-1].items()
     }

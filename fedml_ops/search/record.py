@@ -5,14 +5,14 @@ from typing import Literal
 from pydantic import Field
 
 from fedml_ops.schema import Schema
-from fedml_ops.search.config import Measure
+from fedml_ops.search.config import SCORES, Measure
 from fedml_ops.search.results import Trial
 
 
 class TrialRecord(Trial):
     """A trial, with what the workers need to learn from it."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     price: float | None = None
     """See `SearchAccounts.price`. None if the setting could not be priced."""
     curve: tuple[float, ...] = ()
@@ -27,6 +27,11 @@ class TrialRecord(Trial):
     def counts(self) -> bool:
         """Whether it is one of the trials that the file asks for."""
         return self.state not in ("rejected", "lost")
+
+    @property
+    def outlook(self) -> dict[Measure, float]:
+        """For a sampler. A stopped trial has no counts by class, and is taken to have scored 0."""
+        return dict.fromkeys(SCORES, 0.0) | self.measures | self.planned_costs
 
     def public(self) -> Trial:
         return Trial(**self.model_dump(include=set(Trial.model_fields)))

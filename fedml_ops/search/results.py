@@ -7,6 +7,7 @@ from pydantic import Field
 
 from fedml_ops.display import Facts, Tabular
 from fedml_ops.protocol.release import Spending
+from fedml_ops.protocol.scores import Z_95, Estimate, Interval
 from fedml_ops.runs.results import RunResult
 from fedml_ops.schema import Schema
 from fedml_ops.search.config import Measure
@@ -37,6 +38,15 @@ class Trial(Schema):
     """What the whole search had cost when this trial ended."""
     reason: str | None = None
     """Why it did not finish."""
+    intervals: dict[Measure, Interval] = Field(default_factory=dict)
+    """Of its scores, at 95%."""
+
+    def estimate(self, measure: Measure) -> Estimate:
+        """A cost has an interval of no width. Format 1 stored only accuracy's noise."""
+        value = self.measures[measure]
+        noise = Z_95 * (self.accuracy_noise or 0) if measure == "accuracy" else 0
+        low, high = self.intervals.get(measure, (value - noise, value + noise))
+        return Estimate(value=value, low=low, high=high)
 
 
 class SearchPlan(Schema):

@@ -105,9 +105,9 @@ def _measures(
         return sum(d.distance(record.params[k], other.params[k]) ** 2 for k, d in space.items())
 
     if record.measures:
-        return record.measures | record.planned_costs
+        return record.outlook
     nearest = min((other for other in records if other.measures), key=distance)
-    measures = nearest.measures | nearest.planned_costs
+    measures = nearest.outlook
     measures["epsilon"] = record.params.get(EPSILON, measures["epsilon"])
     return measures
 

@@ -149,6 +149,7 @@ class Worker:
                     watcher,
                     stop_after=watcher.should_stop,
                     measure_speed=speed,
+                    metric=session.definition.metric,
                 )
                 ended = watcher.outcome(result)
                 spent = session.trial_accounts.spending().epsilon
@@ -216,7 +217,9 @@ class _Watcher(RunListener):
 
     def outcome(self, result: RunResult) -> TrialRecord:
         config, rounds = self._session.config, self._rounds
-        measures: dict[Measure, float] = pruner.scores_of(rounds[result.round - 1]) | {
+        estimates = pruner.estimates_of(rounds[result.round - 1])
+        measures: dict[Measure, float] = {name: each.value for name, each in estimates.items()}
+        measures |= {
             "epsilon": result.epsilon,
             "bytes": front.level_traffic(result.bytes, self._session.study.records()),
             "train_seconds": result.train_seconds,
@@ -226,8 +229,9 @@ class _Watcher(RunListener):
         excess = max(front.violations(config.constraints, measures).values(), default=0)
         changes = {
             "state": "finished",
-            "values": {name: measures[name] for name in config.objectives},
+            "values": {name: measures[name] for name in config.objectives if name in measures},
             "measures": measures,
+            "intervals": {name: estimate.interval for name, estimate in estimates.items()},
             "accuracy_noise": result.accuracy_noise,
             "feasible": excess <= 0,
             "curve": tuple(round.scores.accuracy for round in rounds if round.scores),

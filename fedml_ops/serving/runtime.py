@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from .answers import ANSWERS
 from .networks import (
     MANIFEST,
     TOKENIZER,
@@ -20,7 +21,7 @@ from .networks import (
 )
 from .windows import windows
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 COLUMNS = ("text", "text_pair")
 
 _CHARACTERS_PER_TOKEN = 100
@@ -49,6 +50,7 @@ class Predictor:
             raise ModelError("The model was packaged by a later release. Upgrade fedml-ops.")
         manifest["base_model"]["name"] = base_model or manifest["base_model"]["name"]
         self.labels: list[str] = manifest["labels"]
+        self.task = ANSWERS[manifest.get("task", "classify")]
         self.columns = COLUMNS[: 1 + manifest["pairs"]]
         self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
         self._tokenizer.no_padding()
@@ -68,10 +70,7 @@ class Predictor:
 
     def probabilities(self, texts: Sequence[Sequence[object]]) -> NDArray[np.float64]:
         """A row for each text or pair. One with an empty or missing text gets NaN."""
-        logits = self.logits(texts)
-        odds = np.exp(logits - logits.max(1, keepdims=True))
-        probabilities: NDArray[np.float64] = odds / odds.sum(1, keepdims=True)
-        return probabilities
+        return self.task.probabilities(self.logits(texts)).astype(np.float64)
 
     def logits(self, texts: Sequence[Sequence[object]]) -> NDArray[np.float64]:
         by_length, counts = defaultdict(list), np.zeros((len(texts), 1))
@@ -112,11 +111,13 @@ class Predictor:
 
     def answers(self, texts: Sequence[Sequence[object]]) -> list[list[Any]]:
         """The values of `outputs` for each text: all None where it is empty or missing."""
+        logits = self.logits(texts)
+        rows = zip(self.task.decide(logits), self.task.probabilities(logits), strict=True)
         return [
             [None] * len(self.outputs)
             if np.isnan(row).any()
-            else [self.labels[row.argmax()], *row.tolist()]
-            for row in self.probabilities(texts)
+            else [self.task.name(decision, self.labels), *row.tolist()]
+            for decision, row in rows
         ]
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:

@@ -13,13 +13,14 @@ from pydantic import Field
 from fedml_ops import durable
 from fedml_ops.durable import Arrays
 from fedml_ops.protocol.messages import Open
-from fedml_ops.protocol.reports import Counts, Logits
+from fedml_ops.protocol.reports import Logits
+from fedml_ops.protocol.scores import Counts
 
 
 class RunJournal(durable.State):
     """Without a `path` it lasts as long as the process."""
 
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     path: Path | None = Field(default=None, exclude=True)
     request: Open
     counts: dict[int, Counts] = {}
@@ -39,7 +40,7 @@ class RunJournal(durable.State):
     @classmethod
     def read(cls, path: Path) -> "RunJournal":
         stored, arrays = durable.load(path, cls)
-        return stored.model_copy(update={"format_version": 2, "path": path, "arrays": arrays})
+        return stored.model_copy(update={"format_version": 3, "path": path, "arrays": arrays})
 
     def save(self) -> None:
         if self.path:

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from fedml_ops.config.data import DataConfig
 from fedml_ops.config.settings import Settings
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.history import LIFETIME, History, Line
-from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.recipe import Recipe, TaskName
 from fedml_ops.protocol.release import BREACHES, Breach, SitePlan, SiteSize, uncertified
 from fedml_ops.site.cache import ActivationCache, site_cache
 from fedml_ops.site.data.dataset import load_dataset
@@ -21,6 +21,7 @@ from fedml_ops.site.ledger.recognition import PrivateRecords
 from fedml_ops.site.signing import site_key
 from fedml_ops.site.site_data import SiteData
 from fedml_ops.tables.records import Dataset
+from fedml_ops.tasks import TASKS
 
 if TYPE_CHECKING:
     from fedml_ops.model.engines import Engine
@@ -42,18 +43,20 @@ class LocalSites:
         config: DataConfig,
         settings: Settings,
         *,
+        task: TaskName = "classify",
         seed: int = 0,
         cohort_account: str | None = None,
         stands_in_for: "LocalSites | None" = None,
     ) -> None:
-        self.settings, self._config, self._seed = settings, config, seed
+        self.settings, self._config = settings, config
+        self._load = partial(load_dataset, seed=seed, task=TASKS[task])
         self.cohort_account = cohort_account or f"synthetic-{secrets.token_hex(4)}"
         self._in_memory = site_cache(settings, on_disk=False) if config.frames else None
         lasting = open_ledger(settings)
         self.ledger = Ledger(None) if config.public else lasting
         joining = stands_in_for.identities if stands_in_for else ()
         private = PrivateRecords(lasting, joining, config.local_ids)
-        self.dataset = load_dataset(config, seed=seed, key=self.ledger.key, recognise=private)
+        self.dataset = self._load(config, key=self.ledger.key, recognise=private)
 
     def open(
         self,
@@ -137,7 +140,7 @@ class LocalSites:
         config, whole = self._config, sites
         if config.sample is not None:
             unsampled = config.model_copy(update={"sample": None})
-            whole = self._own_data(load_dataset(unsampled, seed=self._seed, key=self.ledger.key))
+            whole = self._own_data(self._load(unsampled, key=self.ledger.key))
         records = Fingerprints.together(site.identity.records for site in whole)
         identity = DataIdentity(config.account_of(""), records)
         is_skewed = config.sizes_depend_on_labels

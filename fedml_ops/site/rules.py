@@ -28,7 +28,7 @@ def check_terms(site: SiteFile, terms: Describe) -> None:
         raise refusal(site, f"another unit of privacy: it protects {unit}. {fix} data.group")
     if terms.validation_share != data.validation:
         raise refusal(site, f"to split its records anew. Set data.validation: {data.validation:g}")
-    _check_task(site, terms.labels, terms.pairs)
+    _check_task(site, terms.task, terms.labels, terms.pairs)
 
 
 def check_recipe(site: SiteFile, recipe: Recipe) -> None:
@@ -38,7 +38,7 @@ def check_recipe(site: SiteFile, recipe: Recipe) -> None:
         raise refusal(
             site, "repeatable noise, which hides nothing. Remove privacy.repeatable_noise"
         )
-    _check_task(site, recipe.model.labels, recipe.model.pairs)
+    _check_task(site, recipe.model.task, recipe.model.labels, recipe.model.pairs)
 
 
 def allowed_backbones(site: SiteFile, spec: ModelSpec | None = None) -> Iterator[Backbone]:
@@ -80,7 +80,9 @@ def refusal(site: SiteFile, what: str) -> RefusedError:
     return RefusedError(f"Site {site.name!r} refuses {what}.")
 
 
-def _check_task(site: SiteFile, labels: tuple[str, ...], pairs: bool) -> None:
+def _check_task(site: SiteFile, task: str, labels: tuple[str, ...], pairs: bool) -> None:
+    if task != site.task:
+        raise refusal(site, f"another task. Set `task: {site.task}`")
     if list(map(canonical, labels)) != list(map(canonical, site.data.labels)):
         raise refusal(site, f"other labels. Set data.labels: [{', '.join(site.data.labels)}]")
     if pairs != (len(site.data.text) == 2):

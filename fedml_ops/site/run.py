@@ -17,13 +17,14 @@ from fedml_ops.privacy.noise import Mechanism, Randomness
 from fedml_ops.protocol.compression import Compressor
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.release import SitePlan
-from fedml_ops.protocol.reports import Counts
+from fedml_ops.protocol.scores import Counts
 from fedml_ops.site.journal import RunJournal
 from fedml_ops.site.ledger import Reservation
 from fedml_ops.site.trainer import LocalTrainer
 from fedml_ops.tables.records import Split
-from fedml_ops.tasks.classify.counts import count, label_counts
-from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tasks import TASKS
+from fedml_ops.tasks.layout import CountLayout
+from fedml_ops.tasks.learner import Learner
 
 
 class SiteRun:
@@ -62,13 +63,16 @@ class SiteRun:
 
     def count_labels(self) -> Arrays:
         def release(mechanism: Mechanism) -> Arrays:
-            records = self._split.train
-            exact = label_counts(records, len(self._recipe.model.labels))
-            counts = mechanism.step(records.units, lambda units, clip: exact)
-            self.journal.histogram = Counts(
-                units=self._plan.size.train, values=tuple(counts), noise=mechanism.release.deviation
+            records, model = self._split.train, self._recipe.model
+            exact, scale = TASKS[model.task].histogram(
+                records.labels, records.shares, len(model.labels)
             )
-            return {"counts": counts}
+            counts = mechanism.step(records.units, lambda units, clip: exact) / scale
+            noise = mechanism.release.deviation / scale
+            self.journal.histogram = Counts(
+                units=self._plan.size.train, values=tuple(counts), noise=noise
+            )
+            return {"counts": counts, "noise": np.array([noise])}
 
         return self._once("histogram", 0, release)
 
@@ -113,13 +117,10 @@ class SiteRun:
 
         def release(mechanism: Mechanism) -> Arrays:
             # A unit's counts have a norm within the clip by construction.
-            exact = count(records, predicted, len(self._recipe.model.labels))
+            layout, noise = CountLayout.of(self._recipe, round), mechanism.release.deviation
+            exact = layout.count(records.labels, predicted, records.shares, bounded=noise > 0)
             counts = mechanism.step(records.units, lambda units, clip: exact)
-            self.journal.counts[round] = Counts(
-                units=self._plan.size.validation,
-                values=tuple(counts),
-                noise=mechanism.release.deviation,
-            )
+            self.journal.counts[round] = layout.counts(self._plan.size.validation, counts, noise)
             return {"counts": counts}
 
         arrays = self._once("metrics", round, release) if self._plan.size.validation else {}

@@ -10,7 +10,7 @@ from fedml_ops.model.corpus import Rows
 from fedml_ops.privacy.noise import Mechanism
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import Phase
-from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tasks.learner import Learner
 
 
 class LocalTrainer:

@@ -2,8 +2,13 @@
 
 from collections.abc import Sequence
 
+from fedml_ops.errors import InputError
 from fedml_ops.spelling import column_key, fold, quoted, suggestion
 from fedml_ops.tables.source import Source
+
+
+class NoSuchColumnError(InputError):
+    pass
 
 
 def _number(column: str) -> int | None:
@@ -38,7 +43,7 @@ def _position(source: Source, header: Sequence[str], column: str) -> int:
     matches = [at for at, name in enumerate(header) if fold(name) == fold(column)]
     matches = matches or [at for at, n in enumerate(header) if column_key(n) == column_key(column)]
     if not matches:
-        raise source.error(_absent(source, header, column))
+        raise source.error(_absent(source, header, column), kind=NoSuchColumnError)
     if len(matches) > 1:
         raise source.error(
             f"columns {matches[0] + 1} and {matches[1] + 1} are both named {column!r}. "
@@ -48,7 +53,7 @@ def _position(source: Source, header: Sequence[str], column: str) -> int:
 
 
 def _absent(source: Source, header: Sequence[str], column: str) -> str:
-    key = "text" if column in source.text else "label" if column == source.label else "group"
+    key = "text" if column in source.text else "group" if column == source.group else "label"
     if any(map(source.is_label, header)):
         return (
             f"there is no column {column!r}, and the first row looks like a record. "

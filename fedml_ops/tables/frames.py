@@ -1,8 +1,10 @@
 """A pandas DataFrame or a Hugging Face Dataset. Its rows are counted from 1."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fedml_ops.tables.columns import locate
@@ -41,6 +43,10 @@ def as_frame(table: Any) -> pd.DataFrame:
 def _name_classes(frame: pd.DataFrame, features: Any, source: Source) -> None:
     """A Dataset keeps classes as numbers. They become names, unless the labels are the numbers."""
     for column, feature in features.items():
-        names = getattr(feature, "names", ())
+        names = getattr(getattr(feature, "feature", feature), "names", ())
         if names and (not source.labels or any(map(source.is_label, names))):
-            frame[column] = frame[column].map(dict(enumerate(names)))
+            frame[column] = frame[column].map(partial(_named, dict(enumerate(names))))
+
+
+def _named(names: dict[int, str], cell: Any) -> Any:
+    return [names.get(n, n) for n in cell] if isinstance(cell, np.ndarray) else names.get(cell)

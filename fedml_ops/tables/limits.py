@@ -11,8 +11,6 @@ MAX_TEXT_CHARACTERS = 1_000_000
 MAX_LINE_CHARACTERS = 10_000_000
 """One line of a CSV or TSV file."""
 
-MAX_LABELS = 1_000
-
 
 def too_large(limit: str = f"{MAX_FILE_BYTES // 2**30} GiB") -> str:
     """The message for a file that is past `limit`."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +37,8 @@ class Records:
     """
 
     texts: list[Text]
-    labels: NDArray[np.int64]
+    labels: NDArray[Any]
+    """A row for each record, in the form that its task gives them."""
     offsets: NDArray[np.int64]
     identities: list[str]
 
@@ -46,6 +48,12 @@ class Records:
     @property
     def units(self) -> int:
         return len(self.identities)
+
+    @property
+    def shares(self) -> NDArray[np.float64]:
+        """Each record's share of its unit."""
+        sizes = np.diff(self.offsets)
+        return np.repeat(1 / sizes, sizes)
 
     def rows_of(self, units: NDArray[np.int64]) -> NDArray[np.int64]:
         """The rows of `units`, unit after unit."""
@@ -80,7 +88,7 @@ class FileContent:
     path: Path
     form: str
     texts: list[Text]
-    labels: list[int]
+    labels: NDArray[Any] | None
     is_public: bool
 
 

@@ -2,17 +2,18 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fedml_ops.errors import InputError
-from fedml_ops.spelling import label_key
+from fedml_ops.spelling import NameList, label_key
 
+_LISTS = (list, tuple, set, frozenset, np.ndarray)
 Row = tuple[int, Sequence[str]]
 """A row's number, as an editor or a spreadsheet shows it, and its cells."""
 
@@ -34,6 +35,8 @@ class Source:
     encoding: str | None = None
     table: Any = field(default=None, repr=False)
     """A DataFrame or a Dataset to read, for which `path` is only a name."""
+    more_labels: tuple[str, ...] = ()
+    """With a column for each label: those after `label`."""
     header: list[str] = field(default_factory=list, init=False)
     form: list[str] = field(default_factory=list, init=False)
     """What the file turned out to be: its encoding if it is text, then its format."""
@@ -43,7 +46,7 @@ class Source:
     @property
     def columns(self) -> tuple[str, ...]:
         """The wanted columns in the order that readers yield them: texts, label, group."""
-        return (*self.text, *filter(None, (self.label, self.group)))
+        return (*self.text, *filter(None, (self.label, *self.more_labels, self.group)))
 
     @cached_property
     def _spellings(self) -> frozenset[str]:
@@ -52,13 +55,19 @@ class Source:
     def is_label(self, cell: str) -> bool:
         return label_key(cell) in self._spellings
 
-    def error(self, problem: str, row: int | None = None, column: str | None = None) -> InputError:
+    def error(
+        self,
+        problem: str,
+        row: int | None = None,
+        column: str | None = None,
+        kind: type[InputError] = InputError,
+    ) -> InputError:
         place = str(self.path)
         if row is not None:
             place += f", row {row}"
         if column is not None:
             place += f", column {column if column.isdecimal() else repr(column)}"
-        return InputError(f"{place}: {problem}")
+        return kind(f"{place}: {problem}")
 
     def note(self, event: str, row: int | None = None) -> None:
         """Record what happened to one row, or else to the whole file."""
@@ -77,14 +86,18 @@ class Source:
 
     def typed_row(self, number: int, values: Sequence[object], whole: Sequence[object] = ()) -> Row:
         """The wanted values of a format that has types, as a text file would hold them."""
+        cells = []
         for column, value in zip(self.columns, values, strict=True):
-            if isinstance(value, list | tuple | dict | bytes | set | np.ndarray):
+            is_list = column == self.label and isinstance(value, _LISTS)
+            items = list(cast(Iterable[object], value)) if is_list else [value]
+            if any(isinstance(item, (*_LISTS, dict, bytes)) for item in items):
                 raise self.error(
                     "this is a list, an object or raw bytes. Store one text or number there.",
                     number,
                     column,
                 )
-        return number, [cell_text(value) for value in (*values, *whole)]
+            cells.append(NameList.of([*map(cell_text, items)]) if is_list else cell_text(value))
+        return number, [*cells, *map(cell_text, whole)]
 
 
 def cell_text(value: object) -> str:

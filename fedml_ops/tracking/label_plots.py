@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fedml_ops.protocol.reports import Counts
+from fedml_ops.protocol.scores import Counts
 from fedml_ops.tracking import plots
 
 _CLEAR_OF_NOISE = 1.96

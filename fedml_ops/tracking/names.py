@@ -1,10 +1,11 @@
 """MLflow's names for what a run logs. Outside scripts rely on them."""
 
 import hashlib
+import math
 import re
 
 from fedml_ops.coordinator.events import RoundRecord, round_figures, site_figures
-from fedml_ops.protocol.reports import Scores
+from fedml_ops.protocol.scores import METRIC_TITLES, Estimate, Scores
 
 FORMAT_VERSION = 1
 TAG = "fedml_ops."
@@ -31,12 +32,21 @@ def round_metrics(record: RoundRecord, labels: tuple[str, ...]) -> dict[str, flo
 
 
 def score_metrics(scores: Scores, labels: tuple[str, ...], prefix: str = "") -> dict[str, float]:
-    recalls = zip(labels, scores.recall, strict=True)
-    return {
-        f"{prefix}accuracy": scores.accuracy,
-        f"{prefix}macro_f1": scores.macro_f1,
-        **{f"{prefix}recall/{key_part(label)}": recall for label, recall in recalls},
+    """Each with the ends of its interval. One that is unknown is NaN, except for accuracy."""
+    named: dict[str, Estimate | None] = {
+        metric: scores.estimate(metric) for metric in METRIC_TITLES
     }
+    for kind in ("recall", "precision"):
+        by_label = zip(labels, scores.by_class(kind), strict=False)
+        named |= {f"{kind}/{key_part(label)}": estimate for label, estimate in by_label}
+    metrics = {}
+    for name, estimate in named.items():
+        if estimate:
+            score, slash, label = name.partition("/")
+            value = estimate.value if estimate.is_known or name == "accuracy" else math.nan
+            for end, figure in (("", value), ("_low", estimate.low), ("_high", estimate.high)):
+                metrics[f"{prefix}{score}{end}{slash}{label}"] = figure
+    return metrics
 
 
 def round_folder(round: int) -> str:

@@ -63,12 +63,13 @@ def dodges(count: int, width: float) -> list[float]:
 
 
 def _accuracy(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
-    def with_noise(site: SiteRound) -> tuple[float, float] | None:
-        return (site.scores.accuracy, 1.96 * site.scores.accuracy_noise) if site.scores else None
+    def with_errors(site: SiteRound) -> tuple[float, ...] | None:
+        estimate = site.scores and site.scores.estimate("accuracy")
+        return (estimate.value, *estimate.errors) if estimate else None
 
-    _by_site(axes, rounds, with_noise)
+    _by_site(axes, rounds, with_errors)
     _overall_accuracy(axes, rounds, lambda record: record.round)
-    axes.set(title="Validation accuracy by round, with 95% noise intervals")
+    axes.set(title="Validation accuracy by round, with 95% intervals")
     axes.set_ylim(max(-0.02, axes.get_ylim()[0]), min(1.02, axes.get_ylim()[1]))
 
 
@@ -78,7 +79,7 @@ def _accuracy_against_epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None
 
 
 def _epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
-    _by_site(axes, rounds, lambda site: (site.epsilon, 0))
+    _by_site(axes, rounds, lambda site: (site.epsilon, 0, 0))
     delta = max(site.delta for site in rounds[0].sites.values())
     axes.set(title=f"Privacy spent, at δ = {delta:g}", ylabel="ε of this run so far", ylim=0)
 
@@ -86,29 +87,26 @@ def _epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
 def _time(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
     seconds = [record.seconds for record in rounds]
     axes.bar([record.round for record in rounds], seconds, color="0.85", label="whole round")
-    _by_site(axes, rounds, lambda site: (site.train_seconds, 0) if site.train_seconds else None)
+    _by_site(axes, rounds, lambda site: (site.train_seconds, 0, 0) if site.train_seconds else None)
     axes.set(title="Time by round, and each site's training", ylabel="seconds", ylim=0)
 
 
 def _overall_accuracy(
     axes: Axes, rounds: Sequence[RoundRecord], position: Callable[[RoundRecord], float]
 ) -> None:
-    points = [(position(r), r.scores.accuracy, r.scores.accuracy_noise) for r in rounds if r.scores]
-    x, y, noise = zip(*points, strict=True)
+    scored = ((position(r), r.scores and r.scores.estimate("accuracy")) for r in rounds)
+    x, y, low, high = np.array([(at, e.value, *e.interval) for at, e in scored if e]).T
     axes.plot(x, y, "o-", color="black", markersize=4, label="all sites")
-    if any(noise):
-        low = [max(0, value - 1.96 * spread) for _, value, spread in points]
-        high = [min(1, value + 1.96 * spread) for _, value, spread in points]
-        axes.fill_between(x, low, high, color="black", alpha=0.1, label="95% noise band")
+    axes.fill_between(x, low, high, color="black", alpha=0.1, label="95% interval")
     axes.set(ylabel="accuracy")
 
 
 def _by_site(
     axes: Axes,
     rounds: Sequence[RoundRecord],
-    value: Callable[[SiteRound], tuple[float, float] | None],
+    value: Callable[[SiteRound], tuple[float, ...] | None],
 ) -> None:
-    """`value` has the half-width of its interval. Sites with the same values share one line."""
+    """`value` comes with its errors down and up. Sites with the same values share one line."""
     lines = defaultdict(list)
     for name in rounds[0].sites:
         if points := tuple((r.round, *y) for r in rounds if (y := value(r.sites[name]))):
@@ -117,13 +115,19 @@ def _by_site(
     for (points, names), shift in zip(lines.items(), dodges(len(lines), 0.3), strict=True):
         fits = len(names) == 1 or len(", ".join(names)) <= 20
         label = literal(", ".join(names) if fits else f"{len(names)} sites, all alike")
-        x, y, spread = np.array(points).T
+        x, y, *errors = np.array(points).T
         style: dict[str, Any] = {
             "linewidth": 1,
             "elinewidth": 0.6,
             "alpha": 0.7,
             "label": label if is_few else None,
         }
-        axes.errorbar(x + shift, y, spread if is_few and any(spread) else None, fmt=".-", **style)
+        axes.errorbar(
+            x + shift,
+            y,
+            errors if is_few and np.any(errors) and len(x) <= 12 else None,
+            fmt=".-",
+            **style,
+        )
     axes.set(xlabel="round")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -31,7 +31,7 @@ class ReleaseRow(Schema):
 class PrivacyRecord(Schema):
     """`rounds` and `epsilon` are for the reader; both follow from the sites' plans."""
 
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     epsilon: Epsilon
     delta: float
     adjacency: Literal["add or remove one unit", "replace one unit"] = "add or remove one unit"

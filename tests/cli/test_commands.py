@@ -23,7 +23,14 @@ def test_every_exported_name_exists():
 def test_run_shows_the_plan_the_rounds_and_how_to_open_the_result(call, file, client):
     status, out, _ = call("run", file, "--set", "name=[bold]x[/]y".replace("[bold]", "a[bold]"))
     assert status == 0
-    for part in ("a[bold]x[/]y", "Before and after", "Round 3/3, LoRA", "estimate", "fedml-ops ui"):
+    for part in (
+        "a[bold]x[/]y",
+        "Before and after",
+        "Round 3/3",
+        "kB   LoRA",
+        "estimate",
+        "fedml-ops ui",
+    ):
         assert part in out
 
 

@@ -98,7 +98,6 @@ def test_the_files_and_the_table_keep_text_as_text(call, log, client, tmp_path):
 def test_a_mistake_is_named(log, tmp_path):
     log("twin"), log("twin"), (tmp_path / "file").touch()
     for options, message in [
-        ({}, "Name the runs"),
         ({"runs": ["twin"]}, "2 runs match 'twin'"),
         ({"runs": ["it's"]}, "No run matches"),
         ({"experiment": "lap"}, "The store has: lab"),

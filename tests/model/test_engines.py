@@ -8,7 +8,7 @@ from fedml_ops.model import engines, head
 from fedml_ops.model.architectures import ROLES
 from fedml_ops.model.engines.products import cpu_is_x86
 from fedml_ops.protocol.recipe import Compute
-from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tasks.learner import Learner
 from tests.model.parts import corpus_of, engine_for, notes, random_weights
 from tests.support import MINILM, build_tiny_model
 

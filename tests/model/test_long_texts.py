@@ -11,7 +11,7 @@ from fedml_ops.model.corpus import unlabelled
 from fedml_ops.registry import forms
 from fedml_ops.serving.windows import windows
 from fedml_ops.tables.records import text_batches
-from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tasks.learner import Learner
 from tests.model.parts import corpus_of, engine_for, notes, random_weights
 
 CHUNKS = {"long_text": "chunks", "max_length": 8, "max_chunks": 3}

@@ -42,10 +42,10 @@ def test_earlier_runs_bend_the_curve_to_the_task():
         return 0.5 + 0.3 / (1 + (noise / 0.012) ** 2)
 
     seen = [Outcome(task="", noise=n, accuracy=accuracy(n), error=0.005) for n in (0.002, 0.015)]
-    curve = Forecast(2, seen)
+    curve = Forecast(0.5, seen)
     assert curve.accuracy(0.007) == pytest.approx(accuracy(0.007), abs=0.02)
     assert curve.noise_for(0.9) is None
-    assert Forecast(2).noise_for(0.9) > 0.01
+    assert Forecast(0.5).noise_for(0.9) > 0.01
 
 
 def test_only_comparable_runs_count_and_a_damaged_line_is_skipped(tmp_path):
@@ -104,3 +104,11 @@ def test_a_run_warns_from_its_trend_and_the_next_one_beforehand(pipeline, client
     assert "The limiting site is site-" in warning
     assert [verdict.met for verdict in result.requirements] == [False, False]
     assert "from 1 comparable run" in fedml_ops.dry_run(pipeline, overrides=overrides).warnings[-1]
+
+
+def test_the_range_starts_at_chance_and_narrows_only_near_earlier_runs():
+    low, high = Forecast(0.25).range(0.01)
+    assert (low, high > 0.95) == (0.25, True)
+    informed = Forecast(0.25, [Outcome(task="", noise=0.01, accuracy=0.6, error=0.01)] * 3)
+    near, far = informed.range(0.01), informed.range(0.001)
+    assert 0.5 < near[0] < 0.6 < near[1] < 0.7 < far[1]

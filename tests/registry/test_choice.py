@@ -10,7 +10,7 @@ from fedml_ops.site.signing import site_key
 from tests.support import write_notes
 
 
-def set_scores(bench, run, *rounds):
+def set_scores(bench, run, *rounds, units=10**6):
     """Has the sites sign counts that give each round its (accuracy, noise)."""
 
     def change(record):
@@ -18,7 +18,8 @@ def set_scores(bench, run, *rounds):
             for counts, (accuracy, noise) in zip(
                 signed["report"]["counts"].values(), rounds, strict=True
             ):
-                scale = 2 * math.sqrt(2) * counts["units"]
+                counts["units"] = units // 2
+                scale = 2 * counts["scales"][0] * counts["units"]
                 counts["values"][0] = (accuracy - 0.5) * scale
                 counts["noise"] = noise * scale * math.sqrt(len(record["sites"]))
             signed["signature"] = site_key(Settings.load(), name).sign(signed["report"])
@@ -44,7 +45,9 @@ def test_an_earlier_round_must_win_by_more_than_noise_and_pays_for_every_round(b
     only_passing = chosen((0.5, 0.05), (0.82, 0.002), (0.82, 0.05), min_accuracy=0.8)
     assert only_passing.certificate.round == 2
     set_scores(bench, run, (0.5, 0.05), (0.5, 0.05), (0.82, 0.05))
-    assert "within its noise of min_accuracy = 0.8" in bench.refusal(limits={"min_accuracy": 0.8})
+    assert "not surely above min_accuracy = 0.8" in bench.refusal(limits={"min_accuracy": 0.8})
+    set_scores(bench, run, (0.5, 0), (0.5, 0), (0.82, 0), units=400)
+    assert "0.820 [0.779, 0.855], not surely" in bench.refusal(limits={"min_accuracy": 0.8})
 
 
 def test_the_best_compliant_run_wins_allowing_for_noise(bench):
@@ -96,7 +99,7 @@ def test_the_alias_moves_only_to_a_better_model_and_can_be_rolled_back(bench):
 
     within_noise = bench.register(scored(bench, 0.81))
     assert (within_noise.version, within_noise.champion) == (2, 1)
-    assert "does not beat" in within_noise.decision
+    assert "does not clearly beat" in within_noise.decision
     best = scored(bench, 0.9)
     assert bench.register(best).champion == 3
 

@@ -28,6 +28,7 @@ def test_a_table_and_its_file_share_an_account_and_give_the_same_adapter(pipelin
     assert len(account.runs) == 3
 
 
+@pytest.mark.pages
 def test_a_table_reaches_no_disk_whatever_is_done_with_it(pipeline, frame, client, tmp_path):
     (tmp_path / "notes.csv").unlink()
     frame["note"] += f" {PLANTED}"

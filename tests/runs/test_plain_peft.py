@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 import fedml_ops
-from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tasks.learner import Learner
 from tests.support import SIGNS, blocks, write_notes
 
 DRIVER = """

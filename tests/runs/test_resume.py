@@ -7,7 +7,7 @@ from fedml_ops.runs.log import RunLog
 from fedml_ops.site.ledger import Ledger
 from fedml_ops.site.site import Site
 from fedml_ops.site.trainer import LocalTrainer
-from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tasks.learner import Learner
 from tests.services import Command
 from tests.support import Follower, interrupt, write_notes, write_yaml
 

@@ -39,7 +39,8 @@ def test_a_run_logs_all_that_the_contract_names(pipeline, client, tmp_path):
     assert run.info.status == "FINISHED"
     assert result.test_accuracy > 0.6
     for key in PER_ROUND + [f"site/site-{i}/{key}" for i in (1, 2) for key in PER_SITE]:
-        assert list(history(client, result.run_id, key)) == [1, 2, 3], key
+        by_class = key.startswith(("macro_f1", "recall"))
+        assert list(history(client, result.run_id, key)) == ([3] if by_class else [1, 2, 3]), key
     assert all(run.data.metrics[key] > 0 for key in ONCE)
     epsilons = list(history(client, result.run_id, "epsilon").values())
     assert epsilons == sorted(set(epsilons))
@@ -148,10 +149,10 @@ def test_a_run_that_breaks_off_has_its_spending_on_record(
 
 def test_the_next_run_ends_one_whose_process_is_gone(client):
     store = Store(Settings.load())
-    dead, alive = TrackedRun(store, "notes"), TrackedRun(store, "notes")
+    dead, alive = TrackedRun.start(store, "notes"), TrackedRun.start(store, "notes")
     with subprocess.Popen([sys.executable, "-c", ""]) as gone:
         dead.log_tags({"pid": gone.pid})
-    TrackedRun(store, "notes")
+    TrackedRun.start(store, "notes")
     assert [client.get_run(run.id).info.status for run in (dead, alive)] == ["KILLED", "RUNNING"]
 
 

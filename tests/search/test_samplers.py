@@ -47,16 +47,16 @@ def test_a_sampler_that_cannot_search_spends_nothing(search):
 @pytest.mark.parametrize("name", ["tpe", "nsga2"])
 def test_a_sampler_of_the_file_learns_from_the_trials(name, search):
     space = {"privacy.clip": {"low": 0.01, "high": 100, "log": True}, "privacy.epsilon": [1, 2, 4]}
-    search |= {"sampler": name, "trials": 40, "objectives": "accuracy", "space": space}
+    search |= {"sampler": name, "trials": 32, "objectives": "accuracy", "space": space}
     search["space"] |= {"training.decay": {"low": 0, "high": 1}}
     definition, records = load_search(search), []
     proposer = OptunaProposer.of(definition, 0, 0)
     pace = Pace(float("inf"), 40, definition.epsilons, 1e-5, most_epsilon=2)
-    for number in range(40):
+    for number in range(100):
         params = proposer.propose(records, pace)
         measures = {"accuracy": params["training.decay"]}
         records.append(
             TrialRecord(number=number, state="finished", params=params, measures=measures)
         )
     assert max(record.params["privacy.epsilon"] for record in records) == 2
-    assert sum(record.measures["accuracy"] for record in records[20:]) / 20 > 0.65
+    assert sum(record.measures["accuracy"] for record in records[50:]) / 50 > 0.65

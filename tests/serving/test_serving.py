@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification
 import fedml_ops
 from fedml_ops.model.corpus import Corpus, unlabelled
 from fedml_ops.registry import files, forms
-from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tasks.learner import Learner
 from tests.support import ROOT, SIGNS, build_tiny_model, note_rows, write_notes
 
 LABELS = list(SIGNS)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from fedml_ops.errors import InputError
 from fedml_ops.tables.source import Source
-from fedml_ops.tasks.classify.examples import read_rows
+from fedml_ops.tasks.examples import read_rows
 
 LABELS = ("normal", "critical")
 CLEAN = 'text,label\n"Calm, at the café",normal\nFever of 39 °C,critical\n'

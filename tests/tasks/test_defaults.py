@@ -3,7 +3,7 @@ import pytest
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.planning.recipes import scale_of
 from fedml_ops.protocol.release import SiteSize
-from fedml_ops.tasks.classify import defaults
+from fedml_ops.tasks import defaults
 from tests.model.parts import engine_for
 
 

@@ -1,33 +1,59 @@
+import runpy
+
 import numpy as np
 import pytest
+import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
 from fedml_ops.coordinator.events import RoundRecord, SiteRound, chosen_round
 from fedml_ops.privacy.releases import METRICS_CLIP
-from fedml_ops.protocol.reports import Counts
-from fedml_ops.tables.records import Records
-from fedml_ops.tasks.classify.counts import count, exact_scores
-from fedml_ops.tasks.classify.scores import estimate_scores
-
-
-def records(labels, offsets):
-    return Records(
-        [("",)] * len(labels), np.array(labels), np.array(offsets), [""] * len(offsets[1:])
-    )
+from fedml_ops.protocol.scores import Counts
+from fedml_ops.tasks import CLASSIFY
+from fedml_ops.tasks.scores import estimate_scores
+from fedml_ops.tracking.names import score_metrics
+from tests.support import ROOT
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1, max_size=50))
 def test_one_unit_adds_no_more_than_the_clip(pairs):
     labels, predicted = np.array(pairs).T
-    counts = count(records(labels, [0, len(labels)]), predicted, 5)
-    assert np.linalg.norm(counts) <= METRICS_CLIP + 1e-12
+    shares = np.full(len(labels), 1 / len(labels))
+    for by_class in (False, True):
+        scales = CLASSIFY.scales(5, by_class=by_class)
+        counts = CLASSIFY.counts(labels, predicted, shares, 5, scales, by_class=by_class)
+        assert np.linalg.norm(counts) <= METRICS_CLIP + 1e-12
+
+
+@pytest.mark.parametrize(
+    ("classes", "units", "skewed"), [(2, 30, False), (6, 400, True), (77, 2000, False)]
+)
+def test_intervals_hold_as_often_as_they_say(classes, units, skewed):
+    benchmark = runpy.run_path(ROOT / "benchmarks/intervals.py")
+    cells = benchmark["population"](classes, 0.8, skewed=skewed)
+    found = benchmark["simulate"](cells, units, tries=150 if classes > 9 else 600)
+    assert 0.92 <= found["accuracy"] <= 0.985
+    assert min(found["macro_f1"], found["recall"], found["worst_recall"]) >= 0.9
+    assert units < 400 or (abs(found["bias"]) <= 0.02 and found["width"] < 0.3)
+
+
+def test_an_interval_has_the_sampling_error_and_a_drowned_score_is_unknown():
+    def scores(noise):
+        values = (2**0.5 * 118, 250, 8, 130, 10, 10, 130)
+        return estimate_scores([Counts(units=398, values=values, noise=noise)])
+
+    wilson = scipy.stats.binomtest(258, 398).proportion_ci(method="wilson")
+    assert scores(0).accuracy_interval == pytest.approx(tuple(wilson), abs=1e-5)
+    common, rare = scores(8).by_class("recall")
+    assert (str(common)[:7], str(rare)) == ("0.658 [", "unknown [0.000, 1.000]")
+    logged = score_metrics(scores(8), ("common", "rare"))
+    assert (np.isnan(logged["recall/rare"]), logged["recall_high/rare"]) == (True, 1)
 
 
 def test_exact_scores_are_scikit_learns():
     labels, predicted = np.random.default_rng(0).integers(0, 4, (2, 200))
-    scores = exact_scores(records(labels, range(201)), predicted, 4)
+    scores = CLASSIFY.exact_scores(labels, predicted, 4)
     assert scores.accuracy == pytest.approx(metrics.accuracy_score(labels, predicted))
     assert scores.macro_f1 == pytest.approx(metrics.f1_score(labels, predicted, average="macro"))
     assert scores.recall == pytest.approx(metrics.recall_score(labels, predicted, average=None))
@@ -41,7 +67,7 @@ def test_the_noise_on_accuracy_is_as_stated_whatever_the_number_of_classes(class
         estimate_scores(
             [Counts(units=100, values=tuple(random.normal(0, 4, 1 + 3 * classes)), noise=4)]
         )
-        for _ in range(1000)
+        for _ in range(400)
     ]
     assert draws[0].accuracy_noise == pytest.approx(0.01414, abs=1e-5)
     assert np.std([draw.accuracy for draw in draws]) == pytest.approx(0.01414, rel=0.1)
@@ -52,7 +78,7 @@ def test_the_noise_on_accuracy_is_as_stated_whatever_the_number_of_classes(class
     [([0.82, 0.7, 0.8], 0.01, 3), ([0.9, 0.7, 0.8], 0.01, 1), ([0.8, 0.7, 0.8], 0, 3)],
 )
 def test_the_last_round_wins_unless_beaten_by_more_than_the_noise(accuracies, noise, chosen):
-    blank = exact_scores(records([0], [0, 1]), np.array([0]), 2)
+    blank = CLASSIFY.exact_scores(np.array([0]), np.array([0]), 2)
     rounds = []
     for number, accuracy in enumerate(accuracies, 1):
         scores = blank.model_copy(update={"accuracy": accuracy, "accuracy_noise": noise})

@@ -50,12 +50,17 @@ def follow_printed_links(call, pipeline, folder, site):
         expect(page.get_by_text("linked, version 1").first).to_be_visible()
 
         page.goto(search["url"])
+        page = follow(page, "Trials")
+        expect(page.get_by_role("link", name="trial 0: ε=2").first).to_be_visible()
+
+        page.goto(search["url"])
         page = follow(page, "Front")
         expect(framed(page).locator(".scatterlayer .point").first).to_be_visible()
 
         page.goto(search["url"])
         page = follow(page, "Privacy budget today")
-        sheet = framed(page).locator("section").filter(has_text=site).first
+        sheet = (
+            framed(page).locator("section").filter(has_text="<i>first</i>").filter(has_text=site)
+        )
         expect(sheet).to_contain_text("linked, version 1 (champion)")
-        expect(sheet).to_contain_text("<i>first</i>")
     return run["run_id"], search["recommended"]["run_id"]

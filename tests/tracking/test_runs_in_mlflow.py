@@ -14,6 +14,7 @@ from fedml_ops.tracking.store import Store
 from tests.support import write_notes, write_yaml
 
 
+@pytest.mark.pages
 def test_a_run_has_a_name_a_description_inputs_and_a_logged_model(bench):
     result = fedml_ops.run(bench.pipeline, overrides={"privacy.clip": 0.5}, tags={"quarter": 1})
     run = bench.client.get_run(result.run_id)
@@ -64,11 +65,11 @@ def test_a_pipeline_without_a_name_follows_the_active_run(store, pipeline, empty
         del os.environ["MLFLOW_TRACKING_URI"]  # As when it is MLflow's default.
         experiment = mlflow.set_experiment("mine").experiment_id
         with mlflow.start_run() as parent:
-            nested = mlflow.get_run(fedml_ops.run(pipeline, overrides={"name": None}).run_id)
+            unnamed = {key: value for key, value in pipeline.items() if key != "name"}
+            nested = mlflow.get_run(fedml_ops.run(unnamed).run_id)
             named = mlflow.get_run(fedml_ops.run(pipeline).run_id)
             assert mlflow.active_run() is parent
-        del pipeline["name"]
-        later = mlflow.get_run(fedml_ops.run(write_yaml(tmp_path / "a.yaml", pipeline)).run_id)
+        later = mlflow.get_run(fedml_ops.run(write_yaml(tmp_path / "a.yaml", unnamed)).run_id)
     finally:
         mlflow.set_tracking_uri(None)
         mlflow.tracking.fluent._active_experiment_id = None
@@ -87,6 +88,7 @@ def test_links_follow_the_port_of_the_ui_or_the_setting(client, monkeypatch):
     assert links.url(Store(Settings.load())) == "https://example.org/mlflow/"
 
 
+@pytest.mark.pages
 def test_the_budget_page_agrees_with_the_ledger_and_believes_only_signatures(
     bench, tmp_path, monkeypatch
 ):

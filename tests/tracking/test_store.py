@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 from mlflow import MlflowClient
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 import fedml_ops
 from fedml_ops import process
@@ -30,6 +31,7 @@ def interrupted(pipeline):
 
 
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+@pytest.mark.pages
 def test_a_moved_or_copied_folder_keeps_to_itself(move, pipeline, tmp_path, monkeypatch):
     old, new = tmp_path / "old", tmp_path / "josé 100%"
     old.mkdir()
@@ -40,6 +42,7 @@ def test_a_moved_or_copied_folder_keeps_to_itself(move, pipeline, tmp_path, monk
     fedml_ops.register("triage", policy=policy, run_id=fedml_ops.run(pipeline).run_id)
     stopped = interrupted(pipeline)
     move(old, new)
+    _artifact_repos_cache.clear()  # As in a new process.
     before = sorted(old.rglob("*"))
     monkeypatch.setenv("FEDML_OPS_HOME", str(new / "mlruns"))
     assert len(fedml_ops.predict("triage", new / "notes.csv").rows) == 240
@@ -104,6 +107,7 @@ def test_no_error_shows_a_password(url, monkeypatch):
     assert "hunter2" not in "".join(findings)
 
 
+@pytest.mark.pages
 def test_a_model_and_what_it_cost_outlive_the_run(bench, tmp_path):
     bench.register(run_id := bench.run())
     collect_garbage(bench.client, run_id)
@@ -127,7 +131,7 @@ def test_an_experiment_is_found_among_more_than_a_page_of_them(bench, tmp_path):
 def test_a_hangup_ends_a_run_as_an_interrupt_does(pipeline, client, tmp_path):
     pipeline["training"] = {"rounds": 500}
     run = Command(["run", write_yaml(tmp_path / "notes.yaml", pipeline)], tmp_path / "log")
-    run.wait_for("Round   1/500")
+    run.wait_for("Round 1/500")
     os.kill(run.fork.pid, signal.SIGHUP)
     run.fork.join()
     (run_id,) = unfinished(Settings.load())

@@ -4,6 +4,7 @@ import json
 from urllib.parse import quote, urlencode
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from tests.support import browser_page, ui_server
@@ -16,6 +17,7 @@ def link(address, page, **query):
     return f"{address}/#/{page}?{urlencode(values, quote_via=quote)}"
 
 
+@pytest.mark.pages
 def test_the_printed_links_lead_to_the_results_and_runs_compare(call, pipeline, client, tmp_path):
     keys = ["site/site-1/accuracy", "site/site-2/accuracy"]
     with ui_server() as address:

@@ -76,11 +76,12 @@ def test_the_example_makes_up_notes_that_a_site_can_read(tmp_path):
 
 
 def test_the_image_gets_every_example_and_every_extra_but_the_tests(tmp_path):
-    from docker.utils.build import exclude_paths
+    from docker.utils.build import PatternMatcher
 
     lines = (ROOT / ".dockerignore").read_text().splitlines()
-    sent = exclude_paths(str(ROOT), [line for line in lines if not line.startswith("#")])
-    assert {str(path.relative_to(tmp_path)) for path in fedml_ops.init(tmp_path)} <= sent
+    is_ignored = PatternMatcher([line for line in lines if not line.startswith("#")]).matches
+    examples = [str(path.relative_to(tmp_path)) for path in fedml_ops.init(tmp_path)]
+    assert list(filter(is_ignored, [*examples, "pipelines/notes.csv"])) == ["pipelines/notes.csv"]
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ]

@@ -17,7 +17,7 @@ from fedml_ops.protocol.messages import Message
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.sites import open_sites
 from fedml_ops.site.ledger import Ledger
-from fedml_ops.tasks.classify.learner import Learner
+from fedml_ops.tasks.learner import Learner
 from fedml_ops.transport.flower import credentials
 from tests.services import wait_for
 from tests.support import Follower, build_tiny_model, write_yaml

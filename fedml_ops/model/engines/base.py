@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.classifier import Classifier
 from fedml_ops.model.corpus import Corpus, MicroBatchSize, Rows, invented_texts, unlabelled
 from fedml_ops.model.long_texts import long_text_notes
+from fedml_ops.model.losses import LOSSES
 from fedml_ops.model.probe import Probe
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import Compute, ModelSpec
@@ -43,7 +45,7 @@ class Engine(ABC):
 
     def __init__(self, backbone: Backbone, spec: ModelSpec, compute: Compute) -> None:
         self.backbone, self.spec = backbone, spec
-        self.classifier = Classifier(backbone, spec)
+        self.classifier, self.loss = Classifier(backbone, spec), LOSSES[spec.task]
         on_gpu = backbone.device.type == "cuda"
         self._tokens = compute.micro_batch_tokens or (16384 if on_gpu else 1024)
         self.on_progress: Callable[[int], None] = lambda records: None
@@ -125,6 +127,7 @@ class Engine(ABC):
 
     def _check_gradients(self, *, lora: bool) -> None:
         probe = unlabelled(invented_texts(3, pairs=self.spec.pairs))
+        probe = replace(probe, labels=self.loss.any_labels(len(probe), len(self.spec.labels)))
         corpus = Corpus.of(probe, self.backbone.tokenizer, self.spec)
         trained = self.classifier.trained_names(lora=lora)
         random = np.random.default_rng(0)

@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fedml_ops.errors import InputError
-from fedml_ops.model import head
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines.base import Cache, Engine, Tensors
@@ -57,7 +55,7 @@ class FastEngine(Engine):
     ) -> tuple[Tensor, list[Tensor]]:
         weights = _tracked(weights, trained)
         logits = self._forward(corpus, rows, self._pass(weights, dropout=True))
-        losses = functional.cross_entropy(logits, self._labels(corpus, rows), reduction="none")
+        losses = self.loss.losses(logits, self._labels(corpus, rows))
         return losses, [weights[name] for name in trained]
 
     def _record_gradients(
@@ -72,7 +70,7 @@ class FastEngine(Engine):
         """A linear map's gradient is the outer product of its output's gradient and its input."""
         current = self._pass(_tracked(weights, trained), dropout=dropout)
         logits = self._forward(corpus, rows, current)
-        errors = head.errors(logits.detach(), self._labels(corpus, rows))
+        errors = self.loss.errors(logits.detach(), self._labels(corpus, rows))
         taps = [current.taps[name] for name in trained]
         by_output = torch.autograd.grad(logits, [tap.output for tap in taps], errors)
         return [

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from opacus import GradSampleModule
 from torch import Tensor
-from torch.nn import functional
 
 from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines.base import Engine, Tensors
@@ -69,7 +68,7 @@ class OpacusEngine(Engine):
     def _forward(self, corpus: Corpus, rows: Rows) -> Tensor:
         batch = corpus.chunks.padded(corpus.chunks_of(rows), self.backbone.device)
         logits = corpus.chunk_means(self.classifier.forward(**batch), rows)
-        return functional.cross_entropy(logits, self._labels(corpus, rows), reduction="none")
+        return self.loss.losses(logits, self._labels(corpus, rows))
 
 
 class LoopEngine(OpacusEngine):

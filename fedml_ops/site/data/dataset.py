@@ -13,12 +13,18 @@ from fedml_ops.site.data.overlap import Recogniser
 from fedml_ops.site.data.partition import partition, sample
 from fedml_ops.site.data.units import PUBLIC_KEY, group_units, record_units, split
 from fedml_ops.tables.records import Dataset, FileContent, Records
-from fedml_ops.tasks.classify.examples import Examples, label_cells, read_rows, source_of
-from fedml_ops.tasks.classify.labels import index_labels, undeclared_labels
+from fedml_ops.tasks import CLASSIFY, Task
+from fedml_ops.tasks.examples import Examples, label_names, read_labelled, read_rows, source_of
+from fedml_ops.tasks.labels import index_labels, undeclared_labels
 
 
 def load_dataset(
-    config: DataConfig, *, seed: int, key: bytes, recognise: Recogniser | None = None
+    config: DataConfig,
+    *,
+    seed: int,
+    key: bytes,
+    recognise: Recogniser | None = None,
+    task: Task = CLASSIFY,
 ) -> Dataset:
     """Read, partition and split the data. Every site has at least one training unit.
 
@@ -34,10 +40,10 @@ def load_dataset(
     """
     refuse_unused_keys(config)
     with s3.local_copies(config) as (local, with_urls):
-        return _named(_load(local, seed, key, recognise), with_urls)
+        return _named(_load(local, task, seed, key, recognise), with_urls)
 
 
-def load_public(config: DataConfig, recognise: Recogniser) -> Dataset:
+def load_public(config: DataConfig, task: Task, recognise: Recogniser) -> Dataset:
     """The labels and the public files alone, for a coordinator whose sites are elsewhere."""
     refuse_unused_keys(config)
     if not config.labels:
@@ -46,7 +52,7 @@ def load_public(config: DataConfig, recognise: Recogniser) -> Dataset:
     notes: list[str] = []
     dataset = Dataset(labels=tuple(label.strip() for label in config.labels), sites={})
     with s3.local_copies(config.model_copy(update={"sites": {}})) as (local, with_urls):
-        dataset = _with_public_files(dataset, local, {}, recognise, notes)
+        dataset = _with_public_files(dataset, local, task, {}, recognise, notes)
     return _named(replace(dataset, notes=tuple(notes)), with_urls)
 
 
@@ -55,9 +61,11 @@ def _named(dataset: Dataset, with_urls: Callable[[str], str]) -> Dataset:
     return replace(dataset, files=tuple(files), notes=tuple(map(with_urls, dataset.notes)))
 
 
-def _load(config: DataConfig, seed: int, key: bytes, recognise: Recogniser | None) -> Dataset:
+def _load(
+    config: DataConfig, task: Task, seed: int, key: bytes, recognise: Recogniser | None
+) -> Dataset:
     notes: list[str] = []
-    files = {} if config.synthetic else _read_files(config, recognise, notes)
+    files = {} if config.synthetic else _read_files(config, task, recognise, notes)
     if config.synthetic:
         dataset = vitals.cohort(
             sites=config.partition.sites,
@@ -75,28 +83,30 @@ def _load(config: DataConfig, seed: int, key: bytes, recognise: Recogniser | Non
     _require_training_units(dataset)
     contents = (_content(path, rows, is_public=False) for path, rows in files.items())
     dataset = replace(dataset, files=tuple(contents))
-    dataset = _with_public_files(dataset, config, {} if config.public else files, recognise, notes)
+    dataset = _with_public_files(
+        dataset, config, task, {} if config.public else files, recognise, notes
+    )
     return replace(dataset, notes=tuple(notes))
 
 
 def _content(path: Path, rows: Examples, *, is_public: bool) -> FileContent:
-    return FileContent(path, rows.form, rows.texts, rows.labels, is_public)
+    return FileContent(
+        path, rows.form, rows.texts, rows.label_array if rows.labels else None, is_public
+    )
 
 
 def _read_files(
-    config: DataConfig, recognise: Recogniser | None, notes: list[str]
+    config: DataConfig, task: Task, recognise: Recogniser | None, notes: list[str]
 ) -> dict[Path, Examples]:
     paths = config.files or tuple(config.sites.values())
     overlap.refuse_repeated_files(paths, config.frames)
     if not config.labels:
-        raise InputError(undeclared_labels(label_cells(config, paths)))
+        raise InputError(undeclared_labels(label_names(config, paths, task)))
     index_labels(config.labels)
     files = {}
     for path in paths:
-        source = source_of(
-            config, path, label=config.label, group=config.group, labels=config.labels
-        )
-        files[path] = read_rows(source)
+        source = source_of(config, path, group=config.group, labels=config.labels)
+        source, files[path] = read_labelled(source, task, config.label, config.label_separator)
         if config.public:
             files[path] = overlap.without_private_texts(source, files[path], {}, recognise)
         notes += source.notes()
@@ -115,20 +125,18 @@ def _own_sites(
 def _pooled_sites(
     config: DataConfig, files: Mapping[Path, Examples], seed: int, notes: list[str]
 ) -> dict[str, Records]:
-    pooled = Examples()
-    for rows in files.values():
-        pooled.extend(rows)
+    pooled = Examples.together(list(files.values()))
     records = _units(config, pooled, ", ".join(map(str, files)), notes)
     rng = np.random.default_rng(seed)
     if config.sample is not None:
         records = sample(records, config.sample, rng)
-    sites = partition(records, config.partition, rng)
+    sites = partition(records, config.partition, rng, pooled.task)
     return {f"site-{number}": site for number, site in enumerate(sites, start=1)}
 
 
 def _units(config: DataConfig, rows: Examples, origin: str, notes: list[str]) -> Records:
     if not config.group:
-        return record_units(rows.texts, rows.labels)
+        return record_units(rows.texts, rows.label_array)
     records = group_units(rows, cap=config.max_records_per_unit)
     if cut := len(rows.texts) - len(records):
         notes.append(
@@ -151,28 +159,33 @@ def _require_training_units(dataset: Dataset) -> None:
 def _with_public_files(
     dataset: Dataset,
     config: DataConfig,
+    task: Task,
     private: Mapping[Path, Examples],
     recognise: Recogniser | None,
     notes: list[str],
 ) -> Dataset:
     contents = list(dataset.files)
 
-    def read(path: Path, label: str | None) -> Examples:
-        source = source_of(config, path, label=label, labels=dataset.labels)
+    def read(path: Path, *, labelled: bool) -> Examples:
+        source = source_of(config, path, labels=dataset.labels)
         overlap.refuse_private_file(source, private)
-        rows = overlap.without_private_texts(source, read_rows(source), private, recognise)
+        if labelled:
+            source, rows = read_labelled(source, task, config.label, config.label_separator)
+        else:
+            rows = read_rows(source)
+        rows = overlap.without_private_texts(source, rows, private, recognise)
         notes.extend(source.notes())
         contents.append(_content(path, rows, is_public=True))
         return rows
 
     def scored(path: Path) -> Records:
-        rows = read(path, config.label)
-        return record_units(rows.texts, rows.labels)
+        rows = read(path, labelled=True)
+        return record_units(rows.texts, rows.label_array)
 
     if config.public_validation:
         dataset = replace(dataset, public_validation=scored(config.public_validation))
     if config.public_test:
         dataset = replace(dataset, public_test=scored(config.public_test))
     if config.public_text:
-        dataset = replace(dataset, public_text=read(config.public_text, None).texts)
+        dataset = replace(dataset, public_text=read(config.public_text, labelled=False).texts)
     return replace(dataset, files=tuple(contents))

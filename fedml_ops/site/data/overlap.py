@@ -16,7 +16,7 @@ from fedml_ops.site.data import patient_ids
 from fedml_ops.site.data.identity import text_identity
 from fedml_ops.spelling import quoted
 from fedml_ops.tables.source import Source
-from fedml_ops.tasks.classify.examples import Examples
+from fedml_ops.tasks.examples import Examples
 
 Recogniser = Callable[[Sequence[str], Sequence[str]], tuple[str | None, NDArray[np.bool_]]]
 """From rows' text identities and groups: whose private data they are, if they are any as a whole,

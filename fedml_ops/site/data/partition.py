@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedml_ops.config.data import Partition
 from fedml_ops.errors import InputError
 from fedml_ops.tables.records import Records
+from fedml_ops.tasks import CLASSIFY, Task
 
 SizeRule = Literal["iid", "linear", "square", "exponential"]
 
@@ -38,14 +39,16 @@ def partition_sizes(kind: SizeRule, units: int, sites: int) -> list[int]:
     return [*sizes, units - sum(sizes)]
 
 
-def partition(records: Records, config: Partition, rng: np.random.Generator) -> list[Records]:
+def partition(
+    records: Records, config: Partition, rng: np.random.Generator, task: Task = CLASSIFY
+) -> list[Records]:
     """Each site's records. Every unit goes whole to one site, and keeps its place in the order.
 
     Raises:
         InputError: if a site would be empty or, with `dirichlet`, tiny.
     """
     if config.kind == "dirichlet" and records.units >= config.sites:
-        site_of = _skewed_sites(_commonest_labels(records), config, rng)
+        site_of = _skewed_sites(_commonest_labels(records, task), config, rng)
     else:
         rule = "iid" if config.kind == "dirichlet" else config.kind
         sizes = partition_sizes(rule, records.units, config.sites)
@@ -79,11 +82,11 @@ def _members(values: NDArray[np.int64]) -> list[NDArray[np.int64]]:
     return np.split(np.argsort(values, kind="stable"), np.cumsum(counts)[:-1])
 
 
-def _commonest_labels(records: Records) -> NDArray[np.int64]:
+def _commonest_labels(records: Records, task: Task) -> NDArray[np.int64]:
     """Each unit's commonest label; of equally common ones, the first declared."""
     if records.units == len(records):
-        return records.labels
-    labels = records.labels.tolist()
+        return task.strata(records.labels)
+    labels = task.strata(records.labels).tolist()
     units = (sorted(labels[start:end]) for start, end in pairwise(records.offsets.tolist()))
     return np.array([Counter(unit).most_common(1)[0][0] for unit in units], dtype=np.int64)
 

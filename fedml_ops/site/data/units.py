@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from fedml_ops.site.data.identity import keyed_hashes, text_identity
 from fedml_ops.tables.records import Records, Split, Text
-from fedml_ops.tasks.classify.examples import Examples
+from fedml_ops.tasks.base import Label
+from fedml_ops.tasks.examples import Examples
 
 PUBLIC_KEY = b"fedml-ops public data"
 """The key for data marked `public`, which thus splits the same on every machine."""
@@ -19,7 +20,7 @@ def record_units(texts: Sequence[Text], labels: ArrayLike) -> Records:
     """One unit a record, duplicates too."""
     return Records(
         texts=list(texts),
-        labels=np.asarray(labels, dtype=np.int64),
+        labels=np.asarray(labels),
         offsets=np.arange(len(texts) + 1, dtype=np.int64),
         identities=[text_identity(text) for text in texts],
     )
@@ -37,14 +38,14 @@ def group_units(rows: Examples, *, cap: int) -> Records:
     kept = [row for unit in units for row in unit]
     return Records(
         texts=[rows.texts[row] for row in kept],
-        labels=np.asarray(rows.labels, dtype=np.int64)[kept],
+        labels=rows.label_array[kept],
         offsets=np.cumsum([0, *map(len, units)], dtype=np.int64),
         identities=list(members),
     )
 
 
 def _capped(rows: Examples, unit: list[int], cap: int) -> list[int]:
-    def rank(row: int) -> tuple[bytes, int, Text]:
+    def rank(row: int) -> tuple[bytes, Label, Text]:
         text = rows.texts[row]
         identity = text_identity(text).encode(errors="surrogatepass")
         return hashlib.sha256(identity).digest(), rows.labels[row], text

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -30,16 +31,24 @@ def page_html(sheets: Sequence[Sheet], store: Store | None) -> bytes:
     """Each synthetic cohort has a fresh account, so only the latest are shown."""
     cohorts = sorted((s for s in sheets if s.is_cohort), key=lambda s: s.uses[-1].when)
     lasting = sorted((s for s in sheets if not s.is_cohort), key=lambda s: (s.hospitals, s.as_of))
+    return (
+        _template()
+        .render(
+            sheets=[*lasting, *reversed(cohorts[-_MOST_COHORTS:])],
+            older_cohorts=max(0, len(cohorts) - _MOST_COHORTS),
+            versions=_versions(store) if store else None,
+            chart=_chart,
+            now=figures.moment(),
+        )
+        .encode()
+    )
+
+
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"epsilon": figures.epsilon, "moment": figures.moment}
-    template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
-    return template.render(
-        sheets=[*lasting, *reversed(cohorts[-_MOST_COHORTS:])],
-        older_cohorts=max(0, len(cohorts) - _MOST_COHORTS),
-        versions=_versions(store) if store else None,
-        chart=_chart,
-        now=figures.moment(),
-    ).encode()
+    return environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
 
 
 def _versions(store: Store) -> dict[str, list[_Version]]:

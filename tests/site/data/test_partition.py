@@ -9,7 +9,7 @@ from fedml_ops.config.data import Partition
 from fedml_ops.errors import InputError
 from fedml_ops.site.data.partition import partition, partition_sizes
 from fedml_ops.site.data.units import group_units
-from fedml_ops.tasks.classify.examples import Examples
+from fedml_ops.tasks.examples import Examples
 from tests.support import reference
 
 RULES = ["iid", "linear", "square", "exponential"]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedml_ops.site.data.identity import Fingerprints
 from fedml_ops.site.data.units import group_units, record_units, split
-from fedml_ops.tasks.classify.examples import Examples
+from fedml_ops.tasks.examples import Examples
 
 WORDS = st.lists(st.text("abcdef", min_size=1), max_size=30)
 

@@ -2,18 +2,22 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from fedml_ops.config.data import DataConfig
-from fedml_ops.spelling import canonical, label_key, quoted
+from fedml_ops.errors import InputError
+from fedml_ops.spelling import canonical, quoted
+from fedml_ops.tables.columns import NoSuchColumnError
 from fedml_ops.tables.limits import MAX_TEXT_CHARACTERS
 from fedml_ops.tables.reading import read_cells
 from fedml_ops.tables.records import Text
 from fedml_ops.tables.source import Source
-from fedml_ops.tasks.classify.labels import index_labels, unknown_label
+from fedml_ops.tasks import CLASSIFY, Task
+from fedml_ops.tasks.base import Label, Labels
+from fedml_ops.tasks.labels import LabelError, LabelMatcher
 
 _LOST_ID = re.compile(r"na|n/a|nan|null|none|-?inf|#n/a|#[a-z/0]+[!?]|[0-9][.,][0-9]+e\+[0-9]+")
 """What programs write for an absent value or an error, and how spreadsheets round a long id."""
@@ -24,22 +28,25 @@ class Examples:
     """Records in file order. `labels` and `groups` are empty where no such column was read."""
 
     texts: list[Text] = field(default_factory=list)
-    labels: list[int] = field(default_factory=list)
+    labels: list[Label] = field(default_factory=list)
     groups: list[str] = field(default_factory=list)
     form: str = ""
+    task: Task = CLASSIFY
+    classes: int = 0
 
-    def extend(self, other: "Examples") -> None:
-        self.texts += other.texts
-        self.labels += other.labels
-        self.groups += other.groups
+    @property
+    def label_array(self) -> Labels:
+        return self.task.array(self.labels, self.classes)
+
+    @classmethod
+    def together(cls, parts: Sequence["Examples"]) -> "Examples":
+        keys = ("texts", "labels", "groups")
+        joined: dict[str, Any] = {k: [x for part in parts for x in getattr(part, k)] for k in keys}
+        return replace(parts[0], **joined)
 
     def where(self, kept: Sequence[bool]) -> "Examples":
-        return Examples(
-            list(compress(self.texts, kept)),
-            list(compress(self.labels, kept)),
-            list(compress(self.groups, kept)),
-            self.form,
-        )
+        texts, labels = list(compress(self.texts, kept)), list(compress(self.labels, kept))
+        return replace(self, texts=texts, labels=labels, groups=list(compress(self.groups, kept)))
 
 
 def source_of(config: DataConfig, path: Path, **columns: Any) -> Source:
@@ -47,22 +54,46 @@ def source_of(config: DataConfig, path: Path, **columns: Any) -> Source:
     return Source(path, config.text, encoding=config.encoding, table=config.table(path), **columns)
 
 
-def read_rows(source: Source) -> Examples:
+def read_labelled(
+    source: Source, task: Task, label: str | tuple[str, ...], separator: str | None
+) -> tuple[Source, Examples]:
+    """From the first of the task's label columns that the file has. Returns the source as read."""
+    faults = []
+    for first, *more in task.label_columns(label, source.labels):
+        attempt = replace(source, label=first, more_labels=tuple(more))
+        try:
+            return attempt, read_rows(attempt, task, separator)
+        except NoSuchColumnError as error:
+            faults.append(error)
+    others = " Nor is there a 0/1 column for every one of data.labels." * (len(faults) > 1)
+    raise InputError(f"{faults[0]}{others}")
+
+
+def read_rows(source: Source, task: Task = CLASSIFY, separator: str | None = None) -> Examples:
     """Every row of `source` that has its text. The others are counted in `source.notes()`.
 
     Raises:
         InputError: if the file cannot be read or has no record, a label is not one of
             `source.labels`, a group value is missing, or a text is too long.
     """
-    rows = Examples()
-    width = len(source.text)
-    positions = index_labels(source.labels) if source.label else {}
+    rows, width, number = Examples(task=task, classes=len(source.labels)), len(source.text), 0
+    columns = (source.label, *source.more_labels) if source.label else ()
+    if columns:
+        matcher = LabelMatcher(source.labels, separator)
+        read = task.label_reader(matcher, columns, lambda event: source.note(event, number))
+
+    def label(cells: Sequence[str]) -> Label:
+        try:
+            return read(cells[width : width + len(columns)])
+        except LabelError as error:
+            raise source.error(str(error), number, columns[error.column]) from None
+
     for number, cells in read_cells(source):
         text = tuple(map(str.strip, cells[:width]))
         if not all(text):
             # Half of a row that was broken in two has no text either, but must not pass.
-            if source.label and cells[width].strip():
-                _label(source, number, cells[width], positions)
+            if columns and cells[width].strip():
+                label(cells)
             source.note("left out for an empty text", number)
             continue
         if max(map(len, text)) > MAX_TEXT_CHARACTERS:
@@ -73,8 +104,8 @@ def read_rows(source: Source) -> Examples:
                 source.text[text.index(max(text, key=len))],
             )
         rows.texts.append(text)
-        if source.label:
-            rows.labels.append(_label(source, number, cells[width], positions))
+        if columns:
+            rows.labels.append(label(cells))
         if source.group:
             rows.groups.append(_group(source, number, cells[-1]))
     if not rows.texts:
@@ -83,20 +114,14 @@ def read_rows(source: Source) -> Examples:
     return rows
 
 
-def label_cells(config: DataConfig, paths: Sequence[Path]) -> Iterator[str]:
-    """The label column of `paths`, unchecked."""
+def label_names(config: DataConfig, paths: Sequence[Path], task: Task) -> Iterator[str]:
+    """Those in the label column of `paths`, unchecked; or the names of the label columns."""
+    if not isinstance(config.label, str):
+        yield from config.label
+        return
     for path in paths:
         for _, cells in read_cells(source_of(config, path, label=config.label)):
-            yield cells[-1]
-
-
-def _label(source: Source, number: int, cell: str, positions: dict[str, int]) -> int:
-    """The position of a cell's label. `positions` learns each new spelling of one."""
-    if cell not in positions:
-        if label_key(cell) not in positions:
-            raise source.error(unknown_label(cell, source.labels), number, source.label)
-        positions[cell] = positions[label_key(cell)]
-    return positions[cell]
+            yield from task.names_in(cells[-1], config.label_separator)
 
 
 def _group(source: Source, number: int, cell: str) -> str:

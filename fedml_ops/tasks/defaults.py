@@ -11,8 +11,10 @@ from typing import Any
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.errors import InputError
 from fedml_ops.privacy.accounting import gaussian_mu_squared
-from fedml_ops.protocol.recipe import Guarantee, ModelSpec, Phase
+from fedml_ops.protocol.recipe import Guarantee, ModelSpec, Phase, Prior
 from fedml_ops.protocol.release import SiteSize
+from fedml_ops.protocol.scores import Metric
+from fedml_ops.tasks import Task
 
 LABEL_PRIOR = 10.0
 """The length of each class's starting weights, which point at the features of its name."""
@@ -66,6 +68,12 @@ def rank(pipeline: Pipeline) -> int:
     if pipeline.model.rank is not None:
         return pipeline.model.rank
     return 4 if pipeline.model.head == "stock" else 0
+
+
+def prior(task: Task, metric: Metric) -> Prior | None:
+    if task.counts_labels:
+        return Prior(at_start=1, at_end=-0.45 if metric == "macro_f1" else -0.25)
+    return Prior(at_start=0, at_end=-0.5) if metric == "macro_f1" else None
 
 
 def centring(pipeline: Pipeline, scale: Scale, width: int) -> tuple[tuple[float, ...], float]:

@@ -10,7 +10,7 @@ from fedml_ops.model.corpus import Corpus, unlabelled
 from fedml_ops.model.engines import Engine
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.tables.records import Text
-from fedml_ops.tasks.classify import defaults
+from fedml_ops.tasks import defaults
 
 
 def starting_weights(engine: Engine, seed: int, public_text: Sequence[Text] | None) -> Weights:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fedml_ops.model import clipping, head
@@ -13,6 +12,8 @@ from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines import Engine
 from fedml_ops.model.engines.base import Tensors
 from fedml_ops.tables.records import Records
+from fedml_ops.tasks import TASKS
+from fedml_ops.tasks.base import Labels
 
 _UNITS_AT_ONCE = 1024
 
@@ -52,12 +53,12 @@ class Learner:
         self._features = self._inputs = None
         return self.engine.clipped_sum(self.corpus, units, weights, trained, clip)
 
-    def predict(self, weights: Tensors) -> NDArray[np.int64]:
+    def predict(self, weights: Tensors) -> Labels:
         if head.WEIGHT in weights and not has_lora(weights):
             logits = self._head_inputs(weights[head.CENTRE]) @ weights[head.WEIGHT].T
         else:
             logits = self.engine.logits(self.corpus, weights)
-        return logits.argmax(1).cpu().numpy()
+        return TASKS[self.engine.spec.task].answers.decide(logits.cpu().numpy())
 
     def _frozen_features(self) -> Tensor:
         if self._features is None:
@@ -78,7 +79,7 @@ class Learner:
         if not np.array_equal(rows, np.arange(len(inputs))):
             inputs = inputs[rows]
         labels = torch.from_numpy(self.records.labels[rows]).to(inputs.device)
-        errors = head.errors(inputs @ weights[head.WEIGHT].T, labels)
+        errors = self.engine.loss.errors(inputs @ weights[head.WEIGHT].T, labels)
         if len(rows) == len(units):
             factors = clipping.clip_factors(errors.norm(dim=1) * inputs.norm(dim=1), clip)
         else:

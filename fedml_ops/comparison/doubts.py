@@ -1,0 +1,66 @@
+"""How sure a row's scores are, and when a difference between rows shows nothing."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+
+from fedml_ops.comparison.results import ComparedRuns
+from fedml_ops.comparison.summaries import Summary
+from fedml_ops.protocol.scores import METRIC_TITLES, Estimate
+from fedml_ops.runs.results import Mean
+
+SCORES = {
+    f"{prefix}{metric}": f"{prefix.replace('_', ' ')}{title}"
+    for prefix in ("", "test_")
+    for metric, title in METRIC_TITLES.items()
+}
+"""Their titles, by their names in MLflow."""
+
+
+def estimates(group: Sequence[Summary]) -> dict[str, Estimate]:
+    """Repeats share their records, so their mean is taken to be no surer than one of them."""
+    found = {}
+    for key in (*SCORES, *(f"site/{site}/accuracy" for site in group[0].sites)):
+        if len(each := [e for run in group if (e := run.estimate(key))]) == len(group):
+            mean = Mean.of([e.value for e in each])
+            down, up = (max(fmean(e.errors[i] for e in each), mean.interval or 0) for i in (0, 1))
+            low, high = max(0, mean.value - down), min(1, mean.value + up)
+            found[key] = Estimate(value=mean.value, low=low, high=high)
+    return found
+
+
+def notes(
+    rows: Sequence[ComparedRuns], base: ComparedRuns, groups: Mapping[str, Sequence[Summary]]
+) -> Iterator[str]:
+    others = [row for row in rows if row is not base]
+    for tag, key, what in (
+        ("scored_on", "accuracy", "scored"),
+        ("tested_on", "test_accuracy", "tested"),
+    ):
+        having = [row for row in rows if key in row.estimates]
+        first = groups[base.name][0]
+        apart = [r for r in having if not all(_alike(first, run, tag) for run in groups[r.name])]
+        if apart and key in base.estimates:
+            yield f"{_named(apart)}: {what} on other records than {base.name}."
+    for key, title in SCORES.items():
+        if (theirs := base.estimates.get(key)) and key.endswith(("accuracy", "macro_f1")):
+            scored = ((row, own) for row in others if (own := row.estimates.get(key)))
+            if level := [
+                row for row, own in scored if not (own.beats(theirs) or theirs.beats(own))
+            ]:
+                yield (
+                    f"{_named(level)}: {title} differs from that of {base.name} by less than their "
+                    "noise and sampling error."
+                )
+
+
+def _alike(left: Summary, right: Summary, tag: str) -> bool:
+    """A run from before 0.3.0 lacks the tags, and goes by its data's keys."""
+    if "scored_on" in left.tags.keys() & right.tags.keys():
+        return left.tags.get(tag) == right.tags.get(tag)
+    keys = (key for key in left.params.keys() & right.params.keys() if key.startswith("data."))
+    return all(left.params[key] == right.params[key] for key in keys)
+
+
+def _named(rows: Sequence[ComparedRuns]) -> str:
+    more = len(rows) - 4
+    return "; ".join(row.name for row in rows[:4]) + f"; and {more} more" * (more > 0)

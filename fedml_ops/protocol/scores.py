@@ -1,0 +1,106 @@
+"""Counts that a site has released, and the scores that are estimated from them."""
+
+import math
+from typing import Literal
+
+from fedml_ops.schema import Schema
+
+Z_95 = 1.96
+_DROWNED = 2 / 3
+"""An interval this wide says next to nothing."""
+
+Metric = Literal["accuracy", "macro_f1", "micro_f1", "worst_recall"]
+METRIC_TITLES: dict[Metric, str] = {
+    "accuracy": "accuracy",
+    "macro_f1": "macro-F1",
+    "micro_f1": "micro-F1",
+    "worst_recall": "worst recall",
+}
+Interval = tuple[float, float]
+Scales = tuple[float, float, float]
+FIRST_SCALES: Scales = (math.sqrt(2), 1, 1)
+"""Those of counts that were stored without any."""
+
+
+class Counts(Schema):
+    """Counts over `units` units, each with noise of standard deviation `noise`."""
+
+    units: int
+    values: tuple[float, ...]
+    """Of validation: right less wrong answers; then, in some rounds, each class's true positives,
+    its false negatives and its false positives."""
+    noise: float
+    scales: Scales = FIRST_SCALES
+    """The factors of the first count, of the true positives and of the rest, before the noise."""
+
+
+class Estimate(Schema):
+    """A score, and its 95% interval from privacy noise and sampling together."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def interval(self) -> Interval:
+        return self.low, self.high
+
+    @property
+    def is_known(self) -> bool:
+        return self.high - self.low < _DROWNED
+
+    @property
+    def errors(self) -> Interval:
+        """Downwards and upwards, for an error bar."""
+        return self.value - self.low, self.high - self.value
+
+    def beats(self, other: "Estimate", z: float = Z_95) -> bool:
+        """By more than noise and sampling explain (Newcombe's interval of a difference)."""
+        return self.value - other.value > z / Z_95 * math.hypot(self.errors[0], other.errors[1])
+
+    def __str__(self) -> str:
+        value = f"{self.value:.3f}" if self.is_known else "unknown"
+        return value if self.low == self.high else f"{value} [{self.low:.3f}, {self.high:.3f}]"
+
+    @classmethod
+    def of(cls, value: float | None, interval: Interval | None) -> "Estimate | None":
+        """A score that was stored without an interval has one of no width."""
+        if value is None:
+            return None
+        low, high = interval or (value, value)
+        return cls(value=value, low=low, high=high)
+
+
+class Scores(Schema):
+    """Each `_noise` is the standard deviation that privacy noise alone adds.
+
+    A round that released no counts by class has accuracy alone. Scores that were stored before
+    certificates had format 3 have no intervals.
+    """
+
+    accuracy: float
+    """With several labels a record: the share of records whose labels are all right."""
+    accuracy_noise: float
+    macro_f1: float | None = None
+    recall: tuple[float, ...] = ()
+    recall_noise: tuple[float, ...] = ()
+    majority_share: float | None = None
+    micro_f1: float | None = None
+    worst_recall: float | None = None
+    precision: tuple[float, ...] = ()
+    accuracy_interval: Interval | None = None
+    macro_f1_interval: Interval | None = None
+    micro_f1_interval: Interval | None = None
+    worst_recall_interval: Interval | None = None
+    recall_intervals: tuple[Interval, ...] = ()
+    precision_intervals: tuple[Interval, ...] = ()
+
+    def estimate(self, metric: Metric) -> Estimate | None:
+        return Estimate.of(getattr(self, metric), getattr(self, f"{metric}_interval"))
+
+    def by_class(self, kind: Literal["recall", "precision"]) -> list[Estimate]:
+        values = getattr(self, kind)
+        intervals = getattr(self, f"{kind}_intervals") or [(value, value) for value in values]
+        return [
+            Estimate(value=v, low=a, high=b) for v, (a, b) in zip(values, intervals, strict=True)
+        ]

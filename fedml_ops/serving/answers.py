@@ -1,0 +1,54 @@
+"""From logits to what a model answers, for each task."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating]
+
+
+class Answers(Protocol):
+    problem_type: str
+    """As transformers calls it."""
+
+    def probabilities(self, logits: Floats) -> Floats: ...
+
+    def decide(self, logits: Floats) -> NDArray[Any]:
+        """In the form in which records hold their labels."""
+
+    def name(self, decision: Any, labels: Sequence[str]) -> str: ...
+
+
+class OneLabel:
+    problem_type = "single_label_classification"
+
+    def probabilities(self, logits: Floats) -> Floats:
+        odds = np.exp(logits - logits.max(1, keepdims=True))
+        return odds / odds.sum(1, keepdims=True)
+
+    def decide(self, logits: Floats) -> NDArray[Any]:
+        return logits.argmax(1)
+
+    def name(self, decision: Any, labels: Sequence[str]) -> str:
+        return labels[decision]
+
+
+class SeveralLabels:
+    """Each label's threshold is part of its bias, so all are at a probability of a half."""
+
+    problem_type = "multi_label_classification"
+
+    def probabilities(self, logits: Floats) -> Floats:
+        return (1 + np.tanh(logits / 2)) / 2
+
+    def decide(self, logits: Floats) -> NDArray[Any]:
+        return logits > 0
+
+    def name(self, decision: Any, labels: Sequence[str]) -> str:
+        separator = "|" if any(";" in label for label in labels) else ";"
+        return separator.join(labels[position] for position in np.flatnonzero(decision).tolist())
+
+
+ANSWERS: dict[str, Answers] = {"classify": OneLabel(), "multilabel": SeveralLabels()}

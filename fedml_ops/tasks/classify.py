@@ -1,0 +1,95 @@
+"""One label for a text or a pair of texts."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedml_ops.errors import InputError
+from fedml_ops.protocol.scores import Scales, Scores
+from fedml_ops.spelling import NameList
+from fedml_ops.tasks.base import Floats, Label, Labels, Table, Task
+from fedml_ops.tasks.labels import LabelError, LabelMatcher, split_names
+
+_SEVERAL = "If a record can have several labels, set `task: multilabel`."
+
+
+class Classify(Task):
+    name = "classify"
+    gives = "one"
+    metrics = ("accuracy", "macro_f1")
+    counts_labels = False
+
+    def label_columns(
+        self, given: str | tuple[str, ...], labels: Sequence[str]
+    ) -> list[tuple[str, ...]]:
+        if not isinstance(given, str) and len(given) > 1:
+            raise InputError(f"data.label names {len(given)} columns. Name one. {_SEVERAL}")
+        return [(given,) if isinstance(given, str) else given]
+
+    def label_reader(
+        self, matcher: LabelMatcher, columns: Sequence[str], note: Callable[[str], None]
+    ) -> Callable[[Sequence[str]], Label]:
+        if matcher.separator:
+            raise InputError(f"data.label_separator has no meaning for one label. {_SEVERAL}")
+
+        def read(cells: Sequence[str]) -> int:
+            try:
+                return matcher.position(cells[0])
+            except LabelError:
+                names = split_names(cells[0], None)
+                if isinstance(cells[0], NameList) or (names and names != [cells[0].strip()]):
+                    raise LabelError(
+                        f"this is a list, and no one of data.labels. {_SEVERAL}"
+                    ) from None
+                raise
+
+        return read
+
+    def names_in(self, cell: str, separator: str | None) -> Sequence[str]:
+        return [cell]
+
+    def array(self, labels: Sequence[Any], classes: int) -> Labels:
+        return np.asarray(labels, np.int64)
+
+    def tally(self, labels: Labels, shares: Floats, classes: int) -> Floats:
+        return np.bincount(labels, shares, classes).astype(np.float64)
+
+    def strata(self, labels: Labels) -> NDArray[np.int64]:
+        return labels
+
+    def random_labels(
+        self, count: int, classes: int, random: np.random.Generator
+    ) -> tuple[Labels, Labels]:
+        labels = random.integers(classes, size=count)
+        return labels, (labels + random.integers(1, classes, count)) % classes
+
+    def histogram(self, labels: Labels, shares: Floats, classes: int) -> tuple[Floats, float]:
+        return self.tally(labels, shares, classes), 1
+
+    def chance(self, classes: int) -> float:
+        return 1 / classes
+
+    def majority_accuracy(self, scores: Scores) -> float | None:
+        return scores.majority_share
+
+    def confusion(self, labels: Labels, predicted: Labels, names: Sequence[str]) -> Table:
+        cells = np.bincount(labels * len(names) + predicted, minlength=len(names) ** 2)
+        return [f"predicted {name}" for name in names], cells.reshape(len(names), -1)
+
+    def log_prior(self, shares: Floats) -> Floats:
+        return np.log(shares) - np.log(shares).mean()
+
+    def _class_scales(self, classes: int) -> Scales:
+        """A record is right, and one true positive; or wrong, and two errors. Both have norm 2."""
+        return math.sqrt(2), math.sqrt(2), 1
+
+    def _outcomes(
+        self, labels: Labels, predicted: Labels, shares: Floats, classes: int, *, bounded: bool
+    ) -> tuple[NDArray[np.bool_], Floats]:
+        is_right = predicted == labels
+        right, wrong = shares * is_right, shares * ~is_right
+        tallies = ((labels, right), (labels, wrong), (predicted, wrong))
+        return is_right, np.array([self.tally(*pair, classes) for pair in tallies])

@@ -1,1 +1,0 @@
-"""One label for a text or a pair of texts."""

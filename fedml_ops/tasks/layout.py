@@ -1,0 +1,45 @@
+"""The layout of a round's validation counts, on which a site and its coordinator must agree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.scores import FIRST_SCALES, Counts, Scales
+from fedml_ops.tasks import TASKS, Task
+from fedml_ops.tasks.base import Floats, Labels
+
+
+@dataclass(frozen=True)
+class CountLayout:
+    task: Task
+    classes: int
+    by_class: bool
+    scales: Scales
+
+    @classmethod
+    def of(cls, recipe: Recipe, round: int) -> "CountLayout":
+        task, classes = TASKS[recipe.model.task], len(recipe.model.labels)
+        by_class = recipe.counts_classes(round)
+        # Those scales bound one label alone, so a recipe cannot ask for them with any other task.
+        is_first = recipe.class_counts is None and task.name == "classify"
+        scales = FIRST_SCALES if is_first else task.scales(classes, by_class=by_class)
+        return cls(task, classes, by_class, scales)
+
+    @property
+    def size(self) -> int:
+        return 1 + 3 * self.classes * self.by_class
+
+    def count(self, labels: Labels, predicted: Labels, shares: Floats, *, bounded: bool) -> Floats:
+        options = {"by_class": self.by_class, "bounded": bounded}
+        return self.task.counts(labels, predicted, shares, self.classes, self.scales, **options)
+
+    def counts(self, units: int, values: Sequence[float] | Floats, noise: float) -> Counts:
+        return Counts(units=units, values=tuple(values), noise=noise, scales=self.scales)
+
+    def flawless(self, units: int, noise: float) -> Counts:
+        """Of a model that is never wrong, with every class as large as it could be."""
+        values = np.zeros(self.size)
+        values[0], values[1 : 1 + self.classes] = self.scales[0] * units, self.scales[1] * units
+        return self.counts(units, values, noise)

@@ -1,0 +1,130 @@
+"""Any number of labels for a text or a pair of texts, or none."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedml_ops.errors import InputError
+from fedml_ops.protocol.scores import Scales, Scores
+from fedml_ops.spelling import label_key, quoted
+from fedml_ops.tasks.base import Floats, Label, Labels, Table, Task
+from fedml_ops.tasks.labels import LabelError, LabelMatcher, split_names
+
+FULLY_COUNTED = 8
+"""A record with more labels than this, true or predicted, weighs less in released counts."""
+
+_FLAGS = dict.fromkeys(("1", "true", "yes", "y", "x"), True)
+_FLAGS |= dict.fromkeys(("0", "false", "no", "n", ""), False)
+
+
+class Multilabel(Task):
+    name = "multilabel"
+    gives = "any number"
+    metrics = ("micro_f1", "macro_f1", "accuracy")
+    counts_labels = True
+
+    def label_columns(
+        self, given: str | tuple[str, ...], labels: Sequence[str]
+    ) -> list[tuple[str, ...]]:
+        """A number names a column by its position, so such labels are not looked for as columns."""
+        if isinstance(given, str) or len(given) == 1:
+            by_label = [tuple(labels)] * (bool(labels) and not any(map(str.isdecimal, labels)))
+            return [(given,) if isinstance(given, str) else given, *by_label]
+        if len(given) != len(labels):
+            raise InputError(
+                f"data.label names {len(given)} columns for the {len(labels)} of data.labels. List "
+                "one 0/1 column for each label, in the same order."
+            )
+        return [given]
+
+    def label_reader(
+        self, matcher: LabelMatcher, columns: Sequence[str], note: Callable[[str], None]
+    ) -> Callable[[Sequence[str]], Label]:
+        def from_names(cells: Sequence[str]) -> Label:
+            is_one = matcher.knows(cells[0])
+            names = [cells[0]] if is_one else split_names(cells[0], matcher.separator)
+            try:
+                return tuple(sorted(set(map(matcher.position, names))))
+            except LabelError as error:
+                raise LabelError(
+                    f"{error} Leave the cell empty for no label, and set data.label_separator if "
+                    "neither ; nor | is between the names."
+                ) from None
+
+        # Columns that are named after the labels are matched by name, in whatever order.
+        named = [matcher.position(c) for c in columns if matcher.knows(c) and not c.isdecimal()]
+        order = named if len(set(named)) == len(columns) else range(len(columns))
+
+        def from_flags(cells: Sequence[str]) -> Label:
+            flags = [_FLAGS.get(label_key(cell)) for cell in cells]
+            if None in flags:
+                at = flags.index(None)
+                raise LabelError(f"{quoted(cells[at])} is neither 0 nor 1. Correct the cell.", at)
+            if not all(map(str.strip, cells)):
+                note("had an empty label cell, which counts as 0")
+            return tuple(sorted(label for label, flag in zip(order, flags, strict=True) if flag))
+
+        return from_flags if len(columns) > 1 else from_names
+
+    def names_in(self, cell: str, separator: str | None) -> Sequence[str]:
+        return split_names(cell, separator)
+
+    def array(self, labels: Sequence[Any], classes: int) -> Labels:
+        flags = np.zeros((len(labels), classes), bool)
+        rows = np.repeat(np.arange(len(labels)), np.fromiter(map(len, labels), int))
+        flags[rows, np.fromiter(chain(*labels), int)] = True
+        return flags
+
+    def tally(self, labels: Labels, shares: Floats, classes: int) -> Floats:
+        rows, columns = np.nonzero(labels)
+        return np.bincount(columns, shares[rows], classes).astype(np.float64)
+
+    def strata(self, labels: Labels) -> NDArray[np.int64]:
+        return np.where(labels.any(1), labels.argmax(1), labels.shape[1])
+
+    def random_labels(
+        self, count: int, classes: int, random: np.random.Generator
+    ) -> tuple[Labels, Labels]:
+        labels = random.random((count, classes)) < 0.5
+        return labels, ~labels
+
+    def histogram(self, labels: Labels, shares: Floats, classes: int) -> tuple[Floats, float]:
+        scale = 1 / math.sqrt(min(classes, FULLY_COUNTED))
+        return scale * self.tally(labels, shares * _weights(labels), classes), scale
+
+    def chance(self, classes: int) -> float:
+        return 0.5**classes
+
+    def majority_accuracy(self, scores: Scores) -> float | None:
+        return None
+
+    def confusion(self, labels: Labels, predicted: Labels, names: Sequence[str]) -> Table:
+        ones = np.ones(len(labels))
+        outcomes = self._outcomes(labels, predicted, ones, len(names), bounded=False)[1]
+        columns = ("true positives", "false negatives", "false positives", "true negatives")
+        return columns, np.c_[outcomes.T, len(labels) - outcomes.sum(0)].astype(np.int64)
+
+    def log_prior(self, shares: Floats) -> Floats:
+        return np.log(shares / (1 - shares))
+
+    def _class_scales(self, classes: int) -> Scales:
+        """Each label that a record has or is given is one of three outcomes: 1 + 3 is 2²."""
+        scale = math.sqrt(3 / min(classes, FULLY_COUNTED))
+        return 1, scale, scale
+
+    def _outcomes(
+        self, labels: Labels, predicted: Labels, shares: Floats, classes: int, *, bounded: bool
+    ) -> tuple[NDArray[np.bool_], Floats]:
+        shares = shares * _weights(labels | predicted) if bounded else shares
+        outcomes = (labels & predicted, labels & ~predicted, predicted & ~labels)
+        tallies = [self.tally(flags, shares, classes) for flags in outcomes]
+        return (labels == predicted).all(1), np.array(tallies)
+
+
+def _weights(flags: Labels) -> Floats:
+    """What scales each row to a norm of at most √`FULLY_COUNTED`."""
+    return np.sqrt(FULLY_COUNTED / flags.sum(1).clip(min=FULLY_COUNTED))

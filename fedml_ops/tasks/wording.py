@@ -1,0 +1,48 @@
+"""Scores in words, alike at the terminal, in MLflow and in a notebook."""
+
+from collections.abc import Sequence
+
+from fedml_ops.display import Facts
+from fedml_ops.protocol.scores import METRIC_TITLES, Scores
+from fedml_ops.tasks.base import Task
+
+INTERVALS = "[ , ] is a 95% interval, from privacy noise and sampling together."
+_WEAKEST, _MOST_NAMED = 3, 6
+_HARDLY_EVER, _AT_BEST = 0.2, 0.5
+"""A recall below the first, whose interval ends below the second."""
+
+
+def score_facts(title: str, scores: Scores | None, task: Task) -> Facts:
+    if scores is None:
+        return
+    for metric in task.metrics:
+        if estimate := scores.estimate(metric):
+            majority = task.majority_accuracy(scores) if metric == "accuracy" else None
+            baseline = f", against {majority:.3f} for the commonest label" if majority else ""
+            yield f"{title} {METRIC_TITLES[metric]}", f"{estimate}{baseline}"
+
+
+def weakest_classes(scores: Scores | None, labels: Sequence[str]) -> str:
+    """The lowest recalls that are known, and then the classes whose recall is not."""
+    recalls = dict(zip(labels, scores.by_class("recall"), strict=False)) if scores else {}
+    known = sorted((k for k in recalls if recalls[k].is_known), key=lambda k: recalls[k].value)
+    unknown = [label for label in recalls if not recalls[label].is_known]
+    parts = [f"{label} {recalls[label]}" for label in known[:_WEAKEST]]
+    return "; ".join([*parts, *([f"unknown for {_listed(unknown)}"] if unknown else [])])
+
+
+def missed_classes(scores: Scores | None, labels: Sequence[str]) -> str | None:
+    """A warning, if any class is hardly ever found."""
+    recalls = zip(labels, scores.by_class("recall"), strict=False) if scores else ()
+    missed = [label for label, r in recalls if r.value < _HARDLY_EVER and r.high < _AT_BEST]
+    if not missed:
+        return None
+    return (
+        f"The model hardly ever finds {_listed(missed)}. `training.metric: macro_f1` favours rare "
+        "classes, and more records or a larger ε help them most."
+    )
+
+
+def _listed(labels: Sequence[str]) -> str:
+    more = len(labels) - _MOST_NAMED
+    return ", ".join(labels[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
