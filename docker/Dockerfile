@@ -1,6 +1,6 @@
 # One image for every party: site, link, coordinator and MLflow server. Build from the repository:
 #
-#   docker build -f docker/Dockerfile -t fedml-ops:0.2.0 .
+#   docker build -f docker/Dockerfile -t fedml-ops:0.3.0 .
 FROM python:3.11.13-slim-bookworm AS build
 COPY . /source
 RUN python -m venv /opt/venv \

@@ -6,7 +6,7 @@
 name: fedml-ops
 
 x-app: &app
-  image: fedml-ops:0.2.0
+  image: fedml-ops:0.3.0
   pull_policy: never
   init: true
   cap_drop: [ALL]

@@ -7,7 +7,7 @@ delta: 1e-5
 total_epsilon: 2          # every run on the data, losing trials included
 min_sites: 20
 min_units_per_site: 500
-min_accuracy: 0.9         # each score must clear its limit by more than its privacy noise
+min_accuracy: 0.9         # each score's whole 95% interval must clear its limit
 min_recall: {critical: 0.75}
 min_site_accuracy: 0.75
 

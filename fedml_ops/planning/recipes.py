@@ -43,7 +43,7 @@ def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width:
     training = pipeline.training
     task = TASKS[pipeline.task]
     metric = training.metric or task.metrics[0]
-    prior = defaults.prior(task, metric)
+    prior = defaults.prior(task, metric, scale)
     histogram = pipeline.privacy.histogram_share if pipeline.privacy else None
     if histogram is None:
         histogram = _HISTOGRAM_SHARE if prior or training.site_selection == "labels" else 0.0

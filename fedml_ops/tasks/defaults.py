@@ -70,10 +70,13 @@ def rank(pipeline: Pipeline) -> int:
     return 4 if pipeline.model.head == "stock" else 0
 
 
-def prior(task: Task, metric: Metric) -> Prior | None:
+def prior(task: Task, metric: Metric, scale: Scale) -> Prior | None:
+    """Noise and few steps leave rare classes further below their thresholds, so they move further."""
     if task.counts_labels:
         return Prior(at_start=1, at_end=-0.45 if metric == "macro_f1" else -0.25)
-    return Prior(at_start=0, at_end=-0.5) if metric == "macro_f1" else None
+    if metric != "macro_f1":
+        return None
+    return Prior(at_start=0.5, at_end=-min(max(18 * math.sqrt(scale.noise), 0.3), 0.55))
 
 
 def centring(pipeline: Pipeline, scale: Scale, width: int) -> tuple[tuple[float, ...], float]:

@@ -1,7 +1,9 @@
 """A site, in a thread, faces a coordinator that asks for too much, over a real link."""
 
 import pickle
+import random
 import threading
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,17 +22,17 @@ from fedml_ops.site.ledger import Ledger
 from fedml_ops.tasks.learner import Learner
 from fedml_ops.transport.flower import credentials
 from tests.services import wait_for
-from tests.support import Follower, build_tiny_model, write_yaml
+from tests.support import Follower, build_tiny_model, coded_notes, write_yaml
 from tests.transport.parties import COLUMNS, Link
 
 pytest.importorskip("flwr")
 from fedml_ops.transport.flower import runtime
 
 
-@pytest.fixture(scope="module")
-def ward(tmp_path_factory, tiny_model):
-    link, log, stopped = Link(tmp_path_factory.mktemp("keys"), ["ward"]), [], threading.Event()
-    file = link.site_file("ward", tiny_model, 120, seed=1, budget={"epsilon": 40})
+@contextmanager
+def serving(file):
+    """Yields the lines that the site prints."""
+    log, stopped = [], threading.Event()
 
     def say(line):
         if stopped.is_set():
@@ -42,23 +44,42 @@ def ward(tmp_path_factory, tiny_model):
             fedml_ops.serve_site(file, log=say)
 
     site = threading.Thread(target=serve, daemon=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDML_OPS_SITE_HOME", str(file.parent / "home"))
+        site.start()
+        wait_for(lambda: any("Connected" in line for line in log) or not site.is_alive())
     try:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("FEDML_OPS_SITE_HOME", str(file.parent / "home"))
-            site.start()
-            wait_for(lambda: any("Connected" in line for line in log) or not site.is_alive())
-        ledger = Ledger(file.parent / "home" / "ledger.db")
-        yield SimpleNamespace(
-            link=link,
-            file=file,
-            log=log,
-            pipeline=link.pipeline(tiny_model, ["ward"], deadline=120),
-            charges=lambda: sum(len(line.positions) for line in ledger.histories()[0].lines),
-        )
+        yield log, site
     finally:
         stopped.set()
+
+
+@pytest.fixture(scope="module")
+def ward(tmp_path_factory, tiny_model):
+    """Beside it is `coder`, whose records have several labels."""
+    link = Link(tmp_path_factory.mktemp("keys"), ["ward", "coder"])
+    file = link.site_file("ward", tiny_model, 120, seed=1, budget={"epsilon": 40})
+    data = COLUMNS | {"file": "coder.csv", "label": "codes"}
+    coded = link.site_file(
+        "coder", tiny_model, 0, seed=2, budget={"epsilon": 40}, task="multilabel", data=data
+    )
+    coded_notes(1000, random.Random(2)).to_csv(coded.with_name("coder.csv"), index=False)
+    threads = []
+    try:
+        with serving(file) as (log, first), serving(coded) as (_, second):
+            threads = [first, second]
+            ledger = Ledger(file.parent / "home" / "ledger.db")
+            yield SimpleNamespace(
+                link=link,
+                file=file,
+                log=log,
+                pipeline=link.pipeline(tiny_model, ["ward"], deadline=120),
+                charges=lambda: sum(len(line.positions) for line in ledger.histories()[0].lines),
+            )
+    finally:
         link.kill()
-        site.join(30)
+        for thread in threads:
+            thread.join(30)
 
 
 @pytest.fixture
@@ -235,3 +256,17 @@ def test_flower_doctor_checks_a_site_and_names_those_that_are_away(ward, client,
     assert all(checkup.ok for checkup in local)
     assert not link.ok
     assert "not connected: icu." in link.finding
+
+
+def test_a_site_trains_several_labels_only_if_its_own_file_says_so(ward, tiny_model):
+    pipeline = ward.link.pipeline(tiny_model, ["coder"], deadline=120) | {"task": "multilabel"}
+    pipeline["data"] |= {"label": "codes", "public_test": coded_notes(200, random.Random(1))}
+    pipeline["training"] = {"rounds": 4, "head_rounds": 3}
+    result = fedml_ops.run(pipeline)
+    assert result.test_micro_f1 > 0.7
+    assert result.scores.micro_f1 == pytest.approx(result.test_micro_f1, abs=0.15)
+
+    before = ward.charges()
+    with pytest.raises(fedml_ops.FedmlOpsError, match="task"):
+        fedml_ops.run(ward.pipeline | {"task": "multilabel"})
+    assert ward.charges() == before
