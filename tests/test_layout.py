@@ -42,6 +42,6 @@ def test_each_library_is_declared_with_the_lower_bound_that_is_tested():
     sources = "".join(path.read_text("utf-8") for path in (ROOT / "fedml_ops").rglob("*.py"))
     modules = set(re.findall(r"^ *(?:import (\w+)[\w. ]*$|from (\w+)\S* import )", sources, re.M))
     owners, with_others = packages_distributions(), {"botocore", "pydantic_core", "fedml_ops"}
-    with_others |= {"starlette", "uvicorn"}  # Flower's, whose release is pinned.
+    with_others |= {"httpx", "starlette", "uvicorn"}  # Flower's, whose release is pinned.
     for module in (set(chain(*modules)) & owners.keys()) - with_others:
         assert declared.keys() & set(map(normal, owners[module])), module

@@ -73,6 +73,8 @@ class SearchView(SearchListener):
             keys = [key.partition(".")[2].replace("epsilon", "ε asked") for key in varied]
             say(output.table(("front", *keys, *names, "run"), rows))
             say(f"\n* is recommended. {wording.INTERVALS}")
+        if result.warning:
+            say(f"warning: {result.warning}", style="yellow")
         if final := result.final:
             accuracy = str(Estimate.of(final.accuracy, final.accuracy_interval) or "–")
             if final.test_accuracy is not None:

@@ -167,7 +167,8 @@ def _means(runs: Sequence[Mapping[str, float | None]]) -> dict[str, Mean]:
 
 
 def _with_deltas(row: ComparedRuns, base: ComparedRuns) -> ComparedRuns:
-    shared = [name for name in row.metrics if name in base.metrics]
+    unknown = {name for r in (row, base) for name, e in r.estimates.items() if not e.is_known}
+    shared = [name for name in row.metrics if name in base.metrics.keys() - unknown]
     deltas = {name: row.metrics[name].minus(base.metrics[name]) for name in shared}
     if math.isfinite(row.epsilon - base.epsilon):
         deltas["epsilon"] = Mean(value=round(row.epsilon - base.epsilon, 4))

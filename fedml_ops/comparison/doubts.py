@@ -1,12 +1,11 @@
 """How sure a row's scores are, and when a difference between rows shows nothing."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, pstdev
 
 from fedml_ops.comparison.results import ComparedRuns
 from fedml_ops.comparison.summaries import Summary
-from fedml_ops.protocol.scores import METRIC_TITLES, Estimate
-from fedml_ops.runs.results import Mean
+from fedml_ops.protocol.scores import METRIC_TITLES, Z_95, Estimate
 
 SCORES = {
     f"{prefix}{metric}": f"{prefix.replace('_', ' ')}{title}"
@@ -21,10 +20,10 @@ def estimates(group: Sequence[Summary]) -> dict[str, Estimate]:
     found = {}
     for key in (*SCORES, *(f"site/{site}/accuracy" for site in group[0].sites)):
         if len(each := [e for run in group if (e := run.estimate(key))]) == len(group):
-            mean = Mean.of([e.value for e in each])
-            down, up = (max(fmean(e.errors[i] for e in each), mean.interval or 0) for i in (0, 1))
-            low, high = max(0, mean.value - down), min(1, mean.value + up)
-            found[key] = Estimate(value=mean.value, low=low, high=high)
+            values = [e.value for e in each]
+            mean, spread = fmean(values), Z_95 * pstdev(values) / max(1, len(values) - 1) ** 0.5
+            down, up = (max(fmean(e.errors[i] for e in each), spread) for i in (0, 1))
+            found[key] = Estimate(value=mean, low=max(0, mean - down), high=min(1, mean + up))
     return found
 
 

@@ -102,9 +102,10 @@ def flat(row: ComparedRuns) -> dict[str, object]:
     return {
         "name": row.name,
         "runs": len(row.run_ids),
-        **row.settings,
+        **{"experiment" if key == "name" else key: value for key, value in row.settings.items()},
         **row.model_dump(include={"epsilon", "total_epsilon", "total_is_certified", "public_data"}),
         **(row.model_dump(include=searched) if row.search_epsilon is not None else {}),
+        **dict.fromkeys(name for name in row.estimates if not name.startswith("site/")),
         **with_intervals(row.metrics, "{}"),
         "accuracy_noise": row.accuracy_noise,
         **with_intervals(row.sites, "site/{}/accuracy"),

@@ -75,5 +75,8 @@ def table_or_path(given: Table, argument: str) -> Place:
     if is_table(given):
         return Place(placeholder(argument), given)
     if not isinstance(given, str | os.PathLike):
-        raise InputError(f"{argument}: give a file, a pandas DataFrame or a Hugging Face Dataset.")
+        raise InputError(
+            f"{argument}: give a file, a pandas DataFrame or a Hugging Face Dataset. For a list or "
+            'a Series of texts, that is pd.DataFrame({"text": texts}).'
+        )
     return Place(Path(given).expanduser())

@@ -50,6 +50,11 @@ class Estimate(Schema):
         return self.high - self.low < _DROWNED
 
     @property
+    def figure(self) -> float:
+        """For a table of numbers: NaN if it is unknown."""
+        return self.value if self.is_known else math.nan
+
+    @property
     def errors(self) -> Interval:
         """Downwards and upwards, for an error bar."""
         return self.value - self.low, self.high - self.value

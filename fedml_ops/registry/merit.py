@@ -20,9 +20,10 @@ class Merit:
     """By a search's run: whether it is on the front, and then an objective that is no `Metric`."""
 
     def __call__(self, candidate: Candidate) -> tuple[object, ...]:
-        """Higher is better: the score that it has at least, and then the lower ε."""
+        """Higher is better: the score that it has at least, then its accuracy, then a lower ε."""
         first = self.first.get(candidate.run.id, ())
-        return *first, candidate.at_least(self.metric), -candidate.evidence.epsilon
+        sure = candidate.at_least(self.metric), candidate.at_least("accuracy")
+        return *first, *sure, -candidate.evidence.epsilon
 
     @classmethod
     def of_runs(cls, runs: Sequence[Run]) -> "Merit":

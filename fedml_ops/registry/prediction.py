@@ -143,7 +143,8 @@ def _run(reference: str, no_model: InputError) -> "StoredRun":
     try:
         return StoredRun.of(here := store.Store(settings), lookup.named_run(here, name))
     except InputError as no_run:
-        raise InputError(f"{no_model} {no_run}") from None
+        is_ambiguous = " runs match " in str(no_run)
+        raise InputError(str(no_run) if is_ambiguous else f"{no_model} {no_run}") from None
 
 
 def _sources(path: Path, given: tuple[str, ...], payload: Path) -> Iterator[Source]:

@@ -120,7 +120,7 @@ def register(
             certificate_sha256=files.sha256(folder / files.CERTIFICATE) if version else None,
             metric=merit.metric,
             runs=ranking.verdicts,
-            notes=tuple(_notes(ranking.passing, limits, certificate)),
+            notes=tuple(_notes(ranking.passing, limits, certificate, merit.metric)),
         )
 
 
@@ -204,8 +204,15 @@ def _refusal(verdicts: Sequence[Verdict]) -> str:
     return "\n".join([*lines, *(f"Also refused: {line}" for line in others)])
 
 
-def _notes(passing: Sequence[Candidate], policy: Policy, certificate: Certificate) -> Iterator[str]:
+def _notes(
+    passing: Sequence[Candidate], policy: Policy, certificate: Certificate, metric: Metric
+) -> Iterator[str]:
     chosen = passing[0]
+    if (score := chosen.scores and chosen.scores.estimate(metric)) and not score.is_known:
+        yield (
+            f"Its {METRIC_TITLES[metric]} is unknown, since noise has drowned it, so that says "
+            "little of which run is best. --public-validation FILE measures it exactly."
+        )
     if warning := wording.missed_classes(certificate.deciding_scores, certificate.labels):
         yield warning
     kinds = {(files.spec_of(c.adapter).labels, data_of(c.evidence, c.accounts)) for c in passing}

@@ -69,6 +69,7 @@ def _description(session: Session, result: SearchResult) -> str:
         ),
         ("All runs on the data", result.total.epsilon and f"{result.total}, at {figures.moment()}"),
     ]
+    facts.append(("Warning", result.warning))
     trials = links.experiment(parent.experiment_id, searchFilter=f"tags.`{PARENT}`='{parent.id}'")
     pages = [("Front", parent.path("front.html")), ("Trials", trials)]
     if winner:
@@ -101,6 +102,8 @@ def _summary(result: SearchResult) -> list[str]:
         lines[-1] += (
             f" At {figures.moment()}, all runs on the data had cost {_spending(result.total)}."
         )
+    if result.warning:
+        lines.append(result.warning)
     if result.recommended is None:
         lines.append("No trial is feasible.")
     if final := result.final:

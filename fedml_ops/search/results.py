@@ -48,6 +48,14 @@ class Trial(Schema):
         low, high = self.intervals.get(measure, (value - noise, value + noise))
         return Estimate(value=value, low=low, high=high)
 
+    @property
+    def known_measures(self) -> dict[str, float]:
+        """`measures`, with NaN for a score that noise has drowned."""
+        return {
+            name: self.estimate(name).figure if name != "accuracy" else value
+            for name, value in self.measures.items()
+        }
+
 
 class SearchPlan(Schema):
     """Where a study stands before more trials run."""
@@ -96,7 +104,20 @@ class SearchResult(Schema, Tabular):
     def epsilon_spent(self) -> float:
         return self.spent.epsilon
 
+    @property
+    def warning(self) -> str | None:
+        """If noise has drowned an objective of the recommended trial."""
+        winner = self.recommended
+        drowned = [m for m in self.objectives if winner and not winner.estimate(m).is_known]
+        if not drowned:
+            return None
+        return (
+            f"Noise has drowned {' and '.join(drowned)}, so the front cannot tell the trials apart "
+            "by it. Give data.public_validation, more validation units, or a larger ε a trial."
+        )
+
     def _facts(self) -> Facts:
+        yield "Warning", self.warning
         yield "Search", f"{self.study}: {self.trials} trials; {self.ended}"
         yield "Recommended", self.recommended and f"trial {self.recommended.number}"
         yield "The whole search", self.spent.epsilon and self.spent
@@ -110,13 +131,16 @@ class SearchResult(Schema, Tabular):
                 "front": trial in self.front,
                 "recommended": trial == self.recommended,
                 **trial.params,
-                **{str(name): value for name, value in trial.measures.items()},
+                **trial.known_measures,
+                **{f"{name}_low": low for name, (low, _) in trial.intervals.items()},
+                **{f"{name}_high": high for name, (_, high) in trial.intervals.items()},
                 **trial.model_dump(include={"accuracy_noise", "epsilon_spent", "run_id", "reason"}),
             }
 
     def _shown_frame(self) -> "pd.DataFrame":
         params = self.history[0].params if self.history else ()
-        return self.to_frame().filter(["trial", "state", "front", *params, *self.objectives])
+        scores = (f"{name}{end}" for name in self.objectives for end in ("", "_low", "_high"))
+        return self.to_frame().filter(["trial", "state", "front", *params, *scores])
 
 
 class SearchListener:

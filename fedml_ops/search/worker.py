@@ -153,7 +153,7 @@ class Worker:
                 )
                 ended = watcher.outcome(result)
                 spent = session.trial_accounts.spending().epsilon
-                metrics = {f"trial/{name}": value for name, value in ended.measures.items()}
+                metrics = {f"trial/{name}": value for name, value in ended.known_measures.items()}
                 run.log_metrics(metrics | {"search_epsilon": spent})
                 run.log_tags({"trial_state": ended.state, "feasible": str(ended.feasible).lower()})
         except BaseException as error:

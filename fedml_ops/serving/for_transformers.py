@@ -39,6 +39,12 @@ class PackagedModel(PreTrainedModel):  # type: ignore[misc]
 class PackagedPipeline(TextClassificationPipeline):  # type: ignore[misc]
     _load_tokenizer = False
 
+    def __call__(self, inputs: Any, **options: Any) -> Any:
+        """A text may have several labels, of which the top one alone would hide the others."""
+        if self.model.config.problem_type == "multi_label_classification":
+            options.setdefault("top_k", None)
+        return super().__call__(inputs, **options)
+
     def check_model_type(self, supported_models: Any) -> None:
         pass
 

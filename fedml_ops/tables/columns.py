@@ -54,6 +54,11 @@ def _position(source: Source, header: Sequence[str], column: str) -> int:
 
 def _absent(source: Source, header: Sequence[str], column: str) -> str:
     key = "text" if column in source.text else "group" if column == source.group else "label"
+    if key == "label" and sum(map(source.is_label, header)) == len(source.labels) > 1:
+        return (
+            f"there is no column {column!r}, but one for each label. If a record can have several "
+            "labels, set `task: multilabel`."
+        )
     if any(map(source.is_label, header)):
         return (
             f"there is no column {column!r}, and the first row looks like a record. "

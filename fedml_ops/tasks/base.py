@@ -33,6 +33,8 @@ class Task(ABC):
     """Those to show. The first is the default to go by."""
     counts_labels: bool
     """Whether training needs the labels' counts, whatever its metric."""
+    on_repeats: str | None = None
+    """A note on rows that repeat a text with other labels."""
 
     @property
     def answers(self) -> Answers:

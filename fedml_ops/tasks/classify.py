@@ -41,9 +41,7 @@ class Classify(Task):
             except LabelError:
                 names = split_names(cells[0], None)
                 if isinstance(cells[0], NameList) or (names and names != [cells[0].strip()]):
-                    raise LabelError(
-                        f"this is a list, and no one of data.labels. {_SEVERAL}"
-                    ) from None
+                    raise LabelError(f"this cell holds a list of labels. {_SEVERAL}") from None
                 raise
 
         return read

@@ -78,6 +78,7 @@ def read_rows(source: Source, task: Task = CLASSIFY, separator: str | None = Non
     """
     rows, width, number = Examples(task=task, classes=len(source.labels)), len(source.text), 0
     columns = (source.label, *source.more_labels) if source.label else ()
+    first_labels: dict[Text, Label] = {}
     if columns:
         matcher = LabelMatcher(source.labels, separator)
         read = task.label_reader(matcher, columns, lambda event: source.note(event, number))
@@ -108,6 +109,10 @@ def read_rows(source: Source, task: Task = CLASSIFY, separator: str | None = Non
             rows.labels.append(label(cells))
         if source.group:
             rows.groups.append(_group(source, number, cells[-1]))
+        if columns and task.on_repeats:
+            record = (*text, *rows.groups[-1:])
+            if first_labels.setdefault(record, rows.labels[-1]) != rows.labels[-1]:
+                source.note(task.on_repeats, number)
     if not rows.texts:
         raise source.error("the file holds no records with a text.")
     rows.form = " ".join(source.form)

@@ -26,6 +26,10 @@ class Multilabel(Task):
     gives = "any number"
     metrics = ("micro_f1", "macro_f1", "accuracy")
     counts_labels = True
+    on_repeats = (
+        "had the text of an earlier row with other labels, and counted as a record of its own. To "
+        "give a text several labels, write them in one row"
+    )
 
     def label_columns(
         self, given: str | tuple[str, ...], labels: Sequence[str]
@@ -50,6 +54,12 @@ class Multilabel(Task):
             try:
                 return tuple(sorted(set(map(matcher.position, names))))
             except LabelError as error:
+                for mark in ",/+":
+                    if mark in cells[0] and all(map(matcher.knows, split_names(cells[0], mark))):
+                        raise LabelError(
+                            f"{quoted(cells[0])} has {mark!r} between its labels. Set "
+                            f'data.label_separator: "{mark}".'
+                        ) from None
                 raise LabelError(
                     f"{error} Leave the cell empty for no label, and set data.label_separator if "
                     "neither ; nor | is between the names."

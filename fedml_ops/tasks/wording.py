@@ -23,12 +23,12 @@ def score_facts(title: str, scores: Scores | None, task: Task) -> Facts:
 
 
 def weakest_classes(scores: Scores | None, labels: Sequence[str]) -> str:
-    """The lowest recalls that are known, and then the classes whose recall is not."""
+    """The classes whose recall is not known, and then the lowest recalls that are."""
     recalls = dict(zip(labels, scores.by_class("recall"), strict=False)) if scores else {}
     known = sorted((k for k in recalls if recalls[k].is_known), key=lambda k: recalls[k].value)
     unknown = [label for label in recalls if not recalls[label].is_known]
-    parts = [f"{label} {recalls[label]}" for label in known[:_WEAKEST]]
-    return "; ".join([*parts, *([f"unknown for {_listed(unknown)}"] if unknown else [])])
+    parts = [f"unknown for {_listed(unknown)} (too few validation units)"] * bool(unknown)
+    return "; ".join([*parts, *(f"{label} {recalls[label]}" for label in known[:_WEAKEST])])
 
 
 def missed_classes(scores: Scores | None, labels: Sequence[str]) -> str | None:

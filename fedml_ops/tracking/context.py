@@ -40,7 +40,7 @@ def active_experiment(settings: Settings) -> str | None:
         None if "MLFLOW_TRACKING_URI" in os.environ else database_file(mlflow.get_tracking_uri())
     )
     if theirs and theirs.exists() and theirs != database_file(tracking_uri(settings)):
-        mlflow.set_tracking_uri(uri := mlflow.get_tracking_uri())
+        os.environ["MLFLOW_TRACKING_URI"] = uri = mlflow.get_tracking_uri()
         logging.getLogger(__name__).warning(
             f"Your active MLflow experiment is in {uri}, so this process now tracks there. Other "
             "processes find its runs with MLFLOW_TRACKING_URI set to that."

@@ -1,7 +1,6 @@
 """MLflow's names for what a run logs. Outside scripts rely on them."""
 
 import hashlib
-import math
 import re
 
 from fedml_ops.coordinator.events import RoundRecord, round_figures, site_figures
@@ -43,7 +42,7 @@ def score_metrics(scores: Scores, labels: tuple[str, ...], prefix: str = "") -> 
     for name, estimate in named.items():
         if estimate:
             score, slash, label = name.partition("/")
-            value = estimate.value if estimate.is_known or name == "accuracy" else math.nan
+            value = estimate.value if name == "accuracy" else estimate.figure
             for end, figure in (("", value), ("_low", estimate.low), ("_high", estimate.high)):
                 metrics[f"{prefix}{score}{end}{slash}{label}"] = figure
     return metrics

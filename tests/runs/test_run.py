@@ -51,7 +51,8 @@ def test_a_run_logs_all_that_the_contract_names(pipeline, client, tmp_path):
     assert run.data.params["privacy.clip"] != "None"
     assert {"fedml_ops.version.torch", "fedml_ops.model_revision"} <= run.data.tags.keys()
     plots = {file.name for file in artifact(client, result.run_id, "plots").iterdir()}
-    assert plots == {"accuracy.png", "epsilon.png", "time.png", "accuracy_vs_epsilon.png"}
+    assert plots >= {"accuracy.png", "epsilon.png", "time.png", "accuracy_vs_epsilon.png"}
+    assert "classes.png" in plots
 
     record = json.loads(artifact(client, result.run_id, "privacy.json").read_text())
     assert {"sigma", "clip", "q", "steps", "epsilon", "delta"} <= record["rounds"][0].keys()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from fedml_ops.privacy.accounting import gaussian_mu_squared
 from fedml_ops.privacy.budget import Budget
+from fedml_ops.protocol.scores import Scores
 from fedml_ops.search import front
 from fedml_ops.search.definition import load_search
 from fedml_ops.search.pacing import Pace
@@ -106,7 +107,7 @@ def test_the_sampler_learns_from_rejections():
 
 def rounds(*accuracies, noise=0.01):
     def round(accuracy):
-        scores = SimpleNamespace(
+        scores = Scores(
             accuracy=accuracy, macro_f1=accuracy, accuracy_noise=noise, recall_noise=(noise,)
         )
         costs = {"bytes_up": 50, "bytes_down": 50, "seconds": 1}

@@ -76,7 +76,7 @@ def test_every_way_to_write_the_labels_reads_alike(frame, keys, suffix, tmp_path
     ("frame", "keys", "message"),
     [
         (table(["normal;warnin"]), {}, "row 1, column 'label': 'warnin' is not.*Did you mean"),
-        (table(["normal,warning"]), {}, "set data.label_separator"),
+        (table(["normal,warning"]), {}, "data.label_separator"),
         (table([[["normal"]]]), {}, "row 1, column 'label': this is a list"),
         (flags(2), {}, "row 1, column 'normal': '2' is neither 0 nor 1"),
         (flags().drop(columns="warning"), {}, "Nor is there a 0/1 column for every one"),
@@ -204,3 +204,14 @@ def test_the_fast_engine_and_opacus_give_the_same_adapter(head, coded, client):
         with Path(client.download_artifacts(run_id, "privacy.json")).open() as file:
             logits.append(json.load(file)["sites"]["site-1"]["report"]["logits"]["1"])
     assert np.allclose(*logits, atol=2e-3)
+
+
+def test_other_layouts_of_several_labels_are_named():
+    with pytest.raises(fedml_ops.InputError, match='Set data.label_separator: ","'):
+        reading(table(["normal, warning"] * 9))
+    with pytest.raises(fedml_ops.InputError, match="one for each label.*task: multilabel"):
+        fedml_ops.check({"data": {"files": flags(), "labels": LABELS}})
+    row_for_each_code = table(CODES).explode("label")
+    data = {"files": row_for_each_code, "labels": LABELS, "partition": {"sites": 1}}
+    notes = fedml_ops.check({"task": "multilabel", "data": data}).notes
+    assert "5 rows (first: row 3) had the text of an earlier row" in notes[0]

@@ -59,7 +59,7 @@ def test_a_class_that_is_missed_is_warned_of_and_macro_f1_finds_it(rare, client)
     )
     assert header == "label,predicted normal,predicted warning,predicted critical"
     missed = [int(cell) for cell in rows[2].split(",")[1:]]
-    assert missed[2] / sum(missed) == usual.test_scores.recall[2]
+    assert missed[2] / sum(missed) == pytest.approx(usual.test_scores.recall[2])
 
 
 def test_label_counts_cannot_be_turned_off_where_they_are_needed(rare):
@@ -99,3 +99,20 @@ def test_a_study_is_registered_by_its_own_objective_and_from_its_front(pipeline,
     registration = chosen("fair")
     assert registration.metric == "worst_recall"
     assert registration.certificate.run_id in {trial.run_id for trial in fair.front}
+
+
+def test_a_score_that_noise_has_drowned_decides_nothing_unannounced(pipeline, client):
+    pipeline["model"]["rank"], pipeline["training"] = 0, {"rounds": 2}
+    search = {"name": "blind", "pipeline": pipeline, "trials": 2, "budget": {"epsilon": 20}}
+    search |= {"space": {"privacy.epsilon": [0.001, 0.002]}, "objectives": ["worst_recall"]}
+    found = fedml_ops.run_search(search)
+    assert "cannot tell the trials apart" in found.warning
+    assert found.to_frame()["worst_recall"].isna().all()
+    assert found.to_frame()["worst_recall_high"].gt(0.6).all()
+
+    policy = {"epsilon": 8, "delta": 1e-5}
+    registration = fedml_ops.register("m", policy=policy, study="blind", dry_run=True)
+    assert any("worst recall is unknown" in note for note in registration.notes)
+    comparison = fedml_ops.compare(study="blind")
+    assert "worst_recall" not in comparison.rows[1].deltas
+    assert comparison.to_frame()["worst_recall"].isna().all()
