@@ -115,7 +115,8 @@ def _one_run(
         attacks[name] = MembershipAttack(engine, recipe.for_site(name), data.split.train, canaries)
         coins[name] = secret.uniform(size) < 0.5
         planted[name] = canaries.plant(data, coins[name])
-    transport = Eavesdropper(simulation(sites, planted, engine, allow_non_private=True), attacks)
+    simulated = simulation(sites, planted, lambda _: engine, allow_non_private=True)
+    transport = Eavesdropper(simulated, attacks)
     units = {name: data.size.train for name, data in planted.items()}
     coordinator = Coordinator(transport, recipe, schedule(recipe, units), name="audit")
     try:

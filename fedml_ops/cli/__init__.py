@@ -16,6 +16,7 @@ from fedml_ops.cli import (
     budget,
     check,
     compare,
+    evaluate,
     ledger,
     plan,
     predict,
@@ -24,6 +25,7 @@ from fedml_ops.cli import (
     search,
     setup,
     site,
+    withdrawal,
 )
 from fedml_ops.errors import FedmlOpsError, without_secrets
 
@@ -53,6 +55,7 @@ def _add(group: typer.Typer, **commands: Any) -> typer.Typer:
 
 _add(app, run=run.run, compare=compare.compare, search=search.search, register=registry.register)
 _add(app, verify=registry.verify, predict=predict.predict, export=registry.export, keys=site.keys)
+_add(app, evaluate=evaluate.evaluate, withdraw=withdrawal.withdraw, revoke=withdrawal.revoke)
 _add(app, check=check.check, plan=plan.plan, audit=audit.audit, site=site.site, link=site.link)
 _add(app, credentials=site.credentials, doctor=setup.doctor, ui=setup.ui, init=setup.init)
 app.add_typer(

@@ -11,7 +11,7 @@ from fedml_ops.cli import output
 from fedml_ops.cli.options import DataFolder, Json
 
 if TYPE_CHECKING:
-    from fedml_ops import Statement
+    from fedml_ops import Statement, Usage
 
 Target = Annotated[str, typer.Argument(help="A pipeline file, or an account's name (data.id).")]
 
@@ -21,9 +21,20 @@ def every_account(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the page for a privacy officer.")
     ] = None,
+    unit: Annotated[
+        str | None, typer.Option(metavar="ID", help="Show one patient, and the models they are in.")
+    ] = None,
+    site: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Show one hospital in the same way.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show what each data set has spent and has left, and on what."""
+    if unit is not None or site is not None:
+        if html or context.invoked_subcommand:
+            raise fedml_ops.InputError("Give `budget --unit` and `--site` nothing else but --json.")
+        _print_usage(fedml_ops.usage(unit=unit, site=site), as_json)
+        return
     if context.invoked_subcommand is not None and html:
         raise fedml_ops.InputError(
             "The page shows every hospital. Give `budget --html FILE` alone."
@@ -58,6 +69,28 @@ def set_limit(
     _print(statements, as_json)
 
 
+def _print_usage(usage: "Usage", as_json: bool) -> None:
+    from fedml_ops.operations.withdrawal import summary
+
+    if as_json:
+        output.print_json(usage.model_dump())
+        return
+    console = output.console(as_json=False)
+    rows = [
+        (
+            f"{r.name} {r.run_id[:8]}",
+            f"{r.started:%Y-%m-%d %H:%M}",
+            r.site,
+            r.side,
+            figures.epsilon(r.epsilon),
+        )
+        for r in usage.runs
+    ]
+    console.print(output.table(("run", "started (UTC)", "site", "side", "ε"), rows))
+    console.print()
+    output.facts(console, summary(usage))
+
+
 def _print(statements: "list[Statement]", as_json: bool, *, together: bool = True) -> None:
     from fedml_ops.privacy.totals import overall
 
@@ -73,8 +106,8 @@ def _print(statements: "list[Statement]", as_json: bool, *, together: bool = Tru
     for statement in statements:
         say(f"Account {statement.account}", style="bold")
         say(f"Spent: {statement.spent}")
-        if statement.room is not None:
-            say(f"Left:  a full-batch run of up to ε = {statement.room:g}")
+        if statement.left:
+            say(f"Left:  {statement.left}")
         if statement.spent.limit and not statement.spent.certified:
             say("The limit binds every later run, and what was spent counts against it.")
         rows = [

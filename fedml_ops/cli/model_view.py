@@ -19,6 +19,7 @@ def summary(certificate: Certificate) -> dict[str, Any]:
     """What `--json` prints of a certificate."""
     scores = certificate.deciding_scores
     return certificate.model_dump(include=_SUMMARY) | {
+        "lineage": [generation.run_id for generation in certificate.lineage],
         "total_epsilon": certificate.total.epsilon,
         "accuracy": scores.accuracy if scores else None,
         "accuracy_interval": scores.accuracy_interval if scores else None,
@@ -77,6 +78,8 @@ def show_verification(console: Console, result: Verification, *, keys_pinned: bo
             f"{certificate.form} export, give --policy.",
             style="yellow",
         )
+    for note in result.notes:
+        say(f"\nnote: {note}", style="yellow")
     if not keys_pinned:
         say("\nnote: To check who signed, give --policy with the sites' keys.", style="yellow")
 

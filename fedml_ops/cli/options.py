@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from fedml_ops.errors import InputError
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 Overrides = Annotated[
     list[str] | None,
@@ -21,6 +23,23 @@ Policy = Annotated[
     Path | None,
     typer.Option("--policy", metavar="FILE", help="Refuse a plan that cannot meet this policy."),
 ]
+Tags = Annotated[
+    list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="Tag the run in MLflow.")
+]
+AllowNonPrivate = Annotated[
+    bool,
+    typer.Option("--allow-non-private", help="Accept that `privacy: off` charges ε = ∞ for good."),
+]
+
+
+def parsed_tags(tags: list[str] | None) -> dict[str, str]:
+    found = {}
+    for assignment in tags or ():
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--tag {assignment}: write KEY=VALUE, such as quarter=2027Q1.")
+        found[key.strip()] = value
+    return found
 
 
 def parsed(overrides: list[str] | None) -> dict[str, Any]:

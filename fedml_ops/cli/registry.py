@@ -40,6 +40,10 @@ def register(
         Literal["accuracy", "macro_f1", "micro_f1", "worst_recall"] | None,
         typer.Option(help="What to rank by. Default: the policy's, the search's or the runs'."),
     ] = None,
+    evaluation: Annotated[
+        str | None,
+        typer.Option(metavar="RUN", help="Compare with the champion by this run of `evaluate`."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Register the best run that meets a policy, and make it champion if it is better."""
@@ -47,7 +51,7 @@ def register(
 
     console = output.console(as_json=as_json)
     if rollback:
-        if experiment or study or run or public_validation or promote or metric:
+        if experiment or study or run or public_validation or promote or metric or evaluation:
             raise InputError("--rollback takes only --name, --policy and --dry-run.")
         promotion = fedml_ops.rollback(name, policy=policy, dry_run=dry_run)
         model_view.show_promotion(console, promotion)
@@ -65,6 +69,7 @@ def register(
             public_validation=public_validation,
             promote=promote,
             metric=metric,
+            evaluation=evaluation,
             dry_run=dry_run,
         )
         model_view.show_registration(console, result)
@@ -89,7 +94,11 @@ def verify(
     pinned = policy is not None and bool(result.policy.site_keys)
     model_view.show_verification(output.console(as_json=as_json), result, keys_pinned=pinned)
     if as_json:
-        facts = {"certificate_sha256": result.certificate_sha256, "keys_pinned": pinned}
+        facts: dict[str, object] = {
+            "certificate_sha256": result.certificate_sha256,
+            "keys_pinned": pinned,
+        }
+        facts |= {"notes": result.notes}
         output.print_json({"verified": True} | model_view.summary(result.certificate) | facts)
 
 

@@ -7,7 +7,16 @@ import typer
 
 import fedml_ops
 from fedml_ops.cli import output
-from fedml_ops.cli.options import DataFolder, Json, Overrides, Policy, parsed
+from fedml_ops.cli.options import (
+    AllowNonPrivate,
+    DataFolder,
+    Json,
+    Overrides,
+    Policy,
+    Tags,
+    parsed,
+    parsed_tags,
+)
 
 
 def run(
@@ -18,12 +27,7 @@ def run(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the plan and its cost, and stop.")
     ] = False,
-    allow_non_private: Annotated[
-        bool,
-        typer.Option(
-            "--allow-non-private", help="Accept that `privacy: off` charges ε = ∞ for good."
-        ),
-    ] = False,
+    allow_non_private: AllowNonPrivate = False,
     repeats: Annotated[
         int | None,
         typer.Option(metavar="N", help="Make N runs, each one charged, and give their means."),
@@ -35,9 +39,7 @@ def run(
     name: Annotated[
         str | None, typer.Option(help="The run's name. Default: its ε, rank and rounds.")
     ] = None,
-    tags: Annotated[
-        list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="Tag the run in MLflow.")
-    ] = None,
+    tags: Tags = None,
     as_json: Json = False,
 ) -> None:
     """Train one model across the sites, and track it in MLflow."""
@@ -55,7 +57,7 @@ def run(
         raise fedml_ops.InputError("Name a pipeline file. `fedml-ops init` writes some examples.")
     options: dict[str, Any] = {"overrides": values, "data_folder": data, "policy": policy}
     options["allow_non_private"] = allow_non_private
-    labels: dict[str, Any] = {"run_name": name, "tags": dict(map(_tag, tags or ()))}
+    labels: dict[str, Any] = {"run_name": name, "tags": parsed_tags(tags)}
     console = output.console(as_json=as_json)
     with RunView(console, resumes=resume is not None) as view:
         if pipeline is None:
@@ -76,10 +78,3 @@ def run(
             summary = result.model_dump()
     if as_json:
         output.print_json(summary)
-
-
-def _tag(assignment: str) -> tuple[str, str]:
-    key, equals, value = assignment.partition("=")
-    if not equals:
-        raise fedml_ops.InputError(f"--tag {assignment}: write KEY=VALUE, such as quarter=2027Q1.")
-    return key.strip(), value

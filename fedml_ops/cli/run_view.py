@@ -10,7 +10,7 @@ from fedml_ops import figures
 from fedml_ops.cli import output
 from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.protocol.scores import Estimate
-from fedml_ops.runs.results import RunListener, RunPlan, RunResult, summary
+from fedml_ops.runs.results import RunListener, RunPlan, RunResult, continuing, summary
 from fedml_ops.tasks import wording
 
 _MOST_SITES = 20
@@ -70,6 +70,8 @@ class RunView(RunListener):
             unit = first.unit.replace("group:", "")
             basis = first.accountant.upper() + ", replace-one" * (first.adjacency == "replace_one")
             say(f"\nε protects each {unit} at δ = {plan.delta:g} ({basis}).")
+        if plan.parent:
+            say(f"It continues {continuing(plan.parent, plan.run_epsilon)}.")
         if plan.public_data:
             say("The data is marked public: metrics are exact, and nothing is charged.")
         elif plan.total:
@@ -135,6 +137,8 @@ def plan_summary(plan: RunPlan) -> dict[str, Any]:
     return {
         "run_id": None,
         "epsilon": plan.epsilon,
+        "run_epsilon": plan.run_epsilon,
+        "parent": plan.parent,
         "delta": plan.delta,
         "rounds": plan.recipe.rounds,
         "total": plan.total and plan.total.model_dump(),

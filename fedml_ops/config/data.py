@@ -1,6 +1,8 @@
 """The `data` section of a pipeline file."""
 
 import codecs
+from collections.abc import Iterable
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -8,9 +10,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    Discriminator,
     Field,
     PlainSerializer,
     PrivateAttr,
+    Tag,
     model_validator,
 )
 
@@ -51,6 +55,26 @@ Location = Annotated[
     Path, BeforeValidator(_keeping_keys), PlainSerializer(location_text, when_used="json")
 ]
 """A file's path, or its `s3://` URL."""
+
+
+def _one_or_several(given: object) -> str:
+    return "several" if isinstance(given, list | tuple) else "one"
+
+
+Locations = Annotated[
+    Annotated[Location, Tag("one")]
+    | Annotated[tuple[Location, ...], Field(min_length=1), Tag("several")],
+    Discriminator(_one_or_several),
+]
+
+
+def listed(locations: Path | tuple[Path, ...]) -> tuple[Path, ...]:
+    return locations if isinstance(locations, tuple) else (locations,)
+
+
+def file_names(files: Iterable[Path]) -> str:
+    """What a coordinator and a real site call its records."""
+    return ", ".join(sorted(file.name for file in files))
 
 
 def _text_encoding(name: str) -> str:
@@ -95,6 +119,8 @@ class RecordKeys(Schema):
     """Name of the ledger account, or of each site's. Without it, the records find their account."""
     round_sizes_to: Count = 1
     """Sites declare their numbers of units rounded to a multiple of this."""
+    spent_units: Literal["refuse", "leave_out"] = "refuse"
+    """If a unit's lifetime budget may not cover a run: refuse it, or go on without the unit."""
 
 
 class DataConfig(RecordKeys):
@@ -102,8 +128,8 @@ class DataConfig(RecordKeys):
 
     files: Annotated[tuple[Location, ...], OneOrMany] = ()
     """Pooled files, divided by `partition`."""
-    sites: dict[SiteName, Location] = Field(default_factory=dict, max_length=MOST_SITES)
-    """One file a site, by site name."""
+    sites: dict[SiteName, Locations] = Field(default_factory=dict, max_length=MOST_SITES)
+    """By site name, its file or a list of files."""
     synthetic: Literal["vitals"] | None = None
     """A generated cohort, with its own labels and public test set."""
     records_per_site: (
@@ -145,10 +171,18 @@ class DataConfig(RecordKeys):
         return 0.0 if self.public_validation else 0.2
 
     @property
+    def site_files(self) -> dict[str, tuple[Path, ...]]:
+        return {name: listed(locations) for name, locations in self.sites.items()}
+
+    @property
+    def private_files(self) -> tuple[Path, ...]:
+        return (*self.files, *chain(*self.site_files.values()))
+
+    @property
     def locations(self) -> list[Path]:
         """Of every file that it names."""
         public = (getattr(self, key) for key in PUBLIC_FILES)
-        return [*self.files, *self.sites.values(), *filter(None, public)]
+        return [*self.private_files, *filter(None, public)]
 
     def hold(self, frames: Frames) -> None:
         """Takes those of `frames` that its placeholders stand for."""

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from fedml_ops.config.data import DataConfig, Location, RecordKeys, is_s3
+from fedml_ops.config.data import DataConfig, Locations, RecordKeys, is_s3, listed
 from fedml_ops.config.loading import read_yaml, validate
 from fedml_ops.protocol.recipe import TaskName
 from fedml_ops.schema import Count, OneOrMany, Positive, Probability, Schema, SiteName
@@ -45,10 +45,10 @@ class FederationConfig(Schema):
 
 
 class SiteRecords(RecordKeys):
-    """A site's one file. The other keys are those of a pipeline's `data`."""
+    """A site's own records. The other keys are those of a pipeline's `data`."""
 
-    file: Location
-    """A path, or an `s3://` address."""
+    file: Locations
+    """A path or an `s3://` address, or a list of them."""
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """The private validation share."""
 
@@ -106,7 +106,8 @@ def load_site_file(path: Path | str) -> SiteFile:
         located = folder / Path(name).expanduser()
         return str(located.resolve()) if located.is_dir() or name.startswith((".", "~")) else name
 
-    file = site.data.file if is_s3(site.data.file) else folder / site.data.file.expanduser()
+    files = tuple(f if is_s3(f) else folder / f.expanduser() for f in listed(site.data.file))
+    file = files if len(files) > 1 else files[0]
     return site.model_copy(
         update={
             "keys": folder / site.keys.expanduser(),

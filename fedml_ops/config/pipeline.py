@@ -35,6 +35,8 @@ class ModelConfig(Schema):
 
     name: Annotated[str, Field(min_length=1)] | None = None
     """A Hugging Face encoder, by name or folder. The default depends on whether texts are pairs."""
+    start_from: Annotated[str, Field(min_length=1)] | None = None
+    """A registered model, a run or an export to continue. Its encoder and head are kept."""
     revision: str | None = None
     """A commit, tag or branch on the hub."""
     rank: Annotated[int, Field(ge=0, le=HIGHEST_RANK)] | None = None
@@ -181,7 +183,7 @@ class Pipeline(Schema):
             raise ValueError(
                 "the vitals cohort has one label a record; remove `task`, or give files"
             )
-        if self.federation and any(map(is_placeholder, self.data.sites.values())):
+        if self.federation and any(map(is_placeholder, self.data.private_files)):
             raise ValueError(
                 "with `federation`, each site reads its own file; give that file's name"
             )
@@ -294,8 +296,10 @@ def locate_paths(
     if data.files:
         paths["data.files"] = [locate("data.files", file, base) for file in data.files]
     if data.sites:
-        sites = data.sites.items()
-        paths["data.sites"] = {name: locate(f"data.sites.{name}", at, base) for name, at in sites}
+        paths["data.sites"] = {}
+        for site, files in data.site_files.items():
+            found = [locate(f"data.sites.{site}", file, base) for file in files]
+            paths["data.sites"][site] = found if len(found) > 1 else found[0]
     for key in PUBLIC_FILES:
         if file := getattr(data, key):
             paths[f"data.{key}"] = locate(f"data.{key}", file, base)
@@ -305,4 +309,8 @@ def locate_paths(
         located = locate("model.name", Path(name), folder)
         if Path(located).is_dir() or name.startswith((".", "~")):
             paths["model.name"] = located
+    if (parent := pipeline.model.start_from) and not parent.startswith(("models:/", "runs:/")):
+        located = locate("model.start_from", Path(parent), folder)
+        if Path(located).is_dir() or parent.startswith((".", "~")):
+            paths["model.start_from"] = located
     return paths

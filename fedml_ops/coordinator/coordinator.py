@@ -18,8 +18,9 @@ from fedml_ops.coordinator.receipts import ReceiptKeeper
 from fedml_ops.model import head
 from fedml_ops.model.adapter import adapter_digest, adapter_files
 from fedml_ops.model.classifier import Classifier
-from fedml_ops.privacy import accounting
+from fedml_ops.privacy.inheritance import model_epsilon
 from fedml_ops.protocol import messages
+from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.messages import Header, Message, Transport, Weights
 from fedml_ops.protocol.receipts import Receipts
 from fedml_ops.protocol.recipe import Recipe
@@ -45,8 +46,9 @@ class Coordinator:
     """One run: `open`, then `rounds` for as long as wanted, then always `close`.
 
     `schedule` gives the rounds in which each site trains, and `reused` the releases of an earlier
-    run that the starting weights came from. A round goes on without the sites that do not answer,
-    as long as `min_sites` do.
+    run that the starting weights came from. `lineage` and the adapter `parent` are those of a model
+    that it continues. A round goes on without the sites that do not answer, as long as `min_sites`
+    do.
     """
 
     def __init__(
@@ -60,7 +62,11 @@ class Coordinator:
         reused: Mapping[str, tuple[Release, ...]] | None = None,
         min_sites: int | None = None,
         receipts: Receipts | None = None,
+        lineage: Lineage = (),
+        parent: Mapping[str, bytes] | None = None,
     ) -> None:
+        self.lineage = lineage
+        self._parent = messages.adapters_as_arrays([parent] if parent else [])
         self.receipts = ReceiptKeeper(receipts, scope)
         self._channel, self._recipe = Channel(transport), recipe
         self._state = Progress(schedule=dict(schedule))
@@ -75,20 +81,7 @@ class Coordinator:
 
     def quote(self) -> dict[str, SiteQuote]:
         """Has every site price its plan. Nothing is reserved."""
-        quotes = {}
-        for name, opened in self._open("quote", dry_run=True).items():
-            if opened.cost is None:
-                raise replies.malformed(name, "a plan without its cost")
-            before, after = opened.cost
-            epsilon = accounting.plan_epsilon(opened.plan)
-            quotes[name] = SiteQuote(
-                plan=opened.plan,
-                epsilon=epsilon,
-                before=before,
-                after=after,
-                warnings=opened.warnings,
-            )
-        return quotes
+        return replies.quotes(self._open("quote", dry_run=True))
 
     def open(self, run_id: str, progress: Path | None = None) -> None:
         """Has every site reserve its plan. The run is saved in `progress`, and resumed from it."""
@@ -177,9 +170,10 @@ class Coordinator:
                 dry_run=dry_run,
                 resume=resume,
                 receipts=receipts[name],
+                lineage=self.lineage,
             )
 
-        requests = {name: Message(request(name)) for name in schedule}
+        requests = {name: Message(request(name), self._parent) for name in schedule}
         answers = self._channel.ask(requests, self._min_sites if resume else None)
         opened = replies.headers(answers, messages.Opened)
         for name, reply in opened.items():
@@ -197,9 +191,8 @@ class Coordinator:
             units = sum(self._units[name] for name in counts)
             shares = label_shares(np.sum(list(counts.values()), 0), noise, units)
             state.log_prior = tuple(TASKS[self._recipe.model.task].log_prior(shares))
-            state.weights = head.with_bias(
-                state.weights, prior.at_start * np.array(state.log_prior)
-            )
+            shift = np.multiply(prior.at_starts(labels), state.log_prior)
+            state.weights = head.with_bias(state.weights, shift)
         self._note_receipts(counts, "histogram", 0)
         if self._recipe.selection.kind == "labels":
             histograms = {n: counts.get(n, np.zeros(labels)).tolist() for n in state.schedule}
@@ -292,7 +285,10 @@ class Coordinator:
         values = replies.vectors(answers, "counts", layout.size)
         return {
             name: layout.counts(
-                plan.size.validation, values[name], plan.releases[position].deviation
+                plan.size.validation,
+                values[name],
+                plan.releases[position].deviation,
+                plan.leaves_out,
             )
             for name, plan in self.plans.items()
             if name in values
@@ -306,7 +302,7 @@ class Coordinator:
         plan = self.plans[name]
         latency, memory = costs or (None, None)
         return SiteRound(
-            epsilon=accounting.plan_epsilon(plan, through_round=round),
+            epsilon=model_epsilon(plan, through_round=round),
             delta=plan.delta,
             releases=tuple(r for r in plan.releases if max(r.round, 1) == round),
             scores=estimate_scores([counts]) if counts else None,

@@ -6,9 +6,11 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from fedml_ops.coordinator.events import SiteQuote
 from fedml_ops.errors import FedmlOpsError
+from fedml_ops.privacy.inheritance import model_epsilon
 from fedml_ops.protocol.compression import decompress
-from fedml_ops.protocol.messages import Message
+from fedml_ops.protocol.messages import Message, Opened
 from fedml_ops.schema import Schema
 
 Kind = TypeVar("Kind", bound=Schema)
@@ -20,6 +22,21 @@ def headers(replies: Mapping[str, Message], kind: type[Kind]) -> dict[str, Kind]
         if not isinstance(reply.header, kind):
             raise malformed(site, f"a {reply.header.type!r} message out of turn")
         found[site] = reply.header
+    return found
+
+
+def quotes(opened: Mapping[str, Opened]) -> dict[str, SiteQuote]:
+    found = {}
+    for site, reply in opened.items():
+        if reply.cost is None:
+            raise malformed(site, "a plan without its cost")
+        found[site] = SiteQuote(
+            plan=reply.plan,
+            epsilon=model_epsilon(reply.plan),
+            before=reply.cost[0],
+            after=reply.cost[1],
+            warnings=reply.warnings,
+        )
     return found
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from fedml_ops.errors import RefusedError
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import ModelSpec
 
@@ -47,6 +48,25 @@ def adapter_files(spec: ModelSpec, weights: Weights) -> dict[str, bytes]:
             }
         )
     return files
+
+
+def adapter_weights(files: Mapping[str, bytes]) -> Weights:
+    """What `adapter_files` wrote."""
+    from fedml_ops.model import head
+
+    weights = safetensors.numpy.load(files["adapter_model.safetensors"])
+    if "head.safetensors" in files:
+        own = safetensors.numpy.load(files["head.safetensors"])
+        bias = own["bias"] / np.float32(head.BIAS_INPUT)
+        weights |= {head.CENTRE: own["centre"], head.WEIGHT: np.c_[own["weight"], bias]}
+    return {name: weight.astype(np.float32) for name, weight in weights.items()}
+
+
+def spec_of(files: Mapping[str, bytes]) -> ModelSpec:
+    document = json.loads(files["classifier.json"])
+    if document.pop("format_version") not in range(1, FORMAT_VERSION + 1):
+        raise RefusedError("its classifier.json has a later format; upgrade fedml-ops")
+    return ModelSpec.model_validate(document)
 
 
 def adapter_digest(files: Mapping[str, bytes]) -> str:

@@ -16,11 +16,14 @@ from fedml_ops.errors import InputError, cause_of
 from fedml_ops.model.architectures import BY_MODEL_TYPE, Architecture
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.serving.hub import from_hub, snapshot
-from fedml_ops.serving.networks import weights_sha256
+from fedml_ops.serving.networks import MANIFEST, weights_sha256
 
 NO_TOKENIZER_FILE = (
     "its model's tokenizer exists only in Python, and serving needs one with a tokenizer.json"
 )
+
+TRAINED_MARK = "fedml_ops_trained"
+"""In the config of an encoder into which an adapter was merged."""
 
 _INCIDENTAL_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype"}
 _INCIDENTAL_CONFIG |= {"id2label", "label2id", "problem_type", "use_cache"}
@@ -138,8 +141,40 @@ def load_backbone(
     if folder.is_absolute() and not folder.is_dir():
         raise InputError(f"model.name: the folder {name} does not exist. Correct the path.")
     files = sorted(folder.iterdir()) if folder.is_dir() else []
+    if files and _was_trained_here(folder):
+        raise _trained_model(name)
     edition = tuple(file.stat().st_mtime_ns for file in files)
     return _load(name, revision, stock_classes, device, edition)
+
+
+def backbone_of(spec: ModelSpec, device: str) -> Backbone:
+    """Raises `InputError` unless it is still the one that the model was trained on."""
+    classes = len(spec.labels) if spec.head == "stock" else 0
+    backbone = load_backbone(
+        spec.name, revision=spec.revision, stock_classes=classes, device=device
+    )
+    if changed := backbone.differences(spec):
+        raise InputError(
+            f"The base model {spec.name!r} has changed since training, in its "
+            f"{' and '.join(changed)}. Restore it."
+        )
+    return backbone
+
+
+def _was_trained_here(folder: Path) -> bool:
+    """An export, its adapter, or its merged encoder, which may be too old to have the mark."""
+    own = (folder / "classifier.json", folder / MANIFEST, folder / "data/classifier" / MANIFEST)
+    is_merged = folder.name == "merged" and (folder.parent / MANIFEST).exists()
+    config = folder / "config.json"
+    is_marked = config.is_file() and f'"{TRAINED_MARK}"'.encode() in config.read_bytes()
+    return is_merged or is_marked or any(path.exists() for path in own)
+
+
+def _trained_model(name: str) -> InputError:
+    return InputError(
+        f"model.name: {name!r} was trained by fedml-ops, and as a plain encoder it would shed its "
+        "ε. Give the whole export, or the registered model, as model.start_from."
+    )
 
 
 @lru_cache(maxsize=2)
@@ -154,6 +189,8 @@ def _load(name: str, revision: str | None, classes: int, device: str, _edition: 
             "connection to the model hub, or give a folder that holds the model and its tokenizer."
         ) from error
 
+    if hasattr(model.config, TRAINED_MARK):
+        raise _trained_model(name)
     if model.config.is_encoder_decoder or tokenizer.pad_token_id is None:
         raise InputError(f"model.name: {name!r} is not a text encoder. Choose one such as BERT.")
     prefix = f"{model.base_model_prefix}."

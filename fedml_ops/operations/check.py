@@ -148,6 +148,8 @@ def _long_texts(pipeline: Pipeline, dataset: Dataset) -> list[str]:
     model, texts = pipeline.model, dataset.texts
     if not possibly_long(texts, min(model.max_length, _USUAL_WINDOW) - len(model.prompt or "")):
         return []
+    if model.start_from and not model.name:  # `run --dry-run` has the parent's tokenizer.
+        return []
     name = model.name or default_encoder(pairs=len(pipeline.data.text) == 2)
     try:
         config = json.loads(model_file(name, "config.json", model.revision).read_bytes())

@@ -71,8 +71,8 @@ def _team(settings: Settings, file: Path | str | None) -> _Probes:
 
 def _site(settings: Settings, site: SiteFile) -> _Probes:
     yield "ledger", partial(_ledger, settings)
-    if is_s3(site.data.file):
-        yield "S3", partial(_object, site.data.file)
+    for file in filter(is_s3, site.data_config.private_files):
+        yield "S3", partial(_object, file)
     yield "link", partial(_link_knows, site)
 
 

@@ -78,6 +78,8 @@ class PlanRequest(Requirements):
         names = list(data.sites) or (pooled if data.files else list(self.records))
         if set(names) != set(self.records):
             raise ValueError(f"records must give the size of each site: {', '.join(names)}")
+        if self.model.start_from:
+            raise ValueError("a plan is for a first model; `run --dry-run` prices a continued one")
         if not (data.synthetic or data.labels):
             raise ValueError("data.labels is needed, since the files are not opened")
         if self.sampler == "poisson" and self.max_batch_size:

@@ -4,6 +4,8 @@ Later runs are chosen from earlier results, and adding up privacy loss distribut
 then. A Rényi filter is (Feldman and Zrnic 2021): fix an order beforehand, and admit plans while
 their divergences at that order fit. A budget is for adding or removing a unit. A run that is priced
 for replacing one is charged that higher price, so runs of both kinds may share it.
+
+The same paper's individual filter keeps that sum for each unit: see `site.ledger.units`.
 """
 
 import math
@@ -40,6 +42,8 @@ class Entry:
     """Each unit is on the same side as in every other entry with this `split`."""
     scope: str = ""
     breaches: tuple[Breach, ...] = ()
+    leaves_out: bool = False
+    """Only the units that could afford it took part."""
 
     @property
     def unit(self) -> str:
@@ -73,6 +77,27 @@ class Budget:
     def used(self, entries: Sequence[Entry]) -> float:
         """The divergence at `order` that `entries` take from `capacity`."""
         return float(_compose(entries, lambda rs: renyi.divergence(rs, (self.order,)))[0])
+
+    def price(self, releases: Sequence[Release]) -> float:
+        """The same, for a unit that takes part in all of `releases`."""
+        return float(renyi.divergence(releases, (self.order,))[0])
+
+    def epsilon_at(self, delta: float) -> float:
+        """What the filter guarantees at another δ. A run that was admitted whole has no such ε."""
+        if delta >= self.delta:
+            return self.epsilon
+        cost = float(renyi.conversion_cost(delta, (self.order,))[0])
+        return accounting.round_up(self.capacity + cost)
+
+    def fits_each_unit(self, entries: Sequence[Entry]) -> bool:
+        """Whether the runs that took every unit fit together, and each of the others fits alone.
+
+        A site admits a unit to one of those others only if its own past leaves room for it.
+        """
+        groups: dict[str | None, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            groups[entry.run_id if entry.leaves_out else None].append(entry)
+        return all(self.admission(group) != "refused" for group in groups.values())
 
     def room(self, entries: Sequence[Entry]) -> float:
         """The ε of the largest full-batch run that the filter still admits after `entries`."""

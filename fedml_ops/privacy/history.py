@@ -32,6 +32,8 @@ class Line:
     created_at: float = 0
     is_restored: bool = False
     """From a report, which does not say by which key the units were split."""
+    unit_set: str | None = None
+    """Where the site's ledger has the units that took part, if it knows them."""
 
     @cached_property
     def charged(self) -> Entry:
@@ -62,6 +64,7 @@ class Line:
             keeps_sides=self.unit in (None, "record") and not self.is_restored,
             scope=self.scope,
             breaches=plan.breaches,
+            leaves_out=plan.leaves_out,
         )
 
 

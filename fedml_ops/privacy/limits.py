@@ -16,9 +16,9 @@ _LEAST_SHARE = 1e-9
 _Range = tuple[str, float | None, float, float]
 
 
-def out_of_range(recipe: Recipe, reused: Sequence[Release]) -> str | None:
+def out_of_range(recipe: Recipe, reused: Sequence[Release], *, trains: bool = True) -> str | None:
     """In words, the first number of one site's recipe that no pipeline can ask for."""
-    for what, value, least, most in _ranges(recipe, reused):
+    for what, value, least, most in _ranges(recipe, reused, trains):
         if value is not None and not least <= value <= most:
             return f"{what} of {value:g}: it accepts {least:g} to {most:g}"
     return None
@@ -40,11 +40,11 @@ def require_few_steps(recipe: Recipe, units: int) -> None:
             )
 
 
-def _ranges(recipe: Recipe, reused: Sequence[Release]) -> Iterator[_Range]:
+def _ranges(recipe: Recipe, reused: Sequence[Release], trains: bool) -> Iterator[_Range]:
     model, guarantee = recipe.model, recipe.guarantee
     yield "an ε", guarantee.epsilon, schema.LEAST_EPSILON, schema.MOST_EPSILON
     yield "a δ", guarantee.delta, schema.LEAST_DELTA, 1
-    yield "a number of rounds", recipe.rounds, 1, MOST_ROUNDS
+    yield "a number of rounds", recipe.rounds, trains, MOST_ROUNDS
     yield "a rank", model.rank, 0, HIGHEST_RANK
     yield "a dropout", model.dropout, 0, 1
     yield "a number of bits", recipe.compression.bits, 16, 32

@@ -52,8 +52,11 @@ class Randomness:
 class Mechanism:
     """Runs the steps of a release, with exactly the sampling and noise that it is priced for."""
 
-    def __init__(self, release: Release, randomness: Randomness) -> None:
-        self.release = release
+    def __init__(
+        self, release: Release, randomness: Randomness, present: NDArray[np.bool_] | None = None
+    ) -> None:
+        """A unit that is not `present` is drawn like any other, and adds zero."""
+        self.release, self._present = release, present
         self._randomness = randomness
         self._steps_left = release.steps
 
@@ -70,7 +73,10 @@ class Mechanism:
         if self._steps_left == 0:
             raise RuntimeError("more steps were asked for than the ledger has charged")
         self._steps_left -= 1
-        total = clipped_sum(self._draw(units), self.release.clip).astype(np.float64)
+        batch = self._draw(units)
+        if self._present is not None:
+            batch = batch[self._present[batch]]
+        total = clipped_sum(batch, self.release.clip).astype(np.float64)
         if self.release.deviation > 0:
             noise = self._randomness.normal(total.size).reshape(total.shape)
             spacing = grid(self.release.deviation)

@@ -45,6 +45,14 @@ def plan_releases(
     return tuple(sorted(releases, key=lambda release: release.round))
 
 
+def evaluation_release(guarantee: Guarantee, *, exact: bool) -> Release:
+    """The one release of an evaluation, which has the whole of its ε."""
+    adjacency = guarantee.adjacency
+    scoring = Release(kind="metrics", round=1, sigma=0, clip=METRICS_CLIP, adjacency=adjacency)
+    stages = [Stage((scoring,), 1)]
+    return (_exact(stages) if exact else _noised(stages, guarantee, ()))[0]
+
+
 def usual_cap(batch_size: int, units: int) -> int:
     """The cap of a truncated batch that is reached too seldom to need more noise."""
     from scipy.stats import binom  # It is slow to import.

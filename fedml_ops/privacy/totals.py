@@ -29,15 +29,19 @@ def account_total(
     if not (budget and set_beforehand) and (scope := sole_scope(entries)) in searches:
         search, budget, set_beforehand = scope, searches[str(scope)], True
     delta = budget.delta if budget else delta
-    reason = uncovered(entries)
+    reason, per_unit = uncovered(entries), False
     if reason is None and budget is None:
         reason = NO_BUDGET
     elif reason is None and not set_beforehand:
         reason = "releases were made before the budget applied to them"
     elif reason is None and budget and budget.admission(entries) == "refused":
-        reason = "the releases do not fit the budget"
+        per_unit = search is None and budget.fits_each_unit(entries)
+        reason = None if per_unit else "the releases do not fit the budget"
+    epsilon = total_epsilon(entries, delta, budget.order if budget else None)
     return Spending(
-        epsilon=total_epsilon(entries, delta, budget.order if budget else None),
+        # The most that a unit has really paid would tell who came back, so it is not used.
+        epsilon=min(epsilon, budget.epsilon) if budget and per_unit else epsilon,
+        per_unit=per_unit,
         delta=delta,
         limit=budget and budget.epsilon,
         certified=reason is None,
@@ -67,6 +71,7 @@ def overall(totals: Mapping[str, Spending], kind: str = "site") -> Spending:
         certified=not lacking,
         reason=reason,
         search=next((total.search for total in costs if total.search), None),
+        per_unit=not lacking and any(total.per_unit for total in costs),
     )
 
 

@@ -4,7 +4,7 @@ On the wire a message is one safetensors blob, never a pickle. Numbers that come
 travel in the arrays, whose sizes are fixed by the recipe.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, Protocol
 
@@ -14,15 +14,17 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter
 
-from fedml_ops.durable import Arrays
+from fedml_ops.durable import Arrays, under
 from fedml_ops.errors import FedmlOpsError
-from fedml_ops.protocol.recipe import Recipe, TaskName
+from fedml_ops.protocol.lineage import Lineage
+from fedml_ops.protocol.recipe import Compute, Guarantee, Recipe, TaskName
 from fedml_ops.protocol.release import Release, SitePlan, SiteSize, Spending
 from fedml_ops.protocol.reports import SignedReport
+from fedml_ops.protocol.scores import Metric
 from fedml_ops.schema import Count, Positive, Probability, Schema
 
 Weights = dict[str, NDArray[np.float32]]
-MOST_RECEIPTS = 100
+MOST_RECEIPTS, MOST_MODELS = 100, 8
 
 MOST_BYTES = 256 * 2**20
 _MOST_HEADER_BYTES = 16 * 2**20
@@ -116,6 +118,38 @@ class Open(_AboutARun):
     resume: bool = False
     """The site has opened this run before, and must go on from its journal."""
     receipts: Annotated[tuple[Receipt, ...], Field(max_length=MOST_RECEIPTS)] = ()
+    lineage: Lineage = ()
+    """Of the model that the run starts from, whose adapter is in the arrays."""
+
+
+class OpenEvaluation(_AboutARun):
+    """As `Open`, for scoring models. The arrays are their adapters."""
+
+    type: Literal["open_evaluation"] = "open_evaluation"
+    run_name: Annotated[str, Field(max_length=200)]
+    models: Annotated[
+        tuple[Annotated[Lineage, Field(min_length=1)], ...],
+        Field(min_length=1, max_length=MOST_MODELS),
+    ]
+    labels: tuple[str, ...]
+    metric: Metric
+    guarantee: Guarantee
+    compute: Compute
+    roster: tuple[str, ...]
+    dry_run: bool = False
+    receipts: Annotated[tuple[Receipt, ...], Field(max_length=MOST_RECEIPTS)] = ()
+
+
+class Predict(_AboutARun):
+    """Has a site do all the slow work of an evaluation, before any site pays. Nothing leaves."""
+
+    type: Literal["predict"] = "predict"
+
+
+class Score(_AboutARun):
+    """Asks for an evaluation's one release. It comes signed, in `Closed`."""
+
+    type: Literal["score"] = "score"
 
 
 class Booked(Schema):
@@ -213,6 +247,9 @@ Header = (
     | Inquire
     | Accounts
     | Open
+    | OpenEvaluation
+    | Predict
+    | Score
     | Opened
     | Histogram
     | Reschedule
@@ -261,6 +298,17 @@ class Message:
                     f"The {name} of a message is not finite. Lower training.learning_rate."
                 )
         return cls(header, arrays)
+
+
+def adapters_as_arrays(adapters: Sequence[Mapping[str, bytes]]) -> Arrays:
+    files = (
+        (f"{at}/{name}", data) for at, own in enumerate(adapters) for name, data in own.items()
+    )
+    return {name: np.frombuffer(data, np.uint8) for name, data in files}
+
+
+def adapter_in(arrays: Arrays, position: int) -> dict[str, bytes]:
+    return {name: array.tobytes() for name, array in under(str(position), arrays).items()}
 
 
 class Transport(Protocol):

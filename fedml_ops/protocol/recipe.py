@@ -160,6 +160,12 @@ class Prior(Schema):
     at_start: float
     at_end: float
     """Below 0, it lowers the thresholds of rare classes."""
+    kept: tuple[int, ...] = ()
+    """The labels whose bias comes from a parent. They get `if_kept` in place of `at_start`."""
+    if_kept: float = 0
+
+    def at_starts(self, classes: int) -> list[float]:
+        return [self.if_kept if label in self.kept else self.at_start for label in range(classes)]
 
 
 class Recipe(Schema):

@@ -149,6 +149,31 @@ class SiteSize(Schema):
     validation: Annotated[int, Field(ge=0)]
 
 
+class Inherited(Schema):
+    """What one site released in a run that a model descends from."""
+
+    run_id: str
+    site: str
+    split: str
+    """See `privacy.budget.Entry`, for this and the next."""
+    keeps_sides: bool
+    releases: tuple[Release, ...]
+
+
+class Inheritance(Schema):
+    """What a run takes over from the model that it starts from."""
+
+    parent: str
+    """The `Generation.digest` of that model."""
+    lineage: tuple[str, ...]
+    """The ids of its runs, the oldest first."""
+    parent_epsilon: Epsilon
+    shared: tuple[Inherited, ...] = ()
+    """The ancestors' releases that may cover units of this site too."""
+    cap: float | None = None
+    """The most that those and this run cost any unit, since the site leaves out spent ones."""
+
+
 class SitePlan(Schema):
     """Every release that one site will make in one run, in order.
 
@@ -167,6 +192,9 @@ class SitePlan(Schema):
     public: bool = False
     """The records are stand-in data and are scored exactly, so ε describes the training alone."""
     breaches: tuple[Breach, ...] = ()
+    leaves_out: bool = False
+    """A unit that cannot afford this plan adds zero to its sums. `size` still counts it."""
+    inheritance: Inheritance | None = None
 
     @model_validator(mode="after")
     def _has_one_analysis(self) -> Self:
@@ -178,6 +206,11 @@ class SitePlan(Schema):
         return self
 
     @property
+    def split(self) -> str:
+        """See `privacy.budget.Entry`."""
+        return f"{self.unit}/{self.validation_share}"
+
+    @property
     def adjacency(self) -> Adjacency:
         return next((r.adjacency for r in (*self.releases, *self.reused)), "add_remove")
 
@@ -187,7 +220,8 @@ class SitePlan(Schema):
         def untimed(plan: SitePlan) -> tuple[object, ...]:
             early = [release for release in plan.releases if release.round == 0]
             every = Counter(release.model_copy(update={"round": 0}) for release in plan.releases)
-            return plan.model_copy(update={"releases": (), "breaches": ()}), early, every
+            rest = plan.model_copy(update={"releases": (), "breaches": (), "inheritance": None})
+            return rest, early, every
 
         return untimed(self) == untimed(other)
 
@@ -217,6 +251,8 @@ class Spending(Schema):
     """Why it is only an estimate, as a clause."""
     search: str | None = None
     """Set if `limit` is the budget of this search, which made every release but binds no other."""
+    per_unit: bool = False
+    """The runs would not all fit one unit, and the site kept each unit within `limit`."""
 
     @property
     def doubt(self) -> str:
@@ -227,4 +263,5 @@ class Spending(Schema):
         cost = figures.guarantee(self.epsilon, self.delta)
         if self.limit is not None:
             cost += f", of a budget of {self.limit:g}" + f" for {self.search}" * bool(self.search)
+            cost += " for each unit" * self.per_unit
         return f"{cost} (guaranteed)" if self.certified else f"{cost} (an estimate: {self.doubt})"

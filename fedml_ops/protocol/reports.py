@@ -1,12 +1,15 @@
 """A site's own account of a run, which it signs, and the counts in it."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field
 
+from fedml_ops.errors import RefusedError
 from fedml_ops.protocol.release import SitePlan, Spending
-from fedml_ops.protocol.scores import Counts
+from fedml_ops.protocol.scores import Counts, PairedCounts
+from fedml_ops.protocol.signatures import is_signed
 from fedml_ops.schema import Schema
 
 Logits = tuple[tuple[float, ...], ...]
@@ -44,10 +47,19 @@ class SiteReport(Schema):
     part: str | None = None
     scope: str = ""
     """With `ledger` and `part`, where the run is booked: enough to charge it again."""
+    threshold_shift: float = 0
+    """The `Prior.at_end` that is in the last round's bias."""
+    evaluation: PairedCounts | None = None
+    """Set if the run trained nothing, and scored other runs' models."""
 
     @property
     def is_synthetic(self) -> bool:
         return self.synthetic if self.format_version > 1 else any(map(was_cohort, self.accounts))
+
+    @property
+    def is_stand_in(self) -> bool:
+        """Its records are nobody's, or are public."""
+        return self.public_data or self.is_synthetic
 
     @property
     def covered_plan(self) -> SitePlan:
@@ -76,3 +88,28 @@ class SignedReport(Schema):
     def read(self) -> SiteReport:
         """The report, whose signature this does not check."""
         return SiteReport.model_validate(self.report)
+
+
+def authentic(run_id: str, signed: Mapping[str, SignedReport]) -> dict[str, SiteReport]:
+    """Raises `RefusedError`, with the reason as a clause, unless every site signed its report."""
+    if not signed:
+        raise RefusedError("no site signed a report of it")
+    reports = {name: _authentic(run_id, name, report) for name, report in signed.items()}
+    for name, report in reports.items():
+        if absent := [site for site in report.roster if site not in reports]:
+            raise RefusedError(f"the report of site {absent[0]!r} is missing")
+        if report.roster and len(report.roster) != len(reports):
+            raise RefusedError(f"it has the report of a site that {name!r} does not name")
+    return reports
+
+
+def _authentic(run_id: str, site: str, signed: SignedReport) -> SiteReport:
+    if not is_signed(signed.report, public_key=signed.public_key, signature=signed.signature):
+        raise RefusedError(f"the report of site {site!r} was changed: its signature does not fit")
+    try:
+        report = signed.read()
+    except ValueError:
+        raise RefusedError(f"this release cannot read the report of site {site!r}") from None
+    if (report.run_id, report.plan.site) != (run_id, site):
+        raise RefusedError(f"the report of site {site!r} was signed for another run or site")
+    return report

@@ -32,6 +32,21 @@ class Counts(Schema):
     noise: float
     scales: Scales = FIRST_SCALES
     """The factors of the first count, of the true positives and of the rest, before the noise."""
+    attendance: Literal["all", "by_class", "unknown"] = "all"
+    """Whether all `units` took part. If some may have been left out, the classes' counts may add
+    up to those that did."""
+
+
+class PairedCounts(Schema):
+    """What an evaluation released: see `tasks.paired`."""
+
+    models: tuple[str, ...]
+    """The SHA-256 of each adapter. Each of the others is paired with the first."""
+    metric: Metric
+    classes: int
+    most_flags: int
+    values: tuple[float, ...]
+    noise: float
 
 
 class Estimate(Schema):

@@ -1,15 +1,30 @@
 """The model card: a certificate in words."""
 
+from collections.abc import Callable
+
 from fedml_ops import figures
 from fedml_ops.display import Facts
+from fedml_ops.privacy.accounting import plan_epsilon
+from fedml_ops.privacy.inheritance import model_epsilon
 from fedml_ops.protocol.release import Release, counted_together
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.tasks import TASKS, wording
 from fedml_ops.tracking import markdown
 
+_LEFT_OUT = ", since the sites leave out each unit that cannot afford a run"
+
 
 def model_card(certificate: Certificate) -> str:
-    sections = (_summary, _guarantee, _scores, _forms, _releases, _assumptions, _policy, _hashes)
+    sections: tuple[Callable[[Certificate], list[str]], ...] = (
+        _summary,
+        _guarantee,
+        _scores,
+        _forms,
+        _releases,
+        _lineage,
+        _assumptions,
+    )
+    sections += (_policy, _hashes)
     return "\n\n".join(part for section in sections for part in section(certificate)) + "\n"
 
 
@@ -18,6 +33,8 @@ def headline(c: Certificate) -> Facts:
     scores, attack = c.deciding_scores, c.attack.true_positives_at_1_percent
     total = "not counted: the data is marked public"
     yield "This model", f"{figures.guarantee(c.epsilon, c.delta)}, for each {c.unit}"
+    if c.lineage:
+        yield "Continues", f"run {c.lineage[-1].run_id}; ε covers all {len(c.lineage) + 1} runs"
     yield "All runs on the data", total if c.public_data else f"{c.total}, {c.total_taken}"
     yield "Accounting", f"{c.accountant.upper()}; {' and '.join(c.samplers)} batches; {c.adjacency}"
     yield "Membership attack", f"finds at most {attack:.2%} of members at 1% false alarms"
@@ -66,7 +83,7 @@ def _total(c: Certificate) -> str:
     cost = f"ε = {c.total.epsilon:g} at δ = {c.total.delta:g} {c.total_taken}"
     if c.total.certified:
         budget = f"the budget of {c.total.search}" if c.total.search else "a budget set beforehand"
-        return f"{cost}; {budget} guarantees ε ≤ {c.total.limit:g}"
+        return f"{cost}; {budget} guarantees ε ≤ {c.total.limit:g}" + _LEFT_OUT * c.total.per_unit
     return f"{cost}; an estimate: {c.total.doubt}"
 
 
@@ -120,6 +137,17 @@ def _releases(c: Certificate) -> list[str]:
         ),
         markdown.table(("Site", "Release", "Steps", "Batch", "σ", "Clip"), releases),
     ]
+
+
+def _lineage(c: Certificate) -> list[str]:
+    rows = []
+    for generation in c.lineage:
+        plans = [signed.read().covered_plan for signed in generation.sites.values()]
+        costs = (figures.epsilon(max(map(cost, plans))) for cost in (plan_epsilon, model_epsilon))
+        rows.append((generation.run_id, generation.round, ", ".join(generation.sites), *costs))
+    headers = ("Run", "Round", "Sites", "ε of the run", "ε of its model")
+    about = "It continues these models, the oldest first. Its ε includes their releases."
+    return ["## Lineage", about, markdown.table(headers, rows)] if rows else []
 
 
 def _batch(release: Release) -> str:

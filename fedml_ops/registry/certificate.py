@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from fedml_ops import figures
 from fedml_ops.config.policy import Form, Policy
+from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.recipe import TaskName
 from fedml_ops.protocol.release import Breach, Release, Side, SitePlan, Spending, counted_together
 from fedml_ops.protocol.reports import SignedReport
@@ -26,6 +27,7 @@ class Charge(Schema):
     keeps_sides: bool = True
     scope: str = ""
     breaches: tuple[Breach, ...] = ()
+    leaves_out: bool = False
 
 
 class Account(Schema):
@@ -128,6 +130,8 @@ class Certificate(Claim):
     """Empty for public data, and where the ledger was not at hand."""
     sites: dict[str, SignedReport]
     """Every release of every site, in its own signed words."""
+    lineage: Lineage = ()
+    """The same of each model that it descends from, the oldest first."""
 
     @property
     def deciding_scores(self) -> Scores | None:
@@ -144,7 +148,8 @@ class Certificate(Claim):
     def dp_events(self) -> "dict[str, tuple[DpEvent, DpEvent]]":
         """By site, what its training units and its validation units pay for, for dp-accounting.
 
-        The model's ε is the largest of them all, under the certificate's `adjacency`.
+        The run's ε is the largest of them all, under the certificate's `adjacency`. What a model
+        inherits is in each signed plan's `inheritance`, and is not in these.
         """
         from dp_accounting import ComposedDpEvent
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from fedml_ops.config.policy import Form, Policy
 from fedml_ops.errors import RefusedError
+from fedml_ops.model.adapter import spec_of
 from fedml_ops.protocol.recipe import ModelSpec
-from fedml_ops.registry import claims, files, packaging, public, rules, totals
+from fedml_ops.registry import claims, packaging, public, rules, totals
 from fedml_ops.registry.certificate import Certificate, PretrainedModel
 from fedml_ops.registry.forms import write_adapter_form
 from fedml_ops.registry.gate import Candidate
@@ -23,7 +24,7 @@ class Certifier:
     def certify(self, candidate: Candidate, folder: Path) -> Certificate | tuple[Violation, ...]:
         """The certificate of the model that it writes to the new `folder`, or why there is none."""
         adapter, evidence, form = candidate.adapter, candidate.evidence, self.form
-        spec = files.spec_of(adapter)
+        spec = spec_of(adapter)
         if spec in self._too_costly:  # The weights' values change neither size nor latency.
             return self._too_costly[spec]
         pipeline = public.logged_pipeline(candidate.run)
@@ -61,6 +62,7 @@ class Certifier:
             files={},
             accounts=candidate.accounts,
             sites=dict(evidence.signed),
+            lineage=tuple(ancestor.generation for ancestor in evidence.ancestors),
         )
         violations = tuple(rules.certificate_violations(self._policy, draft, evidence))
         return violations or packaging.seal(folder, draft)

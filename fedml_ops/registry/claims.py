@@ -24,10 +24,15 @@ _PUBLIC_DATA = (
     "The data was marked public: its validation scores are exact and nothing was charged. ε covers "
     "training alone, and not the choice of run and round."
 )
+_LINEAGE = (
+    "ε includes the runs of its lineage. Runs that were charged to different accounts have no unit "
+    "in common."
+)
+_LEFT_OUT = "A unit that comes back has the same id, by which its site keeps it within the budget."
 
 
 def claim(evidence: Evidence, round: int) -> Claim:
-    plans = evidence.plans.values()
+    plans = evidence.every_plan
     releases = [r for plan in plans for r in (*plan.reused, *plan.releases)]
     replaces = all(plan.adjacency == "replace_one" for plan in plans)
     return Claim(
@@ -48,7 +53,12 @@ def claim(evidence: Evidence, round: int) -> Claim:
 
 
 def assumptions(evidence: Evidence) -> tuple[str, ...]:
-    return (*_ASSUMPTIONS, _PUBLIC_DATA) if evidence.public_data else _ASSUMPTIONS
+    conditional = {
+        _PUBLIC_DATA: evidence.public_data,
+        _LINEAGE: bool(evidence.ancestors),
+        _LEFT_OUT: any(plan.leaves_out for plan in evidence.every_plan),
+    }
+    return (*_ASSUMPTIONS, *(line for line, holds in conditional.items() if holds))
 
 
 def _distinct(values: Iterable[str]) -> str:
@@ -56,7 +66,9 @@ def _distinct(values: Iterable[str]) -> str:
 
 
 def _attack(evidence: Evidence) -> Attack:
-    limits = TradeOff.of_plans(list(evidence.plans.values()))
+    limits = TradeOff.of_plans(evidence.every_plan)
+    if any(plan.inheritance and plan.inheritance.shared for plan in evidence.every_plan):
+        limits = TradeOff.of_guarantee(evidence.epsilon, evidence.delta)
     return Attack(
         advantage=round_up(limits.advantage),
         true_positives_at_1_percent=round_up(limits.true_positive_rate(0.01)),

@@ -1,16 +1,16 @@
 """A run as its sites signed it: the only account of it that the gate believes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import adapter_digest
-from fedml_ops.privacy.accounting import plan_epsilon
+from fedml_ops.privacy.inheritance import model_epsilon
+from fedml_ops.protocol.lineage import Ancestor, Lineage, ancestors, counted, require_parent
 from fedml_ops.protocol.release import BREACHES, SitePlan
-from fedml_ops.protocol.reports import Logits, SignedReport, SiteReport
+from fedml_ops.protocol.reports import Logits, SignedReport, SiteReport, authentic
 from fedml_ops.protocol.scores import Scores
-from fedml_ops.protocol.signatures import is_signed
 from fedml_ops.tasks.scores import as_first_certified, estimate_scores
 
 
@@ -23,6 +23,7 @@ class Evidence:
     reports: Mapping[str, SiteReport]
     adapters: Mapping[int, str]
     """In order, the rounds whose adapter every site signed, and its hash. They include the last."""
+    ancestors: Sequence[Ancestor] = ()
     without_intervals: bool = False
     """Scores are as a certificate of format 1 or 2 has them, and was judged by."""
 
@@ -30,9 +31,20 @@ class Evidence:
     def plans(self) -> dict[str, SitePlan]:
         return {name: report.covered_plan for name, report in self.reports.items()}
 
+    @property
+    def counted_ancestors(self) -> list[Ancestor]:
+        is_stand_in = all(report.is_stand_in for report in self.reports.values())
+        return counted(self.ancestors, is_stand_in=is_stand_in)
+
+    @cached_property
+    def every_plan(self) -> list[SitePlan]:
+        """With those of the ancestors, on which the guarantee rests too."""
+        earlier = (r.covered_plan for one in self.counted_ancestors for r in one.reports.values())
+        return [*self.plans.values(), *earlier]
+
     @cached_property
     def epsilons(self) -> dict[str, float]:
-        return {name: plan_epsilon(plan) for name, plan in self.plans.items()}
+        return {name: model_epsilon(plan) for name, plan in self.plans.items()}
 
     @property
     def epsilon(self) -> float:
@@ -40,7 +52,7 @@ class Evidence:
 
     @property
     def delta(self) -> float:
-        return max(plan.delta for plan in self.plans.values())
+        return max(plan.delta for plan in self.every_plan)
 
     @property
     def units(self) -> dict[str, int]:
@@ -76,32 +88,24 @@ class Evidence:
         return [round for round, signed in self.adapters.items() if signed == digest]
 
 
-def examine(run_id: str, signed: Mapping[str, SignedReport]) -> Evidence:
+def examine(run_id: str, signed: Mapping[str, SignedReport], lineage: Lineage = ()) -> Evidence:
     """Raises `RefusedError`, with the reason as a clause, for a run that no policy can accept."""
-    if not signed:
-        raise RefusedError("no site signed a report of it")
-    reports = {name: _authentic(run_id, name, report) for name, report in signed.items()}
-    for name, report in reports.items():
-        if absent := [site for site in report.roster if site not in reports]:
-            raise RefusedError(f"the report of site {absent[0]!r} is missing")
-        if report.roster and len(report.roster) != len(reports):
-            raise RefusedError(f"it has the report of a site that {name!r} does not name")
+    reports, earlier = authentic(run_id, signed), ancestors(lineage)
+    require_parent(reports, earlier)
+    for report in reports.values():
         for reason in obstacles(report):
             raise RefusedError(reason)
         _require_charges(report)
-    return Evidence(run_id, signed, reports, _signed_adapters(reports))
+    evidence = Evidence(run_id, signed, reports, _signed_adapters(reports), earlier)
+    for reason in inherited_obstacles(evidence.counted_ancestors):
+        raise RefusedError(reason)
+    return evidence
 
 
-def _authentic(run_id: str, site: str, signed: SignedReport) -> SiteReport:
-    if not is_signed(signed.report, public_key=signed.public_key, signature=signed.signature):
-        raise RefusedError(f"the report of site {site!r} was changed: its signature does not fit")
-    try:
-        report = signed.read()
-    except ValueError:
-        raise RefusedError(f"this release cannot read the report of site {site!r}") from None
-    if (report.run_id, report.plan.site) != (run_id, site):
-        raise RefusedError(f"the report of site {site!r} was signed for another run or site")
-    return report
+def inherited_obstacles(lineage: Sequence[Ancestor]) -> Iterator[str]:
+    for ancestor in lineage:
+        for report in ancestor.reports.values():
+            yield from (f"of its ancestor {ancestor.run_id}, {x}" for x in obstacles(report))
 
 
 def obstacles(report: SiteReport) -> Iterator[str]:

@@ -7,6 +7,7 @@ from fedml_ops.config.frames import Table, table_or_path
 from fedml_ops.config.policy import FORMS, Form
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, writing
+from fedml_ops.model.adapter import spec_of
 from fedml_ops.registry import files, forms, packaging, public
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.locations import opened
@@ -43,7 +44,7 @@ def export(
     with opened(model) as (source, identity), _staging(target) as scratch:
         certificate, _ = check(source, identity)
         adapter = files.read_adapter(source / files.PAYLOAD / "adapter")
-        spec, columns = files.spec_of(adapter), forms.trained_columns(source / files.PAYLOAD)
+        spec, columns = spec_of(adapter), forms.trained_columns(source / files.PAYLOAD)
         store = Store(Settings.load()) if identity else None
         try:
             runs = [StoredRun.of(store, named_run(store, certificate.run_id))] if store else []

@@ -2,15 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
 
 from fedml_ops.errors import InputError, RefusedError
-from fedml_ops.model.adapter import FORMAT_VERSION as ADAPTER_FORMAT
-from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.model.adapter import spec_of
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.serving import runtime
 from fedml_ops.serving.networks import MANIFEST
@@ -28,13 +26,6 @@ _UNLISTED = {CERTIFICATE, "registered_model_meta"}
 def read_adapter(folder: Path) -> dict[str, bytes]:
     """The files by name; none if there is no such folder."""
     return {name: path.read_bytes() for name, path in _files(folder).items()}
-
-
-def spec_of(adapter: Mapping[str, bytes]) -> ModelSpec:
-    document = json.loads(adapter["classifier.json"])
-    if document.pop("format_version") not in range(1, ADAPTER_FORMAT + 1):
-        raise RefusedError("its classifier.json has a later format; upgrade fedml-ops")
-    return ModelSpec.model_validate(document)
 
 
 def read_manifest(payload: Path) -> dict[str, Any]:

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 from fedml_ops.config.moves import moved
 from fedml_ops.config.policy import Form
 from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.model.adapter import spec_of
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.reports import Logits
 from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry.certificate import Measurement
-from fedml_ops.registry.files import read_manifest, size_in_bytes, spec_of
+from fedml_ops.registry.files import read_manifest, size_in_bytes
 from fedml_ops.serving import runtime
 from fedml_ops.serving.networks import CONFIG, MANIFEST, TOKENIZER, ModelError, base_model
 from fedml_ops.serving.runtime import Predictor
@@ -48,11 +49,11 @@ def write_adapter_form(
         InputError: The base model is missing, or is not the one that was trained on.
         RefusedError: The model cannot be served, or would not answer as it did at the sites.
     """
-    from fedml_ops.model.backbone import NO_TOKENIZER_FILE
+    from fedml_ops.model.backbone import NO_TOKENIZER_FILE, backbone_of
     from fedml_ops.model.probe import probe_texts
 
     spec = spec_of(adapter)
-    backbone = _backbone(spec)
+    backbone = backbone_of(spec, "cpu")
     if backbone.tokenizer_json is None:
         raise RefusedError(NO_TOKENIZER_FILE)
     if not all(runtime.agree(logits[0], others) for others in logits):
@@ -78,7 +79,11 @@ def convert(source: Path, form: Form, folder: Path) -> None:
             model = base_model(folder, manifest | {"form": "adapter", "base_model": base})
         model.save_pretrained(folder / "base")
     elif form == "merged":
-        _merged(folder).network.encoder.save_pretrained(folder / "merged")
+        from fedml_ops.model.backbone import TRAINED_MARK
+
+        encoder = _merged(folder).network.encoder
+        setattr(encoder.config, TRAINED_MARK, True)
+        encoder.save_pretrained(folder / "merged")
     elif form == "int8":
         with _explaining_faults():
             from fedml_ops.registry.int8 import write_int8
@@ -136,19 +141,6 @@ def _latency_ms(predictor: Predictor, text: tuple[str, ...]) -> float:
     start = time.perf_counter()
     predictor.probabilities([text])
     return 1000 * (time.perf_counter() - start)
-
-
-def _backbone(spec: ModelSpec) -> "Backbone":
-    from fedml_ops.model.backbone import load_backbone
-
-    classes = len(spec.labels) if spec.head == "stock" else 0
-    backbone = load_backbone(spec.name, revision=spec.revision, stock_classes=classes, device="cpu")
-    if changed := backbone.differences(spec):
-        raise InputError(
-            f"The base model {spec.name!r} has changed since training, in its "
-            f"{' and '.join(changed)}. Restore it."
-        )
-    return backbone
 
 
 def _manifest(spec: ModelSpec, backbone: "Backbone") -> dict[str, Any]:

@@ -6,20 +6,20 @@ param or tag, and a run's status can only count against it.
 
 import math
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedml_ops.config.frames import Place
 from fedml_ops.config.policy import Policy
 from fedml_ops.errors import RefusedError
+from fedml_ops.model.adapter import spec_of
 from fedml_ops.protocol.release import BREACHES
 from fedml_ops.protocol.reports import Logits
 from fedml_ops.protocol.scores import Metric, Scores
 from fedml_ops.registry import forms, public, rules
 from fedml_ops.registry.certificate import Account, PublicScores
 from fedml_ops.registry.evidence import Evidence, examine
-from fedml_ops.registry.files import spec_of
 from fedml_ops.registry.results import Verdict
 from fedml_ops.registry.rules import Violation
 from fedml_ops.registry.totals import LedgerSnapshot
@@ -74,9 +74,13 @@ class Gate:
     public_validation: Place | None = None
     """A public file on which to score each run's own choice of round, in place of the counts."""
     metric: Metric = "accuracy"
+    revoked: Mapping[str, str] = field(default_factory=dict)
+    """See `revoked_runs`."""
 
     def judge(self, run: StoredRun) -> Candidate:
         """Raises `RefusedError`, with the reason as a clause, if the run's records are unsound."""
+        if revoked := self.revoked.get(run.id):
+            raise RefusedError(revoked)
         evidence = _evidence(run)
         accounts = self.ledger.accounts_of(evidence)
         result = run.adapter("adapter")
@@ -126,7 +130,7 @@ def _evidence(run: StoredRun) -> Evidence:
         record = PrivacyRecord.model_validate_json(content)
     except ValueError:
         raise RefusedError(f"its {privacy_record.FILE} is damaged or of a later format") from None
-    evidence = examine(run.id, record.sites)
+    evidence = examine(run.id, record.sites, record.lineage)
     _require_same_rows(record, evidence)
     stored = run.listing("rounds")
     for round in range(1, evidence.last_round + 1):

@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.registry.files import CERTIFICATE
+
+if TYPE_CHECKING:
+    from fedml_ops.tracking.stored_run import StoredRun
 
 Identity = tuple[str, int]
 """A registered model's name and version."""
@@ -20,6 +24,7 @@ def opened(model: Path | str) -> Iterator[tuple[Path, Identity | None]]:
 
     Raises:
         InputError: There is no such model.
+        RefusedError: It is a registered version, and was revoked.
     """
     folder = Path(model).expanduser()
     is_model = (folder / CERTIFICATE).exists() or (folder / "MLmodel").exists()
@@ -37,7 +42,24 @@ def opened(model: Path | str) -> Iterator[tuple[Path, Identity | None]]:
             from fedml_ops.tracking.store import Store
 
             versions, number = resolve(Store(Settings.load()), str(model))
+            if reason := versions.revoked(number):
+                raise RefusedError(f"version {number} was revoked ({reason})")
             with versions.fetched(number) as fetched:
                 yield fetched, (versions.name, number)
     except RefusedError as error:
         raise RefusedError(f"{model} is refused: {error}.") from None
+
+
+def run_instead(reference: str, no_model: InputError) -> "StoredRun":
+    """The run of that name or id, where `opened` has found no model."""
+    from fedml_ops.tracking import lookup, store
+    from fedml_ops.tracking.stored_run import StoredRun
+
+    if reference.startswith("models:/") or not store.exists(settings := Settings.load()):
+        raise no_model
+    name = reference.removeprefix("runs:/").removesuffix("/adapter")
+    try:
+        return StoredRun.of(here := store.Store(settings), lookup.named_run(here, name))
+    except InputError as no_run:
+        is_ambiguous = " runs match " in str(no_run)
+        raise InputError(str(no_run) if is_ambiguous else f"{no_model} {no_run}") from None

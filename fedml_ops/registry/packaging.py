@@ -13,6 +13,7 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 
 from fedml_ops.config.policy import Form
+from fedml_ops.model.adapter import spec_of
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.registry import files, forms
 from fedml_ops.registry.card import model_card
@@ -36,7 +37,7 @@ _REQUIRED: dict[Form, tuple[str, ...]] = {
 
 def package(source: Path, form: Form, folder: Path, public: Records | None) -> Measurement:
     """Writes the model in `source` to the new `folder`, less what `seal` adds, and measures it."""
-    spec = files.spec_of(files.read_adapter(source / "adapter"))
+    spec = spec_of(files.read_adapter(source / "adapter"))
     with tempfile.TemporaryDirectory() as scratch:
         payload, loader = Path(scratch, files.PAYLOAD.name), Path(scratch, _LOADER)
         forms.convert(source, form, payload)

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, TextIO
 from fedml_ops.config.data import RecordKeys
 from fedml_ops.config.frames import Table, table_or_path
 from fedml_ops.config.loading import validate
-from fedml_ops.config.settings import Settings
 from fedml_ops.display import Facts, Tabular
 from fedml_ops.errors import InputError
+from fedml_ops.model.adapter import spec_of
 from fedml_ops.registry import files, forms
-from fedml_ops.registry.locations import opened
+from fedml_ops.registry.locations import opened, run_instead
 from fedml_ops.serving.runtime import COLUMNS
 from fedml_ops.tables import frames
 from fedml_ops.tables.reading import read_cells
@@ -24,8 +24,6 @@ from fedml_ops.tracking.spreadsheet import as_text
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from fedml_ops.tracking.stored_run import StoredRun
 
 _ROWS_AT_ONCE = 4096
 _REGISTER = "Register it before you deploy it."
@@ -121,30 +119,16 @@ def _payload(model: Path | str) -> Iterator[tuple[Path, str | None]]:
         except InputError as error:
             from fedml_ops.registry import public
 
-            run = _run(str(model), error)
+            run = run_instead(str(model), error)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             if not (adapter := run.adapter("adapter")):
                 raise InputError(f"Run {run.id} has no adapter. Name a finished run.") from None
-            columns = public.columns_of(public.logged_pipeline(run), files.spec_of(adapter))
+            columns = public.columns_of(public.logged_pipeline(run), spec_of(adapter))
             forms.write_adapter_form(adapter, [], scratch, columns)
             yield scratch, run.id
         else:
             files.read_certificate(folder)
             yield folder / files.PAYLOAD, None
-
-
-def _run(reference: str, no_model: InputError) -> "StoredRun":
-    from fedml_ops.tracking import lookup, store
-    from fedml_ops.tracking.stored_run import StoredRun
-
-    if reference.startswith("models:/") or not store.exists(settings := Settings.load()):
-        raise no_model
-    name = reference.removeprefix("runs:/").removesuffix("/adapter")
-    try:
-        return StoredRun.of(here := store.Store(settings), lookup.named_run(here, name))
-    except InputError as no_run:
-        is_ambiguous = " runs match " in str(no_run)
-        raise InputError(str(no_run) if is_ambiguous else f"{no_model} {no_run}") from None
 
 
 def _sources(path: Path, given: tuple[str, ...], payload: Path) -> Iterator[Source]:

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from fedml_ops.config.policy import Policy
 from fedml_ops.errors import RefusedError
+from fedml_ops.model.adapter import spec_of
+from fedml_ops.protocol.lineage import Lineage, ancestors
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.reports import Logits, SignedReport, SiteReport
 from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry import forms, rules
 from fedml_ops.registry.certificate import Account
-from fedml_ops.registry.evidence import Evidence, obstacles
-from fedml_ops.registry.files import spec_of
+from fedml_ops.registry.evidence import Evidence, inherited_obstacles, obstacles
 from fedml_ops.serving.runtime import COLUMNS
 
 
@@ -24,11 +25,13 @@ def plan_violations(
     accounts: Sequence[Account],
     *,
     has_public_validation: bool,
+    lineage: Lineage,
 ) -> list[str]:
     """As clauses. `reports` and `accounts` are as they would be once the run had finished."""
     unsigned = {s: SignedReport(report={}, public_key=key, signature="") for s, key in keys.items()}
-    evidence = Evidence("planned", unsigned, reports, {recipe.rounds: ""})
-    if found := [reason for report in reports.values() for reason in obstacles(report)]:
+    evidence = Evidence("planned", unsigned, reports, {recipe.rounds: ""}, ancestors(lineage))
+    found = [reason for report in reports.values() for reason in obstacles(report)]
+    if found := [*found, *inherited_obstacles(evidence.counted_ancestors)]:
         return list(dict.fromkeys(found))
     reasons = [violation.reason for violation in rules.run_violations(policy, evidence, accounts)]
     return [*reasons, *_score_violations(policy, recipe, evidence, has_public_validation)]

@@ -1,100 +1,114 @@
-"""When the `champion` alias moves: forwards to a better model, or back to the one before."""
+"""Whether a model that passes the gate is better than the champion."""
 
+import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from fedml_ops.config.frames import Place
-from fedml_ops.config.policy import PolicySource, load_policy
-from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError, RefusedError
-from fedml_ops.protocol.scores import METRIC_TITLES, Scores
+from fedml_ops.errors import RefusedError
+from fedml_ops.model.adapter import spec_of
+from fedml_ops.protocol.scores import METRIC_TITLES, Estimate, Metric
 from fedml_ops.registry import files, forms, public
 from fedml_ops.registry.certificate import Account
+from fedml_ops.registry.evaluations import SignedEvaluation
 from fedml_ops.registry.evidence import Evidence
 from fedml_ops.registry.gate import Candidate, Gate
-from fedml_ops.registry.results import Promotion
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions
-from fedml_ops.tracking import budget_page
-from fedml_ops.tracking.store import Store
+from fedml_ops.spelling import label_key
+from fedml_ops.tasks import TASKS
+from fedml_ops.tasks.labels import index_labels
+from fedml_ops.tasks.paired import Flags, PairedScores, exact_pair, in_order, is_gain, signed
 
 _LEAD = 1.645
 """In standard errors. Chance gives an equal model such a lead once in twenty times."""
 _OVERRULE = "; --promote moves the alias all the same"
+_EVALUATE = f"; give --evaluation or --public-validation to compare them{_OVERRULE}"
 
 
-def rollback(name: str, *, policy: PolicySource | None = None, dry_run: bool = False) -> Promotion:
-    """Gives `champion` back to the version that held it before. Each call goes one further back.
-
-    That version must verify, and meet `policy`, or else the policy of the present champion.
-
-    Raises:
-        InputError: The model has no champion.
-        RefusedError: There is no such version. The alias stays.
-    """
-    limits = None if policy is None else load_policy(policy)
-    settings = Settings.load()
-    versions = Versions(store := Store(settings), name)
-    with versions.lock(settings):
-        if (champion := versions.holder()) is None:
-            raise InputError(f"No model {name!r} has a champion to roll back. Check the name.")
-        if (earlier := versions.replaced_by(champion)) is None:
-            raise RefusedError(f"Version {champion} of {name!r} replaced no other champion.")
-        if limits is None:  # A damaged champion is the very one to roll back.
-            with versions.fetched(champion) as folder, suppress(RefusedError):
-                limits = files.read_certificate(folder).policy
-        with versions.fetched(earlier) as folder:
-            try:
-                certificate, evidence = check(folder, (name, earlier))
-                require(limits or certificate.policy, certificate, evidence)
-            except RefusedError as error:
-                raise RefusedError(
-                    f"Version {earlier} of {name!r} cannot be champion again: {error}. "
-                    f"Version {champion} keeps the alias."
-                ) from None
-        if not dry_run:
-            versions.roll_back(champion, earlier)
-            budget_page.refresh(store)
-    decision = f"it was champion before version {champion}"
-    return Promotion(
-        name=name,
-        champion=earlier,
-        promoted=True,
-        decision=decision,
-        dry_run=dry_run,
-        url=versions.url(earlier),
-    )
-
-
-def challenge(versions: Versions, champion: int, new: Candidate, gate: Gate) -> tuple[bool, str]:
+def challenge(
+    versions: Versions,
+    champion: int,
+    new: Candidate,
+    gate: Gate,
+    evaluation: SignedEvaluation | None,
+) -> tuple[bool, str]:
     """Whether `new`, which passes the gate, is better than the champion, and why."""
-    holder = f"version {champion}"
+    holder, metric = f"version {champion}", gate.metric
     with versions.fetched(champion) as folder:
         try:
             certificate, evidence = check(folder, (versions.name, champion))
             accounts = gate.ledger.accounts_of(evidence)
         except RefusedError as error:
             return False, f"{holder} cannot be compared with it, since {error}{_OVERRULE}"
-        spec = files.spec_of(new.adapter)
-        theirs = set(certificate.labels), certificate.pairs, certificate.task
-        if (set(spec.labels), spec.pairs, spec.task) != theirs:
-            return False, f"{holder} has another task, so their scores do not compare{_OVERRULE}"
-        if data_of(evidence, accounts) != data_of(new.evidence, new.accounts):
-            return False, f"{holder} has other data, so their scores do not compare{_OVERRULE}"
+        spec, shares_records = spec_of(new.adapter), bool(evaluation or gate.public_validation)
+        old, own = ({*map(label_key, labels)} for labels in (certificate.labels, spec.labels))
+        has_labels = old <= own if shares_records else old == own
+        if not has_labels or (spec.pairs, spec.task) != (certificate.pairs, certificate.task):
+            advice = _EVALUATE if old < own else _OVERRULE
+            return False, f"{holder} has another task, so their scores do not compare{advice}"
+        if not shares_records and data_of(evidence, accounts) != data_of(
+            new.evidence, new.accounts
+        ):
+            return False, f"{holder} has other data, so their scores do not compare{_EVALUATE}"
         try:
             require(gate.policy, certificate, evidence)
         except RefusedError as error:
             return True, f"{holder} is no longer fit, since {error}"
-        scores = evidence.scores(certificate.round)
+        if evaluation:
+            pair = certificate.adapter_sha256, new.evidence.adapters[new.round]
+            return _by_evaluation(evaluation, pair, metric, holder)
         if gate.public_validation:
-            scores = _public_scores(folder, new, gate.public_validation)
-    old, own = (each and each.estimate(gate.metric) for each in (scores, new.scores))
-    if not (old and own):
+            paired = _on_public_file(folder, new, gate.public_validation, metric)
+            return _by_pair(paired, 0, 1, metric, holder)
+    scores = (
+        each and each.estimate(metric) for each in (evidence.scores(certificate.round), new.scores)
+    )
+    theirs, ours = scores
+    if not (theirs and ours):
         return False, f"it and {holder} need --public-validation to be compared{_OVERRULE}"
-    is_better = own.beats(old, _LEAD)
+    return _verdict(ours.beats(theirs, _LEAD), metric, ours, theirs, holder)
+
+
+def _by_evaluation(
+    evaluation: SignedEvaluation, pair: tuple[str, str], metric: Metric, holder: str
+) -> tuple[bool, str]:
+    name, models = f"evaluation {evaluation.run_id[:8]}", evaluation.models
+    if not set(pair) <= set(models) or models[0] not in pair:
+        return False, (
+            f"{name} does not pair {holder} with the adapter of this run and round; give "
+            "`evaluate` the champion first, and then this run"
+        )
+    if evaluation.scores.scores(0).estimate(metric) is None:
+        return False, (
+            f"{name} did not measure {METRIC_TITLES[metric]}; set training.metric for it, or give "
+            "--metric accuracy"
+        )
+    old, new = map(models.index, pair)
+    is_better, reason = _by_pair(evaluation.scores, old, new, metric, holder)
+    return is_better, f"in {name}, {reason}"
+
+
+def _by_pair(
+    paired: PairedScores, old: int, new: int, metric: Metric, holder: str
+) -> tuple[bool, str]:
+    """One of the two is the first model."""
+    theirs, ours = (paired.scores(model).estimate(metric) for model in (old, new))
+    if not (theirs and ours):
+        raise ValueError(f"{metric} was not measured")
+    if (difference := paired.difference(max(old, new), metric)) is None:
+        return _verdict(ours.beats(theirs, _LEAD), metric, ours, theirs, holder)
+    if old > new:
+        difference = Estimate(value=-difference.value, low=-difference.high, high=-difference.low)
+    is_better, reason = _verdict(is_gain(difference), metric, ours, theirs, holder)
+    return is_better, f"{reason}; on the same records, the difference is {signed(difference)}"
+
+
+def _verdict(
+    is_better: bool, metric: Metric, ours: Estimate, theirs: Estimate, holder: str
+) -> tuple[bool, str]:
     verb = "beats" if is_better else "does not clearly beat"
-    return is_better, f"its {METRIC_TITLES[gate.metric]}, {own}, {verb} the {old} of {holder}"
+    return is_better, f"its {METRIC_TITLES[metric]}, {ours}, {verb} the {theirs} of {holder}"
 
 
 def data_of(evidence: Evidence, accounts: Sequence[Account]) -> frozenset[str]:
@@ -112,6 +126,19 @@ def data_of(evidence: Evidence, accounts: Sequence[Account]) -> frozenset[str]:
     return frozenset([account.name for account in accounts] or signed)
 
 
-def _public_scores(folder: Path, new: Candidate, path: Place) -> Scores:
-    columns = public.columns_of(public.logged_pipeline(new.run), files.spec_of(new.adapter))
-    return public.score(forms.load_predictor(folder / files.PAYLOAD), path, columns).scores
+def _on_public_file(champion: Path, new: Candidate, place: Place, metric: Metric) -> PairedScores:
+    spec = spec_of(new.adapter)
+    task, classes = TASKS[spec.task], len(spec.labels)
+    columns = public.columns_of(public.logged_pipeline(new.run), spec)
+    records, positions = public.read(place, columns, spec.labels, task), index_labels(spec.labels)
+
+    def answers(folder: Path) -> Flags:
+        predictor = forms.load_predictor(folder)
+        predicted = predictor.task.decide(predictor.logits(records.texts))
+        order = [positions[label_key(label)] for label in predictor.labels]
+        return in_order(task.flags(predicted, len(order)), order, classes)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        forms.write_adapter_form(new.adapter, [], Path(scratch), columns)
+        given = [answers(champion / files.PAYLOAD), answers(Path(scratch))]
+    return exact_pair(task, records.labels, given, metric)

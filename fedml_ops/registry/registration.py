@@ -11,10 +11,12 @@ from fedml_ops.config.frames import Table, table_or_path
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.model.adapter import spec_of
 from fedml_ops.protocol.scores import METRIC_TITLES, Metric
 from fedml_ops.registry import files, rules, totals
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.certification import Certifier
+from fedml_ops.registry.evaluations import read_evaluation
 from fedml_ops.registry.gate import Candidate, Gate
 from fedml_ops.registry.merit import Merit
 from fedml_ops.registry.promotion import challenge, data_of
@@ -25,9 +27,10 @@ from fedml_ops.site.ledger import open_ledger
 from fedml_ops.tasks import wording
 from fedml_ops.tracking import budget_page
 from fedml_ops.tracking.lookup import experiment_runs, named_run, study_runs
-from fedml_ops.tracking.names import TAG
+from fedml_ops.tracking.names import KIND, TAG
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.stored_run import StoredRun
+from fedml_ops.tracking.versions import revoked_ancestors, revoked_runs
 
 
 def register(
@@ -41,11 +44,13 @@ def register(
     promote: bool = False,
     dry_run: bool = False,
     metric: Metric | None = None,
+    evaluation: str | None = None,
 ) -> Registration:
     """Makes the best run and round that meets `policy` a version of the registered model `name`.
 
     An adapter that already is a version, in the same form, is not registered again. The version
-    becomes `champion` if it is better than the present one on the same task and data.
+    becomes `champion` if it is better than the present one: by an `evaluation`, on
+    `public_validation`, or else by their validation scores on the same data.
 
     Args:
         name: The registered model, which is created if need be.
@@ -59,6 +64,7 @@ def register(
         dry_run: Make every check, and change nothing.
         metric: What to rank by: `accuracy`, `macro_f1`, `micro_f1` or `worst_recall`. By default
             the policy's, or the search's first objective, or the runs' own.
+        evaluation: A run of `evaluate` that scored the champion and the chosen run together.
 
     Raises:
         RefusedError: No run meets the policy. It says why each fails. Nothing has changed.
@@ -74,13 +80,14 @@ def register(
         found = [named_run(store, run_id)]
     else:
         found = study_runs(store, study) if study else experiment_runs(store, experiment or "")
-        found = [run for run in found if f"{TAG}search" not in run.data.tags]
+        found = [run for run in found if run.data.tags.keys().isdisjoint({f"{TAG}search", KIND})]
     if not (runs := [StoredRun.of(store, run) for run in found]):
         raise InputError(
             f"The experiment {experiment!r} has no runs. Start one with `fedml-ops run`."
         )
     if metric not in (None, *METRIC_TITLES):
         raise InputError(f"--metric must be one of {', '.join(METRIC_TITLES)}, not {metric!r}.")
+    signed = None if evaluation is None else read_evaluation(store, evaluation, limits)
     if stated := metric or limits.metric:
         merit = Merit(stated)
     else:
@@ -91,20 +98,23 @@ def register(
             if public_validation is None
             else table_or_path(public_validation, "public_validation")
         )
-        gate = Gate(limits, totals.LedgerSnapshot(open_ledger(settings)), scored_on, merit.metric)
+        ledger = totals.LedgerSnapshot(open_ledger(settings))
+        gate = Gate(limits, ledger, scored_on, merit.metric, revoked_runs(store))
         if not dry_run:
             versions.tidy()
         ranking = _Ranking(gate, runs, merit)
         chosen, certificate, folder = ranking.winner(versions, Path(scratch))
         is_new = certificate.version is None
         champion = versions.holder()
-        moves, decision = _decide(versions, champion, chosen, certificate.version, gate, promote)
+        moves, decision = _unopposed(versions, champion, certificate.version, promote) or challenge(
+            versions, champion or 0, chosen, gate, signed
+        )
         if is_new and not dry_run:
             certificate = versions.create(chosen.run, folder, certificate)
             log_forms(store, certificate)
         version = certificate.version
         if moves and version and not dry_run:
-            versions.promote(version)
+            versions.promote(version, decision)
         if not dry_run:
             budget_page.refresh(store)
         return Registration(
@@ -120,7 +130,10 @@ def register(
             certificate_sha256=files.sha256(folder / files.CERTIFICATE) if version else None,
             metric=merit.metric,
             runs=ranking.verdicts,
-            notes=tuple(_notes(ranking.passing, limits, certificate, merit.metric)),
+            notes=(
+                *_notes(ranking.passing, limits, certificate, merit.metric),
+                *revoked_ancestors(store, [one.run_id for one in certificate.lineage]),
+            ),
         )
 
 
@@ -179,14 +192,10 @@ class _Ranking:
         return None
 
 
-def _decide(
-    versions: Versions,
-    champion: int | None,
-    chosen: Candidate,
-    version: int | None,
-    gate: Gate,
-    promote: bool,
-) -> tuple[bool, str]:
+def _unopposed(
+    versions: Versions, champion: int | None, version: int | None, promote: bool
+) -> tuple[bool, str] | None:
+    """Whether the alias moves and why, where that needs no comparison."""
     if champion is None:
         return True, "there was no champion"
     if champion == version:
@@ -195,7 +204,7 @@ def _decide(
         return True, "--promote was given"
     if version and versions.was_rolled_back(version):
         return False, f"version {version} was rolled back; --promote makes it champion again"
-    return challenge(versions, champion, chosen, gate)
+    return None
 
 
 def _refusal(verdicts: Sequence[Verdict]) -> str:
@@ -215,7 +224,7 @@ def _notes(
         )
     if warning := wording.missed_classes(certificate.deciding_scores, certificate.labels):
         yield warning
-    kinds = {(files.spec_of(c.adapter).labels, data_of(c.evidence, c.accounts)) for c in passing}
+    kinds = {(spec_of(c.adapter).labels, data_of(c.evidence, c.accounts)) for c in passing}
     if len(kinds) > 1:
         yield "The runs that pass differ in their labels or data, so their scores may not compare."
     if totals.unaccounted(chosen.evidence, chosen.accounts):

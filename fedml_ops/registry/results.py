@@ -9,6 +9,7 @@ from fedml_ops.protocol.scores import Metric, Scores
 from fedml_ops.registry.card import headline
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.schema import Epsilon, Schema
+from fedml_ops.tracking.model_version import ModelVersion
 
 
 class Verdict(Schema):
@@ -74,12 +75,33 @@ class Verification(Schema, Tabular):
     certificate_sha256: str
     policy: Policy
     """The one that it was held to."""
+    notes: tuple[str, ...] = ()
 
     def _facts(self) -> Facts:
         yield "Verified", f"{self.certificate.name}, version {self.certificate.version}"
         yield from headline(self.certificate)
+        yield from (("Note", note) for note in self.notes)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for site, epsilon in self.certificate.site_epsilons.items():
             key = self.certificate.sites[site].public_key
             yield {"site": site, "epsilon": epsilon, "public_key": key}
+
+
+class Revocation(Schema, Tabular):
+    """What `revoke` did, or on a dry run would do. `to_frame` has a row for each version."""
+
+    reason: str
+    revoked: tuple[ModelVersion, ...]
+    """With the aliases that they had."""
+    descendants: tuple[ModelVersion, ...]
+    """They were continued from it, and hold what it learned. They are not revoked with it."""
+    dry_run: bool
+    url: str
+
+    def _facts(self) -> Facts:
+        yield "Reason", self.reason
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for role, versions in (("revoked", self.revoked), ("descendant", self.descendants)):
+            yield from ({"role": role, "model": v.reference, "run_id": v.run_id} for v in versions)

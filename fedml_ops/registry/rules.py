@@ -51,7 +51,7 @@ def run_violations(
         )
     if evidence.public_data and not policy.allow_public_data:
         yield Violation("its data is marked public, and the policy does not set allow_public_data")
-    for unit in sorted({plan.unit for plan in evidence.plans.values()}):
+    for unit in sorted({plan.unit for plan in evidence.every_plan}):
         if not policy.accepts_unit(unit):
             hint = " (`unit: group` accepts any column)" * (":" in unit and ":" in str(policy.unit))
             yield Violation(
@@ -60,6 +60,13 @@ def run_violations(
     pinned, signed = policy.site_keys, evidence.signed
     if pinned and (strangers := [s for s in signed if pinned.get(s) != signed[s].public_key]):
         yield Violation(f"site {strangers[0]!r} did not sign with a key that site_keys pins for it")
+    for ancestor in evidence.ancestors:  # A site that has left need not be pinned any more.
+        keys = {site: one.public_key for site, one in ancestor.generation.sites.items()}
+        if strangers := [site for site, key in keys.items() if pinned.get(site, key) != key]:
+            yield Violation(
+                f"in its ancestor {ancestor.run_id}, site {strangers[0]!r} did not sign with the "
+                "key that site_keys pins for it"
+            )
     yield from _under("its number of sites is", len(units), policy.min_sites, "min_sites")
     smallest = min(units, key=units.__getitem__)
     what = f"the number of units of site {smallest!r} is"
@@ -169,6 +176,12 @@ def _total_violations(
                 f"since {lack}: register with its FEDML_OPS_SITE_HOME or FEDML_OPS_LEDGER_URL"
             )
             break
+    for where, spent in totals.of_ancestors(evidence, accounts).items():
+        yield from _over(
+            f"the total ε of {where} is", spent.epsilon, allowed.epsilon, "total_epsilon"
+        )
+        if policy.require_budget and not _guarantees(spent, allowed):
+            yield Violation(f"require_budget asks for a budget that {where} did not have", 0.5)
     violations = [
         violation for a in accounts for violation in _account_violations(policy, allowed, a)
     ]

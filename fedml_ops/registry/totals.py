@@ -87,7 +87,21 @@ def total(evidence: Evidence, accounts: Sequence[Account]) -> Spending:
         costs = {account.name: account.spent for account in accounts if site in account.sites}
         return overall(costs, "account") if costs else evidence.reports[site].spent
 
-    return overall({site: of_site(site) for site in evidence.reports})
+    own = {site: of_site(site) for site in evidence.reports}
+    return overall(own | of_ancestors(evidence, accounts))
+
+
+def of_ancestors(evidence: Evidence, accounts: Sequence[Account]) -> dict[str, Spending]:
+    """As last signed for data that only its ancestors used, such as that of a site that left."""
+    charged = {(charge.run_id, charge.part) for account in accounts for charge in account.charges}
+    current = {(report.ledger, report.accounts) for report in evidence.reports.values()}
+    last = {
+        (report.ledger, report.accounts): (f"{site} in run {ancestor.run_id[:8]}", report.spent)
+        for ancestor in evidence.counted_ancestors
+        for site, report in ancestor.reports.items()
+        if (ancestor.run_id, report.part or site) not in charged and not report.public_data
+    }
+    return dict(named for data, named in last.items() if data not in current)
 
 
 def _charge(line: Line) -> Charge:

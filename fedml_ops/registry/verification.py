@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
+from fedml_ops.config.settings import Settings
 from fedml_ops.errors import RefusedError
+from fedml_ops.model.adapter import spec_of
 from fedml_ops.privacy.budget import Budget, total_epsilon
 from fedml_ops.privacy.totals import uncovered
 from fedml_ops.protocol.recipe import ModelSpec
@@ -28,6 +30,8 @@ _TOLERANCE = 2e-4
 def verify(model: Path | str, *, policy: PolicySource | None = None) -> Verification:
     """Checks a model's hashes and signatures, recomputes its guarantee, and applies the policy.
 
+    A registered version must not be revoked. A folder cannot know whether it is.
+
     Args:
         model: `models:/NAME@ALIAS`, `models:/NAME/VERSION`, or a folder that `export` wrote.
         policy: One of your own to hold it to, as well as the one in its certificate. Only keys
@@ -43,10 +47,19 @@ def verify(model: Path | str, *, policy: PolicySource | None = None) -> Verifica
         if own:
             require(own, certificate, evidence)
         return Verification(
+            notes=_revoked_ancestors(certificate) if identity else (),
             certificate=certificate,
             certificate_sha256=files.sha256(folder / files.CERTIFICATE),
             policy=own or certificate.policy,
         )
+
+
+def _revoked_ancestors(certificate: Certificate) -> tuple[str, ...]:
+    from fedml_ops.tracking.store import Store
+    from fedml_ops.tracking.versions import revoked_ancestors
+
+    run_ids = [generation.run_id for generation in certificate.lineage]
+    return revoked_ancestors(Store(Settings.load()), run_ids) if run_ids else ()
 
 
 def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidence]:
@@ -56,12 +69,12 @@ def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidenc
         raise RefusedError(
             f"its certificate is that of {certificate.name!r}, version {certificate.version}"
         )
-    evidence = examine(certificate.run_id, certificate.sites)
+    evidence = examine(certificate.run_id, certificate.sites, certificate.lineage)
     adapter = files.read_adapter(folder / files.PAYLOAD / "adapter")
     if certificate.round not in evidence.rounds_of(adapter):
         raise RefusedError(f"its adapter is not the one signed for round {certificate.round}")
     _check_description(folder, certificate, adapter)
-    _check_outputs(folder, evidence.logits(certificate.round), files.spec_of(adapter))
+    _check_outputs(folder, evidence.logits(certificate.round), spec_of(adapter))
     stated, is_old = certificate.model_dump(), certificate.format_version == 1
     as_judged = replace(evidence, without_intervals=certificate.format_version < 3)
     derived = claims.claim(as_judged, certificate.round).model_dump()
@@ -74,6 +87,8 @@ def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidenc
         )
     for account in certificate.accounts:
         _check_account(account, evidence, is_old=is_old)
+        if account.spent.per_unit:
+            _check_signed_limit(account, certificate.accounts, evidence)
     registered = _as_registered(certificate)
     if not all({"adapter", c.form} <= c.forms.keys() for c in (certificate, registered)):
         raise RefusedError("its certificate lacks the measurements of its form")
@@ -96,7 +111,7 @@ def _as_registered(certificate: Certificate) -> Certificate:
 
 def _check_description(folder: Path, certificate: Certificate, adapter: dict[str, bytes]) -> None:
     """What the certificate and the loader say of the model must be what the signed adapter says."""
-    spec = files.spec_of(adapter)
+    spec = spec_of(adapter)
     base = {"name": spec.name, "revision": spec.revision, "sha256": spec.fingerprint}
     signed = {"labels": spec.labels, "pairs": spec.pairs, "task": spec.task, "base_model": base}
     manifest = files.read_manifest(folder / files.PAYLOAD)
@@ -145,15 +160,18 @@ def _check_account(account: Account, evidence: Evidence, *, is_old: bool) -> Non
         elif own != ():
             raise RefusedError(f"account {account.name!r} leaves out the releases of site {site!r}")
     found = total_epsilon(entries, spent.delta, account.order)
+    budget = spent.limit and account.order and Budget(spent.limit, spent.delta, account.order)
+    if budget and spent.per_unit:
+        found = min(found, budget.epsilon)
     if spent.epsilon < found - _TOLERANCE or (spent.epsilon > found + _TOLERANCE and not is_old):
         raise RefusedError(
             f"its certificate gives the total of account {account.name!r} as {spent.epsilon:g}, "
             f"but its releases cost {found:g}"
         )
-    if spent.certified and not (
-        spent.limit
-        and account.order
-        and Budget(spent.limit, spent.delta, account.order).admission(entries) != "refused"
+    if (spent.certified or spent.per_unit) and not (
+        budget
+        and (budget.admission(entries) != "refused" or spent.per_unit)
+        and budget.fits_each_unit(entries)
     ):
         raise RefusedError(f"the releases of account {account.name!r} do not fit its budget")
     if account.search_budget and Budget(*account.search_budget).admission(entries) == "refused":
@@ -162,6 +180,18 @@ def _check_account(account: Account, evidence: Evidence, *, is_old: bool) -> Non
         )
     if spent.certified and not is_old and (reason := uncovered(entries)):
         raise RefusedError(f"the total of account {account.name!r} is no guarantee: {reason}")
+
+
+def _check_signed_limit(account: Account, accounts: Sequence[Account], evidence: Evidence) -> None:
+    """Only a site knows who took part, so a budget for each unit rests on its signature."""
+    for site in account.sites:
+        signed = evidence.reports[site].spent
+        limit = max(other.spent.limit or 0 for other in accounts if site in other.sites)
+        if not signed.certified or (signed.limit or math.inf) > limit:
+            raise RefusedError(
+                f"site {site!r} did not sign that each unit of account {account.name!r} is within "
+                "its budget"
+            )
 
 
 def _differences(stated: Any, derived: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:

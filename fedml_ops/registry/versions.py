@@ -14,6 +14,7 @@ from filelock import FileLock
 from mlflow.entities.model_registry import RegisteredModel
 from mlflow.exceptions import MlflowException
 
+from fedml_ops import figures
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError
 from fedml_ops.registry import files
@@ -21,13 +22,14 @@ from fedml_ops.registry.card import headline
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.tracking import budget_page, links, logged_models, markdown
 from fedml_ops.tracking.lookup import paged
-from fedml_ops.tracking.names import PARENT, TAG
+from fedml_ops.tracking.names import PARENT, REVOKED, TAG
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.stored_run import StoredRun
 
 CHAMPION = "champion"
 _REPLACED, _ROLLED_BACK = f"{TAG}replaced", f"{TAG}rolled_back"
 
+_REVOKED_CHAMPION = f"{TAG}revoked_champion"
 _COPY, _WORDS = f"{TAG}copy", f"{TAG}description"
 _NAME = r"\w([\w .-]{0,198}\w)?"
 _REFERENCE = re.compile(r"(models:/)?(?P<name>[^/@:]+)(@(?P<alias>[\w-]+)|/(?P<number>\w{1,9}))?")
@@ -92,6 +94,8 @@ class Versions:
         client = self._client
         facts = draft.model_dump(include={"epsilon", "delta", "unit", "round", "form"})
         facts |= {"total_epsilon": draft.total.epsilon, "total_epsilon_at": draft.total_taken}
+        if draft.lineage:
+            facts["lineage"] = " ".join(generation.run_id for generation in draft.lineage)
         with self._store.explaining_faults():
             source = client.get_run(run.id)
             model = logged_models.create(
@@ -167,9 +171,10 @@ class Versions:
                 self._client.finalize_logged_model(model.model_id, "READY")
                 self._tag(number, _COPY, model.model_id)
 
-    def promote(self, number: int) -> None:
-        replaced = self.holder()
+    def promote(self, number: int, decision: str) -> None:
+        replaced = self.last_champion()
         with self._store.explaining_faults():
+            self._tag(number, f"{TAG}promoted_since", decision)
             self._tag(number, _REPLACED, replaced or "")
             self._tag(number, _ROLLED_BACK, False)
             self._crown(number)
@@ -179,19 +184,47 @@ class Versions:
             self._tag(champion, _ROLLED_BACK, True)
             self._crown(earlier)
 
-    def _crown(self, number: int) -> None:
-        """The model is described by its champion, unless someone has written their own words."""
+    def revoke(self, number: int, reason: str) -> None:
+        """The tag comes first, so that a crash leaves no revoked version that verifies."""
         client, model = self._client, self._model()
-        client.set_registered_model_alias(self.name, CHAMPION, str(number))
+        with self._store.explaining_faults():
+            if not self.revoked(number):
+                own = client.get_model_version(self.name, str(number)).description or ""
+                self._tag(number, REVOKED, reason)
+                notice = f"**Revoked** at {figures.moment()}: {markdown.text(reason)}"
+                client.update_model_version(self.name, str(number), f"{notice}\n\n{own}")
+            for alias in [
+                a for a, n in (model.aliases if model else {}).items() if int(n) == number
+            ]:
+                if alias == CHAMPION:
+                    client.set_registered_model_tag(self.name, _REVOKED_CHAMPION, str(number))
+                    self._describe(f"There is no champion, since version {number} was revoked.")
+                client.delete_registered_model_alias(self.name, alias)
+
+    def revoked(self, number: int) -> str | None:
+        """The reason, if it is."""
+        return self._tags(number).get(REVOKED)
+
+    def last_champion(self) -> int | None:
+        """The champion, or else the one that lost the alias by being revoked."""
+        model = self._model()
+        lost = model.tags.get(_REVOKED_CHAMPION) if model else None
+        return self.holder() or next((n for n in self.numbers() if str(n) == lost), None)
+
+    def _crown(self, number: int) -> None:
+        self._client.set_registered_model_alias(self.name, CHAMPION, str(number))
+        own = self._client.get_model_version(self.name, str(number)).description or ""
+        link = links.model(self.name, number)
+        self._describe(f"The champion is [version {number}]({link}).\n\n{own}")
+
+    def _describe(self, about: str) -> None:
+        """Unless someone has written their own words."""
+        model = self._model()
         if model and (
             not model.description or _digest(model.description) == model.tags.get(_WORDS)
         ):
-            own = client.get_model_version(self.name, str(number)).description or ""
-            about = (
-                f"The champion is [version {number}]({links.model(self.name, number)}).\n\n{own}"
-            )
-            client.update_registered_model(self.name, about)
-            client.set_registered_model_tag(self.name, _WORDS, _digest(about))
+            self._client.update_registered_model(self.name, about)
+            self._client.set_registered_model_tag(self.name, _WORDS, _digest(about))
 
     def replaced_by(self, number: int) -> int | None:
         """The version that was champion before this one, if it still exists."""

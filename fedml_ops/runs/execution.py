@@ -14,6 +14,7 @@ from fedml_ops.model.adapter import adapter_files
 from fedml_ops.model.engines import Engine
 from fedml_ops.planning import outcomes
 from fedml_ops.privacy.accounting import plan_epsilon
+from fedml_ops.privacy.inheritance import model_epsilon
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.scores import Metric, Scores
@@ -47,7 +48,7 @@ def execute(
     place of the recipe's.
     """
     engine, coordinator, dataset = prepared.engine, prepared.coordinator, prepared.sites.dataset
-    log, monitor = RunLog(run, prepared.plan), prepared.monitor
+    log, monitor = RunLog(run, prepared.plan, coordinator.lineage), prepared.monitor
     progress = checkpoint.progress if checkpoint else None
     if not (progress and progress.exists()):
         facts = {"engine": engine.name, "device": str(engine.backbone.device)}
@@ -99,7 +100,8 @@ def execute(
     signed = {n for n, r in reports.items() if n not in last.absent or last.round in r.adapters}
     unsigned = tuple(name for name in spent if name not in signed)
     result = _result(run, records, chosen, spending, spent, test, speed)
-    rest = {"unsigned": unsigned, "task": task.name, "labels": engine.spec.labels}
+    rest: dict[str, Any] = {"unsigned": unsigned, "task": task.name, "labels": engine.spec.labels}
+    rest |= {"parent": prepared.plan.parent}
     result, charged = result.model_copy(update=rest), list(spent.values())
     result = result.model_copy(update={"requirements": monitor.checks(result, records, charged)})
     log.requirements(result.requirements, monitor.warnings)
@@ -118,6 +120,7 @@ def _largest_file(prepared: PreparedRun) -> int:
     adapter = adapter_files(recipe.model, prepared.weights)
     releases = sum(len(site.plan.releases) for site in sites)
     reports = releases * (_BYTES_A_RELEASE + _BYTES_A_LABEL * len(recipe.model.labels))
+    reports += sum(len(one.model_dump_json(indent=1)) for one in prepared.coordinator.lineage)
     return max(*map(len, adapter.values()), reports, _BYTES_A_PLOT)
 
 
@@ -144,7 +147,7 @@ def _result(
     accuracy = ("accuracy", "accuracy_noise", "accuracy_interval")
     sites = {
         name: SiteResult(
-            epsilon=plan_epsilon(plan),
+            epsilon=model_epsilon(plan),
             sigma=plan.last_sigma,
             **fields(chosen.sites[name].scores, *accuracy),
         )
@@ -156,6 +159,7 @@ def _result(
         url=run.url,
         rounds=tuple(records),
         epsilon=spending.epsilon,
+        run_epsilon=max(map(plan_epsilon, spent.values())),
         delta=spending.delta,
         total=spending.total,
         round=chosen.round,

@@ -16,6 +16,7 @@ from fedml_ops.config.loading import flatten
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.coordinator.events import RoundRecord
+from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.reports import SignedReport, SiteReport
 from fedml_ops.registry.files import sha256
@@ -32,6 +33,7 @@ from fedml_ops.tracking import (
     privacy_record,
 )
 from fedml_ops.tracking.inputs import dataset_inputs
+from fedml_ops.tracking.links import run as run_page
 from fedml_ops.tracking.names import round_folder
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.tracked_run import TrackedRun
@@ -41,10 +43,12 @@ _LIBRARIES = ("fedml-ops", "torch", "transformers", "peft", "opacus", "dp-accoun
 
 
 class RunLog:
-    def __init__(self, run: TrackedRun, plan: RunPlan) -> None:
-        self._run, self._plan = run, plan
+    def __init__(self, run: TrackedRun, plan: RunPlan, lineage: Lineage) -> None:
+        self._run, self._plan, self._lineage = run, plan, lineage
         self._labels, self._task = plan.recipe.model.labels, TASKS[plan.recipe.model.task]
         self._budget_page = budget_page.page_path(run.store)  # Now, since the store may go down.
+        parent = run.store.find_run(lineage[-1].run_id) if lineage else None
+        self._parent_page = parent and run_page(parent.info.experiment_id, parent.info.run_id)
 
     @property
     def _training(self) -> tuple[str, str]:
@@ -75,6 +79,7 @@ class RunLog:
                 "version.python": platform.python_version(),
                 **{f"version.{name}": version(name) for name in _LIBRARIES},
                 **facts,
+                **({"lineage": " ".join(g.run_id for g in self._lineage)} if self._lineage else {}),
             }
         )
         self._run.log_metrics(
@@ -97,14 +102,9 @@ class RunLog:
         reserved: Mapping[str, SitePlan],
         rounds_done: int,
     ) -> PrivacyRecord:
-        """Records what was charged, whether or not the run finished."""
-        record = PrivacyRecord.of(self._plan.recipe, reports, reserved)
-        self._run.log_files({privacy_record.FILE: record.model_dump_json(indent=1).encode()})
-        if reports:
-            total = record.total
-            self._run.log_metrics({"total_epsilon": total.epsilon})
-            kind = "certified" if total.certified else "estimate"
-            self._run.log_tags({"total_epsilon_is": kind, "total_epsilon_at": figures.moment()})
+        recipe = self._plan.recipe
+        record = PrivacyRecord.of(recipe.guarantee, reports, reserved, recipe, self._lineage)
+        self._run.log_spending(record)
         released = {name: signed.read().histogram for name, signed in reports.items()}
         if histograms := {name: counts for name, counts in released.items() if counts}:
             self._run.log_files(label_plots.label_files(histograms, self._labels))
@@ -132,6 +132,8 @@ class RunLog:
     ) -> None:
         metrics = {"chosen_round": result.round, "bytes_total": result.bytes, **speed}
         metrics["train_seconds"] = result.train_seconds
+        if result.parent:
+            metrics["run_epsilon"] = result.run_epsilon
         if result.accuracy is not None:
             metrics["chosen_accuracy"] = result.accuracy
         if test := result.test_scores:
@@ -148,6 +150,7 @@ class RunLog:
         if result.accuracy is not None:
             pages["Plots"] = "plots/accuracy.png"
         links = [(title, self._run.path(artifact)) for title, artifact in pages.items()]
+        links += [("Parent", self._parent_page)] if self._parent_page else []
         links += [("Privacy budget today", self._budget_page)] if self._budget_page else []
         self._run.describe(markdown.description([*facts, self._training], links))
 
@@ -173,7 +176,7 @@ class RunLog:
         drawn = (data.synthetic or data.sample) and (pipeline.seed, data.sample, len(reports))
         owners: object = sorted({(r.ledger, r.accounts) for r in reports.values()}, key=repr)
         if data.synthetic or data.public:
-            owners = [path.name for path in (*data.files, *data.sites.values())]
+            owners = [path.name for path in data.private_files]
         own = (owners, units, data.unit, data.validation_share, drawn)
         facts = {
             "scored_on": _public_file(data.public_validation) or own,

@@ -75,17 +75,18 @@ class Labelling:
             if len(str(value)) > _LONGEST_TAG:
                 raise InputError(f"--tag {key}: a value has at most {_LONGEST_TAG:,} characters.")
 
-    def start(self, store: "Store", pipeline: Pipeline, recipe: Recipe, **own: str) -> "TrackedRun":
-        """A name that was made up is numbered where the experiment has it already."""
+    def start(
+        self, store: "Store", pipeline: Pipeline, what: Recipe | str, **own: str
+    ) -> "TrackedRun":
+        """A name that is made up from `what` is numbered where the experiment has it already."""
         from fedml_ops.tracking import budget_page, context, lookup
         from fedml_ops.tracking.names import TAG
         from fedml_ops.tracking.tracked_run import TrackedRun
 
         about = budget_page.about_experiment(store, f"Federated runs of {pipeline.name}")
         experiment = store.experiment_id(pipeline.name, about)
-        name = self.name or lookup.unused_name(
-            store, experiment, describing(recipe, self.overrides)
-        )
+        usual = what[:_LONGEST_NAME] if isinstance(what, str) else describing(what, self.overrides)
+        name = self.name or lookup.unused_name(store, experiment, usual)
         tags = context.parent_tags(store, experiment) | {f"{TAG}{k}": v for k, v in own.items()}
         tags |= {str(key): str(value) for key, value in self.tags.items()}
         return TrackedRun.start(store, pipeline.name, name=name, tags=tags)

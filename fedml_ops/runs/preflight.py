@@ -57,6 +57,7 @@ def plan_violations(
         {site: sites.public_key(site) for site in plan.sites},
         list(_accounts(prepared, repeats, instead, scope, searches)),
         has_public_validation=sites.dataset.public_validation is not None,
+        lineage=prepared.coordinator.lineage,
     )
 
 
@@ -81,6 +82,7 @@ def _report(prepared: PreparedRun, site: str) -> SiteReport:
         },
         adapters={},
         public_data=plan.public,
+        synthetic=prepared.pipeline.data.synthetic is not None,
         repeatable_noise=recipe.guarantee.repeatable_seed is not None,
         accounts=booked.accounts if booked else (),
         spent=quote.after,

@@ -1,6 +1,6 @@
 """From a pipeline to a run that is checked and priced, with nothing spent."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,9 @@ from fedml_ops.coordinator.events import SiteQuote
 from fedml_ops.coordinator.selection import schedule
 from fedml_ops.errors import InputError
 from fedml_ops.model import head
+from fedml_ops.model.adapter import adapter_weights
 from fedml_ops.model.backbone import NO_TOKENIZER_FILE, load_backbone
+from fedml_ops.model.continuation import carried_over, continued_config, continued_spec
 from fedml_ops.model.engines import Engine, checked_engine
 from fedml_ops.model.layers import default_encoder
 from fedml_ops.model.spec import resolve_model
@@ -22,7 +24,7 @@ from fedml_ops.privacy import totals
 from fedml_ops.privacy.history import Line
 from fedml_ops.protocol.messages import Transport, Weights
 from fedml_ops.protocol.receipts import Receipts
-from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.protocol.recipe import ModelSpec, Recipe
 from fedml_ops.protocol.release import Release, uncertified
 from fedml_ops.runs.monitor import RequirementMonitor
 from fedml_ops.runs.results import RunPlan
@@ -80,22 +82,36 @@ def prepare(
     data = pipeline.data
     sizes = sites.sizes
     scale = recipes.scale_of(pipeline, sizes)
-    engine = _engine(pipeline, sites, earlier.recipe.model if earlier else None)
+    parent, inherited = None, tuple[str, ...]()
+    if pipeline.model.start_from:
+        from fedml_ops.runs import continuation  # It imports MLflow, which is slow.
+
+        parent = continuation.open_parent(pipeline)
+        pipeline = pipeline.with_overrides({"model.start_from": parent.reference})
+        scale = continuation.continued_scale(scale, parent)
+        inherited = tuple(continuation.parent_warnings(pipeline, parent))
+    spec = parent.spec if parent else None
+    engine = _engine(pipeline, sites, spec, earlier.recipe.model if earlier else None)
     weights = starting_weights(engine, pipeline.seed, sites.dataset.public_text)
+    if parent:
+        weights = carried_over(weights, engine.spec, adapter_weights(parent.adapter), parent.spec)
     if centre:
         weights[head.CENTRE] = centre.value
-    is_centred = centre is not None or data.public_text is not None
+    is_centred = bool(centre or parent or data.public_text)
     width = 0 if is_centred else len(weights.get(head.CENTRE, ()))
     recipe = recipes.recipe_of(pipeline, engine.spec, scale, width)
+    recipe = continuation.continued_recipe(recipe, parent) if parent else recipe
     recipe = earlier.recipe if earlier else recipe
 
-    lora = recipe.phases[-1].lora
+    lora, told = recipe.phases[-1].lora, list[str]()
 
     if isinstance(sites, RemoteSites):
         transport: Transport = sites.transport
     else:
         allow_non_private |= data.public or data.synthetic is not None
-        transport = simulation(sites, sites.data, engine, allow_non_private, journals)
+        transport = simulation(
+            sites, sites.data, lambda _: engine, allow_non_private, journals, told.append
+        )
     coordinator = Coordinator(
         transport,
         recipe,
@@ -105,6 +121,8 @@ def prepare(
         reused=centre.releases if centre else None,
         min_sites=pipeline.federation.min_sites if pipeline.federation else None,
         receipts=Receipts(sites.settings.home, real=pipeline.federation is not None),
+        lineage=parent.lineage if parent else (),
+        parent=parent.adapter if parent else None,
     )
     trained = engine.classifier.trained_names(lora=lora)
     quotes = earlier.sites if earlier else coordinator.quote()
@@ -113,13 +131,16 @@ def prepare(
         recipe=recipe,
         sites=quotes,
         public_data=data.public,
+        parent=parent.reference if parent else None,
         trained_parameters=sum(weights[name].size for name in trained),
         total_parameters=engine.classifier.parameter_count(),
         warnings=(
             *sites.notes,
+            *told,
+            *inherited,
             *engine.long_text_notes(sites.dataset.texts),
             *recipes.guarantee_warnings(scale),
-            *_ledger_warnings(quotes),
+            *ledger_warnings(quotes),
             *([] if engine.backbone.tokenizer_json else [uncertified(NO_TOKENIZER_FILE)]),
         ),
         total=totals.overall({name: quote.after for name, quote in quotes.items()}),
@@ -134,25 +155,30 @@ def prepare(
 def simulation(
     local: LocalSites,
     data: Mapping[str, SiteData],
-    engine: Engine,
+    engine_for: Callable[[Recipe], Engine],
     allow_non_private: bool,
     journals: Path | None = None,
+    tell: Callable[[str], None] = lambda note: None,
 ) -> LocalTransport:
-    """To a site for each of `data`. They share one engine."""
+    """To a site for each of `data`. They share their engines."""
     sites = {
         name: local.open(
-            own, lambda _: engine, allow_non_private=allow_non_private, journals=journals
+            own, engine_for, allow_non_private=allow_non_private, journals=journals, tell=tell
         )
         for name, own in data.items()
     }
     return LocalTransport({name: site.handle for name, site in sites.items()})
 
 
-def _ledger_warnings(quotes: Mapping[str, SiteQuote]) -> Iterable[str]:
+def ledger_warnings(quotes: Mapping[str, SiteQuote]) -> Iterable[str]:
     return dict.fromkeys(warning for quote in quotes.values() for warning in quote.warnings)
 
 
-def _engine(pipeline: Pipeline, sites: Sites, earlier: ModelSpec | None) -> Engine:
+def _engine(
+    pipeline: Pipeline, sites: Sites, parent: ModelSpec | None, earlier: ModelSpec | None
+) -> Engine:
+    if parent:
+        pipeline = pipeline.model_copy(update={"model": continued_config(pipeline.model, parent)})
     config, labels = pipeline.model, sites.dataset.labels
     pairs, compute = len(pipeline.data.text) == 2, recipes.compute_of(pipeline)
     backbone = load_backbone(
@@ -164,6 +190,7 @@ def _engine(pipeline: Pipeline, sites: Sites, earlier: ModelSpec | None) -> Engi
     rank = defaults.rank(pipeline)
     spec = resolve_model(config, backbone, labels=labels, pairs=pairs, rank=rank)
     spec = spec.model_copy(update={"task": pipeline.task})
+    spec = continued_spec(spec, config, parent) if parent else spec
     if earlier not in (None, spec, spec.unpinned()):
         raise InputError(
             f"The model {spec.name} is not what this run began with. Restore its weights, config "

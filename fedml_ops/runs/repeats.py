@@ -95,7 +95,8 @@ def _require_room(prepared: "PreparedRun", repeats: int) -> None:
     for payer in prepared.sites.payers:
         planned = [prepared.planned_lines(payer, f"repeat {n}") for n in range(repeats)]
         for history in prepared.sites.histories(payer):
-            entries, budget = list(history.committed), history.budget
+            is_per_unit = planned[0][0].plan.leaves_out  # The repeats must then fit a new unit.
+            entries, budget = [] if is_per_unit else list(history.committed), history.budget
             for fitting, more in enumerate(planned if budget else ()):
                 entries += [line.planned for line in more]
                 if budget and budget.admission(entries) != "filter":

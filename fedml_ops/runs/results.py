@@ -10,6 +10,7 @@ from fedml_ops import figures
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.coordinator.events import RoundRecord, SiteQuote, round_figures, site_figures
 from fedml_ops.display import Facts, Tabular
+from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.protocol.recipe import Recipe, TaskName
 from fedml_ops.protocol.release import Spending
 from fedml_ops.protocol.scores import Interval, Scores
@@ -35,10 +36,17 @@ class RunPlan(Schema, Tabular):
     """For the data's owner. They may count private rows, so they are never logged."""
     total: Spending | None = None
     """What all runs on the data will have cost. None in a plan that format 1 stored."""
+    parent: str | None = None
+    """The model that it continues."""
 
     @property
     def epsilon(self) -> float:
         return max(site.epsilon for site in self.sites.values())
+
+    @property
+    def run_epsilon(self) -> float:
+        """What this run adds. `epsilon` is its model's, with the ancestors'."""
+        return max(plan_epsilon(site.plan) for site in self.sites.values())
 
     @property
     def delta(self) -> float:
@@ -47,6 +55,7 @@ class RunPlan(Schema, Tabular):
     def _facts(self) -> Facts:
         yield "Model", f"{self.recipe.model.name}, rank {self.recipe.model.rank}"
         yield "This model", figures.guarantee(self.epsilon, self.delta)
+        yield "Continues", continuing(self.parent, self.run_epsilon)
         yield "All runs on the data", None if self.public_data else self.total
         yield from (("Warning", warning) for warning in self.warnings)
 
@@ -103,6 +112,10 @@ class RunResult(Schema, Tabular):
     scores: Scores | None = None
     """All of the chosen round's, with their intervals, and by class in the order of `labels`."""
     test_scores: Scores | None = None
+    parent: str | None = None
+    """The model that it continues. `epsilon` includes that model's releases."""
+    run_epsilon: Epsilon = 0
+    """Of this run's own releases."""
     rounds: tuple[RoundRecord, ...] = Field(default=(), exclude=True, repr=False)
 
     def _facts(self) -> Facts:
@@ -121,6 +134,11 @@ class RunResult(Schema, Tabular):
         return pd.DataFrame({"site": name} | dict(site) for name, site in self.sites.items())
 
 
+def continuing(parent: str | None, run_epsilon: float) -> str | None:
+    own = figures.epsilon(run_epsilon)
+    return parent and f"{parent}, whose releases are in the model's ε. This run's own ε is {own}"
+
+
 def summary(result: RunResult, total_taken: str = "") -> Facts:
     """What the terminal, MLflow and a notebook all say of a finished run."""
     task, finest = TASKS[result.task], result.test_scores or result.scores
@@ -128,6 +146,7 @@ def summary(result: RunResult, total_taken: str = "") -> Facts:
     yield from wording.score_facts("Test", result.test_scores, task)
     yield "Lowest recall", wording.weakest_classes(finest, result.labels)
     yield "This model", figures.guarantee(result.epsilon, result.delta)
+    yield "Continues", continuing(result.parent, result.run_epsilon)
     if result.total.epsilon:
         yield "All runs on the data", f"{result.total}{total_taken}"
     yield "Traffic", figures.size(result.bytes)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from functools import cached_property
 
-from fedml_ops.config.data import DataConfig
+from fedml_ops.config.data import DataConfig, file_names
 from fedml_ops.config.federation import FederationConfig
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.settings import Settings
@@ -70,7 +70,7 @@ class RemoteSites(RemoteAccounts):
             name: Message(
                 messages.Describe(
                     site=name,
-                    file=path.name,
+                    file=file_names(files),
                     labels=self.dataset.labels,
                     pairs=len(data.text) == 2,
                     grouped=data.group is not None,
@@ -79,7 +79,7 @@ class RemoteSites(RemoteAccounts):
                     task=self._task,
                 )
             )
-            for name, path in data.sites.items()
+            for name, files in data.site_files.items()
         }
         return replies.headers(Channel(self.transport).ask(requests), messages.Described)
 

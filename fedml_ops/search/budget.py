@@ -1,7 +1,7 @@
 """A search's side of the ledger: what its budgets have left, and what a run would take."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.errors import RefusedError
@@ -95,13 +95,20 @@ class SearchAccounts:
             history for payer in self._payers for history in self._sites.histories(payer, scope)
         ]
 
+    def _binding(self, lifetime: History) -> History:
+        """Where spent units are left out, the search need only fit a unit that is new to it."""
+        is_per_unit = self._data.spent_units == "leave_out"
+        if not (is_per_unit or any(line.plan.leaves_out for line in lifetime.lines[-1:])):
+            return lifetime
+        return replace(lifetime, lines=[x for x in lifetime.lines if x.scope == self.scope])
+
     def _limits(self) -> list[_Limit]:
         limits = []
         for payer in self._payers:
             own = self._sites.histories(payer, self.scope)
             if self.budget and not any(history.budget for history in own):
                 limits.append(_Limit(payer, self.budget, self.budget.capacity))  # Before `open`.
-            for history in (*own, *self._sites.histories(payer)):
+            for history in (*own, *map(self._binding, self._sites.histories(payer))):
                 if budget := history.budget:
                     left = budget.capacity - budget.used(history.committed)
                     limits.append(_Limit(payer, budget, 0 if history.is_closed else left))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 SearchSource = Mapping[str, Any] | Path | str
 
 _PIPELINE_SECTIONS = ("data.", "model.", "training.", "privacy.", "per_site.", "requirements.")
-_PATH_KEYS = ("data.files", "data.sites.", "data.public_", "model.name")
+_PATH_KEYS = ("data.files", "data.sites.", "data.public_", "model.name", "model.start_from")
 
 
 @dataclass(frozen=True)

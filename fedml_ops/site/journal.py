@@ -13,6 +13,8 @@ from pydantic import Field
 from fedml_ops import durable
 from fedml_ops.durable import Arrays
 from fedml_ops.protocol.messages import Open
+from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.protocol.release import Inheritance
 from fedml_ops.protocol.reports import Logits
 from fedml_ops.protocol.scores import Counts
 
@@ -23,6 +25,10 @@ class RunJournal(durable.State):
     format_version: Literal[1, 2, 3] = 3
     path: Path | None = Field(default=None, exclude=True)
     request: Open
+    """Without its lineage, which is long."""
+    inheritance: Inheritance | None = None
+    parent: ModelSpec | None = None
+    """Until the first round has started from its weights, which are in `arrays`."""
     counts: dict[int, Counts] = {}
     histogram: Counts | None = None
     adapters: dict[int, str] = {}

@@ -20,6 +20,7 @@ from fedml_ops.site.ledger import DataIdentity, Ledger, open_ledger
 from fedml_ops.site.ledger.recognition import PrivateRecords
 from fedml_ops.site.signing import site_key
 from fedml_ops.site.site_data import SiteData
+from fedml_ops.site.withdrawn import without_withdrawn
 from fedml_ops.tables.records import Dataset
 from fedml_ops.tasks import TASKS
 
@@ -57,6 +58,8 @@ class LocalSites:
         joining = stands_in_for.identities if stands_in_for else ()
         private = PrivateRecords(lasting, joining, config.local_ids)
         self.dataset = self._load(config, key=self.ledger.key, recognise=private)
+        if not (config.public or config.synthetic):
+            self.dataset = without_withdrawn(self.dataset, config, self.ledger)
 
     def open(
         self,
@@ -65,12 +68,13 @@ class LocalSites:
         *,
         allow_non_private: bool = False,
         journals: Path | None = None,
+        tell: Callable[[str], None] = lambda note: None,
     ) -> "Site":
         """The site that answers for `data`. See `Site`."""
         from fedml_ops.site.site import Site
 
         key = site_key(self.settings, data.name)
-        return Site(data, self.ledger, key, engine_for, allow_non_private, journals)
+        return Site(data, self.ledger, key, engine_for, allow_non_private, journals, tell)
 
     @cached_property
     def data(self) -> dict[str, SiteData]:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from torch import nn
 
+from fedml_ops.config.data import file_names
 from fedml_ops.config.federation import SiteFile
 from fedml_ops.errors import RefusedError
 from fedml_ops.model.backbone import Backbone, load_backbone
 from fedml_ops.model.spec import new_modules
-from fedml_ops.protocol.messages import Describe
+from fedml_ops.protocol.messages import Describe, OpenEvaluation
 from fedml_ops.protocol.recipe import ModelSpec, Recipe
 from fedml_ops.spelling import canonical
 
@@ -21,7 +22,7 @@ def check_terms(site: SiteFile, terms: Describe) -> None:
         raise refusal(site, f"the name {terms.site!r}, under which the link lists its key")
     if terms.exact_metrics:
         raise refusal(site, "to release exact metrics. Remove data.public")
-    if terms.file != data.file.name:
+    if terms.file != file_names(site.data_config.private_files):
         raise refusal(site, f"to read {terms.file!r}, which its site file does not name")
     if terms.grouped != bool(data.group):
         unit, fix = ("groups", "Set") if data.group else ("single records", "Remove")
@@ -38,7 +39,14 @@ def check_recipe(site: SiteFile, recipe: Recipe) -> None:
         raise refusal(
             site, "repeatable noise, which hides nothing. Remove privacy.repeatable_noise"
         )
-    _check_task(site, recipe.model.task, recipe.model.labels, recipe.model.pairs)
+    # A model that is only scored may be from before a label was added.
+    labels = recipe.model.labels if recipe.phases else site.data.labels
+    _check_task(site, recipe.model.task, labels, recipe.model.pairs)
+
+
+def check_evaluation(site: SiteFile, request: OpenEvaluation) -> None:
+    """Each of its models passes `check_recipe` too."""
+    _check_task(site, site.task, request.labels, len(site.data.text) == 2)
 
 
 def allowed_backbones(site: SiteFile, spec: ModelSpec | None = None) -> Iterator[Backbone]:

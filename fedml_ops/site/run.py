@@ -2,8 +2,9 @@
 
 import hashlib
 import time
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from fedml_ops.durable import Arrays
 from fedml_ops.errors import RefusedError
 from fedml_ops.model import head, latency
 from fedml_ops.model.adapter import adapter_digest, adapter_files
+from fedml_ops.model.continuation import starts_from
 from fedml_ops.model.engines import Engine
 from fedml_ops.privacy.noise import Mechanism, Randomness
 from fedml_ops.protocol.compression import Compressor
@@ -55,19 +57,17 @@ class SiteRun:
 
     def receive(self, arrays: Arrays) -> bool:
         """Takes the weights that changed, and says whether it now holds them all."""
-        expected = {name: tuple(w.shape) for name, w in self._engine.classifier.weights.items()}
-        if any(a.shape != expected.get(k) or a.dtype != np.float32 for k, a in arrays.items()):
-            raise RefusedError("The coordinator's weights do not have the model's shapes.")
+        require_shapes(self._engine, arrays)
         self._weights |= {name: array.astype(np.float32) for name, array in arrays.items()}
-        return len(self._weights) == len(expected)
+        return len(self._weights) == len(self._engine.classifier.weights)
 
     def count_labels(self) -> Arrays:
         def release(mechanism: Mechanism) -> Arrays:
             records, model = self._split.train, self._recipe.model
-            exact, scale = TASKS[model.task].histogram(
-                records.labels, records.shares, len(model.labels)
-            )
-            counts = mechanism.step(records.units, lambda units, clip: exact) / scale
+            tally = partial(TASKS[model.task].histogram, records.labels, classes=len(model.labels))
+            scale = tally(records.shares)[1]
+            counts = mechanism.step(records.units, lambda at, _: tally(records.shares_of(at))[0])
+            counts /= scale
             noise = mechanism.release.deviation / scale
             self.journal.histogram = Counts(
                 units=self._plan.size.train, values=tuple(counts), noise=noise
@@ -100,6 +100,8 @@ class SiteRun:
             tenths = np.ceil(10 * (time.perf_counter() - start))
             return update | {"seconds": np.array([tenths / 10])}
 
+        if round == 1:
+            self._require_parent()
         return self._once("gradient", round, release)
 
     def evaluate(self, round: int) -> Arrays:
@@ -118,15 +120,27 @@ class SiteRun:
         def release(mechanism: Mechanism) -> Arrays:
             # A unit's counts have a norm within the clip by construction.
             layout, noise = CountLayout.of(self._recipe, round), mechanism.release.deviation
-            exact = layout.count(records.labels, predicted, records.shares, bounded=noise > 0)
-            counts = mechanism.step(records.units, lambda units, clip: exact)
-            self.journal.counts[round] = layout.counts(self._plan.size.validation, counts, noise)
+            count = partial(layout.count, records.labels, predicted, bounded=noise > 0)
+            counts = mechanism.step(records.units, lambda units, _: count(records.shares_of(units)))
+            units, leaves_out = self._plan.size.validation, self._plan.leaves_out
+            self.journal.counts[round] = layout.counts(units, counts, noise, leaves_out)
             return {"counts": counts}
 
         arrays = self._once("metrics", round, release) if self._plan.size.validation else {}
         self.journal.adapters[round] = adapter
         self.journal.logits[round] = tuple(map(tuple, logits.tolist()))
         return arrays | {"costs": np.array([self._latency_ms, process.peak_memory_mb()]).round(1)}
+
+    def _require_parent(self) -> None:
+        """Later rounds' weights are a mean over sites, which no one site can check."""
+        if parent := self.journal.parent:
+            old = {name: w.astype(np.float32) for name, w in self.journal.get("parent").items()}
+            if not starts_from(self._weights, self._recipe.model, old, parent):
+                raise RefusedError(
+                    f"Site {self._plan.site!r} refuses weights that are not those of the parent."
+                )
+            self.journal.parent = None
+            self.journal.drop("parent")
 
     def _phase(self, index: int) -> tuple[LocalTrainer, Compressor]:
         if index not in self._phases:
@@ -153,7 +167,8 @@ class SiteRun:
         if position not in self._charged or journal.answered.get(position, source) != source:
             charged = self.reservation.charge(position)  # Which refuses a second time.
             self._charged.add(position)
-            arrays = release(Mechanism(charged, self._randomness(position)))
+            present = self.reservation.present.get(charged.side)
+            arrays = release(Mechanism(charged, self._randomness(position), present))
             journal.put(f"{kind}/{position}", arrays)
             journal.answered[position] = source
         return journal.get(f"{kind}/{position}")
@@ -163,6 +178,13 @@ class SiteRun:
         if seed is None:
             return Randomness()
         return Randomness.repeatable(seed, self._plan.site, position)
+
+
+def require_shapes(engine: Engine, arrays: Mapping[str, Any], *, whole: bool = False) -> None:
+    expected = {name: tuple(w.shape) for name, w in engine.classifier.weights.items()}
+    is_wrong = any(a.shape != expected.get(k) or a.dtype != np.float32 for k, a in arrays.items())
+    if is_wrong or (whole and len(arrays) < len(expected)):
+        raise RefusedError("The coordinator's weights do not have the model's shapes.")
 
 
 def _digest(weights: Weights) -> str:

@@ -35,7 +35,7 @@ class SiteServer:
         self._local, self._journals = local, local.settings.private_path("runs")
         self._cache = site_cache(local.settings)
         self._engine = lru_cache(maxsize=2)(self._make_engine)
-        self._site = local.open(self._data, self._engine_for, journals=self._journals)
+        self._site = local.open(self._data, self._engine_for, journals=self._journals, tell=say)
         self._public_key = local.public_key(file.name)
         for backbone in rules.allowed_backbones(file):
             say(f"Allows {backbone.name}, with SHA-256 {backbone.fingerprint[:12]}.")
@@ -46,7 +46,7 @@ class SiteServer:
         may_tell: tuple[type[Exception], ...] = (FedmlOpsError,)
         try:
             header = Message.decode(request).header
-            is_open = isinstance(header, messages.Open)
+            is_open = isinstance(header, messages.Open | messages.OpenEvaluation)
             may_tell = (RefusedError, InputError) if is_open else (RefusedError,)
             return self._answer(header, request)
         except Exception as error:
@@ -77,6 +77,8 @@ class SiteServer:
                 if not header.dry_run:
                     process.reset_peak_memory()
                     _forget_old(self._journals)
+            case messages.OpenEvaluation():
+                rules.check_evaluation(self._file, header)
         reply = self._site.handle(request)
         if line := _log_line(header):
             self._say(f"{line}; sent {len(reply):,} bytes.")
@@ -108,7 +110,10 @@ def _log_line(header: messages.Header) -> str | None:
     match header:
         case messages.Open(dry_run=False):
             what = f"opened {header.run_name!r}"
-        case messages.Histogram() | messages.Close():
+            what += "".join(f", from run {one.run_id[:8]!r}" for one in header.lineage[-1:])
+        case messages.OpenEvaluation(dry_run=False):
+            what = f"opened an evaluation of {len(header.models)} model(s)"
+        case messages.Histogram() | messages.Score() | messages.Close():
             what = header.type
         case messages.Centre():
             what = f"centre, step {header.step + 1}"

@@ -1,20 +1,23 @@
 """The privacy boundary. A site owns its records, its noise and its ledger."""
 
-import json
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from fedml_ops.durable import Arrays
 from fedml_ops.errors import START_ANEW, RefusedError
+from fedml_ops.model.continuation import require_continuation
 from fedml_ops.model.engines import Engine
 from fedml_ops.privacy.limits import out_of_range
 from fedml_ops.privacy.releases import plan_releases
-from fedml_ops.privacy.totals import overall
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Message
 from fedml_ops.protocol.recipe import Recipe
-from fedml_ops.protocol.release import SitePlan, Spending
-from fedml_ops.protocol.reports import SignedReport, SiteReport
+from fedml_ops.protocol.release import Inheritance
+from fedml_ops.protocol.reports import SignedReport
+from fedml_ops.site.ancestry import GivenModel, inheritance
+from fedml_ops.site.bookkeeper import Bookkeeper
+from fedml_ops.site.evaluation import SiteEvaluation
 from fedml_ops.site.journal import RunJournal
 from fedml_ops.site.ledger import Booking, Ledger, Reservation
 from fedml_ops.site.run import SiteRun
@@ -40,11 +43,13 @@ class Site:
         engine_for: Callable[[Recipe], Engine],
         allow_non_private: bool,
         journals: Path | None,
+        tell: Callable[[str], None],
     ) -> None:
-        self._data, self._ledger, self._key = data, ledger, key
+        self._data, self._ledger = data, ledger
+        self._books = Bookkeeper(data, ledger, key, allow_non_private, tell)
         self._engine_for, self._journals = engine_for, journals
-        self._allow_non_private = allow_non_private
         self._runs: dict[str, SiteRun] = {}
+        self._evaluations: dict[str, SiteEvaluation] = {}
         self._used_at: dict[str, float] = {}
 
     def handle(self, request: bytes) -> bytes:
@@ -56,7 +61,15 @@ class Site:
         message = Message.decode(request)
         match header := message.header:
             case messages.Open():
-                return Message(self._open(header)).encode()
+                return Message(self._open(header, message.arrays)).encode()
+            case messages.OpenEvaluation():
+                return Message(self._open_evaluation(header, message.arrays)).encode()
+            case messages.Predict():
+                self._evaluation(header.run_id).predict()
+                return Message(messages.Released()).encode()
+            case messages.Score():
+                signed = self._evaluation(header.run_id).score()
+                return Message(messages.Closed(signed=signed)).encode()
             case messages.Reschedule():
                 return Message(self._reschedule(self._run(header.run_id), header.rounds)).encode()
             case messages.Close():
@@ -75,15 +88,23 @@ class Site:
             if time.monotonic() - used_at >= idle_seconds:
                 self._unload(run_id)
 
-    def _open(self, request: messages.Open) -> messages.Opened:
+    def _open(self, request: messages.Open, arrays: Arrays) -> messages.Opened:
         self._ledger.confirm(request.receipts)
-        booking = self._booking(request)
-        if request.dry_run:
-            self._engine(request, booking)
-            return self._quote(booking)
-        if not (request.resume or self._journal(request.run_id)):
+        if request.dry_run or not (request.resume or self._journal(request.run_id)):
+            booking, parent = self._booking(request), self._parent(request, arrays)
+            if parent:
+                inherited = inheritance(self._ledger, booking, parent.lineage, request.roster)
+                booking = self._booking(request, inherited)
             engine = self._engine(request, booking)
-            journal = RunJournal(path=self._path(request.run_id), request=request)
+            if request.dry_run:
+                return self._books.quote(booking)
+            journal = RunJournal(
+                path=self._path(request.run_id),
+                request=request.model_copy(update={"lineage": ()}),
+                inheritance=booking.plan.inheritance,
+                parent=parent and parent.spec,
+            )
+            journal.put("parent", dict(parent.weights) if parent else {})
             self._load(journal, engine, self._ledger.reserve(booking))
             journal.save()
         run = self._run(request.run_id)
@@ -91,24 +112,34 @@ class Site:
             raise RefusedError(
                 f"Site {self._data.name!r} knows this run with other settings. {START_ANEW}"
             )
-        return messages.Opened(plan=run.reservation.plan, cost=None, booked=self._booked())
+        return messages.Opened(plan=run.reservation.plan, cost=None, booked=self._books.booked())
 
-    def _quote(self, booking: Booking) -> messages.Opened:
-        if self._data.config.public:
-            free = Spending(epsilon=0, delta=booking.plan.delta)
-            return messages.Opened(plan=booking.plan, cost=(free, free))
-        preview = self._ledger.preview(booking)
-        cost, booked = (preview.before, preview.after), self._booked()
-        return messages.Opened(
-            plan=booking.plan, cost=cost, booked=booked, warnings=preview.warnings
-        )
-
-    def _booked(self) -> messages.Booked | None:
-        data = self._data
-        if data.identity.is_cohort:
+    def _parent(self, request: messages.Open, arrays: Arrays) -> GivenModel | None:
+        if not request.lineage:
             return None
-        accounts = tuple(self._ledger.account_names(data.identity))
-        return messages.Booked(ledger=self._ledger.id, accounts=accounts, part=data.part)
+        adapter = messages.adapter_in(arrays, 0)
+        parent = GivenModel.checked(self._data.name, request.lineage, adapter)
+        require_continuation(request.recipe.model, parent.spec)
+        return parent
+
+    def _open_evaluation(self, request: messages.OpenEvaluation, arrays: Arrays) -> messages.Opened:
+        self._ledger.confirm(request.receipts)
+        if request.run_id in self._evaluations and not request.dry_run:
+            return self._evaluation(request.run_id).reserve()
+        evaluation = SiteEvaluation(request, arrays, self._books, self._engine_for)
+        if request.dry_run:
+            return evaluation.quote()
+        opened = evaluation.reserve()
+        self._make_room()
+        self._evaluations[request.run_id] = evaluation
+        self._used_at[request.run_id] = time.monotonic()
+        return opened
+
+    def _evaluation(self, run_id: str) -> SiteEvaluation:
+        if run_id not in self._evaluations:
+            raise RefusedError(f"Site {self._data.name!r} has lost this evaluation. Make it again.")
+        self._used_at[run_id] = time.monotonic()
+        return self._evaluations[run_id]
 
     def _run(self, run_id: str) -> SiteRun:
         """An open run. One that is only in its journal reserves what it has left once more."""
@@ -118,7 +149,7 @@ class Site:
                     f"Site {self._data.name!r} has no such run open, and no journal of it. A "
                     "run goes on only with the FEDML_OPS_SITE_HOME that it began with."
                 )
-            booking = self._booking(journal.request)
+            booking = self._booking(journal.request, journal.inheritance)
             engine = self._engine(journal.request, booking)
             self._load(journal, engine, self._reserve_again(journal, booking))
         self._used_at[run_id] = time.monotonic()
@@ -134,15 +165,21 @@ class Site:
         return reservation
 
     def _load(self, journal: RunJournal, engine: Engine, reservation: Reservation) -> None:
-        if len(self._runs) >= _MOST_OPEN_RUNS:
-            self._unload(min(self._used_at, key=self._used_at.__getitem__))
+        self._make_room()
         run_id = journal.request.run_id
         self._runs[run_id] = SiteRun(journal, self._data.split, engine, reservation)
         self._used_at[run_id] = time.monotonic()
 
+    def _make_room(self) -> None:
+        if len(self._used_at) >= _MOST_OPEN_RUNS:
+            self._unload(min(self._used_at, key=self._used_at.__getitem__))
+
     def _unload(self, run_id: str) -> None:
         del self._used_at[run_id]
-        self._runs.pop(run_id).reservation.close()
+        if run_id in self._runs:
+            self._runs.pop(run_id).reservation.close()
+        if run_id in self._evaluations:
+            self._evaluations.pop(run_id).close()
 
     def _path(self, run_id: str) -> Path | None:
         return self._journals and RunJournal.locate(self._journals, run_id, self._data.name)
@@ -154,35 +191,17 @@ class Site:
         return RunJournal.read(path) if path and path.exists() else None
 
     def _engine(self, request: messages.Open, booking: Booking) -> Engine:
-        if request.recipe.guarantee.epsilon is None and not self._allow_non_private:
-            self._ledger.preview(booking)  # A budget's refusal comes first: no flag lifts it.
-            raise RefusedError(
-                "privacy is off, so this run would charge the data ε = ∞ for good. Pass "
-                "--allow-non-private to accept that, or set data.public: true for stand-in data."
-            )
+        self._books.require_privacy(request.recipe.guarantee, booking)
         return self._engine_for(request.recipe)
 
     def _reschedule(self, run: SiteRun, rounds: tuple[int, ...]) -> messages.Opened:
         moved = run.journal.request.model_copy(update={"rounds": rounds})
-        run.reservation.reschedule(self._plan(moved))
+        run.reservation.reschedule(self._booking(moved).plan)
         run.journal.request = moved
         run.journal.save()
         return messages.Opened(plan=run.reservation.plan, cost=None)
 
-    def _booking(self, request: messages.Open) -> Booking:
-        data, plan = self._data, self._plan(request)
-        return Booking(
-            data.identity,
-            plan,
-            request.run_id,
-            request.run_name,
-            data.part,
-            request.scope,
-            data.units,
-            data.sites_in_part,
-        )
-
-    def _plan(self, request: messages.Open) -> SitePlan:
+    def _booking(self, request: messages.Open, inherited: Inheritance | None = None) -> Booking:
         data = self._data
         recipe = request.recipe.for_site(data.name)
         guarantee = recipe.guarantee
@@ -201,23 +220,19 @@ class Site:
             exact_metrics=data.config.public,
             reused=reused,
         )
-        breaches = data.breaches
-        if guarantee.repeatable_seed is not None:
-            breaches += ("repeatable_noise",)
-        return SitePlan(
-            site=data.name,
-            size=data.size,
-            unit=data.config.unit,
-            validation_share=data.config.validation_share,
-            delta=guarantee.delta,
-            accountant=guarantee.accountant,
-            releases=releases,
-            public=data.config.public,
+        return self._books.booking(
+            request.run_id,
+            request.run_name,
+            guarantee,
+            releases,
+            scope=request.scope,
             reused=reused,
-            breaches=breaches,
+            inheritance=inherited,
         )
 
     def _close(self, run_id: str) -> SignedReport | None:
+        if run_id in self._evaluations:
+            return self._evaluations[run_id].close()
         if (journal := self._journal(run_id)) is None:
             return None
         if run_id in self._runs:
@@ -227,33 +242,20 @@ class Site:
             reservation = self._ledger.reservation(self._booking(journal.request))
         if reservation is None:
             return None
-        is_public = self._data.config.public
-        paying = () if is_public else self._ledger.paying(run_id, self._data.name)
-        costs = {history.account: history.spent for history in paying}
-        free = Spending(epsilon=0, delta=reservation.plan.delta)
-        report = SiteReport(
-            run_id=run_id,
-            plan=reservation.plan,
-            charged=reservation.charged,
+        recipe = journal.request.recipe
+        return self._books.sign(
+            run_id,
+            reservation,
             counts=journal.counts,
             histogram=journal.histogram,
             adapters=journal.adapters,
-            public_data=is_public,
-            repeatable_noise=journal.request.recipe.guarantee.repeatable_seed is not None,
-            accounts=tuple(costs),
-            spent=overall(costs, "account") if costs else free,
-            room=min((h.room for h in paying if h.room is not None), default=None),
+            repeatable_noise=recipe.guarantee.repeatable_seed is not None,
             roster=journal.request.roster,
             traffic=journal.traffic,
             logits=journal.logits,
-            synthetic=self._data.config.synthetic is not None,
-            ledger=None if is_public else self._ledger.id,
-            part=self._data.part,
             scope=journal.request.scope,
+            threshold_shift=recipe.prior.at_end if recipe.prior else 0,
         )
-        document = json.loads(report.model_dump_json())
-        signature = self._key.sign(document)
-        return SignedReport(report=document, public_key=self._key.public_key, signature=signature)
 
 
 def _release(run: SiteRun, message: Message) -> Message:

@@ -1,11 +1,12 @@
 """One site's records, and where their cost is booked."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fedml_ops.config.data import DataConfig
-from fedml_ops.protocol.release import Breach, SiteSize
-from fedml_ops.site.data.identity import Fingerprints
-from fedml_ops.site.ledger import DataIdentity, UnitSet
+from fedml_ops.protocol.release import SIDES, Breach, Side, SiteSize
+from fedml_ops.site.data.identity import Fingerprints, UnitIds
+from fedml_ops.site.ledger import DataIdentity
 from fedml_ops.tables.records import Split
 
 
@@ -18,18 +19,20 @@ class SiteData:
     config: DataConfig
     identity: DataIdentity
     part: str
-    units: UnitSet = field(default_factory=UnitSet)
+    units: Mapping[Side, UnitIds] = field(default_factory=dict)
+    """Empty for public and synthetic data, whose units no ledger follows."""
     sites_in_part: int = 1
     breaches: tuple[Breach, ...] = ()
 
     @classmethod
     def of(cls, name: str, split: Split, config: DataConfig, key: bytes) -> "SiteData":
         """Of private records that are this site's alone. `key` is the ledger's."""
-        sides = (split.train, split.validation)
-        train, validation = (Fingerprints.of(s, key, grouped=bool(config.group)) for s in sides)
-        records = Fingerprints.together([train, validation])
+        sides, grouped = {side: getattr(split, side) for side in SIDES}, bool(config.group)
+        hashes = {side: Fingerprints.of(sides[side], key, grouped=grouped) for side in SIDES}
+        units = {side: UnitIds.of(hashes[side], sides[side].offsets) for side in SIDES}
+        records = Fingerprints.together(hashes.values())
         identity = DataIdentity(config.account_of(name), records, name, local_ids=config.local_ids)
-        return cls(name, split, config, identity, name, UnitSet(train.units, validation.units))
+        return cls(name, split, config, identity, name, units)
 
     @property
     def size(self) -> SiteSize:

@@ -55,6 +55,12 @@ class Records:
         sizes = np.diff(self.offsets)
         return np.repeat(1 / sizes, sizes)
 
+    def shares_of(self, units: NDArray[np.int64]) -> NDArray[np.float64]:
+        """`shares`, with 0 for the records of all other units."""
+        shares, rows = np.zeros(len(self)), self.rows_of(units)
+        shares[rows] = self.shares[rows]
+        return shares
+
     def rows_of(self, units: NDArray[np.int64]) -> NDArray[np.int64]:
         """The rows of `units`, unit after unit."""
         sizes = self.offsets[units + 1] - self.offsets[units]
@@ -79,6 +85,20 @@ class Split:
 
     train: Records
     validation: Records
+
+    @property
+    def units(self) -> int:
+        return self.train.units + self.validation.units
+
+    @property
+    def together(self) -> Records:
+        first, second = self.train, self.validation
+        return Records(
+            texts=first.texts + second.texts,
+            labels=np.concatenate([first.labels, second.labels]),
+            offsets=np.append(first.offsets, len(first) + second.offsets[1:]),
+            identities=first.identities + second.identities,
+        )
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ class Task(ABC):
     """Those to show. The first is the default to go by."""
     counts_labels: bool
     """Whether training needs the labels' counts, whatever its metric."""
+    counts_units: bool
+    """Whether the classes' counts add up to the number of units."""
     on_repeats: str | None = None
     """A note on rows that repeat a text with other labels."""
 
@@ -61,6 +63,14 @@ class Task(ABC):
     @abstractmethod
     def tally(self, labels: Labels, shares: Floats, classes: int) -> Floats:
         """The sum of the records' shares, by label."""
+
+    @abstractmethod
+    def flags(self, labels: Labels, classes: int) -> NDArray[np.bool_]:
+        """A column for each label."""
+
+    @abstractmethod
+    def most_flags(self, classes: int) -> int:
+        """How many labels, true or predicted by either of two models, count in full."""
 
     @abstractmethod
     def strata(self, labels: Labels) -> NDArray[np.int64]:

@@ -20,7 +20,7 @@ class Classify(Task):
     name = "classify"
     gives = "one"
     metrics = ("accuracy", "macro_f1")
-    counts_labels = False
+    counts_labels, counts_units = False, True
 
     def label_columns(
         self, given: str | tuple[str, ...], labels: Sequence[str]
@@ -54,6 +54,12 @@ class Classify(Task):
 
     def tally(self, labels: Labels, shares: Floats, classes: int) -> Floats:
         return np.bincount(labels, shares, classes).astype(np.float64)
+
+    def flags(self, labels: Labels, classes: int) -> NDArray[np.bool_]:
+        return np.eye(classes, dtype=bool)[labels]
+
+    def most_flags(self, classes: int) -> int:
+        return min(classes, 3)
 
     def strata(self, labels: Labels) -> NDArray[np.int64]:
         return labels

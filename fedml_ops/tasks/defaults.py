@@ -26,6 +26,8 @@ _LONGEST_STEP = 30.0
 """In clipping norms. Beyond it the head's steps overshoot, however small the noise."""
 _LITTLE_NOISE = 1e-3
 """Below it a round of several steps nearly converges, and a whole round's momentum overshoots."""
+_LEAST_NEWS = 0.4
+"""However long its line, a model must still follow records that change."""
 _LORA_ROUNDS = 5
 _LORA_NOISE = 5e-4
 """Above this `Scale.noise`, LoRA did not improve on the head in any of our measurements."""
@@ -41,6 +43,8 @@ class Scale:
     guarantee: Guarantee
     own: tuple[Guarantee, ...] = ()
     """Each site's own guarantee, where they differ."""
+    earlier_units: int = 0
+    """Those that the ancestors of a continued model were trained on, over all their runs."""
 
     @property
     def guarantees(self) -> tuple[Guarantee, ...]:
@@ -59,6 +63,11 @@ class Scale:
         return sensitivity * math.sqrt(variance) / self.units
 
     @property
+    def news(self) -> float:
+        """How far a continued model moves, relative to a new one. It knows much already."""
+        return max(math.sqrt(self.units / (self.units + self.earlier_units)), _LEAST_NEWS)
+
+    @property
     def is_ample(self) -> bool:
         """Whether training is private, and has records enough for the noise to matter little."""
         return 0 < self.noise < _AMPLE_NOISE
@@ -71,7 +80,7 @@ def rank(pipeline: Pipeline) -> int:
 
 
 def prior(task: Task, metric: Metric, scale: Scale) -> Prior | None:
-    """Noise and few steps leave rare classes further below their thresholds, so they move further."""
+    """Noise and few steps leave rare classes further below their thresholds, and they move on."""
     if task.counts_labels:
         return Prior(at_start=1, at_end=-0.45 if metric == "macro_f1" else -0.25)
     if metric != "macro_f1":
@@ -152,8 +161,8 @@ def _head_rate(phase: Phase, scale: Scale) -> float:
     if phase.optimizer == "adamw":  # Adam moves every weight by about its rate in each step.
         return 3 / travel
     if not noise:  # Nothing is clipped then, and a record's gradient has a norm of about 1.
-        return _LONGEST_STEP
-    return 1 / max(noise * travel, 1 / _LONGEST_STEP) / phase.clip
+        return _LONGEST_STEP * scale.news
+    return scale.news / max(noise * travel, 1 / _LONGEST_STEP) / phase.clip
 
 
 def _lora_rate(scale: Scale) -> float:

@@ -35,8 +35,12 @@ class CountLayout:
         options = {"by_class": self.by_class, "bounded": bounded}
         return self.task.counts(labels, predicted, shares, self.classes, self.scales, **options)
 
-    def counts(self, units: int, values: Sequence[float] | Floats, noise: float) -> Counts:
-        return Counts(units=units, values=tuple(values), noise=noise, scales=self.scales)
+    def counts(
+        self, units: int, values: Sequence[float] | Floats, noise: float, leaves_out: bool = False
+    ) -> Counts:
+        counts = Counts(units=units, values=tuple(values), noise=noise, scales=self.scales)
+        attendance = "by_class" if self.by_class and self.task.counts_units else "unknown"
+        return counts.model_copy(update={"attendance": attendance}) if leaves_out else counts
 
     def flawless(self, units: int, noise: float) -> Counts:
         """Of a model that is never wrong, with every class as large as it could be."""

@@ -8,12 +8,15 @@ from torch import Tensor
 
 from fedml_ops.model import clipping, head
 from fedml_ops.model.classifier import has_lora
+from fedml_ops.model.continuation import label_positions
 from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines import Engine
 from fedml_ops.model.engines.base import Tensors
+from fedml_ops.protocol.messages import Weights
 from fedml_ops.tables.records import Records
 from fedml_ops.tasks import TASKS
 from fedml_ops.tasks.base import Labels
+from fedml_ops.tasks.paired import Flags, in_order
 
 _UNITS_AT_ONCE = 1024
 
@@ -21,7 +24,7 @@ _UNITS_AT_ONCE = 1024
 class Learner:
     """Sums and predictions over `records`, none of them noised yet.
 
-    Until LoRA has moved, a record's features never change. They are then computed once and kept,
+    While LoRA stands still, a record's features never change. They are then computed once and kept,
     and a step of the head is two small matrix products.
     """
 
@@ -29,7 +32,7 @@ class Learner:
         self.engine, self.records = engine, records
         self.corpus = Corpus.of(records, engine.backbone.tokenizer, engine.spec)
         self._features: Tensor | None = None
-        self._inputs: tuple[Tensor, Tensor] | None = None
+        self._inputs: tuple[Tensors, Tensor] | None = None
 
     def centre_sum(self, units: Rows, centre: Tensor, clip: float | None) -> Tensor:
         """The sum of the units' mean features less `centre`, each clipped."""
@@ -48,34 +51,48 @@ class Learner:
         self, units: Rows, weights: Tensors, trained: Sequence[str], clip: float | None
     ) -> Tensor:
         """See `Engine.clipped_sum`."""
-        if list(trained) == [head.WEIGHT] and not has_lora(weights):
+        if list(trained) == [head.WEIGHT]:
             return self._head_sum(units, weights, clip)
         self._features = self._inputs = None
         return self.engine.clipped_sum(self.corpus, units, weights, trained, clip)
 
     def predict(self, weights: Tensors) -> Labels:
-        if head.WEIGHT in weights and not has_lora(weights):
-            logits = self._head_inputs(weights[head.CENTRE]) @ weights[head.WEIGHT].T
+        if head.WEIGHT in weights:
+            logits = self._head_inputs(weights) @ weights[head.WEIGHT].T
         else:
             logits = self.engine.logits(self.corpus, weights)
         return TASKS[self.engine.spec.task].answers.decide(logits.cpu().numpy())
+
+    def answers(self, weights: Weights, labels: Sequence[str]) -> Flags:
+        """With a column for each of `labels`, which include the model's own."""
+        spec = self.engine.spec
+        order = label_positions(spec, labels, spec.task, pairs=spec.pairs, who="A model")
+        predicted = self.predict(self.engine.tensors(weights))
+        return in_order(TASKS[spec.task].flags(predicted, len(order)), order, len(labels))
 
     def _frozen_features(self) -> Tensor:
         if self._features is None:
             self._features = self.engine.frozen_features(self.corpus)
         return self._features
 
-    def _head_inputs(self, centre: Tensor) -> Tensor:
-        if self._inputs is None or not torch.equal(self._inputs[0], centre):
-            by_chunk = head.inputs(self._frozen_features(), centre)
-            self._inputs = centre, self.corpus.chunk_means(by_chunk)
+    def _head_inputs(self, weights: Tensors) -> Tensor:
+        below = {name: weight for name, weight in weights.items() if name != head.WEIGHT}
+        known = self._inputs[0] if self._inputs else None
+        if not (self._inputs and known and all(torch.equal(known[n], below[n]) for n in below)):
+            if has_lora(weights):
+                features = self.engine.features(self.corpus, weights)
+            else:
+                features = self._frozen_features()
+            by_chunk = head.inputs(features, weights[head.CENTRE])
+            copies = {name: weight.clone() for name, weight in below.items()}
+            self._inputs = copies, self.corpus.chunk_means(by_chunk)
             self._features = None
         return self._inputs[1]
 
     def _head_sum(self, units: Rows, weights: Tensors, clip: float | None) -> Tensor:
         """A record's gradient is `error ⊗ input`, whose norm is the product of theirs."""
         rows, sizes = self.records.rows_of(units), self.corpus.unit_sizes[units]
-        inputs = self._head_inputs(weights[head.CENTRE])
+        inputs = self._head_inputs(weights)
         if not np.array_equal(rows, np.arange(len(inputs))):
             inputs = inputs[rows]
         labels = torch.from_numpy(self.records.labels[rows]).to(inputs.device)

@@ -25,7 +25,7 @@ class Multilabel(Task):
     name = "multilabel"
     gives = "any number"
     metrics = ("micro_f1", "macro_f1", "accuracy")
-    counts_labels = True
+    counts_labels, counts_units = True, False
     on_repeats = (
         "had the text of an earlier row with other labels, and counted as a record of its own. To "
         "give a text several labels, write them in one row"
@@ -92,6 +92,12 @@ class Multilabel(Task):
     def tally(self, labels: Labels, shares: Floats, classes: int) -> Floats:
         rows, columns = np.nonzero(labels)
         return np.bincount(columns, shares[rows], classes).astype(np.float64)
+
+    def flags(self, labels: Labels, classes: int) -> NDArray[np.bool_]:
+        return labels
+
+    def most_flags(self, classes: int) -> int:
+        return min(classes, FULLY_COUNTED)
 
     def strata(self, labels: Labels) -> NDArray[np.int64]:
         return np.where(labels.any(1), labels.argmax(1), labels.shape[1])

@@ -13,25 +13,47 @@ from fedml_ops.tasks import intervals
 
 def estimate_scores(counts: Sequence[Counts]) -> Scores:
     """The scores of several sites' units together."""
-    units, scales = sum(part.units for part in counts), counts[0].scales
+    units: float = sum(part.units for part in counts)
+    scales = counts[0].scales
     noise = math.hypot(*(part.noise for part in counts))
     lead, *by_class = np.sum([part.values for part in counts], axis=0)
-    right_noise = noise / scales[0] / 2
-    accuracy = intervals.share((units + lead / scales[0]) / 2, units, right_noise)
-    fields = _named("accuracy", accuracy) | {"accuracy_noise": right_noise / units}
+    lead, right_noise = lead / scales[0], noise / scales[0] / 2
+    if present := _present(counts):
+        units, doubt = present
+        right_noise = math.hypot(right_noise, doubt * min(abs(lead) / units, 1) / 2)
+    accuracy = intervals.share((units + lead) / 2, units, right_noise)
+    if not present:  # Each absent unit counted as half right, so the truth lies further out.
+        low, high = accuracy.low * (accuracy.low > 0.5), accuracy.high if accuracy.high < 0.5 else 1
+        accuracy = Estimate(value=accuracy.value, low=low, high=high)
+    fields = named("accuracy", accuracy) | {"accuracy_noise": right_noise / units}
     if by_class:
         hits, misses, alarms = np.reshape(by_class, (3, -1)) / np.c_[[*scales[1:], scales[2]]]
-        fields |= _class_scores(hits, misses, alarms, noise / scales[1], noise / scales[2], units)
+        fields |= class_scores(hits, misses, alarms, noise / scales[1], noise / scales[2], units)
     return Scores(**fields)
 
 
-def _class_scores(
+def _present(counts: Sequence[Counts]) -> tuple[float, float] | None:
+    """How many units took part, and the noise on that; None if the counts do not tell."""
+    units, variance = 0.0, 0.0
+    for part in counts:
+        if part.attendance == "unknown":
+            return None
+        if part.attendance == "all":
+            units += part.units
+            continue
+        hits, misses, _ = np.reshape(part.values[1:], (3, -1))
+        units += hits.sum() / part.scales[1] + misses.sum() / part.scales[2]
+        variance += len(hits) * part.noise**2 * (part.scales[1] ** -2 + part.scales[2] ** -2)
+    return (units, math.sqrt(variance)) if units > 3 * math.sqrt(variance) else None
+
+
+def class_scores(
     hits: intervals.Floats,
     misses: intervals.Floats,
     alarms: intervals.Floats,
     hit_noise: float,
     noise: float,
-    units: int,
+    units: float,
 ) -> dict[str, Any]:
     def ratios(others: intervals.Floats, **options: float) -> list[Estimate]:
         pairs = zip(hits.tolist(), others.tolist(), strict=True)
@@ -52,9 +74,9 @@ def _class_scores(
     values = np.array([r.value for r in recall])
     spread = np.hypot((1 - values) * hit_noise, values * noise)
     return {
-        **_named("macro_f1", macro),
-        **_named("micro_f1", micro),
-        **_named("worst_recall", worst),
+        **named("macro_f1", macro),
+        **named("micro_f1", micro),
+        **named("worst_recall", worst),
         "recall": tuple(values),
         "recall_noise": tuple(
             np.minimum(1, spread / (hits.clip(min=0) + misses.clip(min=0)).clip(min=1e-9))
@@ -66,7 +88,7 @@ def _class_scores(
     }
 
 
-def _named(name: str, estimate: Estimate) -> dict[str, Any]:
+def named(name: str, estimate: Estimate) -> dict[str, Any]:
     return {name: estimate.value, f"{name}_interval": estimate.interval}
 
 
@@ -82,7 +104,7 @@ def best_position(rounds: Sequence[Scores], metric: Metric = "accuracy") -> int:
     for position, scores in reversed(list(enumerate(earlier))):
         if (own := scores.estimate(metric)) and (final := last.estimate(metric)):
             noise = math.hypot(_noise(scores, metric), _noise(last, metric))
-            if (lead := own.value - final.value - z * noise) > best_lead:
+            if (lead := own.value - final.value - z * noise) > best_lead and own.low > 0:
                 best, best_lead = position, lead
     return best
 

@@ -8,6 +8,7 @@ from fedml_ops.protocol.scores import METRIC_TITLES, Estimate, Scores
 
 FORMAT_VERSION = 1
 TAG = "fedml_ops."
+LINEAGE, REVOKED, KIND = f"{TAG}lineage", f"{TAG}revoked", f"{TAG}kind"
 DESCRIPTION, PARENT = "mlflow.note.content", "mlflow.parentRunId"
 
 _PLAIN = re.compile(r"\w([\w .-]{0,98}\w)?")

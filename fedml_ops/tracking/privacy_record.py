@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from fedml_ops.privacy.accounting import plan_epsilon
+from fedml_ops.privacy.inheritance import model_epsilon
 from fedml_ops.privacy.totals import overall
-from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.lineage import Lineage
+from fedml_ops.protocol.recipe import Guarantee, Recipe
 from fedml_ops.protocol.release import SitePlan, Spending
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.schema import Epsilon, Schema
@@ -36,8 +37,11 @@ class PrivacyRecord(Schema):
     delta: float
     adjacency: Literal["add or remove one unit", "replace one unit"] = "add or remove one unit"
     rounds: list[ReleaseRow]
-    recipe: Recipe
+    recipe: Recipe | None
+    """None for an evaluation."""
     sites: dict[str, SignedReport]
+    lineage: Lineage = ()
+    """Of the model that the run started from."""
 
     @property
     def total(self) -> Spending:
@@ -49,14 +53,19 @@ class PrivacyRecord(Schema):
 
     @classmethod
     def of(
-        cls, recipe: Recipe, reports: Mapping[str, SignedReport], reserved: Mapping[str, SitePlan]
+        cls,
+        guarantee: Guarantee,
+        reports: Mapping[str, SignedReport],
+        reserved: Mapping[str, SitePlan],
+        recipe: Recipe | None = None,
+        lineage: Lineage = (),
     ) -> "PrivacyRecord":
         """A site that sent no report is taken to have spent all that it `reserved`."""
         rows = []
         charged = {name: signed.read().charged_plan for name, signed in reports.items()}
         for name, plan in {**reserved, **charged}.items():
             rounds = {release.round for release in plan.releases}
-            epsilons = {round: plan_epsilon(plan, round) for round in rounds}
+            epsilons = {round: model_epsilon(plan, round) for round in rounds}
             rows += [
                 ReleaseRow(
                     site=name,
@@ -68,12 +77,13 @@ class PrivacyRecord(Schema):
                 )
                 for release in plan.releases
             ]
-        replaces = recipe.guarantee.adjacency == "replace_one"
+        replaces = guarantee.adjacency == "replace_one"
         return cls(
             epsilon=max((row.epsilon for row in rows), default=0),
-            delta=max((row.delta for row in rows), default=recipe.guarantee.delta),
+            delta=max((row.delta for row in rows), default=guarantee.delta),
             adjacency="replace one unit" if replaces else "add or remove one unit",
             rounds=sorted(rows, key=lambda row: row.round),
             recipe=recipe,
             sites=dict(reports),
+            lineage=lineage,
         )

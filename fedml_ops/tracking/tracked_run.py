@@ -10,13 +10,15 @@ from typing import Any, Self
 from mlflow.entities import DatasetInput, Run
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
+from fedml_ops import figures
 from fedml_ops.errors import FedmlOpsError, without_secrets
-from fedml_ops.tracking import links
+from fedml_ops.tracking import links, privacy_record
 from fedml_ops.tracking.context import provenance
 from fedml_ops.tracking.liveness import this_process
 from fedml_ops.tracking.lookup import end_dead_runs
 from fedml_ops.tracking.names import DESCRIPTION, FORMAT_VERSION, TAG, key_part
 from fedml_ops.tracking.outbox import Outbox
+from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.writes import Write
 
@@ -149,6 +151,14 @@ class TrackedRun:
     def log_files(self, files: Mapping[str, bytes], folder: str | None = None) -> None:
         """Stores artifacts, by their paths within `folder`."""
         self._write(Write(self.id, files=dict(files), folder=folder))
+
+    def log_spending(self, record: PrivacyRecord) -> None:
+        """Records what was charged, whether or not the run finished."""
+        self.log_files({privacy_record.FILE: record.model_dump_json(indent=1).encode()})
+        if record.sites:
+            self.log_metrics({"total_epsilon": record.total.epsilon})
+            kind = "certified" if record.total.certified else "estimate"
+            self.log_tags({"total_epsilon_is": kind, "total_epsilon_at": figures.moment()})
 
     def log_adapter(self, files: Mapping[str, bytes], round: int) -> None:
         """Makes a logged model of the result, with the metrics that the run has by now."""

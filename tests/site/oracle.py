@@ -3,12 +3,15 @@
 It shares nothing with the ledger or the accountants. A note's last word says whose it is.
 """
 
+import copy
 from collections import Counter, defaultdict
 from functools import cache
 
+import numpy as np
 from dp_accounting.pld import privacy_loss_distribution as pld
 
-from fedml_ops.privacy.noise import Mechanism
+from fedml_ops.privacy.noise import Mechanism, Randomness
+from fedml_ops.site.evaluation import SiteEvaluation
 from fedml_ops.site.run import SiteRun
 
 GRID = 1e-3
@@ -17,29 +20,47 @@ GRID = 1e-3
 
 class Oracle:
     def __init__(self, patch):
+        self._trained = defaultdict(set)
         self.steps = []
         """Of each noised sum: its run, its sampling rate and σ, and the patients that it covers."""
-        once, step = SiteRun._once, Mechanism.step
+        once, score, step = SiteRun._once, SiteEvaluation.score, Mechanism.step
 
         def noting_the_side(run, kind, *arguments):
             side = run._split.validation if kind == "metrics" else run._split.train
-            self._now = run.journal.request.run_id, {patient_of(text) for (text,) in side.texts}
+            self._now = run.journal.request.run_id, side
             return once(run, kind, *arguments)
 
-        def counting(mechanism, *arguments):
-            run_id, patients = self._now
-            release = mechanism.release
+        def noting_the_evaluation(evaluation):
+            self._now = evaluation._request.run_id, evaluation._records
+            return score(evaluation)
+
+        def counting(mechanism, units, clipped_sum):
+            """Those are covered whom the sum would get, were all of them drawn."""
+            (run_id, records), release, batches = self._now, mechanism.release, []
+            everyone = copy.copy(mechanism)
+            everyone._draw, everyone._randomness = np.arange, Randomness()
+            step(everyone, units, lambda batch, clip: batches.append(batch) or np.zeros(1))
+            patients = {patient_of(records.texts[row][0]) for row in records.rows_of(batches[0])}
+            if release.kind != "metrics":
+                self._trained[run_id] |= patients
             self.steps.append((run_id, (release.sampling_rate, release.sigma), patients))
-            return step(mechanism, *arguments)
+            return step(mechanism, units, clipped_sum)
 
         patch.setattr(SiteRun, "_once", noting_the_side)
+        patch.setattr(SiteEvaluation, "score", noting_the_evaluation)
         patch.setattr(Mechanism, "step", counting)
 
-    def epsilon(self, patients, delta, run_id=None):
-        """The most that any of `patients` has paid, in one run or in all."""
+    def patients(self, run_id):
+        return set().union(*(covered for run, _, covered in self.steps if run == run_id))
+
+    def trained(self, run_ids):
+        return set().union(*(self._trained[run_id] for run_id in run_ids))
+
+    def epsilon(self, patients, delta, *run_ids):
+        """The most that any of `patients` has paid, in these runs or in all."""
         paid = defaultdict(Counter)
         for run, step, covered in self.steps:
-            for patient in covered & patients if run_id in (None, run) else ():
+            for patient in covered & patients if run in run_ids or not run_ids else ():
                 paid[patient][step] += 1
         return max((price(frozenset(steps.items()), delta) for steps in paid.values()), default=0)
 

@@ -27,14 +27,18 @@ from hypothesis.stateful import (
 )
 
 import fedml_ops
-from fedml_ops import RefusedError
+from fedml_ops import InputError, RefusedError
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.policy import Policy
 from fedml_ops.config.settings import Settings
 from fedml_ops.coordinator.receipts import ReceiptKeeper
+from fedml_ops.evaluation.session import EvaluationSession
 from fedml_ops.privacy.totals import overall
+from fedml_ops.protocol.lineage import Generation
 from fedml_ops.registry import rules, totals
 from fedml_ops.registry.evidence import examine
+from fedml_ops.registry.trained import TrainedModel
+from fedml_ops.runs import continuation
 from fedml_ops.runs.checkpoint import simulated_journals
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.sites import local_sites
@@ -75,6 +79,7 @@ run_settings = st.fixed_dictionaries(
         "privacy.epsilon": st.sampled_from([1, 2, 3]),
         "data.validation": st.sampled_from([0.2, 0.4]),
         "training.batch_size": st.sampled_from(["full", "full", 2]),
+        "data.spent_units": st.sampled_from(["refuse", "leave_out"]),
     }
 )
 crashes = st.none() | st.tuples(st.integers(1, 10), st.sampled_from(["interrupt", "kill"]))
@@ -95,6 +100,7 @@ class Programme(RuleBasedStateMachine):
         self.oracle, self.files, self.promises, self.snapshots = Oracle(self.patch), {}, [], []
         self.unfinished, self.finished, self.reports, self.runs = [], [], [], 0
         self.is_running, self.charges_left, self.received, self.unreceived = False, None, 0, []
+        self.models, self.withdrawn = {}, {}
         self._watch()
         fedml_ops.site_keys("site-1", "site-2", "north", "south")
         tally["histories"] += 1
@@ -115,6 +121,7 @@ class Programme(RuleBasedStateMachine):
 
         self.patch.setattr(Reservation, "charge", crashing)
         self.patch.setattr(ReceiptKeeper, "save", saving)
+        self.patch.setattr(continuation, "open_parent", lambda p: self.models[p.model.start_from])
         self.patch.setattr("fedml_ops.process.has_run_since", lambda *_: self.is_running)
         self.patch.setattr("fedml_ops.model.engines.Engine.check", lambda *_, lora: None)
         self.patch.setattr("fedml_ops.model.latency.latencies_ms", lambda *_, repeats: [1])
@@ -151,6 +158,39 @@ class Programme(RuleBasedStateMachine):
     def run_to_its_end(self, extract, overrides):
         self.run(extract, overrides, None)
 
+    @precondition(lambda self: self.models)
+    @rule(extract=extracts, overrides=run_settings, crash=crashes, data=st.data())
+    def continue_a_model(self, extract, overrides, crash, data):
+        parent = data.draw(st.sampled_from(list(self.models)))
+        self.run(extract, overrides | {"model.start_from": parent}, crash)
+
+    @precondition(lambda self: self.models)
+    @rule(extract=extracts, overrides=run_settings, data=st.data())
+    def evaluate(self, extract, overrides, data):
+        models = list(self.models.values())[-data.draw(st.integers(1, 2)) :]
+        pipeline, self.runs = load_pipeline(self._file(extract), overrides), self.runs + 1
+        self.is_running, self.charges_left, run_id = True, None, f"run-{self.runs}"
+        with suppress(RefusedError, InputError):
+            session = EvaluationSession(pipeline, local_sites(pipeline), models, False)
+            try:
+                session._coordinator.score(run_id)
+            finally:
+                self._keep(session._coordinator.close())
+            self.tally["evaluations"] += 1
+            self._believe(session.plan.total, extract)
+            if not any("cannot tell" in warning for warning in session.plan.warnings):
+                lineage = {one.run_id for model in models for one in model.lineage}
+                assert self.oracle.patients(run_id).isdisjoint(self.oracle.trained(lineage))
+        self.is_running = False
+
+    @rule(patient=st.sampled_from([3, 20, 39, 100]), spelling=st.sampled_from(["MRN {}", "mrn0{}"]))
+    def withdraw(self, patient, spelling):
+        fedml_ops.withdraw(spelling.format(patient))
+        self.withdrawn.setdefault(patient, len(self.oracle.steps))
+        with suppress(InputError):
+            spent = fedml_ops.usage(unit=spelling.format(patient)).spent
+            assert self.oracle.epsilon({patient}, spent.delta) <= spent.epsilon + SLACK
+
     @precondition(lambda self: self.unfinished)
     @rule(crash=crashes)
     def resume(self, crash):
@@ -173,6 +213,7 @@ class Programme(RuleBasedStateMachine):
             shutil.copytree(snapshot / "home", self.home)
             # Nothing is left of a later budget, nor of a reply that died with its coordinator.
             del self.promises[promised:]
+            self.withdrawn.clear()
             self.snapshots = [(s, min(count, promised)) for s, count in self.snapshots]
             for _, _, patients in self.unreceived:
                 patients.clear()
@@ -205,6 +246,11 @@ class Programme(RuleBasedStateMachine):
         for patients, limit, delta in set(self.promises):
             assert self.oracle.epsilon(set(patients), delta) <= limit + SLACK
 
+    @invariant()
+    def no_withdrawn_patient_is_in_a_later_sum(self):
+        for patient, since in self.withdrawn.items():
+            assert not any(patient in covered for _, _, covered in self.oracle.steps[since:])
+
     def _believe(self, total, extract, binds=True):
         """A guarantee `binds` later runs once the ledger has been given the patients."""
         self.tally["totals checked"] += 1
@@ -221,7 +267,7 @@ class Programme(RuleBasedStateMachine):
             sites, journals = local_sites(pipeline), simulated_journals(home)
             prepared = prepare(pipeline, sites, journals=journals, earlier=earlier)
             prepared.coordinator.open(run_id, self.folder / f"{run_id}.progress")
-            list(prepared.coordinator.rounds(prepared.weights, prepared.engine.classifier))
+            *_, last = prepared.coordinator.rounds(prepared.weights, prepared.engine.classifier)
         except Crash:
             ending = crash[1]
             self.unfinished.append((run_id, extract, overrides, prepared.plan))
@@ -240,25 +286,34 @@ class Programme(RuleBasedStateMachine):
             self._believe(overall({n: r.read().spent for n, r in reports.items()}), extract)
             if earlier is None:
                 self._believe(prepared.plan.total, extract)
-            self.finished.append((run_id, extract, reports))
-            self._judge(run_id, extract, reports)
+            lineage = prepared.coordinator.lineage
+            own = Generation(run_id=run_id, round=last.record.round, sites=reports)
+            name = f"runs:/{run_id}"
+            self.models[name] = TrainedModel(name, "", last.adapter, (*lineage, own))
+            self.tally["children"] += bool(lineage)
+            self.tally["runs that left some out"] += self.oracle.patients(run_id) < {
+                *extract.patients
+            }
+            self.finished.append((run_id, extract, reports, lineage))
+            self._judge(*self.finished[-1])
 
     def _keep(self, reports):
         self.reports.append(self.folder / f"privacy-{len(self.reports)}.json")
         sites = {name: report.model_dump() for name, report in reports.items()}
         self.reports[-1].write_text(json.dumps({"sites": sites}))
 
-    def _judge(self, run_id, extract, reports):
+    def _judge(self, run_id, extract, reports, lineage):
         ledger, patients = (
             totals.LedgerSnapshot(open_ledger(Settings.load())),
             set(extract.patients),
         )
         with suppress(RefusedError):
-            evidence = examine(run_id, reports)
+            evidence = examine(run_id, reports, lineage)
             accounts = ledger.accounts_of(evidence)
             self.tally["certificates"] += 1
             self._believe(totals.total(evidence, accounts), extract)
-            assert self.oracle.epsilon(patients, DELTA, run_id) <= evidence.epsilon + SLACK
+            runs = [run_id, *(generation.run_id for generation in lineage)]
+            assert self.oracle.epsilon(set(range(200)), DELTA, *runs) <= evidence.epsilon + SLACK
             if not list(rules.run_violations(POLICY, evidence, accounts)):
                 assert self.oracle.epsilon(patients, DELTA) <= POLICY.total_epsilon + SLACK
 
@@ -291,10 +346,11 @@ class Programme(RuleBasedStateMachine):
 
 def test_no_history_gives_a_false_total_or_passes_a_guaranteed_budget(tiny_model):
     tally = Counter()
-    limits = settings(max_examples=HISTORIES, stateful_step_count=15, phases=[Phase.generate])
+    limits = settings(max_examples=HISTORIES, stateful_step_count=18, phases=[Phase.generate])
     run_state_machine_as_test(lambda: Programme(tiny_model, tally), settings=limits)
     print(dict(tally))
-    assert all(tally[event] for event in ("finish", "refusal", "resumes", "certificates"))
+    events = ("finish", "refusal", "resumes", "certificates", "children", "evaluations")
+    assert all(tally[event] for event in events)
 
 
 def test_an_account_that_was_named_after_a_snapshot_keeps_all_its_runs(tiny_model):

@@ -207,9 +207,9 @@ def test_the_fast_engine_and_opacus_give_the_same_adapter(head, coded, client):
 
 
 def test_other_layouts_of_several_labels_are_named():
-    with pytest.raises(fedml_ops.InputError, match='Set data.label_separator: ","'):
+    with pytest.raises(fedml_ops.InputError, match=r'Set data.label_separator: ","'):
         reading(table(["normal, warning"] * 9))
-    with pytest.raises(fedml_ops.InputError, match="one for each label.*task: multilabel"):
+    with pytest.raises(fedml_ops.InputError, match=r"one for each label.*task: multilabel"):
         fedml_ops.check({"data": {"files": flags(), "labels": LABELS}})
     row_for_each_code = table(CODES).explode("label")
     data = {"files": row_for_each_code, "labels": LABELS, "partition": {"sites": 1}}

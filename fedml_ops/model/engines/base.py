@@ -67,6 +67,11 @@ class Engine(ABC):
         """The pooled features of each of `corpus.chunks`, without LoRA."""
         return self._map(corpus.chunks, lambda rows: self._frozen_features(corpus.chunks, rows))
 
+    def features(self, corpus: Corpus, weights: Tensors) -> Tensor:
+        """The same, with the LoRA of `weights`."""
+        chunks = corpus.chunks
+        return self._map(chunks, lambda rows: self._features(chunks, rows, weights))
+
     def logits(self, corpus: Corpus, weights: Tensors) -> Tensor:
         """Each record's logits: the mean over its chunks."""
         chunks = corpus.chunks
@@ -213,6 +218,9 @@ class Engine(ABC):
 
     @abstractmethod
     def _frozen_features(self, corpus: Corpus, rows: Rows) -> Tensor: ...
+
+    @abstractmethod
+    def _features(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor: ...
 
     @abstractmethod
     def _logits(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor: ...

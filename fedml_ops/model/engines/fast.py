@@ -47,6 +47,9 @@ class FastEngine(Engine):
         width = self.backbone.width * self.spec.pooled_vectors
         return torch.cat(self._cached("pooled", width, corpus, rows, compute))
 
+    def _features(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
+        return self._pooled(corpus, rows, self._pass(weights, dropout=False))
+
     def _logits(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
         return self._forward(corpus, rows, self._pass(weights, dropout=False))
 

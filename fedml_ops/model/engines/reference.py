@@ -18,6 +18,10 @@ class OpacusEngine(Engine):
         with self.classifier.eval().adapted.disable_adapter():
             return self.classifier.pooled(**corpus.padded(rows, self.backbone.device))
 
+    def _features(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
+        self.classifier.eval().load(weights)
+        return self.classifier.pooled(**corpus.padded(rows, self.backbone.device))
+
     def _logits(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
         self.classifier.eval().load(weights)
         return self.classifier.forward(**corpus.padded(rows, self.backbone.device))

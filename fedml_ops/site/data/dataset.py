@@ -1,7 +1,8 @@
 """Loads all that a pipeline's `data` section names."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from fedml_ops.config.data import DataConfig, refuse_unused_keys
 from fedml_ops.errors import InputError
 from fedml_ops.site.data import overlap, s3, vitals
+from fedml_ops.site.data.identity import text_identity
 from fedml_ops.site.data.overlap import Recogniser
 from fedml_ops.site.data.partition import partition, sample
 from fedml_ops.site.data.units import PUBLIC_KEY, group_units, record_units, split
@@ -80,7 +82,7 @@ def _load(
             labels=tuple(label.strip() for label in config.labels),
             sites={name: split(records, share=share, key=key) for name, records in sites.items()},
         )
-    _require_training_units(dataset)
+    require_training_units(dataset)
     contents = (_content(path, rows, is_public=False) for path, rows in files.items())
     dataset = replace(dataset, files=tuple(contents))
     dataset = _with_public_files(
@@ -98,7 +100,7 @@ def _content(path: Path, rows: Examples, *, is_public: bool) -> FileContent:
 def _read_files(
     config: DataConfig, task: Task, recognise: Recogniser | None, notes: list[str]
 ) -> dict[Path, Examples]:
-    paths = config.files or tuple(config.sites.values())
+    paths = config.private_files
     overlap.refuse_repeated_files(paths, config.frames)
     if not config.labels:
         raise InputError(undeclared_labels(label_names(config, paths, task)))
@@ -118,8 +120,24 @@ def _own_sites(
     config: DataConfig, files: Mapping[Path, Examples], notes: list[str]
 ) -> dict[str, Records]:
     return {
-        name: _units(config, files[path], str(path), notes) for name, path in config.sites.items()
+        name: _units(config, _joined(paths, files, notes), ", ".join(map(str, paths)), notes)
+        for name, paths in config.site_files.items()
     }
+
+
+def _joined(paths: Sequence[Path], files: Mapping[Path, Examples], notes: list[str]) -> Examples:
+    """Extracts may overlap, and a row that came twice would be two units and pay twice."""
+    if len(paths) == 1:
+        return files[paths[0]]
+    parts, seen = [], set[tuple[str, str | None]]()
+    for path in paths[::-1]:
+        rows = files[path]
+        keys = list(zip_longest(map(text_identity, rows.texts), rows.groups))
+        parts.append(rows.where([key not in seen for key in keys]))
+        seen.update(keys)
+        if repeated := len(keys) - len(parts[-1].texts):
+            notes.append(f"{path}: {repeated:,} rows left out, since a later file has them again.")
+    return Examples.together(parts[::-1])
 
 
 def _pooled_sites(
@@ -146,7 +164,7 @@ def _units(config: DataConfig, rows: Examples, origin: str, notes: list[str]) ->
     return records
 
 
-def _require_training_units(dataset: Dataset) -> None:
+def require_training_units(dataset: Dataset) -> None:
     for name, site in dataset.sites.items():
         if not site.train.units:
             raise InputError(

@@ -106,10 +106,51 @@ class Fingerprints:
         ordered = np.sort(self.texts)
         return ~contained(self.texts, ordered[1:][ordered[1:] == ordered[:-1]])
 
-    @property
-    def units(self) -> Hashes:
-        """The protected units: patients, or else records."""
-        return distinct(self.patients) if len(self.patients) else self.distinct_texts
+
+@dataclass(frozen=True, eq=False)
+class UnitIds:
+    """Keyed hashes of both forms of each unit's id. Without groups, both are that of its text."""
+
+    first: Hashes
+    second: Hashes
+    texts: Hashes
+    owners: NDArray[np.int64]
+    """The unit of each of `texts`."""
+
+    @classmethod
+    def of(cls, records: Fingerprints, offsets: NDArray[np.int64]) -> "UnitIds":
+        owners = np.arange(len(offsets) - 1).repeat(np.diff(offsets))
+        if not len(records.patients):
+            return cls(records.texts, records.texts, records.texts, owners)
+        starts = offsets[:-1]
+        return cls(records.patients[starts], records.joined_patients[starts], records.texts, owners)
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def select(self, kept: NDArray[np.bool_]) -> "UnitIds":
+        rows = kept[self.owners]
+        owners = (kept.cumsum() - 1)[self.owners[rows]]
+        return UnitIds(self.first[kept], self.second[kept], self.texts[rows], owners)
+
+    def stored(self, kept: NDArray[np.bool_] | slice = slice(None)) -> Hashes:
+        return stored_ids(self.first[kept], self.second[kept])
+
+    def among(self, stored: Hashes) -> NDArray[np.bool_]:
+        """Which units match one of those that are `stored`."""
+        forms = (self.first, ~self.first, self.second)
+        return np.any([contained(form, stored) for form in forms], axis=0)
+
+    def touching(self, stored: Hashes) -> NDArray[np.bool_]:
+        """The same, and also the units that have a record whose text is stored."""
+        found = self.among(stored)
+        found[self.owners[contained(self.texts, stored)]] = True
+        return found
+
+
+def stored_ids(first: Hashes, second: Hashes) -> Hashes:
+    """An id's second form is stored with its bits flipped, so that two of those never match."""
+    return distinct(first, ~second[second != first])
 
 
 def digest(arrays: Iterable[NDArray[Any]]) -> str:

@@ -89,11 +89,13 @@ def refuse_split_patients(config: DataConfig, files: Mapping[Path, Examples]) ->
 
     Within one file, ids that differ by leading zeros are taken to be different people.
     """
-    by_file = [[(path, id) for id in dict.fromkeys(rows.groups)] for path, rows in files.items()]
-    for own in by_file if config.local_ids else [list(chain(*by_file))]:
+    holders = config.site_files.values() or [(path,) for path in files]
+    by_site = [[(p, id) for p in own for id in dict.fromkeys(files[p].groups)] for own in holders]
+    site_of = {path: paths for paths in holders for path in paths}
+    for own in by_site if config.local_ids else [list(chain(*by_site))]:
         for first, second in patient_ids.matching_pairs(id for _, id in own):
             (path, id), (other_path, other) = own[first], own[second]
-            if config.sites and path != other_path:
+            if config.sites and site_of[path] != site_of[other_path]:
                 raise InputError(
                     f"{path} and {other_path} both hold {config.group} {quoted(id)}. Someone at "
                     "two sites pays both sites' ε. Keep each person's rows at one site; or, if "

@@ -32,7 +32,7 @@ def local_copies(config: DataConfig) -> Iterator[tuple[DataConfig, Callable[[str
             key: copies.get(getattr(config, key), getattr(config, key)) for key in PUBLIC_FILES
         }
         files = tuple(copies.get(path, path) for path in config.files)
-        sites = {name: copies.get(path, path) for name, path in config.sites.items()}
+        sites = {n: tuple(copies.get(p, p) for p in own) for n, own in config.site_files.items()}
         try:
             yield config.model_copy(update={**changes, "files": files, "sites": sites}), with_urls
         except InputError as error:

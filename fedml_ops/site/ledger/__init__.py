@@ -1,6 +1,5 @@
 """The durable record of every release, in a SQL database. It stores events; ε is derived."""
 
-from fedml_ops.site.ledger.changes import UnitSet
 from fedml_ops.site.ledger.ledger import Ledger
 from fedml_ops.site.ledger.matching import DataIdentity
 from fedml_ops.site.ledger.opening import open_ledger
@@ -14,6 +13,5 @@ __all__ = [
     "Reservation",
     "RunCost",
     "Statement",
-    "UnitSet",
     "open_ledger",
 ]

@@ -2,10 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.budget import Budget, Entry
 from fedml_ops.privacy.history import LIFETIME, History, Line
+
+_LEAVE_OUT = (
+    " With `data.spent_units: leave_out`, each unit has that budget, and a run goes on without "
+    "those that cannot afford it."
+)
 
 
 def admit(history: History, scope: str, line: Line, planned: Sequence[Entry] | None) -> bool:
@@ -21,6 +27,8 @@ def admit(history: History, scope: str, line: Line, planned: Sequence[Entry] | N
     entries = [*history.committed, *(planned or ())]
     if planned and line.plan.unit == "record":
         _require_same_unit(history, budget, scope, line)
+    if line.plan.leaves_out and scope == LIFETIME:
+        return _admit_alone(history, budget, line, planned or ())
     admission = budget.admission(entries)
     # A resumed run's plan was fixed before its own releases, so those do not count against it.
     is_sole = planned is None and history.sole_run_id == line.run_id
@@ -31,6 +39,23 @@ def admit(history: History, scope: str, line: Line, planned: Sequence[Entry] | N
     if admission != "filter" or (history.is_closed and not is_first):
         raise RefusedError(_refusal(history, budget, scope, line))
     return False
+
+
+def require_budget(histories: Sequence[History], line: Line) -> None:
+    if line.plan.leaves_out and not any(history.budget for history in histories):
+        raise RefusedError(
+            f"Site {line.plan.site!r} is to leave out spent units, but its data has no budget to "
+            "spend. Give it one with `fedml-ops budget set PIPELINE --epsilon E`. With data.id, "
+            "later extracts keep that budget."
+        )
+
+
+def _admit_alone(history: History, budget: Budget, line: Line, planned: Sequence[Entry]) -> bool:
+    """It need only fit a unit that has paid nothing. `units.attendance` judges the others."""
+    admission = budget.admission(planned)
+    if admission == "refused":
+        raise RefusedError(_refusal(replace(history, lines=()), budget, LIFETIME, line))
+    return admission == "whole" and not history.is_closed
 
 
 def _require_same_unit(history: History, budget: Budget, scope: str, line: Line) -> None:
@@ -61,9 +86,10 @@ def _refusal(history: History, budget: Budget, scope: str, line: Line) -> str:
         return f"{head}. Set privacy.epsilon and privacy.delta within that."
     spent = f"{head}, and ε = {history.spending(earlier).epsilon:g} is spent or reserved"
     room = 0 if history.is_closed else math.floor(budget.room(earlier) * 100) / 100
+    option = _LEAVE_OUT * (scope == LIFETIME and not history.is_cohort)
     if room == 0:
-        return f"{spent}. Nothing more fits; `fedml-ops budget` shows where it went."
+        return f"{spent}. Nothing more fits; `fedml-ops budget` shows where it went.{option}"
     return (
         f"{spent}. A full-batch run with the same unit fits up to ε = {room:g}, and one with "
-        "sampled batches somewhat less: lower privacy.epsilon."
+        f"sampled batches somewhat less: lower privacy.epsilon.{option}"
     )

@@ -17,7 +17,7 @@ from fedml_ops.schema import Schema
 from fedml_ops.site.data.identity import Fingerprints, Hashes, digest, no_hashes
 from fedml_ops.site.ledger import tables
 from fedml_ops.site.ledger.journal import LedgerJournal
-from fedml_ops.site.ledger.matching import DataIdentity, pack
+from fedml_ops.site.ledger.matching import DataIdentity, pack, unpack
 from fedml_ops.site.ledger.tables import budgets, reservations
 
 
@@ -99,8 +99,16 @@ class Rescheduled(Schema):
     plan: SitePlan
 
 
+class Withdrawn(Schema):
+    kind: Literal["withdrawn"] = "withdrawn"
+    site: str
+    hashes: str
+    """The digest of a file of the journal."""
+    undo: bool
+
+
 Change = Annotated[
-    Learned | Limited | Reserved | Charged | Rescheduled, Field(discriminator="kind")
+    Learned | Limited | Reserved | Charged | Rescheduled | Withdrawn, Field(discriminator="kind")
 ]
 
 
@@ -148,6 +156,11 @@ def insert_unit_set(db: sa.Connection, units: UnitSet) -> None:
     if not db.scalar(sa.select(tables.unit_sets.c.digest).filter_by(digest=units.digest)):
         sides = {side: pack(hashes) for side, hashes in units.arrays.items()}
         db.execute(tables.unit_sets.insert().values(digest=units.digest, **sides))
+
+
+def read_unit_set(db: sa.Connection, digest: str) -> UnitSet:
+    row = db.execute(tables.unit_sets.select().filter_by(digest=digest)).one()
+    return UnitSet(unpack(row.train), unpack(row.validation))
 
 
 def charged_positions(db: sa.Connection, id: int) -> set[int]:

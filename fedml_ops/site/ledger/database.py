@@ -84,8 +84,8 @@ def open_tables(db: sa.Connection) -> bytes:
         )
     if not version or tables.names_of_format(version) - found:
         raise LostChargesError(f"{where} lacks some of its tables")
-    if version == 1:
-        tables.upgrade(db)
+    if version < tables.FORMAT_VERSION:
+        tables.upgrade(db, version)
     key, made = db.execute(sa.select(meta.c.key, meta.c.charges)).one()
     if (held := tables.count_charges(db)) < made:
         raise LostChargesError(f"{where} holds {held:,} of its {made:,} charges")

@@ -81,4 +81,5 @@ def _line(row: sa.Row[Any], positions: Iterable[int]) -> Line:
         run_name=row.run_name,
         created_at=row.created_at,
         is_restored=row.is_restored,
+        unit_set=row.unit_set,
     )

@@ -1,6 +1,5 @@
 """Admits plans under the budgets of every account that their records belong to."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,6 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from fedml_ops import process
 from fedml_ops.errors import START_ANEW, RefusedError
 from fedml_ops.privacy import totals
 from fedml_ops.privacy.budget import Budget
@@ -19,18 +17,18 @@ from fedml_ops.privacy.history import LIFETIME, History, Line
 from fedml_ops.protocol.messages import Receipt
 from fedml_ops.protocol.receipts import ledger_id
 from fedml_ops.protocol.release import Spending
-from fedml_ops.site.data.identity import Fingerprints, contained, distinct, overlap_largely
-from fedml_ops.site.ledger import accounts, changes, database, tables
-from fedml_ops.site.ledger.admission import admit
-from fedml_ops.site.ledger.changes import StoredIdentity
+from fedml_ops.site.data.identity import Fingerprints
+from fedml_ops.site.ledger import accounts, changes, database, tables, units, withdrawals
+from fedml_ops.site.ledger.admission import admit, require_budget
+from fedml_ops.site.ledger.changes import StoredIdentity, UnitSet
 from fedml_ops.site.ledger.database import LostChargesError
 from fedml_ops.site.ledger.history import Histories
 from fedml_ops.site.ledger.journal import LedgerJournal
-from fedml_ops.site.ledger.matching import DataIdentity, Indexer, unpack
-from fedml_ops.site.ledger.reservation import Booking, Reservation, free_dead
+from fedml_ops.site.ledger.matching import DataIdentity, Indexer
+from fedml_ops.site.ledger.reservation import Booking, Presence, Reservation, free_dead
 from fedml_ops.site.ledger.statement import Statement, make_statement
-from fedml_ops.site.ledger.tables import reservations
 from fedml_ops.site.ledger.transactions import LedgerDatabase
+from fedml_ops.site.ledger.unit_register import UnitRegister
 from fedml_ops.site.ledger.warnings import account_warnings
 
 
@@ -41,6 +39,8 @@ class Preview:
     before: Spending
     after: Spending
     warnings: tuple[str, ...]
+    private_notes: tuple[str, ...]
+    """They count units, so they never leave the site."""
 
 
 class Ledger:
@@ -85,17 +85,20 @@ class Ledger:
             ids = [account.id for account in found]
             line = self._line(db, booking, ids)
             planned = [line.planned] * booking.sites_in_part
+            histories = [self._history(db, account) for account in ids]
+            require_budget(histories, line)
+            withdrawals.require_ids(db, identity, ids)
             for account in ids:
                 for scope in dict.fromkeys((LIFETIME, booking.scope)):
                     admit(self._history(db, account, scope), scope, line, planned)
-            histories = [self._history(db, account) for account in ids]
+            notes = units.attendance(db, booking, histories, line).notes
             warnings = account_warnings(db, identity, histories)
         if accounts.needs_new_account(identity, found):
             histories.insert(0, History(identity.name or "new", is_cohort=identity.is_cohort))
         before = {h.account: h.spending(h.charged, delta) for h in histories}
         after = {h.account: h.spending([*h.committed, *planned], delta) for h in histories}
         return Preview(
-            totals.overall(before, "account"), totals.overall(after, "account"), warnings
+            totals.overall(before, "account"), totals.overall(after, "account"), warnings, notes
         )
 
     def reserve(self, booking: Booking) -> Reservation:
@@ -113,19 +116,20 @@ class Ledger:
             return self.reopen(booking)  # The process died before its journal was saved.
         identity, store = booking.identity, self._store
         with self._knowing(identity) as db:
-            _require_own_units(db, booking)
+            units.require_own(db, booking)
             index = self._index(db)
             line = self._line(db, booking, [account.id for account in index.find(identity)])
             ids = accounts.join(db, index, identity)
             store.record(db)
             self._admit(db, ids, line, is_resumed=False)
             accounts.note_ownerships(db, ids[0], identity)
-            changes.insert_unit_set(db, booking.units)
-            reserved = self._reserved(db, booking, ids, line)
+            present = self._present(db, booking, ids, line)
+            changes.insert_unit_set(db, unit_set := units.unit_set(booking, present))
+            reserved = self._reserved(db, booking, ids, line, unit_set)
             id = changes.insert_reservation(db, reserved, ids)
             changes.update_reservation(db, id, is_open=True)
             store.record(db, reserved)
-        return Reservation(store, id, booking.run_id, booking.plan)
+        return Reservation(store, id, booking.run_id, booking.plan, present)
 
     def reservation(self, booking: Booking) -> Reservation | None:
         """What an earlier `reserve` gave this site in this run, whether or not it has ended."""
@@ -151,27 +155,34 @@ class Ledger:
         with self._knowing(booking.identity) as db:
             posted, plan = (changes.posted(db, row.id), changes.plan_of(row)) if row else ([], None)
             found = {account.id for account in self._index(db).find(booking.identity)}
+            line = self._line(db, booking, posted)
+            present: Presence | None = self._present(db, booking, posted, line) if row else None
+            unit_set = units.unit_set(booking, present) if present else UnitSet()
+            if present and row and row.unit_set:
+                unit_set = changes.read_unit_set(db, row.unit_set)
+                present = units.resumed(booking, unit_set, present)
             if not (
                 row
                 and plan
+                and present is not None
                 and plan.differs_only_in_timing(booking.plan)
                 and row.scope == booking.scope
-                and (row.unit_set == booking.units.digest or (not row.unit_set and found))
                 and not found.isdisjoint(posted)
             ):
                 raise RefusedError(
                     f"Site {site!r} cannot go on with this run: its records or its ledger are "
-                    "not those that the run began with. Restore them, or start anew."
+                    "not those that the run began with, or one of its units was withdrawn since. "
+                    "Restore them, or start anew."
                 )
             plan = plan.model_copy(update={"breaches": booking.plan.breaches})
             changes.update_reservation(
                 db, row.id, is_open=True, plan=plan.model_dump_json(), **changes.this_process()
             )
-            line = self._line(db, booking, posted)
             # Journalled again, since a crash may have kept it from the journal the first time.
-            store.record(db, self._reserved(db, replace(booking, plan=plan), posted, line))
+            again = self._reserved(db, replace(booking, plan=plan), posted, line, unit_set)
+            store.record(db, again)
             self._admit(db, posted, line, is_resumed=True)
-        return Reservation(store, row.id, run_id, plan)
+        return Reservation(store, row.id, run_id, plan, present)
 
     def set_budget(
         self,
@@ -246,6 +257,11 @@ class Ledger:
         is_known = np.isin(np.arange(len(records.texts)), index.text_hits(records.texts)[0])
         return min(names, default=None), is_known
 
+    @property
+    def register(self) -> UnitRegister:
+        """What it knows of single units."""
+        return UnitRegister(self._store, self._index, self._history)
+
     def back_up(self, path: Path) -> None:
         """Writes the ledger as it is at one moment, as a SQLite file. Runs may be going on."""
         with self._store.transaction() as db:
@@ -268,15 +284,23 @@ class Ledger:
         unit = accounts.unit_of(db, self._index(db), booking.identity, ids, booking.plan.unit)
         return Line(booking.run_id, booking.part, booking.plan, unit, booking.scope)
 
-    def _reserved(
+    def _present(
         self, db: sa.Connection, booking: Booking, ids: Sequence[int], line: Line
+    ) -> Presence:
+        histories = [self._history(db, account) for account in ids]
+        require_budget(histories, line)
+        withdrawals.require_ids(db, booking.identity, ids)
+        return units.attendance(db, booking, histories, line).present
+
+    def _reserved(
+        self, db: sa.Connection, booking: Booking, ids: Sequence[int], line: Line, used: UnitSet
     ) -> changes.Reserved:
         if journal := self._store.journal:
-            journal.keep(booking.units.digest, booking.units.arrays)
+            journal.keep(used.digest, used.arrays)
         return changes.Reserved(
             identity=StoredIdentity.of(booking.identity, journal),
             accounts=changes.account_names(db, ids),
-            unit_set=booking.units.digest,
+            unit_set=used.digest,
             run_id=booking.run_id,
             run_name=booking.run_name,
             part=booking.part,
@@ -314,28 +338,3 @@ def _is_first_budget(history: History, replace: bool) -> bool:
             "pass --replace."
         )
     return not in_use
-
-
-def _require_own_units(db: sa.Connection, booking: Booking) -> None:
-    """Real sites that share a ledger can notice what a simulation does when it reads the files."""
-    sets = tables.unit_sets
-    query = sa.select(reservations.c.site, sets.c.train, sets.c.validation).where(
-        reservations.c.unit_set == sets.c.digest,
-        reservations.c.run_id == booking.run_id,
-        (reservations.c.host != process.host()) | (reservations.c.pid != os.getpid()),
-        reservations.c.is_open,
-    )
-    for site, train, validation in db.execute(query):
-        own, theirs = (
-            distinct(*booking.units.arrays.values()),
-            distinct(unpack(train), unpack(validation)),
-        )
-        if booking.plan.unit == "record":
-            is_shared = overlap_largely(own, theirs)
-        else:
-            is_shared = not booking.identity.local_ids and bool(contained(own, theirs).any())
-        if is_shared:
-            raise RefusedError(
-                f"Site {booking.plan.site!r} holds units that site {site!r} holds too, who would "
-                "pay at both. Keep each at one site, or set data.local_ids if ids only coincide."
-            )

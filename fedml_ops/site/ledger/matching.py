@@ -9,7 +9,7 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from fedml_ops.site.data.identity import LARGE_OVERLAP, Fingerprints, Hashes, distinct, no_hashes
+from fedml_ops.site.data.identity import LARGE_OVERLAP, Fingerprints, Hashes, no_hashes, stored_ids
 from fedml_ops.site.ledger.tables import accounts, members, postings, reservations
 
 Kind = Literal["patients", "owned texts", "ownerships"]
@@ -34,9 +34,7 @@ class DataIdentity:
 
 
 def stored_patients(records: Fingerprints, rows: NDArray[np.bool_]) -> Hashes:
-    """An id's second form is stored with its bits flipped, so that two of those never match."""
-    first, second = records.patients[rows], records.joined_patients[rows]
-    return distinct(first, ~second[second != first])
+    return stored_ids(records.patients[rows], records.joined_patients[rows])
 
 
 class _Lookup:

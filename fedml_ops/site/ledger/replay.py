@@ -12,7 +12,7 @@ from fedml_ops.privacy.history import LIFETIME, Line
 from fedml_ops.protocol.receipts import KeptReceipt
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.reports import SiteReport
-from fedml_ops.site.ledger import accounts, changes, tables
+from fedml_ops.site.ledger import accounts, changes, tables, withdrawals
 from fedml_ops.site.ledger.changes import (
     Change,
     Charged,
@@ -138,6 +138,9 @@ class Replay:
             case Charged():
                 id = self._reservation(change.run_id, change.site)
                 changes.insert_charges(db, id, change.positions)
+            case changes.Withdrawn():
+                hashes = self._journal.arrays(change.hashes)["hashes"]
+                withdrawals.change(db, change.site, hashes, undo=change.undo)
             case changes.Rescheduled():
                 id = self._reservation(change.run_id, change.plan.site)
                 changes.update_reservation(db, id, plan=change.plan.model_dump_json())

@@ -1,19 +1,25 @@
 """A site's hold on its plan: charge each release before it leaves, and free the rest."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 import sqlalchemy as sa
+from numpy.typing import NDArray
 
 from fedml_ops import process
 from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.history import LIFETIME
-from fedml_ops.protocol.release import Release, SitePlan
+from fedml_ops.protocol.release import Release, Side, SitePlan
+from fedml_ops.site.data.identity import UnitIds
 from fedml_ops.site.ledger import changes
-from fedml_ops.site.ledger.changes import UnitSet
 from fedml_ops.site.ledger.matching import DataIdentity
 from fedml_ops.site.ledger.tables import reservations
 from fedml_ops.site.ledger.transactions import LedgerDatabase
+
+Presence = Mapping[Side, NDArray[np.bool_]]
+"""Which of a booking's units take part. Without a side, all of its units do."""
 
 _SILENT_SECONDS = 24 * 3600
 """A run on another host is taken for dead after this long without a charge."""
@@ -32,15 +38,24 @@ class Booking:
     run_name: str
     part: str
     scope: str = LIFETIME
-    units: UnitSet = field(default_factory=UnitSet)
+    units: Mapping[Side, UnitIds] = field(default_factory=dict)
     sites_in_part: int = 1
 
 
 class Reservation:
     """The right to make each release of a plan, once."""
 
-    def __init__(self, store: LedgerDatabase, id: int, run_id: str, plan: SitePlan) -> None:
+    def __init__(
+        self,
+        store: LedgerDatabase,
+        id: int,
+        run_id: str,
+        plan: SitePlan,
+        present: Presence | None = None,
+    ) -> None:
+        """Only the units that are `present` may add to a release. That stays at the site."""
         self._store, self._id, self._run_id, self.plan = store, id, run_id, plan
+        self.present = present or {}
 
     @property
     def charged(self) -> tuple[int, ...]:
@@ -79,6 +94,7 @@ class Reservation:
                 f"Site {self.plan.site!r} moves its turns only before the first round, and keeps "
                 "the number that it reserved in each phase."
             )
+        plan = plan.model_copy(update={"inheritance": self.plan.inheritance})
         with self._store.transaction() as db:
             changes.update_reservation(db, self._id, plan=plan.model_dump_json())
             self._store.record(db, changes.Rescheduled(run_id=self._run_id, plan=plan))

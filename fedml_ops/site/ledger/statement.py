@@ -34,9 +34,15 @@ class Statement(Schema, Tabular):
     """Under a budget: the ε of the largest full-batch run that still fits."""
     runs: list[RunCost]
 
+    @property
+    def left(self) -> str | None:
+        if self.spent.per_unit:
+            return "all of the budget for a new unit; `fedml-ops budget --unit ID` shows any other"
+        return None if self.room is None else f"a full-batch run of up to ε = {self.room:g}"
+
     def _facts(self) -> Facts:
         yield from (("Account", self.account), ("Spent", self.spent))
-        yield "Left", self.room is not None and f"a full-batch run of up to ε = {self.room:g}"
+        yield "Left", self.left
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for run in self.runs:

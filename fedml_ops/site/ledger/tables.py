@@ -1,4 +1,4 @@
-"""The ledger's tables, and their upgrade from format 1."""
+"""The ledger's tables, and their upgrade from earlier formats."""
 
 import secrets
 
@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.reports import was_cohort
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 schema = sa.MetaData()
 # Hashes are stored as little-endian uint64, sorted.
@@ -96,8 +96,14 @@ charges = sa.Table(
     sa.Column("position", sa.Integer, primary_key=True),  # in the plan's releases
     sa.Column("charged_at", sa.Double, nullable=False),
 )
+withdrawals = sa.Table(
+    "ledger_withdrawals",
+    schema,
+    sa.Column("site", sa.Text, primary_key=True),  # empty if they hold at every site
+    sa.Column("hashes", sa.LargeBinary, nullable=False),
+)
 
-_NEW_TABLES = (changes, members, unit_sets)
+_SINCE_FORMAT = {changes: 2, members: 2, unit_sets: 2, withdrawals: 3}
 _NEW_COLUMNS = (
     meta.c.charges,
     *accounts.c["is_cohort", "revision"],
@@ -106,7 +112,7 @@ _NEW_COLUMNS = (
 
 
 def names_of_format(version: int) -> set[str]:
-    return {t.name for t in schema.sorted_tables if version > 1 or t not in _NEW_TABLES}
+    return {t.name for t in schema.sorted_tables if version >= _SINCE_FORMAT.get(t, 1)}
 
 
 def create(db: sa.Connection, key: bytes | None = None) -> None:
@@ -116,8 +122,15 @@ def create(db: sa.Connection, key: bytes | None = None) -> None:
     )
 
 
-def upgrade(db: sa.Connection) -> None:
-    """From format 1. Its accounts learn their patients later: see `accounts.learn_patients`."""
+def upgrade(db: sa.Connection, version: int) -> None:
+    if version == 1:
+        _upgrade_first(db)
+    schema.create_all(db)
+    db.execute(meta.update().values(format_version=FORMAT_VERSION))
+
+
+def _upgrade_first(db: sa.Connection) -> None:
+    """Its accounts learn their patients later: see `accounts.learn_patients`."""
     for column in _NEW_COLUMNS:
         definition = sa.schema.CreateColumn(column).compile(dialect=db.dialect)
         db.exec_driver_sql(f"ALTER TABLE {column.table.name} ADD COLUMN {definition}")
@@ -132,7 +145,7 @@ def upgrade(db: sa.Connection) -> None:
     ).all():
         if was_cohort(name):
             db.execute(accounts.update().filter_by(id=id).values(is_cohort=True))
-    db.execute(meta.update().values(format_version=FORMAT_VERSION, charges=count_charges(db)))
+    db.execute(meta.update().values(charges=count_charges(db)))
 
 
 def count_charges(db: sa.Connection) -> int:

@@ -1,30 +1,21 @@
 """The page as one HTML file, with no script and nothing to fetch."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
 import jinja2
 
 from fedml_ops import figures
-from fedml_ops.tracking import links
 from fedml_ops.tracking.budget_page.sheets import Sheet
-from fedml_ops.tracking.lookup import paged
+from fedml_ops.tracking.model_version import ModelVersion
 from fedml_ops.tracking.store import Store
+from fedml_ops.tracking.versions import every_version
 
 _MOST_COHORTS = 3
 _WIDTH, _HEIGHT = 640, 150
-
-
-@dataclass(frozen=True)
-class _Version:
-    title: str
-    aliases: str
-    url: str
 
 
 def page_html(sheets: Sequence[Sheet], store: Store | None) -> bytes:
@@ -36,7 +27,7 @@ def page_html(sheets: Sequence[Sheet], store: Store | None) -> bytes:
         .render(
             sheets=[*lasting, *reversed(cohorts[-_MOST_COHORTS:])],
             older_cohorts=max(0, len(cohorts) - _MOST_COHORTS),
-            versions=_versions(store) if store else None,
+            dependents=partial(_dependents, every_version(store)) if store else None,
             chart=_chart,
             now=figures.moment(),
         )
@@ -51,18 +42,9 @@ def _template() -> jinja2.Template:
     return environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
 
 
-def _versions(store: Store) -> dict[str, list[_Version]]:
-    """By the run that each came from."""
-    aliases = {m.name: m.aliases for m in paged(store, store.client.search_registered_models)}
-    found = defaultdict(list)
-    for version in paged(store, store.client.search_model_versions):
-        name, number = version.name, int(version.version)
-        held = [alias for alias, holder in aliases.get(name, {}).items() if int(holder) == number]
-        url = links.url(store, links.model(name, number))
-        found[str(version.run_id)].append(
-            _Version(f"{name}, version {number}", ", ".join(held), url)
-        )
-    return dict(found)
+def _dependents(versions: Sequence[ModelVersion], sheet: Sheet) -> list[ModelVersion]:
+    run_ids = {use.run_id for use in sheet.uses}
+    return [version for version in versions if version.depends_on(run_ids)]
 
 
 def _chart(sheet: Sheet) -> dict[str, Any] | None:

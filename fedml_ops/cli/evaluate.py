@@ -1,0 +1,80 @@
+"""`fedml-ops evaluate`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+import fedml_ops
+from fedml_ops.cli import output
+from fedml_ops.cli.options import (
+    AllowNonPrivate,
+    DataFolder,
+    Json,
+    Overrides,
+    Tags,
+    parsed,
+    parsed_tags,
+)
+
+if TYPE_CHECKING:
+    from fedml_ops import Evaluation
+
+
+def evaluate(
+    pipeline: Annotated[Path, typer.Argument(help="Its sites, its ε and its metric are used.")],
+    models: Annotated[
+        list[str], typer.Argument(help="Registered models, exports or runs; the champion first.")
+    ],
+    overrides: Overrides = None,
+    data: DataFolder = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the cost, and stop.")] = False,
+    allow_non_private: AllowNonPrivate = False,
+    name: Annotated[str | None, typer.Option(help="The run's name in MLflow.")] = None,
+    tags: Tags = None,
+    as_json: Json = False,
+) -> None:
+    """Score models at the sites, on units that none of them trained on. It is charged."""
+    console = output.console(as_json=as_json)
+    with console.status("Scoring"):
+        result = fedml_ops.evaluate(
+            pipeline,
+            models,
+            overrides=parsed(overrides),
+            data_folder=data,
+            allow_non_private=allow_non_private,
+            dry_run=dry_run,
+            run_name=name,
+            tags=parsed_tags(tags),
+        )
+    _show(console, result)
+    if as_json:
+        output.print_json(result.model_dump())
+
+
+def _show(console: Console, result: "Evaluation") -> None:
+    from fedml_ops.evaluation.results import summary
+    from fedml_ops.protocol.scores import METRIC_TITLES
+    from fedml_ops.tasks import wording
+    from fedml_ops.tasks.paired import signed
+
+    for warning in result.warnings:
+        console.print(f"warning: {warning}", style="yellow")
+    first, *others = result.models
+    if result.run_id is None:
+        console.print(f"Would score {', '.join(m.name for m in result.models)}", style="bold")
+    else:
+        rows = []
+        for same in zip(*(model.standings for model in result.models), strict=True):
+            scores = (standing.scores.estimate(result.metric) for _, standing in same)
+            gains = (one.difference and signed(one.difference) for _, one in same[1:])
+            rows.append((same[0][0], *scores, *gains))
+        gaps = [f"{m.name} less {first.name}" if others[1:] else "difference" for m in others]
+        headers = (METRIC_TITLES[result.metric], *(model.name for model in result.models), *gaps)
+        console.print(output.table(headers, rows))
+        console.print(f"\nEvaluation {result.run_id}", style="bold")
+    output.facts(console, summary(result))
+    if result.run_id:
+        console.print(wording.INTERVALS, style="dim")
+    output.link(console, result.url)

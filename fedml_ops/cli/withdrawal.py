@@ -1,0 +1,75 @@
+"""`fedml-ops withdraw` and `revoke`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import fedml_ops
+from fedml_ops.cli import output
+from fedml_ops.cli.options import Json
+
+_MOST_NAMED = 10
+
+
+def withdraw(
+    units: Annotated[
+        list[str] | None, typer.Argument(help="Patients' ids; without data.group, records' texts.")
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--file", metavar="FILE", help="More: one a line, or a table.")
+    ] = None,
+    column: Annotated[str | None, typer.Option(help="The table's column of ids.")] = None,
+    site: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With data.local_ids: whose ids they are.")
+    ] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Take them off the list.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Put patients on this site's exclusion list, which every later run honours."""
+    result = fedml_ops.withdraw(units or (), file=file, column=column, site=site, undo=undo)
+    say, count = output.console(as_json=as_json).print, f"{len(result.units):,} unit(s)"
+    if undo:
+        say(f"The exclusion list no longer has the {count}.")
+    else:
+        say(f"The exclusion list has the {count}, and no later run uses them.")
+        say("What was released stays released. `fedml-ops budget --unit ID` lists the models.")
+    if result.unknown:
+        shown = ", ".join(result.unknown[:_MOST_NAMED]) + ", …" * bool(result.unknown[_MOST_NAMED:])
+        note = f"This ledger has never met {len(result.unknown):,} of them: {shown}."
+        say(f"note: {note} Check their spelling.", style="yellow")
+    if as_json:
+        output.print_json(result.model_dump())
+
+
+def revoke(
+    model: Annotated[str, typer.Argument(help="models:/NAME/VERSION or models:/NAME@ALIAS.")],
+    reason: Annotated[str, typer.Option(help="It is shown in MLflow, so name no patient.")],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List its descendants, and change nothing.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Revoke a version for good. It loses its aliases, and no longer verifies."""
+    result = fedml_ops.revoke(model, reason=reason, dry_run=dry_run)
+    console = output.console(as_json=as_json)
+    for version in result.revoked:
+        console.print(f"{'Would revoke' if dry_run else 'Revoked'} {version}", style="bold")
+        if "champion" in version.aliases and not dry_run:
+            console.print(
+                f"{version.name!r} has no champion now. `fedml-ops register --rollback` gives the "
+                "alias to the one before."
+            )
+    descendants = ", ".join(map(str, result.descendants))
+    after = "; they hold what it learned, and are not revoked with it"
+    output.facts(
+        console,
+        [
+            ("Reason", result.reason),
+            ("Descendants", descendants + after if descendants else "none"),
+        ],
+    )
+    console.print("Copies and exports still work, and no ε comes back.")
+    output.link(console, result.url)
+    if as_json:
+        output.print_json(result.model_dump())

@@ -1,0 +1,1 @@
+"""Trained models, scored side by side at the sites."""

@@ -1,0 +1,136 @@
+"""One evaluation, from its price to its signed scores."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+
+from fedml_ops.config.pipeline import Pipeline
+from fedml_ops.coordinator.evaluation import EvaluationCoordinator
+from fedml_ops.errors import FedmlOpsError, InputError
+from fedml_ops.evaluation import log, scoring
+from fedml_ops.evaluation.results import EvaluatedModel, Evaluation
+from fedml_ops.model.backbone import backbone_of
+from fedml_ops.model.continuation import label_positions
+from fedml_ops.model.engines import Engine, checked_engine
+from fedml_ops.planning import recipes
+from fedml_ops.privacy.totals import overall
+from fedml_ops.protocol.messages import OpenEvaluation, Transport
+from fedml_ops.protocol.receipts import Receipts
+from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.protocol.reports import authentic
+from fedml_ops.registry.evaluations import released
+from fedml_ops.registry.trained import TrainedModel
+from fedml_ops.runs.preparation import ledger_warnings, simulation
+from fedml_ops.runs.sites import RemoteSites, Sites
+from fedml_ops.tasks import TASKS
+from fedml_ops.tracking.privacy_record import PrivacyRecord
+from fedml_ops.tracking.tracked_run import TrackedRun
+
+
+class EvaluationSession:
+    """Making one checks and prices the evaluation, as `plan`, and spends nothing."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        sites: Sites,
+        models: Sequence[TrainedModel],
+        allow_non_private: bool,
+    ) -> None:
+        self._pipeline, self._sites, self._models = pipeline, sites, models
+        data, dataset, told = pipeline.data, sites.dataset, list[str]()
+        self._public = dataset.public_validation or dataset.public_test
+        self._require_records()
+        for model in models:
+            pairs = len(data.text) == 2
+            label_positions(model.spec, dataset.labels, pipeline.task, pairs=pairs, who=model.title)
+        scale, compute = recipes.scale_of(pipeline, sites.sizes), recipes.compute_of(pipeline)
+        metric = pipeline.training.metric or TASKS[pipeline.task].metrics[0]
+
+        @cache
+        def engine_for(spec: ModelSpec) -> Engine:
+            backbone = backbone_of(spec, compute.device)
+            return checked_engine(backbone, spec, compute, sites.cache, lora=False)
+
+        self._engine_for, self._guarantee = engine_for, scale.guarantee
+        if isinstance(sites, RemoteSites):
+            transport: Transport = sites.transport
+        else:
+            allowed = allow_non_private or data.public or data.synthetic is not None
+            transport = simulation(
+                sites, sites.data, lambda r: engine_for(r.model), allowed, tell=told.append
+            )
+        requests = {
+            site: OpenEvaluation(
+                run_id="",
+                run_name=f"evaluation in {pipeline.name}"[:200],
+                models=tuple(model.lineage for model in models),
+                labels=dataset.labels,
+                metric=metric,
+                guarantee=guarantee,
+                compute=compute,
+                roster=tuple(sites.sizes),
+            )
+            for site, guarantee in zip(sites.sizes, scale.guarantees, strict=True)
+        }
+        receipts = Receipts(sites.settings.home, real=pipeline.federation is not None)
+        adapters = [model.adapter for model in models]
+        self._coordinator = EvaluationCoordinator(transport, requests, adapters, receipts)
+        quotes, titles = self._coordinator.quote(), Counter(model.title for model in models)
+        self.plan = Evaluation(
+            run_id=None,
+            metric=metric,
+            epsilon=max(quote.epsilon for quote in quotes.values()),
+            delta=max(quote.plan.delta for quote in quotes.values()),
+            total=overall({site: quote.after for site, quote in quotes.items()}),
+            models=tuple(
+                EvaluatedModel(
+                    name=model.title + f" {model.run_id[:8]}" * (titles[model.title] > 1),
+                    run_id=model.run_id,
+                )
+                for model in models
+            ),
+            warnings=(
+                *sites.notes,
+                *told,
+                *ledger_warnings(quotes),
+                *(warning for model in models for warning in model.warnings),
+            ),
+        )
+
+    def carry_out(self, run: TrackedRun) -> Evaluation:
+        """However it ends, the sites free what they did not spend, and `run` has their reports."""
+        plan, coordinator, public = self.plan, self._coordinator, None
+        log.log_start(run, self._pipeline, plan)
+        if self._public:
+            labels = self._sites.dataset.labels
+            public = scoring.on_public_records(
+                self._models, self._engine_for, self._public, labels, plan.metric
+            )
+        run.outlast_outages(run.store.warn)
+        try:
+            coordinator.score(run.id)
+        finally:
+            record = PrivacyRecord.of(self._guarantee, coordinator.close(), coordinator.plans)
+            run.log_spending(record)
+        try:
+            counts = released(authentic(run.id, record.sites))
+        except FedmlOpsError as error:
+            raise FedmlOpsError(f"The evaluation {run.id} failed: {error}.") from None
+        scored = {
+            "run_id": run.id,
+            "url": run.url,
+            "total": record.total,
+            "models": tuple(scoring.standings(plan.models, counts, public)),
+            "notes": tuple(scoring.outliers(plan.models, counts)),
+        }
+        log.log_scores(run, evaluation := plan.model_copy(update=scored))
+        return evaluation
+
+    def _require_records(self) -> None:
+        has_units = any(size.validation for size in self._sites.sizes.values())
+        if not (has_units or self._public or self._pipeline.data.public):
+            raise InputError(
+                "No site holds back a unit to score. Set data.validation above 0, or give "
+                "data.public_validation."
+            )

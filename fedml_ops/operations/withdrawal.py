@@ -1,0 +1,194 @@
+"""What one patient or one site was used for, and the exclusion list. It all stays at the site."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from fedml_ops.config.settings import Settings
+from fedml_ops.display import Facts, Tabular
+from fedml_ops.errors import InputError
+from fedml_ops.privacy.budget import total_epsilon
+from fedml_ops.privacy.history import History
+from fedml_ops.privacy.totals import overall
+from fedml_ops.protocol.release import Side, Spending
+from fedml_ops.schema import Epsilon, Schema
+from fedml_ops.site.ledger import Ledger, open_ledger
+from fedml_ops.site.ledger.units import Participation
+from fedml_ops.tables.reading import read_cells
+from fedml_ops.tables.source import Source
+from fedml_ops.tracking.model_version import ModelVersion
+
+
+class RunUse(Schema):
+    run_id: str
+    name: str
+    started: datetime
+    site: str
+    side: Side | None
+    """None for a whole site, and where the ledger does not know who was in the run."""
+    epsilon: Epsilon
+
+
+class Usage(Schema, Tabular):
+    """`to_frame` has a row for each run."""
+
+    spent: Spending
+    withdrawn: bool
+    """The unit is on the exclusion list."""
+    runs: tuple[RunUse, ...]
+    descendants: tuple[str, ...]
+    """Other runs in this ledger, whose models continue one of those."""
+    versions: tuple[ModelVersion, ...] | None
+    """Those of these runs and of their descendants. None where there is no MLflow store."""
+
+    def _facts(self) -> Facts:
+        return summary(self)
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        return (run.model_dump() for run in self.runs)
+
+
+def summary(usage: Usage) -> Facts:
+    yield "Spent", usage.spent
+    yield "Withdrawn", usage.withdrawn and "yes: no later run uses this unit"
+    yield "Runs that continue", ", ".join(run_id[:8] for run_id in usage.descendants)
+    unknown = "not known here, where there is no MLflow store"
+    listed = ", ".join(map(str, usage.versions or ())) or "none in this MLflow store"
+    yield "Model versions", unknown if usage.versions is None else listed
+
+
+class Withdrawal(Schema):
+    """What `withdraw` did."""
+
+    units: tuple[str, ...]
+    unknown: tuple[str, ...]
+    """Those that no account has met. They are on the list too, but may be mistyped."""
+    undone: bool
+
+
+def usage(*, unit: str | None = None, site: str | None = None) -> Usage:
+    """What one unit or one site has spent, and which runs and model versions used it.
+
+    Args:
+        unit: A patient's id, or the text of a record that is its own unit.
+        site: A site's name. With `unit`, the site whose own id that is (`data.local_ids`).
+
+    Raises:
+        InputError: The ledger knows no such unit or site.
+    """
+    settings = Settings.load()
+    ledger = open_ledger(settings)
+    histories = ledger.histories()
+    if site is not None:
+        _require_site(histories, site)
+    if unit is not None:
+        spent, parts, withdrawn = _of_unit(ledger, unit, site or "")
+    elif site is not None:
+        own = [h for h in histories if any(line.plan.site == site for line in h.lines)]
+        spent, withdrawn = overall({h.account: h.spent for h in own}, "account"), False
+        lines = {x.run_id: x for h in own for x in h.lines if x.plan.site == site and x.positions}
+        parts = [Participation(line, None) for line in lines.values()]
+    else:
+        raise InputError("Give a unit, a site, or both.")
+    used = {part.line.run_id for part in parts}
+    descendants = dict.fromkeys(
+        line.run_id
+        for history in histories
+        for line in history.lines
+        if line.plan.inheritance and not used.isdisjoint(line.plan.inheritance.lineage)
+    )
+    return Usage(
+        spent=spent,
+        withdrawn=withdrawn,
+        runs=tuple(map(_use, parts)),
+        descendants=tuple(run_id for run_id in descendants if run_id not in used),
+        versions=_versions(settings, used),
+    )
+
+
+def withdraw(
+    units: Sequence[str] | str = (),
+    *,
+    file: Path | str | None = None,
+    column: str | None = None,
+    site: str | None = None,
+    undo: bool = False,
+) -> Withdrawal:
+    """Puts units on this ledger's exclusion list, so that no later run uses them.
+
+    Nothing that was released comes back. `usage` lists the models that have used them.
+
+    Args:
+        units: Patients' ids, or the texts of records that are their own units.
+        file: More of them: a `.txt` with one a line, or a table in any format that training reads.
+        column: The table's column that holds them.
+        site: With `data.local_ids`, the site whose ids they are. By default they hold everywhere.
+        undo: Take them off the list.
+
+    Raises:
+        InputError: No unit is named, the file cannot be read, or there is no such site.
+    """
+    names = [units] if isinstance(units, str) else list(map(str, units))
+    names += _read(Path(file).expanduser(), column) if file else []
+    if not (names := list(dict.fromkeys(filter(None, map(str.strip, names))))):
+        raise InputError("Name a unit to withdraw, or give --file with some.")
+    ledger = open_ledger(Settings.load())
+    if site is not None:
+        _require_site(ledger.histories(), site)
+    known = ledger.register.withdraw(names, site or "", undo=undo)
+    unknown = (name for name, is_known in zip(names, known, strict=True) if not is_known)
+    return Withdrawal(units=tuple(names), unknown=tuple(unknown), undone=undo)
+
+
+def _read(path: Path, column: str | None) -> list[str]:
+    if column is None and path.suffix.lower() != ".txt":
+        raise InputError(f"{path}: give --column, with the name of the column that holds the ids.")
+    try:
+        return [cells[0] for _, cells in read_cells(Source(path, (column or "1",)))]
+    except InputError as error:
+        raise InputError(str(error).replace("data.text", "--column")) from None
+
+
+def _of_unit(ledger: Ledger, unit: str, site: str) -> tuple[Spending, list[Participation], bool]:
+    found = ledger.register.of_unit(unit, site)
+    if not (found.accounts or found.is_withdrawn):
+        raise InputError(
+            f"This ledger knows no unit {unit!r}, so no run here has used it. Check its spelling, "
+            "and FEDML_OPS_SITE_HOME."
+        )
+    totals = {history.account: history.spent for history in found.accounts}
+    bound = overall(totals, "account") if totals else History("").spent
+    epsilon = total_epsilon([part.entry for part in found.parts], bound.delta)
+    # An interrupted run counts in full for a unit that it left out once it was resumed.
+    own = {"epsilon": min(epsilon, bound.epsilon), "per_unit": False}
+    return bound.model_copy(update=own), found.parts, found.is_withdrawn
+
+
+def _require_site(histories: Sequence[History], site: str) -> None:
+    sites = {line.plan.site for history in histories for line in history.lines}
+    if site not in sites:
+        close = ", ".join(difflib.get_close_matches(site, sites, n=10, cutoff=0)) or "none"
+        raise InputError(f"This ledger knows no site {site!r}. It has {close}.")
+
+
+def _use(part: Participation) -> RunUse:
+    line = part.line
+    return RunUse(
+        run_id=line.run_id,
+        name=line.run_name,
+        started=datetime.fromtimestamp(int(line.created_at), UTC),
+        site=line.plan.site,
+        side=part.side,
+        epsilon=total_epsilon([part.entry], line.plan.delta),
+    )
+
+
+def _versions(settings: Settings, run_ids: set[str]) -> tuple[ModelVersion, ...] | None:
+    from fedml_ops.tracking import store
+    from fedml_ops.tracking.versions import every_version
+
+    if not store.exists(settings):
+        return None
+    return tuple(v for v in every_version(store.Store(settings)) if v.depends_on(run_ids))

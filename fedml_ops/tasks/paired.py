@@ -1,0 +1,200 @@
+"""Several models scored on the same units, in one release.
+
+Two good models agree on most records, and those add nothing to the variance of their difference.
+So each model is paired with the first, and the counts keep agreement apart from disagreement.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedml_ops.privacy.releases import METRICS_CLIP
+from fedml_ops.protocol.scores import Z_95, Estimate, Metric, PairedCounts, Scores
+from fedml_ops.tasks import intervals
+from fedml_ops.tasks.base import Floats, Labels, Task
+from fedml_ops.tasks.scores import class_scores, named
+
+Flags = NDArray[np.bool_]
+"""A row for each record, and a column for each label."""
+
+_LEAD_SHARE = 0.75
+"""Of a record on which the models differ: the part of its norm² that says which was right."""
+_CLASS_SHARE = 0.8
+_CELLS = np.array([[code >> 2, code >> 1 & 1, code & 1] for code in range(1, 8)], bool)
+"""For one label: whether the record has it, whether the first model gives it, and the other."""
+_UNKNOWN = Estimate(value=0, low=-1, high=1)
+
+
+@dataclass(frozen=True)
+class PairedLayout:
+    """For each pair: both right, both wrong, only one right, and the other's lead.
+
+    Unless the metric is accuracy, the `_CELLS` of each label follow. One model is its own pair.
+    """
+
+    models: int
+    metric: Metric
+    classes: int
+    most_flags: int
+
+    @classmethod
+    def of(cls, counts: PairedCounts) -> "PairedLayout":
+        return cls(len(counts.models), counts.metric, counts.classes, counts.most_flags)
+
+    @property
+    def pairs(self) -> int:
+        return max(1, self.models - 1)
+
+    @property
+    def by_class(self) -> bool:
+        return self.metric != "accuracy"
+
+    @cached_property
+    def scales(self) -> Floats:
+        """Of one pair's counts. With them, a unit adds at most `METRICS_CLIP` to all pairs'."""
+        share = _CLASS_SHARE * self.by_class
+        overall = (1 - share) * np.array([1, 1, 1 - _LEAD_SHARE, _LEAD_SHARE])
+        cells = np.full(len(_CELLS) * self.classes * self.by_class, share / self.most_flags)
+        return METRICS_CLIP * np.sqrt(np.append(overall, cells) / self.pairs)
+
+    def count(
+        self, truth: Flags, given: Sequence[Flags], shares: Floats, *, bounded: bool
+    ) -> Floats:
+        first, pairs = given[0], []
+        for other in given[1:] or given:
+            a, b = ((flags == truth).all(1) for flags in (first, other))
+            values = [shares @ np.c_[a & b, ~a & ~b, a ^ b, 1.0 * b - a]]
+            if self.by_class:
+                codes = 4 * truth.astype(np.int8) + 2 * first + other
+                crowd = (codes > 0).sum(1).clip(min=self.most_flags)
+                weights = shares * np.sqrt(self.most_flags / crowd) if bounded else shares
+                values += [weights @ (codes == code) for code in range(1, len(_CELLS) + 1)]
+            pairs.append(np.concatenate(values) * self.scales)
+        return np.concatenate(pairs)
+
+    def counts(self, models: Sequence[str], values: Floats, noise: float) -> PairedCounts:
+        return PairedCounts(
+            models=tuple(models),
+            metric=self.metric,
+            classes=self.classes,
+            most_flags=self.most_flags,
+            values=tuple(values),
+            noise=noise,
+        )
+
+
+class PairedScores:
+    """Of several sites' units together."""
+
+    def __init__(self, counts: Sequence[PairedCounts]) -> None:
+        self._layout = layout = PairedLayout.of(counts[0])
+        self.metric = layout.metric
+        values = np.sum([part.values for part in counts], 0).reshape(layout.pairs, -1)
+        can_occur = np.ones(len(layout.scales))
+        if layout.models == 1:
+            agree = np.repeat(_CELLS[:, 1] == _CELLS[:, 2], layout.classes * layout.by_class)
+            can_occur = np.append([1, 1, 0, 0], agree)
+        self._values = values / layout.scales * can_occur
+        self._noise = math.hypot(*(part.noise for part in counts)) / layout.scales * can_occur
+
+    @property
+    def units(self) -> float:
+        """How many took part, as far as the noise tells."""
+        return max(0.0, float(self._values[:, :3].sum(1).mean()))
+
+    def scores(self, model: int) -> Scores:
+        (right, wrong, split, lead), sign = self._pair(model)[:4], 1 if model else -1
+        noise = math.hypot(self._noise[0], *self._noise[2:4] / 2)
+        hits, misses = right + (split + sign * lead) / 2, wrong + (split - sign * lead) / 2
+        accuracy, units = intervals.ratio(hits, misses, noise, noise), max(self.units, 1)
+        spread = noise * math.hypot(accuracy.value, 1 - accuracy.value) / units
+        fields = named("accuracy", accuracy) | {"accuracy_noise": spread}
+        if self._layout.by_class:
+            cells, noises = self._cells(model)
+            outcomes = _outcomes(2 if model else 1)
+            each = math.hypot(*noises[outcomes[0], 0])
+            hits, misses, alarms = (cells[rows].sum(0) for rows in outcomes)
+            fields |= class_scores(hits, misses, alarms, each, each, units)
+        return Scores(**fields)
+
+    def difference(self, model: int, metric: Metric | None = None) -> Estimate | None:
+        """That model's score less the first's. None for a metric whose counts are not paired."""
+        metric = metric or self.metric
+        if metric == "accuracy":
+            return self._accuracy_difference(model)
+        if metric == "worst_recall" or not self._layout.by_class:
+            return None
+        return self._f1_difference(model, pooled=metric == "micro_f1")
+
+    def _pair(self, model: int) -> Floats:
+        pair: Floats = self._values[max(0, model - 1)]
+        return pair
+
+    def _cells(self, model: int) -> tuple[Floats, Floats]:
+        shape = len(_CELLS), -1
+        return self._pair(model)[4:].reshape(shape), self._noise[4:].reshape(shape)
+
+    def _accuracy_difference(self, model: int) -> Estimate:
+        """McNemar's variance, with one more disagreement for small counts, and the noise."""
+        _, _, split, lead = self._pair(model)[:4]
+        if (units := self.units) <= Z_95 * math.hypot(*self._noise[:3]):
+            return _UNKNOWN
+        by_chance = max(split, abs(lead)) + 1 - min(lead**2 / units, abs(lead))
+        return _around(lead / units, math.sqrt(by_chance + self._noise[3] ** 2) / units)
+
+    def _f1_difference(self, model: int, *, pooled: bool) -> Estimate:
+        """By the delta method. A record moves several cells at once, which widens the variance."""
+        cells, noises = self._cells(model)
+        if (units := self.units) <= Z_95 * math.hypot(*self._noise[:3]):
+            return _UNKNOWN
+        clustering = max(2, cells.sum() / units)
+        if pooled:
+            cells, noises = cells.sum(1, keepdims=True), np.hypot.reduce(noises, 1, keepdims=True)
+        scores, slopes = [], []
+        for hit, miss, alarm in (_outcomes(1), _outcomes(2)):
+            hits, errors = cells[hit].sum(0).clip(min=0), cells[miss | alarm].sum(0).clip(min=0) / 2
+            total = np.maximum(hits + errors, np.maximum(2 * noises.max(0), 1))
+            scores.append(f1 := hits / total)
+            slopes.append((np.outer(hit, 1 - f1) - np.outer(miss | alarm, f1 / 2)) / total)
+        variances = clustering * (cells.clip(min=0) + 0.5) + noises**2
+        deviation = math.sqrt(((slopes[1] - slopes[0]) ** 2 * variances).sum()) / cells.shape[1]
+        return _around(float(np.mean(scores[1] - scores[0])), deviation)
+
+
+def is_gain(difference: Estimate) -> bool:
+    """Chance makes an equal model seem better once in forty times."""
+    return difference.low > 0
+
+
+def signed(difference: Estimate) -> str:
+    return f"{difference.value:+.3f} [{difference.low:+.3f}, {difference.high:+.3f}]"
+
+
+def _outcomes(column: int) -> tuple[Flags, Flags, Flags]:
+    """The cells of one model's true positives, false negatives and false positives."""
+    has, gives = _CELLS[:, 0], _CELLS[:, column]
+    return has & gives, has & ~gives, ~has & gives
+
+
+def _around(value: float, deviation: float) -> Estimate:
+    low, value, high = np.clip(value + Z_95 * deviation * np.array([-1, 0, 1]), -1, 1).tolist()
+    return Estimate(value=value, low=low, high=high)
+
+
+def exact_pair(task: Task, labels: Labels, given: Sequence[Flags], metric: Metric) -> PairedScores:
+    """For public records only, each its own unit."""
+    classes = given[0].shape[1]
+    layout = PairedLayout(len(given), metric, classes, task.most_flags(classes))
+    values = layout.count(task.flags(labels, classes), given, np.ones(len(labels)), bounded=False)
+    return PairedScores([layout.counts([""] * len(given), values, 0)])
+
+
+def in_order(flags: Flags, positions: Sequence[int], classes: int) -> Flags:
+    """A model's answers, with its labels at these positions among `classes`."""
+    moved = np.zeros((len(flags), classes), bool)
+    moved[:, positions] = flags
+    return moved
