@@ -1,10 +1,11 @@
 """A model's ε: what its run and the runs that it descends from have cost any one unit."""
 
 import math
+from collections import defaultdict
 
-from fedml_ops.privacy.accounting import plan_epsilon
+from fedml_ops.privacy.accounting import epsilon, plan_epsilon
 from fedml_ops.privacy.budget import Entry, total_epsilon
-from fedml_ops.protocol.release import SitePlan, counted_together
+from fedml_ops.protocol.release import SIDES, Release, SitePlan, counted_together
 
 
 def model_epsilon(plan: SitePlan, through_round: float = math.inf) -> float:
@@ -21,9 +22,13 @@ def model_epsilon(plan: SitePlan, through_round: float = math.inf) -> float:
     return max(own, inheritance.parent_epsilon)
 
 
-def inherited_entries(plan: SitePlan) -> list[Entry]:
-    shared = plan.inheritance.shared if plan.inheritance else ()
-    return [Entry(x.run_id, x.site, x.split, x.releases, x.keeps_sides) for x in shared]
+def dearest_inherited(plan: SitePlan) -> list[Release]:
+    """Of each ancestor that may share units with the plan, its costliest side of any site."""
+    runs: dict[str, list[list[Release]]] = defaultdict(list)
+    for part in plan.inheritance.shared if plan.inheritance else ():
+        runs[part.run_id] += [[r for r in part.releases if r.side == side] for side in SIDES]
+    dearest = (max(sides, key=lambda own: epsilon(own, plan.delta)) for sides in runs.values())
+    return [release for releases in dearest for release in releases]
 
 
 def _entries(plan: SitePlan, through_round: float) -> list[Entry]:
@@ -31,4 +36,5 @@ def _entries(plan: SitePlan, through_round: float) -> list[Entry]:
     covered = (r for r in made if r.side == "train" or not plan.public)
     releases = counted_together((*plan.reused, *covered))
     own = Entry("", plan.site, plan.split, releases, keeps_sides=plan.unit == "record")
-    return [*inherited_entries(plan), own]
+    shared = plan.inheritance.shared if plan.inheritance else ()
+    return [*(Entry(x.run_id, x.site, x.split, x.releases, x.keeps_sides) for x in shared), own]

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Literal
 
 from fedml_ops import figures
 from fedml_ops.config.policy import Form, Policy
-from fedml_ops.protocol.lineage import Lineage
+from fedml_ops.privacy.inheritance import dearest_inherited
+from fedml_ops.protocol.lineage import Lineage, ancestors, counted
 from fedml_ops.protocol.recipe import TaskName
 from fedml_ops.protocol.release import Breach, Release, Side, SitePlan, Spending, counted_together
 from fedml_ops.protocol.reports import SignedReport
@@ -148,14 +149,19 @@ class Certificate(Claim):
     def dp_events(self) -> "dict[str, tuple[DpEvent, DpEvent]]":
         """By site, what its training units and its validation units pay for, for dp-accounting.
 
-        The run's ε is the largest of them all, under the certificate's `adjacency`. What a model
-        inherits is in each signed plan's `inheritance`, and is not in these.
+        The model's ε is the largest of them all, under the certificate's `adjacency`. An ancestor's
+        sites are named `RUN/SITE`. Where sites leave out spent units, their budget may cap it.
         """
         from dp_accounting import ComposedDpEvent
 
         def event(plan: SitePlan, side: Side) -> "DpEvent":
-            releases = (r for r in (*plan.reused, *plan.releases) if r.side == side)
-            return ComposedDpEvent([release.dp_event() for release in counted_together(releases)])
+            own = (r for r in (*plan.reused, *plan.releases) if r.side == side)
+            releases = counted_together((*dearest_inherited(plan), *own))
+            return ComposedDpEvent([release.dp_event() for release in releases])
 
-        plans = {site: signed.read().covered_plan for site, signed in self.sites.items()}
+        reports = {site: signed.read() for site, signed in self.sites.items()}
+        is_stand_in = all(report.is_stand_in for report in reports.values())
+        for ancestor in counted(ancestors(self.lineage), is_stand_in=is_stand_in):
+            reports |= {f"{ancestor.run_id}/{s}": r for s, r in ancestor.reports.items()}
+        plans = {site: report.covered_plan for site, report in reports.items()}
         return {site: (event(p, "train"), event(p, "validation")) for site, p in plans.items()}

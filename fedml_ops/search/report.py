@@ -70,7 +70,11 @@ def _description(session: Session, result: SearchResult) -> str:
         ("All runs on the data", result.total.epsilon and f"{result.total}, at {figures.moment()}"),
     ]
     facts.append(("Warning", result.warning))
-    trials = links.experiment(parent.experiment_id, searchFilter=f"tags.`{PARENT}`='{parent.id}'")
+    trials = links.experiment(
+        parent.experiment_id,
+        searchFilter=f"tags.`{PARENT}`='{parent.id}'",
+        orderByKey=f"metrics.`trial/{result.objectives[0]}`",  # By date, MLflow folds them away.
+    )
     pages = [("Front", parent.path("front.html")), ("Trials", trials)]
     if winner:
         values = ", ".join(f"{LABELS[name]} {figure_text(name, winner)}" for name in winner.values)

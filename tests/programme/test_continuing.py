@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from itertools import chain
 
 import numpy as np
 import pytest
 from dp_accounting import get_epsilon_gaussian, get_sigma_gaussian
+from dp_accounting.pld import PLDAccountant
 
 import fedml_ops
 from fedml_ops.config.pipeline import load_pipeline
@@ -134,6 +136,9 @@ def test_a_lineage_cannot_be_cut_and_a_revoked_version_is_out_of_use(consortium,
             fedml_ops.run(pipeline, listener=(follower := Follower()))
         runs.append(fedml_ops.resume(follower.run_id))
         consortium.register(runs[-1], promote=True)
+    events = chain(*fedml_ops.verify(champion).certificate.dp_events().values())
+    rechecked = max(PLDAccountant().compose(event).get_epsilon(1e-5) for event in events)
+    assert runs[2].epsilon == pytest.approx(rechecked, abs=2e-3)
     assert runs[2].parent == "models:/triage/2"
     assert runs[0].run_id in (bench.model(3) / "MODEL_CARD.md").read_text()
 

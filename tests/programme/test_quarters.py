@@ -1,14 +1,20 @@
 """Two years of a programme, under a budget for each patient."""
 
 import json
+import shlex
+from pathlib import Path
 
 import pytest
 
 import fedml_ops
+from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
+from fedml_ops.runs.preparation import prepare
+from fedml_ops.runs.sites import local_sites
 from fedml_ops.site.ledger.database import create_file
 from tests.programme.conftest import POLICY
 from tests.site.oracle import GRID, Oracle
+from tests.support import blocks
 
 CHAMPION = "models:/triage@champion"
 
@@ -131,3 +137,31 @@ def test_a_site_may_name_several_files_which_may_overlap(consortium):
     assert "11 rows left out, since a later file has them again" in reading.notes[0]
     with pytest.raises(fedml_ops.InputError, match="both hold id"):
         fedml_ops.check(consortium.pipeline({"ward": files, "icu": range(60, 90)}))
+
+
+def test_a_withdrawal_reaches_a_site_that_has_read_its_records_already(consortium, monkeypatch):
+    oracle, loaded = Oracle(monkeypatch), load_pipeline(consortium.pipeline({"ward": range(40)}))
+    sites = local_sites(loaded)
+    fedml_ops.withdraw("MRN-00007")
+    run = prepare(loaded, sites)
+    run.coordinator.open("later")
+    list(run.coordinator.rounds(run.weights, run.engine.classifier))
+    assert oracle.patients("later") == set(range(40)) - {7}
+
+
+def test_the_guide_runs_as_it_stands(consortium, call, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    call("init")
+    for quarter in (1, 2):
+        (folder := tmp_path / f"extracts/Q{quarter}").mkdir(parents=True)
+        for number, site in enumerate(("north", "south", "east")):
+            rows = Path(consortium.extract(patients_of(number + 1, quarter)[:150])).read_text()
+            (folder / f"{site}.csv").write_text(
+                rows.replace("id,text,label", "patient_id,note,acuity")
+            )
+    small = ("--set", f"model.name={consortium.model}", "--set", "training.rounds=2")
+    for line in "".join(blocks("docs/programme.md", "Each quarter", "sh")).splitlines():
+        _, *arguments = shlex.split(line)
+        status, out, said = call(*arguments, *small * (arguments[0] == "run"))
+        assert status == 0, said
+    assert "on the same records, the difference is" in out

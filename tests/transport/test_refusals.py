@@ -22,7 +22,7 @@ from fedml_ops.site.ledger import Ledger
 from fedml_ops.tasks.learner import Learner
 from fedml_ops.transport.flower import credentials
 from tests.services import wait_for
-from tests.support import Follower, build_tiny_model, coded_notes, write_yaml
+from tests.support import Follower, build_tiny_model, coded_notes, write_notes, write_yaml
 from tests.transport.parties import COLUMNS, Link
 
 pytest.importorskip("flwr")
@@ -56,23 +56,32 @@ def serving(file):
 
 @pytest.fixture(scope="module")
 def ward(tmp_path_factory, tiny_model):
-    """Beside it is `coder`, whose records have several labels."""
-    link = Link(tmp_path_factory.mktemp("keys"), ["ward", "coder"])
+    """Beside it is `coder`, whose records have several labels, and `clinic`, with two extracts."""
+    link = Link(tmp_path_factory.mktemp("keys"), ["ward", "coder", "clinic"])
     file = link.site_file("ward", tiny_model, 120, seed=1, budget={"epsilon": 40})
     data = COLUMNS | {"file": "coder.csv", "label": "codes"}
     coded = link.site_file(
         "coder", tiny_model, 0, seed=2, budget={"epsilon": 40}, task="multilabel", data=data
     )
     coded_notes(1000, random.Random(2)).to_csv(coded.with_name("coder.csv"), index=False)
+    data = COLUMNS | {"file": ["clinic.csv", "q2.csv"], "group": "patient"}
+    keys = {"budget": {"epsilon": 4}, "data": data | {"spent_units": "leave_out"}}
+    clinic = link.site_file("clinic", tiny_model, 100, seed=3, **keys)
+    write_notes(clinic.with_name("q2.csv"), 100, seed=4)
     threads = []
     try:
-        with serving(file) as (log, first), serving(coded) as (_, second):
-            threads = [first, second]
+        with (
+            serving(file) as (log, first),
+            serving(coded) as (_, second),
+            serving(clinic) as (said, third),
+        ):
+            threads = [first, second, third]
             ledger = Ledger(file.parent / "home" / "ledger.db")
             yield SimpleNamespace(
                 link=link,
                 file=file,
                 log=log,
+                clinic=SimpleNamespace(home=clinic.parent / "home", log=said),
                 pipeline=link.pipeline(tiny_model, ["ward"], deadline=120),
                 charges=lambda: sum(len(line.positions) for line in ledger.histories()[0].lines),
             )
@@ -270,3 +279,27 @@ def test_a_site_trains_several_labels_only_if_its_own_file_says_so(ward, tiny_mo
     with pytest.raises(fedml_ops.FedmlOpsError, match="task"):
         fedml_ops.run(ward.pipeline | {"task": "multilabel"})
     assert ward.charges() == before
+
+
+def test_a_real_site_continues_evaluates_and_leaves_out_spent_units(ward, tiny_model, monkeypatch):
+    pipeline = ward.link.pipeline(tiny_model, ["clinic"], deadline=120)
+    pipeline["data"] |= {"sites": {"clinic": ["q2.csv", "clinic.csv"]}, "group": "patient"}
+    pipeline |= {"training": {"rounds": 1}, "privacy": {"epsilon": 3, "delta": 1e-5}}
+    pipeline["model"]["rank"] = 0
+    policy = {"epsilon": 4, "delta": 1e-5, "total_epsilon": 4, "require_budget": True}
+    fedml_ops.register("triage", policy=policy, run_id=fedml_ops.run(pipeline).run_id)
+
+    pipeline["model"] = {"start_from": "triage"}
+    plan, child = fedml_ops.dry_run(pipeline), fedml_ops.run(pipeline)
+    assert (plan.epsilon, plan.warnings) == (4, ())
+    assert any("leaves out 200 of 200 units" in line for line in ward.clinic.log)
+    with monkeypatch.context() as at_the_site:
+        at_the_site.setenv("FEDML_OPS_SITE_HOME", str(ward.clinic.home))
+        used = fedml_ops.usage(unit="p4-1")
+    assert (len(used.runs), used.descendants) == (1, (child.run_id,))
+
+    found = fedml_ops.evaluate(pipeline, ["triage", child], overrides={"privacy.epsilon": 1})
+    done = fedml_ops.register("triage", policy=policy, run_id=child.run_id, evaluation=found.run_id)
+    assert done.decision.startswith(f"in evaluation {found.run_id[:8]}")
+    certificate = fedml_ops.verify("models:/triage/2").certificate
+    assert (certificate.epsilon, certificate.total.per_unit) == (4, True)
