@@ -7,6 +7,7 @@ from fedml_ops.config.requirements import RequirementCheck, Requirements
 from fedml_ops.errors import InputError
 from fedml_ops.privacy import accounting, attacks
 from fedml_ops.privacy.attacks import TradeOff
+from fedml_ops.privacy.inheritance import model_epsilon
 from fedml_ops.protocol.release import SitePlan
 
 _MOST_EPSILON = 50.0
@@ -52,7 +53,7 @@ def privacy_checks(goals: Requirements, plans: Sequence[SitePlan]) -> list[Requi
     """Each goal beside what the most exposed of `plans` allows."""
     checks = attack_checks(goals, TradeOff.of_plans(plans)) if goals.limits_attacks else []
     stated = {
-        "epsilon": max(map(accounting.plan_epsilon, plans)),
+        "epsilon": max(map(model_epsilon, plans)),
         "delta": max(plan.delta for plan in plans),
     }
     return checks + _at_most(goals, stated)

@@ -118,8 +118,14 @@ class Worker:
             return _Candidate(params, objection=str(error).removeprefix("overrides: "))
         except RefusedError:
             return _Candidate(params, objection="the budget cannot pay for it")
-        if prepared.plan.epsilon > round_up(session.most_epsilon):
+        if prepared.plan.run_epsilon > round_up(session.most_epsilon):
             return _Candidate(params, objection=f"its ε is above {session.most_epsilon:g}")
+        if (bound := session.config.constraints.epsilon) and prepared.plan.epsilon > round_up(
+            bound.max
+        ):
+            return _Candidate(
+                params, objection=f"with its ancestors', its ε is above {bound.max:g}"
+            )
         policy = None if session.config.stand_in else session.definition.policy
         if policy and (reasons := objections(policy, prepared)):
             return _Candidate(params, objection="; ".join(reasons))

@@ -183,3 +183,14 @@ def test_a_lineage_cannot_be_cut_and_a_revoked_version_is_out_of_use(consortium,
     fedml_ops.revoke(champion, reason="it descends from version 2")
     assert client.get_registered_model("triage").aliases == {}
     assert fedml_ops.rollback("triage").champion == 1
+
+
+def test_a_search_continues_a_model_within_a_budget_for_each_unit(consortium):
+    first = consortium.pipeline({"north": range(80)}, epsilon=3, spent_units="leave_out")
+    fedml_ops.set_budget(first, epsilon=4)
+    parent = fedml_ops.run(first).run_id
+    pipeline = consortium.pipeline({"north": range(60, 140)}, parent, spent_units="leave_out")
+    search = {"pipeline": pipeline, "trials": 2, "space": {"privacy.epsilon": [2]}}
+    found = fedml_ops.run_search(search | {"budget": {"epsilon": 3.5}, "sampler": "random"})
+    assert [trial.state for trial in found.history] == ["finished"] * 2
+    assert (found.spent.epsilon < 3.5, found.total.epsilon) == (True, 4)
