@@ -14,7 +14,7 @@ from fedml_ops.privacy.accounting import gaussian_mu_squared
 from fedml_ops.protocol.recipe import Guarantee, ModelSpec, Phase, Prior
 from fedml_ops.protocol.release import SiteSize
 from fedml_ops.protocol.scores import Metric
-from fedml_ops.tasks import Task
+from fedml_ops.tasks import TASKS, Task
 
 LABEL_PRIOR = 10.0
 """The length of each class's starting weights, which point at the features of its name."""
@@ -22,6 +22,8 @@ LABEL_PRIOR = 10.0
 _CENTRE_RADII = (1.0, 0.4, 0.16)
 _HEAD_STEPS, _HEAD_CLIP, _HEAD_MOMENTUM = 40, 0.3, 0.8
 """A clip of 0.1 or less biases the step. Adam at the coordinator adds nothing to momentum."""
+_RARE_LABELS_CLIP = 0.6
+"""With sigmoids, only the records that have a rare label have large gradients for it."""
 _LONGEST_STEP = 30.0
 """In clipping norms. Beyond it the head's steps overshoot, however small the noise."""
 _LITTLE_NOISE = 1e-3
@@ -82,7 +84,8 @@ def rank(pipeline: Pipeline) -> int:
 def prior(task: Task, metric: Metric, scale: Scale) -> Prior | None:
     """Noise and few steps leave rare classes further below their thresholds, and they move on."""
     if task.counts_labels:
-        return Prior(at_start=1, at_end=-0.45 if metric == "macro_f1" else -0.25)
+        shift = min(0.42 + 7 * math.sqrt(scale.noise), 0.75) + 0.08 * (metric == "macro_f1")
+        return Prior(at_start=1, at_end=-shift)
     if metric != "macro_f1":
         return None
     return Prior(at_start=0.5, at_end=-min(max(18 * math.sqrt(scale.noise), 0.3), 0.55))
@@ -145,6 +148,8 @@ def _phase(
         steps = math.ceil(_HEAD_STEPS / rounds)
         momentum = _HEAD_MOMENTUM ** (steps if scale.noise < _LITTLE_NOISE else 1)
         usual |= {"local_steps": steps, "optimizer": "sgd", "server_momentum": momentum}
+        if TASKS[spec.task].counts_labels and pipeline.training.metric == "macro_f1":
+            usual["clip"] = _RARE_LABELS_CLIP
     phase = Phase(lora=lora, rounds=rounds, share=share, **usual | given)
     if spec.head == "centred" and not lora and "learning_rate" not in given:
         return phase.model_copy(update={"learning_rate": _head_rate(phase, scale)})

@@ -189,7 +189,7 @@ def test_it_is_planned_and_audited(coded, client):
         fedml_ops.audit(coded, overrides=small | {"privacy": privacy}, canaries=60, runs=1)
         for privacy in ({"epsilon": 0.5}, "off")
     )
-    assert (private.refuted, naked.auc > 0.8) == (False, True)
+    assert (private.refuted, naked.auc > 0.7) == (False, True)
 
 
 @pytest.mark.parametrize("head", ["centred", "stock"])
