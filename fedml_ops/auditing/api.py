@@ -49,7 +49,7 @@ def audit(
         raise InputError("An audit needs at least one run, and between 1 and `canaries` guesses.")
     loaded = loaded.with_overrides({"data.public": True})
     sites = local_sites(loaded)
-    groups = runs * len(sites.data)
+    groups = runs * (loaded.honest_sites if loaded.honest_sites > 1 else len(sites.data))
     if not 2 * groups <= canaries <= _MOST_CANARIES_A_SITE * groups:
         raise InputError(
             f"Each site takes 2 to {_MOST_CANARIES_A_SITE:,} canaries in a run, so give "

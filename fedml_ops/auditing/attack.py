@@ -5,16 +5,19 @@ canaries, plus noise. The attack removes the first and solves for the coins by r
 over all rounds. Any attack gives a valid bound; a better one only gives a higher bound.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedml_ops.auditing.canaries import Canaries
+from fedml_ops.coordinator.replies import words
 from fedml_ops.durable import Arrays
 from fedml_ops.model.engines import Engine
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.compression import decompress
+from fedml_ops.protocol.masking import CHECK_WORDS, unmasked
 from fedml_ops.protocol.messages import Message, Transport, Weights
 from fedml_ops.protocol.recipe import Compression, Phase, Recipe
 from fedml_ops.tables.records import Records
@@ -45,7 +48,7 @@ def revealing(recipe: Recipe) -> Recipe:
 
 
 class MembershipAttack:
-    """Against one site. `recipe` is that site's, and `revealing`."""
+    """Against one site, or a masked sum. `recipe` is theirs, and `revealing`."""
 
     def __init__(self, engine: Engine, recipe: Recipe, known: Records, canaries: Canaries) -> None:
         self._engine, self._recipe, self._canaries = engine, recipe, canaries
@@ -54,11 +57,11 @@ class MembershipAttack:
         self._matches = np.zeros(canaries.count)
         self._overlaps = np.zeros((canaries.count, canaries.count))
 
-    def observe(self, round: int, start: Weights, reply: Arrays) -> None:
-        """Takes in the update with which the site answered the weights `start`."""
+    def observe(self, round: int, start: Weights, decode: Callable[[int], Vector]) -> None:
+        """Takes in the update that came back for the weights `start`. `decode` gets its size."""
         phase, count = self._recipe.phase(round), self._canaries.count
         trained = self._engine.classifier.trained_names(lora=phase.lora)
-        update = decompress(reply, sum(start[name].size for name in trained)).astype(np.float64)
+        update = decode(sum(start[name].size for name in trained))
         weights = self._engine.tensors(start)
 
         def gradient(learner: Learner, units: ArrayLike, clip: float | None = phase.clip) -> Vector:
@@ -114,9 +117,36 @@ class Eavesdropper:
             request = Message.decode(raw)
             self._weights[name] |= {k: w.astype(np.float32) for k, w in request.arrays.items()}
             if isinstance(request.header, messages.Train):
-                update = Message.decode(replies[name]).arrays
+                update = partial(_decompressed, Message.decode(replies[name]).arrays)
                 self._attacks[name].observe(request.header.round, self._weights[name], update)
         return replies
+
+
+class SumEavesdropper:
+    """The same for masked sums. There is one attack, on all the sites' canaries together."""
+
+    def __init__(self, transport: Transport, attack: MembershipAttack) -> None:
+        self._transport, self._attack = transport, attack
+        self._weights: Weights = {}
+
+    def exchange(
+        self, requests: Mapping[str, bytes], needed: int | None = None
+    ) -> dict[str, bytes]:
+        answers = self._transport.exchange(requests, needed)
+        request = Message.decode(next(iter(requests.values())))
+        self._weights |= {k: w.astype(np.float32) for k, w in request.arrays.items()}
+        if isinstance(request.header, messages.Train):
+            shares = {name: Message.decode(answer) for name, answer in answers.items()}
+            self._attack.observe(
+                request.header.round,
+                self._weights,
+                lambda size: unmasked(words(shares, size + CHECK_WORDS), spacing=-1),
+            )
+        return answers
+
+
+def _decompressed(update: Arrays, size: int) -> Vector:
+    return decompress(update, size).astype(np.float64)
 
 
 class _Sketch:

@@ -41,16 +41,15 @@ class Canaries:
     def swaps(self) -> bool:
         return len(self.candidates) > self.count
 
+    def part(self, canaries: NDArray[np.int64]) -> "Canaries":
+        rows = np.append(canaries, self.count + canaries) if self.swaps else canaries
+        return Canaries(self.candidates.select(rows), len(canaries))
+
     def plant(self, data: SiteData, coins: NDArray[np.bool_]) -> SiteData:
         """The site's training units with the canaries that `coins` choose, and no validation."""
         known = data.split.train
         added = self.candidates.select(np.flatnonzero([*coins, *~coins][: len(self.candidates)]))
-        train = Records(
-            texts=known.texts + added.texts,
-            labels=np.concatenate([known.labels, added.labels]),
-            offsets=np.concatenate([known.offsets, len(known) + added.offsets[1:]]),
-            identities=known.identities + added.identities,
-        )
+        train = Records.together([known, added])
         split = Split(train, known.select(np.empty(0, np.int64)))
         declared = known.units + (self.count if self.swaps else self.count // 2)
         return _Planted(data.name, split, data.config, data.identity, data.part, declared=declared)

@@ -4,7 +4,7 @@ The runs hold different canaries, so together they are one mechanism with the ε
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import NamedTuple
 
@@ -12,18 +12,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedml_ops.auditing import bound
-from fedml_ops.auditing.attack import Eavesdropper, MembershipAttack, revealing
+from fedml_ops.auditing.attack import Eavesdropper, MembershipAttack, SumEavesdropper, revealing
 from fedml_ops.auditing.canaries import Canaries
 from fedml_ops.auditing.results import AuditResult
 from fedml_ops.coordinator.coordinator import Coordinator
+from fedml_ops.coordinator.masked import MaskedCoordinator
 from fedml_ops.coordinator.selection import schedule
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.privacy.attacks import TradeOff
 from fedml_ops.privacy.noise import Randomness
+from fedml_ops.protocol.messages import Transport
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Adjacency, SitePlan
 from fedml_ops.runs.preparation import PreparedRun, simulation
 from fedml_ops.site.local import LocalSites
+from fedml_ops.site.site_data import SiteData
+from fedml_ops.tables.records import Records
 
 
 class _Evidence(NamedTuple):
@@ -52,7 +56,8 @@ def run_audit(
     is_sized = any(phase.sampler != "poisson" for phase in recipe.phases)
     adjacency: Adjacency = "replace_one" if is_sized else recipe.guarantee.adjacency
 
-    groups = np.array_split(np.arange(canaries), runs * len(prepared.plan.sites))
+    sites = recipe.sharing.honest_sites if recipe.sharing else len(prepared.plan.sites)
+    groups = np.array_split(np.arange(canaries), runs * sites)
     counts = np.reshape([len(group) for group in groups], (runs, -1)).tolist()
     found = [
         evidence
@@ -107,6 +112,8 @@ def _one_run(
     secret = Randomness() if seed is None else Randomness.repeatable(seed, "coins")
     public = np.random.default_rng([prepared.pipeline.seed, run])
 
+    if recipe.sharing:
+        return [_on_the_sum(prepared, sites, recipe, run, counts, secret, adjacency, on_round)]
     attacks, coins, planted = {}, {}, {}
     for (name, data), size in zip(sites.data.items(), counts, strict=True):
         canaries = Canaries.invent(
@@ -115,22 +122,67 @@ def _one_run(
         attacks[name] = MembershipAttack(engine, recipe.for_site(name), data.split.train, canaries)
         coins[name] = secret.uniform(size) < 0.5
         planted[name] = canaries.plant(data, coins[name])
-    simulated = simulation(sites, planted, lambda _: engine, allow_non_private=True)
-    transport = Eavesdropper(simulated, attacks)
+    plans = _train(
+        prepared, sites, recipe, planted, lambda t: Eavesdropper(t, attacks), run, on_round
+    )
+    return [
+        _Evidence(attacks[n].scores(), coins[n], _under(adjacency, p)) for n, p in plans.items()
+    ]
+
+
+def _on_the_sum(
+    prepared: PreparedRun,
+    sites: LocalSites,
+    recipe: Recipe,
+    run: int,
+    counts: list[int],
+    secret: Randomness,
+    adjacency: Adjacency,
+    on_round: Callable[[], None],
+) -> _Evidence:
+    """Only the honest sites take part, since an attacker can subtract all that the others add."""
+    engine, honest = prepared.engine, dict(list(sites.data.items())[: len(counts)])
+    public, swap = np.random.default_rng([prepared.pipeline.seed, run]), adjacency == "replace_one"
+    canaries = Canaries.invent(
+        sum(counts), engine.spec, engine.backbone.tokenizer, public, swap=swap
+    )
+    coins, own = (
+        secret.uniform(sum(counts)) < 0.5,
+        np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1]),
+    )
+    planted = {
+        name: canaries.part(rows).plant(data, coins[rows])
+        for (name, data), rows in zip(honest.items(), own, strict=True)
+    }
+    known = Records.together([data.split.train for data in honest.values()])
+    attack = MembershipAttack(engine, recipe, known, canaries)
+    plans = _train(
+        prepared, sites, recipe, planted, lambda t: SumEavesdropper(t, attack), run, on_round
+    )
+    return _Evidence(attack.scores(), coins, _under(adjacency, next(iter(plans.values()))))
+
+
+def _train(
+    prepared: PreparedRun,
+    sites: LocalSites,
+    recipe: Recipe,
+    planted: Mapping[str, SiteData],
+    eavesdropper: Callable[[Transport], Transport],
+    run: int,
+    on_round: Callable[[], None],
+) -> dict[str, SitePlan]:
+    """What each site was charged for."""
+    engine, kind = prepared.engine, MaskedCoordinator if recipe.sharing else Coordinator
+    transport = eavesdropper(simulation(sites, planted, lambda _: engine, allow_non_private=True))
     units = {name: data.size.train for name, data in planted.items()}
-    coordinator = Coordinator(transport, recipe, schedule(recipe, units), name="audit")
+    coordinator = kind(transport, recipe, schedule(recipe, units), name="audit")
     try:
         coordinator.open(f"audit-{run}")
         for _ in coordinator.rounds(prepared.weights, engine.classifier):
             on_round()
     finally:
         reports = coordinator.close()
-    return [
-        _Evidence(
-            attacks[name].scores(), coins[name], _under(adjacency, report.read().charged_plan)
-        )
-        for name, report in reports.items()
-    ]
+    return {name: report.read().charged_plan for name, report in reports.items()}
 
 
 def _recipe(prepared: PreparedRun, run: int) -> Recipe:

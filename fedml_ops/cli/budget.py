@@ -59,12 +59,20 @@ def set_limit(
     replace: Annotated[
         bool, typer.Option("--replace", help="Change a limit that has been drawn on.")
     ] = False,
+    honest_sites: Annotated[
+        int, typer.Option(metavar="H", help="Trust that H sites of a run add their share of noise.")
+    ] = 1,
     data: DataFolder = None,
     as_json: Json = False,
 ) -> None:
     """Give a data set a lifetime limit."""
     statements = fedml_ops.set_budget(
-        target, epsilon=epsilon, delta=delta, replace=replace, data_folder=data
+        target,
+        epsilon=epsilon,
+        delta=delta,
+        replace=replace,
+        honest_sites=honest_sites,
+        data_folder=data,
     )
     _print(statements, as_json)
 

@@ -45,6 +45,7 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
     for name in _HEADERS.keys() & SCORES:
         results[_HEADERS[name]] = [row.estimates.get(name) for row in rows]
     results["ε"] = [figures.epsilon(row.epsilon) for row in rows]
+    results["ε alone"] = [row.epsilon_alone and figures.epsilon(row.epsilon_alone) for row in rows]
     ids = [row.run_ids[0][:8] + f" ×{len(row.run_ids)}" * (len(row.run_ids) > 1) for row in rows]
     totals = {
         "search ε": [_total(row.search_epsilon or None, row.search_is_certified) for row in rows],
@@ -101,7 +102,7 @@ def show_repeats(console: Console, repeated: RepeatedRuns) -> None:
     rows.append((f"mean of {count}, ± 95% over repeats", *means))
     say()
     say(output.table(("run", "validation accuracy", "test accuracy"), rows))
-    say(f"\nEach model           ε = {figures.epsilon(repeated.epsilon)} at δ = {repeated.delta:g}")
+    say(f"\nEach model           {max(repeated.runs, key=lambda run: run.epsilon).guarantee}")
     if repeated.total.epsilon:
         say(f"All runs on the data {repeated.total}")
     output.link(console, repeated.runs[-1].url)

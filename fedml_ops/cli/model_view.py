@@ -19,6 +19,8 @@ def summary(certificate: Certificate) -> dict[str, Any]:
     """What `--json` prints of a certificate."""
     scores = certificate.deciding_scores
     return certificate.model_dump(include=_SUMMARY) | {
+        "epsilon_alone": certificate.epsilon_alone or certificate.epsilon,
+        "honest_sites": certificate.honest_sites,
         "lineage": [generation.run_id for generation in certificate.lineage],
         "total_epsilon": certificate.total.epsilon,
         "accuracy": scores.accuracy if scores else None,

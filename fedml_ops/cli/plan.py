@@ -40,6 +40,9 @@ def plan(
     target_accuracy: Annotated[Text, _value("P", "Warn if this looks out of reach.")] = None,
     batch_size: Annotated[Text, _value("N", "The expected batch size.")] = None,
     max_batch_size: Annotated[Text, _value("N", "The most records that a step may hold.")] = None,
+    honest_sites: Annotated[
+        Text, _value("H", "Share noise, trusting that H sites add theirs.")
+    ] = None,
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Any other key, such as model.rank=4."),
@@ -75,6 +78,7 @@ def plan(
         "target_accuracy": target_accuracy,
         "batch_size": batch_size,
         "max_batch_size": max_batch_size,
+        "honest_sites": honest_sites,
     }
     values = {key: value for key, value in flags.items() if value is not None}
     values |= parsed(overrides)

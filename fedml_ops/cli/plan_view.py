@@ -75,6 +75,8 @@ def show(proposal: Proposal, written: Path | None) -> None:
     say = output.console(as_json=False).print
     adjacency = {"add_remove": "add/remove", "replace_one": "replace-one"}[proposal.adjacency]
     basis = f"{proposal.accountant.upper()}, {adjacency}"
+    if (shared := proposal.shared_noise) and shared.is_planned:
+        basis += f"; if {shared.honest_sites} sites are honest, and {shared.epsilon_alone:g} alone"
     say(f"ε = {proposal.epsilon:g} at δ = {proposal.delta:g} ({basis})", style="bold")
     say(f"{proposal.model}, {proposal.rounds} rounds\n")
     headers = ("site", "records", "ε", "δ", "sampler", "batch", "steps", "σ", "traffic", "memory")
@@ -117,7 +119,7 @@ def show(proposal: Proposal, written: Path | None) -> None:
         columns = ("noisiest site", "batch", "largest", "if held at once", "σ", "accuracy")
         say(output.table(columns, options))
         say()
-    for paragraph in proposal.meaning:
+    for paragraph in filter(None, (*proposal.meaning, str(proposal.shared_noise or ""))):
         say(textwrap.fill(paragraph, 96) + "\n")
     for verdict in proposal.requirements:
         say(f"Expected: {verdict}")

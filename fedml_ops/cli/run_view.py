@@ -70,6 +70,8 @@ class RunView(RunListener):
             unit = first.unit.replace("group:", "")
             basis = first.accountant.upper() + ", replace-one" * (first.adjacency == "replace_one")
             say(f"\nε protects each {unit} at δ = {plan.delta:g} ({basis}).")
+        if plan.honest_sites > 1:
+            say(f"The model has {plan.guarantee}. σ is each site's share of the noise.")
         if plan.parent:
             say(f"It continues {continuing(plan.parent, plan.run_epsilon)}.")
         if plan.public_data:
@@ -137,6 +139,8 @@ def plan_summary(plan: RunPlan) -> dict[str, Any]:
     return {
         "run_id": None,
         "epsilon": plan.epsilon,
+        "epsilon_alone": plan.epsilon_alone,
+        "honest_sites": plan.honest_sites,
         "run_epsilon": plan.run_epsilon,
         "parent": plan.parent,
         "delta": plan.delta,
@@ -146,6 +150,7 @@ def plan_summary(plan: RunPlan) -> dict[str, Any]:
         "sites": {
             name: {
                 "epsilon": site.epsilon,
+                "epsilon_alone": site.epsilon_alone,
                 "delta": site.plan.delta,
                 "sigma": site.plan.last_sigma,
                 "steps": site.steps,

@@ -119,5 +119,6 @@ def _figure(trial: Trial, name: Measure) -> str:
     if name in SCORES:
         return str(trial.estimate(name))
     if name == "epsilon":
-        return figures.epsilon(value)
+        alone = trial.epsilon_alone or value
+        return figures.epsilon(value) + f" ({figures.epsilon(alone)} alone)" * (alone > value)
     return figures.size(value) if name == "bytes" else f"{value:g}"

@@ -146,6 +146,7 @@ def _row(
         run_ids=tuple(run.id for run in group),
         settings={key: _settings(group[0]).get(key) for key in keys},
         epsilon=max(run.metrics["epsilon"] for run in group),
+        epsilon_alone=max(run.metrics.get("epsilon_alone", 0) for run in group) or None,
         total_epsilon=last.metrics.get("total_epsilon"),
         total_is_certified=last.tags.get("total_epsilon_is") == "certified",
         search_epsilon=last.metrics.get("search_epsilon"),

@@ -42,6 +42,8 @@ class ComparedRuns(Schema):
     """Those that differ within the comparison."""
     epsilon: Epsilon
     """The largest of its models' own."""
+    epsilon_alone: Epsilon | None = None
+    """With shared noise: if all other sites collude."""
     total_epsilon: Epsilon | None
     """Of all runs on the data, when the last of these ended."""
     total_is_certified: bool
@@ -104,6 +106,7 @@ def flat(row: ComparedRuns) -> dict[str, object]:
         "runs": len(row.run_ids),
         **{"experiment" if key == "name" else key: value for key, value in row.settings.items()},
         **row.model_dump(include={"epsilon", "total_epsilon", "total_is_certified", "public_data"}),
+        **row.model_dump(include={"epsilon_alone"}, exclude_none=True),
         **(row.model_dump(include=searched) if row.search_epsilon is not None else {}),
         **dict.fromkeys(name for name in row.estimates if not name.startswith("site/")),
         **with_intervals(row.metrics, "{}"),

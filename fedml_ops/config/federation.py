@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from fedml_ops.config.data import DataConfig, Locations, RecordKeys, is_s3, listed
 from fedml_ops.config.loading import read_yaml, validate
+from fedml_ops.config.policy import PublicKey
 from fedml_ops.protocol.recipe import TaskName
 from fedml_ops.schema import Count, OneOrMany, Positive, Probability, Schema, SiteName
 
@@ -74,6 +75,10 @@ class SiteFile(Schema):
     data: SiteRecords
     budget: SiteBudget
     """The most that all runs on these records may ever cost together."""
+    peers: dict[SiteName, PublicKey] = Field(default_factory=dict)
+    """The other sites with which it may mask a sum, and their keys from `fedml-ops keys`."""
+    honest_sites: Count = 1
+    """How many of those and itself it trusts to add their share. With 1, the ε alone counts."""
     models: Annotated[tuple[str, ...], OneOrMany, Field(min_length=1)]
     """The encoders that may be trained: folders, or names on the hub, optionally `@revision`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -85,6 +90,15 @@ class SiteFile(Schema):
     def _names_no_other_site(self) -> Self:
         if isinstance(self.data.id, dict) and self.data.id.keys() != {self.name}:
             raise ValueError("data.id names another site; give the account's name alone")
+        return self
+
+    @model_validator(mode="after")
+    def _trusts_only_its_peers(self) -> Self:
+        known = len({self.name, *self.peers})
+        if self.honest_sites > known:
+            raise ValueError(f"honest_sites is above the {known} that it and its `peers` make")
+        if len(set(self.peers.values())) < len(self.peers):
+            raise ValueError("two of the peers have the same key; give each its own")
         return self
 
     @property

@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedml_ops.config.data import PUBLIC_FILES, DataConfig, is_s3, location_text
+from fedml_ops.config.data import MOST_SITES, PUBLIC_FILES, DataConfig, is_s3, location_text
 from fedml_ops.config.federation import FederationConfig
 from fedml_ops.config.frames import Frames, is_placeholder, without_tables
 from fedml_ops.config.loading import read_source, read_yaml, validate, with_overrides
 from fedml_ops.config.moves import moved
 from fedml_ops.config.requirements import Requirements
+from fedml_ops.config.sharing import obstacles_to_sharing
 from fedml_ops.protocol.recipe import LongText, Precision, SelectionKind, SiteSettings, TaskName
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler, require_analysis
 from fedml_ops.schema import (
@@ -153,6 +154,8 @@ class PrivacyConfig(Schema):
     """The share of the budget that finds the features' centre; 0 leaves them uncentred."""
     histogram_share: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share that counts each site's labels. Default: 0.05 where they are needed, else 0."""
+    honest_sites: Annotated[int, Field(ge=1, le=MOST_SITES)] = 1
+    """Above 1, sites mask their sums and share one dose of noise: ε holds if so many are honest."""
     repeatable_noise: bool = False
     """For tests: draw noise from `seed`. It then protects nothing, and the run is marked."""
 
@@ -211,6 +214,16 @@ class Pipeline(Schema):
         if any(caps) and training.sampler != "truncated":
             raise ValueError("max_batch_size needs `training.sampler: truncated`")
         return self
+
+    @model_validator(mode="after")
+    def _can_share_noise(self) -> Self:
+        for reason in obstacles_to_sharing(self) if self.honest_sites > 1 else ():
+            raise ValueError(f"with privacy.honest_sites, {reason}")
+        return self
+
+    @property
+    def honest_sites(self) -> int:
+        return self.privacy.honest_sites if self.privacy else 1
 
     @field_validator("privacy", mode="before")
     @classmethod

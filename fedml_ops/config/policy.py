@@ -28,6 +28,8 @@ class Policy(Schema):
     """The most for all that was released from the data, other runs and losing trials included."""
     require_budget: bool = False
     """The total must be guaranteed by a budget that was set beforehand, not estimated."""
+    honest_sites: Count = 1
+    """How many sites of a run are trusted to add their share of noise. With 1, ε alone counts."""
     unit: str | None = None
     """What must be protected: `record`, `group`, or `group:` and a column."""
     allow_public_data: bool = False

@@ -49,7 +49,9 @@ class RemoteAccounts:
         return [Line(run_id, site, plans[site], known)]
 
     def set_budget(self, site: str, budget: Budget, scope: str) -> None:
-        inquiry = messages.Inquire(scope=scope, limit=(budget.epsilon, budget.delta))
+        inquiry = messages.Inquire(
+            scope=scope, limit=(budget.epsilon, budget.delta), honest_sites=budget.honest_sites
+        )
         self._inquire([site], inquiry, None)
 
     def _inquire(self, sites: list[str], inquiry: messages.Inquire, needed: int | None) -> None:

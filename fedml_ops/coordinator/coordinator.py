@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedml_ops import process
 from fedml_ops.coordinator import replies, selection
 from fedml_ops.coordinator.aggregation import ServerOptimizer, weighted_mean
-from fedml_ops.coordinator.channel import Channel
+from fedml_ops.coordinator.channel import Channel, introduce
 from fedml_ops.coordinator.events import RoundRecord, SiteQuote, SiteRound
 from fedml_ops.coordinator.progress import Progress
 from fedml_ops.coordinator.receipts import ReceiptKeeper
 from fedml_ops.model import head
 from fedml_ops.model.adapter import adapter_digest, adapter_files
 from fedml_ops.model.classifier import Classifier
-from fedml_ops.privacy.inheritance import model_epsilon
+from fedml_ops.privacy.inheritance import epsilon_alone, model_epsilon
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.messages import Header, Message, Transport, Weights
@@ -28,8 +29,11 @@ from fedml_ops.protocol.release import Release, SitePlan
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.protocol.scores import Counts, Scores
 from fedml_ops.tasks import TASKS
+from fedml_ops.tasks.intervals import Floats
 from fedml_ops.tasks.layout import CountLayout
 from fedml_ops.tasks.scores import estimate_scores, label_shares
+
+Update = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,7 @@ class Coordinator:
         opened = self._open(run_id, resume=bool(self.plans))
         self._state.plans |= {name: reply.plan for name, reply in opened.items()}
         self._save()
+        introduce(self._channel, run_id, opened)
 
     def rounds(
         self,
@@ -186,14 +191,11 @@ class Coordinator:
         requests = dict.fromkeys(state.schedule, Message(messages.Histogram(run_id=run_id)))
         answers = self._channel.ask(requests)
         counts = replies.vectors(answers, "counts", labels)
-        if (prior := self._recipe.prior) and counts:
-            noise = math.hypot(*(x.item() for x in replies.vectors(answers, "noise", 1).values()))
-            units = sum(self._units[name] for name in counts)
-            shares = label_shares(np.sum(list(counts.values()), 0), noise, units)
+        if (prior := self._recipe.prior) and (shares := self._label_shares(answers)) is not None:
             state.log_prior = tuple(TASKS[self._recipe.model.task].log_prior(shares))
             shift = np.multiply(prior.at_starts(labels), state.log_prior)
             state.weights = head.with_bias(state.weights, shift)
-        self._note_receipts(counts, "histogram", 0)
+        self._note_receipts(answers, "histogram", 0)
         if self._recipe.selection.kind == "labels":
             histograms = {n: counts.get(n, np.zeros(labels)).tolist() for n in state.schedule}
             moved = selection.by_labels(self._recipe, state.schedule, histograms)
@@ -203,6 +205,34 @@ class Coordinator:
         state.has_counted = True
         self._save()
 
+    def _label_shares(self, answers: Mapping[str, Message]) -> Floats | None:
+        if not (counts := replies.vectors(answers, "counts", len(self._recipe.model.labels))):
+            return None
+        noise = math.hypot(*(x.item() for x in replies.vectors(answers, "noise", 1).values()))
+        units = sum(self._units[name] for name in counts)
+        return label_shares(np.sum(list(counts.values()), 0), noise, units)
+
+    def _shift(self, answers: Mapping[str, Message], step: int, size: int) -> Update | None:
+        shifts = replies.vectors(answers, "shift", size)
+        return weighted_mean(shifts, self._units) if shifts else None
+
+    def _update(
+        self, round: int, classifier: Classifier, size: int
+    ) -> tuple[Update | None, dict[str, Message]]:
+        """The change of the trained weights in one round, and the sites' last answers."""
+        request = messages.Train(run_id=self._run_id, round=round)
+        answers = self._ask(request, self._participants(round), self._min_sites)
+        self._note_receipts(answers, "gradient", round)
+        changes = replies.updates(answers, size)
+        return weighted_mean(changes, self._units) if changes else None, answers
+
+    def _overall(
+        self, round: int, answers: Mapping[str, Message], own: Mapping[str, Counts]
+    ) -> tuple[Scores | None, tuple[str, ...]]:
+        """The scores of all sites together, and the sites that lost their part in a crash."""
+        lost = tuple(n for n in answers if self.plans[n].size.validation and n not in own)
+        return estimate_scores(list(own.values())) if own and not lost else None, lost
+
     def _centre(self) -> None:
         """Walks to the features' mean. Each step lands closer, so the next can clip tighter."""
         state = self._state
@@ -211,14 +241,14 @@ class Coordinator:
             centre = state.weights[head.CENTRE]
             answers = self._ask(request, list(state.schedule), self._min_sites)
             self._note_receipts(answers, "centre", 0, step)
-            if shifts := replies.vectors(answers, "shift", len(centre)):
-                centre = centre + weighted_mean(shifts, self._units)
+            if (shift := self._shift(answers, step, len(centre))) is not None:
+                centre = centre + shift
             state.weights, state.centre_steps = state.weights | {head.CENTRE: centre}, step + 1
             self._save()
 
     def _train(self, round: int, classifier: Classifier) -> None:
         state, index = self._state, self._recipe.phase_index(round)
-        if round > 1:
+        if round > 1 and not state.steps_done:
             self._channel.bytes_up.clear()
             self._channel.bytes_down.clear()
         phase = self._recipe.phases[index]
@@ -226,18 +256,14 @@ class Coordinator:
         server = ServerOptimizer(state.weights, trained, phase.server_momentum)
         if round > self._recipe.rounds_of(index).start:
             server.velocity = state.velocity
-        sites = self._participants(round)
-        answers = self._ask(
-            messages.Train(run_id=self._run_id, round=round), sites, self._min_sites
-        )
-        self._note_receipts(answers, "gradient", round)
-        if changes := replies.updates(answers, server.velocity.size):
-            state.weights = server.step(state.weights, weighted_mean(changes, self._units))
+        update, answers = self._update(round, classifier, server.velocity.size)
+        if update is not None:
+            state.weights = server.step(state.weights, update)
         if round == self._recipe.rounds and (prior := self._recipe.prior) and state.log_prior:
             state.weights = head.with_bias(state.weights, prior.at_end * np.array(state.log_prior))
         seconds = replies.vectors(answers, "seconds", 1)
         state.train_seconds = {name: value.item() for name, value in seconds.items()}
-        state.silent = tuple(name for name in sites if name not in answers)
+        state.silent = tuple(name for name in self._participants(round) if name not in answers)
         state.trained, state.velocity, state.record = round, server.velocity, None
         self._save()
 
@@ -262,8 +288,7 @@ class Coordinator:
         answers = self._ask(request, evaluators, self._min_sites)
         counts, costs = self._counts(round, answers), replies.vectors(answers, "costs", 2)
         self._note_receipts(answers, "metrics", round)
-        lost = tuple(n for n in answers if self.plans[n].size.validation and n not in counts)
-        scores = estimate_scores(list(counts.values())) if counts and not lost else None
+        scores, lost = self._overall(round, answers, counts)
         absent = {*evaluators} - {*answers} | {*self._participants(round)} - {*state.train_seconds}
         return RoundRecord(
             round=round,
@@ -281,7 +306,7 @@ class Coordinator:
         )
 
     def _counts(self, round: int, answers: Mapping[str, Message]) -> dict[str, Counts]:
-        layout = CountLayout.of(self._recipe, round)
+        layout = CountLayout.of(self._recipe, round, own=True)
         values = replies.vectors(answers, "counts", layout.size)
         return {
             name: layout.counts(
@@ -303,6 +328,7 @@ class Coordinator:
         latency, memory = costs or (None, None)
         return SiteRound(
             epsilon=model_epsilon(plan, through_round=round),
+            epsilon_alone=epsilon_alone(plan, round) if plan.honest_sites > 1 else None,
             delta=plan.delta,
             releases=tuple(r for r in plan.releases if max(r.round, 1) == round),
             scores=estimate_scores([counts]) if counts else None,

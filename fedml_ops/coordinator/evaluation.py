@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fedml_ops.coordinator import replies
-from fedml_ops.coordinator.channel import Channel
+from fedml_ops.coordinator.channel import Channel, introduce
 from fedml_ops.coordinator.events import SiteQuote
 from fedml_ops.coordinator.receipts import ReceiptKeeper
 from fedml_ops.protocol import messages
@@ -34,7 +34,9 @@ class EvaluationCoordinator:
 
     def score(self, run_id: str) -> None:
         self._run_id = run_id
-        self.plans = {name: one.plan for name, one in self._open(run_id, dry_run=False).items()}
+        opened = self._open(run_id, dry_run=False)
+        self.plans = {name: reply.plan for name, reply in opened.items()}
+        introduce(self._channel, run_id, opened)
         self._ask(messages.Predict(run_id=run_id))
         self._keep(self._ask(messages.Score(run_id=run_id)))
 

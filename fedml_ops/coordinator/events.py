@@ -23,6 +23,8 @@ class SiteRound(Schema):
     """None if the site did not train in this round."""
     latency_ms: float | None
     peak_memory_mb: float | None
+    epsilon_alone: Epsilon | None = None
+    """With shared noise: if all other sites collude."""
 
     @property
     def sigma(self) -> float | None:
@@ -62,6 +64,7 @@ def round_figures(record: RoundRecord) -> dict[str, Any]:
     """By their names in MLflow and in a DataFrame. What was not measured is None."""
     return _accuracy(record.scores) | {
         "epsilon": record.epsilon,
+        "epsilon_alone": max(s.epsilon_alone or 0 for s in record.sites.values()) or None,
         "bytes_up": record.bytes_up,
         "bytes_down": record.bytes_down,
         "round_seconds": record.seconds,
@@ -90,6 +93,8 @@ class SiteQuote(Schema):
     before: Spending
     after: Spending
     warnings: tuple[str, ...] = ()
+    epsilon_alone: Epsilon | None = None
+    """If all other sites collude. None in a plan that was stored before 0.3.0."""
 
     @property
     def steps(self) -> int:
@@ -109,7 +114,10 @@ def chosen_round(rounds: Sequence[RoundRecord], metric: Metric = "accuracy") -> 
     evaluators = {
         n for n, site in last.sites.items() if any(r.kind == "metrics" for r in site.releases)
     }
+    is_summed = any(r.kind == "metrics_sum" for site in last.sites.values() for r in site.releases)
     alike = [
-        (r, r.scores) for r in rounds if r.scores and scored_by(r) == evaluators | scored_by(last)
+        (r, r.scores)
+        for r in rounds
+        if r.scores and (is_summed or scored_by(r) == evaluators | scored_by(last))
     ]
     return alike[best_position([scores for _, scores in alike], metric)][0] if alike else last

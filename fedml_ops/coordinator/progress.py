@@ -26,6 +26,8 @@ class Progress(durable.State):
     centre_steps: int = 0
     trained: int = 0
     """The last round whose updates are in `weights`."""
+    steps_done: int = 0
+    """With shared noise: of the round after that. `stepping` has its weights and optimiser."""
     train_seconds: dict[str, float] = {}
     """Of the sites that sent an update in that round."""
     silent: tuple[str, ...] = ()
@@ -37,6 +39,7 @@ class Progress(durable.State):
     bytes_down: Counter[str] = Counter()
     weights: Weights = Field(default={}, exclude=True)
     velocity: NDArray[np.float32] = Field(default=np.zeros(0, np.float32), exclude=True)
+    stepping: durable.Arrays = Field(default={}, exclude=True)
 
     @classmethod
     def read(cls, path: Path) -> "Progress":
@@ -45,8 +48,9 @@ class Progress(durable.State):
             k: w.astype(np.float32) for k, w in durable.under("weights", arrays).items()
         }
         state.velocity = arrays["velocity"].astype(np.float32)
+        state.stepping = durable.under("stepping", arrays)
         return state
 
     def save(self, path: Path) -> None:
         arrays = durable.prefixed("weights", dict(self.weights)) | {"velocity": self.velocity}
-        durable.save(path, self, arrays)
+        durable.save(path, self, arrays | durable.prefixed("stepping", self.stepping))

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from fedml_ops.coordinator.events import SiteQuote
 from fedml_ops.errors import FedmlOpsError
-from fedml_ops.privacy.inheritance import model_epsilon
+from fedml_ops.privacy.inheritance import epsilon_alone, model_epsilon
 from fedml_ops.protocol.compression import decompress
+from fedml_ops.protocol.masking import Words
 from fedml_ops.protocol.messages import Message, Opened
 from fedml_ops.schema import Schema
 
@@ -33,6 +34,7 @@ def quotes(opened: Mapping[str, Opened]) -> dict[str, SiteQuote]:
         found[site] = SiteQuote(
             plan=reply.plan,
             epsilon=model_epsilon(reply.plan),
+            epsilon_alone=epsilon_alone(reply.plan),
             before=reply.cost[0],
             after=reply.cost[1],
             warnings=reply.warnings,
@@ -47,6 +49,17 @@ def vectors(replies: Mapping[str, Message], name: str, size: int) -> dict[str, N
         if array.shape != (size,):
             raise malformed(site, f"{name} of shape {array.shape}, not ({size},)")
     return {site: array.astype(np.float64) for site, array in found.items()}
+
+
+def words(replies: Mapping[str, Message], size: int) -> list[Words]:
+    """Every site's share of a masked sum."""
+    found = []
+    for site, reply in replies.items():
+        share = reply.arrays.get("masked", np.empty(0))
+        if share.shape != (size,) or share.dtype not in (np.uint32, np.uint64):
+            raise malformed(site, f"no masked share of {size:,} whole numbers")
+        found.append(share.astype(f"<u{share.itemsize}", copy=False))
+    return found
 
 
 def updates(replies: Mapping[str, Message], size: int) -> dict[str, NDArray[np.float32]]:

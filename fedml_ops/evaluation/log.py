@@ -27,7 +27,10 @@ def log_start(run: TrackedRun, pipeline: Pipeline, plan: Evaluation) -> None:
 
 
 def log_scores(run: TrackedRun, evaluation: Evaluation) -> None:
-    rows, metrics = results.rows(evaluation), {"epsilon": evaluation.epsilon}
+    rows, metrics = (
+        results.rows(evaluation),
+        evaluation.model_dump(include={"epsilon", "epsilon_alone"}),
+    )
     numbers = {model.name: number for number, model in enumerate(evaluation.models, 1)}
     sites = evaluation.models[0].sites
     for row in rows:

@@ -56,6 +56,9 @@ class Evaluation(Schema, Tabular):
     metric: Metric
     epsilon: Epsilon
     """Of this release, for each unit that it scores. 0 on public data."""
+    epsilon_alone: Epsilon
+    """If all other sites collude."""
+    honest_sites: int
     delta: float
     total: Spending
     """What all runs on the data have cost, with this one."""
@@ -96,6 +99,8 @@ def summary(evaluation: Evaluation) -> Facts:
             model.verdict and f"{model.name} less {first.name}, {title} {model.verdict}",
         )
     yield from (("Stands out", note) for note in evaluation.notes)
-    cost = figures.guarantee(evaluation.epsilon, evaluation.delta)
+    cost = figures.guarantee(
+        evaluation.epsilon, evaluation.delta, evaluation.honest_sites, evaluation.epsilon_alone
+    )
     yield "This evaluation", cost if evaluation.epsilon else "exact and free, on public data"
     yield "All runs on the data", evaluation.total.epsilon and evaluation.total

@@ -32,9 +32,10 @@ def on_public_records(
 def standings(
     models: Sequence[EvaluatedModel],
     counts: Mapping[str, PairedCounts],
+    together: Sequence[PairedCounts],
     public: PairedScores | None,
 ) -> Iterator[EvaluatedModel]:
-    overall = PairedScores(list(counts.values())) if counts else None
+    overall = PairedScores(together) if together else None
     by_site = {site: PairedScores([own]) for site, own in counts.items()}
     for position, model in enumerate(models):
         scored = {

@@ -69,6 +69,7 @@ class EvaluationSession:
                 metric=metric,
                 guarantee=guarantee,
                 compute=compute,
+                sharing=scale.sharing,
                 roster=tuple(sites.sizes),
             )
             for site, guarantee in zip(sites.sizes, scale.guarantees, strict=True)
@@ -81,6 +82,8 @@ class EvaluationSession:
             run_id=None,
             metric=metric,
             epsilon=max(quote.epsilon for quote in quotes.values()),
+            epsilon_alone=max(quote.epsilon_alone or 0 for quote in quotes.values()),
+            honest_sites=max(quote.plan.honest_sites for quote in quotes.values()),
             delta=max(quote.plan.delta for quote in quotes.values()),
             total=overall({site: quote.after for site, quote in quotes.items()}),
             models=tuple(
@@ -114,14 +117,14 @@ class EvaluationSession:
             record = PrivacyRecord.of(self._guarantee, coordinator.close(), coordinator.plans)
             run.log_spending(record)
         try:
-            counts = released(authentic(run.id, record.sites))
+            counts, together = released(authentic(run.id, record.sites))
         except FedmlOpsError as error:
             raise FedmlOpsError(f"The evaluation {run.id} failed: {error}.") from None
         scored = {
             "run_id": run.id,
             "url": run.url,
             "total": record.total,
-            "models": tuple(scoring.standings(plan.models, counts, public)),
+            "models": tuple(scoring.standings(plan.models, counts, together, public)),
             "notes": tuple(scoring.outliers(plan.models, counts)),
         }
         log.log_scores(run, evaluation := plan.model_copy(update=scored))

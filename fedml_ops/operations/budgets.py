@@ -53,14 +53,18 @@ def set_budget(
     epsilon: float,
     delta: float = 1e-5,
     replace: bool = False,
+    honest_sites: int = 1,
     data_folder: Path | str | None = None,
 ) -> list[Statement]:
     """Limits all runs, past and future, on a pipeline's data or on the account of that name.
 
+    A run with shared noise is charged its price alone, unless `honest_sites` accepts that so many
+    of its sites add their share and keep their keys.
+
     Raises:
         RefusedError: An earlier limit has been drawn on, and `replace` is not set.
     """
-    limit = Budget.of(epsilon, delta)
+    limit = Budget.of(epsilon, delta, honest_sites)
     ledger = open_ledger(Settings.load())
     identities = _identities(target, data_folder)
     return _distinct(

@@ -66,7 +66,7 @@ def serve_site(
     from fedml_ops.site.server import SiteServer  # torch is slow to import, so it comes last.
 
     with closing(SiteServer(file, local, log)) as server:
-        budget = Budget.of(file.budget.epsilon, file.budget.delta)
+        budget = Budget.of(file.budget.epsilon, file.budget.delta, file.honest_sites)
         for account in local.ledger.set_budget(local.identities[0], budget, replace=replace_budget):
             spent = f"{account.spent.epsilon:g} of its ε = {budget.epsilon:g}"
             log(f"Account {account.account} has spent {spent} at δ = {budget.delta:g}.")

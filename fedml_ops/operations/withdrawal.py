@@ -102,7 +102,7 @@ def usage(*, unit: str | None = None, site: str | None = None) -> Usage:
     return Usage(
         spent=spent,
         withdrawn=withdrawn,
-        runs=tuple(map(_use, parts)),
+        runs=tuple(_use(part, spent.honest_sites) for part in parts),
         descendants=tuple(run_id for run_id in descendants if run_id not in used),
         versions=_versions(settings, used),
     )
@@ -160,9 +160,11 @@ def _of_unit(ledger: Ledger, unit: str, site: str) -> tuple[Spending, list[Parti
         )
     totals = {history.account: history.spent for history in found.accounts}
     bound = overall(totals, "account") if totals else History("").spent
-    epsilon = total_epsilon([part.entry for part in found.parts], bound.delta)
+    entries = [part.entry for part in found.parts]
+    epsilon = total_epsilon(entries, bound.delta, None, bound.honest_sites)
     # An interrupted run counts in full for a unit that it left out once it was resumed.
     own = {"epsilon": min(epsilon, bound.epsilon), "per_unit": False}
+    own |= {"epsilon_alone": total_epsilon(entries, bound.delta)} if bound.honest_sites > 1 else {}
     return bound.model_copy(update=own), found.parts, found.is_withdrawn
 
 
@@ -173,7 +175,7 @@ def _require_site(histories: Sequence[History], site: str) -> None:
         raise InputError(f"This ledger knows no site {site!r}. It has {close}.")
 
 
-def _use(part: Participation) -> RunUse:
+def _use(part: Participation, honest_sites: int) -> RunUse:
     line = part.line
     return RunUse(
         run_id=line.run_id,
@@ -181,7 +183,7 @@ def _use(part: Participation) -> RunUse:
         started=datetime.fromtimestamp(int(line.created_at), UTC),
         site=line.plan.site,
         side=part.side,
-        epsilon=total_epsilon([part.entry], line.plan.delta),
+        epsilon=total_epsilon([part.entry], line.plan.delta, None, honest_sites),
     )
 
 

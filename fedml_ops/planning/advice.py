@@ -7,7 +7,7 @@ from fedml_ops.planning import forecast
 from fedml_ops.planning.forecast import Forecast
 from fedml_ops.privacy import accounting
 from fedml_ops.privacy.calibration import rough_sigma
-from fedml_ops.protocol.release import Release, SitePlan
+from fedml_ops.protocol.release import AS_PLANNED, Release, SitePlan
 
 
 def out_of_reach(target: float | None, plans: Sequence[SitePlan], curve: Forecast) -> list[str]:
@@ -90,7 +90,7 @@ def _fewer_rounds(plan: SitePlan, epsilon: float, noise: float, curve: Forecast)
 
 
 def _training(plan: SitePlan) -> list[Release]:
-    return [release for release in (*plan.reused, *plan.releases) if release.side == "train"]
+    return [r.assuming(AS_PLANNED) for r in (*plan.reused, *plan.releases) if r.side == "train"]
 
 
 def _two_digits(value: float) -> float:

@@ -1,5 +1,6 @@
 """From requirements to a pipeline. It opens no data, and imports neither torch nor MLflow."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,9 +15,11 @@ from fedml_ops.errors import InputError, writing
 from fedml_ops.planning import advice, forecast, goals, outcomes, recipes
 from fedml_ops.planning.candidates import CandidatePipeline, first_candidate, sampler_options
 from fedml_ops.planning.forecast import Forecast
-from fedml_ops.planning.proposal import AttackBounds, Proposal, SiteProposal
+from fedml_ops.planning.proposal import AttackBounds, Proposal, SharedNoise, SiteProposal
 from fedml_ops.planning.request import PlanRequest
+from fedml_ops.privacy.accounting import gaussian_epsilon, gaussian_mu_squared, round_up
 from fedml_ops.privacy.attacks import TradeOff
+from fedml_ops.privacy.inheritance import epsilon_alone
 from fedml_ops.protocol.release import BREACHES, uncertified
 from fedml_ops.tasks import TASKS
 from fedml_ops.tracking import plots
@@ -45,6 +48,10 @@ def plan(
     """
     config, origin, folder = read_source(requirements or {}, "requirements")
     request = validate(PlanRequest, with_overrides(config, overrides or {}), origin)
+    if compare_samplers and request.honest_sites > 1:
+        raise InputError(
+            "Shared noise has the poisson sampler alone. Leave out --compare-samplers."
+        )
     candidate = first_candidate(request, folder).within_memory().within_goals()
     plans, spec = list(candidate.plans.values()), candidate.recipe.model
 
@@ -60,6 +67,7 @@ def plan(
     memory = goals.memory_checks(request, {name: site.memory_mb for name, site in sites.items()})
     samplers = {site.sampler for site in sites.values()}
     is_skewed = candidate.pipeline.data.sizes_depend_on_labels
+    shared = _shared_noise(candidate, curve) if len(plans) > 1 else None
     proposal = Proposal(
         epsilon=epsilon,
         delta=delta,
@@ -94,6 +102,8 @@ def plan(
             ),
         ),
         pipeline=candidate.config,
+        epsilon_alone=shared.epsilon_alone if shared and shared.is_planned else epsilon,
+        shared_noise=shared,
     )
     if output is not None:
         _write(proposal, Path(output).expanduser())
@@ -119,6 +129,28 @@ def _site(candidate: CandidatePipeline, name: str) -> SiteProposal:
         bytes_up=up,
         bytes_down=down,
         memory_mb=candidate.costs.memory_mb([records]),
+    )
+
+
+def _shared_noise(candidate: CandidatePipeline, curve: Forecast) -> SharedNoise:
+    plans, guarantee = list(candidate.plans.values()), candidate.scale.guarantee
+    noise, honest_sites = forecast.total_noise(plans), candidate.request.honest_sites
+    if is_planned := honest_sites > 1:
+        noise, alone = noise * math.sqrt(honest_sites), epsilon_alone(plans[0])
+    else:
+        honest_sites = math.ceil(0.75 * len(plans))
+        mu_squared = honest_sites * gaussian_mu_squared(guarantee.epsilon or 0, guarantee.delta)
+        alone = round_up(gaussian_epsilon(mu_squared, guarantee.delta))
+    own, shared = (
+        np.round(curve.range(noise / math.sqrt(h)), 3).tolist() for h in (1, honest_sites)
+    )
+    return SharedNoise(
+        honest_sites=honest_sites,
+        is_planned=is_planned,
+        noise_ratio=honest_sites**-0.5,
+        epsilon_alone=alone,
+        own_accuracy_range=own,
+        accuracy_range=shared,
     )
 
 

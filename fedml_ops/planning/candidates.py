@@ -134,7 +134,8 @@ def first_candidate(request: PlanRequest, folder: Path) -> CandidatePipeline:
             "delta": delta,
             "accountant": request.accountant,
             "adjacency": request.adjacency,
-        },
+        }
+        | ({"honest_sites": request.honest_sites} if request.honest_sites > 1 else {}),
         "per_site": given.get("per_site"),
         "requirements": {key: given[key] for key in Requirements.model_fields if key in given},
     }

@@ -46,6 +46,31 @@ class SamplerOption(Schema):
     """The forecast, if all sites used it."""
 
 
+class SharedNoise(Schema):
+    """What it buys to trust that `honest_sites` sites add their share of the noise."""
+
+    honest_sites: int
+    is_planned: bool
+    """If not, the proposal assumes nothing, and this is what three sites in four would give."""
+    noise_ratio: float
+    """The noise in the sum, relative to that of sites that each add their own."""
+    epsilon_alone: float
+    """If all other sites collude after all."""
+    own_accuracy_range: tuple[float, float]
+    accuracy_range: tuple[float, float]
+
+    def __str__(self) -> str:
+        own, shared = (
+            "{:.2f} to {:.2f}".format(*r) for r in (self.own_accuracy_range, self.accuracy_range)
+        )
+        offer = "" if self.is_planned else f" --honest-sites {self.honest_sites} plans that."
+        return (
+            f"If {self.honest_sites} sites are honest, shared noise leaves {self.noise_ratio:.0%} "
+            f"of the noise, and an accuracy of {shared} in place of {own}. If all others collude, "
+            f"ε is then {figures.epsilon(self.epsilon_alone)}.{offer}"
+        )
+
+
 class AttackBounds(Schema):
     """What no attack can beat, at the most exposed site."""
 
@@ -82,9 +107,13 @@ class Proposal(Schema, Tabular):
     warnings: tuple[str, ...]
     pipeline: dict[str, Any]
     """The keys of a pipeline that `run` accepts."""
+    epsilon_alone: float | None = None
+    shared_noise: SharedNoise | None = None
+    """None for a single site."""
 
     def _facts(self) -> Facts:
         yield "Guarantee", figures.guarantee(self.epsilon, self.delta)
+        yield "Shared noise", self.shared_noise
         yield "Meaning", " ".join(self.meaning)
         yield from (("Warning", warning) for warning in self.warnings)
 

@@ -31,7 +31,14 @@ def scale_of(pipeline: Pipeline, sizes: Mapping[str, SiteSize]) -> defaults.Scal
         repeatable_seed=pipeline.seed if privacy and privacy.repeatable_noise else None,
     )
     own = tuple(guarantee.adjusted(pipeline.per_site.get(name)) for name in sizes)
-    return defaults.Scale(tuple(sizes.values()), guarantee, own)
+    if (honest_sites := pipeline.honest_sites) > len(sizes):
+        raise InputError(
+            f"privacy.honest_sites is {honest_sites}, above the {len(sizes)} site(s). Lower it."
+        )
+    if honest_sites > 1:  # All sites are protected by the same noise, so the strictest sets it.
+        strictest = {key: min(getattr(g, key) for g in own) for key in ("epsilon", "delta")}
+        guarantee, own = guarantee.model_copy(update=strictest), ()
+    return defaults.Scale(tuple(sizes.values()), guarantee, own, honest_sites=honest_sites)
 
 
 def compute_of(pipeline: Pipeline) -> Compute:
@@ -66,7 +73,8 @@ def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width:
         selection=Selection(
             kind=training.site_selection, fraction=training.site_fraction, seed=pipeline.seed
         ),
-        per_site=pipeline.per_site,
+        per_site={} if scale.sharing else pipeline.per_site,
+        sharing=scale.sharing,
         metric=metric,
         prior=prior,
         class_counts="every_round" if is_exact else "last_round",

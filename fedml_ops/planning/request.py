@@ -44,6 +44,8 @@ class PlanRequest(Requirements):
     """As `privacy.accountant`."""
     adjacency: Adjacency = "add_remove"
     """As `privacy.adjacency`."""
+    honest_sites: Count = 1
+    """As `privacy.honest_sites`."""
     per_site: dict[SiteName, SiteSettings] = Field(default_factory=dict)
     """A site's own ε and δ may only be stricter than the goals."""
 
@@ -78,6 +80,8 @@ class PlanRequest(Requirements):
         names = list(data.sites) or (pooled if data.files else list(self.records))
         if set(names) != set(self.records):
             raise ValueError(f"records must give the size of each site: {', '.join(names)}")
+        if self.honest_sites > 1 and self.max_batch_size:
+            raise ValueError("shared noise needs poisson batches; remove max_batch_size")
         if self.model.start_from:
             raise ValueError("a plan is for a first model; `run --dry-run` prices a continued one")
         if not (data.synthetic or data.labels):

@@ -8,7 +8,7 @@ from fedml_ops.privacy import fsrdp, losses, renyi
 from fedml_ops.privacy.gaussian import gaussian_epsilon as gaussian_epsilon
 from fedml_ops.privacy.gaussian import gaussian_mu_squared as gaussian_mu_squared
 from fedml_ops.privacy.losses import mu_squared as mu_squared
-from fedml_ops.protocol.release import SIDES, Accountant, Release, SitePlan
+from fedml_ops.protocol.release import AS_PLANNED, SIDES, Accountant, Release, SitePlan, assuming
 
 
 def epsilon(releases: Sequence[Release], delta: float, accountant: Accountant = "pld") -> float:
@@ -37,12 +37,15 @@ def site_epsilon(releases: Sequence[Release], delta: float, accountant: Accounta
     )
 
 
-def plan_epsilon(plan: SitePlan, through_round: float = math.inf) -> float:
+def plan_epsilon(
+    plan: SitePlan, through_round: float = math.inf, honest_sites: int = AS_PLANNED
+) -> float:
     """ε of a plan, or of its releases up to a round, rounded up."""
     releases = [release for release in plan.releases if release.round <= through_round]
     if plan.public:
         releases = [release for release in releases if release.side == "train"]
-    return round_up(site_epsilon([*plan.reused, *releases], plan.delta, plan.accountant))
+    seen = assuming(honest_sites, (*plan.reused, *releases))
+    return round_up(site_epsilon(seen, plan.delta, plan.accountant))
 
 
 def round_up(value: float, digits: int = 4) -> float:

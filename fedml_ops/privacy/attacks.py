@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from fedml_ops.privacy import accounting, losses
-from fedml_ops.protocol.release import SIDES, Release, SitePlan
+from fedml_ops.protocol.release import AS_PLANNED, SIDES, Release, SitePlan, assuming
 
 _EPSILONS = np.concatenate([np.arange(0, 10, 0.002), np.arange(10, 60, 0.02)])
 
@@ -37,7 +37,7 @@ class TradeOff:
     def of_plans(cls, plans: Sequence[SitePlan]) -> Self:
         """For the most exposed unit of any of these sites, each holding different people."""
         sides = {
-            tuple(r for r in (*plan.reused, *plan.releases) if r.side == side)
+            assuming(AS_PLANNED, (r for r in (*plan.reused, *plan.releases) if r.side == side))
             for plan in plans
             for side in SIDES
         }

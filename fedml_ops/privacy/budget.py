@@ -11,7 +11,7 @@ The same paper's individual filter keeps that sum for each unit: see `site.ledge
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from fedml_ops.errors import InputError
 from fedml_ops.privacy import accounting, renyi
-from fedml_ops.protocol.release import SIDES, Breach, Release
+from fedml_ops.protocol.release import SIDES, Breach, Release, assuming
 from fedml_ops.schema import LEAST_DELTA, LEAST_EPSILON
 
 _FILTER_ORDERS = (*(tenths / 10 for tenths in range(11, 1000)), *range(100, 4097, 4))
@@ -57,17 +57,23 @@ class Budget:
     epsilon: float
     delta: float
     order: float
+    honest_sites: int = 1
+    """How many sites of a run it trusts to add their share of the noise, its own included."""
 
     @classmethod
-    def of(cls, epsilon: float, delta: float) -> "Budget":
+    def of(cls, epsilon: float, delta: float, honest_sites: int = 1) -> "Budget":
         """The budget whose order admits the most full-batch steps."""
         if not (LEAST_EPSILON <= epsilon < math.inf and LEAST_DELTA <= delta < 1):
             raise InputError(
                 f"A budget needs ε ≥ {LEAST_EPSILON:g} and {LEAST_DELTA:g} ≤ δ < 1, not "
                 f"ε = {epsilon:g} and δ = {delta:g}."
             )
+        if honest_sites < 1:
+            raise InputError(f"--honest-sites must be 1 or more, not {honest_sites}.")
         room = epsilon - renyi.conversion_cost(delta, _FILTER_ORDERS)
-        return cls(epsilon, delta, _FILTER_ORDERS[int(np.argmax(room / _FILTER_ORDERS))])
+        return cls(
+            epsilon, delta, _FILTER_ORDERS[int(np.argmax(room / _FILTER_ORDERS))], honest_sites
+        )
 
     @property
     def capacity(self) -> float:
@@ -76,11 +82,11 @@ class Budget:
 
     def used(self, entries: Sequence[Entry]) -> float:
         """The divergence at `order` that `entries` take from `capacity`."""
-        return float(_compose(entries, lambda rs: renyi.divergence(rs, (self.order,)))[0])
+        return float(_compose(entries, lambda releases: np.array([self.price(releases)]))[0])
 
     def price(self, releases: Sequence[Release]) -> float:
         """The same, for a unit that takes part in all of `releases`."""
-        return float(renyi.divergence(releases, (self.order,))[0])
+        return float(renyi.divergence(assuming(self.honest_sites, releases), (self.order,))[0])
 
     def epsilon_at(self, delta: float) -> float:
         """What the filter guarantees at another δ. A run that was admitted whole has no such ε."""
@@ -112,18 +118,24 @@ class Budget:
         """
         if self.used(entries) <= self.capacity:
             return "filter"
-        if _is_one_run(entries) and total_epsilon(entries, self.delta) <= self.epsilon:
+        if _is_one_run(entries) and (
+            total_epsilon(entries, self.delta, None, self.honest_sites) <= self.epsilon
+        ):
             return "whole"
         return "refused"
 
 
-def total_epsilon(entries: Sequence[Entry], delta: float, order: float | None = None) -> float:
+def total_epsilon(
+    entries: Sequence[Entry], delta: float, order: float | None = None, honest_sites: int = 1
+) -> float:
     """What `entries` cost together had they been planned in advance, rounded up.
 
     For several runs this is an estimate: only a budget's own ε is guaranteed. Pass that budget's
     `order`, so that the estimate never lies above it.
     """
-    entries = [entry for entry in entries if entry.releases]
+    entries = [
+        replace(e, releases=assuming(honest_sites, e.releases)) for e in entries if e.releases
+    ]
     if not entries:
         return 0.0
     if _is_one_run(entries):

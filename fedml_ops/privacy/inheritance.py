@@ -5,28 +5,44 @@ from collections import defaultdict
 
 from fedml_ops.privacy.accounting import epsilon, plan_epsilon
 from fedml_ops.privacy.budget import Entry, total_epsilon
-from fedml_ops.protocol.release import SIDES, Release, SitePlan, counted_together
+from fedml_ops.protocol.release import (
+    AS_PLANNED,
+    SIDES,
+    Release,
+    SitePlan,
+    assuming,
+    counted_together,
+)
 
 
-def model_epsilon(plan: SitePlan, through_round: float = math.inf) -> float:
+def model_epsilon(
+    plan: SitePlan, through_round: float = math.inf, honest_sites: int = AS_PLANNED
+) -> float:
     """Of a site's plan, or of its releases up to a round, with all that it inherits.
 
     A unit that is not in this run has paid at most the parent's ε.
     """
-    own = plan_epsilon(plan, through_round)
+    own = plan_epsilon(plan, through_round, honest_sites)
     if (inheritance := plan.inheritance) is None:
         return own
+    is_accepted = inheritance.honest_sites <= honest_sites
     if inheritance.shared:
-        together = total_epsilon(_entries(plan, through_round), plan.delta)
-        own = max(own, min(together, inheritance.cap or math.inf))
-    return max(own, inheritance.parent_epsilon)
+        together = total_epsilon(_entries(plan, through_round), plan.delta, None, honest_sites)
+        own = max(own, min(together, (is_accepted and inheritance.cap) or math.inf))
+    return max(own, inheritance.parent_epsilon if is_accepted else inheritance.parent_epsilon_alone)
+
+
+def epsilon_alone(plan: SitePlan, through_round: float = math.inf) -> float:
+    """The same, if every other site colludes with the coordinator."""
+    return model_epsilon(plan, through_round, honest_sites=1)
 
 
 def dearest_inherited(plan: SitePlan) -> list[Release]:
     """Of each ancestor that may share units with the plan, its costliest side of any site."""
     runs: dict[str, list[list[Release]]] = defaultdict(list)
     for part in plan.inheritance.shared if plan.inheritance else ():
-        runs[part.run_id] += [[r for r in part.releases if r.side == side] for side in SIDES]
+        seen = assuming(AS_PLANNED, part.releases)
+        runs[part.run_id] += [[r for r in seen if r.side == side] for side in SIDES]
     dearest = (max(sides, key=lambda own: epsilon(own, plan.delta)) for sides in runs.values())
     return [release for releases in dearest for release in releases]
 

@@ -10,6 +10,8 @@ from fedml_ops.protocol.release import Release
 
 MOST_STEPS = 1_000_000
 """In one site's run."""
+MOST_SUMS = 5000
+"""With shared noise, each step is a message and a charge of its own."""
 _MOST_CENTRE_STEPS = 100
 _LEAST_SHARE = 1e-9
 
@@ -30,7 +32,7 @@ def require_few_steps(recipe: Recipe, units: int) -> None:
     in_all = sum(phase.rounds * phase.steps(units) for phase in recipe.phases)
     for steps, where, most in (
         (in_a_round, "a round", MOST_LOCAL_STEPS),
-        (in_all, "the run", MOST_STEPS),
+        (in_all, "the run", MOST_SUMS if recipe.sharing else MOST_STEPS),
     ):
         if steps > most:
             raise InputError(

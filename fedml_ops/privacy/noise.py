@@ -23,6 +23,10 @@ def grid(deviation: float) -> float:
 
     A sampler reaches only some floats, so the low bits of a noised value would tell which exact
     value it came from (Mironov 2012). Rounding is post-processing, and leaves ε as it is.
+
+    It also is for a sum of shares that are each rounded. On a grid this fine, such a sum is
+    distributed as the exact sum plus independent uniform errors, rounded (Widrow's theorem). The
+    two differ by terms of order exp(−π²·256²/2).
     """
     return 2.0 ** (math.floor(math.log2(deviation)) - _GRID_BITS)
 

@@ -1,13 +1,15 @@
 """Compiles a recipe into the list of releases that one site will make."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Literal
 
 from fedml_ops.errors import InputError
+from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.calibration import Stage, calibrate_stages
 from fedml_ops.privacy.limits import require_few_steps
-from fedml_ops.protocol.recipe import Guarantee, Phase, Recipe
-from fedml_ops.protocol.release import Adjacency, Release, Sampler, SiteSize
+from fedml_ops.protocol.recipe import Guarantee, Phase, Recipe, Sharing
+from fedml_ops.protocol.release import AS_PLANNED, Adjacency, Release, Sampler, SiteSize, assuming
 
 METRICS_CLIP = 2.0
 """The most that one unit adds to the validation counts, in L2 norm."""
@@ -15,6 +17,8 @@ HISTOGRAM_CLIP = 1.0
 """The most that one unit adds to the label counts."""
 
 _TRUNCATION_CHANCE = 1e-9
+_OWN_SCORES = 0.4
+"""With shared noise: the budget of a site's own scores, relative to that of the sum's."""
 LAST_ROUND_SHARE = {"last_round": 0.8, "every_round": 0.4, None: 0.4}
 """Of the validation units' budget, by `class_counts`. The last scores are the ones acted on."""
 
@@ -36,6 +40,8 @@ def plan_releases(
     It is scored after those rounds and after the last. Training and validation units are
     disjoint, so each side may spend the whole ε.
     """
+    if recipe.sharing:
+        return _shared_releases(recipe, recipe.sharing, size, exact_metrics, reused)
     require_few_steps(recipe, size.train)
     guarantee = recipe.guarantee
     releases = _noised(_training_stages(recipe, size.train, rounds), guarantee, reused)
@@ -45,12 +51,58 @@ def plan_releases(
     return tuple(sorted(releases, key=lambda release: release.round))
 
 
-def evaluation_release(guarantee: Guarantee, *, exact: bool) -> Release:
-    """The one release of an evaluation, which has the whole of its ε."""
+def evaluation_releases(
+    guarantee: Guarantee, sharing: Sharing | None, *, exact: bool
+) -> tuple[Release, ...]:
+    """The site's own counts; and with shared noise, its share of those over all sites."""
     adjacency = guarantee.adjacency
     scoring = Release(kind="metrics", round=1, sigma=0, clip=METRICS_CLIP, adjacency=adjacency)
     stages = [Stage((scoring,), 1)]
-    return (_exact(stages) if exact else _noised(stages, guarantee, ()))[0]
+    if exact or not sharing:
+        return tuple(_exact(stages) if exact else _noised(stages, guarantee, ()))
+    own, together = _noised(_with_sums(stages), guarantee, ())
+    return own, _share(together, sharing)
+
+
+def _shared_releases(
+    recipe: Recipe,
+    sharing: Sharing,
+    size: SiteSize,
+    exact_metrics: bool,
+    reused: tuple[Release, ...],
+) -> tuple[Release, ...]:
+    """Every step is a release of its own. The masked ones are the same at every site."""
+    require_few_steps(recipe, sharing.mean_units)
+    guarantee, rounds = recipe.guarantee, range(1, recipe.rounds + 1)
+    stages = _training_stages(recipe, sharing.mean_units, rounds)
+    releases = [
+        _share(release.model_copy(update={"steps": 1}), sharing)
+        for release in _noised(stages, guarantee, assuming(AS_PLANNED, reused))
+        for _ in range(release.steps)
+    ]
+    stages = _metrics_stages(recipe, rounds)
+    if exact_metrics:
+        scoring = _exact(stages)
+    else:
+        scoring = _noised(_with_sums(stages) if recipe.sums_scores else stages, guarantee, ())
+    releases += [r for r in scoring if r.kind == "metrics" and size.validation]
+    releases += [_share(r, sharing) for r in scoring if r.kind == "metrics_sum"]
+    return tuple(sorted(releases, key=lambda release: release.round))
+
+
+def _with_sums(stages: Sequence[Stage]) -> list[Stage]:
+    """Most of each stage's budget goes to the masked score over all sites."""
+    sums = [
+        Stage(tuple(r.model_copy(update={"kind": "metrics_sum"}) for r in s.releases), s.share)
+        for s in stages
+    ]
+    return [*(Stage(s.releases, s.share * _OWN_SCORES) for s in stages), *sums]
+
+
+def _share(release: Release, sharing: Sharing) -> Release:
+    """Rounded up, so that the honest sites' shares together are no less than was calibrated."""
+    sigma = round_up(release.sigma / math.sqrt(sharing.honest_sites), 7)
+    return release.model_copy(update={"sigma": sigma, "honest_sites": sharing.honest_sites})
 
 
 def usual_cap(batch_size: int, units: int) -> int:

@@ -37,10 +37,13 @@ def account_total(
     elif reason is None and budget and budget.admission(entries) == "refused":
         per_unit = search is None and budget.fits_each_unit(entries)
         reason = None if per_unit else "the releases do not fit the budget"
-    epsilon = total_epsilon(entries, delta, budget.order if budget else None)
+    order, honest_sites = (budget.order, budget.honest_sites) if budget else (None, 1)
+    epsilon = total_epsilon(entries, delta, order, honest_sites)
     return Spending(
         # The most that a unit has really paid would tell who came back, so it is not used.
         epsilon=min(epsilon, budget.epsilon) if budget and per_unit else epsilon,
+        honest_sites=honest_sites,
+        epsilon_alone=total_epsilon(entries, delta, order) if honest_sites > 1 else None,
         per_unit=per_unit,
         delta=delta,
         limit=budget and budget.epsilon,
@@ -64,7 +67,10 @@ def overall(totals: Mapping[str, Spending], kind: str = "site") -> Spending:
         if len(names) < len(totals):
             more = f" and {len(names) - 3} more" * (len(names) > 3)
             reason = f"for {kind}{'s' * (len(names) > 1)} {', '.join(names[:3])}{more}, {reason}"
+    honest_sites = max(total.honest_sites for total in costs)
     return Spending(
+        honest_sites=honest_sites,
+        epsilon_alone=max(total.accepting(1) for total in costs) if honest_sites > 1 else None,
         epsilon=max(total.epsilon for total in costs),
         delta=max(total.delta for total in costs),
         limit=None if None in limits else max(limit or 0 for limit in limits),

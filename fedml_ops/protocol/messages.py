@@ -17,7 +17,8 @@ from pydantic import Field, TypeAdapter
 from fedml_ops.durable import Arrays, under
 from fedml_ops.errors import FedmlOpsError
 from fedml_ops.protocol.lineage import Lineage
-from fedml_ops.protocol.recipe import Compute, Guarantee, Recipe, TaskName
+from fedml_ops.protocol.masking import KeyOffer
+from fedml_ops.protocol.recipe import Compute, Guarantee, Recipe, Sharing, TaskName
 from fedml_ops.protocol.release import Release, SitePlan, SiteSize, Spending
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.protocol.scores import Metric
@@ -25,6 +26,9 @@ from fedml_ops.schema import Count, Positive, Probability, Schema
 
 Weights = dict[str, NDArray[np.float32]]
 MOST_RECEIPTS, MOST_MODELS = 100, 8
+
+Limit = tuple[Positive, Probability, Positive, Count]
+"""A budget's ε, δ, Rényi order and honest sites."""
 
 MOST_BYTES = 256 * 2**20
 _MOST_HEADER_BYTES = 16 * 2**20
@@ -62,6 +66,8 @@ class Inquire(Schema):
     scope: Annotated[str, Field(max_length=300)]
     limit: tuple[Positive, Probability] | None = None
     """ε and δ."""
+    honest_sites: Count = 1
+    """That the limit accepts. The site's own budget prices each run as the site's file says."""
 
 
 class Posting(Schema):
@@ -80,11 +86,10 @@ class Posting(Schema):
 class AccountHistory(Schema):
     name: str
     postings: tuple[Posting, ...]
-    budget: tuple[Positive, Probability, Positive] | None
-    """ε, δ and the Rényi order."""
+    budget: Limit | None
     set_beforehand: bool
     sole_run_id: str | None
-    searches: dict[str, tuple[Positive, Probability, Positive]] = Field(default_factory=dict)
+    searches: dict[str, Limit] = Field(default_factory=dict)
 
 
 class Accounts(Schema):
@@ -135,6 +140,7 @@ class OpenEvaluation(_AboutARun):
     metric: Metric
     guarantee: Guarantee
     compute: Compute
+    sharing: Sharing | None = None
     roster: tuple[str, ...]
     dry_run: bool = False
     receipts: Annotated[tuple[Receipt, ...], Field(max_length=MOST_RECEIPTS)] = ()
@@ -170,6 +176,15 @@ class Opened(Schema):
     """None for public and synthetic data, which has no lasting account."""
     warnings: tuple[Annotated[str, Field(max_length=1000)], ...] = ()
     """For a dry run, about the site's accounts."""
+    offer: KeyOffer | None = None
+    """With shared noise."""
+
+
+class Peers(_AboutARun):
+    """Gives a site every site's key for the run, from which it makes its masks."""
+
+    type: Literal["peers"] = "peers"
+    offers: dict[str, KeyOffer]
 
 
 class Histogram(_AboutARun):
@@ -197,6 +212,8 @@ class Train(_AboutARun):
 
     type: Literal["train"] = "train"
     round: Count
+    step: Annotated[int, Field(ge=0)] = 0
+    """With shared noise, each of a round's steps is a sum of its own."""
 
 
 class Evaluate(_AboutARun):
@@ -251,6 +268,7 @@ Header = (
     | Predict
     | Score
     | Opened
+    | Peers
     | Histogram
     | Reschedule
     | Centre

@@ -168,6 +168,16 @@ class Prior(Schema):
         return [self.if_kept if label in self.kept else self.at_start for label in range(classes)]
 
 
+class Sharing(Schema):
+    """The terms of masked sums. All sites make the same releases, so their shares are equal."""
+
+    honest_sites: Annotated[int, Field(ge=2)]
+    mean_units: Count
+    """Of the sites' training units. A phase's batch size is that of a site of this size."""
+    validation_units: Annotated[int, Field(ge=0)]
+    """Of all sites together."""
+
+
 class Recipe(Schema):
     model: ModelSpec
     compute: Compute
@@ -186,6 +196,7 @@ class Recipe(Schema):
     class_counts: Literal["last_round", "every_round"] | None = None
     """When validation counts are by class. None for a run that began before 0.3.0: it has them in
     every round, with `FIRST_SCALES`."""
+    sharing: Sharing | None = None
 
     @model_validator(mode="after")
     def _has_an_analysis(self) -> Self:
@@ -205,6 +216,12 @@ class Recipe(Schema):
     @property
     def rounds(self) -> int:
         return sum(phase.rounds for phase in self.phases)
+
+    @property
+    def sums_scores(self) -> bool:
+        """Whether the score over all sites is a masked sum. Exact counts need none."""
+        is_noised = self.class_counts == "last_round"
+        return bool(self.sharing and self.sharing.validation_units and is_noised)
 
     def counts_classes(self, round: int) -> bool:
         return self.class_counts != "last_round" or round == self.rounds

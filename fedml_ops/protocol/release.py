@@ -3,6 +3,7 @@
 Ledgers and privacy records store these, so a field's meaning never changes.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Literal, Self
@@ -31,6 +32,9 @@ BREACHES: dict[Breach, str] = {
     "repeatable_noise": "its noise is repeatable from a logged seed, and protects nothing",
 }
 """Assumptions of the guarantee that a run is known to break. No such run is certified."""
+
+AS_PLANNED = 2**31
+"""As a number of honest sites: as many as each release was planned for."""
 
 NO_BUDGET = "no budget was set beforehand"
 
@@ -69,7 +73,7 @@ class Release(Schema):
     - `fixed`: exactly `max_batch` of the `units` units, without replacement.
     """
 
-    kind: Literal["histogram", "centre", "gradient", "metrics"]
+    kind: Literal["histogram", "centre", "gradient", "metrics", "metrics_sum"]
     round: Annotated[int, Field(ge=0)]
     """0 for releases that come before the first round."""
     steps: Count = 1
@@ -81,6 +85,9 @@ class Release(Schema):
     max_batch: Count | None = None
     adjacency: Adjacency = "add_remove"
     """The neighbouring data sets for which it is priced. It does not change what runs."""
+    honest_sites: Count = 1
+    """Above 1, it is one site's share of a masked sum, to which every site adds this much noise.
+    `sigma` is that share, so a release that is priced as it stands is priced for the site alone."""
 
     @model_validator(mode="after")
     def _is_a_mechanism(self) -> Self:
@@ -105,7 +112,14 @@ class Release(Schema):
     @property
     def side(self) -> Side:
         """The units that pay for this release."""
-        return "validation" if self.kind == "metrics" else "train"
+        return "validation" if self.kind.startswith("metrics") else "train"
+
+    def assuming(self, honest_sites: int) -> "Release":
+        """What an outsider sees of it, if that many sites add their share and keep their keys."""
+        if self.honest_sites == 1:
+            return self
+        sigma = self.sigma * math.sqrt(min(self.honest_sites, honest_sites))
+        return self.model_copy(update={"sigma": sigma, "honest_sites": 1})
 
     @property
     def deviation(self) -> float:
@@ -132,6 +146,10 @@ class Release(Schema):
             else:
                 step = dp.PoissonSampledDpEvent(self.sampling_rate, step)
         return dp.SelfComposedDpEvent(step, self.steps)
+
+
+def assuming(honest_sites: int, releases: Iterable[Release]) -> tuple[Release, ...]:
+    return tuple(release.assuming(honest_sites) for release in releases)
 
 
 def counted_together(releases: Iterable[Release]) -> tuple[Release, ...]:
@@ -172,6 +190,9 @@ class Inheritance(Schema):
     """The ancestors' releases that may cover units of this site too."""
     cap: float | None = None
     """The most that those and this run cost any unit, since the site leaves out spent ones."""
+    honest_sites: int = 1
+    """The most that `parent_epsilon` or `cap` assumes."""
+    parent_epsilon_alone: Epsilon = 0
 
 
 class SitePlan(Schema):
@@ -204,6 +225,12 @@ class SitePlan(Schema):
         if len({release.adjacency for release in releases}) > 1:
             raise ValueError("all releases of a plan are priced for one adjacency")
         return self
+
+    @property
+    def honest_sites(self) -> int:
+        """The most that its ε assumes, with all that it inherits."""
+        own = max((release.honest_sites for release in (*self.reused, *self.releases)), default=1)
+        return max(own, self.inheritance.honest_sites if self.inheritance else 1)
 
     @property
     def split(self) -> str:
@@ -253,6 +280,15 @@ class Spending(Schema):
     """Set if `limit` is the budget of this search, which made every release but binds no other."""
     per_unit: bool = False
     """The runs would not all fit one unit, and the site kept each unit within `limit`."""
+    honest_sites: int = 1
+    """How many the budget accepts, and so `epsilon` and `limit` assume."""
+    epsilon_alone: Epsilon | None = None
+    """If all other sites collude. None where the budget accepts no honest site but its own."""
+
+    def accepting(self, honest_sites: int) -> float:
+        """An ε that holds with that many honest sites."""
+        is_accepted = self.honest_sites <= honest_sites
+        return self.epsilon if is_accepted or self.epsilon_alone is None else self.epsilon_alone
 
     @property
     def doubt(self) -> str:
@@ -260,7 +296,7 @@ class Spending(Schema):
         return self.reason or NO_BUDGET
 
     def __str__(self) -> str:
-        cost = figures.guarantee(self.epsilon, self.delta)
+        cost = figures.guarantee(self.epsilon, self.delta, self.honest_sites, self.accepting(1))
         if self.limit is not None:
             cost += f", of a budget of {self.limit:g}" + f" for {self.search}" * bool(self.search)
             cost += " for each unit" * self.per_unit

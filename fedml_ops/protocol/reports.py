@@ -25,6 +25,8 @@ class SiteReport(Schema):
     """Positions in the plan's releases."""
     counts: dict[int, Counts]
     """By round, the validation counts that it released."""
+    summed_counts: dict[int, Counts] = Field(default_factory=dict)
+    """With shared noise: by round, its masked share of the counts over all sites."""
     histogram: Counts | None = None
     """Its training units by label, if it released that."""
     adapters: dict[int, str]
@@ -51,6 +53,7 @@ class SiteReport(Schema):
     """The `Prior.at_end` that is in the last round's bias."""
     evaluation: PairedCounts | None = None
     """Set if the run trained nothing, and scored other runs' models."""
+    summed_evaluation: PairedCounts | None = None
 
     @property
     def is_synthetic(self) -> bool:

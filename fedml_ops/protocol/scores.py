@@ -1,8 +1,10 @@
 """Counts that a site has released, and the scores that are estimated from them."""
 
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
 
+from fedml_ops.protocol.masking import MaskedShare, unmasked
 from fedml_ops.schema import Schema
 
 Z_95 = 1.96
@@ -35,6 +37,8 @@ class Counts(Schema):
     attendance: Literal["all", "by_class", "unknown"] = "all"
     """Whether all `units` took part. If some may have been left out, the classes' counts may add
     up to those that did."""
+    masked: MaskedShare | None = None
+    """In place of `values`, for a share of a sum: see `summed`."""
 
 
 class PairedCounts(Schema):
@@ -47,6 +51,26 @@ class PairedCounts(Schema):
     most_flags: int
     values: tuple[float, ...]
     noise: float
+    masked: MaskedShare | None = None
+
+
+Summand = TypeVar("Summand", Counts, PairedCounts)
+
+
+def summed(parts: Sequence[Summand]) -> Sequence[Summand]:
+    """Every site's masked share as one; any other counts as they are."""
+    if not (shares := [part.masked for part in parts if part.masked]):
+        return parts
+    values = unmasked([share.array for share in shares], shares[0].spacing)
+    noise = math.hypot(*(part.noise for part in parts))
+    together: dict[str, Any] = {"values": tuple(values.tolist()), "noise": noise, "masked": None}
+    return [parts[0].model_copy(update=together | _attendance(parts))]
+
+
+def _attendance(parts: Sequence[Counts | PairedCounts]) -> dict[str, Any]:
+    counts = [part for part in parts if isinstance(part, Counts)]
+    partial = next((part.attendance for part in counts if part.attendance != "all"), "all")
+    return {"units": sum(part.units for part in counts), "attendance": partial} if counts else {}
 
 
 class Estimate(Schema):

@@ -32,7 +32,7 @@ def headline(c: Certificate) -> Facts:
     """What the terminal, MLflow and a notebook all say of a registered model."""
     scores, attack = c.deciding_scores, c.attack.true_positives_at_1_percent
     total = "not counted: the data is marked public"
-    yield "This model", f"{figures.guarantee(c.epsilon, c.delta)}, for each {c.unit}"
+    yield "This model", f"{c.guarantee}, for each {c.unit}"
     if c.lineage:
         yield "Continues", f"run {c.lineage[-1].run_id}; ε covers all {len(c.lineage) + 1} runs"
     yield "All runs on the data", total if c.public_data else f"{c.total}, {c.total_taken}"
@@ -60,6 +60,13 @@ def _summary(c: Certificate) -> list[str]:
 def _guarantee(c: Certificate) -> list[str]:
     rows = [
         ("This model", f"ε = {c.epsilon:g} at δ = {c.delta:g}"),
+        *(
+            [
+                ("Honest sites assumed", c.honest_sites),
+                ("If all others collude", f"ε = {c.epsilon_alone}"),
+            ]
+            * (c.honest_sites > 1)
+        ),
         ("All runs on its data", _total(c)),
         ("Protected unit", c.unit),
         ("Adjacency", c.adjacency),
@@ -81,6 +88,8 @@ def _total(c: Certificate) -> str:
     if c.public_data and not c.total.epsilon:
         return "not counted, since the data is marked public"
     cost = f"ε = {c.total.epsilon:g} at δ = {c.total.delta:g} {c.total_taken}"
+    if c.total.honest_sites > 1:
+        cost += f", if {c.total.honest_sites} sites are honest ({c.total.epsilon_alone} alone)"
     if c.total.certified:
         budget = f"the budget of {c.total.search}" if c.total.search else "a budget set beforehand"
         return f"{cost}; {budget} guarantees ε ≤ {c.total.limit:g}" + _LEFT_OUT * c.total.per_unit

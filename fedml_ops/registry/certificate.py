@@ -8,7 +8,16 @@ from fedml_ops.config.policy import Form, Policy
 from fedml_ops.privacy.inheritance import dearest_inherited
 from fedml_ops.protocol.lineage import Lineage, ancestors, counted
 from fedml_ops.protocol.recipe import TaskName
-from fedml_ops.protocol.release import Breach, Release, Side, SitePlan, Spending, counted_together
+from fedml_ops.protocol.release import (
+    AS_PLANNED,
+    Breach,
+    Release,
+    Side,
+    SitePlan,
+    Spending,
+    assuming,
+    counted_together,
+)
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.protocol.scores import Scores
 from fedml_ops.schema import Count, Epsilon, Schema
@@ -41,8 +50,8 @@ class Account(Schema):
     order: float | None
     """The Rényi order of the budget, if there is one."""
     charges: tuple[Charge, ...]
-    search_budget: tuple[float, float, float] | None = None
-    """ε, δ and the Rényi order, if one search made every release under a budget of its own."""
+    search_budget: tuple[float, float, float] | tuple[float, float, float, int] | None = None
+    """ε, δ, the Rényi order and the honest sites, if one search's budget covers every release."""
 
 
 class Attack(Schema):
@@ -62,6 +71,10 @@ class Claim(Schema):
     adapter_sha256: str
     epsilon: Epsilon
     """Of the whole run, since the round was picked from all of them."""
+    honest_sites: int = 1
+    """How many sites `epsilon` assumes to have added their share of the noise."""
+    epsilon_alone: Epsilon | None = None
+    """With shared noise: if all other sites collude."""
     delta: float
     site_epsilons: dict[str, Epsilon]
     unit: str
@@ -140,6 +153,11 @@ class Certificate(Claim):
         return self.public_validation.scores if self.public_validation else self.scores
 
     @property
+    def guarantee(self) -> str:
+        alone = self.epsilon_alone or self.epsilon
+        return figures.guarantee(self.epsilon, self.delta, self.honest_sites, alone)
+
+    @property
     def total_taken(self) -> str:
         """When, as a phrase."""
         if not self.accounts:
@@ -156,7 +174,7 @@ class Certificate(Claim):
 
         def event(plan: SitePlan, side: Side) -> "DpEvent":
             own = (r for r in (*plan.reused, *plan.releases) if r.side == side)
-            releases = counted_together((*dearest_inherited(plan), *own))
+            releases = counted_together((*dearest_inherited(plan), *assuming(AS_PLANNED, own)))
             return ComposedDpEvent([release.dp_event() for release in releases])
 
         reports = {site: signed.read() for site, signed in self.sites.items()}

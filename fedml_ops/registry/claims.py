@@ -28,6 +28,10 @@ _LINEAGE = (
     "ε includes the runs of its lineage. Runs that were charged to different accounts have no unit "
     "in common."
 )
+_SHARED_NOISE = (
+    "At least {} sites added their share of the noise and kept their keys. If all others collude "
+    "against one, `epsilon_alone` holds for it in place of `epsilon` and the attack bounds."
+)
 _LEFT_OUT = "A unit that comes back has the same id, by which its site keeps it within the budget."
 
 
@@ -40,6 +44,8 @@ def claim(evidence: Evidence, round: int) -> Claim:
         round=round,
         adapter_sha256=evidence.adapters[round],
         epsilon=evidence.epsilon,
+        epsilon_alone=evidence.epsilon_with(1) if evidence.honest_sites > 1 else None,
+        honest_sites=evidence.honest_sites,
         delta=evidence.delta,
         site_epsilons=evidence.epsilons,
         unit=_distinct(plan.unit for plan in plans),
@@ -54,6 +60,7 @@ def claim(evidence: Evidence, round: int) -> Claim:
 
 def assumptions(evidence: Evidence) -> tuple[str, ...]:
     conditional = {
+        _SHARED_NOISE.format(evidence.honest_sites): evidence.honest_sites > 1,
         _PUBLIC_DATA: evidence.public_data,
         _LINEAGE: bool(evidence.ancestors),
         _LEFT_OUT: any(plan.leaves_out for plan in evidence.every_plan),

@@ -1,12 +1,12 @@
 """An evaluation as its sites signed it, for the comparison with the champion."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fedml_ops.config.policy import Policy
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.protocol.reports import SiteReport, authentic
-from fedml_ops.protocol.scores import PairedCounts
+from fedml_ops.protocol.scores import PairedCounts, summed
 from fedml_ops.tasks.paired import PairedLayout, PairedScores
 from fedml_ops.tracking.lookup import named_run
 from fedml_ops.tracking.store import Store
@@ -28,7 +28,7 @@ def read_evaluation(store: Store, reference: str, policy: Policy) -> SignedEvalu
     if record is None or record.recipe:
         raise InputError(f"Run {run.id} is no evaluation. Give the id that `evaluate` printed.")
     try:
-        counts = list(released(authentic(run.id, record.sites)).values())
+        _, counts = released(authentic(run.id, record.sites))
         for site, signed in record.sites.items():
             if policy.site_keys and policy.site_keys.get(site) != signed.public_key:
                 raise RefusedError(f"site {site!r} did not sign with a key that site_keys pins")
@@ -41,12 +41,19 @@ def read_evaluation(store: Store, reference: str, policy: Policy) -> SignedEvalu
     return SignedEvaluation(run.id, counts[0].models, PairedScores(counts))
 
 
-def released(reports: Mapping[str, SiteReport]) -> dict[str, PairedCounts]:
-    """Raises `RefusedError` unless each site with validation units scored the same models."""
+def released(
+    reports: Mapping[str, SiteReport],
+) -> tuple[dict[str, PairedCounts], Sequence[PairedCounts]]:
+    """Each site's own counts, and those that add up to all sites'.
+
+    Raises:
+        RefusedError: Not every site with validation units scored the same models.
+    """
     found = {site: report.evaluation for site, report in reports.items() if report.evaluation}
     for site, report in reports.items():
-        if report.plan.releases and site not in found:
+        if report.plan.releases and not (report.evaluation or report.summed_evaluation):
             raise RefusedError(f"it is unfinished: site {site!r} signed no scores")
     if len({(counts.models, PairedLayout.of(counts)) for counts in found.values()}) > 1:
         raise RefusedError("its sites scored different models")
-    return found
+    shares = [report.summed_evaluation for report in reports.values() if report.summed_evaluation]
+    return found, summed(shares) if shares else list(found.values())

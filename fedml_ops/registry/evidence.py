@@ -10,7 +10,7 @@ from fedml_ops.privacy.inheritance import model_epsilon
 from fedml_ops.protocol.lineage import Ancestor, Lineage, ancestors, counted, require_parent
 from fedml_ops.protocol.release import BREACHES, SitePlan
 from fedml_ops.protocol.reports import Logits, SignedReport, SiteReport, authentic
-from fedml_ops.protocol.scores import Scores
+from fedml_ops.protocol.scores import Scores, summed
 from fedml_ops.tasks.scores import as_first_certified, estimate_scores
 
 
@@ -50,6 +50,14 @@ class Evidence:
     def epsilon(self) -> float:
         return max(self.epsilons.values())
 
+    def epsilon_with(self, honest_sites: int) -> float:
+        """If only so many sites of each run are honest."""
+        return max(model_epsilon(plan, honest_sites=honest_sites) for plan in self.plans.values())
+
+    @property
+    def honest_sites(self) -> int:
+        return max(plan.honest_sites for plan in self.plans.values())
+
     @property
     def delta(self) -> float:
         return max(plan.delta for plan in self.every_plan)
@@ -68,6 +76,9 @@ class Evidence:
 
     def scores(self, round: int, site: str | None = None) -> Scores | None:
         """Of one site or of all together; None if there is none, or one is missing."""
+        if site is None and self._sums_scores:
+            shares = [report.summed_counts.get(round) for report in self.reports.values()]
+            return None if None in shares else estimate_scores(summed([*filter(None, shares)]))
         reports = [self.reports[site]] if site else self.reports.values()
         counts = [report.counts[round] for report in reports if round in report.counts]
         estimate = as_first_certified if self.without_intervals else estimate_scores
@@ -76,7 +87,13 @@ class Evidence:
     def unscored(self, round: int) -> list[str]:
         """The sites that have validation units, and signed no counts for the round."""
         reports = self.reports.items()
+        if self._sums_scores:
+            return [name for name, report in reports if round not in report.summed_counts]
         return [name for name, r in reports if r.plan.size.validation and round not in r.counts]
+
+    @cached_property
+    def _sums_scores(self) -> bool:
+        return any(report.plan.of_kind("metrics_sum") for report in self.reports.values())
 
     def logits(self, round: int) -> list[Logits]:
         """What the sites' own copies of the model answered. Format 1 has none."""
@@ -96,6 +113,7 @@ def examine(run_id: str, signed: Mapping[str, SignedReport], lineage: Lineage = 
         for reason in obstacles(report):
             raise RefusedError(reason)
         _require_charges(report)
+    _require_equal_shares(signed, reports)
     evidence = Evidence(run_id, signed, reports, _signed_adapters(reports), earlier)
     for reason in inherited_obstacles(evidence.counted_ancestors):
         raise RefusedError(reason)
@@ -119,11 +137,21 @@ def obstacles(report: SiteReport) -> Iterator[str]:
 
 
 def _require_charges(report: SiteReport) -> None:
-    for round in report.counts:
-        if not set(report.plan.find("metrics", round)) <= set(report.charged):
+    scored = [("metrics", round) for round in report.counts]
+    for kind, round in (*scored, *(("metrics_sum", round) for round in report.summed_counts)):
+        if not set(report.plan.find(kind, round)) <= set(report.charged):
             raise RefusedError(
                 f"the ledger of site {report.plan.site!r} had lost the charges of round {round}"
             )
+
+
+def _require_equal_shares(
+    signed: Mapping[str, SignedReport], reports: Mapping[str, SiteReport]
+) -> None:
+    shares = {tuple(r for r in one.plan.releases if r.honest_sites > 1) for one in reports.values()}
+    assumed = max((release.honest_sites for own in shares for release in own), default=1)
+    if len(shares) > 1 or len({one.public_key for one in signed.values()}) < assumed:
+        raise RefusedError(f"fewer than {assumed} sites signed the same share of the noise")
 
 
 def _signed_adapters(reports: Mapping[str, SiteReport]) -> dict[int, str]:

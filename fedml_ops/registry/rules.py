@@ -41,7 +41,10 @@ def run_violations(
     policy: Policy, evidence: Evidence, accounts: Sequence[Account]
 ) -> Iterator[Violation]:
     """What rules out every round of a run."""
-    yield from _over("its ε is", evidence.epsilon, policy.epsilon, "epsilon")
+    what, accepted = "its ε is", policy.honest_sites
+    if evidence.honest_sites > accepted:
+        what = f"with honest_sites = {accepted}, not the {evidence.honest_sites} it assumes, {what}"
+    yield from _over(what, evidence.epsilon_with(accepted), policy.epsilon, "epsilon")
     yield from _over("its δ is", evidence.delta, policy.delta, "delta")
     units = evidence.units
     if loose := [site for site, plan in evidence.plans.items() if plan.delta > 1 / units[site]]:
@@ -164,7 +167,7 @@ def _total_violations(
 ) -> Iterator[Violation]:
     if policy.total_epsilon is None:
         return
-    allowed = Budget.of(policy.total_epsilon, policy.delta)
+    allowed = Budget.of(policy.total_epsilon, policy.delta, policy.honest_sites)
     for site in totals.unaccounted(evidence, accounts):
         # A signed budget still holds after the run, but not for the unit of other runs.
         report = evidence.reports[site]
@@ -178,7 +181,10 @@ def _total_violations(
             break
     for where, spent in totals.of_ancestors(evidence, accounts).items():
         yield from _over(
-            f"the total ε of {where} is", spent.epsilon, allowed.epsilon, "total_epsilon"
+            f"the total ε of {where} is",
+            spent.accepting(policy.honest_sites),
+            allowed.epsilon,
+            "total_epsilon",
         )
         if policy.require_budget and not _guarantees(spent, allowed):
             yield Violation(f"require_budget asks for a budget that {where} did not have", 0.5)
@@ -207,7 +213,8 @@ def _account_violations(policy: Policy, allowed: Budget, account: Account) -> It
         runs = len({charge.run_id for charge in account.charges})
         what = f"the total ε of the {runs} run(s) on {account.name!r} is"
         # The filter is tuned to its limit, so far above that its count says little.
-        if spent.delta == allowed.delta and spent.epsilon > allowed.epsilon:
+        is_alike = (spent.delta, spent.honest_sites) == (allowed.delta, allowed.honest_sites)
+        if is_alike and spent.epsilon > allowed.epsilon:
             counted = spent.epsilon
         else:
             what = f"by the ledger's filter, {what}"
@@ -216,6 +223,8 @@ def _account_violations(policy: Policy, allowed: Budget, account: Account) -> It
         found = f"a budget of ε = {spent.limit:g} at δ = {spent.delta:g}" if spent.limit else "none"
         if not spent.limit:
             found += " (`fedml-ops budget set` gives one)"
+        elif spent.honest_sites > policy.honest_sites:
+            found += f", which accepts honest_sites: {spent.honest_sites}"
         elif not spent.certified:
             found += f", which guarantees nothing, since {spent.reason or 'it was set late'}"
         yield Violation(
@@ -226,7 +235,7 @@ def _account_violations(policy: Policy, allowed: Budget, account: Account) -> It
 
 
 def _guarantees(spent: Spending, allowed: Budget) -> bool:
-    limit = spent.limit if spent.certified else None
+    limit = spent.limit if spent.certified and spent.honest_sites <= allowed.honest_sites else None
     return limit is not None and limit <= allowed.epsilon and spent.delta <= allowed.delta
 
 
@@ -234,7 +243,8 @@ def _search_guarantees(account: Account, allowed: Budget) -> bool:
     if account.search_budget is None or uncovered(totals.entries(account)):
         return False
     budget = Budget(*account.search_budget)
-    return budget.epsilon <= allowed.epsilon and budget.delta <= allowed.delta
+    is_accepted = budget.honest_sites <= allowed.honest_sites
+    return is_accepted and budget.epsilon <= allowed.epsilon and budget.delta <= allowed.delta
 
 
 def _recall_violations(

@@ -159,8 +159,16 @@ def _check_account(account: Account, evidence: Evidence, *, is_old: bool) -> Non
             charged.remove(own)
         elif own != ():
             raise RefusedError(f"account {account.name!r} leaves out the releases of site {site!r}")
-    found = total_epsilon(entries, spent.delta, account.order)
-    budget = spent.limit and account.order and Budget(spent.limit, spent.delta, account.order)
+    found = total_epsilon(entries, spent.delta, account.order, spent.honest_sites)
+    budget = (
+        spent.limit
+        and account.order
+        and Budget(spent.limit, spent.delta, account.order, spent.honest_sites)
+    )
+    if spent.honest_sites > 1 and (
+        spent.accepting(1) < total_epsilon(entries, spent.delta, account.order) - _TOLERANCE
+    ):
+        raise RefusedError(f"its certificate understates the ε alone of account {account.name!r}")
     if budget and spent.per_unit:
         found = min(found, budget.epsilon)
     if spent.epsilon < found - _TOLERANCE or (spent.epsilon > found + _TOLERANCE and not is_old):
@@ -187,7 +195,12 @@ def _check_signed_limit(account: Account, accounts: Sequence[Account], evidence:
     for site in account.sites:
         signed = evidence.reports[site].spent
         limit = max(other.spent.limit or 0 for other in accounts if site in other.sites)
-        if not signed.certified or (signed.limit or math.inf) > limit:
+        honest = max(other.spent.honest_sites for other in accounts if site in other.sites)
+        if (
+            not signed.certified
+            or (signed.limit or math.inf) > limit
+            or signed.honest_sites > honest
+        ):
             raise RefusedError(
                 f"site {site!r} did not sign that each unit of account {account.name!r} is within "
                 "its budget"

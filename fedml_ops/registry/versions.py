@@ -94,6 +94,8 @@ class Versions:
         client = self._client
         facts = draft.model_dump(include={"epsilon", "delta", "unit", "round", "form"})
         facts |= {"total_epsilon": draft.total.epsilon, "total_epsilon_at": draft.total_taken}
+        if draft.honest_sites > 1:
+            facts |= draft.model_dump(include={"honest_sites", "epsilon_alone"})
         if draft.lineage:
             facts["lineage"] = " ".join(generation.run_id for generation in draft.lineage)
         with self._store.explaining_faults():

@@ -66,8 +66,9 @@ class RunLog:
         self._run.log_params(_params(pipeline, self._plan))
         plans = (site.plan for site in self._plan.sites.values())
         self._run.log_inputs(dataset_inputs(pipeline.data, plans, self._labels))
-        planned = figures.guarantee(self._plan.epsilon, self._plan.delta)
-        self._run.describe(markdown.description([self._training, ("Planned", planned)]))
+        self._run.describe(
+            markdown.description([self._training, ("Planned", self._plan.guarantee)])
+        )
         self._run.log_tags(
             {
                 "private": str(recipe.guarantee.epsilon is not None).lower(),

@@ -77,8 +77,12 @@ def _report(prepared: PreparedRun, site: str) -> SiteReport:
         plan=plan,
         charged=tuple(range(len(plan.releases))),
         counts={
-            r.round: CountLayout.of(recipe, r.round).flawless(units, r.deviation)
+            r.round: CountLayout.of(recipe, r.round, own=True).flawless(units, r.deviation)
             for r in plan.of_kind("metrics")
+        },
+        summed_counts={
+            r.round: CountLayout.of(recipe, r.round).flawless(units, r.deviation)
+            for r in plan.of_kind("metrics_sum")
         },
         adapters={},
         public_data=plan.public,

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.coordinator.coordinator import Coordinator
 from fedml_ops.coordinator.events import SiteQuote
+from fedml_ops.coordinator.masked import MaskedCoordinator
 from fedml_ops.coordinator.selection import schedule
 from fedml_ops.errors import InputError
 from fedml_ops.model import head
@@ -34,6 +35,11 @@ from fedml_ops.site.site_data import SiteData
 from fedml_ops.tasks import defaults
 from fedml_ops.tasks.start import starting_weights
 from fedml_ops.transport.local import LocalTransport
+
+_EVERY_SITE = (
+    "A masked sum needs every site, so federation.min_sites has no effect. If one is away, the run "
+    "stops, and can be resumed."
+)
 
 
 @dataclass(frozen=True)
@@ -112,14 +118,17 @@ def prepare(
         transport = simulation(
             sites, sites.data, lambda _: engine, allow_non_private, journals, told.append
         )
-    coordinator = Coordinator(
+    min_sites = pipeline.federation.min_sites if pipeline.federation else None
+    if recipe.sharing and min_sites:
+        told.append(_EVERY_SITE)
+    coordinator = (MaskedCoordinator if recipe.sharing else Coordinator)(
         transport,
         recipe,
         schedule(recipe, {name: size.train for name, size in sizes.items()}),
         name=pipeline.name,
         scope=scope,
         reused=centre.releases if centre else None,
-        min_sites=pipeline.federation.min_sites if pipeline.federation else None,
+        min_sites=None if recipe.sharing else min_sites,
         receipts=Receipts(sites.settings.home, real=pipeline.federation is not None),
         lineage=parent.lineage if parent else (),
         parent=parent.adapter if parent else None,

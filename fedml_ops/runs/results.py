@@ -44,6 +44,18 @@ class RunPlan(Schema, Tabular):
         return max(site.epsilon for site in self.sites.values())
 
     @property
+    def epsilon_alone(self) -> float:
+        return max(site.epsilon_alone or site.epsilon for site in self.sites.values())
+
+    @property
+    def honest_sites(self) -> int:
+        return max(site.plan.honest_sites for site in self.sites.values())
+
+    @property
+    def guarantee(self) -> str:
+        return figures.guarantee(self.epsilon, self.delta, self.honest_sites, self.epsilon_alone)
+
+    @property
     def run_epsilon(self) -> float:
         """What this run adds. `epsilon` is its model's, with the ancestors'."""
         return max(plan_epsilon(site.plan) for site in self.sites.values())
@@ -54,7 +66,7 @@ class RunPlan(Schema, Tabular):
 
     def _facts(self) -> Facts:
         yield "Model", f"{self.recipe.model.name}, rank {self.recipe.model.rank}"
-        yield "This model", figures.guarantee(self.epsilon, self.delta)
+        yield "This model", self.guarantee
         yield "Continues", continuing(self.parent, self.run_epsilon)
         yield "All runs on the data", None if self.public_data else self.total
         yield from (("Warning", warning) for warning in self.warnings)
@@ -116,7 +128,15 @@ class RunResult(Schema, Tabular):
     """The model that it continues. `epsilon` includes that model's releases."""
     run_epsilon: Epsilon = 0
     """Of this run's own releases."""
+    honest_sites: int = 1
+    """How many sites `epsilon` assumes to have added their share of the noise."""
+    epsilon_alone: Epsilon = 0
+    """If all other sites collude."""
     rounds: tuple[RoundRecord, ...] = Field(default=(), exclude=True, repr=False)
+
+    @property
+    def guarantee(self) -> str:
+        return figures.guarantee(self.epsilon, self.delta, self.honest_sites, self.epsilon_alone)
 
     def _facts(self) -> Facts:
         yield "Run", f"{self.name} ({self.run_id}), with the adapter of round {self.round}"
@@ -145,7 +165,7 @@ def summary(result: RunResult, total_taken: str = "") -> Facts:
     yield from wording.score_facts("Validation", result.scores, task)
     yield from wording.score_facts("Test", result.test_scores, task)
     yield "Lowest recall", wording.weakest_classes(finest, result.labels)
-    yield "This model", figures.guarantee(result.epsilon, result.delta)
+    yield "This model", result.guarantee
     yield "Continues", continuing(result.parent, result.run_epsilon)
     if result.total.epsilon:
         yield "All runs on the data", f"{result.total}{total_taken}"
@@ -210,7 +230,7 @@ class RepeatedRuns(Schema, Tabular):
     """What all runs so far have cost the data, every repeat included."""
 
     def _facts(self) -> Facts:
-        yield "Each model", figures.guarantee(self.epsilon, self.delta)
+        yield "Each model", max(self.runs, key=lambda run: run.epsilon).guarantee
         yield "All runs on the data", self.total.epsilon and self.total
 
     def _rows(self) -> Iterator[dict[str, Any]]:

@@ -20,6 +20,17 @@ class _Limit:
     budget: Budget
     left: float
     """Of the budget's capacity."""
+    markup: float
+    """How many times its μ² a run costs this budget: see `markup`."""
+
+    def as_asked(self, divergence: float) -> float:
+        """μ² of the full-batch run that takes this much of the capacity."""
+        return 2 * divergence / self.budget.order / self.markup
+
+
+def markup(planned: int, accepted: int) -> float:
+    """For a run with shared noise, whose number of honest sites may not be accepted."""
+    return planned / min(planned, accepted)
 
 
 class SearchAccounts:
@@ -31,10 +42,13 @@ class SearchAccounts:
     def __init__(self, config: SearchConfig, pipeline: Pipeline, sites: Sites) -> None:
         self.scope = f"the search {config.name}"
         self._config, self._data, self._sites = config, pipeline.data, sites
+        self._honest_sites = pipeline.honest_sites
         self._payers = [] if pipeline.data.public else sites.payers
         self.budget = None
         if config.budget.scope == "total" and not pipeline.data.public:
-            self.budget = Budget.of(config.budget.epsilon, config.budget.delta)
+            self.budget = Budget.of(
+                config.budget.epsilon, config.budget.delta, config.budget.honest_sites
+            )
 
     @property
     def ledger_id(self) -> str | None:
@@ -67,8 +81,9 @@ class SearchAccounts:
 
     def left(self, *, keep: float = 0) -> float:
         """What the tightest budget has left, less the share `keep` of the study's own."""
-        left = min((2 * x.left / x.budget.order for x in self._limits()), default=math.inf)
-        kept = 2 * keep * self.budget.capacity / self.budget.order if self.budget else 0
+        left = min((limit.as_asked(limit.left) for limit in self._limits()), default=math.inf)
+        own = self.budget and self._limit("", self.budget, keep * self.budget.capacity)
+        kept = own.as_asked(own.left) if own else 0
         return max(0.0, left - kept)
 
     def price(self, prepared: PreparedRun) -> float:
@@ -76,7 +91,7 @@ class SearchAccounts:
 
         def of(limit: _Limit) -> float:
             entries = [line.planned for line in prepared.planned_lines(limit.payer)]
-            return 2 * limit.budget.used(entries) / limit.budget.order
+            return limit.as_asked(limit.budget.used(entries))
 
         return max(map(of, self._limits()), default=0.0)
 
@@ -102,14 +117,19 @@ class SearchAccounts:
             return lifetime
         return replace(lifetime, lines=[x for x in lifetime.lines if x.scope == self.scope])
 
+    def _limit(self, payer: str, budget: Budget, left: float) -> _Limit:
+        return _Limit(payer, budget, left, markup(self._honest_sites, budget.honest_sites))
+
     def _limits(self) -> list[_Limit]:
         limits = []
         for payer in self._payers:
             own = self._sites.histories(payer, self.scope)
             if self.budget and not any(history.budget for history in own):
-                limits.append(_Limit(payer, self.budget, self.budget.capacity))  # Before `open`.
+                limits.append(
+                    self._limit(payer, self.budget, self.budget.capacity)
+                )  # Before `open`.
             for history in (*own, *map(self._binding, self._sites.histories(payer))):
                 if budget := history.budget:
                     left = budget.capacity - budget.used(history.committed)
-                    limits.append(_Limit(payer, budget, 0 if history.is_closed else left))
+                    limits.append(self._limit(payer, budget, 0 if history.is_closed else left))
         return limits

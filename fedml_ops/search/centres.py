@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.privacy.accounting import gaussian_mu_squared, mu_squared
-from fedml_ops.protocol.release import Release
+from fedml_ops.protocol.release import AS_PLANNED, Release, assuming
 from fedml_ops.runs.preparation import KnownCentre, PreparedRun
 from fedml_ops.schema import Schema
 
@@ -43,7 +43,7 @@ class StoredCentre(Schema):
 
     @property
     def cost(self) -> float:
-        return max(mu_squared(releases) for releases in self.releases.values())
+        return max(mu_squared(assuming(AS_PLANNED, own)) for own in self.releases.values())
 
 
 def reusable(centres: Iterable[StoredCentre], pipeline: Pipeline) -> KnownCentre | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from fedml_ops.protocol.scores import METRIC_TITLES
-from fedml_ops.schema import Delta, Name, OneOrMany, Positive, Schema, TargetEpsilon
+from fedml_ops.schema import Count, Delta, Name, OneOrMany, Positive, Schema, TargetEpsilon
 
 Measure = Literal[
     "accuracy",
@@ -65,6 +65,8 @@ class SearchBudget(Schema):
     """Whether all trials together stay within the budget, or each one does."""
     final_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of a total budget that is kept for one more run of the recommended settings."""
+    honest_sites: Count = 1
+    """How many sites are trusted to add their share of noise. With 1, a trial's ε alone counts."""
 
 
 class Range(Schema):

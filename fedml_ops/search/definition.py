@@ -62,6 +62,8 @@ class Definition:
             mode="json", include={"budget", "objectives", "constraints"}
         )
         identity = flatten(config)
+        if self.config.budget.honest_sites == 1:  # Earlier studies lack the key.
+            del identity["budget.honest_sites"]
         for key, dimension in self.space.items():
             values = list(dimension.values) if isinstance(dimension, Choices) else asdict(dimension)
             identity[f"space.{key}"] = _file_names(values) if key in _PATH_KEYS else values

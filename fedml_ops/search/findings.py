@@ -96,6 +96,7 @@ class Findings:
                 "hypervolume": self.hypervolumes.get(trial.number),
                 "run_id": trial.run_id,
                 "reason": trial.reason,
+                "epsilon_alone": trial.epsilon_alone,
                 **{
                     f"{name}_{end}": trial.intervals[name][at] if name in trial.intervals else None
                     for name in SCORES

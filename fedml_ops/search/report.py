@@ -96,6 +96,8 @@ def cost(result: SearchResult) -> str:
 
 def _spending(spent: Spending) -> str:
     kind = f"within a budget of {spent.limit:g}" if spent.certified else "an estimate"
+    if spent.honest_sites > 1:
+        kind += f", if {spent.honest_sites} sites are honest; {spent.accepting(1):g} alone"
     return f"ε = {round_up(spent.epsilon, 3):g} at δ = {spent.delta:g} ({kind})"
 
 

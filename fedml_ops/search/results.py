@@ -36,6 +36,8 @@ class Trial(Schema):
     """It finished, and meets every constraint."""
     epsilon_spent: float | None = None
     """What the whole search had cost when this trial ended."""
+    epsilon_alone: float | None = None
+    """Of its model, if all other sites collude."""
     reason: str | None = None
     """Why it did not finish."""
     intervals: dict[Measure, Interval] = Field(default_factory=dict)
@@ -134,7 +136,9 @@ class SearchResult(Schema, Tabular):
                 **trial.known_measures,
                 **{f"{name}_low": low for name, (low, _) in trial.intervals.items()},
                 **{f"{name}_high": high for name, (_, high) in trial.intervals.items()},
-                **trial.model_dump(include={"accuracy_noise", "epsilon_spent", "run_id", "reason"}),
+                **trial.model_dump(
+                    include={"accuracy_noise", "epsilon_alone", "epsilon_spent", "run_id", "reason"}
+                ),
             }
 
     def _shown_frame(self) -> "pd.DataFrame":

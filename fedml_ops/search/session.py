@@ -14,10 +14,11 @@ from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.planning import recipes
+from fedml_ops.privacy.accounting import gaussian_epsilon, gaussian_mu_squared
 from fedml_ops.privacy.releases import default_delta
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.sites import Sites, open_sites
-from fedml_ops.search.budget import SearchAccounts
+from fedml_ops.search.budget import SearchAccounts, markup
 from fedml_ops.search.definition import Definition
 from fedml_ops.search.pacing import Pace
 from fedml_ops.search.record import StudyManifest, TrialRecord
@@ -65,9 +66,16 @@ class Session:
         """For any one model."""
         budget, bound = self.config.budget, self.config.constraints.epsilon
         policy = self.definition.policy
-        return min(
-            budget.epsilon, bound.max if bound else math.inf, policy.epsilon if policy else math.inf
-        )
+        planned = self.definition.pipeline.honest_sites
+
+        def asked(epsilon: float, accepted: int) -> float:
+            if (factor := markup(planned, accepted)) == 1:
+                return epsilon
+            mu_squared = gaussian_mu_squared(epsilon, self.delta) / factor
+            return 0.999 * gaussian_epsilon(mu_squared, self.delta)
+
+        limits = [asked(each.epsilon, each.honest_sites) for each in (budget, policy) if each]
+        return min(*limits, bound.max if bound else math.inf)
 
     @cached_property
     def store(self) -> Store:

@@ -55,4 +55,5 @@ def _most_spent(session: Session, trials: int) -> Release:
     runs = highest * (1 if config.stand_in else max(0, trials))
     final = gaussian_mu_squared(most, session.delta) if config.budget.final_share else 0
     mu_squared = max(1e-12, 0.9999 * min(session.accounts.left(), runs + final))
-    return Release(kind="gradient", round=1, sigma=1 / math.sqrt(mu_squared), clip=1)
+    sigma = 1 / math.sqrt(mu_squared * (honest := session.definition.pipeline.honest_sites))
+    return Release(kind="gradient", round=1, sigma=sigma, clip=1, honest_sites=honest)

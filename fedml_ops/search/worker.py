@@ -12,7 +12,7 @@ from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
 from fedml_ops.model import head, latency
 from fedml_ops.model.engines import Engine
-from fedml_ops.privacy.accounting import round_up
+from fedml_ops.privacy.accounting import plan_epsilon, round_up
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.runs.execution import execute
 from fedml_ops.runs.naming import describing
@@ -120,6 +120,13 @@ class Worker:
             return _Candidate(params, objection="the budget cannot pay for it")
         if prepared.plan.run_epsilon > round_up(session.most_epsilon):
             return _Candidate(params, objection=f"its ε is above {session.most_epsilon:g}")
+        budget = session.config.budget
+        plans = (site.plan for site in prepared.plan.sites.values())
+        if any(
+            plan_epsilon(p, honest_sites=budget.honest_sites) > round_up(budget.epsilon)
+            for p in plans
+        ):
+            return _Candidate(params, objection="budget.honest_sites makes its ε too high")
         if (bound := session.config.constraints.epsilon) and prepared.plan.epsilon > round_up(
             bound.max
         ):
@@ -238,6 +245,7 @@ class _Watcher(RunListener):
             "values": {name: measures[name] for name in config.objectives if name in measures},
             "measures": measures,
             "intervals": {name: estimate.interval for name, estimate in estimates.items()},
+            "epsilon_alone": result.epsilon_alone,
             "accuracy_noise": result.accuracy_noise,
             "feasible": excess <= 0,
             "curve": tuple(round.scores.accuracy for round in rounds if round.scores),

@@ -7,7 +7,7 @@ from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import adapter_digest, adapter_weights, spec_of
 from fedml_ops.privacy.budget import Entry
 from fedml_ops.privacy.history import History, Line
-from fedml_ops.privacy.inheritance import model_epsilon
+from fedml_ops.privacy.inheritance import epsilon_alone, model_epsilon
 from fedml_ops.protocol.lineage import Ancestor, Lineage, ancestors, counted
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import ModelSpec
@@ -82,17 +82,20 @@ def inheritance(
             releases=releases,
         )
     earlier = counted(lineage, is_stand_in=booking.identity.is_cohort)
-    costs = (model_epsilon(r.covered_plan) for one in earlier for r in one.reports.values())
+    plans = [report.covered_plan for one in earlier for report in one.reports.values()]
     is_filtered = plan.leaves_out and all(is_charged for _, is_charged in parts)
     total = ledger.preview(booking).after if is_filtered else None
-    cap = None
+    cap, assumed = None, [one.honest_sites for one in plans]
     if total and total.certified and not total.search:
         entries = [Line("", plan.site, plan, unit).planned, *(line.planned for line, _ in parts)]
         cap = _cap(ledger.histories(booking.identity), entries, plan.delta)
+        assumed.append(total.honest_sites)
     return Inheritance(
         parent=lineage[-1].generation.digest,
         lineage=tuple(ancestor.run_id for ancestor in lineage),
-        parent_epsilon=max(costs, default=0),
+        parent_epsilon=max(map(model_epsilon, plans), default=0),
+        parent_epsilon_alone=max(map(epsilon_alone, plans), default=0),
+        honest_sites=max(assumed, default=1),
         shared=tuple(shared.values()),
         cap=cap,
     )

@@ -12,6 +12,7 @@ from fedml_ops.protocol.recipe import Guarantee
 from fedml_ops.protocol.release import Release, SitePlan, Spending
 from fedml_ops.protocol.reports import SignedReport, SiteReport
 from fedml_ops.site.ledger import Booking, Ledger, Reservation
+from fedml_ops.site.masks import PinnedKeys
 from fedml_ops.site.signing import SigningKey
 from fedml_ops.site.site_data import SiteData
 
@@ -24,6 +25,7 @@ class Bookkeeper:
     allow_non_private: bool
     tell: Callable[[str], None]
     """Speaks to the data's owner alone."""
+    pinned: PinnedKeys
 
     def booking(
         self,

@@ -1,7 +1,8 @@
 """What a site remembers of a run, so that it can go on after a restart.
 
 A reply is written here before it leaves. A request that comes again is answered from here, so no
-release is computed twice for one charge. All of it has been noised, or is public.
+release is computed twice for one charge. All of it but the key of its masks has been noised, or is
+public.
 """
 
 import hashlib
@@ -29,7 +30,11 @@ class RunJournal(durable.State):
     inheritance: Inheritance | None = None
     parent: ModelSpec | None = None
     """Until the first round has started from its weights, which are in `arrays`."""
+    secret: str | None = None
+    """With shared noise: its X25519 key for this run, and below, the other sites' public ones."""
+    peers: dict[str, str] | None = None
     counts: dict[int, Counts] = {}
+    summed_counts: dict[int, Counts] = {}
     histogram: Counts | None = None
     adapters: dict[int, str] = {}
     traffic: int = 0

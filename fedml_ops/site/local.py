@@ -69,12 +69,14 @@ class LocalSites:
         allow_non_private: bool = False,
         journals: Path | None = None,
         tell: Callable[[str], None] = lambda note: None,
+        peers: Callable[[str], str | None] | None = None,
     ) -> "Site":
-        """The site that answers for `data`. See `Site`."""
+        """The site that answers for `data`. See `Site`. By default its `peers` are those here."""
         from fedml_ops.site.site import Site
 
         key = site_key(self.settings, data.name)
-        return Site(data, self.ledger, key, engine_for, allow_non_private, journals, tell)
+        pinned = peers or (lambda name: self._public_keys.get(name))
+        return Site(data, self.ledger, key, engine_for, allow_non_private, journals, tell, pinned)
 
     @cached_property
     def data(self) -> dict[str, SiteData]:
@@ -134,6 +136,10 @@ class LocalSites:
         unit = self.ledger.unit_of(identity, plans[site].unit)
         same = (data for data in self.data.values() if data.identity is identity)
         return [Line(run_id, data.part, plans[data.name], unit) for data in same]
+
+    @cached_property
+    def _public_keys(self) -> dict[str, str]:
+        return {name: self.public_key(name) for name in self.data}
 
     def _own_data(self, dataset: Dataset) -> list[SiteData]:
         splits = dataset.sites.items()

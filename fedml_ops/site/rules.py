@@ -1,6 +1,6 @@
 """What a real site refuses. It takes nothing from a coordinator on trust."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torch import nn
@@ -11,7 +11,7 @@ from fedml_ops.errors import RefusedError
 from fedml_ops.model.backbone import Backbone, load_backbone
 from fedml_ops.model.spec import new_modules
 from fedml_ops.protocol.messages import Describe, OpenEvaluation
-from fedml_ops.protocol.recipe import ModelSpec, Recipe
+from fedml_ops.protocol.recipe import ModelSpec, Recipe, Sharing
 from fedml_ops.spelling import canonical
 
 
@@ -47,6 +47,22 @@ def check_recipe(site: SiteFile, recipe: Recipe) -> None:
 def check_evaluation(site: SiteFile, request: OpenEvaluation) -> None:
     """Each of its models passes `check_recipe` too."""
     _check_task(site, site.task, request.labels, len(site.data.text) == 2)
+
+
+def check_roster(site: SiteFile, sharing: Sharing | None, roster: Sequence[str]) -> None:
+    """A coordinator could invent peers, or leave out the honest ones."""
+    if sharing is None:
+        return
+    if strangers := [name for name in roster if name != site.name and name not in site.peers]:
+        raise refusal(site, f"to mask with {strangers[0]!r}, whose key its `peers` does not pin")
+    absent = sorted(site.peers.keys() - {site.name, *roster})
+    honest = max(1, site.honest_sites - len(absent))
+    if min(sharing.honest_sites, site.honest_sites) > honest:
+        raise refusal(
+            site,
+            f"a run without {', '.join(absent[:5])}, which may be among its {site.honest_sites} "
+            f"honest sites. Include them, or lower privacy.honest_sites to {honest}",
+        )
 
 
 def allowed_backbones(site: SiteFile, spec: ModelSpec | None = None) -> Iterator[Backbone]:

@@ -25,8 +25,11 @@ from fedml_ops.site.ledger import Reservation
 from fedml_ops.site.trainer import LocalTrainer
 from fedml_ops.tables.records import Split
 from fedml_ops.tasks import TASKS
-from fedml_ops.tasks.layout import CountLayout
+from fedml_ops.tasks.base import Floats, Labels
+from fedml_ops.tasks.layout import CountLayout, histogram_scale
 from fedml_ops.tasks.learner import Learner
+
+KEPT_DIGITS = 16
 
 
 class SiteRun:
@@ -63,12 +66,8 @@ class SiteRun:
 
     def count_labels(self) -> Arrays:
         def release(mechanism: Mechanism) -> Arrays:
-            records, model = self._split.train, self._recipe.model
-            tally = partial(TASKS[model.task].histogram, records.labels, classes=len(model.labels))
-            scale = tally(records.shares)[1]
-            counts = mechanism.step(records.units, lambda at, _: tally(records.shares_of(at))[0])
-            counts /= scale
-            noise = mechanism.release.deviation / scale
+            scale = histogram_scale(self._recipe.model)
+            counts, noise = self._label_sum(mechanism) / scale, mechanism.release.deviation / scale
             self.journal.histogram = Counts(
                 units=self._plan.size.train, values=tuple(counts), noise=noise
             )
@@ -78,16 +77,11 @@ class SiteRun:
 
     def centre(self, step: int) -> Arrays:
         def release(mechanism: Mechanism) -> Arrays:
-            centre = self._engine.tensors(self._weights)[head.CENTRE]
-            total = mechanism.step(
-                self._split.train.units,
-                lambda units, clip: self._training.centre_sum(units, centre, clip).cpu().numpy(),
-            )
-            return {"shift": (total / self._plan.size.train).astype(np.float32)}
+            return {"shift": (self._centre_sum(mechanism) / self._plan.size.train).astype("f")}
 
         return self._once("centre", 0, release, step)
 
-    def train(self, round: int) -> Arrays:
+    def train(self, round: int, step: int) -> Arrays:
         def release(mechanism: Mechanism) -> Arrays:
             start, index = time.perf_counter(), self._recipe.phase_index(round)
             trainer, compressor = self._phase(index)
@@ -95,14 +89,14 @@ class SiteRun:
             update = compressor.compress(trainer.update(self._weights, mechanism, rounds_done))
             self.journal.drop("gradient")  # Only the last update is ever asked for again.
             self.journal.drop("state")
-            self.journal.put(f"state/{index}/optimizer", trainer.state())
+            self.journal.put(f"state/{index}/optimizer", trainer.optimizer.state())
             self.journal.put(f"state/{index}/compressor", compressor.state())
             tenths = np.ceil(10 * (time.perf_counter() - start))
             return update | {"seconds": np.array([tenths / 10])}
 
         if round == 1:
             self._require_parent()
-        return self._once("gradient", round, release)
+        return self._once("gradient", round, release, step)
 
     def evaluate(self, round: int) -> Arrays:
         """All that takes time comes before the charge, so that an interrupt loses no score."""
@@ -114,22 +108,47 @@ class SiteRun:
         if self._latency_ms is None:
             # The weights' values do not change the time, so one measurement serves every round.
             self._latency_ms = min(latency.latencies_ms(self._engine, self._weights, repeats=2))
-        is_due = not self._charged.issuperset(self._plan.find("metrics", round))
-        predicted = self._validation.predict(weights) if is_due else np.empty(0, np.int64)
-
-        def release(mechanism: Mechanism) -> Arrays:
-            # A unit's counts have a norm within the clip by construction.
-            layout, noise = CountLayout.of(self._recipe, round), mechanism.release.deviation
-            count = partial(layout.count, records.labels, predicted, bounded=noise > 0)
-            counts = mechanism.step(records.units, lambda units, _: count(records.shares_of(units)))
-            units, leaves_out = self._plan.size.validation, self._plan.leaves_out
-            self.journal.counts[round] = layout.counts(units, counts, noise, leaves_out)
-            return {"counts": counts}
-
-        arrays = self._once("metrics", round, release) if self._plan.size.validation else {}
+        scoring = (p for kind in ("metrics", "metrics_sum") for p in self._plan.find(kind, round))
+        is_due = records.units and any(map(self._is_due, scoring))
+        predicted = self._validation.predict(weights) if is_due else records.labels[:0]
+        arrays = self._scores(round, predicted)
         self.journal.adapters[round] = adapter
         self.journal.logits[round] = tuple(map(tuple, logits.tolist()))
         return arrays | {"costs": np.array([self._latency_ms, process.peak_memory_mb()]).round(1)}
+
+    def _scores(self, round: int, predicted: Labels) -> Arrays:
+        def release(mechanism: Mechanism) -> Arrays:
+            layout = CountLayout.of(self._recipe, round, own=True)
+            counts = self._count_sum(mechanism, layout, predicted)
+            self.journal.counts[round] = self._counts(mechanism, layout, counts)
+            return {"counts": counts}
+
+        return self._once("metrics", round, release) if self._plan.size.validation else {}
+
+    def _label_sum(self, mechanism: Mechanism) -> Floats:
+        records, model = self._split.train, self._recipe.model
+        tally = partial(TASKS[model.task].histogram, records.labels, classes=len(model.labels))
+        return mechanism.step(records.units, lambda units, _: tally(records.shares_of(units))[0])
+
+    def _centre_sum(self, mechanism: Mechanism) -> Floats:
+        centre = self._engine.tensors(self._weights)[head.CENTRE]
+        return mechanism.step(
+            self._split.train.units,
+            lambda units, clip: self._training.centre_sum(units, centre, clip).cpu().numpy(),
+        )
+
+    def _count_sum(self, mechanism: Mechanism, layout: CountLayout, predicted: Labels) -> Floats:
+        """A unit's counts have a norm within the clip by construction."""
+        records, is_noised = self._split.validation, mechanism.release.deviation > 0
+        count = partial(layout.count, records.labels, predicted, bounded=is_noised)
+        return mechanism.step(records.units, lambda units, _: count(records.shares_of(units)))
+
+    def _counts(self, mechanism: Mechanism, layout: CountLayout, values: Floats) -> Counts:
+        noise, plan = mechanism.release.deviation, self._plan
+        return layout.counts(plan.size.validation, values, noise, plan.leaves_out)
+
+    def _is_due(self, position: int) -> bool:
+        return position not in self._charged
 
     def _require_parent(self) -> None:
         """Later rounds' weights are a mean over sites, which no one site can check."""
@@ -146,7 +165,7 @@ class SiteRun:
         if index not in self._phases:
             phase = self._recipe.phases[index]
             trainer = LocalTrainer(self._training, phase, self._plan.size.train)
-            trainer.restore(self.journal.get(f"state/{index}/optimizer"))
+            trainer.optimizer.restore(self.journal.get(f"state/{index}/optimizer"))
             compressor = Compressor(self._recipe.compression)
             compressor.restore(self.journal.get(f"state/{index}/compressor"))
             self._phases[index] = trainer, compressor
@@ -156,14 +175,8 @@ class SiteRun:
         self, kind: str, round: int, release: Callable[[Mechanism], Arrays], step: int = 0
     ) -> Arrays:
         """Charges a release and makes it, or repeats what it gave when it was charged."""
-        positions = self._plan.find(kind, round)[step:]
-        if not positions:
-            raise RefusedError(
-                f"Site {self._plan.site!r} has no budget for a {kind} release in round {round}: "
-                "the plan that it reserved does not have one."
-            )
-        position, journal = positions[0], self.journal
-        source = "" if kind == "histogram" else _digest(self._weights)
+        position, journal = self._position(kind, round, step), self.journal
+        source = self._source(kind)[:KEPT_DIGITS]
         if position not in self._charged or journal.answered.get(position, source) != source:
             charged = self.reservation.charge(position)  # Which refuses a second time.
             self._charged.add(position)
@@ -172,6 +185,18 @@ class SiteRun:
             journal.put(f"{kind}/{position}", arrays)
             journal.answered[position] = source
         return journal.get(f"{kind}/{position}")
+
+    def _position(self, kind: str, round: int, step: int) -> int:
+        if not (positions := self._plan.find(kind, round)[step:]):
+            raise RefusedError(
+                f"Site {self._plan.site!r} has no budget for a {kind} release in round {round}: "
+                "the plan that it reserved does not have one."
+            )
+        return positions[0]
+
+    def _source(self, kind: str) -> str:
+        """The hash of the weights that a release is made from."""
+        return "" if kind == "histogram" else _digest(self._weights)
 
     def _randomness(self, position: int) -> Randomness:
         seed = self._recipe.guarantee.repeatable_seed
@@ -191,4 +216,4 @@ def _digest(weights: Weights) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(weights[name].tobytes())
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()

@@ -35,7 +35,9 @@ class SiteServer:
         self._local, self._journals = local, local.settings.private_path("runs")
         self._cache = site_cache(local.settings)
         self._engine = lru_cache(maxsize=2)(self._make_engine)
-        self._site = local.open(self._data, self._engine_for, journals=self._journals, tell=say)
+        self._site = local.open(
+            self._data, self._engine_for, journals=self._journals, tell=say, peers=file.peers.get
+        )
         self._public_key = local.public_key(file.name)
         for backbone in rules.allowed_backbones(file):
             say(f"Allows {backbone.name}, with SHA-256 {backbone.fingerprint[:12]}.")
@@ -74,11 +76,13 @@ class SiteServer:
                 return Message(self._accounts(header)).encode()
             case messages.Open():
                 rules.check_recipe(self._file, header.recipe)
+                rules.check_roster(self._file, header.recipe.sharing, header.roster)
                 if not header.dry_run:
                     process.reset_peak_memory()
                     _forget_old(self._journals)
             case messages.OpenEvaluation():
                 rules.check_evaluation(self._file, header)
+                rules.check_roster(self._file, header.sharing, header.roster)
         reply = self._site.handle(request)
         if line := _log_line(header):
             self._say(f"{line}; sent {len(reply):,} bytes.")
@@ -89,7 +93,9 @@ class SiteServer:
         if inquiry.limit:
             if inquiry.scope == LIFETIME:
                 raise rules.refusal(self._file, "to change its lifetime budget")
-            self._local.set_budget(site, Budget.of(*inquiry.limit), inquiry.scope)
+            self._local.set_budget(
+                site, Budget.of(*inquiry.limit, inquiry.honest_sites), inquiry.scope
+            )
         found = {s: self._local.histories(site, s) for s in (LIFETIME, inquiry.scope)}
         return messages.Accounts(scopes={s: tuple(map(_told, h)) for s, h in found.items()})
 

@@ -15,11 +15,14 @@ from fedml_ops.protocol.messages import Message
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Inheritance
 from fedml_ops.protocol.reports import SignedReport
+from fedml_ops.site import masks
 from fedml_ops.site.ancestry import GivenModel, inheritance
 from fedml_ops.site.bookkeeper import Bookkeeper
 from fedml_ops.site.evaluation import SiteEvaluation
 from fedml_ops.site.journal import RunJournal
 from fedml_ops.site.ledger import Booking, Ledger, Reservation
+from fedml_ops.site.masked_run import MaskedRun
+from fedml_ops.site.masks import PinnedKeys
 from fedml_ops.site.run import SiteRun
 from fedml_ops.site.signing import SigningKey
 from fedml_ops.site.site_data import SiteData
@@ -44,9 +47,10 @@ class Site:
         allow_non_private: bool,
         journals: Path | None,
         tell: Callable[[str], None],
+        pinned: PinnedKeys,
     ) -> None:
         self._data, self._ledger = data, ledger
-        self._books = Bookkeeper(data, ledger, key, allow_non_private, tell)
+        self._books = Bookkeeper(data, ledger, key, allow_non_private, tell, pinned)
         self._engine_for, self._journals = engine_for, journals
         self._runs: dict[str, SiteRun] = {}
         self._evaluations: dict[str, SiteEvaluation] = {}
@@ -64,6 +68,9 @@ class Site:
                 return Message(self._open(header, message.arrays)).encode()
             case messages.OpenEvaluation():
                 return Message(self._open_evaluation(header, message.arrays)).encode()
+            case messages.Peers():
+                self._meet(header)
+                return Message(messages.Released()).encode()
             case messages.Predict():
                 self._evaluation(header.run_id).predict()
                 return Message(messages.Released()).encode()
@@ -103,6 +110,7 @@ class Site:
                 request=request.model_copy(update={"lineage": ()}),
                 inheritance=booking.plan.inheritance,
                 parent=parent and parent.spec,
+                secret=masks.new_secret() if request.recipe.sharing else None,
             )
             journal.put("parent", dict(parent.weights) if parent else {})
             self._load(journal, engine, self._ledger.reserve(booking))
@@ -112,7 +120,19 @@ class Site:
             raise RefusedError(
                 f"Site {self._data.name!r} knows this run with other settings. {START_ANEW}"
             )
-        return messages.Opened(plan=run.reservation.plan, cost=None, booked=self._books.booked())
+        books, secret = self._books, run.journal.secret
+        offer = masks.offer(secret, request.run_id, books.data.name, books.key) if secret else None
+        plan = run.reservation.plan
+        return messages.Opened(plan=plan, cost=None, booked=books.booked(), offer=offer)
+
+    def _meet(self, peers: messages.Peers) -> None:
+        if peers.run_id in self._evaluations:
+            self._evaluation(peers.run_id).meet(peers.offers)
+        elif isinstance(run := self._run(peers.run_id), MaskedRun):
+            run.meet(peers.offers, self._books.pinned)
+            run.journal.save()
+        else:
+            raise RefusedError(f"Site {self._data.name!r} masks nothing in this run.")
 
     def _parent(self, request: messages.Open, arrays: Arrays) -> GivenModel | None:
         if not request.lineage:
@@ -167,7 +187,8 @@ class Site:
     def _load(self, journal: RunJournal, engine: Engine, reservation: Reservation) -> None:
         self._make_room()
         run_id = journal.request.run_id
-        self._runs[run_id] = SiteRun(journal, self._data.split, engine, reservation)
+        kind = MaskedRun if journal.request.recipe.sharing else SiteRun
+        self._runs[run_id] = kind(journal, self._data.split, engine, reservation)
         self._used_at[run_id] = time.monotonic()
 
     def _make_room(self) -> None:
@@ -211,6 +232,10 @@ class Site:
             raise RefusedError(
                 f"Site {data.name!r} declares a rounded size, so it draws Poisson batches only."
             )
+        if recipe.sharing:
+            masks.require_roster(data.name, request.roster, recipe.sharing)
+            if guarantee.epsilon is None or any(p.sampler != "poisson" for p in recipe.phases):
+                raise RefusedError(f"Site {data.name!r} shares noise on Poisson batches only.")
         adjacency = {"adjacency": guarantee.adjacency}
         reused = tuple(release.model_copy(update=adjacency) for release in request.reused)
         releases = plan_releases(
@@ -247,6 +272,7 @@ class Site:
             run_id,
             reservation,
             counts=journal.counts,
+            summed_counts=journal.summed_counts,
             histogram=journal.histogram,
             adapters=journal.adapters,
             repeatable_noise=recipe.guarantee.repeatable_seed is not None,
@@ -266,8 +292,8 @@ def _release(run: SiteRun, message: Message) -> Message:
             return Message(messages.SendAll())
         case messages.Centre(step=step):
             arrays = run.centre(step)
-        case messages.Train(round=round):
-            arrays = run.train(round)
+        case messages.Train(round=round, step=step):
+            arrays = run.train(round, step)
         case messages.Evaluate(round=round):
             arrays = run.evaluate(round)
     return Message(messages.Released(), arrays)

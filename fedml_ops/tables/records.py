@@ -1,6 +1,6 @@
 """Labelled records, grouped into the units that privacy protects."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,16 @@ class Records:
         rows: NDArray[np.int64] = starts + np.arange(len(starts))
         return rows
 
+    @classmethod
+    def together(cls, parts: Sequence["Records"]) -> "Records":
+        sizes = np.concatenate([np.diff(part.offsets) for part in parts])
+        return cls(
+            texts=[text for part in parts for text in part.texts],
+            labels=np.concatenate([part.labels for part in parts]),
+            offsets=np.append(0, sizes.cumsum()),
+            identities=[identity for part in parts for identity in part.identities],
+        )
+
     def select(self, units: NDArray[np.int64]) -> "Records":
         rows = self.rows_of(units)
         sizes = self.offsets[units + 1] - self.offsets[units]
@@ -89,16 +99,6 @@ class Split:
     @property
     def units(self) -> int:
         return self.train.units + self.validation.units
-
-    @property
-    def together(self) -> Records:
-        first, second = self.train, self.validation
-        return Records(
-            texts=first.texts + second.texts,
-            labels=np.concatenate([first.labels, second.labels]),
-            offsets=np.append(first.offsets, len(first) + second.offsets[1:]),
-            identities=first.identities + second.identities,
-        )
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.errors import InputError
 from fedml_ops.privacy.accounting import gaussian_mu_squared
-from fedml_ops.protocol.recipe import Guarantee, ModelSpec, Phase, Prior
+from fedml_ops.protocol.recipe import Guarantee, ModelSpec, Phase, Prior, Sharing
 from fedml_ops.protocol.release import SiteSize
 from fedml_ops.protocol.scores import Metric
 from fedml_ops.tasks import TASKS, Task
@@ -47,6 +47,7 @@ class Scale:
     """Each site's own guarantee, where they differ."""
     earlier_units: int = 0
     """Those that the ancestors of a continued model were trained on, over all their runs."""
+    honest_sites: int = 1
 
     @property
     def guarantees(self) -> tuple[Guarantee, ...]:
@@ -61,8 +62,19 @@ class Scale:
         """The noise in a mean over all units, relative to the clip, if it took the whole budget."""
         private = [(g.epsilon, g.delta) for g in self.guarantees if g.epsilon is not None]
         variance = sum(1 / gaussian_mu_squared(epsilon, delta) for epsilon, delta in private)
+        variance /= self.honest_sites
         sensitivity = 2 if self.guarantee.adjacency == "replace_one" else 1
         return sensitivity * math.sqrt(variance) / self.units
+
+    @property
+    def sharing(self) -> Sharing | None:
+        if self.honest_sites == 1:
+            return None
+        return Sharing(
+            honest_sites=self.honest_sites,
+            mean_units=self.units // len(self.sizes),
+            validation_units=sum(size.validation for size in self.sizes),
+        )
 
     @property
     def news(self) -> float:

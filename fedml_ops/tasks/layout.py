@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.recipe import ModelSpec, Recipe
 from fedml_ops.protocol.scores import FIRST_SCALES, Counts, Scales
 from fedml_ops.tasks import TASKS, Task
 from fedml_ops.tasks.base import Floats, Labels
@@ -19,9 +19,10 @@ class CountLayout:
     scales: Scales
 
     @classmethod
-    def of(cls, recipe: Recipe, round: int) -> "CountLayout":
+    def of(cls, recipe: Recipe, round: int, *, own: bool = False) -> "CountLayout":
+        """Where the scores are a masked sum, a site's `own` counts give its accuracy alone."""
         task, classes = TASKS[recipe.model.task], len(recipe.model.labels)
-        by_class = recipe.counts_classes(round)
+        by_class = recipe.counts_classes(round) and not (own and recipe.sums_scores)
         # Those scales bound one label alone, so a recipe cannot ask for them with any other task.
         is_first = recipe.class_counts is None and task.name == "classify"
         scales = FIRST_SCALES if is_first else task.scales(classes, by_class=by_class)
@@ -47,3 +48,9 @@ class CountLayout:
         values = np.zeros(self.size)
         values[0], values[1 : 1 + self.classes] = self.scales[0] * units, self.scales[1] * units
         return self.counts(units, values, noise)
+
+
+def histogram_scale(model: ModelSpec) -> float:
+    """The factor of the labels' counts, before the noise."""
+    task, classes = TASKS[model.task], len(model.labels)
+    return task.histogram(task.array([], classes), np.zeros(0), classes)[1]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from fedml_ops.privacy.inheritance import model_epsilon
+from fedml_ops.privacy.inheritance import epsilon_alone, model_epsilon
 from fedml_ops.privacy.totals import overall
 from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.recipe import Guarantee, Recipe
@@ -25,6 +25,7 @@ class ReleaseRow(Schema):
     sampler: str | None = None
     q: float
     steps: int
+    honest_sites: int = 1
     epsilon: Epsilon
     delta: float
 
@@ -34,6 +35,8 @@ class PrivacyRecord(Schema):
 
     format_version: Literal[1, 2, 3] = 3
     epsilon: Epsilon
+    epsilon_alone: Epsilon | None = None
+    """If all other sites collude. None before format 3."""
     delta: float
     adjacency: Literal["add or remove one unit", "replace one unit"] = "add or remove one unit"
     rounds: list[ReleaseRow]
@@ -46,7 +49,11 @@ class PrivacyRecord(Schema):
     @property
     def total(self) -> Spending:
         """What all runs had cost when this one ended. Of a silent site, only this run is known."""
-        unknown = Spending(epsilon=self.epsilon, delta=self.delta, reason="no report was signed")
+        unknown = Spending(
+            epsilon=self.epsilon_alone or self.epsilon,
+            delta=self.delta,
+            reason="no report was signed",
+        )
         costs = {name: signed.read().spent for name, signed in self.sites.items()}
         silent = {row.site: unknown for row in self.rounds if row.site not in costs}
         return overall(costs | silent or {"": unknown})
@@ -73,13 +80,16 @@ class PrivacyRecord(Schema):
                     q=release.sampling_rate,
                     epsilon=epsilons[release.round],
                     delta=plan.delta,
-                    **release.model_dump(include={"round", "kind", "sigma", "clip", "steps"}),
+                    **release.model_dump(
+                        include={"round", "kind", "sigma", "clip", "steps", "honest_sites"}
+                    ),
                 )
                 for release in plan.releases
             ]
         replaces = guarantee.adjacency == "replace_one"
         return cls(
             epsilon=max((row.epsilon for row in rows), default=0),
+            epsilon_alone=max(map(epsilon_alone, {**reserved, **charged}.values()), default=0),
             delta=max((row.delta for row in rows), default=guarantee.delta),
             adjacency="replace one unit" if replaces else "add or remove one unit",
             rounds=sorted(rows, key=lambda row: row.round),

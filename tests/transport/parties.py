@@ -1,8 +1,14 @@
 """The processes of a federation on loopback."""
 
+import json
+import shutil
+from pathlib import Path
+
 import fedml_ops
-from tests.services import Process
+from fedml_ops.site.ledger import Ledger
+from tests.services import Command, Process
 from tests.support import command, free_port, write_notes, write_yaml
+from tests.transport.watched_site import watch
 
 COLUMNS = {"text": "note", "label": "acuity", "labels": ["normal", "warning", "critical"]}
 
@@ -38,3 +44,28 @@ class Link(Process):
             "privacy": {"epsilon": 8, "delta": 1e-5},
             "federation": self.federation(**federation),
         }
+
+
+class SiteProcess(Command):
+    def __init__(self, file, ledger):
+        self.folder, home = file.parent, file.parent / "home"
+        home.mkdir(exist_ok=True)
+        self.ledger = Ledger(Path(shutil.copy(ledger, home)))
+        environment = {"FEDML_OPS_SITE_HOME": str(home), "FEDML_OPS_HOME": str(self.folder / "no")}
+        log = self.folder / "log"
+        super().__init__(["site", file.name], log, environment, cwd=self.folder, prepare=watch)
+
+    def hold(self, round=""):
+        (self.folder / "held").unlink(missing_ok=True)
+        (self.folder / "hold").write_text(str(round))
+
+    def wait_until_held(self):
+        self.wait_until((self.folder / "held").exists)
+
+    def noted(self, file, run_id):
+        rows = map(json.loads, (self.folder / file).read_text().splitlines())
+        return [tuple(row[1:]) for row in rows if row[0] == run_id]
+
+    def charged(self, run_id):
+        (line,) = (x for x in self.ledger.histories()[0].lines if x.run_id == run_id)
+        return [line.plan.releases[position] for position in line.positions]

@@ -1,6 +1,5 @@
 """Three site processes behind a link, logging to an MLflow server on PostgreSQL and S3."""
 
-import json
 import re
 import shutil
 import sys
@@ -19,37 +18,11 @@ from fedml_ops.site.ledger import Ledger
 from tests.services import Command, Process, wait_for
 from tests.support import Follower, answers, free_port, http_server, write_notes, write_yaml
 from tests.tracking.journey import follow_printed_links
-from tests.transport.parties import Link
-from tests.transport.watched_site import watch
+from tests.transport.parties import Link, SiteProcess
 
 pytest.importorskip("flwr")
 SITES = ("ward", "icu", "clinic")
 REPEATABLE = {"privacy.repeatable_noise": True, "training.optimizer": "adamw"}
-
-
-class SiteProcess(Command):
-    def __init__(self, file, ledger):
-        self.folder, home = file.parent, file.parent / "home"
-        home.mkdir()
-        self.ledger = Ledger(Path(shutil.copy(ledger, home)))
-        environment = {"FEDML_OPS_SITE_HOME": str(home), "FEDML_OPS_HOME": str(self.folder / "no")}
-        log = self.folder / "log"
-        super().__init__(["site", file.name], log, environment, cwd=self.folder, prepare=watch)
-
-    def hold(self, round=""):
-        (self.folder / "held").unlink(missing_ok=True)
-        (self.folder / "hold").write_text(str(round))
-
-    def wait_until_held(self):
-        self.wait_until((self.folder / "held").exists)
-
-    def noted(self, file, run_id):
-        rows = map(json.loads, (self.folder / file).read_text().splitlines())
-        return [tuple(row[1:]) for row in rows if row[0] == run_id]
-
-    def charged(self, run_id):
-        (line,) = (x for x in self.ledger.histories()[0].lines if x.run_id == run_id)
-        return [line.plan.releases[position] for position in line.positions]
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,11 @@ import time
 from pathlib import Path
 
 from fedml_ops.protocol.messages import Message
+from fedml_ops.site.masks import Masks
 from fedml_ops.site.server import SiteServer
 from fedml_ops.site.trainer import LocalTrainer
 
-handle, update = SiteServer.handle, LocalTrainer.update
+handle, update, hide = SiteServer.handle, LocalTrainer.update, Masks.hide
 asked = {}
 
 
@@ -33,12 +34,21 @@ def noting_handle(host, request):
 
 def held_update(*arguments, **options):
     note("trained", asked["run_id"], asked["round"])
-    while Path("hold").read_text() == str(asked["round"]):
+    wait()
+    return update(*arguments, **options)
+
+
+def held_share(*arguments):
+    wait()
+    return hide(*arguments)
+
+
+def wait():
+    while Path("hold").read_text() == str(asked.get("round")):
         Path("held").touch()
         time.sleep(0.1)
-    return update(*arguments, **options)
 
 
 def watch():
     Path("hold").write_text("")
-    SiteServer.handle, LocalTrainer.update = noting_handle, held_update
+    SiteServer.handle, LocalTrainer.update, Masks.hide = noting_handle, held_update, held_share

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedml_ops.errors import RefusedError
-from fedml_ops.privacy.budget import Budget, Entry
+from fedml_ops.privacy.budget import Budget, Entry, total_epsilon
 from fedml_ops.privacy.history import LIFETIME, History, Line
 
 _LEAVE_OUT = (
@@ -81,6 +81,12 @@ def _refusal(history: History, budget: Budget, scope: str, line: Line) -> str:
     head = _opening(history, budget, scope, line)
     if any(release.sigma == 0 for release in line.plan.releases):
         return f"{head}, and a run without privacy costs ε = ∞. Turn privacy on."
+    if (planned := max(r.honest_sites for r in line.plan.releases)) > budget.honest_sites:
+        cost = total_epsilon([line.planned], budget.delta, None, budget.honest_sites)
+        head += (
+            f". It accepts honest_sites: {budget.honest_sites}, not {planned}, and with that the "
+            f"run costs ε = {cost:g}"
+        )
     earlier = [entry for entry in history.committed if entry.run_id != line.run_id]
     if not any(entry.releases for entry in earlier):
         return f"{head}. Set privacy.epsilon and privacy.delta within that."

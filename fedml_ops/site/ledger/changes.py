@@ -189,6 +189,7 @@ def replace_budget(
             epsilon=budget.epsilon,
             delta=budget.delta,
             renyi_order=budget.order,
+            honest_sites=budget.honest_sites,
             set_beforehand=set_beforehand,
         )
     )

@@ -66,7 +66,7 @@ class Histories:
 
 
 def _budget(row: sa.Row[Any]) -> Budget:
-    return Budget(row.epsilon, row.delta, row.renyi_order)
+    return Budget(row.epsilon, row.delta, row.renyi_order, row.honest_sites)
 
 
 def _line(row: sa.Row[Any], positions: Iterable[int]) -> Line:

@@ -66,7 +66,7 @@ class Replay:
                 limited = Limited(
                     identity=StoredIdentity.of(DataIdentity(name), self._journal),
                     scope=LIFETIME,
-                    budget=Budget.of(spent.limit, spent.delta),
+                    budget=Budget.of(spent.limit, spent.delta, spent.honest_sites),
                     set_beforehand={name: spent.certified and len(report.accounts) == 1},
                 )
                 self._make(limited)

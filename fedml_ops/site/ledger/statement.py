@@ -22,7 +22,7 @@ class RunCost(Schema):
     unit: str
     delta: float
     sites: dict[str, Epsilon]
-    """ε by site."""
+    """ε by site, with as many honest sites as the budget accepts."""
 
 
 class Statement(Schema, Tabular):
@@ -59,11 +59,11 @@ def make_statement(history: History) -> Statement:
         account=history.account,
         spent=history.spent,
         room=history.room,
-        runs=[_run_cost(lines) for lines in runs.values()],
+        runs=[_run_cost(lines, history.spent.honest_sites) for lines in runs.values()],
     )
 
 
-def _run_cost(lines: list[Line]) -> RunCost:
+def _run_cost(lines: list[Line], honest_sites: int) -> RunCost:
     first = lines[0]
     return RunCost(
         run_id=first.run_id,
@@ -72,5 +72,8 @@ def _run_cost(lines: list[Line]) -> RunCost:
         running=any(line.is_open for line in lines),
         unit=first.plan.unit,
         delta=first.plan.delta,
-        sites={line.plan.site: total_epsilon([line.charged], line.plan.delta) for line in lines},
+        sites={
+            line.plan.site: total_epsilon([line.charged], line.plan.delta, None, honest_sites)
+            for line in lines
+        },
     )

@@ -1,6 +1,7 @@
 """The ledger's tables, and their upgrade from earlier formats."""
 
 import secrets
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -53,6 +54,7 @@ budgets = sa.Table(
     sa.Column("renyi_order", sa.Double, nullable=False),
     sa.Column("set_beforehand", sa.Boolean, nullable=False),
     sa.Column("sole_run_id", sa.Text),  # the run that was admitted whole
+    sa.Column("honest_sites", sa.Integer, nullable=False, server_default="1"),
 )
 unit_sets = sa.Table(
     "ledger_unit_sets",
@@ -125,6 +127,7 @@ def create(db: sa.Connection, key: bytes | None = None) -> None:
 def upgrade(db: sa.Connection, version: int) -> None:
     if version == 1:
         _upgrade_first(db)
+    _add_column(db, budgets.c.honest_sites)
     schema.create_all(db)
     db.execute(meta.update().values(format_version=FORMAT_VERSION))
 
@@ -132,8 +135,7 @@ def upgrade(db: sa.Connection, version: int) -> None:
 def _upgrade_first(db: sa.Connection) -> None:
     """Its accounts learn their patients later: see `accounts.learn_patients`."""
     for column in _NEW_COLUMNS:
-        definition = sa.schema.CreateColumn(column).compile(dialect=db.dialect)
-        db.exec_driver_sql(f"ALTER TABLE {column.table.name} ADD COLUMN {definition}")
+        _add_column(db, column)
     schema.create_all(db)
     for index in (_by_run, _restored):
         index.create(db)
@@ -146,6 +148,11 @@ def _upgrade_first(db: sa.Connection) -> None:
         if was_cohort(name):
             db.execute(accounts.update().filter_by(id=id).values(is_cohort=True))
     db.execute(meta.update().values(charges=count_charges(db)))
+
+
+def _add_column(db: sa.Connection, column: sa.Column[Any]) -> None:
+    definition = sa.schema.CreateColumn(column).compile(dialect=db.dialect)
+    db.exec_driver_sql(f"ALTER TABLE {column.table.name} ADD COLUMN {definition}")
 
 
 def count_charges(db: sa.Connection) -> int:

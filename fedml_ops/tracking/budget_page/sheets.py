@@ -71,7 +71,9 @@ def attestations(store: Store, run: Run) -> Iterator[Attestation]:
                     ended=ended(run),
                     site=report.plan.site,
                     public_key=signed.public_key,
-                    epsilon=plan_epsilon(report.charged_plan),
+                    epsilon=plan_epsilon(
+                        report.charged_plan, honest_sites=report.spent.honest_sites
+                    ),
                     is_cohort=report.is_synthetic,
                     **{
                         key: getattr(report, key) for key in ("ledger", "accounts", "spent", "room")

@@ -1,0 +1,47 @@
+"""One phase's optimiser. It sees noised gradients only: at a site, or at the coordinator."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedml_ops.durable import Arrays
+from fedml_ops.model.classifier import Classifier, is_lora
+from fedml_ops.protocol.recipe import Phase
+
+
+class PhaseOptimizer:
+    """It moves `trained` in place."""
+
+    def __init__(self, classifier: Classifier, phase: Phase) -> None:
+        self._phase, names = phase, classifier.trained_names(lora=phase.lora)
+        self.trained = {name: torch.zeros_like(classifier.weights[name]) for name in names}
+        self._rates = [
+            phase.lora_learning_rate if is_lora(n) else phase.learning_rate for n in names
+        ]
+        kind = torch.optim.AdamW if phase.optimizer == "adamw" else torch.optim.SGD
+        self._optimizer = kind([{"params": [weight]} for weight in self.trained.values()])
+
+    def state(self) -> Arrays:
+        """For `restore`."""
+        return {
+            f"{index}.{name}": value.cpu().numpy().copy()
+            for index, values in self._optimizer.state_dict()["state"].items()
+            for name, value in values.items()
+        }
+
+    def restore(self, state: Arrays) -> None:
+        saved = self._optimizer.state_dict()
+        for key, value in state.items():
+            index, name = key.split(".")
+            saved["state"].setdefault(int(index), {})[name] = torch.tensor(value)
+        self._optimizer.load_state_dict(saved)
+
+    def step(self, gradient: NDArray[np.float64], rounds_done: float) -> None:
+        """`gradient` spans the trained weights end to end. `rounds_done` is within the phase."""
+        factor, weights = self._phase.rate_factor(rounds_done), list(self.trained.values())
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = factor * rate
+        parts = weights[0].new_tensor(gradient).split([weight.numel() for weight in weights])
+        for weight, part in zip(weights, parts, strict=True):
+            weight.grad = part.view_as(weight)
+        self._optimizer.step()
