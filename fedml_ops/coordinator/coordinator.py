@@ -329,7 +329,7 @@ class Coordinator:
         return SiteRound(
             epsilon=model_epsilon(plan, through_round=round),
             epsilon_alone=epsilon_alone(plan, round) if plan.honest_sites > 1 else None,
-            delta=plan.delta,
+            delta=plan.model_delta,
             releases=tuple(r for r in plan.releases if max(r.round, 1) == round),
             scores=estimate_scores([counts]) if counts else None,
             bytes_up=self._channel.bytes_up[name],

@@ -54,7 +54,7 @@ def privacy_checks(goals: Requirements, plans: Sequence[SitePlan]) -> list[Requi
     checks = attack_checks(goals, TradeOff.of_plans(plans)) if goals.limits_attacks else []
     stated = {
         "epsilon": max(map(model_epsilon, plans)),
-        "delta": max(plan.delta for plan in plans),
+        "delta": max(plan.model_delta for plan in plans),
     }
     return checks + _at_most(goals, stated)
 

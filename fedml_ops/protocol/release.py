@@ -186,6 +186,7 @@ class Inheritance(Schema):
     lineage: tuple[str, ...]
     """The ids of its runs, the oldest first."""
     parent_epsilon: Epsilon
+    parent_delta: float = 0
     shared: tuple[Inherited, ...] = ()
     """The ancestors' releases that may cover units of this site too."""
     cap: float | None = None
@@ -225,6 +226,11 @@ class SitePlan(Schema):
         if len({release.adjacency for release in releases}) > 1:
             raise ValueError("all releases of a plan are priced for one adjacency")
         return self
+
+    @property
+    def model_delta(self) -> float:
+        """At which its ε holds, with all that it inherits."""
+        return max(self.delta, self.inheritance.parent_delta if self.inheritance else 0)
 
     @property
     def honest_sites(self) -> int:

@@ -9,7 +9,7 @@ from fedml_ops.config.policy import Form, Policy
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.totals import UNPRICED, uncovered
-from fedml_ops.protocol.release import Spending
+from fedml_ops.protocol.release import BREACHES, Spending
 from fedml_ops.protocol.scores import METRIC_TITLES, Estimate, Metric, Scores
 from fedml_ops.registry import totals
 from fedml_ops.registry.certificate import Account, Certificate, Measurement
@@ -186,6 +186,9 @@ def _total_violations(
             allowed.epsilon,
             "total_epsilon",
         )
+        yield from _over(f"the δ of the total of {where} is", spent.delta, policy.delta, "delta")
+        if any(BREACHES[breach] in spent.doubt for breach in UNPRICED):
+            yield Violation(f"no total holds for {where}: {spent.doubt}")
         if policy.require_budget and not _guarantees(spent, allowed):
             yield Violation(f"require_budget asks for a budget that {where} did not have", 0.5)
     violations = [
@@ -234,9 +237,14 @@ def _account_violations(policy: Policy, allowed: Budget, account: Account) -> It
         )
 
 
+def guarantees(spent: Spending, epsilon: float, delta: float, honest_sites: int) -> bool:
+    """Whether a budget holds that is no looser than this one."""
+    is_within = spent.limit is not None and spent.limit <= epsilon and spent.delta <= delta
+    return spent.certified and is_within and spent.honest_sites <= honest_sites
+
+
 def _guarantees(spent: Spending, allowed: Budget) -> bool:
-    limit = spent.limit if spent.certified and spent.honest_sites <= allowed.honest_sites else None
-    return limit is not None and limit <= allowed.epsilon and spent.delta <= allowed.delta
+    return guarantees(spent, allowed.epsilon, allowed.delta, allowed.honest_sites)
 
 
 def _search_guarantees(account: Account, allowed: Budget) -> bool:

@@ -11,7 +11,7 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.privacy.budget import Budget, total_epsilon
-from fedml_ops.privacy.totals import uncovered
+from fedml_ops.privacy.totals import overall, uncovered
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.release import Spending, counted_together
 from fedml_ops.protocol.reports import Logits
@@ -194,12 +194,10 @@ def _check_signed_limit(account: Account, accounts: Sequence[Account], evidence:
     """Only a site knows who took part, so a budget for each unit rests on its signature."""
     for site in account.sites:
         signed = evidence.reports[site].spent
-        limit = max(other.spent.limit or 0 for other in accounts if site in other.sites)
-        honest = max(other.spent.honest_sites for other in accounts if site in other.sites)
+        stated = overall({other.name: other.spent for other in accounts if site in other.sites})
         if (
-            not signed.certified
-            or (signed.limit or math.inf) > limit
-            or signed.honest_sites > honest
+            not rules.guarantees(signed, stated.limit or 0, stated.delta, stated.honest_sites)
+            or signed.search
         ):
             raise RefusedError(
                 f"site {site!r} did not sign that each unit of account {account.name!r} is within "

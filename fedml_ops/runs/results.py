@@ -62,7 +62,7 @@ class RunPlan(Schema, Tabular):
 
     @property
     def delta(self) -> float:
-        return max(site.plan.delta for site in self.sites.values())
+        return max(site.plan.model_delta for site in self.sites.values())
 
     def _facts(self) -> Facts:
         yield "Model", f"{self.recipe.model.name}, rank {self.recipe.model.rank}"

@@ -94,6 +94,7 @@ def inheritance(
         parent=lineage[-1].generation.digest,
         lineage=tuple(ancestor.run_id for ancestor in lineage),
         parent_epsilon=max(map(model_epsilon, plans), default=0),
+        parent_delta=max((one.delta for one in plans), default=0),
         parent_epsilon_alone=max(map(epsilon_alone, plans), default=0),
         honest_sites=max(assumed, default=1),
         shared=tuple(shared.values()),

@@ -53,7 +53,8 @@ class MaskedRun(SiteRun):
             self._require_parent()
         start, share = time.perf_counter(), self._share("gradient", round, step, gradient)
         self._seconds[round] += time.perf_counter() - start
-        return share | {"seconds": np.ceil([10 * self._seconds[round]]) / 10}
+        is_last = step + 1 == len(self._plan.find("gradient", round))
+        return share | ({"seconds": np.ceil([10 * self._seconds[round]]) / 10} if is_last else {})
 
     def _scores(self, round: int, predicted: Labels) -> Arrays:
         if not self._recipe.sums_scores:

@@ -76,15 +76,19 @@ class Masks:
         self, secret: str, peers: Mapping[str, str], plan: SitePlan, sharing: Sharing, terms: str
     ) -> None:
         self._site, self._sharing, self._sites = plan.site, sharing, len(peers) + 1
-        shared = [r.model_dump() for r in plan.releases if r.honest_sites > 1]
-        agreed = {"terms": terms, "roster": sorted([plan.site, *peers]), "releases": shared}
+        shares = [r.model_dump() for r in plan.releases if r.honest_sites > 1]
+        agreed = {"terms": terms, "roster": sorted([plan.site, *peers]), "releases": shares}
         context, private = hashlib.sha256(signed_bytes(agreed)).digest(), _private(secret)
-        self._keys = {
-            name: HKDF(SHA256(), _KEY_BYTES, context, b"fedml-ops masks").derive(
-                private.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(key)))
-            )
-            for name, key in peers.items()
-        }
+        own = plan.site, private.public_key().public_bytes_raw().hex()
+
+        def pair_key(name: str, key: str) -> bytes:
+            # With the pair's names in it, a peer that offers another's key gets no equal stream,
+            # which would cancel that other's.
+            pair = signed_bytes({"purpose": "masks", "pair": sorted([own, (name, key)])})
+            shared = private.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(key)))
+            return HKDF(SHA256(), _KEY_BYTES, context, pair).derive(shared)
+
+        self._keys = {name: pair_key(name, key) for name, key in peers.items()}
 
     def hide(self, noised: NDArray[np.float64], release: Release, label: str) -> Words:
         """`noised` lies on the release's grid. No two sums of a run may have the same `label`."""

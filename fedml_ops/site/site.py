@@ -260,6 +260,7 @@ class Site:
             return self._evaluations[run_id].close()
         if (journal := self._journal(run_id)) is None:
             return None
+        journal.save()  # The report has shares, which must never be sent again as others.
         if run_id in self._runs:
             reservation: Reservation | None = self._runs[run_id].reservation
             self._unload(run_id)

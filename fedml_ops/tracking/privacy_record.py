@@ -79,7 +79,7 @@ class PrivacyRecord(Schema):
                     sampler=release.sampler,
                     q=release.sampling_rate,
                     epsilon=epsilons[release.round],
-                    delta=plan.delta,
+                    delta=plan.model_delta,
                     **release.model_dump(
                         include={"round", "kind", "sigma", "clip", "steps", "honest_sites"}
                     ),

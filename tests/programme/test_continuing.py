@@ -73,6 +73,8 @@ def test_a_child_pays_for_its_parent_wherever_a_unit_may_be_in_both(
 
     assert cost({"south": range(79, 160), "north": range(200, 280)}) == {"south": TWICE, "north": 2}
     assert cost({"north": range(200, 280)}, epsilon=0.5) == {"north": 2}
+    apart = consortium.pipeline({"north": range(200, 280)}, "triage")
+    assert fedml_ops.dry_run(apart, overrides={"privacy.delta": 1e-7}).delta == 1e-5
     # A ledger that does not know the parent cannot tell.
     monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(tmp_path / "elsewhere"))
     assert cost({"north": range(200, 280), "new": range(300, 380)}) == {"north": TWICE, "new": 2}

@@ -14,7 +14,7 @@ from fedml_ops.runs.sites import local_sites
 from fedml_ops.site.ledger.database import create_file
 from tests.programme.conftest import POLICY
 from tests.site.oracle import GRID, Oracle
-from tests.support import blocks
+from tests.support import Follower, blocks, interrupt
 
 CHAMPION = "models:/triage@champion"
 
@@ -106,6 +106,16 @@ def test_leaving_units_out_needs_a_budget_that_the_run_fits(consortium):
     fedml_ops.run(pipeline, overrides={"privacy.epsilon": 4})
     (warning,) = fedml_ops.dry_run(pipeline, overrides={"privacy.epsilon": 0.1}).warnings
     assert "leaves out 50 of 50 units" in warning
+
+
+def test_a_resumed_run_must_fit_a_budget_that_was_lowered(consortium):
+    pipeline = consortium.pipeline({"ward": range(50)}, epsilon=3, spent_units="leave_out")
+    fedml_ops.set_budget(pipeline, epsilon=4)
+    with interrupt(Follower, "on_round"):
+        fedml_ops.run(pipeline, listener=(follower := Follower()))
+    fedml_ops.set_budget(pipeline, epsilon=2, replace=True)
+    with pytest.raises(fedml_ops.RefusedError, match="budget of ε = 2"):
+        fedml_ops.resume(follower.run_id)
 
 
 def test_the_exclusion_list_outlasts_a_restore_and_binds_data_without_ids(consortium, tmp_path):

@@ -86,3 +86,11 @@ def test_a_sum_of_rounded_shares_depends_on_the_exact_sum_alone():
         return np.convolve(np.convolve(first, second), third)
 
     assert np.allclose(distribution(0.5, 0.3, -0.1), distribution(0, 0, 0.7), rtol=0, atol=1e-14)
+
+
+def test_a_peer_that_offers_anothers_key_uncovers_nothing():
+    key = masks.offer(masks.new_secret(), "run", "a", site_key(Settings.load(), "a")).key
+    facts = {"unit": "record", "validation_share": 0, "delta": 1e-5, "accountant": "pld"}
+    plan = SitePlan(site="b", size=SiteSize(train=1, validation=0), releases=(SHARE,), **facts)
+    between = masks.Masks(masks.new_secret(), {"a": key, "c": key}, plan, SHARING, "terms")
+    assert between.hide(np.zeros(100), SHARE, "step").astype(bool).mean() > 0.9

@@ -28,7 +28,7 @@ def admit(history: History, scope: str, line: Line, planned: Sequence[Entry] | N
     if planned and line.plan.unit == "record":
         _require_same_unit(history, budget, scope, line)
     if line.plan.leaves_out and scope == LIFETIME:
-        return _admit_alone(history, budget, line, planned or ())
+        return _admit_alone(history, budget, line, planned or [line.planned])
     admission = budget.admission(entries)
     # A resumed run's plan was fixed before its own releases, so those do not count against it.
     is_sole = planned is None and history.sole_run_id == line.run_id

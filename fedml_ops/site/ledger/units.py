@@ -23,7 +23,7 @@ from fedml_ops.site.data.identity import UnitIds, distinct, no_hashes, overlap_l
 from fedml_ops.site.ledger import changes, withdrawals
 from fedml_ops.site.ledger.changes import UnitSet
 from fedml_ops.site.ledger.reservation import Booking, Presence
-from fedml_ops.site.ledger.tables import reservations
+from fedml_ops.site.ledger.tables import charges, reservations
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,13 @@ def attendance(
 ) -> Attendance:
     """Who takes part in the run of `line`: all but the withdrawn, and those who cannot pay."""
     withdrawn, sets = withdrawals.read(db, booking.identity), UnitSets(db)
+    budgets = {history.budget for history in histories if history.budget}
+    lines = list({(x.run_id, x.plan.site): x for h in histories for x in h.lines}.values())
     present, spent = {}, 0
     for side, units in booking.units.items():
         present[side] = can_pay = np.ones(len(units), bool)
-        for history in histories if booking.plan.leaves_out else ():
-            if history.budget:
-                can_pay &= _can_pay(history.budget, history.lines, sets, units, line, side)
+        for budget in budgets if booking.plan.leaves_out else ():
+            can_pay &= _can_pay(budget, lines, sets, units, line, side)
         spent += int((~can_pay).sum())
         if len(withdrawn):
             present[side] = can_pay & ~units.touching(withdrawn)
@@ -102,7 +103,8 @@ def require_own(db: sa.Connection, booking: Booking) -> None:
     query = sa.select(*reservations.c["site", "unit_set"]).where(
         reservations.c.run_id == booking.run_id,
         (reservations.c.host != process.host()) | (reservations.c.pid != os.getpid()),
-        reservations.c.is_open & reservations.c.unit_set.is_not(None),
+        reservations.c.is_open | reservations.c.id.in_(sa.select(charges.c.reservation_id)),
+        reservations.c.unit_set.is_not(None),
     )
     own = booking.units.values()
     for site, digest in db.execute(query).all():
