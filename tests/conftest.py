@@ -29,8 +29,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="Run every case of the slow tests.")
+
+
+def is_routine(item):
+    mark = item.get_closest_marker("exhaustive")
+    return mark is None or item.callspec.id in mark.kwargs["routine"]
+
+
+def pytest_collection_modifyitems(config, items):
     """The longest files first, so that the workers end together."""
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_routine(item)])
+        items[:] = filter(is_routine, items)
     longest = ("test_team.py", "test_commands.py", "test_package.py", "test_workers.py")
     items.sort(key=lambda item: item.path.name not in longest)
 

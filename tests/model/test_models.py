@@ -15,6 +15,7 @@ DISTILBERT = "distilbert/distilbert-base-uncased"
 @pytest.mark.parametrize(
     "name", [DISTILBERT, "google-bert/bert-base-cased", "FacebookAI/roberta-base", MINILM]
 )
+@pytest.mark.exhaustive(routine=["FacebookAI/roberta-base"])
 def test_real_encoders_give_the_same_logits_and_gradients_in_both_engines(name):
     results = []
     for kind in ("fast", "opacus"):

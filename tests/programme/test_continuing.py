@@ -192,7 +192,7 @@ def test_a_search_continues_a_model_within_a_budget_for_each_unit(consortium):
     fedml_ops.set_budget(first, epsilon=4)
     parent = fedml_ops.run(first).run_id
     pipeline = consortium.pipeline({"north": range(60, 140)}, parent, spent_units="leave_out")
-    search = {"pipeline": pipeline, "trials": 2, "space": {"privacy.epsilon": [2]}}
+    search = {"pipeline": pipeline, "trials": 2, "space": {"privacy.epsilon": [1.9, 2]}}
     found = fedml_ops.run_search(search | {"budget": {"epsilon": 3.5}, "sampler": "random"})
     assert [trial.state for trial in found.history] == ["finished"] * 2
     assert (found.spent.epsilon < 3.5, found.total.epsilon) == (True, 4)

@@ -182,6 +182,7 @@ def test_the_model_holds_no_record_and_no_pickle_and_its_card_keeps_names_as_tex
 
 
 @pytest.mark.parametrize("sampler", ["poisson", "truncated", "fixed"])
+@pytest.mark.exhaustive(routine=["poisson"])
 def test_the_manuals_lines_recheck_a_certificate_with_dp_accounting_alone(bench, sampler, capsys):
     training = {"sampler": sampler, "batch_size": 8, "rounds": 1, "local_steps": 5}
     bench.run({"training": training, "model.rank": 0, "privacy.epsilon": 1})

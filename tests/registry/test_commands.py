@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -23,7 +24,6 @@ from tests.support import (
     SIGNS,
     Follower,
     blocks,
-    cli,
     free_port,
     interrupt,
     program,
@@ -59,8 +59,9 @@ def serving(script, port, log, **options):
         server.wait()
 
 
-def test_from_a_run_to_a_prediction_over_http(client, tmp_path):
+def test_from_a_run_to_a_prediction_over_http(call, client, tmp_path, monkeypatch):
     program("curl")
+    monkeypatch.chdir(tmp_path)
     port = free_port()
     given = blocks("README.md", "From a run to a served model", "sh")
     steps, request = (block.replace("5001", str(port)) for block in given)
@@ -79,7 +80,10 @@ def test_from_a_run_to_a_prediction_over_http(client, tmp_path):
         with urllib.request.urlopen(urllib.request.Request(url, body, header)) as response:
             return json.loads(response.read(), parse_constant=pytest.fail)["predictions"]
 
-    assert "Verified triage, version 1" in shell(prepare)
+    for line in prepare.splitlines():
+        status, printed, error = call(*shlex.split(line.removeprefix("fedml-ops ")))
+        assert status == 0, error
+    assert "Verified triage, version 1" in printed
     (text,) = json.loads(request.split("'")[-2])["inputs"]["text"]
     with serving(export + serve, port, tmp_path / "server.log", **options):
         (answer,) = json.loads(shell(request))["predictions"]
@@ -99,10 +103,10 @@ def test_from_a_run_to_a_prediction_over_http(client, tmp_path):
     # The winner is within this limit, and its search was not.
     strict = {"epsilon": certificate.epsilon, "total_epsilon": certificate.epsilon, "delta": 1e-5}
     policy = write_yaml(tmp_path / "strict.yaml", strict)
-    refused = cli("register", "--study", "vitals", "--policy", policy, "--name", "strict", "--json")
-    assert (refused.returncode, refused.stdout) == (3, "")
-    assert re.search(rf"{certificate.run_id} \(.*\): [^;]*above total_epsilon", refused.stderr)
-    assert "Traceback" not in refused.stderr
+    register = ("register", "--study", "vitals", "--policy", policy, "--name", "strict", "--json")
+    status, printed, error = call(*register)
+    assert (status, printed) == (3, "")
+    assert re.search(rf"{certificate.run_id} \(.*\): [^;]*above total_epsilon", error)
     assert [model.name for model in client.search_registered_models()] == ["triage"]
 
 

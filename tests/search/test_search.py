@@ -231,8 +231,8 @@ def test_a_failed_trial_is_charged_and_its_error_text_is_not_kept(
 ):
     train, faults = SiteRun.train, [fedml_ops.FedmlOpsError("SECRET")]
 
-    def failing(self, round):
-        update = train(self, round)
+    def failing(self, *step):
+        update = train(self, *step)
         if faults:
             raise faults.pop()
         return update

@@ -44,6 +44,7 @@ def wait_for(condition):
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+@pytest.mark.exhaustive(routine=["postgresql"])
 def test_four_racing_workers_stay_within_one_budget(search, start, database, request, monkeypatch):
     if database == "postgresql":
         url = request.getfixturevalue("postgres_url")

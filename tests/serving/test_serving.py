@@ -39,6 +39,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("overrides", VARIANTS.values(), ids=VARIANTS)
+@pytest.mark.exhaustive(routine=["lora", "pairs"])
 def test_every_form_predicts_as_training_did_whatever_the_batch(
     bench, tmp_path, monkeypatch, overrides
 ):
@@ -140,6 +141,7 @@ def test_only_the_adapter_form_needs_its_base_model_and_it_must_be_the_same(
 
 
 @pytest.mark.parametrize("model_type", ["distilbert", "roberta", "electra"])
+@pytest.mark.exhaustive(routine=["roberta"])
 def test_other_encoders_export(bench, tmp_path, model_type):
     base = build_tiny_model(tmp_path / "base", model_type)
     bench.run({"model.name": str(base), "model.pool_layers": [1, 2], "training.local_steps": 1})

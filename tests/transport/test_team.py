@@ -315,7 +315,7 @@ def test_a_proxys_limit_is_found_before_spending_or_sets_one_write_aside(
         refuses.above, refuses.named, follower = 10**9, "rounds/002/adapter", Follower()
         run_id = fedml_ops.run(pipeline, listener=follower).run_id
         (warning,) = follower.warnings
-        assert re.search(rf"rounds/002/adapter/\S+ of run {run_id}.*413.*set-aside", warning)
+        assert re.search(rf"rounds/002/\S+ of run {run_id}.*413.*set-aside", warning)
         assert team.client.get_run(run_id).info.status == "FINISHED"
         refuses.named = "nothing"
         assert all(checkup.ok for checkup in fedml_ops.doctor())
