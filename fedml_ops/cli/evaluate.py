@@ -77,4 +77,7 @@ def _show(console: Console, result: "Evaluation") -> None:
     output.facts(console, summary(result))
     if result.run_id:
         console.print(wording.INTERVALS, style="dim")
+    if result.run_id and result.epsilon and others:
+        apart = "A difference is estimated by itself, so it may not equal the gap between scores."
+        console.print(apart, style="dim")
     output.link(console, result.url)

@@ -30,9 +30,9 @@ def withdraw(
     result = fedml_ops.withdraw(units or (), file=file, column=column, site=site, undo=undo)
     say, count = output.console(as_json=as_json).print, f"{len(result.units):,} unit(s)"
     if undo:
-        say(f"The exclusion list no longer has the {count}.")
+        say(f"Took {count} off the exclusion list.")
     else:
-        say(f"The exclusion list has the {count}, and no later run uses them.")
+        say(f"Put {count} on the exclusion list. No later run uses them.")
         say("What was released stays released. `fedml-ops budget --unit ID` lists the models.")
     if result.unknown:
         shown = ", ".join(result.unknown[:_MOST_NAMED]) + ", …" * bool(result.unknown[_MOST_NAMED:])
@@ -58,7 +58,7 @@ def revoke(
         if "champion" in version.aliases and not dry_run:
             console.print(
                 f"{version.name!r} has no champion now. `fedml-ops register --rollback` gives the "
-                "alias to the one before."
+                "alias to the one before, if there was one."
             )
     descendants = ", ".join(map(str, result.descendants))
     after = "; they hold what it learned, and are not revoked with it"

@@ -71,7 +71,8 @@ def _png(evaluation: Evaluation) -> bytes:
     panels[0].set(title=f"{title}, with 95% intervals", ylim=(len(places) - 0.5, -0.5))
     if others:
         panels[1].axvline(0, color="grey", linewidth=0.8)
-        panels[1].set(title="less the first model's, on the same units")
+        panels[1].set(title="gain over the first model, on the same units")
+        panels[1].locator_params("x", nbins=5)
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)

@@ -53,7 +53,7 @@ class Usage(Schema, Tabular):
 def summary(usage: Usage) -> Facts:
     yield "Spent", usage.spent
     yield "Withdrawn", usage.withdrawn and "yes: no later run uses this unit"
-    yield "Runs that continue", ", ".join(run_id[:8] for run_id in usage.descendants)
+    yield "Descendant runs", ", ".join(run_id[:8] for run_id in usage.descendants)
     unknown = "not known here, where there is no MLflow store"
     listed = ", ".join(map(str, usage.versions or ())) or "none in this MLflow store"
     yield "Model versions", unknown if usage.versions is None else listed

@@ -93,6 +93,8 @@ def meaning(goals: Requirements, curve: TradeOff, plan: SitePlan) -> list[str]:
         f"If they wrongly accuse {100 * rate:g}% of those who did not take part, they find at "
         f"most {_percent(curve.true_positive_rate(rate))} of those who did.",
     ]
+    if (honest := max(release.honest_sites for release in plan.releases)) > 1:
+        sentences.append(f"These limits hold only if at least {honest} sites are honest.")
     if goals.prior:
         sentences.append(
             f"If their best blind guess at a record is right {100 * goals.prior:g}% of the time, "

@@ -37,13 +37,19 @@ def headline(c: Certificate) -> Facts:
         yield "Continues", f"run {c.lineage[-1].run_id}; ε covers all {len(c.lineage) + 1} runs"
     yield "All runs on the data", total if c.public_data else f"{c.total}, {c.total_taken}"
     yield "Accounting", f"{c.accountant.upper()}; {' and '.join(c.samplers)} batches; {c.adjacency}"
-    yield "Membership attack", f"finds at most {attack:.2%} of members at 1% false alarms"
+    yield "Membership attack", f"finds at most {attack:.2%} of members at 1% false alarms{_if(c)}"
     yield from wording.score_facts(
         "Public" if c.public_validation else "Validation", scores, TASKS[c.task]
     )
     yield "Lowest recall", wording.weakest_classes(scores, c.labels)
     limits = c.policy.model_dump(exclude_defaults=True, exclude={"site_keys"})
     yield "Policy", "met: " + ", ".join(f"{key} = {value}" for key, value in limits.items())
+
+
+def _if(c: Certificate) -> str:
+    """What the bounds on an attack rest on."""
+    honest = f", if {c.honest_sites} sites are honest" * (c.honest_sites > 1)
+    return honest + " (a looser bound, from ε alone, where its runs share units)" * bool(c.lineage)
 
 
 def _summary(c: Certificate) -> list[str]:
@@ -78,8 +84,8 @@ def _guarantee(c: Certificate) -> list[str]:
         markdown.table(("Guarantee", "Value"), rows),
         "Take an attacker who knows every other unit, sees all that this run released, and asks "
         "whether one unit was in the data. If they wrongly accuse 1% of those who were not, they "
-        f"find at most {c.attack.true_positives_at_1_percent:.2%} of those who were. At any "
-        f"threshold, the two rates differ by at most {100 * c.attack.advantage:.2f} points. "
+        f"find at most {c.attack.true_positives_at_1_percent:.2%} of those who were{_if(c)}. "
+        f"At any threshold, the two rates differ by at most {100 * c.attack.advantage:.2f} points. "
         "Someone who also sees the other runs is bounded by the total instead.",
     ]
 

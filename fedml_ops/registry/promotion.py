@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedml_ops.config.frames import Place
-from fedml_ops.errors import RefusedError
+from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.protocol.scores import METRIC_TITLES, Estimate, Metric
 from fedml_ops.registry import files, forms, public
@@ -74,7 +74,12 @@ def _by_evaluation(
     evaluation: SignedEvaluation, pair: tuple[str, str], metric: Metric, holder: str
 ) -> tuple[bool, str]:
     name, models = f"evaluation {evaluation.run_id[:8]}", evaluation.models
-    if not set(pair) <= set(models) or models[0] not in pair:
+    if pair[1] not in models:
+        raise InputError(
+            f"The {name} did not score the adapter of this run and round. Name one that did, or "
+            "make one with `fedml-ops evaluate`. Nothing was registered."
+        )
+    if pair[0] not in models or models[0] not in pair:
         return False, (
             f"{name} does not pair {holder} with the adapter of this run and round; give "
             "`evaluate` the champion first, and then this run"

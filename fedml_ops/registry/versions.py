@@ -282,6 +282,8 @@ def resolve(store: Store, reference: str) -> tuple[Versions, int]:
         raise InputError(
             f"Model {versions.name!r} has no version or alias {wanted!r}. Its latest version is "
             f"models:/{versions.name}/{numbers[-1]}."
+            + " If the champion was revoked, try `fedml-ops register --rollback`."
+            * (wanted == CHAMPION)
         )
     return versions, number
 

@@ -86,7 +86,13 @@ class Labelling:
         about = budget_page.about_experiment(store, f"Federated runs of {pipeline.name}")
         experiment = store.experiment_id(pipeline.name, about)
         usual = what[:_LONGEST_NAME] if isinstance(what, str) else describing(what, self.overrides)
-        name = self.name or lookup.unused_name(store, experiment, usual)
+        name = lookup.unused_name(store, experiment, self.name or usual)
+        if self.name and name != self.name:
+            store.warn(
+                f"Another run is called {self.name!r}, so commands will need their ids. This one "
+                "is charged anew: an unfinished run goes on with `fedml-ops run --resume`."
+            )
+            name = self.name
         tags = context.parent_tags(store, experiment) | {f"{TAG}{k}": v for k, v in own.items()}
         tags |= {str(key): str(value) for key, value in self.tags.items()}
         return TrackedRun.start(store, pipeline.name, name=name, tags=tags)

@@ -171,6 +171,8 @@ def is_gain(difference: Estimate) -> bool:
 
 
 def signed(difference: Estimate) -> str:
+    if difference == _UNKNOWN:
+        return "unknown: too few units for the noise"
     return f"{difference.value:+.3f} [{difference.low:+.3f}, {difference.high:+.3f}]"
 
 

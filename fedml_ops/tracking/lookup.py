@@ -39,12 +39,11 @@ def named_run(store: Store, reference: str) -> Run:
         or (len(id) >= _SHORTEST_PREFIX and run.info.run_id.startswith(id))
     ]
     if len(found) != 1:
-        problem = f"{len(found)} runs match" if found else "No run matches"
-        ids = ", ".join(run.info.run_id[:8] for run in found[:10])
+        if ids := ", ".join(run.info.run_id[:8] for run in found[:10]):
+            raise InputError(f"{len(found)} runs match {reference!r}: {ids}. Give one of the ids.")
         raise InputError(
-            f"{problem} {reference!r}{': ' * bool(ids)}{ids}. Give a run's name, its id, or the "
-            f"first {_SHORTEST_PREFIX} or more characters of its id; `fedml-ops compare` lists "
-            "some."
+            f"No run matches {reference!r}. Give a run's name, its id, or the first "
+            f"{_SHORTEST_PREFIX} or more characters of its id; `fedml-ops compare` lists some."
         )
     return found[0]
 

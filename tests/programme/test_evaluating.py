@@ -60,6 +60,10 @@ def test_a_challenger_on_new_data_is_promoted_by_a_paired_evaluation(
     promoted = consortium.register(challenger, evaluation=found.run_id)
     assert (promoted.champion, "the difference is +0." in promoted.decision) == (2, True)
     assert not consortium.register(champion, evaluation=found.run_id).promoted
+    unscored, registry = fedml_ops.run(second), bench.registry()
+    with pytest.raises(fedml_ops.InputError, match="did not score the adapter of this run"):
+        consortium.register(unscored, evaluation=found.run_id)
+    assert bench.registry() == registry
 
 
 def test_on_public_data_it_is_exact_and_free(consortium):

@@ -101,11 +101,25 @@ def test_leaving_units_out_needs_a_budget_that_the_run_fits(consortium):
     with pytest.raises(fedml_ops.RefusedError, match="has no budget"):
         fedml_ops.dry_run(pipeline)
     fedml_ops.set_budget(pipeline, epsilon=4)
-    with pytest.raises(fedml_ops.RefusedError, match="within that"):
+    with pytest.raises(fedml_ops.RefusedError, match="within the budget"):
         fedml_ops.dry_run(pipeline)
     fedml_ops.run(pipeline, overrides={"privacy.epsilon": 4})
     (warning,) = fedml_ops.dry_run(pipeline, overrides={"privacy.epsilon": 0.1}).warnings
     assert "leaves out 50 of 50 units" in warning
+
+
+def test_hospitals_that_are_linked_by_their_texts_are_told(consortium):
+    notes = consortium.extract(range(40))
+    fedml_ops.set_budget(consortium.pipeline({"north": [notes]}, id="north"), epsilon=4)
+    south = consortium.pipeline({"south": [notes]}, id="south", local_ids=True)
+    assert "also charged to 'north'" in " ".join(fedml_ops.dry_run(south).warnings)
+
+
+def test_a_quarter_that_is_started_twice_draws_a_warning(consortium):
+    pipeline = consortium.pipeline({"ward": range(40)})
+    for is_taken in (False, True):
+        fedml_ops.run(pipeline, run_name="Q1", listener=(follower := Follower()))
+        assert is_taken == ("Another run is called 'Q1'" in " ".join(follower.warnings))
 
 
 def test_a_resumed_run_must_fit_a_budget_that_was_lowered(consortium):

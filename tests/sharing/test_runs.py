@@ -52,6 +52,8 @@ def test_nobody_gets_the_lower_price_unasked(shared, call, client, tmp_path):
             register(**policy)
     certificate = register(honest_sites=3, total_epsilon=4, require_budget=True).certificate
     assert certificate.scores.accuracy == run["accuracy"]
+    assert "false alarms, if 3 sites are honest" in call("verify", "m")[1].replace("\n", " ")
+    assert "with --honest-sites 3" in call("budget", "set", file, "--epsilon", 4)[2]
     events = certificate.dp_events()["site-1"]
     rechecked = [PLDAccountant().compose(event).get_epsilon(1e-5) for event in events]
     assert rechecked == pytest.approx([3, 3], abs=2e-3)

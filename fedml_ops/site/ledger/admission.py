@@ -87,9 +87,11 @@ def _refusal(history: History, budget: Budget, scope: str, line: Line) -> str:
             f". It accepts honest_sites: {budget.honest_sites}, not {planned}, and with that the "
             f"run costs ε = {cost:g}"
         )
+        if scope == LIFETIME:
+            head += f" (`budget set --honest-sites {planned}` would accept more)"
     earlier = [entry for entry in history.committed if entry.run_id != line.run_id]
     if not any(entry.releases for entry in earlier):
-        return f"{head}. Set privacy.epsilon and privacy.delta within that."
+        return f"{head}. Set privacy.epsilon and privacy.delta within the budget."
     spent = f"{head}, and ε = {history.spending(earlier).epsilon:g} is spent or reserved"
     room = 0 if history.is_closed else math.floor(budget.room(earlier) * 100) / 100
     option = _LEAVE_OUT * (scope == LIFETIME and not history.is_cohort)

@@ -172,7 +172,7 @@ class Ledger:
                 raise RefusedError(
                     f"Site {site!r} cannot go on with this run: its records or its ledger are "
                     "not those that the run began with, or one of its units was withdrawn since. "
-                    "Restore them, or start anew."
+                    f"If a file changed by mistake, restore it and resume. Otherwise: {START_ANEW}"
                 )
             plan = plan.model_copy(update={"breaches": booking.plan.breaches})
             changes.update_reservation(
@@ -206,7 +206,9 @@ class Ledger:
                 history = self._history(db, account, scope)
                 beforehand[history.account] = history.set_beforehand
                 if history.budget != budget:
-                    is_first = beforehand[history.account] = _is_first_budget(history, replace)
+                    is_first = beforehand[history.account] = _is_first_budget(
+                        history, budget, replace
+                    )
                     changes.replace_budget(db, account, scope, budget, set_beforehand=is_first)
             kept = StoredIdentity.of(identity, store.journal)
             store.record(
@@ -328,13 +330,15 @@ def is_charged(db: sa.Connection, receipt: Receipt) -> bool:
     return receipt.position in charged or len(charged) == len(changes.plan_of(row).releases)
 
 
-def _is_first_budget(history: History, replace: bool) -> bool:
+def _is_first_budget(history: History, new: Budget, replace: bool) -> bool:
     in_use = any(entry.releases for entry in history.committed)
     if history.budget and in_use and not replace:
+        honest = history.budget.honest_sites
+        same = f", with --honest-sites {honest}" * (honest != new.honest_sites)
         raise RefusedError(
             f"Account {history.account!r} has drawn on its budget of ε = "
-            f"{history.budget.epsilon:g} at δ = {history.budget.delta:g}. A limit that is changed "
-            "afterwards is still enforced, but the total is then an estimate. To accept that, "
-            "pass --replace."
+            f"{history.budget.epsilon:g} at δ = {history.budget.delta:g}{same}. A limit that is "
+            "changed afterwards is still enforced, but the total is then an estimate. To "
+            "accept that, pass --replace."
         )
     return not in_use

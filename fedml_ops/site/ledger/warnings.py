@@ -43,6 +43,12 @@ def account_warnings(
                 f"{whose} goes to account {identity.name!r}, though that site has used account "
                 f"{name!r}. {advice(name)}"
             )
+    if identity.name in own and (more := [name for name in own if name != identity.name]):
+        warnings.append(
+            f"{whose} is also charged to {', '.join(map(repr, more))}, since the ledger cannot "
+            "rule out that they are about the same people. Shared ids cause that, and so do "
+            "shared texts, such as notes from one template."
+        )
     if len(identity.records.patients) and not any(history.lines for history in paying):
         old = (
             sa.select(postings.c.account_id).join(reservations).where(reservations.c.unit.is_(None))
