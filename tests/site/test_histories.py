@@ -47,7 +47,7 @@ from fedml_ops.site.ledger.database import LostChargesError, create_file
 from tests.site.oracle import GRID, Oracle
 from tests.support import SIGNS, write_rows, write_yaml
 
-HISTORIES = int(os.environ.get("FEDML_OPS_TEST_HISTORIES", "6"))
+HISTORIES = int(os.environ.get("FEDML_OPS_TEST_HISTORIES", "9"))
 SLACK, DELTA = 3 * GRID, 1e-5
 POLICY = Policy(epsilon=3, delta=DELTA, total_epsilon=4)
 COHORTS = [range(24), range(16, 40), range(39, 63), range(100, 124)]

@@ -43,7 +43,8 @@ def account_warnings(
                 f"{whose} goes to account {identity.name!r}, though that site has used account "
                 f"{name!r}. {advice(name)}"
             )
-    if identity.name in own and (more := [name for name in own if name != identity.name]):
+    named = sa.select(accounts.c.name).where(accounts.c.named_by_user, accounts.c.name.in_(own))
+    if identity.name and (more := sorted({*db.scalars(named)} - {identity.name})):
         warnings.append(
             f"{whose} is also charged to {', '.join(map(repr, more))}, since the ledger cannot "
             "rule out that they are about the same people. Shared ids cause that, and so do "
