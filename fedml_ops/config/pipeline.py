@@ -12,9 +12,9 @@ from fedml_ops.config.frames import Frames, is_placeholder, without_tables
 from fedml_ops.config.loading import read_source, read_yaml, validate, with_overrides
 from fedml_ops.config.moves import moved
 from fedml_ops.config.requirements import Requirements
-from fedml_ops.config.sharing import obstacles_to_sharing
-from fedml_ops.protocol.recipe import LongText, Precision, SelectionKind, SiteSettings, TaskName
-from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler, require_analysis
+from fedml_ops.config.training import TrainingConfig
+from fedml_ops.protocol.recipe import LongText, SiteSettings, TaskName
+from fedml_ops.protocol.release import Accountant, Adjacency, require_analysis
 from fedml_ops.schema import (
     Clip,
     Count,
@@ -27,8 +27,7 @@ from fedml_ops.schema import (
     TargetEpsilon,
 )
 
-MOST_ROUNDS, MOST_LOCAL_STEPS, HIGHEST_RANK = 1000, 100_000, 256
-Rounds = Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
+HIGHEST_RANK = 256
 
 
 class ModelConfig(Schema):
@@ -75,65 +74,6 @@ class ModelConfig(Schema):
             raise ValueError("with a prompt the head reads its mask alone; remove pool_first_token")
         if self.prompt is not None and self.prompt.count("{mask}") != 1:
             raise ValueError("prompt must hold {mask} once, as in `It was {mask}.`")
-        return self
-
-
-class TrainingConfig(Schema):
-    """Rounds, local steps and how they are computed."""
-
-    metric: Literal["accuracy", "macro_f1", "micro_f1"] | None = None
-    """What to do well on. `macro_f1` favours rare classes. Default: accuracy, or micro-F1."""
-    rounds: Rounds | None = None
-    """Rounds in all."""
-    head_rounds: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None = None
-    """How many of the first rounds train the head alone, before LoRA joins."""
-    batch_size: Count | Literal["full"] | None = None
-    """The expected number of units in a batch, or `full` for all of them."""
-    sampler: BatchSampler = "poisson"
-    """How a batch that is not full is drawn: Poisson, Poisson with a cap, or of fixed size."""
-    max_batch_size: Count | None = None
-    """The cap of a `truncated` batch. Default: one that a step in a billion reaches."""
-    local_steps: Annotated[int, Field(ge=1, le=MOST_LOCAL_STEPS)] | None = None
-    """Steps that a site takes in a round."""
-    local_epochs: Annotated[float, Field(gt=0, le=1000)] | None = None
-    """Or: passes over its units that a site makes in a round."""
-    optimizer: Literal["sgd", "adamw"] | None = None
-    """The sites' optimiser."""
-    learning_rate: Positive | None = None
-    """For the head; with the stock head, for LoRA too."""
-    lora_learning_rate: Positive | None = None
-    """For LoRA."""
-    decay: Annotated[float, Field(ge=0, le=1)] | None = None
-    """The last share of a phase's steps, over which the learning rates fall linearly towards 0."""
-    server_momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """Momentum on the averaged update; 0 is plain FedAvg."""
-    site_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of sites that train in each round."""
-    site_selection: SelectionKind = "random"
-    """Which ones: `all`, `random`, or in turns that balance each round's `size` or `labels`."""
-    update_bits: Annotated[int, Field(ge=16, le=32, multiple_of=16)] = 32
-    """Sites send their updates as 32-bit or 16-bit numbers."""
-    top_k: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of an update's entries, the largest, that a site sends."""
-    engine: Literal["auto", "fast", "opacus"] = "auto"
-    """`auto` is the fast engine where it knows the model, else Opacus, else a plain loop."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is CUDA when present."""
-    precision: Precision = "auto"
-    """Of products with frozen weights. `auto` is fp32; the others take one record at a time."""
-    micro_batch_tokens: Annotated[int, Field(ge=16)] | None = None
-    """Tokens computed at once, which sets memory use: 1,024 on a CPU and 16,384 on CUDA."""
-
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        if self.local_steps and self.local_epochs:
-            raise ValueError("give local_steps or local_epochs, not both")
-        if self.site_selection == "all" and self.site_fraction < 1:
-            raise ValueError("site_selection `all` needs a site_fraction of 1")
-        if self.site_selection in ("size", "labels") and self.site_fraction == 1:
-            raise ValueError(
-                f"site_selection `{self.site_selection}` needs a site_fraction below 1"
-            )
         return self
 
 
@@ -217,8 +157,11 @@ class Pipeline(Schema):
 
     @model_validator(mode="after")
     def _can_share_noise(self) -> Self:
-        for reason in obstacles_to_sharing(self) if self.honest_sites > 1 else ():
-            raise ValueError(f"with privacy.honest_sites, {reason}")
+        obstacles = [*self.training.obstacles_to_sharing()]
+        if any(own.batch_size for own in self.per_site.values()):
+            obstacles.append("all sites sample at one rate; remove batch_size from per_site")
+        if obstacles and self.honest_sites > 1:
+            raise ValueError(f"with privacy.honest_sites, {obstacles[0]}")
         return self
 
     @property

@@ -48,6 +48,10 @@ class RoundRecord(Schema):
     """The sites that paid for their validation counts and lost them in a crash, for good."""
 
     @property
+    def epsilon_alone(self) -> float | None:
+        return max(site.epsilon_alone or 0 for site in self.sites.values()) or None
+
+    @property
     def epsilon(self) -> float:
         return max(site.epsilon for site in self.sites.values())
 
@@ -64,7 +68,7 @@ def round_figures(record: RoundRecord) -> dict[str, Any]:
     """By their names in MLflow and in a DataFrame. What was not measured is None."""
     return _accuracy(record.scores) | {
         "epsilon": record.epsilon,
-        "epsilon_alone": max(s.epsilon_alone or 0 for s in record.sites.values()) or None,
+        "epsilon_alone": record.epsilon_alone,
         "bytes_up": record.bytes_up,
         "bytes_down": record.bytes_down,
         "round_seconds": record.seconds,

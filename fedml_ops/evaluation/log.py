@@ -84,3 +84,15 @@ def _bars(axes: Axes, estimates: list[Estimate | None], shift: float, colour: in
         y, values, *ends = np.array(points).T
         axes.hlines(y, *ends, color=f"C{colour}", linewidth=1)
         axes.plot(values, y, "o", color=f"C{colour}", markersize=4)
+        for place in y[np.isnan(values)]:
+            middle = axes.get_yaxis_transform()
+            axes.text(
+                0.5,
+                place,
+                "unknown",
+                transform=middle,
+                ha="center",
+                va="center",
+                size=7,
+                backgroundcolor="white",
+            )

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedml_ops.config.data import MOST_SITES, DataConfig
-from fedml_ops.config.pipeline import ModelConfig, Rounds
+from fedml_ops.config.pipeline import ModelConfig
 from fedml_ops.config.requirements import Requirements
+from fedml_ops.config.training import Rounds
 from fedml_ops.protocol.recipe import SiteSettings, TaskName
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler
 from fedml_ops.schema import Count, Name, SiteName

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from fedml_ops import schema
-from fedml_ops.config.pipeline import HIGHEST_RANK, MOST_LOCAL_STEPS, MOST_ROUNDS
+from fedml_ops.config.pipeline import HIGHEST_RANK
+from fedml_ops.config.training import MOST_LOCAL_STEPS, MOST_ROUNDS
 from fedml_ops.errors import InputError
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Release

@@ -81,6 +81,10 @@ def _accuracy_against_epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None
 def _epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
     _by_site(axes, rounds, lambda site: (site.epsilon, 0, 0))
     delta = max(site.delta for site in rounds[0].sites.values())
+    if any(alone := [record.epsilon_alone or 0 for record in rounds]):
+        axes.plot(
+            [r.round for r in rounds], alone, "--", color="black", label="if all others collude"
+        )
     axes.set(title=f"Privacy spent, at δ = {delta:g}", ylabel="ε of this run so far", ylim=0)
 
 
@@ -96,8 +100,8 @@ def _overall_accuracy(
 ) -> None:
     scored = ((position(r), r.scores and r.scores.estimate("accuracy")) for r in rounds)
     x, y, low, high = np.array([(at, e.value, *e.interval) for at, e in scored if e]).T
-    axes.plot(x, y, "o-", color="black", markersize=4, label="all sites")
-    axes.fill_between(x, low, high, color="black", alpha=0.1, label="95% interval")
+    axes.plot(x, y, "o-", color="black", markersize=4, label="all sites", zorder=3)
+    axes.fill_between(x, low, high, color="black", alpha=0.15, label="95% interval", zorder=3)
     axes.set(ylabel="accuracy")
 
 
@@ -119,15 +123,18 @@ def _by_site(
         style: dict[str, Any] = {
             "linewidth": 1,
             "elinewidth": 0.6,
-            "alpha": 0.7,
+            "alpha": 0.7 if is_few else 0.2,
             "label": label if is_few else None,
+            "color": None if is_few else "C0",
         }
         axes.errorbar(
             x + shift,
             y,
             errors if is_few and np.any(errors) and len(x) <= 12 else None,
-            fmt=".-",
+            fmt=".-" if is_few else ".",
             **style,
         )
+    if not is_few:
+        axes.plot([], [], ".", color="C0", alpha=0.4, label="one site")
     axes.set(xlabel="round")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
