@@ -50,7 +50,7 @@ def held_out_accuracy(pipeline: Pipeline, sites: LocalSites) -> tuple[float, Run
     prepared = prepare(pipeline, sites)
     coordinator = prepared.coordinator
     coordinator.open("benchmark")
-    *_, last = coordinator.rounds(prepared.weights, prepared.engine.classifier)
+    *_, last = coordinator.rounds(prepared.weights, prepared.engine.network)
     coordinator.close()
     if last.record.scores is None:
         raise ValueError("the pipeline has no validation share")

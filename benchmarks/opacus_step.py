@@ -8,12 +8,26 @@ from opacus import GradSampleModule
 from opacus.grad_sample import GradSampleModuleFastGradientClipping
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
+from torch import Tensor
+from torch.nn import functional
 
 from fedml_ops.model.classifier import Classifier
 from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines import Engine
+from fedml_ops.model.language_model import LanguageModel
 
 MODES = ("hooks", "ghost")
+
+
+class _TargetLoss(torch.nn.Module):
+    """Each record's mean over its target. Opacus sets `reduction` to get them one by one."""
+
+    reduction = "mean"
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        means = losses.view_as(labels).sum(1) / (labels >= 0).sum(1)
+        return means.mean() if self.reduction == "mean" else means
 
 
 def opacus_step(
@@ -24,7 +38,8 @@ def opacus_step(
     The batches are built beforehand and the backbone's dropout is off; both favour Opacus.
     """
     warnings.filterwarnings("ignore", "Full backward hook is firing")
-    model = Classifier(engine.backbone, engine.spec)
+    is_causal, device = engine.spec.head == "causal", engine.backbone.device
+    model = (LanguageModel if is_causal else Classifier)(engine.backbone, engine.spec)
     model.load(engine.tensors(model.initial_weights(0)))
     trained = [model.weights[name] for name in model.trained_names(lora=True)]
     model.requires_grad_(False)
@@ -34,17 +49,24 @@ def opacus_step(
         module.training = not isinstance(module, torch.nn.Dropout)
 
     settings = {"noise_multiplier": 1.0, "max_grad_norm": clip, "expected_batch_size": len(corpus)}
-    adam, loss = torch.optim.AdamW(trained), torch.nn.CrossEntropyLoss()
+    adam, loss = (
+        torch.optim.AdamW(trained),
+        _TargetLoss() if is_causal else torch.nn.CrossEntropyLoss(),
+    )
     if mode == "hooks":
         hooked, optimizer = GradSampleModule(model, strict=False), DPOptimizer(adam, **settings)
     else:
         hooked = GradSampleModuleFastGradientClipping(model, max_grad_norm=clip, strict=False)
         optimizer = DPOptimizerFastGradientClipping(adam, **settings)
         loss = DPLossFastGradientClipping(hooked, optimizer, loss)
-    batches = [
-        (corpus.padded(rows, engine.backbone.device), torch.from_numpy(corpus.records.labels[rows]))
-        for rows in physical_batches
-    ]
+
+    def batch(rows: Rows) -> tuple[dict[str, Tensor], Tensor]:
+        inputs = corpus.padded(rows, device)
+        if not is_causal:
+            return inputs, torch.from_numpy(corpus.records.labels[rows])
+        return inputs, inputs["input_ids"].where(corpus.target_mask(rows, device), -100).roll(-1, 1)
+
+    batches = list(map(batch, physical_batches))
 
     def step() -> None:
         for count, (inputs, labels) in enumerate(batches, 1):

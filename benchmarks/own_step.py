@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fedml_ops.config.pipeline import ModelConfig
+from fedml_ops.config.pipeline import ModelConfig, load_pipeline
 from fedml_ops.model.backbone import load_backbone
 from fedml_ops.model.engines import make_engine
+from fedml_ops.model.layers import LANGUAGE_MODEL, model_config
 from fedml_ops.model.spec import resolve_model
 from fedml_ops.privacy.noise import Mechanism, Randomness
 from fedml_ops.protocol.recipe import Compute, Phase
@@ -18,19 +19,24 @@ from fedml_ops.protocol.release import Release
 from fedml_ops.site.cache import ActivationCache
 from fedml_ops.site.trainer import LocalTrainer
 from fedml_ops.tables.records import Records
+from fedml_ops.tasks import defaults
 from fedml_ops.tasks.learner import Learner
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
+LANGUAGE_MODELS = ("distilbert/distilgpt2", LANGUAGE_MODEL)
 CLIP = 0.3
 
 
 def sample(file: Path, count: int) -> Records:
-    """`count` random rows of a CSV file with the columns `sentence` and `label`."""
+    """`count` random rows of a CSV file with the columns `sentence` and `label`, or E2E's."""
     with file.open(newline="", encoding="utf-8") as lines:
         rows = list(csv.DictReader(lines))
     rows = random.Random(0).sample(rows, count)
-    labels = np.unique([row["label"] for row in rows], return_inverse=True)[1]
-    texts = [row["sentence"] for row in rows]
+    texts = [row.get("sentence") or row["mr"] for row in rows]
+    if "ref" in rows[0]:
+        labels = np.array([row["ref"] for row in rows], object)
+    else:
+        labels = np.unique([row["label"] for row in rows], return_inverse=True)[1]
     return Records([(text,) for text in texts], labels, np.arange(count + 1), texts)
 
 
@@ -41,11 +47,22 @@ def learner_for(
     compute: Compute | None = None,
     cache: ActivationCache | None = None,
 ) -> Learner:
-    """LoRA of rank 4 on query and value, with A, B and the head all trained."""
-    backbone = load_backbone(model, device="cpu")
-    labels = tuple(map(str, range(records.labels.max() + 1)))
-    config = ModelConfig(layers=layers, train_a=True)
-    spec = resolve_model(config, backbone, labels=labels, pairs=False, rank=4)
+    """LoRA of rank 4 on query and value, with A, B and the head all trained.
+
+    For records with targets, the adapter that `task: generate` makes by default.
+    """
+    is_causal = records.labels.dtype == object
+    backbone = load_backbone(model, device="cpu", causal=is_causal)
+    if is_causal:
+        pipeline = load_pipeline(
+            {"task": "generate", "data": {"synthetic": "vitals"}, "privacy": "off"}
+        )
+        config, rank = model_config(pipeline), defaults.rank(pipeline)
+        spec = resolve_model(config, backbone, labels=(), pairs=False, rank=rank, task="generate")
+    else:
+        labels = tuple(map(str, range(records.labels.max() + 1)))
+        config = ModelConfig(layers=layers, train_a=True)
+        spec = resolve_model(config, backbone, labels=labels, pairs=False, rank=4)
     return Learner(make_engine(backbone, spec, compute or Compute(), cache), records)
 
 
@@ -66,5 +83,5 @@ def own_step(learner: Learner, *, private: bool = True) -> Callable[[], object]:
     )
     release = Release(kind="gradient", round=1, sigma=private, clip=CLIP if private else None)
     trainer = LocalTrainer(learner, phase, learner.records.units)
-    weights = learner.engine.classifier.initial_weights(0)
+    weights = learner.engine.network.initial_weights(0)
     return lambda: trainer.update(weights, Mechanism(release, Randomness()))

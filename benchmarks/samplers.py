@@ -41,7 +41,7 @@ def step_memory(pipeline: Pipeline, micro_batch_tokens: int, steps: int) -> list
     name, site = next(iter(prepared.plan.sites.items()))
     learner = Learner(prepared.engine, sites.data[name].split.train)
     weights = prepared.engine.tensors(prepared.weights)
-    trained = prepared.engine.classifier.trained_names(lora=True)
+    trained = prepared.engine.network.trained_names(lora=True)
     mechanism, rises = Mechanism(site.plan.of_kind("gradient")[0], Randomness()), []
 
     def clipped_sum(units: Any, clip: float | None) -> Any:

@@ -18,6 +18,7 @@ from scratch import scratch_homes
 import fedml_ops
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
+from fedml_ops.model.engines.encoder import EncoderEngine
 from fedml_ops.model.corpus import Corpus
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.results import Mean
@@ -56,6 +57,7 @@ class TestSet:
         sites = local_sites(pipeline)
         engine, records = prepare(pipeline, sites).engine, sites.dataset.public_test
         assert records is not None
+        assert isinstance(engine, EncoderEngine)
         corpus = Corpus.of(records, engine.backbone.tokenizer, engine.spec)
         self._features, self._labels = engine.frozen_features(corpus).cpu().numpy(), records.labels
 

@@ -35,7 +35,7 @@ def started(
     pipeline = load_pipeline(_PIPELINE, keys | more)
     run = prepare(pipeline, local_sites(pipeline), journals=folder)
     run.coordinator.open(f"{time.time()}")
-    return run, run.coordinator.rounds(run.weights, run.engine.classifier)
+    return run, run.coordinator.rounds(run.weights, run.engine.network)
 
 
 def accuracy(sites: int, shared: bool, seed: int) -> float:

@@ -22,7 +22,7 @@ def train(pipeline: Pipeline) -> list[RoundRecord]:
     prepared = prepare(pipeline, local_sites(pipeline))
     coordinator = prepared.coordinator
     coordinator.open("benchmark")
-    records = [r.record for r in coordinator.rounds(prepared.weights, prepared.engine.classifier)]
+    records = [r.record for r in coordinator.rounds(prepared.weights, prepared.engine.network)]
     coordinator.close()
     return records
 

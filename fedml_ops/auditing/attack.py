@@ -60,7 +60,7 @@ class MembershipAttack:
     def observe(self, round: int, start: Weights, decode: Callable[[int], Vector]) -> None:
         """Takes in the update that came back for the weights `start`. `decode` gets its size."""
         phase, count = self._recipe.phase(round), self._canaries.count
-        trained = self._engine.classifier.trained_names(lora=phase.lora)
+        trained = self._engine.network.trained_names(lora=phase.lora)
         update = decode(sum(start[name].size for name in trained))
         weights = self._engine.tensors(start)
 

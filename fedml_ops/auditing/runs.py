@@ -178,7 +178,7 @@ def _train(
     coordinator = kind(transport, recipe, schedule(recipe, units), name="audit")
     try:
         coordinator.open(f"audit-{run}")
-        for _ in coordinator.rounds(prepared.weights, engine.classifier):
+        for _ in coordinator.rounds(prepared.weights, engine.network):
             on_round()
     finally:
         reports = coordinator.close()

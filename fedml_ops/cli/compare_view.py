@@ -19,6 +19,9 @@ _HEADERS = {
     "worst_site_accuracy": "worst site",
     "test_accuracy": "test",
     "test_macro_f1": "test macro-F1",
+    "loss": "loss",
+    "test_loss": "test loss",
+    "test_bleu": "test BLEU",
     "epsilon": "ε",
     "bytes": "traffic",
     "train_seconds": "seconds",
@@ -128,6 +131,6 @@ def _figure(name: str, mean: Mean | None, sign: str = "") -> str | None:
         return None
     if name == "bytes":
         return ("-" if mean.value < 0 else sign) + figures.size(abs(mean.value))
-    digits = 1 if name in ("train_seconds", "latency_ms", "composite") else 3
+    digits = 1 if name in ("train_seconds", "latency_ms", "composite", "test_bleu") else 3
     interval = "" if mean.interval is None else f" ± {mean.interval:.{digits}f}"
     return f"{mean.value:{sign}.{digits}f}{interval}"

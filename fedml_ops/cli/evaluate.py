@@ -72,6 +72,9 @@ def _show(console: Console, result: "Evaluation") -> None:
             rows.append((same[0][0], *scores, *gains))
         gaps = [f"{m.name} less {first.name}" if others[1:] else "difference" for m in others]
         headers = (METRIC_TITLES[result.metric], *(model.name for model in result.models), *gaps)
+        if first.standings[0][1].scores.loss is not None:
+            losses = (model.standings[0][1].scores.loss_estimate for model in result.models)
+            rows.append((f"loss, {first.standings[0][0]}", *losses, *[None] * len(others)))
         console.print(output.table(headers, rows))
         console.print(f"\nEvaluation {result.run_id}", style="bold")
     output.facts(console, summary(result))

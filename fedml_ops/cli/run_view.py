@@ -11,7 +11,7 @@ from fedml_ops.cli import output
 from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.protocol.scores import Estimate
 from fedml_ops.runs.results import RunListener, RunPlan, RunResult, continuing, summary
-from fedml_ops.tasks import wording
+from fedml_ops.tasks import TASKS, wording
 
 _MOST_SITES = 20
 
@@ -44,7 +44,8 @@ class RunView(RunListener):
 
     def on_plan(self, plan: RunPlan) -> None:
         self._plan, say, model = plan, self._console.print, plan.recipe.model
-        adapter = f"LoRA rank {model.rank} and the head" if model.rank else "the head alone"
+        lora = f"LoRA rank {model.rank}" + " and the head" * bool(model.labels)
+        adapter = lora if model.rank else "the head alone"
         say(f"Plan for {plan.name}" + ", as when the run began" * self._resumes, style="bold")
         say(
             f"{model.name}, {adapter}: {plan.trained_parameters:,} of "
@@ -105,9 +106,16 @@ class RunView(RunListener):
         )
         parts = [f"Round {record.round}/{rounds}".ljust(7 + 2 * len(str(rounds)))]
         if scores:
-            parts.append(f"accuracy {scores.estimate('accuracy')}")
+            title, loss = (
+                TASKS[self._plan.recipe.model.task].title("accuracy"),
+                scores.loss_estimate,
+            )
+            parts += [f"{title} {scores.estimate('accuracy')}", f"loss {loss}" if loss else ""]
         parts += [f"ε {figures.epsilon(record.epsilon)}", f"{record.seconds:.1f} s"]
-        parts += [figures.size(record.bytes_up + record.bytes_down), "LoRA" * record.trained_lora]
+        parts += [
+            figures.size(record.bytes_up + record.bytes_down),
+            "LoRA" * (record.trained_lora and len(self._plan.recipe.phases) > 1),
+        ]
         self._console.print("   ".join(filter(None, parts)))
 
     def show_result(self, result: RunResult) -> None:
@@ -123,7 +131,7 @@ class RunView(RunListener):
                 for name, site in result.sites.items()
             ]
             say()
-            say(output.table(("site", "accuracy", "ε", "σ"), rows))
+            say(output.table(("site", TASKS[result.task].title("accuracy"), "ε", "σ"), rows))
         say(
             f"\nRun {result.run_id} ({result.name}), with the adapter of round {result.round}",
             style="bold",

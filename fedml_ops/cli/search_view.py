@@ -8,7 +8,7 @@ from rich.console import Console
 from fedml_ops import figures
 from fedml_ops.cli import output
 from fedml_ops.protocol.scores import Estimate
-from fedml_ops.search.config import SCORES, Measure
+from fedml_ops.search.config import ESTIMATED, Measure
 from fedml_ops.search.results import SearchListener, SearchPlan, SearchResult, Trial
 from fedml_ops.tasks import wording
 
@@ -116,7 +116,7 @@ def _shown(objectives: tuple[Measure, ...], trial: Trial) -> list[Measure]:
 
 def _figure(trial: Trial, name: Measure) -> str:
     value = trial.measures[name]
-    if name in SCORES:
+    if name in ESTIMATED:
         return str(trial.estimate(name))
     if name == "epsilon":
         alone = trial.epsilon_alone or value

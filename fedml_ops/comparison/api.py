@@ -22,6 +22,7 @@ from fedml_ops.tracking.store import Store
 
 _METRICS = {
     **{name: name for name in SCORES},
+    **{name: name for name in ("loss", "test_loss", "test_bleu", "test_rouge_l")},
     "bytes": "bytes_total",
     "train_seconds": "train_seconds",
     "latency_ms": "latency_p50_ms",

@@ -12,7 +12,9 @@ from fedml_ops.tracking.names import TAG
 from fedml_ops.tracking.store import Store
 
 _SITE_ACCURACY = re.compile(r"site/([^/]+)/accuracy")
-_BY_ROUND = re.compile(r"(site/[^/]+/)?(accuracy|m[ai]cro_f1|worst_recall)(_noise|_low|_high)?")
+_BY_ROUND = re.compile(
+    r"(site/[^/]+/)?(accuracy|loss|m[ai]cro_f1|worst_recall)(_noise|_low|_high)?"
+)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ Column = Annotated[str, Field(min_length=1)]
 
 MOST_SITES, MOST_LABELS = 1000, 1000
 PUBLIC_FILES = ("public_validation", "public_test", "public_text")
+TARGET = "target"
 _KEPT = "\0"
 
 
@@ -100,9 +101,11 @@ class RecordKeys(Schema):
     """What a pipeline and a site's own file both say of the records."""
 
     text: Annotated[tuple[Column, ...], OneOrMany, Field(min_length=1, max_length=2)] = ("text",)
-    """The text column, by name or by number from 1; a list of two for sentence pairs."""
+    """The text column, by name or by number from 1; a list of two for pairs; or the prompt."""
     label: Column | Annotated[tuple[Column, ...], Field(min_length=1)] = "label"
     """The label column. With several labels a record, it may be a list of 0/1 columns."""
+    target: Column | None = None
+    """With `task: generate`: the text to write. Default: `target`, or else a chat's `messages`."""
     label_separator: Annotated[str, Field(min_length=1)] | None = None
     """With several labels in a cell, what is between them. Default: `;` or `|`."""
     labels: tuple[str, ...] = ()
@@ -225,6 +228,7 @@ _UNUSED_KEYS = {
     "synthetic": (
         "text",
         "label",
+        "target",
         "label_separator",
         "group",
         "local_ids",

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from fedml_ops.config.data import DataConfig, Locations, RecordKeys, is_s3, listed
 from fedml_ops.config.loading import read_yaml, validate
 from fedml_ops.config.policy import PublicKey
+from fedml_ops.config.tasks import misfits
 from fedml_ops.protocol.recipe import TaskName
 from fedml_ops.schema import Count, OneOrMany, Positive, Probability, Schema, SiteName
 
@@ -80,7 +81,7 @@ class SiteFile(Schema):
     honest_sites: Count = 1
     """How many of those and itself it trusts to add their share. With 1, the ε alone counts."""
     models: Annotated[tuple[str, ...], OneOrMany, Field(min_length=1)]
-    """The encoders that may be trained: folders, or names on the hub, optionally `@revision`."""
+    """The models that may be trained: folders, or names on the hub, optionally `@revision`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is CUDA when present."""
     allow_repeatable_noise: bool = False
@@ -90,6 +91,12 @@ class SiteFile(Schema):
     def _names_no_other_site(self) -> Self:
         if isinstance(self.data.id, dict) and self.data.id.keys() != {self.name}:
             raise ValueError("data.id names another site; give the account's name alone")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_its_task(self) -> Self:
+        for misfit in misfits(self):
+            raise ValueError(misfit)
         return self
 
     @model_validator(mode="after")

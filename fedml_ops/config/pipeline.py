@@ -12,6 +12,7 @@ from fedml_ops.config.frames import Frames, is_placeholder, without_tables
 from fedml_ops.config.loading import read_source, read_yaml, validate, with_overrides
 from fedml_ops.config.moves import moved
 from fedml_ops.config.requirements import Requirements
+from fedml_ops.config.tasks import misfits
 from fedml_ops.config.training import TrainingConfig
 from fedml_ops.protocol.recipe import LongText, SiteSettings, TaskName
 from fedml_ops.protocol.release import Accountant, Adjacency, require_analysis
@@ -31,24 +32,24 @@ HIGHEST_RANK = 256
 
 
 class ModelConfig(Schema):
-    """The encoder, its adapter and the head."""
+    """The pretrained model, its adapter and the head."""
 
     name: Annotated[str, Field(min_length=1)] | None = None
-    """A Hugging Face encoder, by name or folder. The default depends on whether texts are pairs."""
+    """A Hugging Face model, by name or folder. The default depends on the task, and on pairs."""
     start_from: Annotated[str, Field(min_length=1)] | None = None
-    """A registered model, a run or an export to continue. Its encoder and head are kept."""
+    """A registered model, a run or an export to continue. Its base and head are kept."""
     revision: str | None = None
     """A commit, tag or branch on the hub."""
     rank: Annotated[int, Field(ge=0, le=HIGHEST_RANK)] | None = None
-    """LoRA's rank; 0 trains the head alone. Default: 0, or 4 with the stock head."""
+    """LoRA's rank; 0 trains the head alone. Default: 0; 4 with the stock head; 8 to generate."""
     alpha: Positive | None = None
     """LoRA's update is scaled by alpha / rank. Default: twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout on LoRA's input."""
     modules: Annotated[tuple[str, ...], OneOrMany, Field(min_length=1)] = ("query", "value")
-    """Any of query, key, value, output, up and down, or the model's own names of linear modules."""
+    """Any of query, key, value, output, up and down (all, to generate), or the model's names."""
     layers: Count | Literal["all"] | tuple[int, ...] = 2
-    """The layers that get LoRA: how many of the top ones, `all`, or a list that counts from 0."""
+    """Those with LoRA: how many of the top ones, `all` (to generate), or a list from 0."""
     train_a: bool | None = None
     """Train LoRA's A as well as B. Default: only with the stock head."""
     head: Literal["centred", "stock"] = "centred"
@@ -60,7 +61,7 @@ class ModelConfig(Schema):
     prompt: str | None = None
     """Words to append, such as `It was {mask}.`; the head then reads that one token."""
     max_length: Annotated[int, Field(ge=8)] = 256
-    """Tokens that the encoder reads at once, at most its window."""
+    """Tokens read at once, at most the model's window. To generate: 512, with the target."""
     long_text: LongText = "start"
     """Of a longer text, read the `start`, both `ends`, or `chunks` whose logits are averaged."""
     max_chunks: Annotated[int, Field(ge=2, le=64)] = 8
@@ -108,7 +109,7 @@ class Pipeline(Schema):
     seed: Annotated[int, Field(ge=0)] = 0
     """For public choices: the partition, the cohort, starting weights and sites. Never noise."""
     task: TaskName = "classify"
-    """One label for each record, or with `multilabel` any number of them."""
+    """One label for each record, `multilabel` for any number, or `generate` for a text."""
     data: DataConfig
     model: ModelConfig = ModelConfig()
     training: TrainingConfig = TrainingConfig()
@@ -122,7 +123,7 @@ class Pipeline(Schema):
 
     @model_validator(mode="after")
     def _names_its_sites(self) -> Self:
-        if self.data.synthetic and self.task != "classify":
+        if self.data.synthetic and self.task == "multilabel":
             raise ValueError(
                 "the vitals cohort has one label a record; remove `task`, or give files"
             )
@@ -136,6 +137,12 @@ class Pipeline(Schema):
             )
         if self.federation and (self.federation.min_sites or 0) > len(self.data.sites):
             raise ValueError(f"federation.min_sites is above the {len(self.data.sites)} sites")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_its_task(self) -> Self:
+        for misfit in misfits(self):
+            raise ValueError(misfit)
         return self
 
     @model_validator(mode="after")

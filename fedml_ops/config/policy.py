@@ -50,6 +50,8 @@ class Policy(Schema):
     """For every class, or by label."""
     min_site_accuracy: Share | None = None
     """For the site at which the model does worst."""
+    max_loss: Positive | None = None
+    """For a generative model, in nats a token. Its `min_accuracy` is that of tokens."""
     metric: Metric | None = None
     """What ranks the runs and judges a new champion. Default: the search's, or else the runs'."""
     form: Form | None = None

@@ -35,7 +35,7 @@ class TrainingConfig(Schema):
     optimizer: Literal["sgd", "adamw"] | None = None
     """The sites' optimiser."""
     learning_rate: Positive | None = None
-    """For the head; with the stock head, for LoRA too."""
+    """For the head; with the stock head or none, for LoRA too."""
     lora_learning_rate: Positive | None = None
     """For LoRA."""
     decay: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -55,9 +55,9 @@ class TrainingConfig(Schema):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is CUDA when present."""
     precision: Precision = "auto"
-    """Of products with frozen weights. `auto` is fp32; the others take one record at a time."""
+    """Of products with frozen weights. `auto` rounds LoRA's steps where the CPU gains by it."""
     micro_batch_tokens: Annotated[int, Field(ge=16)] | None = None
-    """Tokens computed at once, which sets memory use: 1,024 on a CPU and 16,384 on CUDA."""
+    """Tokens computed at once, which sets memory use: 1,024; 512 to generate; 16,384 on CUDA."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -17,8 +17,8 @@ from fedml_ops.coordinator.events import RoundRecord, SiteQuote, SiteRound
 from fedml_ops.coordinator.progress import Progress
 from fedml_ops.coordinator.receipts import ReceiptKeeper
 from fedml_ops.model import head
+from fedml_ops.model.adapted import AdaptedModel
 from fedml_ops.model.adapter import adapter_digest, adapter_files
-from fedml_ops.model.classifier import Classifier
 from fedml_ops.privacy.inheritance import epsilon_alone, model_epsilon
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.lineage import Lineage
@@ -28,7 +28,7 @@ from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Release, SitePlan
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.protocol.scores import Counts, Scores
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import LABEL_TASKS
 from fedml_ops.tasks.intervals import Floats
 from fedml_ops.tasks.layout import CountLayout
 from fedml_ops.tasks.scores import estimate_scores, label_shares
@@ -102,7 +102,7 @@ class Coordinator:
     def rounds(
         self,
         weights: Weights,
-        classifier: Classifier,
+        network: AdaptedModel,
         score_publicly: Callable[[Weights], Scores] | None = None,
     ) -> Iterator[Round]:
         """Trains from `weights`, yielding each round as it ends.
@@ -119,7 +119,7 @@ class Coordinator:
             state.record, state.silent = None, ()  # They have yet to vouch for the result.
         for round in range(max(1, state.trained), last + 1):
             if state.trained < round:
-                self._train(round, classifier)
+                self._train(round, network)
             adapter = adapter_files(self._recipe.model, state.weights)
             if state.record is None:
                 state.record = self._score(round, adapter_digest(adapter), score_publicly, start)
@@ -192,7 +192,7 @@ class Coordinator:
         answers = self._channel.ask(requests)
         counts = replies.vectors(answers, "counts", labels)
         if (prior := self._recipe.prior) and (shares := self._label_shares(answers)) is not None:
-            state.log_prior = tuple(TASKS[self._recipe.model.task].log_prior(shares))
+            state.log_prior = tuple(LABEL_TASKS[self._recipe.model.task].log_prior(shares))
             shift = np.multiply(prior.at_starts(labels), state.log_prior)
             state.weights = head.with_bias(state.weights, shift)
         self._note_receipts(answers, "histogram", 0)
@@ -217,7 +217,7 @@ class Coordinator:
         return weighted_mean(shifts, self._units) if shifts else None
 
     def _update(
-        self, round: int, classifier: Classifier, size: int
+        self, round: int, network: AdaptedModel, size: int
     ) -> tuple[Update | None, dict[str, Message]]:
         """The change of the trained weights in one round, and the sites' last answers."""
         request = messages.Train(run_id=self._run_id, round=round)
@@ -246,17 +246,17 @@ class Coordinator:
             state.weights, state.centre_steps = state.weights | {head.CENTRE: centre}, step + 1
             self._save()
 
-    def _train(self, round: int, classifier: Classifier) -> None:
+    def _train(self, round: int, network: AdaptedModel) -> None:
         state, index = self._state, self._recipe.phase_index(round)
         if round > 1 and not state.steps_done:
             self._channel.bytes_up.clear()
             self._channel.bytes_down.clear()
         phase = self._recipe.phases[index]
-        trained = classifier.trained_names(lora=phase.lora)
+        trained = network.trained_names(lora=phase.lora)
         server = ServerOptimizer(state.weights, trained, phase.server_momentum)
         if round > self._recipe.rounds_of(index).start:
             server.velocity = state.velocity
-        update, answers = self._update(round, classifier, server.velocity.size)
+        update, answers = self._update(round, network, server.velocity.size)
         if update is not None:
             state.weights = server.step(state.weights, update)
         if round == self._recipe.rounds and (prior := self._recipe.prior) and state.log_prior:

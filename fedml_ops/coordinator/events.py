@@ -86,6 +86,8 @@ def site_figures(site: SiteRound) -> dict[str, Any]:
 def _accuracy(scores: Scores | None) -> dict[str, Any]:
     low, high = (scores and scores.accuracy_interval) or (None, None)
     values = {key: getattr(scores, key, None) for key in ("accuracy", "accuracy_noise")}
+    if loss := scores and scores.loss_estimate:
+        values |= {"loss": loss.figure, "loss_low": loss.low, "loss_high": loss.high}
     return values | {"accuracy_low": low, "accuracy_high": high}
 
 

@@ -11,7 +11,7 @@ from fedml_ops.coordinator import replies
 from fedml_ops.coordinator.coordinator import Coordinator, Update
 from fedml_ops.coordinator.events import SiteQuote
 from fedml_ops.errors import START_ANEW, FedmlOpsError, RefusedError
-from fedml_ops.model.classifier import Classifier
+from fedml_ops.model.adapted import AdaptedModel
 from fedml_ops.model.optimizer import PhaseOptimizer
 from fedml_ops.privacy.noise import grid
 from fedml_ops.protocol import messages
@@ -46,10 +46,10 @@ class MaskedCoordinator(Coordinator):
         return (total / sum(self._units.values())).astype(np.float32)
 
     def _update(
-        self, round: int, classifier: Classifier, size: int
+        self, round: int, network: AdaptedModel, size: int
     ) -> tuple[Update, dict[str, Message]]:
         state, index = self._state, self._recipe.phase_index(round)
-        optimizer = PhaseOptimizer(classifier, self._recipe.phases[index])
+        optimizer = PhaseOptimizer(network, self._recipe.phases[index])
         rounds_done = self._recipe.rounds_of(index).index(round)
         if rounds_done or state.steps_done:
             optimizer.restore(durable.under("optimizer", state.stepping))

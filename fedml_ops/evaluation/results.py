@@ -78,7 +78,8 @@ class Evaluation(Schema, Tabular):
             for where, standing in model.standings:
                 row: dict[str, Any] = {"model": model.name, "site": where}
                 named = {m: standing.scores.estimate(m) for m in ("accuracy", self.metric)}
-                for name, estimate in (*named.items(), ("difference", standing.difference)):
+                others = {"loss": standing.scores.loss_estimate, "difference": standing.difference}
+                for name, estimate in (*named.items(), *others.items()):
                     if estimate:
                         ends = {f"{name}_low": estimate.low, f"{name}_high": estimate.high}
                         row |= {name: estimate.figure} | ends

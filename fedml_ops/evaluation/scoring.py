@@ -26,7 +26,7 @@ def on_public_records(
         Learner(engine_for(model.spec), records).answers(adapter_weights(model.adapter), labels)
         for model in models
     ]
-    return exact_pair(TASKS[models[0].spec.task], records.labels, given, metric)
+    return exact_pair(TASKS[models[0].spec.task], records.labels, given, metric, len(labels))
 
 
 def standings(

@@ -44,6 +44,11 @@ class EvaluationSession:
         for model in models:
             pairs = len(data.text) == 2
             label_positions(model.spec, dataset.labels, pipeline.task, pairs=pairs, who=model.title)
+        if not all(model.spec.counts_alike(models[0].spec) for model in models):
+            raise InputError(
+                "The models have different tokenizers, so their scores for each token do not "
+                "compare. Evaluate each alone, or compare their runs' BLEU on a public test set."
+            )
         scale, compute = recipes.scale_of(pipeline, sites.sizes), recipes.compute_of(pipeline)
         metric = pipeline.training.metric or TASKS[pipeline.task].metrics[0]
 

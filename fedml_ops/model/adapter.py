@@ -14,6 +14,7 @@ from fedml_ops.protocol.recipe import ModelSpec
 
 FORMAT_VERSION = 3
 _SINCE_FORMAT_2 = {"new_modules", "config_sha256", "tokenizer_sha256"}
+_CAUSAL = {"chat_format", "transposed"}
 
 
 def lora_settings(spec: ModelSpec) -> dict[str, Any]:
@@ -23,9 +24,11 @@ def lora_settings(spec: ModelSpec) -> dict[str, Any]:
         "lora_alpha": spec.alpha,
         "lora_dropout": spec.dropout,
         "target_modules": list(spec.targets),
-        "task_type": "SEQ_CLS" if spec.head == "stock" else None,
+        "task_type": {"stock": "SEQ_CLS", "causal": "CAUSAL_LM"}.get(spec.head),
         "revision": spec.revision,
-    } | ({"modules_to_save": list(spec.new_modules)} if spec.new_modules else {})
+        **({"modules_to_save": list(spec.new_modules)} if spec.new_modules else {}),
+        **({"fan_in_fan_out": True} if spec.transposed else {}),
+    }
 
 
 def adapter_files(spec: ModelSpec, weights: Weights) -> dict[str, bytes]:
@@ -78,10 +81,12 @@ def adapter_digest(files: Mapping[str, bytes]) -> str:
 def _description(spec: ModelSpec) -> dict[str, Any]:
     """In the earliest format that can hold it, since sites of earlier runs signed those bytes."""
     if spec.config_sha256 is None:
-        return {"format_version": 1} | spec.model_dump(exclude={*_SINCE_FORMAT_2, "task"})
+        return {"format_version": 1} | spec.model_dump(exclude={*_SINCE_FORMAT_2, *_CAUSAL, "task"})
     if "task" not in spec.model_dump(exclude_defaults=True):
-        return {"format_version": 2} | spec.model_dump(exclude={"task"})
-    return {"format_version": FORMAT_VERSION} | spec.model_dump()
+        return {"format_version": 2} | spec.model_dump(exclude={*_CAUSAL, "task"})
+    return {"format_version": FORMAT_VERSION} | spec.model_dump(
+        exclude=None if spec.chat_format else _CAUSAL
+    )
 
 
 def _json(document: Mapping[str, Any]) -> bytes:

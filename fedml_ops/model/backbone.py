@@ -1,4 +1,4 @@
-"""The frozen pretrained encoder. A process loads it once, and all sites share it."""
+"""The frozen pretrained model. A process loads it once, and all sites share it."""
 
 import hashlib
 import json
@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 import transformers
+import transformers.pytorch_utils
 from tokenizers import Tokenizer
+from torch import nn
 
 from fedml_ops.config.moves import moved
 from fedml_ops.errors import InputError, cause_of
-from fedml_ops.model.architectures import BY_MODEL_TYPE, Architecture
+from fedml_ops.model.architectures import BY_MODEL_TYPE, DECODERS, Architecture, DecoderParts
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.serving.hub import from_hub, snapshot
 from fedml_ops.serving.networks import MANIFEST, weights_sha256
@@ -75,6 +77,27 @@ class Backbone:
         return BY_MODEL_TYPE.get(config.model_type)
 
     @property
+    def decoder_parts(self) -> DecoderParts | None:
+        """None unless its attention is the plain causal kind."""
+        config = self.model.config
+        rotation = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+        is_unusual = (
+            rotation in ("dynamic", "longrope")
+            or "sliding_attention" in (getattr(config, "layer_types", None) or ())
+            or getattr(config, "scale_attn_by_inverse_layer_idx", False)
+            or not getattr(config, "scale_attn_weights", True)
+        )
+        return None if is_unusual else DECODERS.get(config.model_type)
+
+    @property
+    def linear_modules(self) -> dict[str, nn.Module]:
+        """By their paths: an encoder's within its base model, whatever its head."""
+        is_causal = self.model.can_generate()
+        modules = (self.model if is_causal else self.model.base_model).named_modules()
+        kinds = nn.Linear, transformers.pytorch_utils.Conv1D
+        return {path: module for path, module in modules if isinstance(module, kinds)}
+
+    @property
     def parts(self) -> Architecture:
         """The architecture, for callers that have found it to be known."""
         if self.architecture is None:
@@ -126,9 +149,14 @@ def _sha256(text: str) -> str:
 
 
 def load_backbone(
-    name: str, *, revision: str | None = None, stock_classes: int = 0, device: str = "auto"
+    name: str,
+    *,
+    revision: str | None = None,
+    stock_classes: int = 0,
+    causal: bool = False,
+    device: str = "auto",
 ) -> Backbone:
-    """Loads an encoder from the hub or a folder; with `stock_classes`, under its own head.
+    """Loads a model from the hub or a folder; with `stock_classes`, under its own head.
 
     Raises:
         InputError: The model cannot be had whole. There is no fallback.
@@ -144,15 +172,18 @@ def load_backbone(
     if files and _was_trained_here(folder):
         raise _trained_model(name)
     edition = tuple(file.stat().st_mtime_ns for file in files)
-    return _load(name, revision, stock_classes, device, edition)
+    return _load(name, revision, stock_classes, causal, device, edition)
+
+
+def under(spec: ModelSpec) -> dict[str, Any]:
+    """The arguments of `load_backbone` for that model's head."""
+    classes = len(spec.labels) if spec.head == "stock" else 0
+    return {"stock_classes": classes, "causal": spec.head == "causal"}
 
 
 def backbone_of(spec: ModelSpec, device: str) -> Backbone:
     """Raises `InputError` unless it is still the one that the model was trained on."""
-    classes = len(spec.labels) if spec.head == "stock" else 0
-    backbone = load_backbone(
-        spec.name, revision=spec.revision, stock_classes=classes, device=device
-    )
+    backbone = load_backbone(spec.name, revision=spec.revision, device=device, **under(spec))
     if changed := backbone.differences(spec):
         raise InputError(
             f"The base model {spec.name!r} has changed since training, in its "
@@ -172,17 +203,25 @@ def _was_trained_here(folder: Path) -> bool:
 
 def _trained_model(name: str) -> InputError:
     return InputError(
-        f"model.name: {name!r} was trained by fedml-ops, and as a plain encoder it would shed its "
+        f"model.name: {name!r} was trained by fedml-ops, and as a plain model it would shed its "
         "ε. Give the whole export, or the registered model, as model.start_from."
     )
 
 
 @lru_cache(maxsize=2)
-def _load(name: str, revision: str | None, classes: int, device: str, _edition: object) -> Backbone:
+def _load(
+    name: str, revision: str | None, classes: int, causal: bool, device: str, _edition: object
+) -> Backbone:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model, tokenizer, missing = from_hub(moved(name), revision, partial(_read, classes=classes))
+        read = partial(_read, classes=classes, causal=causal)
+        model, tokenizer, missing = from_hub(moved(name), revision, read)
+    except _NotCausalError:
+        raise InputError(
+            f"model.name: {name!r} is not a causal language model, which `task: generate` needs. "
+            "Choose one such as GPT-2, Llama or Qwen, or remove the key."
+        ) from None
     except Exception as error:  # The hub, the network and each file format have their own.
         raise InputError(
             f"model.name: cannot load {name!r} ({cause_of(error)}). Check the name and the "
@@ -191,8 +230,11 @@ def _load(name: str, revision: str | None, classes: int, device: str, _edition: 
 
     if hasattr(model.config, TRAINED_MARK):
         raise _trained_model(name)
-    if model.config.is_encoder_decoder or tokenizer.pad_token_id is None:
-        raise InputError(f"model.name: {name!r} is not a text encoder. Choose one such as BERT.")
+    if not causal and (model.config.is_encoder_decoder or tokenizer.pad_token_id is None):
+        raise InputError(
+            f"model.name: {name!r} is not a text encoder. Choose one such as BERT, or for a causal "
+            "language model, set `task: generate`."
+        )
     prefix = f"{model.base_model_prefix}."
     in_encoder = [key for key in missing if not classes or key.startswith(prefix)]
     lacking = [key for key in in_encoder if "pooler" not in key]
@@ -208,11 +250,21 @@ def _load(name: str, revision: str | None, classes: int, device: str, _edition: 
     return Backbone(name, _commit(name, revision), model, tokenizer, frozenset(missing))
 
 
-def _read(name: str, revision: str | None, classes: int) -> tuple[Any, Any, set[str]]:
+class _NotCausalError(Exception):
+    pass
+
+
+def _read(name: str, revision: str | None, classes: int, causal: bool) -> tuple[Any, Any, set[str]]:
     where = {"revision": revision, "trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(
         name, **where, **({"num_labels": classes} if classes else {})
     )
+    # transformers can put a causal head on most encoders, which would then see the answer.
+    is_encoder = (
+        type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder
+    )
+    if causal and (is_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        raise _NotCausalError
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, **where)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError("its tokenizer has no vocabulary")
@@ -221,6 +273,7 @@ def _read(name: str, revision: str | None, classes: int) -> tuple[Any, Any, set[
     if getattr(config, "attention_type", None) == "block_sparse":
         config.attention_type = "original_full"  # Or BigBird chooses by a batch's longest text.
     kind = transformers.AutoModelForSequenceClassification if classes else transformers.AutoModel
+    kind = transformers.AutoModelForCausalLM if causal else kind
     model, report = kind.from_pretrained(
         name,
         config=config,

@@ -7,7 +7,7 @@ import numpy as np
 from fedml_ops.config.pipeline import ModelConfig
 from fedml_ops.errors import InputError
 from fedml_ops.model import head
-from fedml_ops.model.classifier import is_lora
+from fedml_ops.model.adapted import is_lora
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.spelling import label_key
@@ -54,6 +54,11 @@ def require_continuation(spec: ModelSpec, parent: ModelSpec) -> None:
                 f"model.{key} is {own}, but model.start_from has {theirs}, which it keeps. Remove "
                 "the key."
             )
+    if spec.chat_format != parent.chat_format:
+        raise InputError(
+            f"The chat template of {spec.name!r} has changed since model.start_from was trained. "
+            "Restore it."
+        )
     if parent.rank and not set(parent.targets) <= set(spec.targets):
         raise InputError(
             "model.layers and model.modules must include all that model.start_from has adapted: "
@@ -113,6 +118,8 @@ def starts_from(start: Weights, spec: ModelSpec, old: Weights, parent: ModelSpec
 
 def _by_label(weights: Weights, spec: ModelSpec) -> set[str]:
     """The weights that have a row for each label: those of the head's last layer."""
+    if spec.head == "causal":
+        return set()
     if spec.head == "centred":
         return {head.WEIGHT}
     names = [n for n, w in weights.items() if not is_lora(n) and len(w) == len(spec.labels)]

@@ -1,7 +1,7 @@
 """Tokenised records, and their division into micro-batches."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedml_ops.model.long_texts import encoded_records
 from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.serving.prompts import Prompter
 from fedml_ops.serving.windows import windows
 from fedml_ops.tables.records import Records, Text, text_batches
 
@@ -35,6 +37,19 @@ class Corpus:
     """With a prompt: its mask token's place in each row, where 1 is the last."""
     divided: "Corpus | None" = None
     """See `chunks`."""
+    target_lengths: Rows = field(default_factory=lambda: np.empty(0, np.int64))
+    """For a causal model: how many of each row's last tokens are its target."""
+
+    @classmethod
+    def with_targets(cls, records: Records, prompter: Prompter) -> "Corpus":
+        blocks, lengths, targets = [np.empty(0, np.int32)], [0], list[int]()
+        for encoded in encoded_records(records, prompter):
+            rows = [record.prompt + record.target for record in encoded]
+            blocks.append(np.fromiter(chain(*rows), np.int32))
+            lengths += map(len, rows)
+            targets += (len(record.target) for record in encoded)
+        tokens, starts = np.concatenate(blocks)[None], np.cumsum(lengths)
+        return cls(records, tokens, starts, prompter.end, None, None, np.array(targets, np.int64))
 
     @classmethod
     def of(cls, records: Records, tokenizer: Any, spec: ModelSpec) -> "Corpus":
@@ -113,6 +128,12 @@ class Corpus:
         if len(tokens) > 1:
             arrays["token_type_ids"] = tokens[1] * mask
         return {key: torch.from_numpy(value).long().to(device) for key, value in arrays.items()}
+
+    def target_mask(self, rows: Rows, device: torch.device) -> torch.Tensor:
+        """Which of the `padded` tokens are targets."""
+        from_end = self.lengths[rows, None] - np.arange(self.lengths[rows].max())
+        is_target = (from_end > 0) & (from_end <= self.target_lengths[rows, None])
+        return torch.from_numpy(is_target).to(device)
 
     def micro_batches(self, rows: Rows, limit: "MicroBatchSize") -> Iterator[Rows]:
         """Positions in `rows`, sorted by length and cut into runs that fit `limit`."""

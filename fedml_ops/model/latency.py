@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fedml_ops.model.corpus import Corpus, invented_texts, unlabelled
+from fedml_ops.model.corpus import invented_texts
 from fedml_ops.model.engines import Engine
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.tables.records import Text
@@ -22,8 +22,8 @@ class Speed:
 
 
 def latencies_ms(engine: Engine, weights: Weights, repeats: int) -> list[float]:
-    """Times from one text to its label, as `transformers` and `peft` run the adapter."""
-    engine.classifier.eval().load(engine.tensors(weights))
+    """Times from one text to its label or first token, in `transformers` and `peft`."""
+    engine.network.eval().load(engine.tensors(weights))
     texts = invented_texts(repeats, pairs=engine.spec.pairs)
     return [_seconds(engine, [text]) * 1000 for text in texts]
 
@@ -37,7 +37,5 @@ def measure_speed(engine: Engine, weights: Weights) -> Speed:
 @torch.no_grad()
 def _seconds(engine: Engine, texts: list[Text]) -> float:
     start = time.perf_counter()
-    corpus = Corpus.of(unlabelled(texts), engine.backbone.tokenizer, engine.spec).chunks
-    batch = corpus.padded(np.arange(len(corpus)), engine.backbone.device)
-    engine.classifier(**batch).argmax(1).tolist()
+    engine.answer(texts).argmax(1).tolist()
     return time.perf_counter() - start

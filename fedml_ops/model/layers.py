@@ -1,20 +1,30 @@
-"""The model that a pipeline makes of an encoder's layers. It imports no torch."""
+"""The model that a pipeline makes of a backbone's layers. It imports no torch."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from fedml_ops.config.pipeline import ModelConfig
+from fedml_ops.config.pipeline import ModelConfig, Pipeline
 from fedml_ops.errors import InputError
-from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.model.architectures import ROLES
+from fedml_ops.protocol.recipe import ModelSpec, TaskName
 
 TEXT_ENCODER = "intfloat/e5-base-v2"
 """On medical sentences it is 2 to 7 points ahead of RoBERTa, DistilBERT and MiniLM."""
 PAIR_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 """It is pretrained on pairs, and on QNLI 9 points ahead of a sentence encoder."""
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+"""It follows instructions, has the Apache-2.0 licence, and is small enough to train on a CPU."""
 _MANY_CLASSES = 10
+_CAUSAL_DEFAULTS = {"layers": "all", "modules": ROLES, "max_length": 512}
+"""With no head to train, LoRA does all the work, and the top layers alone do badly."""
 
 
-def default_encoder(*, pairs: bool) -> str:
-    return PAIR_ENCODER if pairs else TEXT_ENCODER
+def model_config(pipeline: Pipeline) -> ModelConfig:
+    """Its `model` section, with the model's name and the other defaults of its task."""
+    config, is_causal = pipeline.model, pipeline.task == "generate"
+    encoder = PAIR_ENCODER if len(pipeline.data.text) == 2 else TEXT_ENCODER
+    usual = {k: v for k, v in _CAUSAL_DEFAULTS.items() if k not in config.model_fields_set}
+    name = config.name or (LANGUAGE_MODEL if is_causal else encoder)
+    return config.model_copy(update={"name": name, **(usual if is_causal else {})})
 
 
 class _Pooling(NamedTuple):
@@ -35,10 +45,20 @@ def _default_pooling(name: str, depth: int, classes: int) -> _Pooling:
 
 
 def outline(
-    config: ModelConfig, name: str, depth: int, *, labels: tuple[str, ...], pairs: bool, rank: int
+    config: ModelConfig,
+    name: str,
+    depth: int,
+    *,
+    labels: tuple[str, ...],
+    pairs: bool,
+    rank: int,
+    task: TaskName,
 ) -> ModelSpec:
     """The model as far as its depth decides it: no fingerprint, and module names for paths."""
-    pooled, first_token = _pooled(config, name, depth, len(labels))
+    head: Literal["centred", "stock", "causal"] = "causal" if task == "generate" else config.head
+    pooled, first_token = (
+        _pooled(config, name, depth, len(labels)) if head == "centred" else ((), False)
+    )
     adapted = _adapted(config, max(pooled, default=depth)) if rank else ()
     return ModelSpec(
         name=name,
@@ -49,7 +69,8 @@ def outline(
         max_length=config.max_length,
         long_text=config.long_text,
         max_chunks=config.max_chunks if config.long_text == "chunks" else 1,
-        head=config.head,
+        head=head,
+        task=task,
         pool_layers=pooled,
         pool_first_token=first_token,
         prompt=config.prompt,
@@ -63,8 +84,6 @@ def outline(
 
 
 def _pooled(config: ModelConfig, name: str, depth: int, classes: int) -> _Pooling:
-    if config.head == "stock":
-        return _Pooling((), first_token=False)
     usual = _default_pooling(name, depth, classes)
     wanted, first_token = config.pool_layers or usual.layers, config.pool_first_token
     return _Pooling(

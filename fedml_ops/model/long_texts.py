@@ -1,13 +1,14 @@
-"""Counts the texts that do not fit the encoder's window, for their owner. It imports no torch."""
+"""Counts the texts that do not fit the model's window, for their owner. It imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tokenizers import Tokenizer
 
 from fedml_ops.config.pipeline import ModelConfig
 from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.serving.prompts import Encoded, Prompter
 from fedml_ops.serving.windows import windows
-from fedml_ops.tables.records import Text, text_batches
+from fedml_ops.tables.records import Records, Text, text_batches
 
 _MOST_SPECIAL_TOKENS = 6
 
@@ -49,3 +50,24 @@ def long_text_notes(
     }
     found = f"{long:,} of {len(texts):,} texts have over {limit:,} tokens."
     return [f"{found} {fate[config.long_text]}"]
+
+
+def encoded_records(records: Records, prompter: Prompter) -> Iterator[list[Encoded]]:
+    """Prompts and their targets, a few at a time."""
+    whole = ((*text, target) for text, target in zip(records.texts, records.labels, strict=True))
+    for some in text_batches(whole):
+        yield prompter.encode([record[:-1] for record in some], [record[-1] for record in some])
+
+
+def long_record_notes(records: Records, prompter: Prompter) -> list[str]:
+    """As `long_text_notes`, for prompts and their targets."""
+    prompts = targets = 0
+    for encoded in encoded_records(records, prompter):
+        prompts += sum(record.cuts_prompt for record in encoded)
+        targets += sum(record.cuts_target for record in encoded)
+    found = f"of {len(records):,} records do not fit in {prompter.length:,} tokens, and lose"
+    notes = {
+        f"{prompts:,} {found} the middle of their prompt. See model.max_length.": prompts,
+        f"{targets:,} {found} the end of their target. Raise model.max_length.": targets,
+    }
+    return [note for note, count in notes.items() if count]

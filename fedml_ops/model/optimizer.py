@@ -5,16 +5,16 @@ import torch
 from numpy.typing import NDArray
 
 from fedml_ops.durable import Arrays
-from fedml_ops.model.classifier import Classifier, is_lora
+from fedml_ops.model.adapted import AdaptedModel, is_lora
 from fedml_ops.protocol.recipe import Phase
 
 
 class PhaseOptimizer:
     """It moves `trained` in place."""
 
-    def __init__(self, classifier: Classifier, phase: Phase) -> None:
-        self._phase, names = phase, classifier.trained_names(lora=phase.lora)
-        self.trained = {name: torch.zeros_like(classifier.weights[name]) for name in names}
+    def __init__(self, network: AdaptedModel, phase: Phase) -> None:
+        self._phase, names = phase, network.trained_names(lora=phase.lora)
+        self.trained = {name: torch.zeros_like(network.weights[name]) for name in names}
         self._rates = [
             phase.lora_learning_rate if is_lora(n) else phase.learning_rate for n in names
         ]

@@ -1,6 +1,5 @@
 """A model's logits on a few invented texts: what a packaged copy of it must give again."""
 
-import hashlib
 from functools import cached_property
 
 import numpy as np
@@ -8,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fedml_ops.model import head
+from fedml_ops.model.adapted import has_lora
 from fedml_ops.model.backbone import Backbone
-from fedml_ops.model.classifier import Classifier, has_lora
+from fedml_ops.model.classifier import Classifier
 from fedml_ops.model.corpus import Corpus, unlabelled
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.tables.records import Text
@@ -27,17 +27,17 @@ def probe_texts(spec: ModelSpec) -> list[Text]:
     count = min(spec.max_length + 7, _MOST_WORDS)
     long = " ".join(words[(i + i // 7) % len(words)] for i in range(count))
     texts = (_PLAIN, _AWKWARD, _INVISIBLE, long)
-    return [(text, _AWKWARD) if spec.pairs else (text,) for text in texts]
+    chats: list[Text] = [(_AWKWARD, _PLAIN, _AWKWARD, _PLAIN)] * (spec.head == "causal")
+    return [(text, _AWKWARD) if spec.pairs else (text,) for text in texts] + chats
 
 
 class Probe:
-    """Runs the model in fp32 as `transformers` and `peft` do, whatever engine trains it."""
+    """Runs a classifier in fp32 as `transformers` and `peft` do, whatever engine trains it."""
 
     def __init__(self, backbone: Backbone, classifier: Classifier) -> None:
         self._classifier, self._device = classifier, backbone.device
         texts = unlabelled(probe_texts(classifier.spec))
         self._corpus = Corpus.of(texts, backbone.tokenizer, classifier.spec)
-        self._last: tuple[bytes, Tensor] | None = None
 
     @torch.no_grad()
     def logits(self, weights: dict[str, Tensor]) -> Tensor:
@@ -45,13 +45,8 @@ class Probe:
         if head.WEIGHT in weights and not has_lora(weights):
             by_chunk = head.inputs(self._features, weights[head.CENTRE]) @ weights[head.WEIGHT].T
             return self._corpus.chunk_means(by_chunk)
-        # Simulated sites ask for the same weights in turn.
-        key = hashlib.sha256(b"".join(w.cpu().numpy().tobytes() for w in weights.values())).digest()
-        if self._last is None or self._last[0] != key:
-            self._classifier.eval().load(weights)
-            by_chunk = torch.cat([self._classifier(**chunk) for chunk in self._chunks()])
-            self._last = key, self._corpus.chunk_means(by_chunk)
-        return self._last[1]
+        self._classifier.eval().load(weights)
+        return self._corpus.chunk_means(torch.cat([self._classifier(**c) for c in self._chunks()]))
 
     @cached_property
     def _features(self) -> Tensor:

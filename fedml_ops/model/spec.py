@@ -1,4 +1,4 @@
-"""Resolves a pipeline's `model` section against the encoder that it names."""
+"""Resolves a pipeline's `model` section against the model that it names."""
 
 import re
 
@@ -6,34 +6,59 @@ from torch import nn
 
 from fedml_ops.config.pipeline import ModelConfig
 from fedml_ops.errors import InputError
-from fedml_ops.model.architectures import OTHER_NAMES, ROLES
+from fedml_ops.model.architectures import DECODER_NAMES, OTHER_NAMES, ROLES
 from fedml_ops.model.backbone import Backbone
+from fedml_ops.model.chat_format import chat_format
 from fedml_ops.model.layers import outline
-from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.protocol.recipe import ModelSpec, TaskName
+from fedml_ops.serving.prompts import PROMPT_SHARE
 
 
 def resolve_model(
-    config: ModelConfig, backbone: Backbone, *, labels: tuple[str, ...], pairs: bool, rank: int
+    config: ModelConfig,
+    backbone: Backbone,
+    *,
+    labels: tuple[str, ...],
+    pairs: bool,
+    rank: int,
+    task: TaskName = "classify",
 ) -> ModelSpec:
-    """Raises `InputError` for a module or layer that the encoder lacks or never uses."""
-    spec = outline(config, backbone.name, backbone.depth, labels=labels, pairs=pairs, rank=rank)
+    """Raises `InputError` for a module or layer that the model lacks or never uses."""
+    spec = outline(
+        config, backbone.name, backbone.depth, labels=labels, pairs=pairs, rank=rank, task=task
+    )
     if config.long_text != "start" and not hasattr(backbone.tokenizer, "backend_tokenizer"):
         raise InputError(f"model.long_text: the tokenizer of {backbone.name!r} allows only start.")
     linears = _linear_modules(backbone)
     is_shared = len(set(linears.values())) < backbone.depth  # ALBERT runs one layer many times.
     adapted = [path for path, layer in linears.items() if is_shared or layer in spec.layers]
-    return spec.model_copy(
+    targets = _targets(config, backbone, adapted) if rank else (list(linears)[-1],)
+    spec = spec.model_copy(
         update={
             "revision": backbone.revision,
             "fingerprint": backbone.fingerprint,
             "max_length": min(config.max_length, backbone.window),
             "prompt": _prompt(config, backbone),
-            "targets": _targets(config, backbone, adapted) if rank else (list(linears)[-1],),
+            "targets": targets,
             "new_modules": new_modules(backbone, spec.head),
             "config_sha256": backbone.config_sha256,
             "tokenizer_sha256": backbone.tokenizer_sha256,
         }
     )
+    return _causal(spec, backbone) if spec.head == "causal" else spec
+
+
+def _causal(spec: ModelSpec, backbone: Backbone) -> ModelSpec:
+    around = chat_format(backbone.tokenizer, backbone.name)
+    ends = (around.opening, around.before_reply)
+    least = 2 * PROMPT_SHARE * max(len(backbone.tokenizer.tokenize(end)) for end in ends)
+    if spec.max_length < min(least, backbone.window):
+        raise InputError(
+            f"model.max_length: the chat template of {backbone.name!r} leaves a prompt no room in "
+            f"{spec.max_length} tokens. Give at least {least}."
+        )
+    transposed = not isinstance(backbone.linear_modules[spec.targets[0]], nn.Linear)
+    return spec.model_copy(update={"chat_format": around, "transposed": transposed})
 
 
 def new_modules(backbone: Backbone, head: str) -> tuple[str, ...]:
@@ -58,8 +83,7 @@ def _prompt(config: ModelConfig, backbone: Backbone) -> str | None:
 
 def _linear_modules(backbone: Backbone) -> dict[str, int]:
     """The layer of each linear module, by its path."""
-    modules = backbone.model.base_model.named_modules()
-    paths = [path for path, module in modules if isinstance(module, nn.Linear)]
+    paths = backbone.linear_modules
     found = {path: int(match[1]) for path in paths if (match := re.search(r"\.(\d+)\.", path))}
     if not found:
         raise InputError(f"model.name: {backbone.name!r} has no linear layers for LoRA to adapt.")
@@ -71,9 +95,14 @@ def _targets(config: ModelConfig, backbone: Backbone, linears: list[str]) -> tup
     aliases = {role: (getattr(parts, role),) for role in ROLES} if parts else OTHER_NAMES
 
     def named(module: str) -> list[str]:
+        if backbone.model.can_generate():
+            endings = tuple(f".{name}" for name in DECODER_NAMES.get(module, (module,)))
+            return [path for path in linears if path.endswith(endings)]
         names = aliases.get(module, (module,))
         return next(filter(None, ([p for p in linears if p.endswith(f".{n}")] for n in names)), [])
 
+    if backbone.model.can_generate() and set(config.modules) == set(ROLES):
+        return tuple(linears)  # Whatever this family calls them.
     for module in config.modules:
         if not named(module):
             names = sorted(filter(named, {path.rpartition(".")[2] for path in linears} | {*ROLES}))

@@ -11,12 +11,14 @@ from tokenizers import Tokenizer
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
 from fedml_ops.display import Facts, Tabular
 from fedml_ops.errors import InputError
-from fedml_ops.model.layers import default_encoder
-from fedml_ops.model.long_texts import long_text_notes, possibly_long
+from fedml_ops.model.layers import model_config
+from fedml_ops.model.long_texts import long_record_notes, long_text_notes, possibly_long
 from fedml_ops.planning import recipes
 from fedml_ops.planning.shape import model_file
+from fedml_ops.protocol.recipe import ChatFormat
 from fedml_ops.runs.sites import local_sites
 from fedml_ops.schema import Schema
+from fedml_ops.serving.prompts import Prompter
 from fedml_ops.tables.records import Dataset, FileContent, Split
 from fedml_ops.tasks import TASKS, Task
 from fedml_ops.tasks.base import Labels
@@ -145,18 +147,26 @@ def _file(file: FileContent, labels: Sequence[str], task: Task, show: int) -> Fi
 
 
 def _long_texts(pipeline: Pipeline, dataset: Dataset) -> list[str]:
-    model, texts = pipeline.model, dataset.texts
+    model, records = model_config(pipeline), dataset.records
+    is_causal, name = not TASKS[pipeline.task].has_classes, str(model.name)
+    texts = records.texts
+    if is_causal:
+        texts = [(*text, target) for text, target in zip(texts, records.labels, strict=True)]
     if not possibly_long(texts, min(model.max_length, _USUAL_WINDOW) - len(model.prompt or "")):
         return []
-    if model.start_from and not model.name:  # `run --dry-run` has the parent's tokenizer.
+    if model.start_from and not pipeline.model.name:  # `run --dry-run` has the parent's tokenizer.
         return []
-    name = model.name or default_encoder(pairs=len(pipeline.data.text) == 2)
     try:
         config = json.loads(model_file(name, "config.json", model.revision).read_bytes())
         tokenizer = Tokenizer.from_file(str(model_file(name, "tokenizer.json", model.revision)))
     except Exception:  # The hub, the network and the file each have their own.
         return [f"Texts that are too long were not counted: {name!r} has no tokenizer at hand."]
     # RoBERTa's family keeps two positions for padding.
-    window = config.get("max_position_embeddings", _USUAL_WINDOW)
+    window = config.get("max_position_embeddings") or config.get("n_positions", _USUAL_WINDOW)
     window -= 2 * ("roberta" in config.get("model_type", ""))
-    return long_text_notes(texts, tokenizer, model, window)
+    if not is_causal:
+        return long_text_notes(texts, tokenizer, model, window)
+    # Only transformers can read a chat template, whose few tokens `run --dry-run` counts too.
+    plain = ChatFormat(opening="", before_system="", end=tokenizer.id_to_token(0))
+    prompter = Prompter(tokenizer.to_str(), dict(plain), min(model.max_length, window))
+    return long_record_notes(records, prompter)

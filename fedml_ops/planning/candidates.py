@@ -14,9 +14,8 @@ from fedml_ops.config.pipeline import Pipeline, locate_paths
 from fedml_ops.config.requirements import Requirements
 from fedml_ops.errors import InputError
 from fedml_ops.model import layers
-from fedml_ops.model.layers import default_encoder
 from fedml_ops.planning import forecast, goals, recipes, shape, site_plans
-from fedml_ops.planning.costs import USUAL_MICRO_BATCH_TOKENS, Costs
+from fedml_ops.planning.costs import Costs
 from fedml_ops.planning.forecast import Forecast
 from fedml_ops.planning.proposal import SamplerOption
 from fedml_ops.planning.request import PlanRequest
@@ -24,7 +23,7 @@ from fedml_ops.privacy.attacks import TradeOff
 from fedml_ops.privacy.releases import default_delta, usual_cap
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import ACCOUNTANTS, BatchSampler, SitePlan, SiteSize
-from fedml_ops.tasks import defaults
+from fedml_ops.tasks import TASKS, defaults
 
 _LEAST_MICRO_BATCH_TOKENS = 64
 _COMPARED_BATCH_SHARE = 0.1
@@ -43,7 +42,7 @@ class CandidatePipeline:
 
     def within_memory(self) -> "CandidatePipeline":
         """With smaller micro-batches, if a site's memory calls for them."""
-        candidate, tokens, request = self, USUAL_MICRO_BATCH_TOKENS, self.request
+        candidate, tokens, request = self, self.costs.micro_batch_tokens, self.request
         while tokens > _LEAST_MICRO_BATCH_TOKENS and any(
             candidate.costs.memory_mb([records]) > (request.memory_of(name) or math.inf)
             for name, records in request.records.items()
@@ -78,14 +77,18 @@ class CandidatePipeline:
 
     @cached_property
     def costs(self) -> Costs:
-        pipeline, model, data = self.pipeline, self.pipeline.model, self.pipeline.data
-        pairs = len(data.text) == 2
-        name = model.name or default_encoder(pairs=pairs)
+        pipeline, model, data = (
+            self.pipeline,
+            layers.model_config(self.pipeline),
+            self.pipeline.data,
+        )
+        pairs, name = len(data.text) == 2, str(model.name)
         encoder = shape.KNOWN.get(name) or shape.read_shape(name, model.revision)
         labels = VITALS_LABELS if data.synthetic else tuple(label.strip() for label in data.labels)
-        rank = defaults.rank(pipeline)
-        spec = layers.outline(model, name, encoder.depth, labels=labels, pairs=pairs, rank=rank)
-        spec = spec.model_copy(update={"task": pipeline.task})
+        labels, rank = labels if TASKS[pipeline.task].has_classes else (), defaults.rank(pipeline)
+        spec = layers.outline(
+            model, name, encoder.depth, labels=labels, pairs=pairs, rank=rank, task=pipeline.task
+        )
         width = 0 if data.public_text else encoder.width * spec.pooled_vectors
         recipe = recipes.recipe_of(pipeline, spec, self.scale, width)
         return Costs(recipe, encoder, self.request.tokens)

@@ -8,12 +8,11 @@ from fedml_ops.planning.shape import Shape
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import SitePlan
 
-USUAL_MICRO_BATCH_TOKENS = 1024
-
 _LIBRARIES_MB = 700
 """Python, torch, transformers, MLflow and matplotlib, as `run` leaves them on Linux."""
 _BYTES_A_RECORD, _BYTES_A_TOKEN = 500, 24
 _MESSAGE_BYTES, _ARRAY_BYTES = 110, 90
+_TARGETS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,10 @@ class Costs:
     recipe: Recipe
     shape: Shape
     tokens: int
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.recipe.compute.micro_batch_tokens or self.recipe.model.usual_tokens
 
     def traffic(self, plan: SitePlan) -> tuple[int, int]:
         """The bytes up and down of a site that trains in every round."""
@@ -49,7 +52,7 @@ class Costs:
         # Every record's features are kept, and centring one site's makes two more copies.
         chunks = math.ceil(tokens / model.max_length)
         held += 4 * self._features * chunks * (records + 2 * max(site_records))
-        at_once = self.recipe.compute.micro_batch_tokens or USUAL_MICRO_BATCH_TOKENS
+        at_once = self.micro_batch_tokens
         return round(_LIBRARIES_MB + held / 1e6 + self.step_mb(max(at_once, tokens)), -1)
 
     def step_mb(self, tokens_at_once: int) -> float:
@@ -57,10 +60,11 @@ class Costs:
         model, shape = self.recipe.model, self.shape
         top = max(model.pool_layers, default=shape.depth)
         kept_layers = top - min(model.layers, default=top)
-        floats = (1 + kept_layers) * (8 * shape.width + 2 * shape.inner_width)
+        floats = (1 + kept_layers) * (8 * shape.width + 2 * shape.sides("up")[1])
         if model.rank or model.head == "stock":
             floats += 2 * min(8192, self._trained(lora=True) // self.tokens)
-        return 4 * floats * tokens_at_once / 1e6
+        logits = 2 * _TARGETS_AT_ONCE * shape.vocabulary * (model.head == "causal")
+        return 4 * (floats * tokens_at_once + logits) / 1e6
 
     def _trained(self, *, lora: bool) -> int:
         a, b = self._lora
@@ -84,11 +88,8 @@ class Costs:
         if not model.rank:  # The adapter then holds one matrix pair of rank 1, which stays zero.
             return shape.inner_width, shape.width
 
-        def weights(wide_module: str) -> int:
-            widths = (shape.inner_width if t == wide_module else shape.width for t in model.targets)
-            return model.rank * sum(widths)
-
-        return weights("down"), weights("up")
+        inputs, outputs = zip(*map(shape.sides, model.targets), strict=True)
+        return model.rank * sum(inputs), model.rank * sum(outputs)
 
 
 def _message(payload: int, arrays: int = 1) -> int:

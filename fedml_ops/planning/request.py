@@ -12,6 +12,7 @@ from fedml_ops.config.training import Rounds
 from fedml_ops.protocol.recipe import SiteSettings, TaskName
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler
 from fedml_ops.schema import Count, Name, SiteName
+from fedml_ops.tasks import TASKS
 
 Units = Annotated[int, Field(ge=2, le=10**9)]
 
@@ -85,7 +86,7 @@ class PlanRequest(Requirements):
             raise ValueError("shared noise needs poisson batches; remove max_batch_size")
         if self.model.start_from:
             raise ValueError("a plan is for a first model; `run --dry-run` prices a continued one")
-        if not (data.synthetic or data.labels):
+        if TASKS[self.task].has_classes and not (data.synthetic or data.labels):
             raise ValueError("data.labels is needed, since the files are not opened")
         if self.sampler == "poisson" and self.max_batch_size:
             raise ValueError("a poisson batch has no limit; remove sampler or max_batch_size")

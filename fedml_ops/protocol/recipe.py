@@ -9,11 +9,28 @@ from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler, requ
 from fedml_ops.protocol.scores import Metric
 from fedml_ops.schema import Count, Delta, Positive, Probability, Schema, TargetEpsilon
 
-TaskName = Literal["classify", "multilabel"]
+TaskName = Literal["classify", "multilabel", "generate"]
 LongText = Literal["start", "ends", "chunks"]
 SelectionKind = Literal["all", "random", "size", "labels"]
 Precision = Literal["auto", "fp32", "mixed", "int8", "bf16"]
 """`mixed` is fp32 forwards and int8 backwards: predictions are exact, and gradients nearly so."""
+
+
+Frame = Annotated[str, Field(max_length=10_000)]
+
+
+class ChatFormat(Schema):
+    """What a causal model reads around the turns of a chat. See `serving.prompts`."""
+
+    opening: Frame
+    """Before the user's first turn, where there is no system message."""
+    before_system: Frame
+    after_system: Frame = "\n"
+    before_earlier_reply: Frame = "\n"
+    after_earlier_reply: Frame = "\n"
+    before_reply: Frame = "\n"
+    end: Annotated[Frame, Field(min_length=1)]
+    """The token that ends the reply."""
 
 
 class ModelSpec(Schema):
@@ -29,7 +46,8 @@ class ModelSpec(Schema):
     long_text: LongText = "start"
     max_chunks: Annotated[int, Field(ge=1, le=64)] = 1
     """The most windows of `max_length` tokens that one text is read in."""
-    head: Literal["centred", "stock"]
+    head: Literal["centred", "stock", "causal"]
+    """`causal` is a language model's own, frozen, over its vocabulary."""
     pool_layers: tuple[int, ...]
     """Ascending positions in the model's hidden states; empty for the stock head."""
     pool_first_token: bool = False
@@ -50,6 +68,16 @@ class ModelSpec(Schema):
     """Of the encoder's settings. This and the next are None in an adapter of format 1."""
     tokenizer_sha256: str | None = None
     task: TaskName = "classify"
+    chat_format: ChatFormat | None = None
+    """This and the next are for a causal head alone."""
+    transposed: bool = False
+    """The adapted modules keep their weights as [inputs, outputs], as GPT-2's do."""
+
+    @model_validator(mode="after")
+    def _has_its_tasks_head(self) -> Self:
+        if (self.head == "causal") != (self.task == "generate"):
+            raise ValueError(f"a {self.head} head cannot {self.task}")
+        return self
 
     @property
     def pins(self) -> dict[str, str]:
@@ -61,6 +89,15 @@ class ModelSpec(Schema):
     def unpinned(self) -> Self:
         """As format 1 describes the same model."""
         return self.model_copy(update={"config_sha256": None, "tokenizer_sha256": None})
+
+    def counts_alike(self, other: "ModelSpec") -> bool:
+        """A generative model's scores are of tokens, so they depend on its tokenizer."""
+        return self.head != "causal" or self.tokenizer_sha256 == other.tokenizer_sha256
+
+    @property
+    def usual_tokens(self) -> int:
+        """Of a micro-batch on a CPU. A causal model keeps the activations of all its layers."""
+        return 512 if self.head == "causal" else 1024
 
     @property
     def pooled_vectors(self) -> int:
@@ -202,6 +239,9 @@ class Recipe(Schema):
     def _has_an_analysis(self) -> Self:
         for phase in self.phases:
             require_analysis(phase.sampler, self.guarantee.accountant)
+        has_head_work = self.histogram_share or self.centre_radii or self.metric != "accuracy"
+        if self.model.head == "causal" and (has_head_work or not all(p.lora for p in self.phases)):
+            raise ValueError("a causal model has no labels to count and no head to train")
         return self
 
     def for_site(self, name: str) -> Self:

@@ -11,6 +11,9 @@ Z_95 = 1.96
 _DROWNED = 2 / 3
 """An interval this wide says next to nothing."""
 
+MOST_LOSS = 8.0
+"""In nats a token. A record with a higher loss counts as this in what a site releases."""
+
 Metric = Literal["accuracy", "macro_f1", "micro_f1", "worst_recall"]
 METRIC_TITLES: dict[Metric, str] = {
     "accuracy": "accuracy",
@@ -39,6 +42,8 @@ class Counts(Schema):
     up to those that did."""
     masked: MaskedShare | None = None
     """In place of `values`, for a share of a sum: see `summed`."""
+    of_tokens: bool = False
+    """The values and scales are a generative model's: see `tasks.tokens`."""
 
 
 class PairedCounts(Schema):
@@ -115,6 +120,14 @@ class Estimate(Schema):
         return cls(value=value, low=low, high=high)
 
 
+class LossEstimate(Estimate):
+    """Lower is better."""
+
+    @property
+    def is_known(self) -> bool:
+        return self.high - self.low < _DROWNED * MOST_LOSS
+
+
 class Scores(Schema):
     """Each `_noise` is the standard deviation that privacy noise alone adds.
 
@@ -123,7 +136,8 @@ class Scores(Schema):
     """
 
     accuracy: float
-    """With several labels a record: the share of records whose labels are all right."""
+    """With several labels a record: the share of records whose labels are all right.
+    For a generative model: that of the targets' tokens."""
     accuracy_noise: float
     macro_f1: float | None = None
     recall: tuple[float, ...] = ()
@@ -138,6 +152,17 @@ class Scores(Schema):
     worst_recall_interval: Interval | None = None
     recall_intervals: tuple[Interval, ...] = ()
     precision_intervals: tuple[Interval, ...] = ()
+    loss: float | None = None
+    """This and the rest are a generative model's. It is in nats a target token."""
+    loss_noise: float = 0
+    loss_interval: Interval | None = None
+    bleu: float | None = None
+    """From 0 to 100, as is `rouge_l`. Both are known on public records alone."""
+    rouge_l: float | None = None
+
+    @property
+    def loss_estimate(self) -> Estimate | None:
+        return LossEstimate.of(self.loss, self.loss_interval)
 
     def estimate(self, metric: Metric) -> Estimate | None:
         return Estimate.of(getattr(self, metric), getattr(self, f"{metric}_interval"))

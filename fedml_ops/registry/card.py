@@ -55,8 +55,8 @@ def _if(c: Certificate) -> str:
 def _summary(c: Certificate) -> list[str]:
     return [
         f"# {markdown.text(c.name)}" + (f", version {c.version}" if c.version else ""),
-        f"Labels {'a pair of texts' if c.pairs else 'a text'} with {TASKS[c.task].gives} of: "
-        f"{markdown.text(', '.join(c.labels))}. It is the adapter of round {c.round} of run "
+        f"{TASKS[c.task].purpose(markdown.text(', '.join(c.labels)), pairs=c.pairs)}. "
+        f"It is the adapter of round {c.round} of run "
         f"{c.run_id}, trained by {len(c.sites)} site(s) on top of "
         f"{markdown.text(c.base_model.name)}. `fedml-ops verify` rechecks it from "
         "`certificate.json`.",
@@ -131,7 +131,12 @@ def _forms(c: Certificate) -> list[str]:
         )
         for form, m in c.forms.items()
     ]
-    return ["## Forms", markdown.table(("Form", "MB", "ms for one text", "Public accuracy"), rows)]
+    task = TASKS[c.task]
+    timed = "ms for one text" if task.has_classes else "ms to the first token"
+    return [
+        "## Forms",
+        markdown.table(("Form", "MB", timed, f"Public {task.title('accuracy')}"), rows),
+    ]
 
 
 def _releases(c: Certificate) -> list[str]:

@@ -45,6 +45,8 @@ def export(
         certificate, _ = check(source, identity)
         adapter = files.read_adapter(source / files.PAYLOAD / "adapter")
         spec, columns = spec_of(adapter), forms.trained_columns(source / files.PAYLOAD)
+        if form == "int8" and spec.chat_format:
+            raise InputError(f"--form: {forms.NO_INT8}.")
         store = Store(Settings.load()) if identity else None
         try:
             runs = [StoredRun.of(store, named_run(store, certificate.run_id))] if store else []

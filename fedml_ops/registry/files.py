@@ -10,12 +10,12 @@ import safetensors.numpy
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.registry.certificate import Certificate
-from fedml_ops.serving import runtime
+from fedml_ops.serving.manifest import FORMAT_VERSION
 from fedml_ops.serving.networks import MANIFEST
 
 CERTIFICATE, CARD = "certificate.json", "MODEL_CARD.md"
 PAYLOAD = Path("data", "classifier")
-"""Where in a model the folder is that `runtime.Predictor` loads."""
+"""Where in a model the folder is that `serving.load` loads."""
 NO_BYTECODE = "__pycache__"
 """A plain file. Python would run bytecode in a folder of this name, in place of the hashed code."""
 
@@ -34,7 +34,7 @@ def read_manifest(payload: Path) -> dict[str, Any]:
         manifest: dict[str, Any] = {"task": "classify"} | json.loads(
             (payload / MANIFEST).read_bytes()
         )
-        if manifest["format_version"] not in range(1, runtime.FORMAT_VERSION + 1):
+        if manifest["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise RefusedError(f"its {MANIFEST} has a later format; upgrade fedml-ops")
         drawn = manifest["base_model"]["untrained"] if manifest["head"] == "stock" else []
     except (OSError, ValueError, KeyError, TypeError):

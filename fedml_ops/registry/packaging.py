@@ -6,11 +6,13 @@ import tempfile
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import mlflow.pyfunc
 import pandas as pd
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
+from mlflow.types.llm import CHAT_MODEL_INPUT_SCHEMA, CHAT_MODEL_OUTPUT_SCHEMA
 
 from fedml_ops.config.policy import Form
 from fedml_ops.model.adapter import spec_of
@@ -19,10 +21,11 @@ from fedml_ops.registry import files, forms
 from fedml_ops.registry.card import model_card
 from fedml_ops.registry.certificate import Certificate, Measurement
 from fedml_ops.serving import runtime
-from fedml_ops.serving.answers import ANSWERS
+from fedml_ops.serving.answers import LABEL_ANSWERS
+from fedml_ops.serving.manifest import FORMAT_VERSION
 from fedml_ops.tables.records import Records
 
-_LOADER = f"fedml_ops_runtime_{runtime.FORMAT_VERSION}"
+_LOADER = f"fedml_ops_runtime_{FORMAT_VERSION}"
 """Python imports a module once, so models of different formats must name theirs differently."""
 
 _ALWAYS = ("mlflow", "numpy", "pandas", "tokenizers")
@@ -48,12 +51,12 @@ def package(source: Path, form: Form, folder: Path, public: Records | None) -> M
             loader_module=_LOADER,
             data_path=str(payload),
             code_paths=[str(loader), *_earlier_names(loader)],
-            signature=_signature(spec),
-            input_example=_example(spec),
+            **(_chat_interface() if spec.chat_format else _label_interface(spec)),
             pip_requirements=[_pinned(name) for name in sorted((*_ALWAYS, *_REQUIRED[form]))],
             uv_project_path=scratch,  # Or MLflow copies the working folder's project files.
         )
-    _for_transformers(folder, spec)
+    if not spec.chat_format:
+        _for_transformers(folder, spec)
     for marker in sorted((folder / "code").rglob("__init__.py")):
         marker.with_name(files.NO_BYTECODE).write_text("Keeps Python from caching bytecode.\n")
     return forms.measure(folder / files.PAYLOAD, public)
@@ -77,7 +80,7 @@ def _for_transformers(folder: Path, spec: ModelSpec) -> None:
         "runtime": _LOADER,
         "auto_map": {"AutoConfig": f"{module}.PackagedConfig", auto: f"{module}.PackagedModel"},
         "custom_pipelines": {"text-classification": pipeline},
-        "problem_type": ANSWERS[spec.task].problem_type,
+        "problem_type": LABEL_ANSWERS[spec.task].problem_type,
         "id2label": dict(enumerate(spec.labels)),
     }
     (folder / "config.json").write_text(json.dumps(config, indent=1))
@@ -85,25 +88,35 @@ def _for_transformers(folder: Path, spec: ModelSpec) -> None:
 
 def _earlier_names(package: Path) -> Iterator[str]:
     """Programs import the loader by the name that it had in their model's format."""
-    for earlier in range(1, runtime.FORMAT_VERSION):
+    for earlier in range(1, FORMAT_VERSION):
         alias = package.with_name(f"fedml_ops_runtime_{earlier}")
         alias.mkdir()
         (alias / "__init__.py").write_text(f"from {_LOADER} import Predictor, _load_pyfunc\n")
         yield str(alias)
 
 
-def _signature(spec: ModelSpec) -> ModelSignature:
-    label, *probabilities = runtime.output_names(spec.labels)
-    texts = [ColSpec("string", name) for name in runtime.COLUMNS[: 1 + spec.pairs]]
-    answers = [ColSpec("string", label), *(ColSpec("double", name) for name in probabilities)]
-    return ModelSignature(Schema([*texts]), Schema([*answers]))
-
-
-def _example(spec: ModelSpec) -> pd.DataFrame:
+def _label_interface(spec: ModelSpec) -> dict[str, Any]:
     from fedml_ops.model.corpus import invented_texts
 
-    texts = invented_texts(2, pairs=spec.pairs)
-    return pd.DataFrame(texts, columns=runtime.COLUMNS[: 1 + spec.pairs])
+    label, *probabilities = runtime.output_names(spec.labels)
+    columns = runtime.COLUMNS[: 1 + spec.pairs]
+    texts = [ColSpec("string", name) for name in columns]
+    answers = [ColSpec("string", label), *(ColSpec("double", name) for name in probabilities)]
+    return {
+        "signature": ModelSignature(Schema([*texts]), Schema([*answers])),
+        "input_example": pd.DataFrame(invented_texts(2, pairs=spec.pairs), columns=columns),
+    }
+
+
+def _chat_interface() -> dict[str, Any]:
+    """MLflow's, with a column of prompts as the other way to ask."""
+    chat = [ColSpec.from_json_dict(**c | {"required": False}) for c in CHAT_MODEL_INPUT_SCHEMA.to_dict()]
+    inputs = Schema([*chat, ColSpec("string", "text", required=False)])
+    return {
+        "signature": ModelSignature(inputs, CHAT_MODEL_OUTPUT_SCHEMA),
+        "input_example": {"messages": [{"role": "user", "content": "Hello."}], "max_tokens": 8},
+        "metadata": {"task": "llm/v1/chat"},
+    }
 
 
 def _pinned(name: str) -> str:

@@ -20,6 +20,7 @@ from fedml_ops.serving.runtime import COLUMNS
 from fedml_ops.tables import frames
 from fedml_ops.tables.reading import read_cells
 from fedml_ops.tables.source import Row, Source
+from fedml_ops.tasks.chats import chat_of, chat_source
 from fedml_ops.tracking.spreadsheet import as_text
 
 if TYPE_CHECKING:
@@ -69,6 +70,8 @@ def predict(
 ) -> Predictions:
     """Labels each row of a file in any format that training reads, or each line of a `.txt`.
 
+    A generative model writes a reply to each prompt or chat.
+
     The model's files must match its certificate, and none of the code in it is run.
 
     Args:
@@ -94,7 +97,7 @@ def predict(
         answered = []
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             part = rows[start : start + _ROWS_AT_ONCE]
-            answers = predictor.answers([cells[: len(source.text)] for _, cells in part])
+            answers = predictor.answers([_input(source, *row) for row in part])
             for (number, cells), answer in zip(part, answers, strict=True):
                 if answer[0] is None:
                     source.note("got no prediction, for an empty text", number)
@@ -145,6 +148,13 @@ def _sources(path: Path, given: tuple[str, ...], payload: Path) -> Iterator[Sour
         )
     for columns in [given] if given else [trained.text, COLUMNS[: len(trained.text)]]:
         yield Source(path, columns, whole_rows=True)
+    if manifest["head"] == "causal" and not given:
+        yield chat_source(Source(path, (), whole_rows=True))
+
+
+def _input(source: Source, number: int, cells: Sequence[str]) -> Sequence[str]:
+    """A chat's last reply, if it has one, is not shown to the model."""
+    return chat_of(source, number, cells[0])[0] if source.holds_chats else cells[: len(source.text)]
 
 
 def _first_readable(sources: Sequence[Source]) -> tuple[Source, list[Row]]:

@@ -63,6 +63,7 @@ def _score_violations(
     if has_public_validation:
         perfect = dict.fromkeys(("accuracy", "macro_f1", "micro_f1"), 1)
         classes = {"recall": (1,) * len(labels), "recall_noise": (0,) * len(labels)}
-        scores = Scores.model_validate(perfect | classes | {"accuracy_noise": 0})
+        own = perfect | classes if labels else {"accuracy": 1, "loss": 0}
+        scores = Scores.model_validate(own | {"accuracy_noise": 0})
     for violation in rules.score_violations(policy, evidence, last, scores, labels):
         yield f"even if it is never wrong, {violation.reason}" if scores else violation.reason

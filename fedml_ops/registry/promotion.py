@@ -17,8 +17,9 @@ from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions
 from fedml_ops.spelling import label_key
 from fedml_ops.tasks import TASKS
+from fedml_ops.tasks.base import Labels
 from fedml_ops.tasks.labels import index_labels
-from fedml_ops.tasks.paired import Flags, PairedScores, exact_pair, in_order, is_gain, signed
+from fedml_ops.tasks.paired import PairedScores, exact_pair, is_gain, signed
 
 _LEAD = 1.645
 """In standard errors. Chance gives an equal model such a lead once in twenty times."""
@@ -47,6 +48,9 @@ def challenge(
         if not has_labels or (spec.pairs, spec.task) != (certificate.pairs, certificate.task):
             advice = _EVALUATE if old < own else _OVERRULE
             return False, f"{holder} has another task, so their scores do not compare{advice}"
+        its_spec = spec_of(files.read_adapter(folder / files.PAYLOAD / "adapter"))
+        if not spec.counts_alike(its_spec):
+            return False, f"{holder} has other tokens, so their scores do not compare{_OVERRULE}"
         if not shares_records and data_of(evidence, accounts) != data_of(
             new.evidence, new.accounts
         ):
@@ -137,13 +141,13 @@ def _on_public_file(champion: Path, new: Candidate, place: Place, metric: Metric
     columns = public.columns_of(public.logged_pipeline(new.run), spec)
     records, positions = public.read(place, columns, spec.labels, task), index_labels(spec.labels)
 
-    def answers(folder: Path) -> Flags:
+    def answers(folder: Path) -> Labels:
         predictor = forms.load_predictor(folder)
-        predicted = predictor.task.decide(predictor.logits(records.texts))
+        predicted = predictor.outcomes(records.texts, records.labels)
         order = [positions[label_key(label)] for label in predictor.labels]
-        return in_order(task.flags(predicted, len(order)), order, classes)
+        return task.comparable(predicted, order, classes)
 
     with tempfile.TemporaryDirectory() as scratch:
         forms.write_adapter_form(new.adapter, [], Path(scratch), columns)
         given = [answers(champion / files.PAYLOAD), answers(Path(scratch))]
-    return exact_pair(task, records.labels, given, metric)
+    return exact_pair(task, records.labels, given, metric, classes)

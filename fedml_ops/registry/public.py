@@ -15,7 +15,8 @@ from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.registry.certificate import PublicScores
 from fedml_ops.registry.files import sha256
 from fedml_ops.registry.forms import Columns, exact_scores, task_of
-from fedml_ops.serving.runtime import COLUMNS, Predictor
+from fedml_ops.serving import Predictor, Writer
+from fedml_ops.serving.runtime import COLUMNS
 from fedml_ops.site.data.dataset import load_dataset
 from fedml_ops.site.data.overlap import without_private_texts
 from fedml_ops.site.data.units import PUBLIC_KEY, record_units
@@ -38,9 +39,11 @@ def logged_pipeline(run: StoredRun) -> Pipeline | None:
 
 
 def columns_of(pipeline: Pipeline | None, spec: ModelSpec) -> Columns:
+    task = TASKS[spec.task]
     if pipeline and len(pipeline.data.text) == 1 + spec.pairs:
-        return Columns(pipeline.data.text, pipeline.data.label, pipeline.data.label_separator)
-    return Columns(COLUMNS[: 1 + spec.pairs], "label")
+        data = pipeline.data
+        return Columns(data.text, task.column(data), data.label_separator)
+    return Columns(COLUMNS[: 1 + spec.pairs], task.column_key)
 
 
 def read(
@@ -75,11 +78,11 @@ def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:
                 )
     if data.synthetic and not data.public_test:
         alone = data.model_copy(update={"public_validation": None, "public_text": None})
-        return load_dataset(alone, seed=pipeline.seed, key=PUBLIC_KEY).public_test
+        return load_dataset(alone, seed=pipeline.seed, key=PUBLIC_KEY, task=TASKS[spec.task]).public_test
     return None
 
 
-def score(predictor: Predictor, place: Place, columns: Columns) -> PublicScores:
+def score(predictor: Predictor | Writer, place: Place, columns: Columns) -> PublicScores:
     records = read(place, columns, tuple(predictor.labels), task_of(predictor))
     scores = exact_scores(predictor, records)
     content = json.dumps([records.texts, records.labels.tolist()]).encode()

@@ -10,7 +10,7 @@ from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.totals import UNPRICED, uncovered
 from fedml_ops.protocol.release import BREACHES, Spending
-from fedml_ops.protocol.scores import METRIC_TITLES, Estimate, Metric, Scores
+from fedml_ops.protocol.scores import METRIC_TITLES, Z_95, Estimate, Metric, Scores
 from fedml_ops.registry import totals
 from fedml_ops.registry.certificate import Account, Certificate, Measurement
 from fedml_ops.registry.evidence import Evidence
@@ -83,7 +83,10 @@ def score_violations(
 ) -> Iterator[Violation]:
     """What rules out one round, whose overall scores are `scores`."""
     z = margin(evidence, round)
-    if scores is None and (unscored := evidence.unscored(round)):
+    if misfits := _misfits(policy, labels):
+        kind = "generative model" if not labels else "classifier"
+        yield Violation(f"it is a {kind}, which has no score for the policy's {misfits[0]}")
+    elif scores is None and (unscored := evidence.unscored(round)):
         yield Violation(
             f"site {unscored[0]!r} signed no score of round {round}, which is no candidate"
         )
@@ -92,7 +95,8 @@ def score_violations(
             what = f"its {METRIC_TITLES[metric]}"
             yield from _unproven(what, scores, scores.estimate(metric), z, lowest, f"min_{metric}")
         yield from _recall_violations(policy, scores, z, labels)
-    elif _minimums(policy) or policy.min_recall:
+        yield from _loss_violations(policy, scores, z)
+    elif _minimums(policy) or policy.min_recall or policy.max_loss:
         yield Violation("no site signed validation counts; give --public-validation to score it")
     if lowest := policy.min_site_accuracy or 0:
         sites = {site: evidence.scores(round, site) for site in evidence.reports}
@@ -113,6 +117,18 @@ def score_violations(
             )
         ]
         yield from sorted(violations, key=lambda violation: violation.gap)[-1:]
+
+
+def _misfits(policy: Policy, labels: Sequence[str]) -> list[str]:
+    keys = ("max_loss",) if labels else ("min_macro_f1", "min_micro_f1", "min_recall")
+    return [key for key in keys if getattr(policy, key)]
+
+
+def _loss_violations(policy: Policy, scores: Scores, z: float) -> Iterator[Violation]:
+    limit, loss = policy.max_loss, scores.loss_estimate
+    if limit and loss and (sure := loss.high + (z - Z_95) * scores.loss_noise) > limit:
+        verdict = "above" if loss.is_known and loss.value > limit else "not surely below"
+        yield Violation(f"its loss is {loss}, {verdict} max_loss = {limit:g}", 1 - limit / sure)
 
 
 def _minimums(policy: Policy) -> dict[Metric, float]:

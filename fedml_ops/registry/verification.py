@@ -20,7 +20,7 @@ from fedml_ops.registry.certificate import Account, Certificate
 from fedml_ops.registry.evidence import Evidence, examine
 from fedml_ops.registry.locations import Identity, opened
 from fedml_ops.registry.results import Verification
-from fedml_ops.serving import runtime
+from fedml_ops.serving.manifest import agree
 from fedml_ops.serving.networks import MANIFEST, TOKENIZER
 
 _TOLERANCE = 2e-4
@@ -118,6 +118,7 @@ def _check_description(folder: Path, certificate: Certificate, adapter: dict[str
     served = signed | spec.model_dump(
         include={"max_length", "long_text", "max_chunks", "head", "pool_layers", "pool_first_token"}
     )
+    served |= spec.model_dump(include={"chat_format"}, exclude_none=True)
     for source, stated, derived in (
         ("certificate", certificate.model_dump(), signed),
         (MANIFEST, manifest, served | {"form": certificate.form}),
@@ -130,7 +131,7 @@ def _check_outputs(folder: Path, signed: Sequence[Logits], spec: ModelSpec) -> N
     """The loader holds the model to the logits in its manifest, which must be the signed ones."""
     payload = folder / files.PAYLOAD
     probe = files.read_manifest(payload).get("probe") or {}
-    if not all(runtime.agree(probe.get("logits"), logits) for logits in signed):
+    if not all(agree(probe.get("logits"), logits) for logits in signed):
         raise RefusedError(f"its {MANIFEST} lacks the outputs that its sites signed")
     tokenizer = payload / TOKENIZER
     if spec.tokenizer_sha256 not in (None, tokenizer.is_file() and files.sha256(tokenizer)):

@@ -18,13 +18,11 @@ from fedml_ops.privacy.inheritance import epsilon_alone, model_epsilon
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.scores import Metric, Scores
+from fedml_ops.runs import public_scores
 from fedml_ops.runs.checkpoint import Checkpoint, RoundStore
 from fedml_ops.runs.log import RunLog
 from fedml_ops.runs.preparation import PreparedRun
 from fedml_ops.runs.results import RunListener, RunResult, SiteResult
-from fedml_ops.tables.records import Records
-from fedml_ops.tasks import TASKS
-from fedml_ops.tasks.learner import Learner
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.tracked_run import TrackedRun
 
@@ -57,7 +55,9 @@ def execute(
     run.outlast_outages(listener.on_warning)
     engine.on_progress = listener.on_records
     score_publicly = (
-        _scorer(engine, dataset.public_validation) if dataset.public_validation else None
+        public_scores.scorer(engine, dataset.public_validation)
+        if dataset.public_validation
+        else None
     )
     with tempfile.TemporaryDirectory() as scratch:
         kept = checkpoint.rounds if checkpoint else RoundStore(Path(scratch))
@@ -65,7 +65,7 @@ def execute(
         try:
             coordinator.open(run.id, progress)
             listener.on_start(run.id)
-            for round in coordinator.rounds(prepared.weights, engine.classifier, score_publicly):
+            for round in coordinator.rounds(prepared.weights, engine.network, score_publicly):
                 kept.keep(round.record, round.weights)
                 log.round(round.record, round.adapter, round.ended_at)
                 records[round.record.round - 1 :] = [round.record]
@@ -86,13 +86,7 @@ def execute(
         chosen = chosen_round(records, metric or prepared.plan.recipe.metric)
         weights = kept.weights(chosen.round)
 
-    test, task = None, TASKS[engine.spec.task]
-    if public := dataset.public_test or dataset.public_validation:
-        predicted = Learner(engine, public).predict(engine.tensors(weights))
-        if dataset.public_test:
-            test = task.exact_scores(public.labels, predicted, len(dataset.labels))
-        confusion = task.confusion(public.labels, predicted, dataset.labels)
-        log.confusion(confusion, "the public test set" if test else "the public validation set")
+    test = public_scores.final_scores(engine, weights, dataset, log)
     speed = dataclasses.asdict(measure_speed(engine, weights))
     reports = {name: report.read() for name, report in spending.sites.items()}
     spent = {**coordinator.plans, **{name: r.charged_plan for name, r in reports.items()}}
@@ -100,7 +94,11 @@ def execute(
     signed = {n for n, r in reports.items() if n not in last.absent or last.round in r.adapters}
     unsigned = tuple(name for name in spent if name not in signed)
     result = _result(run, records, chosen, spending, spent, test, speed)
-    rest: dict[str, Any] = {"unsigned": unsigned, "task": task.name, "labels": engine.spec.labels}
+    rest: dict[str, Any] = {
+        "unsigned": unsigned,
+        "task": engine.spec.task,
+        "labels": engine.spec.labels,
+    }
     rest |= {"parent": prepared.plan.parent}
     result, charged = result.model_copy(update=rest), list(spent.values())
     result = result.model_copy(update={"requirements": monitor.checks(result, records, charged)})
@@ -122,12 +120,6 @@ def _largest_file(prepared: PreparedRun) -> int:
     reports = releases * (_BYTES_A_RELEASE + _BYTES_A_LABEL * len(recipe.model.labels))
     reports += sum(len(one.model_dump_json(indent=1)) for one in prepared.coordinator.lineage)
     return max(*map(len, adapter.values()), reports, _BYTES_A_PLOT)
-
-
-def _scorer(engine: Engine, public: Records) -> Callable[[Weights], Scores]:
-    learner = Learner(engine, public)
-    task, classes = TASKS[engine.spec.task], len(engine.spec.labels)
-    return lambda w: task.exact_scores(public.labels, learner.predict(engine.tensors(w)), classes)
 
 
 def _result(
@@ -167,8 +159,10 @@ def _result(
         round=chosen.round,
         scores=chosen.scores,
         test_scores=test,
-        **fields(chosen.scores, *accuracy, "macro_f1", "micro_f1"),
-        **fields(test, "accuracy", "macro_f1", "micro_f1", prefix="test_"),
+        **fields(chosen.scores, *accuracy, "macro_f1", "micro_f1", "loss"),
+        **fields(
+            test, "accuracy", "macro_f1", "micro_f1", "loss", "bleu", "rouge_l", prefix="test_"
+        ),
         bytes=sum(record.bytes_up + record.bytes_down for record in records),
         train_seconds=round(sum(record.seconds for record in records), 1),
         latency_p50_ms=speed["latency_p50_ms"],

@@ -16,13 +16,16 @@ from fedml_ops.config.loading import flatten
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.coordinator.events import RoundRecord
+from fedml_ops.model.layers import model_config
 from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.release import SitePlan
+from fedml_ops.protocol.scores import Scores
 from fedml_ops.protocol.reports import SignedReport, SiteReport
 from fedml_ops.registry.files import sha256
 from fedml_ops.runs.results import RunPlan, RunResult, summary
 from fedml_ops.tasks import TASKS
-from fedml_ops.tasks.base import Table
+from fedml_ops.tasks.labelling import Table
+from fedml_ops.tasks.references import Writings
 from fedml_ops.tracking import (
     budget_page,
     class_plots,
@@ -31,6 +34,7 @@ from fedml_ops.tracking import (
     names,
     plots,
     privacy_record,
+    samples,
 )
 from fedml_ops.tracking.inputs import dataset_inputs
 from fedml_ops.tracking.links import run as run_page
@@ -39,6 +43,7 @@ from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.tracked_run import TrackedRun
 
 _MOST_NAMED_SITES = 6
+_SAMPLES = "samples.json"
 _LIBRARIES = ("fedml-ops", "torch", "transformers", "peft", "opacus", "dp-accounting", "mlflow")
 
 
@@ -53,7 +58,8 @@ class RunLog:
     @property
     def _training(self) -> tuple[str, str]:
         model, sites = self._plan.recipe.model, list(self._plan.sites)
-        trained = f"LoRA rank {model.rank} and a head" if model.rank else "a head"
+        parts = [f"LoRA rank {model.rank}"] * bool(model.rank) + ["a head"] * bool(model.labels)
+        trained = " and ".join(parts)
         where = ", ".join(sites) if len(sites) <= _MOST_NAMED_SITES else f"{len(sites)} sites"
         unit = self._plan.sites[sites[0]].plan.unit.removeprefix("group:")
         return "Trains", f"{trained} on {model.name} at {where}; the unit is each {unit}"
@@ -150,6 +156,8 @@ class RunLog:
         pages = {"Plots": "plots/time.png", "Releases": privacy_record.FILE}
         if result.accuracy is not None:
             pages["Plots"] = "plots/accuracy.png"
+        if result.test_bleu is not None:
+            pages["Sample outputs"] = _SAMPLES
         links = [(title, self._run.path(artifact)) for title, artifact in pages.items()]
         links += [("Parent", self._parent_page)] if self._parent_page else []
         links += [("Privacy budget today", self._budget_page)] if self._budget_page else []
@@ -170,6 +178,14 @@ class RunLog:
                 "plots/confusion.png": class_plots.confusion_png(table, self._labels, source),
             }
         )
+
+    def writings(self, written: Writings, on_validation: Scores | None) -> None:
+        """Of public prompts only."""
+        self._run.log_table(
+            _SAMPLES, samples.table(written.prompts, written.outputs, written.references)
+        )
+        if on_validation:
+            self._run.log_metrics({"bleu": on_validation.bleu, "rouge_l": on_validation.rouge_l})
 
     def scored_on(self, pipeline: Pipeline, reports: Mapping[str, SiteReport]) -> None:
         """Tags that are equal for runs that were scored on the same records, by public facts."""
@@ -221,4 +237,7 @@ def _params(pipeline: Pipeline, plan: RunPlan) -> dict[str, Any]:
     derived["data.labels"] = list(recipe.model.labels)
     stated = pipeline.requirements.model_dump(exclude_unset=True)
     given = flatten(pipeline.to_config(defaults=True) | {"requirements": stated})
+    if not recipe.model.labels:
+        usual = model_config(pipeline).model_dump(mode="json", exclude={"name"})
+        given |= flatten({"model": usual | {"head": recipe.model.head}})
     return {k: derived.get(k, v) if v is None or v == [] else v for k, v in given.items()}

@@ -63,7 +63,7 @@ def plan_violations(
 
 def package_violations(policy: Policy, prepared: PreparedRun) -> list[str]:
     engine, weights = prepared.engine, prepared.weights
-    logits = tuple(map(tuple, engine.probe.logits(engine.tensors(weights)).tolist()))
+    logits = tuple(map(tuple, engine.probe_logits(engine.tensors(weights)).tolist()))
     return preflight.package_violations(policy, adapter_files(engine.spec, weights), logits)
 
 
@@ -96,10 +96,10 @@ def _report(prepared: PreparedRun, site: str) -> SiteReport:
 
 def _least_traffic(prepared: PreparedRun, site: str) -> int:
     """In each of its rounds a site sends one update, and is sent the weights that it changed."""
-    recipe, classifier = prepared.plan.recipe, prepared.engine.classifier
+    recipe, network = prepared.plan.recipe, prepared.engine.network
     costs = {}
     for lora in {phase.lora for phase in recipe.phases}:
-        size = sum(prepared.weights[name].size for name in classifier.trained_names(lora=lora))
+        size = sum(prepared.weights[name].size for name in network.trained_names(lora=lora))
         update = Compressor(recipe.compression).compress(np.ones(size, np.float32))
         costs[lora] = 4 * size + sum(array.nbytes for array in update.values())
     turns = prepared.plan.sites[site].plan.of_kind("gradient")

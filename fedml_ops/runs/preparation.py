@@ -16,9 +16,14 @@ from fedml_ops.errors import InputError
 from fedml_ops.model import head
 from fedml_ops.model.adapter import adapter_weights
 from fedml_ops.model.backbone import NO_TOKENIZER_FILE, load_backbone
-from fedml_ops.model.continuation import carried_over, continued_config, continued_spec
+from fedml_ops.model.continuation import (
+    carried_over,
+    continued_config,
+    continued_spec,
+    label_positions,
+)
 from fedml_ops.model.engines import Engine, checked_engine
-from fedml_ops.model.layers import default_encoder
+from fedml_ops.model.layers import model_config
 from fedml_ops.model.spec import resolve_model
 from fedml_ops.planning import outcomes, recipes
 from fedml_ops.privacy import totals
@@ -133,7 +138,7 @@ def prepare(
         lineage=parent.lineage if parent else (),
         parent=parent.adapter if parent else None,
     )
-    trained = engine.classifier.trained_names(lora=lora)
+    trained = engine.network.trained_names(lora=lora)
     quotes = earlier.sites if earlier else coordinator.quote()
     plan = RunPlan(
         name=pipeline.name,
@@ -142,12 +147,12 @@ def prepare(
         public_data=data.public,
         parent=parent.reference if parent else None,
         trained_parameters=sum(weights[name].size for name in trained),
-        total_parameters=engine.classifier.parameter_count(),
+        total_parameters=engine.network.parameter_count(),
         warnings=(
             *sites.notes,
             *told,
             *inherited,
-            *engine.long_text_notes(sites.dataset.texts),
+            *engine.long_text_notes(sites.dataset.records),
             *recipes.guarantee_warnings(scale),
             *ledger_warnings(quotes),
             *([] if engine.backbone.tokenizer_json else [uncertified(NO_TOKENIZER_FILE)]),
@@ -187,18 +192,24 @@ def _engine(
     pipeline: Pipeline, sites: Sites, parent: ModelSpec | None, earlier: ModelSpec | None
 ) -> Engine:
     if parent:
+        pairs = len(pipeline.data.text) == 2
+        label_positions(
+            parent, sites.dataset.labels, pipeline.task, pairs=pairs, who="model.start_from"
+        )
         pipeline = pipeline.model_copy(update={"model": continued_config(pipeline.model, parent)})
-    config, labels = pipeline.model, sites.dataset.labels
+    config, labels = model_config(pipeline), sites.dataset.labels
     pairs, compute = len(pipeline.data.text) == 2, recipes.compute_of(pipeline)
     backbone = load_backbone(
-        config.name or default_encoder(pairs=pairs),
+        str(config.name),
         revision=config.revision,
         stock_classes=len(labels) if config.head == "stock" else 0,
+        causal=pipeline.task == "generate",
         device=compute.device,
     )
     rank = defaults.rank(pipeline)
-    spec = resolve_model(config, backbone, labels=labels, pairs=pairs, rank=rank)
-    spec = spec.model_copy(update={"task": pipeline.task})
+    spec = resolve_model(
+        config, backbone, labels=labels, pairs=pairs, rank=rank, task=pipeline.task
+    )
     spec = continued_spec(spec, config, parent) if parent else spec
     if earlier not in (None, spec, spec.unpinned()):
         raise InputError(

@@ -24,6 +24,7 @@ _AVERAGED: tuple[str, ...] = (
     "test_macro_f1",
     "test_micro_f1",
 )
+_AVERAGED += ("loss", "test_loss", "test_bleu", "test_rouge_l")
 _AVERAGED += ("bytes", "train_seconds", "latency_p50_ms")
 
 

@@ -121,6 +121,11 @@ class RunResult(Schema, Tabular):
     micro_f1: float | None = None
     test_macro_f1: float | None = None
     test_micro_f1: float | None = None
+    loss: float | None = None
+    """This and the next three are a generative model's, whose accuracy is that of tokens."""
+    test_loss: float | None = None
+    test_bleu: float | None = None
+    test_rouge_l: float | None = None
     scores: Scores | None = None
     """All of the chosen round's, with their intervals, and by class in the order of `labels`."""
     test_scores: Scores | None = None

@@ -13,6 +13,7 @@ Measure = Literal[
     "micro_f1",
     "worst_recall",
     "worst_site_accuracy",
+    "loss",
     "epsilon",
     "bytes",
     "train_seconds",
@@ -23,6 +24,8 @@ Measure = Literal[
 
 SCORES: tuple[Measure, ...] = (*METRIC_TITLES, "worst_site_accuracy")
 """The measures of which more is better. The others are costs."""
+ESTIMATED: tuple[Measure, ...] = (*SCORES, "loss")
+"""Those that come from validation records, with an interval."""
 
 
 class AtLeast(Schema):
@@ -43,6 +46,7 @@ class Constraints(Schema):
     micro_f1: AtLeast | None = None
     worst_recall: AtLeast | None = None
     worst_site_accuracy: AtLeast | None = None
+    loss: AtMost | None = None
     epsilon: AtMost | None = None
     bytes: AtMost | None = None
     train_seconds: AtMost | None = None

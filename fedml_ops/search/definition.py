@@ -11,8 +11,9 @@ from fedml_ops.config.pipeline import Pipeline, PrivacyConfig, load_pipeline
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.errors import InputError
 from fedml_ops.protocol.scores import METRIC_TITLES, Metric
-from fedml_ops.search.config import SCORES, Measure, SearchConfig
+from fedml_ops.search.config import ESTIMATED, Measure, SearchConfig
 from fedml_ops.search.space import EPSILON, Choices, Dimension, Space, read_space
+from fedml_ops.tasks import TASKS
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
@@ -177,7 +178,10 @@ def _on_stand_in(
 
 def _require_scores(definition: Definition, origin: str) -> None:
     data = definition.trial_pipeline.data
-    for measure in sorted(definition.measures & set(SCORES)):
+    task = TASKS[definition.trial_pipeline.task]
+    for measure in sorted(definition.measures & set(ESTIMATED)):
+        if not measure.endswith("accuracy") and (measure == "loss") == task.has_classes:
+            raise InputError(f"{origin}: `task: {task.name}` has no {measure}. Go by accuracy.")
         is_public_enough = data.public_validation and measure != "worst_site_accuracy"
         if not (data.validation_share or is_public_enough):
             raise InputError(

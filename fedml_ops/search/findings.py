@@ -10,7 +10,7 @@ import optuna
 
 from fedml_ops.protocol.scores import Z_95
 from fedml_ops.search import front
-from fedml_ops.search.config import SCORES, Measure
+from fedml_ops.search.config import ESTIMATED, Measure
 from fedml_ops.search.results import SearchResult, Trial
 from fedml_ops.search.space import Space
 
@@ -20,6 +20,7 @@ LABELS: dict[Measure, str] = {
     "micro_f1": "validation micro-F1",
     "worst_recall": "recall of the worst class",
     "worst_site_accuracy": "accuracy at the worst site",
+    "loss": "validation loss",
     "epsilon": "ε of the model",
     "bytes": "bytes sent and received",
     "train_seconds": "training time (s)",
@@ -88,7 +89,7 @@ class Findings:
                 "front": trial in result.front,
                 "recommended": trial == result.recommended,
                 **{key: shown(value) for key, value in trial.params.items()},
-                **{name: trial.measures.get(name) for name in LABELS},
+                **{name: trial.measures.get(name) for name in LABELS if name != "loss"},
                 "accuracy_noise_95": Z_95 * (trial.accuracy_noise or 0),
                 "search_epsilon_so_far": trial.epsilon_spent,
                 "search_epsilon": result.spent.epsilon,
@@ -99,9 +100,10 @@ class Findings:
                 "epsilon_alone": trial.epsilon_alone,
                 **{
                     f"{name}_{end}": trial.intervals[name][at] if name in trial.intervals else None
-                    for name in SCORES
+                    for name in ESTIMATED
                     for at, end in enumerate(("low", "high"))
                 },
+                "loss": trial.measures.get("loss"),
             }
             for trial in trials
         ]

@@ -9,7 +9,7 @@ import numpy as np
 import optuna
 from optuna.study import StudyDirection
 
-from fedml_ops.search.config import SCORES, Constraints, Measure
+from fedml_ops.search.config import ESTIMATED, SCORES, Constraints, Measure
 from fedml_ops.search.results import Trial
 
 Measures = Mapping[Measure, float]
@@ -96,12 +96,13 @@ def recommend(front: Sequence[Trial], objectives: Sequence[Measure]) -> Trial | 
     if not front:
         return None
     best, *others = front
-    if objectives[0] not in SCORES or len(objectives) == 1:
+    if objectives[0] not in ESTIMATED or len(objectives) == 1:
         return best
 
     def is_level(trial: Trial) -> bool:
         # The best's interval alone decides, or a trial could get in by being noisy.
-        return trial.measures[objectives[0]] >= best.estimate(objectives[0]).low
+        low, high = best.estimate(objectives[0]).interval
+        return low <= trial.measures[objectives[0]] <= max(high, best.measures[objectives[0]])
 
     scale = Normaliser.of((trial.measures for trial in front), objectives[1:])
     return min([best, *filter(is_level, others)], key=lambda t: sum(scale.place(t.measures)))

@@ -8,7 +8,7 @@ from plotly.offline import get_plotlyjs
 
 from fedml_ops import figures
 from fedml_ops.privacy.accounting import round_up
-from fedml_ops.search.config import SCORES, Measure
+from fedml_ops.search.config import ESTIMATED, Measure
 from fedml_ops.search.findings import LABELS, Findings, error_bars, shown
 from fedml_ops.search.picture import STYLES
 from fedml_ops.search.results import Trial
@@ -62,7 +62,7 @@ def figure_text(measure: Measure, trial: Trial) -> str:
     if measure not in trial.measures:
         return ""
     value = trial.measures[measure]
-    if measure in SCORES:
+    if measure in ESTIMATED:
         return str(trial.estimate(measure))
     return f"{round_up(value, 3):.3f}" if measure == "epsilon" else f"{value:,.10g}"
 
@@ -97,7 +97,7 @@ def _front(findings: Findings, x: Measure | None, y: Measure, url: RunUrl) -> go
                 zip(("arrayminus", "array"), error_bars(trials, measure), strict=True), thickness=1
             )
             for axis, measure in (("x", x), ("y", y))
-            if measure in SCORES
+            if measure in ESTIMATED
         }
         figure.add_scatter(
             x=[trial.measures[x] if x else trial.number for trial in trials],
@@ -110,7 +110,7 @@ def _front(findings: Findings, x: Measure | None, y: Measure, url: RunUrl) -> go
             customdata=[url(trial.run_id or "") for trial in trials],
             **bars,
         )
-    if x and x not in SCORES:
+    if x and x not in ESTIMATED:
         figure.update_xaxes(type="log", tickformat="~s" if x == "bytes" else "~g")
     return figure
 

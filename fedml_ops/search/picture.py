@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from fedml_ops.search.config import SCORES, Measure
+from fedml_ops.search.config import ESTIMATED, Measure
 from fedml_ops.search.findings import LABELS, Findings, error_bars
 from fedml_ops.tracking import plots
 
@@ -25,7 +25,7 @@ def front_png(findings: Findings, caption: str) -> bytes:
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (x, y) in zip(row, panels, strict=True):
         _panel(axes, findings, x, y)
-    note = ", with 95% interval" if panels[0][1] in SCORES else ""
+    note = ", with 95% interval" if panels[0][1] in ESTIMATED else ""
     row[0].set(ylabel=LABELS[panels[0][1]] + note)
     figure.suptitle(caption, fontsize=10, wrap=True)
     return plots.png(row[-1])
@@ -39,7 +39,7 @@ def _panel(axes: Axes, findings: Findings, x: Measure | None, y: Measure) -> Non
         xs = [trial.measures[x] if x else trial.number for trial in trials]
         ys = [trial.measures[y] for trial in trials]
         for position, measure in (("xerr", x), ("yerr", y)):
-            if measure in SCORES:
+            if measure in ESTIMATED:
                 bars: dict[str, Any] = {position: error_bars(trials, measure)}
                 axes.errorbar(xs, ys, fmt="none", ecolor=colour, elinewidth=1, alpha=0.5, **bars)
         axes.plot(xs, ys, marker, color=colour, markersize=size, label=name)
@@ -51,7 +51,7 @@ def _panel(axes: Axes, findings: Findings, x: Measure | None, y: Measure) -> Non
     axes.grid(alpha=0.25)
     if x is None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    elif x not in SCORES:
+    elif x not in ESTIMATED:
         low, high = axes.dataLim.intervalx
         if low > 0 and high > 4 * low:
             axes.set_xscale("log")

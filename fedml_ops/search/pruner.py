@@ -19,6 +19,8 @@ def estimates_of(round: RoundRecord) -> dict[Measure, Estimate]:
     """Those that the round released."""
     overall = {metric: round.scores and round.scores.estimate(metric) for metric in METRIC_TITLES}
     found: dict[Measure, Estimate] = {name: each for name, each in overall.items() if each}
+    if round.scores and (loss := round.scores.loss_estimate):
+        found["loss"] = loss
     by_site = (site.scores.estimate("accuracy") for site in round.sites.values() if site.scores)
     if sites := [each for each in by_site if each]:
         ends = {end: min(getattr(site, end) for site in sites) for end in Estimate.model_fields}
@@ -27,7 +29,7 @@ def estimates_of(round: RoundRecord) -> dict[Measure, Estimate]:
 
 
 def scores_of(round: RoundRecord) -> dict[Measure, float]:
-    return {name: estimate.value for name, estimate in estimates_of(round).items()}
+    return {name: e.value for name, e in estimates_of(round).items() if name in SCORES}
 
 
 def planned_costs(plan: RunPlan, rounds: Sequence[RoundRecord]) -> dict[Measure, float]:

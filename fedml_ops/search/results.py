@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fedml_ops.display import Facts, Tabular
 from fedml_ops.protocol.release import Spending
-from fedml_ops.protocol.scores import Z_95, Estimate, Interval
+from fedml_ops.protocol.scores import Z_95, Estimate, Interval, LossEstimate
 from fedml_ops.runs.results import RunResult
 from fedml_ops.schema import Schema
 from fedml_ops.search.config import Measure
@@ -48,7 +48,7 @@ class Trial(Schema):
         value = self.measures[measure]
         noise = Z_95 * (self.accuracy_noise or 0) if measure == "accuracy" else 0
         low, high = self.intervals.get(measure, (value - noise, value + noise))
-        return Estimate(value=value, low=low, high=high)
+        return (LossEstimate if measure == "loss" else Estimate)(value=value, low=low, high=high)
 
     @property
     def known_measures(self) -> dict[str, float]:

@@ -4,6 +4,19 @@ It therefore imports nothing else of fedml_ops, and only by relative names. The 
 numpy, tokenizers and onnxruntime.
 """
 
-from .runtime import Predictor, _load_pyfunc
+from pathlib import Path
 
-__all__ = ["Predictor", "_load_pyfunc"]
+from .manifest import read_manifest
+from .runtime import Predictor
+from .writer import Writer
+
+__all__ = ["Predictor", "Writer", "load"]
+
+
+def load(folder: Path | str, base_model: str | None = None) -> Predictor | Writer:
+    is_causal = read_manifest(Path(folder))["head"] == "causal"
+    return (Writer if is_causal else Predictor)(folder, base_model)
+
+
+def _load_pyfunc(path: str) -> Predictor | Writer:
+    return load(path)

@@ -10,15 +10,17 @@ Floats = NDArray[np.floating]
 
 
 class Answers(Protocol):
-    problem_type: str
-    """As transformers calls it."""
-
-    def probabilities(self, logits: Floats) -> Floats: ...
-
     def decide(self, logits: Floats) -> NDArray[Any]:
         """In the form in which records hold their labels."""
 
     def name(self, decision: Any, labels: Sequence[str]) -> str: ...
+
+
+class LabelAnswers(Answers, Protocol):
+    problem_type: str
+    """As transformers calls it."""
+
+    def probabilities(self, logits: Floats) -> Floats: ...
 
 
 class OneLabel:
@@ -51,4 +53,15 @@ class SeveralLabels:
         return separator.join(labels[position] for position in np.flatnonzero(decision).tolist())
 
 
-ANSWERS: dict[str, Answers] = {"classify": OneLabel(), "multilabel": SeveralLabels()}
+class Texts:
+    """In scoring, a generative model decides nothing: its loss and accuracy are all there is."""
+
+    def decide(self, logits: Floats) -> NDArray[Any]:
+        return logits
+
+    def name(self, decision: Any, labels: Sequence[str]) -> str:
+        return str(decision)
+
+
+LABEL_ANSWERS: dict[str, LabelAnswers] = {"classify": OneLabel(), "multilabel": SeveralLabels()}
+ANSWERS: dict[str, Answers] = {**LABEL_ANSWERS, "generate": Texts()}

@@ -53,14 +53,7 @@ class TorchNetwork:
         self._manifest, self._head = manifest, None
         if manifest["head"] == "centred":
             self._head = load_file(folder / "adapter" / "head.safetensors")
-        if manifest["form"] == "merged":
-            self.encoder = _pretrained(str(folder / "merged"), None, folder, manifest)
-        else:
-            from peft import PeftModel
-
-            base = base_model(folder, manifest)
-            self.encoder = PeftModel.from_pretrained(base, folder / "adapter", torch_device="cpu")
-        self.encoder.requires_grad_(False).eval()
+        self.encoder = trained_model(folder, manifest)
         if path := manifest["layers_module"]:
             self.encoder.config.num_hidden_layers = depth = max(1, *manifest["pool_layers"])
             del self.encoder.get_submodule(path)[depth:]  # The head reads none of these.
@@ -96,6 +89,17 @@ def weights_sha256(model: Any, untrained: Collection[str]) -> str:
     return digest.hexdigest()
 
 
+def trained_model(folder: Path, manifest: dict[str, Any]) -> Any:
+    if manifest["form"] == "merged":
+        model = _pretrained(str(folder / "merged"), None, folder, manifest)
+    else:
+        from peft import PeftModel
+
+        base = base_model(folder, manifest)
+        model = PeftModel.from_pretrained(base, folder / "adapter", torch_device="cpu")
+    return model.requires_grad_(False).eval()
+
+
 def base_model(folder: Path, manifest: dict[str, Any]) -> Any:
     """Raises `ModelError` unless it has the very weights that the adapter was trained on."""
     base = manifest["base_model"]
@@ -119,7 +123,8 @@ def _pretrained(name: str, revision: str | None, folder: Path, manifest: dict[st
         "dtype": torch.float32,
         "trust_remote_code": False,
     }
-    kind: Any = transformers.AutoModel
+    is_causal = manifest["head"] == "causal"
+    kind: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
     if manifest["head"] == "stock":
         kind = transformers.AutoModelForSequenceClassification
         options["ignore_mismatched_sizes"] = True

@@ -1,8 +1,7 @@
 """Runs a packaged classifier: `Predictor(folder).probabilities([("a text",)])`."""
 
-import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,33 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from .answers import ANSWERS
+from .answers import LABEL_ANSWERS
+from .manifest import check_probe, read_manifest
 from .networks import (
-    MANIFEST,
     TOKENIZER,
     ModelError,
     OnnxNetwork,
     Tokens,
     TorchNetwork,
 )
+from .prompts import cleaned
 from .windows import windows
 
-FORMAT_VERSION = 3
 COLUMNS = ("text", "text_pair")
 
 _CHARACTERS_PER_TOKEN = 100
 """Far more than a token takes. Text past this many for each token is not even tokenised."""
 _TOKENS_AT_ONCE = 2048
-
-
-class OtherOutputsError(ModelError):
-    """It loads, but does not answer as it did in training."""
-
-
-def agree(logits: Any, others: Any) -> bool:
-    """To well within what rounding on other hardware explains."""
-    is_alike = np.shape(logits) == np.shape(others)
-    return is_alike and bool(np.allclose(logits, others, rtol=0.01, atol=0.01))
 
 
 class Predictor:
@@ -45,12 +34,11 @@ class Predictor:
     def __init__(self, folder: Path | str, base_model: str | None = None) -> None:
         """`base_model` says where the adapter form's base model is, if it has moved."""
         folder = Path(folder)
-        self.manifest = manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise ModelError("The model was packaged by a later release. Upgrade fedml-ops.")
-        manifest["base_model"]["name"] = base_model or manifest["base_model"]["name"]
+        self.manifest = manifest = read_manifest(folder, base_model)
+        if manifest["head"] == "causal":
+            raise ModelError("The model writes text, and has no labels. Load it with Writer.")
         self.labels: list[str] = manifest["labels"]
-        self.task = ANSWERS[manifest.get("task", "classify")]
+        self.task = LABEL_ANSWERS[manifest.get("task", "classify")]
         self.columns = COLUMNS[: 1 + manifest["pairs"]]
         self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
         self._tokenizer.no_padding()
@@ -60,13 +48,7 @@ class Predictor:
             self._tokenizer.enable_truncation(self._length)
         kind = OnnxNetwork if manifest["form"] == "int8" else TorchNetwork
         self.network = kind(folder, manifest)
-        # int8 rounds on purpose. The network that it was made from was checked.
-        probe = manifest.get("probe") if manifest["form"] != "int8" else None
-        if probe and not agree(self.logits(probe["texts"]), probe["logits"]):
-            raise OtherOutputsError(
-                "The model does not give the outputs that its sites recorded in training. Install "
-                "the versions in its requirements.txt, and restore its base model."
-            )
+        check_probe(manifest, self.logits)
 
     def probabilities(self, texts: Sequence[Sequence[object]]) -> NDArray[np.float64]:
         """A row for each text or pair. One with an empty or missing text gets NaN."""
@@ -88,12 +70,16 @@ class Predictor:
         logits: NDArray[np.float64] = sums / np.where(counts, counts, np.nan)
         return logits
 
+    def outcomes(self, texts: Sequence[Sequence[str]], labels: Any) -> NDArray[Any]:
+        """What is scored against `labels`."""
+        return self.task.decide(self.logits(texts))
+
     def chunks(self, parts: Sequence[object]) -> list[Tokens]:
         """As in training: a text that is too long is cut or divided, and its prompt never is."""
         manifest, prompt = self.manifest, self.manifest["prompt_ids"]
         is_start = manifest["long_text"] == "start"
         longest = _CHARACTERS_PER_TOKEN * manifest["max_length"] if is_start else None
-        texts = [_cleaned(part, longest) for part in parts]
+        texts = [cell_text(part, longest) for part in parts]
         if not all(texts):
             return []
         encoded = self._tokenizer.encode(texts[0], texts[1] if len(texts) > 1 else None)
@@ -122,28 +108,26 @@ class Predictor:
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         """MLflow's entry: a data frame of `columns` in, one of `outputs` out."""
-        import pandas as pd
+        return answered(model_input[list(self.columns)], self.answers, self.outputs)
 
-        frame = model_input[list(self.columns)]
-        if len(frame) == 1 and isinstance(frame.iloc[0, 0], list):
-            # MLflow reads {"text": ["a", "b"]} as one row that holds a list.
-            frame = pd.DataFrame(frame.iloc[0].to_dict())
-        answers = self.answers(frame.astype(object).where(frame.notna(), None).to_numpy().tolist())
-        # NaN is not JSON, so a frame with gaps keeps them as None.
-        has_gaps = any(row[0] is None for row in answers)
-        return pd.DataFrame(answers, frame.index, self.outputs, object if has_gaps else None)
+
+def answered(frame: Any, answer: Callable[[Any], list[list[Any]]], outputs: list[str]) -> Any:
+    import pandas as pd
+
+    if len(frame) == 1 and isinstance(frame.iloc[0, 0], list):
+        # MLflow reads {"text": ["a", "b"]} as one row that holds a list.
+        frame = pd.DataFrame(frame.iloc[0].to_dict())
+    answers = answer(frame.astype(object).where(frame.notna(), None).to_numpy().tolist())
+    # NaN is not JSON, so a frame with gaps keeps them as None.
+    has_gaps = any(row[0] is None for row in answers)
+    return pd.DataFrame(answers, frame.index, outputs, object if has_gaps else None)
 
 
 def output_names(labels: Sequence[str]) -> list[str]:
     return ["prediction", *(f"probability_{label}" for label in labels)]
 
 
-def _cleaned(text: object, longest: int | None) -> str:
+def cell_text(text: object, longest: int | None = None) -> str:
     if isinstance(text, list | tuple | dict | np.ndarray):
         raise ValueError("A text is a list or an object. Give one string in each cell.")
-    cut = "" if text is None else str(text).strip()[:longest]
-    return cut.replace("\r\n", "\n").replace("\r", "\n").encode(errors="replace").decode()
-
-
-def _load_pyfunc(path: str) -> Predictor:
-    return Predictor(path)
+    return "" if text is None else cleaned(str(text), longest)

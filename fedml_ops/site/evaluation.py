@@ -27,8 +27,9 @@ from fedml_ops.site.masks import Masks
 from fedml_ops.site.run import require_shapes
 from fedml_ops.tables.records import Records
 from fedml_ops.tasks import TASKS
+from fedml_ops.tasks.base import Labels
 from fedml_ops.tasks.learner import Learner
-from fedml_ops.tasks.paired import Flags, PairedLayout
+from fedml_ops.tasks.paired import PairedLayout
 
 
 class SiteEvaluation:
@@ -98,7 +99,7 @@ class SiteEvaluation:
             self._masks = Masks(self._secret, peers, plan, request.sharing, terms)
 
     @cached_property
-    def answers(self) -> list[Flags]:
+    def answers(self) -> list[Labels]:
         """Each model's, in the order of the request's labels."""
         if not self._records.units:
             return [np.zeros((0, len(self._request.labels)), bool)] * len(self._models)

@@ -43,7 +43,7 @@ class MaskedRun(SiteRun):
         def gradient(mechanism: Mechanism) -> Floats:
             self.journal.drop("gradient")  # Only the last is ever asked for again.
             weights, lora = self._engine.tensors(self._weights), self._recipe.phase(round).lora
-            trained, learner = self._engine.classifier.trained_names(lora=lora), self._training
+            trained, learner = self._engine.network.trained_names(lora=lora), self._training
             return mechanism.step(
                 self._split.train.units,
                 lambda at, clip: learner.gradient_sum(at, weights, trained, clip).cpu().numpy(),

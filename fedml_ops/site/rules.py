@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torch import nn
-
 from fedml_ops.config.data import file_names
 from fedml_ops.config.federation import SiteFile
 from fedml_ops.errors import RefusedError
-from fedml_ops.model.backbone import Backbone, load_backbone
+from fedml_ops.model.backbone import Backbone, load_backbone, under
+from fedml_ops.model.chat_format import chat_format
 from fedml_ops.model.spec import new_modules
 from fedml_ops.protocol.messages import Describe, OpenEvaluation
 from fedml_ops.protocol.recipe import ModelSpec, Recipe, Sharing
@@ -67,12 +66,10 @@ def check_roster(site: SiteFile, sharing: Sharing | None, roster: Sequence[str])
 
 def allowed_backbones(site: SiteFile, spec: ModelSpec | None = None) -> Iterator[Backbone]:
     """Loads the site's own models in turn. A name from the coordinator only sets their order."""
-    classes = len(spec.labels) if spec and spec.head == "stock" else 0
+    head = under(spec) if spec else {"causal": site.task == "generate"}
     for entry in sorted(site.models, key=lambda entry: not spec or not entry.startswith(spec.name)):
         name, _, revision = (entry, "", "") if Path(entry).is_absolute() else entry.partition("@")
-        yield load_backbone(
-            name, revision=revision or None, stock_classes=classes, device=site.device
-        )
+        yield load_backbone(name, revision=revision or None, device=site.device, **head)
 
 
 def backbone_for(site: SiteFile, spec: ModelSpec) -> Backbone:
@@ -90,10 +87,10 @@ def backbone_for(site: SiteFile, spec: ModelSpec) -> Backbone:
 
 
 def _has_parts(backbone: Backbone, spec: ModelSpec) -> bool:
-    modules = backbone.model.base_model.named_modules()
-    linear = {path for path, module in modules if isinstance(module, nn.Linear)}
+    is_causal = spec.head == "causal"
     return (
-        set(spec.targets) <= linear
+        set(spec.targets) <= backbone.linear_modules.keys()
+        and spec.chat_format == (chat_format(backbone.tokenizer, spec.name) if is_causal else None)
         and spec.new_modules == new_modules(backbone, spec.head)
         and spec.max_length <= backbone.window
         and all(0 <= layer <= backbone.depth for layer in (*spec.pool_layers, *spec.layers))

@@ -24,7 +24,7 @@ from fedml_ops.site.journal import RunJournal
 from fedml_ops.site.ledger import Reservation
 from fedml_ops.site.trainer import LocalTrainer
 from fedml_ops.tables.records import Split
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import LABEL_TASKS
 from fedml_ops.tasks.base import Floats, Labels
 from fedml_ops.tasks.layout import CountLayout, histogram_scale
 from fedml_ops.tasks.learner import Learner
@@ -62,7 +62,7 @@ class SiteRun:
         """Takes the weights that changed, and says whether it now holds them all."""
         require_shapes(self._engine, arrays)
         self._weights |= {name: array.astype(np.float32) for name, array in arrays.items()}
-        return len(self._weights) == len(self._engine.classifier.weights)
+        return len(self._weights) == len(self._engine.network.weights)
 
     def count_labels(self) -> Arrays:
         def release(mechanism: Mechanism) -> Arrays:
@@ -104,7 +104,7 @@ class SiteRun:
             raise RefusedError(f"Site {self._plan.site!r} has no round {round} in its plan.")
         records, weights = self._split.validation, self._engine.tensors(self._weights)
         adapter = adapter_digest(adapter_files(self._recipe.model, self._weights))
-        logits = self._engine.probe.logits(weights).nan_to_num().double().round(decimals=4)
+        logits = self._engine.probe_logits(weights).nan_to_num().double().round(decimals=4)
         if self._latency_ms is None:
             # The weights' values do not change the time, so one measurement serves every round.
             self._latency_ms = min(latency.latencies_ms(self._engine, self._weights, repeats=2))
@@ -127,7 +127,9 @@ class SiteRun:
 
     def _label_sum(self, mechanism: Mechanism) -> Floats:
         records, model = self._split.train, self._recipe.model
-        tally = partial(TASKS[model.task].histogram, records.labels, classes=len(model.labels))
+        tally = partial(
+            LABEL_TASKS[model.task].histogram, records.labels, classes=len(model.labels)
+        )
         return mechanism.step(records.units, lambda units, _: tally(records.shares_of(units))[0])
 
     def _centre_sum(self, mechanism: Mechanism) -> Floats:
@@ -206,7 +208,7 @@ class SiteRun:
 
 
 def require_shapes(engine: Engine, arrays: Mapping[str, Any], *, whole: bool = False) -> None:
-    expected = {name: tuple(w.shape) for name, w in engine.classifier.weights.items()}
+    expected = {name: tuple(w.shape) for name, w in engine.network.weights.items()}
     is_wrong = any(a.shape != expected.get(k) or a.dtype != np.float32 for k, a in arrays.items())
     if is_wrong or (whole and len(arrays) < len(expected)):
         raise RefusedError("The coordinator's weights do not have the model's shapes.")

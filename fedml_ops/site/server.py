@@ -20,6 +20,7 @@ from fedml_ops.protocol.release import counted_together
 from fedml_ops.site import rules
 from fedml_ops.site.cache import site_cache
 from fedml_ops.site.local import LocalSites
+from fedml_ops.tables.records import Records
 
 _IDLE_SECONDS = 3600
 """A run that has asked nothing for this long gives its budget back, until it asks again."""
@@ -107,7 +108,7 @@ class SiteServer:
         backbone = rules.backbone_for(self._file, spec)
         engine = checked_engine(backbone, spec, compute, self._cache, lora=lora)
         split = self._data.split
-        for note in engine.long_text_notes(split.train.texts + split.validation.texts):
+        for note in engine.long_text_notes(Records.together([split.train, split.validation])):
             self._say(note)
         return engine
 

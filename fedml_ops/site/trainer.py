@@ -17,7 +17,7 @@ class LocalTrainer:
 
     def __init__(self, learner: Learner, phase: Phase, declared_units: int) -> None:
         self._learner, self._declared_units = learner, declared_units
-        self.optimizer = PhaseOptimizer(learner.engine.classifier, phase)
+        self.optimizer = PhaseOptimizer(learner.engine.network, phase)
         self._trained = self.optimizer.trained
 
     def update(

@@ -30,7 +30,9 @@ def locate(source: Source, header: Sequence[str]) -> list[int]:
     """
     positions = [_position(source, header, column) for column in source.columns]
     if len(set(positions)) < len(positions):
-        raise source.error("data.text, data.label and data.group must name different columns.")
+        raise source.error(
+            f"data.text, data.{source.label_key} and data.group must name different columns."
+        )
     return positions
 
 
@@ -53,7 +55,9 @@ def _position(source: Source, header: Sequence[str], column: str) -> int:
 
 
 def _absent(source: Source, header: Sequence[str], column: str) -> str:
-    key = "text" if column in source.text else "group" if column == source.group else "label"
+    key = (
+        "text" if column in source.text else "group" if column == source.group else source.label_key
+    )
     if key == "label" and sum(map(source.is_label, header)) == len(source.labels) > 1:
         return (
             f"there is no column {column!r}, but one for each label. If a record can have several "

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Text = tuple[str, ...]
-"""One text, or a sentence pair."""
+"""One text, a sentence pair, or the turns of a chat."""
 
 
 _TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 2048, 1_000_000
@@ -129,7 +129,7 @@ class Dataset:
     files: tuple[FileContent, ...] = ()
 
     @property
-    def texts(self) -> list[Text]:
+    def records(self) -> Records:
         """Of all sites, on both sides."""
-        sides = (side for site in self.sites.values() for side in (site.train, site.validation))
-        return [text for side in sides for text in side.texts]
+        sides = [side for site in self.sites.values() for side in (site.train, site.validation)]
+        return Records.together(sides) if sides else Records([], np.empty(0), np.zeros(1, int), [])

@@ -1,5 +1,6 @@
 """What every format's reader is given, and what it yields."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -37,6 +38,10 @@ class Source:
     """A DataFrame or a Dataset to read, for which `path` is only a name."""
     more_labels: tuple[str, ...] = ()
     """With a column for each label: those after `label`."""
+    label_key: str = "label"
+    """The key of `data` that gave `label`."""
+    holds_chats: bool = False
+    """The label's cell is a list of objects, which a format that has types gives as JSON."""
     header: list[str] = field(default_factory=list, init=False)
     form: list[str] = field(default_factory=list, init=False)
     """What the file turned out to be: its encoding if it is text, then its format."""
@@ -88,6 +93,9 @@ class Source:
         """The wanted values of a format that has types, as a text file would hold them."""
         cells = []
         for column, value in zip(self.columns, values, strict=True):
+            if self.holds_chats and column == self.label and not isinstance(value, str):
+                cells.append(json.dumps(value, default=_listed))
+                continue
             is_list = column == self.label and isinstance(value, _LISTS)
             items = list(cast(Iterable[object], value)) if is_list else [value]
             if any(isinstance(item, (*_LISTS, dict, bytes)) for item in items):
@@ -98,6 +106,10 @@ class Source:
                 )
             cells.append(NameList.of([*map(cell_text, items)]) if is_list else cell_text(value))
         return number, [*cells, *map(cell_text, whole)]
+
+
+def _listed(value: object) -> object:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else None
 
 
 def cell_text(value: object) -> str:

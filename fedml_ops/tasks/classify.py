@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from fedml_ops.errors import InputError
 from fedml_ops.protocol.scores import Scales, Scores
 from fedml_ops.spelling import NameList
-from fedml_ops.tasks.base import Floats, Label, Labels, Table, Task
+from fedml_ops.tasks.base import Floats, Label, Labels
+from fedml_ops.tasks.labelling import LabelTask, Table
 from fedml_ops.tasks.labels import LabelError, LabelMatcher, split_names
 
 _SEVERAL = "If a record can have several labels, set `task: multilabel`."
 
 
-class Classify(Task):
+class Classify(LabelTask):
     name = "classify"
     gives = "one"
     metrics = ("accuracy", "macro_f1")
@@ -30,9 +31,14 @@ class Classify(Task):
         return [(given,) if isinstance(given, str) else given]
 
     def label_reader(
-        self, matcher: LabelMatcher, columns: Sequence[str], note: Callable[[str], None]
+        self,
+        labels: Sequence[str],
+        separator: str | None,
+        columns: Sequence[str],
+        note: Callable[[str], None],
     ) -> Callable[[Sequence[str]], Label]:
-        if matcher.separator:
+        matcher = LabelMatcher(labels, separator)
+        if separator:
             raise InputError(f"data.label_separator has no meaning for one label. {_SEVERAL}")
 
         def read(cells: Sequence[str]) -> int:

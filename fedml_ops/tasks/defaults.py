@@ -5,6 +5,7 @@ is, and the further training can go before the noise outweighs the signal.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,8 @@ _LITTLE_NOISE = 1e-3
 """Below it a round of several steps nearly converges, and a whole round's momentum overshoots."""
 _LEAST_NEWS = 0.4
 """However long its line, a model must still follow records that change."""
+_CAUSAL_RANK, _CAUSAL_ROUNDS, _CAUSAL_STEPS, _CAUSAL_EPOCHS = 8, 10, 100, 2
+_CAUSAL_CLIP, _CAUSAL_RATE = 0.1, 0.01
 _LORA_ROUNDS = 5
 _LORA_NOISE = 5e-4
 """Above this `Scale.noise`, LoRA did not improve on the head in any of our measurements."""
@@ -90,6 +93,8 @@ class Scale:
 def rank(pipeline: Pipeline) -> int:
     if pipeline.model.rank is not None:
         return pipeline.model.rank
+    if not TASKS[pipeline.task].has_classes:
+        return _CAUSAL_RANK
     return 4 if pipeline.model.head == "stock" else 0
 
 
@@ -126,6 +131,8 @@ def phases(pipeline: Pipeline, spec: ModelSpec, scale: Scale, share: float) -> t
 
 def _rounds(pipeline: Pipeline, spec: ModelSpec) -> tuple[int, int]:
     total, head = pipeline.training.rounds, pipeline.training.head_rounds
+    if spec.head == "causal":
+        return 0, total or _CAUSAL_ROUNDS
     if spec.head == "stock":
         total, head = total or (head or 0) + _LORA_ROUNDS, head or 0
     if not spec.rank:
@@ -152,6 +159,8 @@ def _phase(
     if spec.head == "stock":
         usual |= {"batch_size": 64, "local_epochs": 1, "clip": 1}
         usual |= {"lora_learning_rate": given.get("learning_rate", 1e-3)}
+    elif spec.head == "causal":
+        usual |= _causal_steps(given, scale, rounds)
     elif lora:
         usual |= {"batch_size": 256, "local_epochs": 0.4, "lora_learning_rate": _lora_rate(scale)}
         if scale.is_ample:  # The clip's bias and the batches' own variance now outweigh the noise.
@@ -166,6 +175,17 @@ def _phase(
     if spec.head == "centred" and not lora and "learning_rate" not in given:
         return phase.model_copy(update={"learning_rate": _head_rate(phase, scale)})
     return phase
+
+
+def _causal_steps(given: Mapping[str, Any], scale: Scale, rounds: int) -> dict[str, Any]:
+    """A few epochs in about a hundred steps, at a rate that keeps the noise's random walk short."""
+    units = scale.units / len(scale.sizes)
+    batch = given.get("batch_size", max(16, round(units * _CAUSAL_EPOCHS / _CAUSAL_STEPS))) or units
+    in_all = min(_CAUSAL_EPOCHS * units / min(batch, units), 4 * _CAUSAL_STEPS)
+    steps = max(1, round(in_all / rounds))
+    rate = given.get("learning_rate", _CAUSAL_RATE)
+    usual = {"batch_size": round(batch), "local_steps": steps, "clip": _CAUSAL_CLIP, "decay": 0.5}
+    return usual | {"learning_rate": rate, "lora_learning_rate": rate}
 
 
 def _head_rate(phase: Phase, scale: Scale) -> float:

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from fedml_ops.config.data import DataConfig
+from fedml_ops.config.data import TARGET, DataConfig
 from fedml_ops.errors import InputError
 from fedml_ops.spelling import canonical, quoted
 from fedml_ops.tables.columns import NoSuchColumnError
@@ -17,7 +18,9 @@ from fedml_ops.tables.records import Text
 from fedml_ops.tables.source import Source
 from fedml_ops.tasks import CLASSIFY, Task
 from fedml_ops.tasks.base import Label, Labels
-from fedml_ops.tasks.labels import LabelError, LabelMatcher
+from fedml_ops.tasks.chats import MESSAGES, chat_of, chat_source
+from fedml_ops.tasks.labelling import LabelTask
+from fedml_ops.tasks.labels import LabelError
 
 _LOST_ID = re.compile(r"na|n/a|nan|null|none|-?inf|#n/a|#[a-z/0]+[!?]|[0-9][.,][0-9]+e\+[0-9]+")
 """What programs write for an absent value or an error, and how spreadsheets round a long id."""
@@ -60,13 +63,34 @@ def read_labelled(
     """From the first of the task's label columns that the file has. Returns the source as read."""
     faults = []
     for first, *more in task.label_columns(label, source.labels):
-        attempt = replace(source, label=first, more_labels=tuple(more))
+        attempt = replace(source, label=first, more_labels=tuple(more), label_key=task.column_key)
         try:
             return attempt, read_rows(attempt, task, separator)
         except NoSuchColumnError as error:
             faults.append(error)
     others = " Nor is there a 0/1 column for every one of data.labels." * (len(faults) > 1)
+    if label == TARGET and not task.has_classes:
+        others = f" Nor is there a chat's {MESSAGES!r}."
+        with suppress(NoSuchColumnError):
+            return (attempt := chat_source(source)), _read_chats(attempt, task)
     raise InputError(f"{faults[0]}{others}")
+
+
+def _read_chats(source: Source, task: Task) -> Examples:
+    rows = Examples(task=task)
+    for number, cells in read_cells(source):
+        prompt, reply = chat_of(source, number, cells[0])
+        if reply is None:
+            problem = "the chat does not end with the assistant's reply, which is what is learned."
+            raise source.error(f"{problem} Add it, or remove the row.", number, MESSAGES)
+        rows.texts.append(prompt)
+        rows.labels.append(reply)
+        if source.group:
+            rows.groups.append(_group(source, number, cells[-1]))
+    if not rows.texts:
+        raise source.error("the file holds no chats.")
+    rows.form = " ".join(source.form)
+    return rows
 
 
 def read_rows(source: Source, task: Task = CLASSIFY, separator: str | None = None) -> Examples:
@@ -80,8 +104,9 @@ def read_rows(source: Source, task: Task = CLASSIFY, separator: str | None = Non
     columns = (source.label, *source.more_labels) if source.label else ()
     first_labels: dict[Text, Label] = {}
     if columns:
-        matcher = LabelMatcher(source.labels, separator)
-        read = task.label_reader(matcher, columns, lambda event: source.note(event, number))
+        read = task.label_reader(
+            source.labels, separator, columns, lambda event: source.note(event, number)
+        )
 
     def label(cells: Sequence[str]) -> Label:
         try:
@@ -97,12 +122,13 @@ def read_rows(source: Source, task: Task = CLASSIFY, separator: str | None = Non
                 label(cells)
             source.note("left out for an empty text", number)
             continue
-        if max(map(len, text)) > MAX_TEXT_CHARACTERS:
+        own = (*text, *cells[width : width + len(columns)])
+        if max(map(len, own)) > MAX_TEXT_CHARACTERS:
             raise source.error(
                 f"the text has more than {MAX_TEXT_CHARACTERS:,} characters, which is the limit. "
                 "Shorten it, or look for a double quote that is closed too late.",
                 number,
-                source.text[text.index(max(text, key=len))],
+                source.columns[own.index(max(own, key=len))],
             )
         rows.texts.append(text)
         if columns:
@@ -119,7 +145,7 @@ def read_rows(source: Source, task: Task = CLASSIFY, separator: str | None = Non
     return rows
 
 
-def label_names(config: DataConfig, paths: Sequence[Path], task: Task) -> Iterator[str]:
+def label_names(config: DataConfig, paths: Sequence[Path], task: LabelTask) -> Iterator[str]:
     """Those in the label column of `paths`, unchecked; or the names of the label columns."""
     if not isinstance(config.label, str):
         yield from config.label

@@ -1,22 +1,23 @@
 """One set of records, as the model sees it."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedml_ops.model import clipping, head
-from fedml_ops.model.classifier import has_lora
+from fedml_ops.model.adapted import has_lora
 from fedml_ops.model.continuation import label_positions
-from fedml_ops.model.corpus import Corpus, Rows
+from fedml_ops.model.corpus import Rows
 from fedml_ops.model.engines import Engine
 from fedml_ops.model.engines.base import Tensors
+from fedml_ops.model.engines.encoder import EncoderEngine
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.tables.records import Records
 from fedml_ops.tasks import TASKS
 from fedml_ops.tasks.base import Labels
-from fedml_ops.tasks.paired import Flags, in_order
 
 _UNITS_AT_ONCE = 1024
 
@@ -30,7 +31,7 @@ class Learner:
 
     def __init__(self, engine: Engine, records: Records) -> None:
         self.engine, self.records = engine, records
-        self.corpus = Corpus.of(records, engine.backbone.tokenizer, engine.spec)
+        self.corpus = engine.corpus(records)
         self._features: Tensor | None = None
         self._inputs: tuple[Tensors, Tensor] | None = None
 
@@ -60,19 +61,24 @@ class Learner:
         if head.WEIGHT in weights:
             logits = self._head_inputs(weights) @ weights[head.WEIGHT].T
         else:
-            logits = self.engine.logits(self.corpus, weights)
+            logits = self.engine.outputs(self.corpus, weights)
         return TASKS[self.engine.spec.task].answers.decide(logits.cpu().numpy())
 
-    def answers(self, weights: Weights, labels: Sequence[str]) -> Flags:
-        """With a column for each of `labels`, which include the model's own."""
+    def answers(self, weights: Weights, labels: Sequence[str]) -> Labels:
+        """See `Task.comparable`. `labels` include the model's own."""
         spec = self.engine.spec
         order = label_positions(spec, labels, spec.task, pairs=spec.pairs, who="A model")
         predicted = self.predict(self.engine.tensors(weights))
-        return in_order(TASKS[spec.task].flags(predicted, len(order)), order, len(labels))
+        return TASKS[spec.task].comparable(predicted, order, len(labels))
+
+    @property
+    def _encoder(self) -> EncoderEngine:
+        """For the paths of a centred head, which only an encoder has."""
+        return cast(EncoderEngine, self.engine)
 
     def _frozen_features(self) -> Tensor:
         if self._features is None:
-            self._features = self.engine.frozen_features(self.corpus)
+            self._features = self._encoder.frozen_features(self.corpus)
         return self._features
 
     def _head_inputs(self, weights: Tensors) -> Tensor:
@@ -80,7 +86,7 @@ class Learner:
         known = self._inputs[0] if self._inputs else None
         if not (self._inputs and known and all(torch.equal(known[n], below[n]) for n in below)):
             if has_lora(weights):
-                features = self.engine.features(self.corpus, weights)
+                features = self._encoder.features(self.corpus, weights)
             else:
                 features = self._frozen_features()
             by_chunk = head.inputs(features, weights[head.CENTRE])
@@ -96,7 +102,7 @@ class Learner:
         if not np.array_equal(rows, np.arange(len(inputs))):
             inputs = inputs[rows]
         labels = torch.from_numpy(self.records.labels[rows]).to(inputs.device)
-        errors = self.engine.loss.errors(inputs @ weights[head.WEIGHT].T, labels)
+        errors = self._encoder.loss.errors(inputs @ weights[head.WEIGHT].T, labels)
         if len(rows) == len(units):
             factors = clipping.clip_factors(errors.norm(dim=1) * inputs.norm(dim=1), clip)
         else:

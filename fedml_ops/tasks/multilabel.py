@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from fedml_ops.errors import InputError
 from fedml_ops.protocol.scores import Scales, Scores
 from fedml_ops.spelling import label_key, quoted
-from fedml_ops.tasks.base import Floats, Label, Labels, Table, Task
+from fedml_ops.tasks.base import Floats, Label, Labels
+from fedml_ops.tasks.labelling import LabelTask, Table
 from fedml_ops.tasks.labels import LabelError, LabelMatcher, split_names
 
 FULLY_COUNTED = 8
@@ -21,7 +22,7 @@ _FLAGS = dict.fromkeys(("1", "true", "yes", "y", "x"), True)
 _FLAGS |= dict.fromkeys(("0", "false", "no", "n", ""), False)
 
 
-class Multilabel(Task):
+class Multilabel(LabelTask):
     name = "multilabel"
     gives = "any number"
     metrics = ("micro_f1", "macro_f1", "accuracy")
@@ -46,8 +47,14 @@ class Multilabel(Task):
         return [given]
 
     def label_reader(
-        self, matcher: LabelMatcher, columns: Sequence[str], note: Callable[[str], None]
+        self,
+        labels: Sequence[str],
+        separator: str | None,
+        columns: Sequence[str],
+        note: Callable[[str], None],
     ) -> Callable[[Sequence[str]], Label]:
+        matcher = LabelMatcher(labels, separator)
+
         def from_names(cells: Sequence[str]) -> Label:
             is_one = matcher.knows(cells[0])
             names = [cells[0]] if is_one else split_names(cells[0], matcher.separator)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fedml_ops.privacy.releases import METRICS_CLIP
 from fedml_ops.protocol.scores import Z_95, Estimate, Metric, PairedCounts, Scores
-from fedml_ops.tasks import intervals
+from fedml_ops.tasks import intervals, tokens
 from fedml_ops.tasks.base import Floats, Labels, Task
 from fedml_ops.tasks.scores import class_scores, named
 
@@ -23,7 +23,7 @@ Flags = NDArray[np.bool_]
 
 _LEAD_SHARE = 0.75
 """Of a record on which the models differ: the part of its norm² that says which was right."""
-_CLASS_SHARE = 0.8
+_CLASS_SHARE, _LOSS_SHARE = 0.8, 0.3
 _CELLS = np.array([[code >> 2, code >> 1 & 1, code & 1] for code in range(1, 8)], bool)
 """For one label: whether the record has it, whether the first model gives it, and the other."""
 _UNKNOWN = Estimate(value=0, low=-1, high=1)
@@ -34,6 +34,7 @@ class PairedLayout:
     """For each pair: both right, both wrong, only one right, and the other's lead.
 
     Unless the metric is accuracy, the `_CELLS` of each label follow. One model is its own pair.
+    Without classes, a record is right in the share of its tokens that are, and both losses follow.
     """
 
     models: int
@@ -56,18 +57,25 @@ class PairedLayout:
     @cached_property
     def scales(self) -> Floats:
         """Of one pair's counts. With them, a unit adds at most `METRICS_CLIP` to all pairs'."""
-        share = _CLASS_SHARE * self.by_class
+        share = _CLASS_SHARE * self.by_class if self.classes else _LOSS_SHARE
         overall = (1 - share) * np.array([1, 1, 1 - _LEAD_SHARE, _LEAD_SHARE])
-        cells = np.full(len(_CELLS) * self.classes * self.by_class, share / self.most_flags)
+        cells = np.full(2, share / 2)
+        if self.classes:
+            cells = np.full(len(_CELLS) * self.classes * self.by_class, share / self.most_flags)
         return METRICS_CLIP * np.sqrt(np.append(overall, cells) / self.pairs)
 
     def count(
-        self, truth: Flags, given: Sequence[Flags], shares: Floats, *, bounded: bool
+        self, truth: Flags, given: Sequence[Labels], shares: Floats, *, bounded: bool
     ) -> Floats:
         first, pairs = given[0], []
         for other in given[1:] or given:
-            a, b = ((flags == truth).all(1) for flags in (first, other))
-            values = [shares @ np.c_[a & b, ~a & ~b, a ^ b, 1.0 * b - a]]
+            if self.classes:
+                a, b = (1.0 * (flags == truth).all(1) for flags in (first, other))
+            else:
+                (a, b), losses = zip(*map(tokens.bounded, (first, other)), strict=True)
+            values = [shares @ np.c_[np.minimum(a, b), 1 - np.maximum(a, b), abs(b - a), b - a]]
+            if not self.classes:
+                values.append((2 * np.array(losses) - 1) @ shares)
             if self.by_class:
                 codes = 4 * truth.astype(np.int8) + 2 * first + other
                 crowd = (codes > 0).sum(1).clip(min=self.most_flags)
@@ -97,7 +105,7 @@ class PairedScores:
         can_occur = np.ones(len(layout.scales))
         if layout.models == 1:
             agree = np.repeat(_CELLS[:, 1] == _CELLS[:, 2], layout.classes * layout.by_class)
-            can_occur = np.append([1, 1, 0, 0], agree)
+            can_occur = np.append([1, 1, 0, 0], agree if layout.classes else [1, 1])
         self._values = values / layout.scales * can_occur
         self._noise = math.hypot(*(part.noise for part in counts)) / layout.scales * can_occur
 
@@ -119,6 +127,10 @@ class PairedScores:
             each = math.hypot(*noises[outcomes[0], 0])
             hits, misses, alarms = (cells[rows].sum(0) for rows in outcomes)
             fields |= class_scores(hits, misses, alarms, each, each, units)
+        if not self._layout.classes:
+            lead = self._pair(model)[5 if model else 4]
+            doubt = math.hypot(*self._noise[:3]) * min(abs(lead) / units, 1)
+            fields |= named("loss", tokens.loss(lead, units, math.hypot(self._noise[4], doubt)))
         return Scores(**fields)
 
     def difference(self, model: int, metric: Metric | None = None) -> Estimate | None:
@@ -187,16 +199,10 @@ def _around(value: float, deviation: float) -> Estimate:
     return Estimate(value=value, low=low, high=high)
 
 
-def exact_pair(task: Task, labels: Labels, given: Sequence[Flags], metric: Metric) -> PairedScores:
+def exact_pair(
+    task: Task, labels: Labels, given: Sequence[Labels], metric: Metric, classes: int
+) -> PairedScores:
     """For public records only, each its own unit."""
-    classes = given[0].shape[1]
     layout = PairedLayout(len(given), metric, classes, task.most_flags(classes))
     values = layout.count(task.flags(labels, classes), given, np.ones(len(labels)), bounded=False)
     return PairedScores([layout.counts([""] * len(given), values, 0)])
-
-
-def in_order(flags: Flags, positions: Sequence[int], classes: int) -> Flags:
-    """A model's answers, with its labels at these positions among `classes`."""
-    moved = np.zeros((len(flags), classes), bool)
-    moved[:, positions] = flags
-    return moved

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fedml_ops.protocol.scores import Z_95, Counts, Estimate, Metric, Scores
-from fedml_ops.tasks import intervals
+from fedml_ops.protocol.scores import MOST_LOSS, Z_95, Counts, Estimate, Metric, Scores
+from fedml_ops.tasks import intervals, tokens
 
 
 def estimate_scores(counts: Sequence[Counts]) -> Scores:
@@ -26,10 +26,21 @@ def estimate_scores(counts: Sequence[Counts]) -> Scores:
         low, high = accuracy.low * (accuracy.low > 0.5), accuracy.high if accuracy.high < 0.5 else 1
         accuracy = Estimate(value=accuracy.value, low=low, high=high)
     fields = named("accuracy", accuracy) | {"accuracy_noise": right_noise / units}
-    if by_class:
+    if counts[0].of_tokens:
+        fields |= _loss(by_class[0] / scales[1], noise / scales[1], units, present)
+    elif by_class:
         hits, misses, alarms = np.reshape(by_class, (3, -1)) / np.c_[[*scales[1:], scales[2]]]
         fields |= class_scores(hits, misses, alarms, noise / scales[1], noise / scales[2], units)
     return Scores(**fields)
+
+
+def _loss(
+    lead: float, noise: float, units: float, present: tuple[float, float] | None
+) -> dict[str, Any]:
+    noise = math.hypot(noise, (present[1] if present else 0) * min(abs(lead) / units, 1))
+    loss = tokens.loss(lead, units, noise)
+    loss = loss if present else Estimate(value=loss.value, low=0, high=MOST_LOSS)
+    return named("loss", loss) | {"loss_noise": MOST_LOSS * noise / units / 2}
 
 
 def _present(counts: Sequence[Counts]) -> tuple[float, float] | None:
@@ -40,6 +51,10 @@ def _present(counts: Sequence[Counts]) -> tuple[float, float] | None:
             return None
         if part.attendance == "all":
             units += part.units
+            continue
+        if part.of_tokens:
+            units += part.values[2] / part.scales[2]
+            variance += (part.noise / part.scales[2]) ** 2
             continue
         hits, misses, _ = np.reshape(part.values[1:], (3, -1))
         units += hits.sum() / part.scales[1] + misses.sum() / part.scales[2]

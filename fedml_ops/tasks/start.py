@@ -6,8 +6,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedml_ops.model import head
-from fedml_ops.model.corpus import Corpus, unlabelled
+from fedml_ops.model.corpus import unlabelled
 from fedml_ops.model.engines import Engine
+from fedml_ops.model.engines.encoder import EncoderEngine
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.tables.records import Text
 from fedml_ops.tasks import defaults
@@ -15,12 +16,12 @@ from fedml_ops.tasks import defaults
 
 def starting_weights(engine: Engine, seed: int, public_text: Sequence[Text] | None) -> Weights:
     """A centred head starts from the labels' names, and is centred on `public_text` if given."""
-    spec, weights = engine.spec, engine.classifier.initial_weights(seed)
-    if spec.head == "stock":
+    spec, weights = engine.spec, engine.network.initial_weights(seed)
+    if not isinstance(engine, EncoderEngine) or spec.head == "stock":
         return weights
 
     def features(texts: Sequence[Text]) -> Tensor:
-        corpus = Corpus.of(unlabelled(texts), engine.backbone.tokenizer, spec)
+        corpus = engine.corpus(unlabelled(texts))
         return corpus.chunk_means(engine.frozen_features(corpus)).float().cpu()
 
     if public_text:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fedml_ops.display import Facts
-from fedml_ops.protocol.scores import METRIC_TITLES, Scores
+from fedml_ops.protocol.scores import Scores
 from fedml_ops.tasks.base import Task
 
 INTERVALS = "[ , ] is a 95% interval, from privacy noise and sampling together."
@@ -19,7 +19,11 @@ def score_facts(title: str, scores: Scores | None, task: Task) -> Facts:
         if estimate := scores.estimate(metric):
             majority = task.majority_accuracy(scores) if metric == "accuracy" else None
             baseline = f", against {majority:.3f} for the commonest label" if majority else ""
-            yield f"{title} {METRIC_TITLES[metric]}", f"{estimate}{baseline}"
+            yield f"{title} {task.title(metric)}", f"{estimate}{baseline}"
+    if loss := scores.loss_estimate:
+        yield f"{title} loss", str(loss)
+    if scores.bleu is not None:
+        yield f"{title} BLEU", f"{scores.bleu:.1f}, and ROUGE-L {scores.rouge_l:.1f}"
 
 
 def weakest_classes(scores: Scores | None, labels: Sequence[str]) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fedml_ops.protocol.scores import Scores
-from fedml_ops.tasks.base import Table
+from fedml_ops.tasks.labelling import Table
 from fedml_ops.tracking import plots
 from fedml_ops.tracking.spreadsheet import csv_bytes
 

@@ -36,10 +36,12 @@ def score_metrics(scores: Scores, labels: tuple[str, ...], prefix: str = "") -> 
     named: dict[str, Estimate | None] = {
         metric: scores.estimate(metric) for metric in METRIC_TITLES
     }
+    named["loss"] = scores.loss_estimate
     for kind in ("recall", "precision"):
         by_label = zip(labels, scores.by_class(kind), strict=False)
         named |= {f"{kind}/{key_part(label)}": estimate for label, estimate in by_label}
-    metrics = {}
+    written = scores.model_dump(include={"bleu", "rouge_l"}, exclude_none=True)
+    metrics = {prefix + name: value for name, value in written.items()}
     for name, estimate in named.items():
         if estimate:
             score, slash, label = name.partition("/")

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fedml_ops.coordinator.events import RoundRecord, SiteRound
+from fedml_ops.protocol.scores import Estimate
 
 _MOST_NAMED_SITES = 8
 
@@ -22,6 +23,7 @@ def run_plots(rounds: Sequence[RoundRecord]) -> dict[str, bytes]:
     is_scored, is_private = rounds[-1].scores is not None, math.isfinite(rounds[-1].epsilon)
     wanted = {
         "accuracy.png": (_accuracy, is_scored),
+        "loss.png": (_loss, any(r.scores and r.scores.loss_estimate for r in rounds)),
         "epsilon.png": (_epsilon, is_private),
         "time.png": (_time, True),
         "accuracy_vs_epsilon.png": (_accuracy_against_epsilon, is_scored and is_private),
@@ -73,6 +75,16 @@ def _accuracy(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
     axes.set_ylim(max(-0.02, axes.get_ylim()[0]), min(1.02, axes.get_ylim()[1]))
 
 
+def _loss(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
+    def with_errors(site: SiteRound) -> tuple[float, ...] | None:
+        estimate = site.scores and site.scores.loss_estimate
+        return (estimate.value, *estimate.errors) if estimate else None
+
+    _by_site(axes, rounds, with_errors)
+    _overall(axes, [(r.round, r.scores.loss_estimate) for r in rounds if r.scores])
+    axes.set(title="Validation loss by round, with 95% intervals", ylabel="nats a token", ylim=0)
+
+
 def _accuracy_against_epsilon(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
     _overall_accuracy(axes, rounds, lambda record: record.epsilon)
     axes.set(title="Validation accuracy against privacy spent", xlabel="ε of this run so far")
@@ -98,11 +110,15 @@ def _time(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
 def _overall_accuracy(
     axes: Axes, rounds: Sequence[RoundRecord], position: Callable[[RoundRecord], float]
 ) -> None:
-    scored = ((position(r), r.scores and r.scores.estimate("accuracy")) for r in rounds)
+    _overall(axes, [(position(r), r.scores.estimate("accuracy")) for r in rounds if r.scores])
+    of_tokens = any(r.scores and r.scores.loss_estimate for r in rounds)
+    axes.set(ylabel="token accuracy" if of_tokens else "accuracy")
+
+
+def _overall(axes: Axes, scored: Sequence[tuple[float, Estimate | None]]) -> None:
     x, y, low, high = np.array([(at, e.value, *e.interval) for at, e in scored if e]).T
     axes.plot(x, y, "o-", color="black", markersize=4, label="all sites", zorder=3)
     axes.fill_between(x, low, high, color="black", alpha=0.15, label="95% interval", zorder=3)
-    axes.set(ylabel="accuracy")
 
 
 def _by_site(

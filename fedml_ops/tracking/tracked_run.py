@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from mlflow.entities import DatasetInput, Run
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_ARTIFACTS
 
 from fedml_ops import figures
 from fedml_ops.errors import FedmlOpsError, without_secrets
@@ -151,6 +152,11 @@ class TrackedRun:
     def log_files(self, files: Mapping[str, bytes], folder: str | None = None) -> None:
         """Stores artifacts, by their paths within `folder`."""
         self._write(Write(self.id, files=dict(files), folder=folder))
+
+    def log_table(self, name: str, table: Mapping[str, Any]) -> None:
+        """As `mlflow.log_table`, so that the UI shows it as one. A run can have only one."""
+        listed = {MLFLOW_LOGGED_ARTIFACTS: json.dumps([{"path": name, "type": "table"}])}
+        self._write(Write(self.id, tags=listed, files={name: json.dumps(table).encode()}))
 
     def log_spending(self, record: PrivacyRecord) -> None:
         """Records what was charged, whether or not the run finished."""

@@ -40,7 +40,7 @@ def corpus_of(engine, records):
 
 
 def random_weights(engine):
-    random, shapes = np.random.default_rng(0), engine.classifier.weights
+    random, shapes = np.random.default_rng(0), engine.network.weights
     return engine.tensors(
         {name: random.normal(0, 0.1, tuple(shapes[name].shape)) for name in sorted(shapes)}
     )

@@ -31,7 +31,7 @@ def folder(request, tmp_path_factory):
 
 def one_at_a_time(engine, corpus, weights, trained, clip):
     """The definition, with nothing but autograd on the PEFT model."""
-    classifier, records, total = engine.classifier.eval(), corpus.records, 0
+    classifier, records, total = engine.network.eval(), corpus.records, 0
     classifier.load(weights)
     leaves = [classifier.weights[name].requires_grad_() for name in trained]
     for unit in range(records.units):
@@ -54,13 +54,13 @@ def skip_without(precision):
 
 
 def whole_sum(engine, records, clip, weights=None):
-    weights, trained = weights or random_weights(engine), engine.classifier.trained_names(lora=True)
+    weights, trained = weights or random_weights(engine), engine.network.trained_names(lora=True)
     units = np.arange(records.units)
     return engine.clipped_sum(corpus_of(engine, records), units, weights, trained, clip)
 
 
 def assert_matches_the_definition(engine, records, clip):
-    trained = engine.classifier.trained_names(lora=True)
+    trained = engine.network.trained_names(lora=True)
     corpus, weights = corpus_of(engine, records), random_weights(engine)
     found = whole_sum(engine, records, clip)
     expected = one_at_a_time(engine, corpus, weights, trained, clip)
@@ -87,7 +87,7 @@ def test_the_fast_engine_equals_the_optimizer_of_opacus(tiny_model):
     from opacus.optimizers import DPOptimizer
 
     engine, records = engine_for(tiny_model, train_a=True), notes([1] * 12)
-    model, trained = engine.classifier, engine.classifier.trained_names(lora=True)
+    model, trained = engine.network, engine.network.trained_names(lora=True)
     model.load(random_weights(engine))
     for module in model.modules():
         module.training = not isinstance(module, torch.nn.Dropout) and not list(module.children())
@@ -148,9 +148,9 @@ def test_a_record_whose_gradient_is_not_finite_counts_as_zero(tiny_model, kind):
 def test_an_empty_batch_sums_to_zero(tiny_model):
     engine = engine_for(tiny_model)
     learner, none = Learner(engine, notes([1, 2])), np.array([], np.int64)
-    weights = engine.tensors(engine.classifier.initial_weights(0))
+    weights = engine.tensors(engine.network.initial_weights(0))
     for lora in (False, True):
-        trained = engine.classifier.trained_names(lora=lora)
+        trained = engine.network.trained_names(lora=lora)
         assert not learner.gradient_sum(none, weights, trained, 1).any()
 
 
@@ -179,10 +179,10 @@ def test_nothing_carries_over_between_uses_of_one_backbone(tiny_model):
     first = [whole_sum(engine, notes([1] * 4), 0.3) for engine in (opacus, fast)]
     again = [whole_sum(engine, notes([1] * 4), 0.3) for engine in (opacus, fast)]
     torch.testing.assert_close(first, again, rtol=0, atol=0)
-    assert not any(module._forward_hooks for module in opacus.classifier.head.modules())
+    assert not any(module._forward_hooks for module in opacus.network.head.modules())
     assert not any("lora" in name for name, _ in fast.backbone.model.named_modules())
     frozen = {id(weight) for weight in fast.backbone.model.parameters()}
-    assert frozen <= {id(weight) for weight in opacus.classifier.parameters()}
+    assert frozen <= {id(weight) for weight in opacus.network.parameters()}
 
 
 def test_a_weight_without_a_gradient_of_its_own_record_is_refused(tmp_path):
@@ -211,8 +211,8 @@ def test_removing_a_unit_leaves_the_gradients_of_the_others_as_they_were(precisi
 @pytest.mark.parametrize("gap", [30, 45, 55, 80, 100])
 def test_clipping_holds_where_a_gradients_square_underflows(tiny_model, gap, lora):
     engine, records, clip = engine_for(tiny_model, double=False), notes([1]), 1e-30
-    weights = engine.tensors(engine.classifier.initial_weights(0))
+    weights = engine.tensors(engine.network.initial_weights(0))
     weights[head.WEIGHT][records.labels[0], -1] = gap / head.BIAS_INPUT
-    trained = engine.classifier.trained_names(lora=lora)
+    trained = engine.network.trained_names(lora=lora)
     moved = Learner(engine, records).gradient_sum(np.arange(1), weights, trained, clip)
     assert moved.double().norm() <= 1.001 * clip

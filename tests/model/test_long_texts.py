@@ -62,7 +62,7 @@ def test_long_texts_are_tokenised_a_few_at_a_time():
 
 def by_definition(engine, corpus, weights, trained, clip):
     """Autograd on the PEFT model, one chunk at a time."""
-    classifier, records, total = engine.classifier.eval(), corpus.records, 0
+    classifier, records, total = engine.network.eval(), corpus.records, 0
     classifier.load(weights)
     leaves = [classifier.weights[name].requires_grad_() for name in trained]
 
@@ -86,7 +86,7 @@ def test_the_chunks_of_a_record_are_clipped_as_one(tiny_model, kind, clip):
     engine = engine_for(tiny_model, **CHUNKS | KINDS.get(kind, {}))
     learner = Learner(engine, notes([1, 1, 4, 1, 1], pairs=engine.spec.pairs))
     assert len(learner.corpus.chunks) > len(learner.corpus)
-    weights, trained = random_weights(engine), engine.classifier.trained_names(lora=kind in KINDS)
+    weights, trained = random_weights(engine), engine.network.trained_names(lora=kind in KINDS)
     if kind not in KINDS:
         weights = {name: w * (".lora_B." not in name) for name, w in weights.items()}
     engine.check(lora=kind in KINDS)
@@ -110,7 +110,7 @@ def test_the_served_model_reads_long_texts_as_training_did(tiny_model, tmp_path,
     longest = ("calm " * 3000 + "gasping pale", "seen again")[: 1 + pairs]
     texts = [*notes([1] * 12, pairs=pairs).texts, longest]
     adapter = adapter_files(engine.spec, {name: w.cpu().numpy() for name, w in weights.items()})
-    logits = engine.probe.logits(weights).tolist()
+    logits = engine.probe_logits(weights).tolist()
     forms.write_adapter_form(adapter, [logits], tmp_path, forms.Columns(("text",), "label"))
     trained = engine.logits(corpus_of(engine, unlabelled(texts)), weights).softmax(1).cpu()
     assert np.allclose(forms.load_predictor(tmp_path).probabilities(texts), trained, atol=1e-5)

@@ -21,7 +21,7 @@ def test_real_encoders_give_the_same_logits_and_gradients_in_both_engines(name):
     for kind in ("fast", "opacus"):
         engine = engine_for(name, double=False, compute={"engine": kind})
         corpus, weights = corpus_of(engine, notes([1] * 3)), random_weights(engine)
-        trained = engine.classifier.trained_names(lora=True)
+        trained = engine.network.trained_names(lora=True)
         total = engine.clipped_sum(corpus, np.arange(3), weights, trained, 0.3)
         results.append((engine.logits(corpus, weights), total))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
@@ -30,7 +30,7 @@ def test_real_encoders_give_the_same_logits_and_gradients_in_both_engines(name):
 
 
 def test_the_stock_head_has_the_published_weight_counts():
-    classifier = engine_for(DISTILBERT, double=False, head="stock", rank=4, layers="all").classifier
+    classifier = engine_for(DISTILBERT, double=False, head="stock", rank=4, layers="all").network
     trained = classifier.trained_names(lora=True)
     assert sum(classifier.weights[name].numel() for name in trained) == 666_627
     assert classifier.parameter_count() == 66_955_779 + 73_728

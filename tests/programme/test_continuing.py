@@ -126,7 +126,7 @@ def test_a_site_refuses_a_parent_that_is_not_as_signed(consortium):
     run.coordinator.open("other weights")
     weights = run.weights | {head.WEIGHT: run.weights[head.WEIGHT] + 1}
     with pytest.raises(fedml_ops.RefusedError, match="not those of the parent"):
-        next(run.coordinator.rounds(weights, run.engine.classifier))
+        next(run.coordinator.rounds(weights, run.engine.network))
     assert run.coordinator.close()["north"].read().charged == ()
 
 

@@ -169,7 +169,7 @@ def test_a_withdrawal_reaches_a_site_that_has_read_its_records_already(consortiu
     fedml_ops.withdraw("MRN-00007")
     run = prepare(loaded, sites)
     run.coordinator.open("later")
-    list(run.coordinator.rounds(run.weights, run.engine.classifier))
+    list(run.coordinator.rounds(run.weights, run.engine.network))
     assert oracle.patients("later") == set(range(40)) - {7}
 
 

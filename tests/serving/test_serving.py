@@ -84,10 +84,10 @@ def test_every_form_predicts_as_training_did_whatever_the_batch(
 
 def probabilities_in_training(engine, weights, texts):
     corpus = Corpus.of(unlabelled(texts), engine.backbone.tokenizer, engine.spec)
-    engine.classifier.eval().load(weights)
+    engine.network.eval().load(weights)
     with torch.no_grad():
         batch = corpus.padded(np.arange(len(texts)), engine.backbone.device)
-        return engine.classifier(**batch).softmax(1).numpy()
+        return engine.network(**batch).softmax(1).numpy()
 
 
 def test_the_pyfunc_takes_the_usual_inputs_and_answers_empty_texts_with_nothing(bench):

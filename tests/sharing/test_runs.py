@@ -75,8 +75,8 @@ def test_without_noise_it_trains_as_one_site_with_all_the_records(task, shared, 
         loaded = load_pipeline(shared, task | overrides)
         run = prepare(loaded, local_sites(loaded))
         run.coordinator.open("run")
-        *_, last = run.coordinator.rounds(run.weights, run.engine.classifier)
-        return run.engine.probe.logits(run.engine.tensors(last.weights)).numpy()
+        *_, last = run.coordinator.rounds(run.weights, run.engine.network)
+        return run.engine.probe_logits(run.engine.tensors(last.weights)).numpy()
 
     pooled = logits({"privacy.honest_sites": 1, "data.partition": {"sites": 1}})
     assert np.allclose(logits({}), pooled, atol=0.02)
@@ -131,7 +131,7 @@ def test_a_site_with_an_older_journal_sends_nothing_again(shared, monkeypatch):
     journals, save = [], RunJournal.save
     monkeypatch.setattr(RunJournal, "save", lambda own: journals.append(own) or save(own))
     run.coordinator.open("run")
-    rounds = run.coordinator.rounds(run.weights, run.engine.classifier)
+    rounds = run.coordinator.rounds(run.weights, run.engine.network)
     next(rounds)
     journals[-1].answered.clear()
     with pytest.raises(fedml_ops.RefusedError, match="sums that its journal lacks"):

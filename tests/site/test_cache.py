@@ -3,8 +3,8 @@ import os
 import numpy as np
 import pytest
 import torch
-
 from fedml_ops.model.engines.packed import PackedLayer
+
 from fedml_ops.site.cache import ActivationCache
 from tests.model.parts import corpus_of, engine_for, notes, random_weights
 from tests.support import build_tiny_model
@@ -20,7 +20,7 @@ def outputs(folder, records, path=None, **model):
     usual = {"layers": 1, "pool_layers": (1, 3), "pool_first_token": "prompt" not in model}
     engine = engine_for(folder, cache=cache, **usual | model)
     corpus, weights = corpus_of(engine, records), random_weights(engine)
-    trained = engine.classifier.trained_names(lora=True)
+    trained = engine.network.trained_names(lora=True)
     total = engine.clipped_sum(corpus, np.arange(records.units), weights, trained, 0.3)
     return engine.frozen_features(corpus), total
 

@@ -267,7 +267,7 @@ class Programme(RuleBasedStateMachine):
             sites, journals = local_sites(pipeline), simulated_journals(home)
             prepared = prepare(pipeline, sites, journals=journals, earlier=earlier)
             prepared.coordinator.open(run_id, self.folder / f"{run_id}.progress")
-            *_, last = prepared.coordinator.rounds(prepared.weights, prepared.engine.classifier)
+            *_, last = prepared.coordinator.rounds(prepared.weights, prepared.engine.network)
         except Crash:
             ending = crash[1]
             self.unfinished.append((run_id, extract, overrides, prepared.plan))

@@ -26,7 +26,7 @@ PLAIN_SGD = Phase(
 def update(tiny_model, units, release, phase=PLAIN_SGD, rounds_done=0):
     engine = engine_for(tiny_model, rank=64, layers="all", compute={"micro_batch_tokens": 16})
     trainer = LocalTrainer(Learner(engine, notes([1] * units)), phase, units)
-    start = engine.classifier.initial_weights(0)
+    start = engine.network.initial_weights(0)
     return trainer.update(start, Mechanism(release, Randomness()), rounds_done)
 
 

@@ -183,7 +183,7 @@ def test_flower_site_keeps_the_runs_of_two_coordinators_apart(ward):
     runs = {id: prepare(pipeline, open_sites(pipeline, Settings.load())) for id in "xy"}
     for id, run in runs.items():
         run.coordinator.open(id)
-    rounds = [run.coordinator.rounds(run.weights, run.engine.classifier) for run in runs.values()]
+    rounds = [run.coordinator.rounds(run.weights, run.engine.network) for run in runs.values()]
     interleaved = list(zip(*rounds, strict=True))
     for run, own in zip(runs.values(), zip(*interleaved, strict=True), strict=True):
         signed = run.coordinator.close()["ward"].read().adapters

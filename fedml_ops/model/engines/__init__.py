@@ -5,7 +5,8 @@ from contextlib import suppress
 from fedml_ops.errors import InputError
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.engines.base import Cache, Engine
-from fedml_ops.model.engines.fast import FastEngine
+from fedml_ops.model.engines.fast_decoder import FastDecoder
+from fedml_ops.model.engines.fast_encoder import FastEncoder
 from fedml_ops.protocol.recipe import Compute, ModelSpec
 
 __all__ = ["Engine", "checked_engine", "make_engine"]
@@ -15,18 +16,23 @@ def make_engine(
     backbone: Backbone, spec: ModelSpec, compute: Compute, cache: Cache | None = None
 ) -> Engine:
     """The fast engine where it knows the model, and otherwise Opacus."""
-    if backbone.architecture and compute.engine != "opacus":
-        return FastEngine(backbone, spec, compute, cache)
+    is_causal = spec.head == "causal"
+    if compute.engine != "opacus" and is_causal and (parts := backbone.decoder_parts):
+        return FastDecoder(backbone, spec, compute, parts)
+    if compute.engine != "opacus" and backbone.architecture:
+        return FastEncoder(backbone, spec, compute, cache)
     if compute.engine == "fast":
         raise InputError(
-            "training.engine: the fast engine runs BERT, DistilBERT, RoBERTa and XLM-RoBERTa "
-            "models. Use auto."
+            "training.engine: the fast engine runs BERT, DistilBERT, RoBERTa, XLM-RoBERTa, GPT-2, "
+            "Llama and Qwen models. Use auto."
         )
     if compute.precision not in ("auto", "fp32"):
         raise InputError(f"training.precision: {compute.precision} is for the fast engine only.")
-    from fedml_ops.model.engines.reference import OpacusEngine  # Opacus is slow to import.
+    from fedml_ops.model.engines import reference  # Opacus is slow to import.
 
-    return OpacusEngine(backbone, spec, compute)
+    return (reference.OpacusDecoder if is_causal else reference.OpacusEncoder)(
+        backbone, spec, compute
+    )
 
 
 def checked_engine(
@@ -47,8 +53,8 @@ def checked_engine(
         with suppress(InputError):
             engine.check(lora=lora)
             return engine
-        from fedml_ops.model.engines.reference import LoopEngine
+        from fedml_ops.model.engines.reference import LoopDecoder, LoopEncoder
 
-        engine = LoopEngine(backbone, spec, compute)
+        engine = (LoopDecoder if spec.head == "causal" else LoopEncoder)(backbone, spec, compute)
     engine.check(lora=lora)
     return engine

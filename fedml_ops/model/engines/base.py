@@ -1,9 +1,8 @@
 """What all engines share: micro-batching, and clipping by unit."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -12,17 +11,16 @@ from torch import Tensor
 
 from fedml_ops.errors import InputError, cause_of
 from fedml_ops.model import clipping
+from fedml_ops.model.adapted import AdaptedModel
 from fedml_ops.model.backbone import Backbone
-from fedml_ops.model.classifier import Classifier
-from fedml_ops.model.corpus import Corpus, MicroBatchSize, Rows, invented_texts, unlabelled
-from fedml_ops.model.long_texts import long_text_notes
-from fedml_ops.model.losses import LOSSES
-from fedml_ops.model.probe import Probe
+from fedml_ops.model.corpus import Corpus, MicroBatchSize, Rows
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import Compute, ModelSpec
-from fedml_ops.tables.records import Text
+from fedml_ops.tables.records import Records, Text
 
 Tensors = dict[str, Tensor]
+
+INVENTED_RECORDS = 9
 
 _GRADIENT_FLOATS_PER_TOKEN = 8192
 """Per-record gradients may take about as much memory as one layer's activations."""
@@ -40,44 +38,46 @@ class Engine(ABC):
     """Holds no records and no trained weights between calls, so that sites can share one."""
 
     name: str
+    precision = "fp32"
+    """Of the products in a training step."""
     _one_at_a_time = False
     """Each record is computed alone, so that not even its rounding depends on another."""
 
-    def __init__(self, backbone: Backbone, spec: ModelSpec, compute: Compute) -> None:
-        self.backbone, self.spec = backbone, spec
-        self.classifier, self.loss = Classifier(backbone, spec), LOSSES[spec.task]
+    def __init__(
+        self, backbone: Backbone, spec: ModelSpec, compute: Compute, network: AdaptedModel
+    ) -> None:
+        self.backbone, self.spec, self.network = backbone, spec, network
+        self._probed: tuple[bytes, Tensor] | None = None
         on_gpu = backbone.device.type == "cuda"
-        self._tokens = compute.micro_batch_tokens or (16384 if on_gpu else 1024)
+        self._tokens = compute.micro_batch_tokens or (16384 if on_gpu else spec.usual_tokens)
         self.on_progress: Callable[[int], None] = lambda records: None
         """Called with the number of records just done. For a progress bar at the site."""
-
-    @cached_property
-    def probe(self) -> Probe:
-        return Probe(self.backbone, self.classifier)
 
     def tensors(self, weights: Weights) -> Tensors:
         device, dtype = self.backbone.device, self.backbone.dtype
         return {name: torch.tensor(w, device=device, dtype=dtype) for name, w in weights.items()}
 
-    def long_text_notes(self, texts: Sequence[Text]) -> list[str]:
-        tokenizer = getattr(self.backbone.tokenizer, "backend_tokenizer", None)
-        return long_text_notes(texts, tokenizer, self.spec, self.backbone.window)
+    @abstractmethod
+    def corpus(self, records: Records) -> Corpus: ...
 
-    def frozen_features(self, corpus: Corpus) -> Tensor:
-        """The pooled features of each of `corpus.chunks`, without LoRA."""
-        return self._map(corpus.chunks, lambda rows: self._frozen_features(corpus.chunks, rows))
+    @abstractmethod
+    def long_text_notes(self, records: Records) -> list[str]:
+        """The counts in them are private."""
 
-    def features(self, corpus: Corpus, weights: Tensors) -> Tensor:
-        """The same, with the LoRA of `weights`."""
-        chunks = corpus.chunks
-        return self._map(chunks, lambda rows: self._features(chunks, rows, weights))
+    @abstractmethod
+    def outputs(self, corpus: Corpus, weights: Tensors) -> Tensor:
+        """A row for each record, from which its task reads how the model did."""
 
-    def logits(self, corpus: Corpus, weights: Tensors) -> Tensor:
-        """Each record's logits: the mean over its chunks."""
-        chunks = corpus.chunks
-        return corpus.chunk_means(
-            self._map(chunks, lambda rows: self._logits(chunks, rows, weights))
-        )
+    @abstractmethod
+    def answer(self, texts: Sequence[Text]) -> Tensor:
+        """The logits of `network` as it is loaded, as `transformers` and `peft` compute them."""
+
+    def probe_logits(self, weights: Tensors) -> Tensor:
+        """A row for each of `probe_texts`. Simulated sites ask for the same weights in turn."""
+        key = hashlib.sha256(b"".join(w.cpu().numpy().tobytes() for w in weights.values())).digest()
+        if self._probed is None or self._probed[0] != key:
+            self._probed = key, self._probe_logits(weights)
+        return self._probed[1]
 
     def clipped_sum(
         self,
@@ -120,27 +120,19 @@ class Engine(ABC):
                 "resize_token_embeddings before saving the model."
             )
         try:
-            self.probe.logits(self.tensors(self.classifier.initial_weights(0)))
+            self.probe_logits(self.tensors(self.network.initial_weights(0)))
             self._check_gradients(lora=lora)
         except InputError:
             raise
         except Exception as error:  # Each architecture and tokenizer fails in its own way.
             raise InputError(
                 f"model.name: {name!r} fails on invented text ({cause_of(error)}). Check that the "
-                "folder holds an encoder with its own tokenizer, or lower model.max_length."
+                "folder holds a model with its own tokenizer, or lower model.max_length."
             ) from error
 
     def _check_gradients(self, *, lora: bool) -> None:
-        probe = unlabelled(invented_texts(3, pairs=self.spec.pairs))
-        probe = replace(probe, labels=self.loss.any_labels(len(probe), len(self.spec.labels)))
-        corpus = Corpus.of(probe, self.backbone.tokenizer, self.spec)
-        trained = self.classifier.trained_names(lora=lora)
-        random = np.random.default_rng(0)
-        shapes = {name: tuple(weight.shape) for name, weight in self.classifier.weights.items()}
-        weights = self.tensors(
-            {name: random.normal(0, 0.02, shape).astype("f") for name, shape in shapes.items()}
-        )
-        rows = np.arange(len(corpus))
+        corpus, weights, rows = self._invented(), self._random_weights(), np.arange(3)
+        trained = self.network.trained_names(lora=lora)
         together = self._record_gradients(corpus, rows, weights, trained, dropout=False)
         alone = self._record_gradients(corpus, rows[:1], weights, trained, dropout=False)
         for name, batch, single in zip(trained, together, alone, strict=True):
@@ -154,6 +146,11 @@ class Engine(ABC):
                 f"{name} {fault}. Change model.modules or model.layers, or leave training.engine "
                 "at auto."
             )
+
+    def _random_weights(self) -> Tensors:
+        random = np.random.default_rng(0)
+        shapes = {name: tuple(weight.shape) for name, weight in self.network.weights.items()}
+        return self.tensors({k: random.normal(0, 0.02, s).astype("f") for k, s in shapes.items()})
 
     def _limit(self, rows: int) -> MicroBatchSize:
         return MicroBatchSize(self._tokens, 1 if self._one_at_a_time else max(1, rows))
@@ -208,28 +205,22 @@ class Engine(ABC):
         shares = weights[trained[0]].new_tensor(np.repeat(1 / sizes, sizes))
         total = shares.new_zeros(())
         for part in corpus.micro_batches(rows, limit):
-            losses, leaves = self._losses(corpus, rows[part], weights, trained)
-            gradients = torch.autograd.grad(losses @ shares[part], leaves)
+            gradients = self._weighted_gradients(corpus, rows[part], weights, trained, shares[part])
             total = total + torch.cat([gradient.flatten() for gradient in gradients])
         return total
 
-    def _labels(self, corpus: Corpus, rows: Rows) -> Tensor:
-        return torch.from_numpy(corpus.records.labels[rows]).to(self.backbone.device)
+    @abstractmethod
+    def _probe_logits(self, weights: Tensors) -> Tensor: ...
 
     @abstractmethod
-    def _frozen_features(self, corpus: Corpus, rows: Rows) -> Tensor: ...
+    def _invented(self) -> Corpus:
+        """`INVENTED_RECORDS` of several lengths."""
 
     @abstractmethod
-    def _features(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor: ...
-
-    @abstractmethod
-    def _logits(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor: ...
-
-    @abstractmethod
-    def _losses(
-        self, corpus: Corpus, rows: Rows, weights: Tensors, trained: Sequence[str]
-    ) -> tuple[Tensor, list[Tensor]]:
-        """Each record's loss, and the tensors that stand for `trained` in its graph."""
+    def _weighted_gradients(
+        self, corpus: Corpus, rows: Rows, weights: Tensors, trained: Sequence[str], shares: Tensor
+    ) -> Sequence[Tensor]:
+        """For each of `trained`, the gradient of the records' losses, weighted by `shares`."""
 
     @abstractmethod
     def _record_gradients(

@@ -5,14 +5,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedml_ops.model import head
+from fedml_ops.model.adapted import peft_name
 from fedml_ops.model.backbone import Backbone
-from fedml_ops.model.classifier import peft_name
-from fedml_ops.model.engines.packed import Layout, Pass, Tap
+from fedml_ops.model.engines.layouts import Layout
+from fedml_ops.model.engines.taps import Pass, Tap
 
 
 def centred_logits(pooled: Tensor, current: Pass) -> Tensor:
     inputs = head.inputs(pooled, current.weights[head.CENTRE])
-    logits = inputs @ current.weights[head.WEIGHT].T
+    logits = inputs @ current.weights[head.WEIGHT].T.to(inputs.dtype)
     current.taps[head.WEIGHT] = Tap(inputs, logits, Layout.one_each(pooled))
     return logits
 
@@ -24,9 +25,9 @@ def stock_logits(first_tokens: Tensor, current: Pass, backbone: Backbone) -> Ten
     def linear(path: str, x: Tensor) -> Tensor:
         weight, bias = peft_name(f"{path}.weight"), peft_name(f"{path}.bias")
         if weight not in current.weights:
-            output: Tensor = backbone.model.get_submodule(path)(x)
-            return output
-        output = functional.linear(x, current.weights[weight], current.weights[bias])
+            frozen = backbone.model.get_submodule(path)
+            return functional.linear(x, frozen.weight.to(x.dtype), frozen.bias.to(x.dtype))
+        output = functional.linear(x, *(current.weights[n].to(x.dtype) for n in (weight, bias)))
         current.taps[weight] = Tap(x, output, layout)
         current.taps[bias] = Tap(torch.ones_like(x[:, :1]), output, layout)
         return output

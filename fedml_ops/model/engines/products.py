@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +14,22 @@ _FEW_TOKENS = 64
 """oneDNN compiles a kernel for each new shape, which takes longer than a product this small."""
 
 
-def frozen_product(linear: nn.Linear, precision: str) -> Product:
-    """`linear` as a function of [tokens, features]. It may hold a converted copy of the weights."""
-    if precision == "bf16":
-        return _bf16_linear(linear)
-    if linear.weight.is_cpu and linear.weight.dtype == torch.float32 and cpu_is_x86():
-        return _X86Linear(linear, precision)
-    return linear.forward
+class Arithmetic(NamedTuple):
+    precision: str
+    rows: int | None
+    """Those of a `FixedLayout`, if there is to be one."""
+
+
+def frozen_product(module: Any, precision: str) -> "FrozenProduct":
+    """Of a linear module, or of GPT-2's kind, which keeps its weight transposed."""
+    weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
+    return FrozenProduct(weight, module.bias, precision)
+
+
+def cpu_has_bf16() -> bool:
+    """Whether it multiplies bf16 natively, and is not held to older instructions."""
+    is_native = torch.cpu._is_avx512_bf16_supported()
+    return is_native and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def cpu_is_x86() -> bool:
@@ -36,11 +45,6 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return product
 
 
-def _bf16_linear(linear: nn.Linear) -> Product:
-    weight, bias = linear.weight.bfloat16(), linear.bias
-    return lambda x: functional.linear(x.bfloat16(), weight).to(x.dtype).add_(bias)
-
-
 class _Int8Matrix:
     """`x @ weight.T` in 8 bits, with a scale for each output and for each token.
 
@@ -48,7 +52,8 @@ class _Int8Matrix:
     their gradients, which clipping does not bound.
     """
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._bias = bias
         # Without VNNI, x86 adds pairs of products in 16 bits; 7-bit weights cannot overflow them.
         self._scales = weight.abs().amax(1).clamp(min=1e-30) / 63
         self._zeros = torch.zeros(len(weight), dtype=torch.long)
@@ -63,14 +68,19 @@ class _Int8Matrix:
             *(self._packed, self._scales, self._zeros, None),
             *(1.0, 0, torch.float32, "none", [], ""),
         )
-        return product.mul_(scales)
+        product.mul_(scales)
+        return product if self._bias is None else product.add_(self._bias)
 
 
-class _X86Linear:
-    """In fp32 or int8, each way. Gradients are clipped afterwards, so rounding cannot change ε."""
+class FrozenProduct:
+    """A linear map of [tokens, features] of its `dtype`. It may hold converted weights.
 
-    def __init__(self, linear: nn.Linear, precision: str) -> None:
-        self._weight, self._bias, self._precision = linear.weight, linear.bias, precision
+    Gradients are clipped afterwards, so rounding cannot change ε.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, precision: str) -> None:
+        self._weight, self._bias, self._precision = weight, bias, precision
+        self.dtype = torch.bfloat16 if precision == "bf16" else weight.dtype
 
     def __call__(self, x: Tensor) -> Tensor:
         product: Tensor = _Frozen.apply(x, self)
@@ -78,22 +88,28 @@ class _X86Linear:
 
     @cached_property
     def forwards(self) -> Product:
-        weight, bias = self._weight, self._bias
-        if self._precision != "int8":
-            return partial(onednn_linear, weight=weight, bias=bias)
-        matrix = _Int8Matrix(weight)
-        return lambda x: matrix(x).add_(bias)
+        if self._precision == "int8":
+            return _Int8Matrix(self._weight, self._bias)
+        return self._in_floats(self._weight, self._bias)
 
     @cached_property
     def backwards(self) -> Product:
-        if self._precision == "fp32":
-            return partial(onednn_linear, weight=self._weight.T)
-        return _Int8Matrix(self._weight.T)
+        if self._precision in ("int8", "mixed"):
+            return _Int8Matrix(self._weight.T, None)
+        return self._in_floats(self._weight.T, None)
+
+    def _in_floats(self, weight: Tensor, bias: Tensor | None) -> Product:
+        weight, bias = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
+        if weight.is_cpu and self.dtype == torch.bfloat16 and cpu_has_bf16():
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _FEW_TOKENS * 4)
+            return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+        is_onednn = weight.is_cpu and self.dtype == torch.float32 and cpu_is_x86()
+        return partial(onednn_linear if is_onednn else functional.linear, weight=weight, bias=bias)
 
 
 class _Frozen(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, linear: _X86Linear) -> Tensor:
+    def forward(context: Any, x: Tensor, linear: FrozenProduct) -> Tensor:
         context.linear = linear
         return linear.forwards(x)
 

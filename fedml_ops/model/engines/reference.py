@@ -1,6 +1,7 @@
-"""The engines that run the PEFT model itself, and so any encoder: Opacus's hooks, and a loop."""
+"""The engines that run the PEFT model itself, and so any model: Opacus's hooks, and a loop."""
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import torch
@@ -9,28 +10,19 @@ from torch import Tensor
 
 from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines.base import Engine, Tensors
+from fedml_ops.model.engines.decoder import DecoderEngine
+from fedml_ops.model.engines.encoder import EncoderEngine
+from fedml_ops.serving.writing import token_scores
 
 
 class OpacusEngine(Engine):
     name = "opacus"
 
-    def _frozen_features(self, corpus: Corpus, rows: Rows) -> Tensor:
-        with self.classifier.eval().adapted.disable_adapter():
-            return self.classifier.pooled(**corpus.padded(rows, self.backbone.device))
-
-    def _features(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
-        self.classifier.eval().load(weights)
-        return self.classifier.pooled(**corpus.padded(rows, self.backbone.device))
-
-    def _logits(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
-        self.classifier.eval().load(weights)
-        return self.classifier.forward(**corpus.padded(rows, self.backbone.device))
-
-    def _losses(
-        self, corpus: Corpus, rows: Rows, weights: Tensors, trained: Sequence[str]
-    ) -> tuple[Tensor, list[Tensor]]:
+    def _weighted_gradients(
+        self, corpus: Corpus, rows: Rows, weights: Tensors, trained: Sequence[str], shares: Tensor
+    ) -> Sequence[Tensor]:
         leaves = self._prepare(weights, trained, dropout=True)
-        return self._forward(corpus, rows), leaves
+        return torch.autograd.grad(self._losses(corpus, rows) @ shares, leaves)
 
     def _record_gradients(
         self,
@@ -42,15 +34,15 @@ class OpacusEngine(Engine):
         dropout: bool = True,
     ) -> list[Tensor]:
         leaves = self._prepare(weights, trained, dropout=dropout)
-        hooked = GradSampleModule(self.classifier, loss_reduction="sum", strict=False)
+        hooked = GradSampleModule(self.network, loss_reduction="sum", strict=False)
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Full backward hook is firing")
-                self._forward(corpus, rows).sum().backward()
+                self._losses(corpus, rows).sum().backward()
             samples = [getattr(leaf, "grad_sample", None) for leaf in leaves]
         finally:
             hooked.to_standard_module()
-            self.classifier.zero_grad()
+            self.network.zero_grad()
         return [
             leaf.new_zeros(len(rows), *leaf.shape)
             if sample is None
@@ -60,19 +52,16 @@ class OpacusEngine(Engine):
 
     def _prepare(self, weights: Tensors, trained: Sequence[str], *, dropout: bool) -> list[Tensor]:
         """Opacus hooks only modules in training mode. The backbone's dropout stays off."""
-        self.classifier.load(weights)
-        for name, weight in self.classifier.weights.items():
+        self.network.load(weights)
+        for name, weight in self.network.weights.items():
             weight.requires_grad_(name in trained)
-        for name, module in self.classifier.named_modules():
+        for name, module in self.network.named_modules():
             is_trained = any(weight.requires_grad for weight in module.parameters(recurse=False))
             module.training = is_trained or (dropout and ".lora_dropout." in name)
-        return [self.classifier.weights[name] for name in trained]
+        return [self.network.weights[name] for name in trained]
 
-    @torch.enable_grad()
-    def _forward(self, corpus: Corpus, rows: Rows) -> Tensor:
-        batch = corpus.chunks.padded(corpus.chunks_of(rows), self.backbone.device)
-        logits = corpus.chunk_means(self.classifier.forward(**batch), rows)
-        return self.loss.losses(logits, self._labels(corpus, rows))
+    @abstractmethod
+    def _losses(self, corpus: Corpus, rows: Rows) -> Tensor: ...
 
 
 class LoopEngine(OpacusEngine):
@@ -92,7 +81,51 @@ class LoopEngine(OpacusEngine):
     ) -> list[Tensor]:
         leaves = self._prepare(weights, trained, dropout=dropout)
         by_record = [
-            torch.autograd.grad(self._forward(corpus, row), leaves, materialize_grads=True)
+            torch.autograd.grad(self._losses(corpus, row), leaves, materialize_grads=True)
             for row in rows[:, None]
         ]
         return [torch.stack(gradients) for gradients in zip(*by_record, strict=True)]
+
+
+class OpacusEncoder(OpacusEngine, EncoderEngine):
+    def _frozen_features(self, corpus: Corpus, rows: Rows) -> Tensor:
+        with self.network.eval().adapted.disable_adapter():
+            return self.network.pooled(**corpus.padded(rows, self.backbone.device))
+
+    def _features(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
+        self.network.eval().load(weights)
+        return self.network.pooled(**corpus.padded(rows, self.backbone.device))
+
+    def _logits(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
+        self.network.eval().load(weights)
+        return self.network.forward(**corpus.padded(rows, self.backbone.device))
+
+    @torch.enable_grad()
+    def _losses(self, corpus: Corpus, rows: Rows) -> Tensor:
+        batch = corpus.chunks.padded(corpus.chunks_of(rows), self.backbone.device)
+        logits = corpus.chunk_means(self.network.forward(**batch), rows)
+        return self.loss.losses(logits, self._labels(corpus, rows))
+
+
+class OpacusDecoder(OpacusEngine, DecoderEngine):
+    def _token_scores(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
+        self.network.eval().load(weights)
+        return self._scores(corpus, rows)
+
+    @torch.enable_grad()
+    def _losses(self, corpus: Corpus, rows: Rows) -> Tensor:
+        return self._record_means(self._scores(corpus, rows)[:, 0], corpus, rows)
+
+    def _scores(self, corpus: Corpus, rows: Rows) -> Tensor:
+        batch = corpus.padded(rows, self.backbone.device)
+        is_target = corpus.target_mask(rows, self.backbone.device)[:, 1:]
+        logits = self.network(**batch)[:, :-1]
+        return token_scores(logits[is_target], batch["input_ids"][:, 1:][is_target])
+
+
+class LoopEncoder(LoopEngine, OpacusEncoder):
+    pass
+
+
+class LoopDecoder(LoopEngine, OpacusDecoder):
+    pass

@@ -17,6 +17,7 @@ from fedml_ops.site.data.units import PUBLIC_KEY, group_units, record_units, spl
 from fedml_ops.tables.records import Dataset, FileContent, Records
 from fedml_ops.tasks import CLASSIFY, Task
 from fedml_ops.tasks.examples import Examples, label_names, read_labelled, read_rows, source_of
+from fedml_ops.tasks.labelling import LabelTask
 from fedml_ops.tasks.labels import index_labels, undeclared_labels
 
 
@@ -48,9 +49,10 @@ def load_dataset(
 def load_public(config: DataConfig, task: Task, recognise: Recogniser) -> Dataset:
     """The labels and the public files alone, for a coordinator whose sites are elsewhere."""
     refuse_unused_keys(config)
-    if not config.labels:
+    if task.has_classes and not config.labels:
         raise InputError("data.labels: list every label, in the order of the sites' own files.")
-    index_labels(config.labels)
+    if config.labels:
+        index_labels(config.labels)
     notes: list[str] = []
     dataset = Dataset(labels=tuple(label.strip() for label in config.labels), sites={})
     with s3.local_copies(config.model_copy(update={"sites": {}})) as (local, with_urls):
@@ -74,6 +76,7 @@ def _load(
             records_per_site=config.records_per_site,
             validation_share=config.validation_share,
             seed=seed,
+            with_notes=not task.has_classes,
         )
     else:
         sites = _own_sites(config, files, notes) or _pooled_sites(config, files, seed, notes)
@@ -102,13 +105,16 @@ def _read_files(
 ) -> dict[Path, Examples]:
     paths = config.private_files
     overlap.refuse_repeated_files(paths, config.frames)
-    if not config.labels:
+    if isinstance(task, LabelTask) and not config.labels:
         raise InputError(undeclared_labels(label_names(config, paths, task)))
-    index_labels(config.labels)
+    if config.labels:
+        index_labels(config.labels)
     files = {}
     for path in paths:
         source = source_of(config, path, group=config.group, labels=config.labels)
-        source, files[path] = read_labelled(source, task, config.label, config.label_separator)
+        source, files[path] = read_labelled(
+            source, task, task.column(config), config.label_separator
+        )
         if config.public:
             files[path] = overlap.without_private_texts(source, files[path], {}, recognise)
         notes += source.notes()
@@ -188,7 +194,7 @@ def _with_public_files(
         source = source_of(config, path, labels=dataset.labels)
         overlap.refuse_private_file(source, private)
         if labelled:
-            source, rows = read_labelled(source, task, config.label, config.label_separator)
+            source, rows = read_labelled(source, task, task.column(config), config.label_separator)
         else:
             rows = read_rows(source)
         rows = overlap.without_private_texts(source, rows, private, recognise)

@@ -1,9 +1,11 @@
 """A synthetic cohort of vital signs. It is a demonstration, not clinical data."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedml_ops.config.data import VITALS_LABELS
 from fedml_ops.errors import InputError
@@ -11,7 +13,7 @@ from fedml_ops.site.data.units import record_units
 from fedml_ops.tables.limits import MAX_ROWS
 from fedml_ops.tables.records import Dataset, Records, Split
 
-TEST_RECORDS = 600
+TEST_RECORDS, TEST_NOTES = 600, 100
 
 SENTENCE = (
     "Heart rate {:.0f} bpm, blood pressure {:.0f}/{:.0f} mmHg, temperature {:.1f} °C, "
@@ -23,6 +25,15 @@ MEANS = np.array([[74, 118, 76, 36.7, 98], [101, 142, 89, 37.9, 94], [129, 163, 
 DEVIATIONS = np.array([[7, 8, 5, 0.25, 1], [9, 10, 6, 0.35, 1.5], [12, 13, 8, 0.5, 2.5]])
 SATURATION_RANGE = (70, 100)
 
+USUAL_RANGES = {
+    "fast pulse": (0, 0, 99.5),
+    "high blood pressure": (1, 0, 139.5),
+    "fever": (3, 0, 37.95),
+    "low oxygen": (4, 91.5, 100),
+}
+"""By the finding outside it: the reading's column, and its range before it is rounded."""
+PLANS = ("Routine checks.", "Recheck in one hour.", "Call the doctor now.")
+
 CLASS_SHARES = {
     "ward": (0.60, 0.30, 0.10),
     "step-down": (0.34, 0.33, 0.33),
@@ -31,13 +42,18 @@ CLASS_SHARES = {
 
 
 def cohort(
-    *, sites: int, records_per_site: int | Mapping[str, int], validation_share: float, seed: int
+    *,
+    sites: int,
+    records_per_site: int | Mapping[str, int],
+    validation_share: float,
+    seed: int,
+    with_notes: bool = False,
 ) -> Dataset:
     """The sites, and a separately drawn public test set in their overall class mix.
 
     A site's records do not depend on how many sites there are. Each cohort has a fresh ledger
     account, so no unit has a side to keep, and the validation share is met exactly. Sizes by
-    name take the place of `sites`.
+    name take the place of `sites`. `with_notes`, a triage note takes the place of each label.
     """
     if isinstance(records_per_site, int):
         records_per_site = dict.fromkeys(_site_shares(sites), records_per_site)
@@ -49,22 +65,38 @@ def cohort(
         )
     shares = dict(zip(records_per_site, _site_shares(sites).values(), strict=True))
     test_rng, *site_rngs = np.random.default_rng(seed).spawn(1 + sites)
+    drawn = partial(draw, with_notes=with_notes)
     return Dataset(
-        labels=VITALS_LABELS,
+        labels=() if with_notes else VITALS_LABELS,
         sites={
-            name: _split_exactly(draw(records_per_site[name], shares[name], rng), validation_share)
+            name: _split_exactly(drawn(records_per_site[name], shares[name], rng), validation_share)
             for name, rng in zip(shares, site_rngs, strict=True)
         },
-        public_test=draw(TEST_RECORDS, np.mean(list(shares.values()), axis=0).tolist(), test_rng),
+        public_test=drawn(
+            TEST_NOTES if with_notes else TEST_RECORDS,
+            np.mean(list(shares.values()), axis=0).tolist(),
+            test_rng,
+        ),
     )
 
 
-def draw(records: int, shares: Sequence[float], rng: np.random.Generator) -> Records:
+def draw(
+    records: int, shares: Sequence[float], rng: np.random.Generator, *, with_notes: bool = False
+) -> Records:
     """Records in random order, with each class as near to its share as whole numbers allow."""
     labels = rng.permutation(np.repeat(np.arange(len(VITALS_LABELS)), _apportion(records, shares)))
     readings = rng.normal(MEANS[labels], DEVIATIONS[labels])
     readings[:, -1] = readings[:, -1].clip(*SATURATION_RANGE)
-    return record_units([(SENTENCE.format(*row),) for row in readings.tolist()], labels)
+    texts = [(SENTENCE.format(*row),) for row in readings.tolist()]
+    if with_notes:
+        return record_units(texts, np.array([*map(_note, labels, readings)], object))
+    return record_units(texts, labels)
+
+
+def _note(label: int, readings: NDArray[np.float64]) -> str:
+    ranges = USUAL_RANGES.items()
+    found = ", ".join(name for name, (at, low, high) in ranges if not low <= readings[at] <= high)
+    return f"{VITALS_LABELS[label].capitalize()}: {found or 'no findings'}. {PLANS[label]}"
 
 
 def _site_shares(sites: int) -> dict[str, tuple[float, ...]]:
