@@ -47,7 +47,7 @@ def pipeline(data: Path, model: str, sample: int) -> dict[str, Any]:
 def timed(predictor: Predictor | Writer, text: Text) -> tuple[int, float]:
     """The label of one text, and the milliseconds that it took."""
     start = time.perf_counter()
-    label = int(predictor.probabilities([text]).argmax())
+    label = int(predictor.logits([text]).argmax())
     return label, 1000 * (time.perf_counter() - start)
 
 

@@ -18,8 +18,8 @@ from scratch import scratch_homes
 import fedml_ops
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
-from fedml_ops.model.engines.encoder import EncoderEngine
 from fedml_ops.model.corpus import Corpus
+from fedml_ops.model.engines.encoder import EncoderEngine
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.results import Mean
 from fedml_ops.runs.sites import local_sites

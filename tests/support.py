@@ -236,3 +236,41 @@ def coded_notes(count, rng):
     )
     notes = [f"{' '.join(own)} {rng.getrandbits(32)}" for own in words]
     return pd.DataFrame({"note": notes, "codes": [";".join(own) for own in codes]})
+
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def build_tiny_writer(folder, model_type="llama", template=CHAT_TEMPLATE, **config):
+    """A causal model of two narrow random layers, with a token for each word of the notes."""
+    import tokenizers
+    import torch
+    import transformers
+
+    bytewise = tokenizers.ByteLevelBPETokenizer()
+    words = " ".join([*FILLER, *SIGNS, *(word for signs in SIGNS.values() for word in signs)])
+    marks = ["<|end|>", "<|start|>"]
+    lines = [words, *words.split(), "system", "user", "assistant"]
+    bytewise.train_from_iterator(lines, min_frequency=1, special_tokens=marks, show_progress=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(bytewise.to_str()),
+        eos_token=marks[0],
+        chat_template=template,
+    )
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {
+        "vocab_size": len(tokenizer) + 3,
+        "max_position_embeddings": 128,
+        "initializer_range": 0.3,
+    }
+    sizes |= {"bos_token_id": 0, "eos_token_id": 0}
+    if model_type != "gpt2":
+        sizes |= {"intermediate_size": 64, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **sizes | config)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder

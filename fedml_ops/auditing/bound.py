@@ -22,6 +22,16 @@ def epsilon_lower_bound(*, canaries: int, guesses: int, correct: int, delta: flo
     return 0.0 if excess_chance(0) >= 0 else float(brentq(excess_chance, 0, 30, xtol=1e-6))
 
 
+def extraction_lower_bound(*, secrets: int, extracted: int, chance: float, delta: float) -> float:
+    """The same for secrets that a blind guess finds with probability `chance`.
+
+    Under (ε, δ) each is found with at most e^ε·chance + δ. The rest is Markov's inequality, since
+    they need not be found independently.
+    """
+    least = (1 - CONFIDENCE) * extracted / secrets - delta
+    return float(np.log(max(least / chance, 1)))
+
+
 def correct_guesses(scores: NDArray[np.float64], coins: NDArray[np.bool_], guesses: int) -> int:
     """Guesses heads for the highest scores and tails for the lowest, half each."""
     ranked, tails = coins[np.argsort(scores, kind="stable")], guesses // 2

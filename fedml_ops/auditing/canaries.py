@@ -46,13 +46,17 @@ class Canaries:
         return Canaries(self.candidates.select(rows), len(canaries))
 
     def plant(self, data: SiteData, coins: NDArray[np.bool_]) -> SiteData:
-        """The site's training units with the canaries that `coins` choose, and no validation."""
-        known = data.split.train
+        """The site's training units with the canaries that `coins` choose."""
         added = self.candidates.select(np.flatnonzero([*coins, *~coins][: len(self.candidates)]))
-        train = Records.together([known, added])
-        split = Split(train, known.select(np.empty(0, np.int64)))
-        declared = known.units + (self.count if self.swaps else self.count // 2)
-        return _Planted(data.name, split, data.config, data.identity, data.part, declared=declared)
+        return with_units(data, added, self.count if self.swaps else self.count // 2)
+
+
+def with_units(data: SiteData, added: Records, declared: int) -> SiteData:
+    """It declares `declared` more training units than before, and no validation."""
+    known = data.split.train
+    split = Split(Records.together([known, added]), known.select(np.empty(0, np.int64)))
+    size = known.units + declared
+    return _Planted(data.name, split, data.config, data.identity, data.part, declared=size)
 
 
 @dataclass(frozen=True, kw_only=True)

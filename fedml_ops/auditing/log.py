@@ -1,9 +1,12 @@
 """What an audit logs."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import yaml
 
 from fedml_ops.auditing.results import AuditResult
+from fedml_ops.auditing.secrets import Attempt
 from fedml_ops.config.loading import flatten
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.privacy.attacks import TradeOff
@@ -12,30 +15,55 @@ from fedml_ops.tracking.attack_plots import Curve, roc_plot
 from fedml_ops.tracking.tracked_run import TrackedRun
 
 _METRICS = {"epsilon_lower", "epsilon_claimed", "epsilon_detectable", "correct", "auc"}
-_PARAMS = {"canaries", "guesses", "runs", "confidence", "delta", "adjacency"}
+_METRICS |= {"extracted", "extracted_without_privacy"}
+_PARAMS = {"canaries", "guesses", "runs", "confidence", "delta", "adjacency", "repeats"}
 
 
-def log_audit(
+def log_membership(
     run: TrackedRun, pipeline: Pipeline, result: AuditResult, roc: Curve, allowed: TradeOff
 ) -> None:
-    config = pipeline.to_config()
-    run.log_params(flatten(config | {"audit": result.model_dump(include=_PARAMS)}))
-    run.log_metrics(result.model_dump(include=_METRICS))
-    run.log_tags({"kind": "audit", "claim": "refuted" if result.refuted else "not refuted"})
+    _log(run, pipeline, result, ("The attack's curve", run.path("plots/roc.png")))
     rates = np.geomspace(2 / result.canaries, 1, 60).tolist()
-    title = (
-        f"Audit: ε ≥ {result.epsilon_lower:.2f} with {result.confidence:.0%} confidence, "
-        f"against a claim of {result.epsilon_claimed:.2f}"
-    )
-    facts = [("Result", title), ("Claim", "refuted" if result.refuted else "not refuted")]
-    run.describe(markdown.description(facts, [("The attack's curve", run.path("plots/roc.png"))]))
     limit = [(rate, allowed.true_positive_rate(rate)) for rate in rates]
     rows = "".join(f"{false:.6g},{true:.6g}\n" for false, true in roc)
     run.log_files(
         {
+            "roc.csv": f"false_positive_rate,true_positive_rate\n{rows}".encode(),
+            "plots/roc.png": roc_plot(roc, limit, _title(result)),
+        }
+    )
+
+
+def log_extraction(
+    run: TrackedRun, pipeline: Pipeline, result: AuditResult, attempts: Sequence[Attempt]
+) -> None:
+    _log(run, pipeline, result, ("What the model wrote", run.path("secrets.json")))
+    run.log_table("secrets.json", {"columns": Attempt._fields, "data": attempts})
+
+
+def _log(run: TrackedRun, pipeline: Pipeline, result: AuditResult, link: tuple[str, str]) -> None:
+    config, claim = pipeline.to_config(), "refuted" if result.refuted else "not refuted"
+    run.log_params(
+        flatten(config | {"audit": result.model_dump(include=_PARAMS, exclude_none=True)})
+    )
+    run.log_metrics(result.model_dump(include=_METRICS, exclude_none=True))
+    run.log_tags({"kind": "audit", "claim": claim})
+    facts = [
+        ("Result", _title(result)),
+        ("Secrets", result.repeats and result.extraction),
+        ("Claim", claim),
+    ]
+    run.describe(markdown.description(facts, [link]))
+    run.log_files(
+        {
             "pipeline.yaml": yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode(),
             "audit.json": result.model_dump_json(indent=1).encode(),
-            "roc.csv": f"false_positive_rate,true_positive_rate\n{rows}".encode(),
-            "plots/roc.png": roc_plot(roc, limit, title),
         }
+    )
+
+
+def _title(result: AuditResult) -> str:
+    return (
+        f"Audit: ε ≥ {result.epsilon_lower:.2f} with {result.confidence:.0%} confidence, "
+        f"against a claim of {result.epsilon_claimed:.2f}"
     )

@@ -27,7 +27,20 @@ class AuditResult(Schema, Tabular):
     correct: int
     runs: int
     auc: float
-    """The area under the attack's ROC curve; 0.5 is guessing."""
+    """The area under the attack's ROC curve; 0.5 is guessing. For secrets, against decoys."""
+    repeats: int | None = None
+    """This and the rest are for a generative model: the records of each secret's unit."""
+    extracted: int | None = None
+    """The secrets that it wrote when prompted."""
+    extracted_without_privacy: int | None = None
+    """The same after training without privacy. If there are none, the audit shows little."""
+
+    @property
+    def extraction(self) -> str:
+        return (
+            f"{self.extracted} of {self.canaries} secrets extracted, each repeated {self.repeats} "
+            f"times in one unit; {self.extracted_without_privacy} without privacy"
+        )
 
     def _rows(self) -> list[dict[str, Any]]:
-        return [self.model_dump(exclude={"format_version"})]
+        return [self.model_dump(exclude={"format_version"}, exclude_none=True)]

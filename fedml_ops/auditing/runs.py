@@ -1,10 +1,10 @@
-"""The runs of an audit: the same sites, ledger, mechanisms and coordinator as any other run.
+"""The runs of a membership audit.
 
 The runs hold different canaries, so together they are one mechanism with the ε of each.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import count
 from typing import NamedTuple
 
@@ -15,18 +15,14 @@ from fedml_ops.auditing import bound
 from fedml_ops.auditing.attack import Eavesdropper, MembershipAttack, SumEavesdropper, revealing
 from fedml_ops.auditing.canaries import Canaries
 from fedml_ops.auditing.results import AuditResult
-from fedml_ops.coordinator.coordinator import Coordinator
-from fedml_ops.coordinator.masked import MaskedCoordinator
-from fedml_ops.coordinator.selection import schedule
+from fedml_ops.auditing.training import adjacency_of, simulated, train, under
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.privacy.attacks import TradeOff
 from fedml_ops.privacy.noise import Randomness
-from fedml_ops.protocol.messages import Transport
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Adjacency, SitePlan
-from fedml_ops.runs.preparation import PreparedRun, simulation
+from fedml_ops.runs.preparation import PreparedRun
 from fedml_ops.site.local import LocalSites
-from fedml_ops.site.site_data import SiteData
 from fedml_ops.tables.records import Records
 
 
@@ -52,9 +48,7 @@ def run_audit(
     if guesses is None:
         needed = 10 * math.exp(min(prepared.plan.epsilon, 20))
         guesses = min(canaries, math.ceil(max(canaries / 10, needed)))
-    # A sampler that is priced for an exact size cannot gain a unit, so it swaps one instead.
-    is_sized = any(phase.sampler != "poisson" for phase in recipe.phases)
-    adjacency: Adjacency = "replace_one" if is_sized else recipe.guarantee.adjacency
+    adjacency = adjacency_of(recipe)
 
     sites = recipe.sharing.honest_sites if recipe.sharing else len(prepared.plan.sites)
     groups = np.array_split(np.arange(canaries), runs * sites)
@@ -105,9 +99,7 @@ def _one_run(
     adjacency: Adjacency,
     on_round: Callable[[], None],
 ) -> list[_Evidence]:
-    engine, sites, recipe = prepared.engine, prepared.sites, _recipe(prepared, run)
-    if not isinstance(sites, LocalSites):
-        raise TypeError("an audit plants canaries among records, so its sites must be simulated")
+    engine, sites, recipe = prepared.engine, simulated(prepared), _recipe(prepared, run)
     seed = recipe.guarantee.repeatable_seed
     secret = Randomness() if seed is None else Randomness.repeatable(seed, "coins")
     public = np.random.default_rng([prepared.pipeline.seed, run])
@@ -122,12 +114,8 @@ def _one_run(
         attacks[name] = MembershipAttack(engine, recipe.for_site(name), data.split.train, canaries)
         coins[name] = secret.uniform(size) < 0.5
         planted[name] = canaries.plant(data, coins[name])
-    plans = _train(
-        prepared, sites, recipe, planted, lambda t: Eavesdropper(t, attacks), run, on_round
-    )
-    return [
-        _Evidence(attacks[n].scores(), coins[n], _under(adjacency, p)) for n, p in plans.items()
-    ]
+    plans, _ = train(prepared, recipe, planted, run, on_round, lambda t: Eavesdropper(t, attacks))
+    return [_Evidence(attacks[n].scores(), coins[n], under(adjacency, p)) for n, p in plans.items()]
 
 
 def _on_the_sum(
@@ -156,33 +144,8 @@ def _on_the_sum(
     }
     known = Records.together([data.split.train for data in honest.values()])
     attack = MembershipAttack(engine, recipe, known, canaries)
-    plans = _train(
-        prepared, sites, recipe, planted, lambda t: SumEavesdropper(t, attack), run, on_round
-    )
-    return _Evidence(attack.scores(), coins, _under(adjacency, next(iter(plans.values()))))
-
-
-def _train(
-    prepared: PreparedRun,
-    sites: LocalSites,
-    recipe: Recipe,
-    planted: Mapping[str, SiteData],
-    eavesdropper: Callable[[Transport], Transport],
-    run: int,
-    on_round: Callable[[], None],
-) -> dict[str, SitePlan]:
-    """What each site was charged for."""
-    engine, kind = prepared.engine, MaskedCoordinator if recipe.sharing else Coordinator
-    transport = eavesdropper(simulation(sites, planted, lambda _: engine, allow_non_private=True))
-    units = {name: data.size.train for name, data in planted.items()}
-    coordinator = kind(transport, recipe, schedule(recipe, units), name="audit")
-    try:
-        coordinator.open(f"audit-{run}")
-        for _ in coordinator.rounds(prepared.weights, engine.network):
-            on_round()
-    finally:
-        reports = coordinator.close()
-    return {name: report.read().charged_plan for name, report in reports.items()}
+    plans, _ = train(prepared, recipe, planted, run, on_round, lambda t: SumEavesdropper(t, attack))
+    return _Evidence(attack.scores(), coins, under(adjacency, next(iter(plans.values()))))
 
 
 def _recipe(prepared: PreparedRun, run: int) -> Recipe:
@@ -191,8 +154,3 @@ def _recipe(prepared: PreparedRun, run: int) -> Recipe:
         seed = guarantee.repeatable_seed * 1_000_003 + run
         guarantee = guarantee.model_copy(update={"repeatable_seed": seed})
     return revealing(recipe).model_copy(update={"guarantee": guarantee})
-
-
-def _under(adjacency: Adjacency, plan: SitePlan) -> SitePlan:
-    releases = tuple(r.model_copy(update={"adjacency": adjacency}) for r in plan.releases)
-    return plan.model_copy(update={"releases": releases})

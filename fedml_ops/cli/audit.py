@@ -21,9 +21,11 @@ def audit(
         int | None, typer.Option(help="Default: a tenth of the canaries, or more for a high ε.")
     ] = None,
     runs: Annotated[int, typer.Option(help="Independent runs; more give a stronger attack.")] = 2,
+    secrets: Annotated[int, typer.Option(help="Planted in a generative model's records.")] = 6,
+    repeats: Annotated[int, typer.Option(help="The records of each secret's unit.")] = 64,
     as_json: Json = False,
 ) -> None:
-    """Measure leakage with canaries, and fail if it is above the claimed ε."""
+    """Measure leakage with canaries or secrets, and fail if it is above the claimed ε."""
     from rich.progress import Progress
 
     console = output.console(as_json=as_json)
@@ -37,6 +39,8 @@ def audit(
             canaries=canaries,
             guesses=guesses,
             runs=runs,
+            secrets=secrets,
+            repeats=repeats,
             on_round=lambda done, total: bar.update(task, completed=done, total=total),
         )
 
@@ -45,10 +49,11 @@ def audit(
     say(f"Audit {result.run_id}", style="bold")
     say(f"Claimed   ε ≤ {claim} at δ = {result.delta:g}{relation}")
     say(f"Measured  ε ≥ {result.epsilon_lower:.3f}, with {result.confidence:.0%} confidence")
-    say(
-        f"Attack    {result.correct:,} of {result.guesses:,} guesses right, among "
-        f"{result.canaries:,} canaries; AUC {result.auc:.3f}"
+    guessed = f"{result.correct:,} of {result.guesses:,} guesses right"
+    found = (
+        result.extraction if result.repeats else f"{guessed}, among {result.canaries:,} canaries"
     )
+    say(f"Attack    {found}; AUC {result.auc:.3f}")
     if as_json:
         output.print_json(result.model_dump())
     if result.refuted:
@@ -57,7 +62,13 @@ def audit(
             "installation until the cause is found."
         )
     say("\nThe claim was not refuted. An audit can never confirm one.")
-    if result.epsilon_detectable <= result.epsilon_claimed:
+    if result.extracted_without_privacy == 0:
+        say(
+            "warning: no secret was extracted without privacy either, so this audit shows little. "
+            "Raise --repeats.",
+            style="yellow",
+        )
+    elif result.epsilon_detectable <= result.epsilon_claimed:
         say(
             f"warning: even a perfect attack would show only ε ≥ {result.epsilon_detectable:.2f}, "
             "so this audit could not have failed. Add canaries, or --set privacy.epsilon=1.",

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedml_ops.planning.shape import Shape
-from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.protocol.recipe import TARGETS_AT_ONCE, Recipe
 from fedml_ops.protocol.release import SitePlan
 
 _LIBRARIES_MB = 700
 """Python, torch, transformers, MLflow and matplotlib, as `run` leaves them on Linux."""
 _BYTES_A_RECORD, _BYTES_A_TOKEN = 500, 24
 _MESSAGE_BYTES, _ARRAY_BYTES = 110, 90
-_TARGETS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Costs:
         floats = (1 + kept_layers) * (8 * shape.width + 2 * shape.sides("up")[1])
         if model.rank or model.head == "stock":
             floats += 2 * min(8192, self._trained(lora=True) // self.tokens)
-        logits = 2 * _TARGETS_AT_ONCE * shape.vocabulary * (model.head == "causal")
+        logits = 2 * TARGETS_AT_ONCE * shape.vocabulary * (model.head == "causal")
         return 4 * (floats * tokens_at_once + logits) / 1e6
 
     def _trained(self, *, lora: bool) -> int:

@@ -18,6 +18,9 @@ Precision = Literal["auto", "fp32", "mixed", "int8", "bf16"]
 
 Frame = Annotated[str, Field(max_length=10_000)]
 
+TARGETS_AT_ONCE = 256
+"""Those of a causal model whose logits are held at once."""
+
 
 class ChatFormat(Schema):
     """What a causal model reads around the turns of a chat. See `serving.prompts`."""

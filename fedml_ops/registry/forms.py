@@ -1,7 +1,6 @@
 """Writes an adapter in each form that `serving` can run, and measures it."""
 
 import json
-import math
 import shutil
 import statistics
 import time
@@ -10,8 +9,6 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from fedml_ops.config.moves import moved
 from fedml_ops.config.policy import Form
@@ -146,7 +143,7 @@ def measure(folder: Path, public: Records | None) -> Measurement:
     texts = invented_texts(_WARM_UP + _TIMED, pairs=predictor.manifest["pairs"])
     times = [_latency_ms(predictor, text) for text in texts]
     if public and isinstance(predictor, Writer):
-        public = public.select(np.arange(0, public.units, math.ceil(public.units / _MOST_WRITTEN)))
+        public = public.spaced(_MOST_WRITTEN)
     scores = public and exact_scores(predictor, public)
     size = size_in_bytes(folder)
     if predictor.manifest["form"] == "adapter":

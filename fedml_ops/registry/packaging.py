@@ -110,7 +110,9 @@ def _label_interface(spec: ModelSpec) -> dict[str, Any]:
 
 def _chat_interface() -> dict[str, Any]:
     """MLflow's, with a column of prompts as the other way to ask."""
-    chat = [ColSpec.from_json_dict(**c | {"required": False}) for c in CHAT_MODEL_INPUT_SCHEMA.to_dict()]
+    chat = [
+        ColSpec.from_json_dict(**c | {"required": False}) for c in CHAT_MODEL_INPUT_SCHEMA.to_dict()
+    ]
     inputs = Schema([*chat, ColSpec("string", "text", required=False)])
     return {
         "signature": ModelSignature(inputs, CHAT_MODEL_OUTPUT_SCHEMA),

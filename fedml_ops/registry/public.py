@@ -78,7 +78,9 @@ def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:
                 )
     if data.synthetic and not data.public_test:
         alone = data.model_copy(update={"public_validation": None, "public_text": None})
-        return load_dataset(alone, seed=pipeline.seed, key=PUBLIC_KEY, task=TASKS[spec.task]).public_test
+        return load_dataset(
+            alone, seed=pipeline.seed, key=PUBLIC_KEY, task=TASKS[spec.task]
+        ).public_test
     return None
 
 

@@ -19,8 +19,8 @@ from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.model.layers import model_config
 from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.release import SitePlan
-from fedml_ops.protocol.scores import Scores
 from fedml_ops.protocol.reports import SignedReport, SiteReport
+from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry.files import sha256
 from fedml_ops.runs.results import RunPlan, RunResult, summary
 from fedml_ops.tasks import TASKS
@@ -185,7 +185,7 @@ class RunLog:
             _SAMPLES, samples.table(written.prompts, written.outputs, written.references)
         )
         if on_validation:
-            self._run.log_metrics({"bleu": on_validation.bleu, "rouge_l": on_validation.rouge_l})
+            self._run.log_metrics(on_validation.model_dump(include={"bleu", "rouge_l"}))
 
     def scored_on(self, pipeline: Pipeline, reports: Mapping[str, SiteReport]) -> None:
         """Tags that are equal for runs that were scored on the same records, by public facts."""

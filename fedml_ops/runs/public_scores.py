@@ -10,10 +10,11 @@ from fedml_ops.runs.log import RunLog
 from fedml_ops.tables.records import Dataset, Records
 from fedml_ops.tasks import LABEL_TASKS, TASKS
 from fedml_ops.tasks.learner import Learner
-from fedml_ops.tasks.references import Writings
+from fedml_ops.tasks.references import MOST_PROMPTS, Writings
 
 
 def scorer(engine: Engine, public: Records) -> Callable[[Weights], Scores]:
+    public = _scored(engine, public)
     learner = Learner(engine, public)
     task, classes = TASKS[engine.spec.task], len(engine.spec.labels)
     return lambda w: task.exact_scores(public.labels, learner.predict(engine.tensors(w)), classes)
@@ -24,8 +25,9 @@ def final_scores(engine: Engine, weights: Weights, dataset: Dataset, log: RunLog
     if not (public := dataset.public_test or dataset.public_validation):
         return None
     tensors, labels = engine.tensors(weights), dataset.labels
-    predicted = Learner(engine, public).predict(tensors)
-    scores = TASKS[engine.spec.task].exact_scores(public.labels, predicted, len(labels))
+    scored = _scored(engine, public)
+    predicted = Learner(engine, scored).predict(tensors)
+    scores = TASKS[engine.spec.task].exact_scores(scored.labels, predicted, len(labels))
     if isinstance(engine, DecoderEngine):
         written = Writings.of(engine, tensors, public)
         scores = scores.model_copy(update={"bleu": written.bleu, "rouge_l": written.rouge_l})
@@ -36,3 +38,8 @@ def final_scores(engine: Engine, weights: Weights, dataset: Dataset, log: RunLog
             confusion, f"the public {'test' if dataset.public_test else 'validation'} set"
         )
     return scores if dataset.public_test else None
+
+
+def _scored(engine: Engine, public: Records) -> Records:
+    """Scoring a generative model takes about as long as training it on as many records."""
+    return public.spaced(MOST_PROMPTS) if isinstance(engine, DecoderEngine) else public

@@ -114,7 +114,7 @@ class Predictor:
 def answered(frame: Any, answer: Callable[[Any], list[list[Any]]], outputs: list[str]) -> Any:
     import pandas as pd
 
-    if len(frame) == 1 and isinstance(frame.iloc[0, 0], list):
+    if len(frame) == 1 and isinstance(frame.iloc[0, 0], list | np.ndarray):
         # MLflow reads {"text": ["a", "b"]} as one row that holds a list.
         frame = pd.DataFrame(frame.iloc[0].to_dict())
     answers = answer(frame.astype(object).where(frame.notna(), None).to_numpy().tolist())

@@ -61,6 +61,10 @@ class Records:
         shares[rows] = self.shares[rows]
         return shares
 
+    def spaced(self, most: int) -> "Records":
+        """At most that many units, evenly spaced."""
+        return self.select(np.arange(0, self.units, max(1, -(-self.units // most))))
+
     def rows_of(self, units: NDArray[np.int64]) -> NDArray[np.int64]:
         """The rows of `units`, unit after unit."""
         sizes = self.offsets[units + 1] - self.offsets[units]

@@ -23,7 +23,7 @@ Tensors = dict[str, Tensor]
 INVENTED_RECORDS = 9
 
 _GRADIENT_FLOATS_PER_TOKEN = 8192
-"""Per-record gradients may take about as much memory as one layer's activations."""
+"""Per-record gradients may take about as much memory as each adapted layer's activations."""
 
 
 class Cache(Protocol):
@@ -93,7 +93,8 @@ class Engine(ABC):
         end in that order. One that is not finite counts as zero.
         """
         size = sum(weights[name].numel() for name in trained)
-        limit = self._limit(self._tokens * _GRADIENT_FLOATS_PER_TOKEN // size)
+        floats = self._tokens * _GRADIENT_FLOATS_PER_TOKEN * max(1, len(self.spec.layers))
+        limit = self._limit(floats // size)
         total = weights[trained[0]].new_zeros(size)
         for batch in corpus.unit_batches(units, limit):
             if clip is None:
@@ -132,7 +133,8 @@ class Engine(ABC):
 
     def _check_gradients(self, *, lora: bool) -> None:
         corpus, weights, rows = self._invented(), self._random_weights(), np.arange(3)
-        trained = self.network.trained_names(lora=lora)
+        if not (trained := self.network.trained_names(lora=lora)):
+            return
         together = self._record_gradients(corpus, rows, weights, trained, dropout=False)
         alone = self._record_gradients(corpus, rows[:1], weights, trained, dropout=False)
         for name, batch, single in zip(trained, together, alone, strict=True):

@@ -12,14 +12,17 @@ from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines.base import Tensors
 from fedml_ops.model.engines.decoder import DecoderEngine
 from fedml_ops.model.engines.layouts import layout_of
-from fedml_ops.model.engines.packed_decoder import PackedDecoder, Vocabulary
+from fedml_ops.model.engines.packed_decoder import PackedDecoder
 from fedml_ops.model.engines.products import Arithmetic
 from fedml_ops.model.engines.rounding import Rounding
 from fedml_ops.model.engines.taps import Pass
+from fedml_ops.model.engines.vocabulary import Shortlist, Vocabulary
 from fedml_ops.protocol.recipe import Compute, ModelSpec
 
 
 class FastDecoder(Rounding, DecoderEngine):
+    """int8 is too coarse for a score, so it takes the steps alone."""
+
     name = "fast"
 
     def __init__(
@@ -27,15 +30,23 @@ class FastDecoder(Rounding, DecoderEngine):
     ) -> None:
         super().__init__(backbone, spec, compute)
         self._parts = parts
-        self._choose_arithmetic(compute.precision, may_use_int8=False)
+        self._choose_arithmetic(compute.precision)
 
     def _use(self, arithmetic: Arithmetic) -> None:
-        precision, self._rows = arithmetic
-        self._decoder = PackedDecoder(self.backbone, self._parts, precision, self.spec.max_length)
-        self._vocabulary = Vocabulary(self.backbone, precision)
+        backbone, precision = self.backbone, arithmetic.precision
+        scored = arithmetic if precision == "bf16" else Arithmetic("fp32", None)
+        self._training, self._reading = (
+            PackedDecoder(backbone, self._parts, each, self.spec.max_length)
+            for each in (arithmetic, scored)
+        )
+        self._vocabulary = Vocabulary(backbone, scored.precision)
+        self._for_errors = (
+            Shortlist(backbone) if precision in ("int8", "mixed") else self._vocabulary
+        )
 
     def _token_scores(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
-        return self._vocabulary.scores(*self._states(corpus, rows, Pass.of(self.spec, weights)))
+        current = Pass.of(self.spec, weights)
+        return self._vocabulary.scores(*self._states(self._reading, corpus, rows, current))
 
     def _weighted_gradients(
         self, corpus: Corpus, rows: Rows, weights: Tensors, trained: Sequence[str], shares: Tensor
@@ -62,15 +73,17 @@ class FastDecoder(Rounding, DecoderEngine):
         self, corpus: Corpus, rows: Rows, current: Pass, shares: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The targets' states, and by those, the gradient of the records' weighted losses."""
-        states, targets = self._states(corpus, rows, current)
+        states, targets = self._states(self._training, corpus, rows, current)
         counts = self._target_counts(corpus, rows)
         factors = (shares / counts).repeat_interleave(counts)
-        return states, self._vocabulary.errors(states, targets) * factors[:, None]
+        return states, self._for_errors.errors(states, targets) * factors[:, None]
 
-    def _states(self, corpus: Corpus, rows: Rows, current: Pass) -> tuple[Tensor, Tensor]:
+    def _states(
+        self, decoder: PackedDecoder, corpus: Corpus, rows: Rows, current: Pass
+    ) -> tuple[Tensor, Tensor]:
         """Those that predict a target token, and the tokens. A record's last predicts nothing."""
         lengths, device = corpus.lengths[rows] - 1, self.backbone.device
-        layout = layout_of(lengths, device, self._rows)
+        layout = layout_of(lengths, device, decoder.rows)
         positions = np.concatenate([np.arange(length) for length in lengths])
         places = np.repeat(corpus.starts[rows], lengths) + positions
         is_read = positions >= np.repeat(lengths - corpus.target_lengths[rows], lengths)
@@ -83,5 +96,5 @@ class FastDecoder(Rounding, DecoderEngine):
                 corpus.tokens[0, places[is_read] + 1],
             )
         )
-        states = self._decoder(layout.filled(ids), layout.filled(at), layout, current)
+        states = decoder(layout.filled(ids), layout.filled(at), layout, current)
         return states.index_select(0, read), targets

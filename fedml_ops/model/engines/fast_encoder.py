@@ -26,7 +26,7 @@ class FastEncoder(Rounding, EncoderEngine):
         self, backbone: Backbone, spec: ModelSpec, compute: Compute, cache: Cache | None
     ) -> None:
         super().__init__(backbone, spec, compute)
-        self._choose_arithmetic(compute.precision, may_use_int8=True)
+        self._choose_arithmetic(compute.precision)
         self._training.cache = (
             cache  # Only now, or it would answer for the kernels that are checked.
         )

@@ -1,8 +1,7 @@
-"""A causal model's layers on packed tokens, and its vocabulary at the target tokens alone."""
+"""A causal model's layers on packed tokens."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,20 +10,17 @@ from torch.nn import functional
 from fedml_ops.model.architectures import DecoderParts
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.engines.layouts import Layout, widened
-from fedml_ops.model.engines.products import FrozenProduct, frozen_product
+from fedml_ops.model.engines.products import Arithmetic, frozen_product
 from fedml_ops.model.engines.taps import Pass
-from fedml_ops.serving.writing import token_scores
-
-_TARGETS_AT_ONCE = 128
-_WHOLE_TILES = 64
 
 Rotation = tuple[Tensor, Tensor]
 
 
 class PackedDecoder:
     def __init__(
-        self, backbone: Backbone, parts: DecoderParts, precision: str, length: int
+        self, backbone: Backbone, parts: DecoderParts, arithmetic: Arithmetic, length: int
     ) -> None:
+        precision, self.rows = arithmetic
         self._base, self._parts = backbone.model.base_model, parts
         self._layers = [_Layer(backbone, parts, i, precision) for i in range(backbone.depth)]
         self._angles: Rotation | None = None
@@ -96,39 +92,3 @@ class _Layer:
 def _rotated(x: Tensor, rotation: Rotation) -> Tensor:
     x = widened(x)
     return (x * rotation[0]).add_(x.roll(x.shape[2] // 2, 2) * rotation[1])
-
-
-class Vocabulary:
-    """From states to their targets' losses, a few rows at a time, since logits are large."""
-
-    def __init__(self, backbone: Backbone, precision: str) -> None:
-        weight, bias = backbone.model.get_output_embeddings().weight, None
-        if precision == "bf16":
-            # A softmax ignores what all logits share, and that would use up most of their 8 bits.
-            size, more = len(weight), -len(weight) % _WHOLE_TILES
-            centred = weight.new_zeros(size + more, weight.shape[1], dtype=torch.bfloat16)
-            torch.sub(weight, weight.mean(0), out=centred[:size])
-            weight, bias = centred, functional.pad(weight.new_zeros(size), (0, more), value=-1e4)
-        # In int8, the many small probabilities would all round to zero.
-        self._product = FrozenProduct(weight, bias, "bf16" if precision == "bf16" else "fp32")
-        self._is_fixed = precision != "fp32"
-
-    def scores(self, states: Tensor, targets: Tensor) -> Tensor:
-        parts = self._logits(states, targets)
-        return torch.cat([token_scores(widened(logits[: len(ids)]), ids) for logits, ids in parts])
-
-    @torch.no_grad()
-    def errors(self, states: Tensor, targets: Tensor) -> Tensor:
-        """The gradient of each target's loss by its state."""
-        parts = []
-        for logits, ids in self._logits(states, targets):
-            errors = torch.softmax(logits, 1, out=logits)
-            errors[torch.arange(len(ids), device=ids.device), ids] -= 1
-            parts.append(self._product.backwards(errors)[: len(ids)])
-        return torch.cat(parts).to(states.dtype)
-
-    def _logits(self, states: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Any]]:
-        for part, ids in zip(*(t.split(_TARGETS_AT_ONCE) for t in (states, targets)), strict=True):
-            filler = (_TARGETS_AT_ONCE - len(part)) * self._is_fixed
-            padded = functional.pad(part.to(self._product.dtype), (0, 0, 0, filler))
-            yield self._product.forwards(padded), ids

@@ -22,7 +22,7 @@ class Rounding(Engine):
     """See `FixedLayout`. Where this machine's kernels defeat it, `auto` falls back on fp32, and a
     stated precision on one record at a time."""
 
-    def _choose_arithmetic(self, wanted: str, *, may_use_int8: bool) -> None:
+    def _choose_arithmetic(self, wanted: str) -> None:
         backbone, trains_lora = self.backbone, bool(self.spec.layers)
         is_x86 = backbone.device.type == "cpu" and cpu_is_x86()
         if wanted in ("mixed", "int8") and not is_x86:
@@ -33,7 +33,7 @@ class Rounding(Engine):
         )
         pays = trains_lora and backbone.width >= _NARROWEST and backbone.dtype == torch.float32
         if wanted == "auto" and is_x86 and pays:
-            self.precision = "bf16" if cpu_has_bf16() else "int8" if may_use_int8 else "fp32"
+            self.precision = "bf16" if cpu_has_bf16() else "int8"
         if self.precision == "fp32":
             self._use(Arithmetic("fp32", None))
             return

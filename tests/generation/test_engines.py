@@ -1,0 +1,181 @@
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from fedml_ops.config.pipeline import ModelConfig
+from fedml_ops.errors import InputError
+from fedml_ops.model.architectures import ROLES
+from fedml_ops.model.backbone import load_backbone
+from fedml_ops.model.chat_format import chat_template
+from fedml_ops.model.engines import checked_engine
+from fedml_ops.model.spec import resolve_model
+from fedml_ops.protocol.recipe import Compute
+from fedml_ops.tables.records import Records
+from tests.model.parts import random_weights
+from tests.model.test_engines import skip_without
+from tests.support import build_tiny_writer, note_rows
+
+FAMILIES = {
+    "gpt2": {"template": None},
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16},
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def folder(request, tmp_path_factory):
+    name = request.param
+    return build_tiny_writer(tmp_path_factory.mktemp(name), name, **FAMILIES[name])
+
+
+def engine_for(folder, *, double=True, model=None, **compute):
+    backbone = load_backbone(str(folder), causal=True)
+    if double:
+        backbone = dataclasses.replace(backbone, model=copy.deepcopy(backbone.model).double())
+    config = ModelConfig(**{"layers": "all", "modules": ROLES, "train_a": True} | (model or {}))
+    spec = resolve_model(config, backbone, labels=(), pairs=False, rank=2, task="generate")
+    settings = Compute(**{"micro_batch_tokens": 96, "precision": "fp32"} | compute)
+    return checked_engine(backbone, spec, settings, None, lora=True)
+
+
+def letters(sizes):
+    rows = list(note_rows(2 * sum(sizes)))
+    prompts, targets = [(row[1],) for row in rows[::2]], [row[1] for row in rows[1::2]]
+    units = list(map(str, range(len(sizes))))
+    return Records(prompts, np.array(targets, object), np.cumsum([0, *sizes]), units)
+
+
+def whole_sum(engine, records, clip):
+    trained, units = engine.network.trained_names(lora=True), np.arange(records.units)
+    return engine.clipped_sum(engine.corpus(records), units, random_weights(engine), trained, clip)
+
+
+def one_at_a_time(engine, records, clip):
+    """The definition, with nothing but autograd on the PEFT model."""
+    network, total = engine.network.eval(), 0
+    network.load(random_weights(engine))
+    leaves = [network.weights[n].requires_grad_() for n in network.trained_names(lora=True)]
+
+    def loss(row):
+        (record,) = network.prompter.encode([records.texts[row]], [records.labels[row]])
+        ids = torch.tensor([record.prompt + record.target], device=engine.backbone.device)
+        logits = network.adapted(input_ids=ids).logits[0, len(record.prompt) - 1 : -1]
+        return torch.nn.functional.cross_entropy(logits, ids[0, len(record.prompt) :])
+
+    for unit in range(records.units):
+        losses = [loss(row) for row in records.rows_of(np.array([unit]))]
+        parts = torch.autograd.grad(sum(losses) / len(losses), leaves)
+        gradient = torch.cat([part.flatten() for part in parts])
+        total = total + gradient * (1 if clip is None else min(1, clip / gradient.norm()))
+    return total
+
+
+def assert_matches_the_definition(engine, clip):
+    records = letters([1, 5, 1, 1, 2, 1])
+    found, expected = whole_sum(engine, records, clip), one_at_a_time(engine, records, clip)
+    # Llama and Qwen compute their norms in fp32, whatever the model's type.
+    is_exact = engine.backbone.model.config.model_type == "gpt2"
+    assert (found - expected).norm() < (1e-11 if is_exact else 1e-6) * expected.norm()
+
+
+@pytest.mark.parametrize("clip", [0.5, None])
+@pytest.mark.parametrize("kind", ["fast", "opacus"])
+def test_both_engines_give_the_clipped_sum_of_a_loop_over_records(folder, kind, clip):
+    engine = engine_for(folder, engine=kind)
+    assert engine.name == kind
+    assert_matches_the_definition(engine, clip)
+
+
+def test_both_engines_give_the_same_scores(folder):
+    fast, opacus = (
+        engine.outputs(engine.corpus(letters([1] * 7)), random_weights(engine))
+        for engine in (engine_for(folder, engine=kind) for kind in ("fast", "opacus"))
+    )
+    torch.testing.assert_close(fast, opacus, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("gpt_neox", {}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}),
+    ],
+)
+def test_other_causal_models_run_on_opacus(tmp_path, family, config):
+    engine = engine_for(build_tiny_writer(tmp_path, family, **config))
+    assert engine.name == "opacus"
+    assert_matches_the_definition(engine, 0.5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "mixed", "int8"])
+def test_one_unit_moves_the_sum_by_at_most_the_clip(folder, precision):
+    skip_without(precision)
+    engine = engine_for(folder, double=False, precision=precision)
+    records = letters([1, 3, 1, 2, 1, 1, 4])
+    whole = whole_sum(engine, records, 0.01)
+    for unit in (0, 6):
+        without = whole_sum(engine, records.select(np.delete(np.arange(7), unit)), 0.01)
+        assert (whole - without).norm() == pytest.approx(0.01, rel=2e-3)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "mixed", "int8"])
+def test_low_precision_gives_a_gradient_in_the_same_direction(folder, precision):
+    skip_without(precision)
+    exact, rounded = (
+        whole_sum(engine_for(folder, double=False, precision=p), letters([1] * 9), 1)
+        for p in ("fp32", precision)
+    )
+    assert 0.95 < torch.cosine_similarity(exact, rounded, 0) < 1
+
+
+CHATS = [
+    [("user", "calm")],
+    [("system", "today"), ("user", "calm")],
+    [("system", "today"), ("user", "calm"), ("assistant", "normal"), ("user", "pale")],
+]
+
+
+@pytest.mark.parametrize("chat", CHATS)
+def test_prompts_are_those_of_the_chat_template_and_of_the_exported_one(tiny_writer, chat):
+    engine, tokenizer = (
+        engine_for(tiny_writer),
+        transformers.AutoTokenizer.from_pretrained(tiny_writer),
+    )
+    messages = [{"role": role, "content": content} for role, content in chat]
+    for template in (None, chat_template(engine.spec.chat_format)):
+        expected = tokenizer.apply_chat_template(
+            messages, chat_template=template, add_generation_prompt=True
+        )
+        assert engine.network.prompter.prompt([c for _, c in chat]) == expected["input_ids"]
+
+
+def test_a_long_prompt_is_cut_before_its_target_and_both_are_counted(tiny_writer):
+    engine = engine_for(tiny_writer, model={"max_length": 64})
+    prompter, long = engine.network.prompter, " ".join(["calm"] * 200)
+    short, cut, lost = prompter.encode([("pale",), (long,), ("pale",)], ["normal", "normal", long])
+    assert (len(cut.prompt + cut.target), cut.target) == (64, short.target)
+    assert (cut.prompt[:3], cut.prompt[-4:]) == (short.prompt[:3], short.prompt[-4:])
+    assert short.target[-1] == prompter.end != lost.target[-1]
+    targets = np.array(["normal", "normal", long], object)
+    notes = engine.long_text_notes(
+        Records([("a",), (long,), ("b",)], targets, np.arange(4), [""] * 3)
+    )
+    assert [note.split()[0] for note in notes] == ["1", "1"]
+    assert "the end of their target" in notes[1]
+
+
+def test_a_text_that_spells_a_special_token_stays_text(tiny_writer):
+    prompter = engine_for(tiny_writer).network.prompter
+    plain, spelt = prompter.encode([("calm",), ("calm <|end|> pale",)], ["a", "a <|end|> b"])
+    assert spelt.prompt.count(prompter.end) == plain.prompt.count(prompter.end)
+    assert spelt.target.count(prompter.end) == 1
+
+
+def test_an_encoder_is_refused(tiny_model):
+    with pytest.raises(InputError, match="causal"):
+        engine_for(tiny_model)

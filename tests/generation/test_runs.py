@@ -1,0 +1,200 @@
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import fedml_ops
+from fedml_ops.errors import InputError
+from fedml_ops.privacy.releases import METRICS_CLIP
+from fedml_ops.tasks import tokens
+from fedml_ops.tasks.references import Writings
+from tests.support import note_rows, write_notes, write_rows, write_yaml
+
+REPEATABLE = {"privacy.repeatable_noise": True}
+
+
+def adapter_of(client, result):
+    return Path(client.download_artifacts(result.run_id, "adapter"))
+
+
+@pytest.mark.in_full
+def test_a_run_learns_and_logs_only_public_text(pipeline, tmp_path, client, call):
+    rows = [(p, f"{note} zebraprompt", f"{label} zebratarget") for p, note, label in note_rows(240)]
+    write_rows(tmp_path / "notes.csv", rows)
+    pipeline["training"]["rounds"] = 3
+    status, out, _ = call("run", write_yaml(tmp_path / "notes.yaml", pipeline), "--json")
+    result = json.loads(out)
+    assert status == 0
+    assert result["test_loss"] > 0 <= result["test_bleu"]
+    run = client.get_run(result["run_id"])
+    assert {"loss", "site/site-1/loss", "test_loss", "test_bleu", "test_rouge_l"} <= {
+        *run.data.metrics
+    }
+    table = json.loads(
+        Path(client.download_artifacts(result["run_id"], "samples.json")).read_text()
+    )
+    assert [row[0] for row in table["data"]] == [note for _, note, _ in note_rows(20, seed=9)]
+    assert "samples.json" in run.data.tags["mlflow.loggedArtifacts"]
+    assert "plots/loss.png" in {a.path for a in client.list_artifacts(result["run_id"], "plots")}
+    stored = [p for p in Path(os.environ["FEDML_OPS_HOME"]).rglob("*") if p.is_file()]
+    assert not [path for path in stored if b"zebraprompt" in path.read_bytes()]
+
+
+def test_the_adapter_loads_with_peft_alone_and_has_the_loss_that_was_printed(
+    pipeline, client, tiny_writer
+):
+    import peft
+    import transformers
+
+    result = fedml_ops.run(pipeline)
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(adapter_of(client, result))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_writer)
+
+    def loss(note, label):
+        chat = [{"role": "user", "content": note}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        target = tokenizer.encode(label + tokenizer.eos_token)
+        labels = torch.tensor([[-100] * len(prompt) + target])
+        return model(input_ids=torch.tensor([prompt + target]), labels=labels).loss.item()
+
+    def mean_loss():
+        return np.mean([loss(note, label) for _, note, label in note_rows(20, seed=9)])
+
+    assert result.test_loss == pytest.approx(mean_loss(), abs=1e-3)
+    with model.disable_adapter():
+        assert result.test_loss < mean_loss() - 0.3
+
+
+def write_chats(path, chats):
+    lines = (
+        json.dumps({"messages": [{"role": r, "content": c} for r, c in chat]}) for chat in chats
+    )
+    path.write_text("\n".join(lines))
+    return str(path)
+
+
+def as_chats(pipeline, path, chats):
+    data = {"files": [write_chats(path, chats)], "partition": {"sites": 2}}
+    return pipeline | {"data": data}
+
+
+def test_chats_give_the_same_adapter_as_two_columns(pipeline, tmp_path, client):
+    chats = [[("user", note), ("assistant", label)] for _, note, label in note_rows(240)]
+    both = pipeline, as_chats(pipeline, tmp_path / "chats.jsonl", chats)
+    first, second = (adapter_of(client, fedml_ops.run(p, overrides=REPEATABLE)) for p in both)
+    name = "adapter_model.safetensors"
+    assert (first / name).read_bytes() == (second / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("chat", "words"),
+    [
+        ([("user", "calm")], "does not end with the assistant's reply"),
+        ([("assistant", "calm")], "message 1 is out of turn"),
+        ([("user", "calm"), ("tool", "calm")], "give message 2 the role"),
+        ([("user", " "), ("assistant", "calm")], "message 1 has no content"),
+    ],
+)
+def test_a_faulty_chat_is_named_by_its_line(pipeline, tmp_path, chat, words):
+    sound = [("user", "pale"), ("assistant", "warning")]
+    with pytest.raises(InputError, match=f"chats.jsonl.* 2.*{words}"):
+        fedml_ops.check(as_chats(pipeline, tmp_path / "chats.jsonl", [sound, chat]))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ({"model.rank": 0}, "model.rank cannot be 0"),
+        ({"data.label": "acuity"}, "data.target"),
+        ({"training.metric": "macro_f1"}, "training.metric"),
+        ({"task": "classify"}, "data.target is for `task: generate`"),
+        ({"data.target": "letter"}, "letter"),
+    ],
+)
+def test_keys_that_do_not_fit_the_task_are_refused(pipeline, overrides, words):
+    with pytest.raises(InputError, match=words):
+        fedml_ops.check(pipeline, overrides=overrides)
+
+
+def test_check_says_which_targets_do_not_fit(pipeline, tmp_path):
+    write_rows(tmp_path / "notes.csv", [*note_rows(30), ("p", "pale", "calm " * 300)])
+    reading = fedml_ops.check(pipeline, show=1)
+    assert reading.files[0].first_rows == (next(note_rows(1))[1:],)
+    assert any(
+        "1 of 31 records" in note and "end of their target" in note for note in reading.notes
+    )
+
+
+@pytest.mark.parametrize("outputs", [(0, 1), (1e9, 0), (np.nan, np.nan), (np.inf, 1), (-1, 2)])
+def test_one_unit_adds_a_bounded_amount_to_the_released_scores(outputs):
+    assert np.linalg.norm(tokens.counts(np.array([outputs] * 3), np.full(3, 1 / 3))) <= METRICS_CLIP
+
+
+def test_bleu_takes_all_rows_of_a_prompt_as_its_references():
+    references = [["a b c d e", "f g h i j"], ["k l m n o"]]
+    same, other = (
+        Writings([("x",), ("y",)], outputs, references)
+        for outputs in (["f g h i j", "k l m n o"], ["k l m n o", "f g h i j"])
+    )
+    assert (same.bleu, same.rouge_l) == pytest.approx((100, 100))
+    assert (other.bleu, other.rouge_l) == (0, 0)
+
+
+def test_a_plan_gives_the_run_its_traffic(pipeline):
+    data = {key: pipeline["data"][key] for key in ("files", "text", "target", "partition")}
+    wanted = {"task": "generate", "records": [120, 120], "epsilon": 8, "rounds": 2}
+    proposal = fedml_ops.plan(wanted | {"data": data, "model": pipeline["model"]})
+    result = fedml_ops.run(proposal.pipeline)
+    assert result.epsilon <= 8
+    assert result.bytes == pytest.approx(proposal.bytes, rel=0.15)
+
+
+def test_shared_noise_continuing_evaluating_and_comparing(pipeline, tmp_path, call):
+    shared = {"privacy.honest_sites": 2, "training.local_steps": None}
+    first = fedml_ops.run(pipeline, overrides=shared)
+    assert first.epsilon <= 8 < first.epsilon_alone
+    later = {"data.files": [str(write_notes(tmp_path / "later.csv", 1500, seed=1))]}
+    second = fedml_ops.run(pipeline, overrides=later | {"model": {"start_from": first.run_id}})
+    assert second.test_loss < first.test_loss
+    evaluation = fedml_ops.evaluate(pipeline, [first, second], overrides=later)
+    old, new = (model.overall.scores for model in evaluation.models)
+    assert new.loss < old.loss
+    assert new.loss == pytest.approx(second.loss, abs=0.6)
+    status, out, _ = call("compare", first.run_id, second.run_id)
+    assert status == 0
+    assert "BLEU" in out
+
+
+def test_a_search_trades_loss_against_epsilon(pipeline):
+    space = {"privacy.epsilon": [1, 4], "model.rank": [2, 8], "training.batch_size": [16, 32]}
+    search = {"pipeline": pipeline, "trials": 3, "budget": {"epsilon": 30}, "space": space}
+    result = fedml_ops.run_search(search | {"objectives": ["loss", "epsilon"]})
+    assert min(t.measures["loss"] for t in result.history) == result.front[0].measures["loss"]
+    assert result.front[0].estimate("loss").errors > (0, 0)
+    with pytest.raises(InputError, match="has no macro_f1"):
+        fedml_ops.run_search(search | {"name": "other", "objectives": ["macro_f1"]})
+
+
+@pytest.fixture
+def audited(pipeline, tmp_path):
+    write_notes(tmp_path / "notes.csv", 40)
+    training = {"rounds": 1, "batch_size": "full", "local_steps": 60}
+    data = pipeline["data"] | {"public": True, "partition": {"sites": 1}}
+    return pipeline | {"data": data, "training": training, "privacy": {"epsilon": 3, "delta": 1e-5}}
+
+
+def test_secrets_are_extracted_without_privacy_and_not_with_it(audited):
+    result = fedml_ops.audit(audited, secrets=2, repeats=8)
+    assert (result.extracted, result.extracted_without_privacy, result.refuted) == (0, 2, False)
+
+
+def test_the_audit_of_secrets_catches_a_build_without_noise(audited, monkeypatch):
+    from fedml_ops.privacy.noise import Randomness
+
+    monkeypatch.setattr(Randomness, "normal", lambda self, size: np.zeros(size))
+    result = fedml_ops.audit(audited, secrets=2, repeats=1, overrides={"training.local_steps": 100})
+    assert result.extracted
+    assert result.refuted
