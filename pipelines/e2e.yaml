@@ -14,4 +14,6 @@ data:
   partition: {kind: iid, sites: 4}
 model:
   name: distilbert/distilgpt2
+training:
+  epochs: 0.55   # to suit two cores
 privacy: {epsilon: 3, delta: 1e-5}

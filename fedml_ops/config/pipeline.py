@@ -41,7 +41,7 @@ class ModelConfig(Schema):
     revision: str | None = None
     """A commit, tag or branch on the hub."""
     rank: Annotated[int, Field(ge=0, le=HIGHEST_RANK)] | None = None
-    """LoRA's rank; 0 trains the head alone. Default: 0; 4 with the stock head; 8 to generate."""
+    """LoRA's rank; 0 trains the head alone. Default: 0; 4 with the stock head; 16 to generate."""
     alpha: Positive | None = None
     """LoRA's update is scaled by alpha / rank. Default: twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0

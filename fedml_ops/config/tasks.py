@@ -23,6 +23,8 @@ def misfits(keys: Any) -> Iterator[str]:
     if keys.task != "generate":
         if keys.data.target:
             yield "data.target is for `task: generate`; set that, or name data.label"
+        if hasattr(keys, "training") and keys.training.epochs:
+            yield "training.epochs is for `task: generate`; give training.local_epochs"
         return
     if len(keys.data.text) > 1:
         yield "`task: generate` reads one column as its prompt; join the two of data.text"

@@ -32,6 +32,8 @@ class TrainingConfig(Schema):
     """Steps that a site takes in a round."""
     local_epochs: Annotated[float, Field(gt=0, le=1000)] | None = None
     """Or: passes over its units that a site makes in a round."""
+    epochs: Annotated[float, Field(gt=0, le=100)] | None = None
+    """Or, to generate: passes in all rounds together. Default: 1 to 6, by ε and the sizes."""
     optimizer: Literal["sgd", "adamw"] | None = None
     """The sites' optimiser."""
     learning_rate: Positive | None = None
@@ -63,6 +65,8 @@ class TrainingConfig(Schema):
     def _is_consistent(self) -> Self:
         if self.local_steps and self.local_epochs:
             raise ValueError("give local_steps or local_epochs, not both")
+        if self.epochs and (self.local_steps or self.local_epochs):
+            raise ValueError("give epochs, or local_steps or local_epochs, not both")
         if self.site_selection == "all" and self.site_fraction < 1:
             raise ValueError("site_selection `all` needs a site_fraction of 1")
         if self.site_selection in ("size", "labels") and self.site_fraction == 1:

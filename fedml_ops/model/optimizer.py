@@ -1,5 +1,7 @@
 """One phase's optimiser. It sees noised gradients only: at a site, or at the coordinator."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -7,6 +9,9 @@ from numpy.typing import NDArray
 from fedml_ops.durable import Arrays
 from fedml_ops.model.adapted import AdaptedModel, is_lora
 from fedml_ops.protocol.recipe import Phase
+
+_USUAL_BETAS, _CAUSAL_BETAS = (0.9, 0.999), (0.6, 0.999)
+"""A causal model goes far in few steps, and the usual momentum lags behind it."""
 
 
 class PhaseOptimizer:
@@ -18,7 +23,9 @@ class PhaseOptimizer:
         self._rates = [
             phase.lora_learning_rate if is_lora(n) else phase.learning_rate for n in names
         ]
-        kind = torch.optim.AdamW if phase.optimizer == "adamw" else torch.optim.SGD
+        betas = _CAUSAL_BETAS if network.spec.head == "causal" else _USUAL_BETAS
+        adam = partial(torch.optim.AdamW, betas=betas)
+        kind = adam if phase.optimizer == "adamw" else torch.optim.SGD
         self._optimizer = kind([{"params": [weight]} for weight in self.trained.values()])
 
     def state(self) -> Arrays:

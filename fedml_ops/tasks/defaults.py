@@ -31,8 +31,12 @@ _LITTLE_NOISE = 1e-3
 """Below it a round of several steps nearly converges, and a whole round's momentum overshoots."""
 _LEAST_NEWS = 0.4
 """However long its line, a model must still follow records that change."""
-_CAUSAL_RANK, _CAUSAL_ROUNDS, _CAUSAL_STEPS, _CAUSAL_EPOCHS = 8, 10, 100, 2
-_CAUSAL_CLIP, _CAUSAL_RATE = 0.1, 0.01
+_CAUSAL_RANK, _CAUSAL_ROUNDS, _CAUSAL_STEPS = 16, 10, 60
+_CAUSAL_CLIP = 0.1
+"""Below nearly every gradient's norm. Adam makes the step's length independent of it."""
+_CAUSAL_WALK = 0.057
+"""How far the noise of all steps would move a weight, before the rate's decay."""
+_AMPLE_UNITS, _MOST_EPOCHS = 50_000, 6
 _LORA_ROUNDS = 5
 _LORA_NOISE = 5e-4
 """Above this `Scale.noise`, LoRA did not improve on the head in any of our measurements."""
@@ -160,7 +164,7 @@ def _phase(
         usual |= {"batch_size": 64, "local_epochs": 1, "clip": 1}
         usual |= {"lora_learning_rate": given.get("learning_rate", 1e-3)}
     elif spec.head == "causal":
-        usual |= _causal_steps(given, scale, rounds)
+        usual |= _causal_steps(given, scale, rounds, pipeline.training.epochs)
     elif lora:
         usual |= {"batch_size": 256, "local_epochs": 0.4, "lora_learning_rate": _lora_rate(scale)}
         if scale.is_ample:  # The clip's bias and the batches' own variance now outweigh the noise.
@@ -177,15 +181,27 @@ def _phase(
     return phase
 
 
-def _causal_steps(given: Mapping[str, Any], scale: Scale, rounds: int) -> dict[str, Any]:
-    """A few epochs in about a hundred steps, at a rate that keeps the noise's random walk short."""
-    units = scale.units / len(scale.sizes)
-    batch = given.get("batch_size", max(16, round(units * _CAUSAL_EPOCHS / _CAUSAL_STEPS))) or units
-    in_all = min(_CAUSAL_EPOCHS * units / min(batch, units), 4 * _CAUSAL_STEPS)
-    steps = max(1, round(in_all / rounds))
-    rate = given.get("learning_rate", _CAUSAL_RATE)
+def _causal_steps(
+    given: Mapping[str, Any], scale: Scale, rounds: int, epochs: float | None
+) -> dict[str, Any]:
+    """Adam's steps are mostly noise, of which the mean of several sites' own steps has less."""
+    units, passes = scale.units / len(scale.sizes), epochs or _causal_epochs(scale)
+    batch = given.get("batch_size", max(8, round(units * passes / _CAUSAL_STEPS))) or units
+    by_epoch = units / min(batch, units)
+    steps = max(1, round(passes * by_epoch / rounds))
+    if "local_steps" in given:
+        steps = given["local_steps"] or math.ceil(given["local_epochs"] * by_epoch)
+    apart = 1 if scale.sharing or not scale.noise else min(len(scale.sizes), rounds)
+    rate = given.get("learning_rate", _CAUSAL_WALK * math.sqrt(apart / max(steps * rounds, 20)))
     usual = {"batch_size": round(batch), "local_steps": steps, "clip": _CAUSAL_CLIP, "decay": 0.5}
     return usual | {"learning_rate": rate, "lora_learning_rate": rate}
+
+
+def _causal_epochs(scale: Scale) -> float:
+    """Larger batches have less noise, until σ is a little over 1. Many units need few passes."""
+    epsilon, delta = scale.guarantee.epsilon, scale.guarantee.delta
+    useful = math.sqrt(0.6 * _CAUSAL_STEPS * gaussian_mu_squared(epsilon, delta)) if epsilon else 3
+    return max(1, min(useful, _AMPLE_UNITS / scale.units, _MOST_EPOCHS))
 
 
 def _head_rate(phase: Phase, scale: Scale) -> float:

@@ -8,6 +8,7 @@ from torch.nn import functional
 from fedml_ops.model import head
 from fedml_ops.model.corpus import unlabelled
 from fedml_ops.model.engines import Engine
+from fedml_ops.model.engines.decoder import DecoderEngine
 from fedml_ops.model.engines.encoder import EncoderEngine
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.tables.records import Text
@@ -16,6 +17,8 @@ from fedml_ops.tasks import defaults
 
 def starting_weights(engine: Engine, seed: int, public_text: Sequence[Text] | None) -> Weights:
     """A centred head starts from the labels' names, and is centred on `public_text` if given."""
+    if isinstance(engine, DecoderEngine):
+        return engine.starting_weights(seed)
     spec, weights = engine.spec, engine.network.initial_weights(seed)
     if not isinstance(engine, EncoderEngine) or spec.head == "stock":
         return weights

@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedml_ops.model import preconditioning
+from fedml_ops.model.adapted import lora_name
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.corpus import Corpus, Rows, invented_texts, unlabelled
 from fedml_ops.model.engines.base import INVENTED_RECORDS, Engine, Tensors
 from fedml_ops.model.language_model import LanguageModel
 from fedml_ops.model.long_texts import long_record_notes
 from fedml_ops.model.probe import probe_texts
+from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import Compute, ModelSpec
 from fedml_ops.tables.records import Records, Text
 
@@ -45,6 +48,21 @@ class DecoderEngine(Engine):
         """See `LanguageModel.write`."""
         self.network.eval().load(weights)
         return self.network.write(texts, most_tokens)
+
+    def starting_weights(self, seed: int) -> Weights:
+        """See `preconditioning`."""
+        corpus, targets = self.corpus(preconditioning.invented_exchanges()), self.spec.targets
+        weights = self.tensors(self.network.initial_weights(seed))
+        weights |= preconditioning.whitened(self.backbone, corpus, targets, weights)
+        names, rows = [lora_name(target, "B") for target in targets], np.arange(len(corpus))
+        parts = [
+            self._record_gradients(corpus, part, weights, names, dropout=False)
+            for part in corpus.micro_batches(rows, self._limit(len(rows)))
+        ]
+        factors = preconditioning.balance([torch.cat(each) for each in zip(*parts, strict=True)])
+        for target, factor in zip(targets, factors, strict=True):
+            weights[lora_name(target, "A")] *= factor
+        return {name: weight.float().cpu().numpy() for name, weight in weights.items()}
 
     def _probe_logits(self, weights: Tensors) -> Tensor:
         self.network.eval().load(weights)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,14 +51,15 @@ class _Layer:
         self._path = f"{backbone.model.base_model_prefix}.{self._path}"
         self._modules: dict[str, nn.Module] = dict(layer.named_modules())
         self._products = {p: frozen_product(self._modules[p], precision) for p in parts.products}
+        self._norms = [_quick(self._modules[p]) for p in (parts.attention_norm, parts.output_norm)]
         self._dtype = self._products[parts.output].dtype
         self._head_width = getattr(config, "head_dim", None) or (
             backbone.width // config.num_attention_heads
         )
         self._activation: Callable[[Tensor], Tensor] = self._modules[parts.activation]
         if getattr(config, "activation_function", None) == "gelu_new":
-            # The module takes eight passes. The exact form is quickest, and within bf16's rounding.
-            form = "none" if precision == "bf16" else "tanh"
+            # The module takes eight passes. The exact form is quickest, and within the rounding.
+            form = "none" if precision in ("bf16", "int8") else "tanh"
             self._activation = partial(functional.gelu, approximate=form)
 
     def __call__(
@@ -72,7 +74,7 @@ class _Layer:
                 for p in paths
             ]
 
-        found = linears(parts.attention, modules[parts.attention_norm](x))
+        found = linears(parts.attention, self._norms[0](x))
         query, key, value = (
             part.unflatten(1, (-1, self._head_width))
             for part in (found if len(found) == 3 else widened(found[0]).chunk(3, 1))
@@ -84,7 +86,7 @@ class _Layer:
             query, key = _rotated(query, rotation), _rotated(key, rotation)
         attended = layout.attend(query, key, value, layout, causal=True)
         x = x + linears((parts.output,), attended)[0]
-        first, *gated = linears(parts.up, modules[parts.output_norm](x))
+        first, *gated = linears(parts.up, self._norms[1](x))
         inner = self._activation(first) * gated[0] if gated else self._activation(first)
         return x + linears((parts.down,), inner)[0]
 
@@ -92,3 +94,27 @@ class _Layer:
 def _rotated(x: Tensor, rotation: Rotation) -> Tensor:
     x = widened(x)
     return (x * rotation[0]).add_(x.roll(x.shape[2] // 2, 2) * rotation[1])
+
+
+def _quick(norm: Any) -> Callable[[Tensor], Tensor]:
+    if not hasattr(norm, "variance_epsilon"):
+        return norm
+    return lambda x: _RmsNorm.apply(x, norm.weight, norm.variance_epsilon)
+
+
+class _RmsNorm(torch.autograd.Function):
+    """With a frozen weight, in half the passes that autograd takes."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        inverse = (x.norm(dim=1, keepdim=True).square() / x.shape[1] + epsilon).rsqrt()
+        normed = x * inverse
+        context.save_for_backward(normed, inverse, weight)
+        return normed * weight
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        normed, inverse, weight = context.saved_tensors
+        gradient = gradients[0] * weight
+        along = (gradient * normed).mean(1, keepdim=True)
+        return gradient.addcmul_(normed, along, value=-1).mul_(inverse), None, None

@@ -62,7 +62,8 @@ class _Int8Matrix:
 
     def __call__(self, x: Tensor) -> Tensor:
         scales = torch.maximum(x.amax(1, True), -x.amin(1, True)).clamp(min=1e-30) / 127
-        rounded = torch.addcdiv(x.new_tensor(128.5), x, scales).to(torch.uint8)
+        # torch has vector kernels for these four, and none for a shorter way.
+        rounded = (x * scales.reciprocal()).add_(128.5).to(torch.int32).to(torch.uint8)
         product: Tensor = torch.ops.onednn.qlinear_pointwise(
             *(rounded, 1.0, 128),
             *(self._packed, self._scales, self._zeros, None),
