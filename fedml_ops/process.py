@@ -1,5 +1,6 @@
 """Facts about operating-system processes: whether one still runs, and this one's memory."""
 
+import ctypes
 import socket
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import psutil
 
 _CLOCK_SLACK_SECONDS = 60
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def host() -> str:
@@ -25,6 +27,13 @@ def has_run_since(pid: int, moment: float) -> bool:
         return False
     except psutil.AccessDenied:
         return True
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a micro-batch's memory back to the system, and the next has to fault it in."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def reset_peak_memory() -> bool:

@@ -15,5 +15,5 @@ data:
 model:
   name: distilbert/distilgpt2
 training:
-  epochs: 0.55   # to suit two cores
+  epochs: 0.48   # to suit two cores
 privacy: {epsilon: 3, delta: 1e-5}

@@ -59,7 +59,7 @@ class TrainingConfig(Schema):
     precision: Precision = "auto"
     """Of products with frozen weights. `auto` rounds LoRA's steps where the CPU gains by it."""
     micro_batch_tokens: Annotated[int, Field(ge=16)] | None = None
-    """Tokens computed at once, which sets memory use: 1,024; 512 to generate; 16,384 on CUDA."""
+    """Tokens computed at once, which sets memory use: 1,024; 512 with LoRA; 16,384 on CUDA."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

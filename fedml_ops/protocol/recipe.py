@@ -99,8 +99,8 @@ class ModelSpec(Schema):
 
     @property
     def usual_tokens(self) -> int:
-        """Of a micro-batch on a CPU. A causal model keeps the activations of all its layers."""
-        return 512 if self.head == "causal" else 1024
+        """Of a micro-batch on a CPU. With LoRA, activations are kept for the way back."""
+        return 512 if self.layers else 1024
 
     @property
     def pooled_vectors(self) -> int:

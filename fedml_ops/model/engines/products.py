@@ -63,14 +63,15 @@ class _Int8Matrix:
     def __call__(self, x: Tensor) -> Tensor:
         scales = torch.maximum(x.amax(1, True), -x.amin(1, True)).clamp(min=1e-30) / 127
         # torch has vector kernels for these four, and none for a shorter way.
-        rounded = (x * scales.reciprocal()).add_(128.5).to(torch.int32).to(torch.uint8)
+        rounded = (x * scales.reciprocal()).add_(128.5).to(torch.int16).to(torch.uint8)
         product: Tensor = torch.ops.onednn.qlinear_pointwise(
             *(rounded, 1.0, 128),
             *(self._packed, self._scales, self._zeros, None),
             *(1.0, 0, torch.float32, "none", [], ""),
         )
-        product.mul_(scales)
-        return product if self._bias is None else product.add_(self._bias)
+        if self._bias is None:
+            return product.mul_(scales)
+        return torch.addcmul(self._bias, product, scales, out=product)
 
 
 class FrozenProduct:

@@ -6,6 +6,7 @@ from abc import abstractmethod
 import numpy as np
 import torch
 
+from fedml_ops import process
 from fedml_ops.errors import InputError
 from fedml_ops.model.corpus import MicroBatchSize
 from fedml_ops.model.engines.base import Engine
@@ -37,6 +38,7 @@ class Rounding(Engine):
         if self.precision == "fp32":
             self._use(Arithmetic("fp32", None))
             return
+        process.keep_freed_memory()
         # Threads that split a row leave some entries to scalar code, which rounds differently.
         threads = torch.get_num_threads()
         least = _LEAST_ROWS_A_THREAD if threads > 1 else 1
