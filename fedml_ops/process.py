@@ -1,13 +1,18 @@
-"""Facts about operating-system processes: whether one still runs, and this one's memory."""
+"""Operating-system processes: whether one still runs, and this one's interrupts and memory."""
 
 import ctypes
+import signal
 import socket
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
 _CLOCK_SLACK_SECONDS = 60
+_INTERRUPTS = [kind for kind in signal.Signals if kind.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -27,6 +32,30 @@ def has_run_since(pid: int, moment: float) -> bool:
         return False
     except psutil.AccessDenied:
         return True
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A first interrupt waits for the end. One within a write can leave SQLite's lock held."""
+    is_main, held = threading.current_thread() is threading.main_thread(), []
+    kinds = [
+        k for k in _INTERRUPTS if is_main and signal.getsignal(k) is signal.default_int_handler
+    ]
+
+    def hold(kind: int, _: object) -> None:
+        held.append(kind)
+        if len(held) > 1:
+            raise KeyboardInterrupt
+
+    try:
+        for kind in kinds:
+            signal.signal(kind, hold)
+        yield
+    finally:
+        for kind in kinds:
+            signal.signal(kind, signal.default_int_handler)
+        if len(held) == 1:
+            raise KeyboardInterrupt
 
 
 def keep_freed_memory() -> None:

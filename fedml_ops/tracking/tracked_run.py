@@ -11,7 +11,7 @@ from mlflow.entities import DatasetInput, Run
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_ARTIFACTS
 
-from fedml_ops import figures
+from fedml_ops import figures, process
 from fedml_ops.errors import FedmlOpsError, without_secrets
 from fedml_ops.tracking import links, privacy_record
 from fedml_ops.tracking.context import provenance
@@ -175,7 +175,8 @@ class TrackedRun:
             if self._outbox:
                 self._outbox.post(write)
             else:
-                write.make(self._client)
+                with process.uninterrupted():
+                    write.make(self._client)
 
 
 def _milliseconds(at: float | None = None) -> int:

@@ -74,7 +74,10 @@ def test_killed_workers_lose_only_their_trials(search, start, client):
     for _ in range(3):
         for worker in start(search, 2):
             mine = f"JOIN ledger_reservations ON id = reservation_id WHERE pid = {worker.pid}"
-            sql, enough = f"SELECT position FROM ledger_charges {mine}", rng.randint(1, 25)
+            sql, enough = (
+                f"SELECT position FROM ledger_charges {mine} AND is_open",
+                rng.randint(1, 12),
+            )
             wait_for(lambda: len(query(sql)) >= enough or not worker.is_alive())  # noqa: B023
             time.sleep(rng.random() / 20)
             kills += worker.is_alive()

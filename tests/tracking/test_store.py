@@ -162,3 +162,20 @@ def test_a_checkpoint_that_is_cut_short_gets_one_piece_of_advice(pipeline, clien
     with pytest.raises(fedml_ops.FedmlOpsError, match=r"progress\.safetensors.*Start a new run"):
         fedml_ops.resume(run_id, listener=follower)
     assert (follower.warnings, client.get_run(run_id).info.status) == ([], "FAILED")
+
+
+def test_an_interrupt_waits_for_the_write_that_it_meets(client, monkeypatch):
+    from fedml_ops.tracking.tracked_run import TrackedRun
+
+    run, log_batch = TrackedRun.start(Store(Settings.load()), "notes"), type(client).log_batch
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        log_batch(*arguments)
+
+    monkeypatch.setattr(type(client), "log_batch", interrupted)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        run.log_metrics({"epsilon": 1})
+    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler
+    assert client.get_run(run.id).data.metrics == {"epsilon": 1}

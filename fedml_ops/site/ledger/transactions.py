@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from fedml_ops.databases import file_of, shown
 from fedml_ops.errors import FedmlOpsError, cause_of
+from fedml_ops.process import uninterrupted
 from fedml_ops.schema import Schema
 from fedml_ops.site.ledger import database, tables
 from fedml_ops.site.ledger.database import LostChargesError
@@ -59,7 +60,7 @@ class LedgerDatabase:
     def _locked(self) -> Iterator[sa.Connection]:
         """The journal is written after the commit, and so is never ahead of a sound ledger."""
         in_turn = self.journal.lock if self.journal else nullcontext()
-        with self._explaining_faults(), self._thread_lock, in_turn:
+        with self._explaining_faults(), self._thread_lock, in_turn, uninterrupted():
             self._pending = []
             with self._engine.begin() as db:
                 database.lock(db)
