@@ -64,8 +64,9 @@ def whitened(
 
     def whiten(name: str) -> Callable[[object, Sequence[Tensor]], None]:
         def hook(_: object, inputs: Sequence[Tensor]) -> None:
-            x = inputs[0].reshape(is_read.numel(), -1)[is_read.flatten()]
-            found[name] = _damped(weights[name], x)
+            x = inputs[0].flatten(0, -2)
+            if len(x) == is_read.numel():  # An expert sees only some tokens.
+                found[name] = _damped(weights[name], x[is_read.flatten()])
 
         return hook
 
