@@ -18,7 +18,6 @@ from fedml_ops.registry.versions import Versions
 from fedml_ops.spelling import label_key
 from fedml_ops.tasks import TASKS
 from fedml_ops.tasks.base import Labels
-from fedml_ops.tasks.labels import index_labels
 from fedml_ops.tasks.paired import PairedScores, exact_pair, is_gain, signed
 
 _LEAD = 1.645
@@ -139,7 +138,8 @@ def _on_public_file(champion: Path, new: Candidate, place: Place, metric: Metric
     spec = spec_of(new.adapter)
     task, classes = TASKS[spec.task], len(spec.labels)
     columns = public.columns_of(public.logged_pipeline(new.run), spec)
-    records, positions = public.read(place, columns, spec.labels, task), index_labels(spec.labels)
+    records = public.read(place, columns, spec.labels, task)
+    positions = {label_key(label): at for at, label in enumerate(spec.labels)}
 
     def answers(folder: Path) -> Labels:
         predictor = forms.load_predictor(folder)

@@ -112,5 +112,5 @@ def test_the_served_model_reads_long_texts_as_training_did(tiny_model, tmp_path,
     adapter = adapter_files(engine.spec, {name: w.cpu().numpy() for name, w in weights.items()})
     logits = engine.probe_logits(weights).tolist()
     forms.write_adapter_form(adapter, [logits], tmp_path, forms.Columns(("text",), "label"))
-    trained = engine.logits(corpus_of(engine, unlabelled(texts)), weights).softmax(1).cpu()
+    trained = engine.outputs(corpus_of(engine, unlabelled(texts)), weights).softmax(1).cpu()
     assert np.allclose(forms.load_predictor(tmp_path).probabilities(texts), trained, atol=1e-5)

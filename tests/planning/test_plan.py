@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import fedml_ops
 from fedml_ops.cli import app
 from fedml_ops.errors import InputError
-from fedml_ops.model.layers import default_encoder
+from fedml_ops.model.layers import LANGUAGE_MODEL, PAIR_ENCODER, TEXT_ENCODER
 from fedml_ops.planning import shape
 from tests.support import ROOT, write_yaml
 
@@ -202,8 +202,8 @@ def test_no_file_is_overwritten(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-def test_the_default_encoders_are_known_without_the_network():
-    assert {default_encoder(pairs=pairs) for pairs in (False, True)} <= shape.KNOWN.keys()
+def test_the_default_models_are_known_without_the_network():
+    assert {TEXT_ENCODER, PAIR_ENCODER, LANGUAGE_MODEL} <= shape.KNOWN.keys()
 
 
 @pytest.mark.parametrize("name", shape.KNOWN)

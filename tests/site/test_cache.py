@@ -3,8 +3,8 @@ import os
 import numpy as np
 import pytest
 import torch
-from fedml_ops.model.engines.packed import PackedLayer
 
+from fedml_ops.model.engines.packed_encoder import _Layer
 from fedml_ops.site.cache import ActivationCache
 from tests.model.parts import corpus_of, engine_for, notes, random_weights
 from tests.support import build_tiny_model
@@ -31,10 +31,8 @@ def test_a_later_run_skips_the_frozen_layers_and_gets_the_same_result(
     records = notes([1] * 20)
     uncached = outputs(tiny_model, records)
     torch.testing.assert_close(outputs(tiny_model, records, path), uncached)
-    ran, forward = set(), PackedLayer.__call__
-    monkeypatch.setattr(
-        PackedLayer, "__call__", lambda *given: ran.add(given[0]) or forward(*given)
-    )
+    ran, forward = set(), _Layer.__call__
+    monkeypatch.setattr(_Layer, "__call__", lambda *given: ran.add(given[0]) or forward(*given))
     torch.testing.assert_close(outputs(tiny_model, records, path), uncached)
     assert len(ran) == 1  # The one layer that has LoRA.
     assert path.stat().st_mode & 0o077 == 0

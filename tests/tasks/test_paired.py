@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedml_ops.privacy.releases import METRICS_CLIP
 from fedml_ops.protocol.scores import Counts
-from fedml_ops.tasks import CLASSIFY, TASKS
+from fedml_ops.tasks import CLASSIFY, LABEL_TASKS
 from fedml_ops.tasks.paired import PairedLayout
 from fedml_ops.tasks.scores import estimate_scores
 from tests.support import ROOT
@@ -16,7 +16,7 @@ Setting = runpy.run_path(str(ROOT / "benchmarks/promotion.py"))["Setting"]
 
 
 @given(
-    st.sampled_from(list(TASKS.values())),
+    st.sampled_from(list(LABEL_TASKS.values())),
     st.sampled_from(["accuracy", "macro_f1"]),
     st.integers(1, 4),
     st.integers(2, 30),
@@ -31,6 +31,15 @@ def test_a_unit_adds_at_most_the_clip(task, metric, models, classes, records, se
     )
     layout = PairedLayout(models, metric, classes, task.most_flags(classes))
     counts = layout.count(truth, answers, np.full(records, 1 / records), bounded=True)
+    assert 0 < np.linalg.norm(counts) <= METRICS_CLIP + 1e-9
+
+
+@given(st.integers(1, 4), st.integers(1, 3), st.integers(0, 1000))
+def test_a_unit_adds_at_most_the_clip_for_generative_models(models, records, seed):
+    extremes = [-1, 0, 0.5, 1, 8, np.inf, np.nan]
+    outputs = list(np.random.default_rng(seed).choice(extremes, (models, records, 2)))
+    layout, truth = PairedLayout(models, "accuracy", 0, 0), np.zeros((records, 0), bool)
+    counts = layout.count(truth, outputs, np.full(records, 1 / records), bounded=True)
     assert 0 < np.linalg.norm(counts) <= METRICS_CLIP + 1e-9
 
 

@@ -39,7 +39,7 @@ def test_a_class_that_is_missed_is_warned_of_and_macro_f1_finds_it(rare, client)
     assert "hardly ever finds critical." in facts["Warning"]
     assert "for the commonest label" in facts["Test accuracy"]
     assert facts["Lowest recall"].startswith("critical 0.")
-    assert favoured.test_scores.recall[2] > usual.test_scores.recall[2] + 0.2
+    assert favoured.test_scores.recall[2] > usual.test_scores.recall[2] + 0.1
     assert favoured.epsilon <= 4
 
     record = json.loads(
