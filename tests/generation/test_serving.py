@@ -40,10 +40,9 @@ def test_a_registered_model_writes_the_same_in_every_form_and_interface(pipeline
     chat = {"messages": [{"role": "user", "content": PROMPTS[0]}]}
     assert post(chat)["choices"][0]["message"] == {"role": "assistant", "content": replies[0]}
     assert post(chat | {"max_tokens": 1, "temperature": 0.5})["usage"]["completion_tokens"] == 1
-    assert (
-        post(chat | {"stop": [replies[0][1]]})["choices"][0]["message"]["content"]
-        == replies[0].partition(replies[0][1])[0]
-    )
+    stop = replies[0][-1:] or "."
+    stopped = post(chat | {"stop": [stop]})["choices"][0]["message"]["content"]
+    assert stopped == replies[0].partition(stop)[0]
     assert post({"inputs": {"text": PROMPTS}})["predictions"] == [
         {"prediction": r} for r in replies
     ]
