@@ -49,7 +49,9 @@ def check(
         )
         for name, at in reading.sites.items()
     ]
-    say(output.table(("site", "rows", "training units", "validation units", "labels"), rows))
+    headers = ("site", "rows", "training units", "validation units", "labels")
+    width = len(headers) - all(not row[-1] for row in rows)
+    say(output.table(headers[:width], [row[:width] for row in rows]))
     say(f"\nThe protected unit is each {reading.unit.removeprefix('group:')}.")
     for note in reading.notes:
         say(f"note: {note}", style="yellow")

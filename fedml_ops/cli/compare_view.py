@@ -9,7 +9,7 @@ from rich.console import Console
 from fedml_ops import figures
 from fedml_ops.cli import output
 from fedml_ops.comparison.doubts import SCORES
-from fedml_ops.comparison.results import Comparison
+from fedml_ops.comparison.results import ComparedRuns, Comparison
 from fedml_ops.runs.results import Mean, RepeatedRuns
 from fedml_ops.tasks import wording
 
@@ -47,6 +47,9 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
     }
     for name in _HEADERS.keys() & SCORES:
         results[_HEADERS[name]] = [row.estimates.get(name) for row in rows]
+    drowned = {row.name for row in rows if not all(_site_is_known(row, s) for s in row.sites)}
+    worst = zip(rows, results[_HEADERS["worst_site_accuracy"]], strict=True)
+    results["worst site"] = ["unknown" if row.name in drowned else cell for row, cell in worst]
     results["ε"] = [figures.epsilon(row.epsilon) for row in rows]
     results["ε alone"] = [row.epsilon_alone and figures.epsilon(row.epsilon_alone) for row in rows]
     ids = [row.run_ids[0][:8] + f" ×{len(row.run_ids)}" * (len(row.run_ids) > 1) for row in rows]
@@ -71,10 +74,11 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
             own = (f"{key}={values[position] or '–'}" for key, values in settings.items())
             console.print(f"{row.name}: {', '.join(own)}")
         console.print()
-    section(
-        f"Against {comparison.baseline}",
-        {_HEADERS[n]: [_figure(n, row.deltas.get(n), "+") for row in rows] for n in _HEADERS},
-    )
+    deltas = {_HEADERS[n]: [_figure(n, row.deltas.get(n), "+") for row in rows] for n in _HEADERS}
+    for position, row in enumerate(rows):
+        if drowned & {row.name, comparison.baseline}:
+            deltas["worst site"][position] = None
+    section(f"Against {comparison.baseline}", deltas)
     sites = list(dict.fromkeys(site for row in rows for site in row.sites))
     shown = sites[:_MOST_SITES]
     section(
@@ -115,6 +119,11 @@ def repeats_summary(repeated: RepeatedRuns) -> dict[str, Any]:
     """What `run --repeats --json` prints: the last run's keys, with means for its figures."""
     means = {name: mean.value for name, mean in repeated.means.items()}
     return repeated.runs[-1].model_dump() | means | repeated.model_dump()
+
+
+def _site_is_known(row: ComparedRuns, site: str) -> bool:
+    estimate = row.estimates.get(f"site/{site}/accuracy")
+    return estimate is None or estimate.is_known
 
 
 def _setting(value: str | None) -> str | None:

@@ -101,6 +101,10 @@ def predict(
             for (number, cells), answer in zip(part, answers, strict=True):
                 if answer[0] is None:
                     source.note("got no prediction, for an empty text", number)
+                elif answer == [""]:
+                    source.note(
+                        "got a blank reply, as from a model that has learned little", number
+                    )
                 answered.append([*cells[len(source.columns) :], *answer])
     columns = list(source.header)
     for name in predictor.outputs:

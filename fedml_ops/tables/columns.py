@@ -69,7 +69,8 @@ def _absent(source: Source, header: Sequence[str], column: str) -> str:
             f"Add a header, or set data.{key} to the column's number, counted from 1."
         )
     names = [name for name in header if name.strip()]
+    unused = [name for name in names if column_key(name) not in wanted_names(source)]
     return (
-        f"there is no column {column!r}.{suggestion(column, names)} Set data.{key} to one of "
+        f"there is no column {column!r}.{suggestion(column, unused)} Set data.{key} to one of "
         f"{', '.join(map(quoted, names[:30]))}, or to a column's number, counted from 1."
     )

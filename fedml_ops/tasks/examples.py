@@ -70,7 +70,7 @@ def read_labelled(
             faults.append(error)
     others = " Nor is there a 0/1 column for every one of data.labels." * (len(faults) > 1)
     if label == TARGET and not task.has_classes:
-        others = f" Nor is there a chat's {MESSAGES!r}."
+        others = f" For chats, name their key {MESSAGES!r}."
         with suppress(NoSuchColumnError):
             return (attempt := chat_source(source)), _read_chats(attempt, task)
     raise InputError(f"{faults[0]}{others}")

@@ -3,12 +3,11 @@
 Each is a mean over a record's target, then over a unit's records, and then over units.
 """
 
-import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedml_ops.protocol.scores import MOST_LOSS, Z_95, Estimate, Scales, Scores
+from fedml_ops.protocol.scores import MOST_LOSS, Estimate, Scales, Scores
 from fedml_ops.tasks import intervals
 from fedml_ops.tasks.intervals import Floats
 
@@ -39,16 +38,15 @@ def loss(lead: float, units: float, noise: float) -> Estimate:
 
 
 def exact_scores(outputs: NDArray[np.floating]) -> Scores:
-    """For public records only. The loss has no bound here, and the records' own spread is known."""
-    losses, accuracies = np.nan_to_num(outputs.astype(np.float64), posinf=1e9).T
-    accuracy, margin = accuracies.mean(), Z_95 / math.sqrt(len(outputs))
-    accuracy_ends, loss_ends = (
-        (v.mean() - margin * v.std(), v.mean() + margin * v.std()) for v in (accuracies, losses)
-    )
+    """For public records only, whose loss needs no bound. The intervals are as wide as a site's."""
+    (accuracies, shares), count = bounded(outputs), len(outputs)
+    accuracy = intervals.share(accuracies.sum(), count, 0)
+    mean = float(np.nan_to_num(outputs[:, 0], nan=MOST_LOSS, posinf=1e9).mean(dtype=np.float64))
+    down, up = loss((2 * shares - 1).sum(), count, 0).errors
     return Scores(
-        accuracy=accuracy,
+        accuracy=accuracy.value,
         accuracy_noise=0,
-        accuracy_interval=tuple(np.clip(accuracy_ends, 0, 1)),
-        loss=losses.mean(),
-        loss_interval=tuple(np.maximum(loss_ends, 0)),
+        accuracy_interval=accuracy.interval,
+        loss=mean,
+        loss_interval=(mean - down, mean + up),
     )

@@ -198,3 +198,19 @@ def test_the_audit_of_secrets_catches_a_build_without_noise(audited, monkeypatch
     result = fedml_ops.audit(audited, secrets=2, repeats=1, overrides={"training.local_steps": 100})
     assert result.extracted
     assert result.refuted
+
+
+def test_a_few_public_records_give_a_wide_interval_even_if_they_agree():
+    scores = tokens.exact_scores(np.array([[2.0, 0.3]] * 5))
+    assert scores.accuracy_interval == pytest.approx((0.073, 0.701), abs=1e-3)
+    assert scores.loss == 2 < scores.loss_interval[1] - 1
+
+
+def test_the_default_model_learns_to_answer_in_a_word(pipeline, tmp_path):
+    write_notes(tmp_path / "notes.csv", 12)
+    write_notes(tmp_path / "public.csv", 3, seed=9)
+    del pipeline["model"]
+    pipeline["data"] |= {"partition": {"sites": 1}, "validation": 0, "public": True}
+    training = {"rounds": 1, "batch_size": "full", "local_steps": 3}
+    result = fedml_ops.run(pipeline | {"training": training, "privacy": "off"})
+    assert result.test_loss < 2
