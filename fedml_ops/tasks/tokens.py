@@ -3,7 +3,6 @@
 Each is a mean over a record's target, then over a unit's records, and then over units.
 """
 
-
 import numpy as np
 from numpy.typing import NDArray
 
