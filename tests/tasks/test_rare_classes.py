@@ -7,11 +7,12 @@ import pytest
 
 import fedml_ops
 from fedml_ops.runs.results import summary
+from fedml_ops.site.data import units
 from tests.support import note_rows, write_rows
 
 
 @pytest.fixture
-def rare(pipeline, tmp_path):
+def rare(pipeline, tmp_path, monkeypatch):
     """One record in forty is critical, and only one of its words says so."""
 
     def rows(count, seed):
@@ -24,6 +25,11 @@ def rare(pipeline, tmp_path):
                     "critical" if is_rare else label,
                 )
 
+    # A new ledger's key would draw another validation split each time.
+    monkeypatch.setattr(
+        "fedml_ops.site.data.dataset.split",
+        lambda records, *, share, key: units.split(records, share=share, key=units.PUBLIC_KEY),
+    )
     pipeline["data"]["files"] = write_rows(tmp_path / "rare.csv", rows(3000, 0))
     pipeline["data"]["public_test"] = write_rows(tmp_path / "test.csv", rows(2000, 1))
     pipeline["model"]["rank"], pipeline["training"] = 0, {"rounds": 5}
@@ -39,7 +45,7 @@ def test_a_class_that_is_missed_is_warned_of_and_macro_f1_finds_it(rare, client)
     assert "hardly ever finds critical." in facts["Warning"]
     assert "for the commonest label" in facts["Test accuracy"]
     assert facts["Lowest recall"].startswith("critical 0.")
-    assert favoured.test_scores.recall[2] > usual.test_scores.recall[2] + 0.1
+    assert favoured.test_scores.recall[2] > usual.test_scores.recall[2] + 0.2
     assert favoured.epsilon <= 4
 
     record = json.loads(
