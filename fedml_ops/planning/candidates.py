@@ -77,11 +77,8 @@ class CandidatePipeline:
 
     @cached_property
     def costs(self) -> Costs:
-        pipeline, model, data = (
-            self.pipeline,
-            layers.model_config(self.pipeline),
-            self.pipeline.data,
-        )
+        pipeline, data = self.pipeline, self.pipeline.data
+        model = layers.model_config(pipeline)
         pairs, name = len(data.text) == 2, str(model.name)
         encoder = shape.KNOWN.get(name) or shape.read_shape(name, model.revision)
         labels = VITALS_LABELS if data.synthetic else tuple(label.strip() for label in data.labels)

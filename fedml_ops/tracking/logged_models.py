@@ -13,14 +13,8 @@ _PARAMS |= {"training.rounds", "training.batch_size", "training.sampler"}
 _PROVENANCE = ("mlflow.user", "mlflow.source.name", "mlflow.source.type")
 _UNCERTIFIED = "A run's adapter, uncertified. `fedml-ops register` judges it and packages it."
 _OF_THE_ROUND = ("accuracy", "accuracy_low", "accuracy_high", "macro_f1", "micro_f1", "loss")
-_OF_THE_RUN: tuple[str, ...] = (
-    "epsilon",
-    "test_accuracy",
-    "test_macro_f1",
-    "test_loss",
-    "test_bleu",
-)
-_OF_THE_RUN += ("latency_p50_ms", "bytes_total")
+_OF_THE_TEST = ("test_accuracy", "test_macro_f1", "test_loss", "test_bleu")
+_OF_THE_RUN = ("epsilon", *_OF_THE_TEST, "latency_p50_ms", "bytes_total")
 
 
 def log_adapter(client: MlflowClient, run_id: str, folder: str, round: int) -> None:
