@@ -11,27 +11,25 @@ from tests.transport.parties import Link, SiteProcess
 pytest.importorskip("flwr")
 
 
-def test_a_real_site_trains_and_is_charged(tmp_path, tiny_writer, pipeline):
+def test_a_real_site_is_charged_and_learns_as_a_simulated_one(
+    tmp_path, tiny_writer, pipeline, monkeypatch
+):
     columns = {"text": "note", "target": "acuity"}
-    Ledger(tmp_path / "ledger.db")
+    # The site gets a copy, so that both split the records alike.
+    Ledger(ledger := tmp_path / "ledger.db")
+    keys = {"task": "generate", "data": {"file": "ward.csv"} | columns, "budget": {"epsilon": 20}}
+    pipeline["privacy"]["repeatable_noise"] = True
+    pipeline["data"] = columns | {
+        "sites": {"ward": str(tmp_path / "sites" / "ward" / "ward.csv")},
+        "public_test": pipeline["data"]["public_test"],
+    }
     with ExitStack() as processes:
         processes.callback((link := Link(tmp_path, ["ward"])).kill)
-        keys = {
-            "task": "generate",
-            "data": {"file": "ward.csv"} | columns,
-            "budget": {"epsilon": 20},
-        }
-        site = SiteProcess(
-            link.site_file("ward", tiny_writer, 300, 0, **keys), tmp_path / "ledger.db"
-        )
-        processes.callback(site.kill)
+        file = link.site_file("ward", tiny_writer, 300, 0, allow_repeatable_noise=True, **keys)
+        processes.callback((site := SiteProcess(file, ledger)).kill)
         site.wait_for("Connected")
-        data = columns | {
-            "sites": {"ward": "ward.csv"},
-            "public_test": pipeline["data"]["public_test"],
-        }
-        result = fedml_ops.run(
-            pipeline | {"data": data, "federation": link.federation(deadline=200)}
-        )
-        assert [r.round for r in site.charged(result.run_id) if r.kind == "gradient"] == [1, 2]
-    assert result.loss == pytest.approx(result.test_loss, abs=1.5)
+        real = fedml_ops.run(pipeline | {"federation": link.federation(deadline=200)})
+        assert [r.round for r in site.charged(real.run_id) if r.kind == "gradient"] == [1, 2]
+    monkeypatch.setenv("FEDML_OPS_LEDGER_URL", f"sqlite:///{ledger}")
+    simulated = fedml_ops.run(pipeline)
+    assert (real.loss, real.test_loss) == pytest.approx((simulated.loss, simulated.test_loss))

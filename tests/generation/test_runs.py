@@ -1,5 +1,6 @@
 import json
 import os
+import random
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,14 @@ def test_the_adapter_loads_with_peft_alone_and_has_the_loss_that_was_printed(
     assert result.test_loss == pytest.approx(mean_loss(), abs=1e-3)
     with model.disable_adapter():
         assert result.test_loss < mean_loss() - 0.3
+
+
+def test_the_sites_loss_is_that_of_other_records_like_theirs(pipeline, tmp_path):
+    rows = random.Random(0).sample(list(note_rows(900)), 900)
+    write_rows(tmp_path / "notes.csv", rows[:600])
+    write_rows(tmp_path / "public.csv", rows[600:])
+    result = fedml_ops.run(pipeline)
+    assert result.loss == pytest.approx(result.test_loss, abs=0.4)
 
 
 def write_chats(path, chats):
