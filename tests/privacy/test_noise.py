@@ -9,6 +9,7 @@ from fedml_ops.privacy.noise import Mechanism, Randomness
 from tests.privacy.releases import steps
 
 
+@pytest.mark.unseeded
 def test_noise_is_normal_with_deviation_sigma_times_clip():
     release = steps(1, 3, 1).model_copy(update={"clip": 0.5})
     noise = Mechanism(release, Randomness()).step(5, lambda units, clip: np.zeros(400_000))
@@ -17,6 +18,7 @@ def test_noise_is_normal_with_deviation_sigma_times_clip():
     assert stats.kstest(noise / 1.5, "norm").pvalue > 1e-7
 
 
+@pytest.mark.unseeded
 def test_no_seed_makes_noise_or_sampling_repeat():
     def draw():
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
