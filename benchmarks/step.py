@@ -94,7 +94,10 @@ def floor_seconds(learner: Learner, precision: str) -> float:
     left, right, product = torch.randn(2048, 768), torch.randn(768, 3072), torch.empty(2048, 3072)
     frozen = FrozenProduct(right.T, None, precision)
     rounded = left.to(frozen.dtype)
-    kernels: list[Step] = [lambda: torch.mm(left, right, out=product), lambda: frozen(rounded)]
+    kernels: list[Step] = [
+        lambda: torch.mm(left, right, out=product),
+        lambda: frozen.forwards(rounded),
+    ]
     quickest = min(seconds(kernel) for kernel in kernels for _ in range(8))
     return float(operations * quickest / (2 * left.numel() * right.shape[1]))
 

@@ -12,10 +12,10 @@ from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines.base import Tensors
 from fedml_ops.model.engines.decoder import DecoderEngine
 from fedml_ops.model.engines.layouts import layout_of
-from fedml_ops.model.engines.packed_decoder import PackedDecoder
+from fedml_ops.model.engines.packed_decoder import PackedDecoder, Reading
+from fedml_ops.model.engines.passes import Pass
 from fedml_ops.model.engines.products import Arithmetic
 from fedml_ops.model.engines.rounding import Rounding
-from fedml_ops.model.engines.taps import Pass
 from fedml_ops.model.engines.vocabulary import Shortlist, Vocabulary
 from fedml_ops.protocol.recipe import Compute, ModelSpec
 
@@ -65,7 +65,7 @@ class FastDecoder(Rounding, DecoderEngine):
         *,
         dropout: bool = True,
     ) -> list[Tensor]:
-        current = Pass.of(self.spec, weights, trained, dropout=dropout)
+        current = Pass.of(self.spec, weights, trained, dropout=dropout, by_record=True)
         ones = weights[trained[0]].new_ones(len(rows))
         return current.gradients(trained, *self._errors(corpus, rows, current, ones))
 
@@ -96,5 +96,5 @@ class FastDecoder(Rounding, DecoderEngine):
                 corpus.tokens[0, places[is_read] + 1],
             )
         )
-        states = decoder(layout.filled(ids), layout.filled(at), layout, current)
-        return states.index_select(0, read), targets
+        reading = Reading(read, layout_of(corpus.target_lengths[rows], device, decoder.rows))
+        return decoder(layout.filled(ids), layout.filled(at), layout, reading, current), targets

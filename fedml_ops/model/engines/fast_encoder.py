@@ -11,9 +11,9 @@ from fedml_ops.model.engines.base import Cache, Tensors
 from fedml_ops.model.engines.encoder import EncoderEngine
 from fedml_ops.model.engines.heads import centred_logits, stock_logits
 from fedml_ops.model.engines.packed_encoder import PackedEncoder
+from fedml_ops.model.engines.passes import Pass
 from fedml_ops.model.engines.products import Arithmetic
 from fedml_ops.model.engines.rounding import Rounding
-from fedml_ops.model.engines.taps import Pass
 from fedml_ops.protocol.recipe import Compute, ModelSpec
 
 
@@ -65,7 +65,7 @@ class FastEncoder(Rounding, EncoderEngine):
         *,
         dropout: bool = True,
     ) -> list[Tensor]:
-        current = Pass.of(self.spec, weights, trained, dropout=dropout)
+        current = Pass.of(self.spec, weights, trained, dropout=dropout, by_record=True)
         logits = self._forward(self._training, corpus, rows, current)
         errors = self.loss.errors(logits.detach(), self._labels(corpus, rows))
         return [corpus.chunk_sums(g, rows) for g in current.gradients(trained, logits, errors)]

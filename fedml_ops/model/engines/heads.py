@@ -8,7 +8,7 @@ from fedml_ops.model import head
 from fedml_ops.model.adapted import peft_name
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.engines.layouts import Layout
-from fedml_ops.model.engines.taps import Pass, Tap
+from fedml_ops.model.engines.passes import Pass, Tap
 
 
 def centred_logits(pooled: Tensor, current: Pass) -> Tensor:

@@ -18,7 +18,7 @@ class Layout:
     """
 
     def __init__(self, lengths: Rows, device: torch.device, token: int | None = None) -> None:
-        self.token = token
+        self.token, self.tokens = token, int(lengths.sum())
         self.records, self.longest = len(lengths), int(lengths.max())
         self.is_even = bool(lengths.min() == self.longest)
         self._lengths = torch.from_numpy(lengths).to(device)[:, None]
@@ -83,7 +83,7 @@ class FixedLayout(Layout):
         super().__init__(lengths, device, token)
         self.is_even = False
         self._shapes = [(len([*same]), length) for length, same in groupby(lengths.tolist())]
-        self._filler = max(0, rows - int(lengths.sum()))
+        self._filler = max(0, rows - self.tokens)
 
     def filled(self, tokens: Tensor) -> Tensor:
         return torch.cat([tokens, tokens.new_zeros(self._filler, *tokens.shape[1:])])

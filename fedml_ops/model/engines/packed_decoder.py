@@ -1,8 +1,8 @@
 """A causal model's layers on packed tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,20 @@ from torch.nn import functional
 from fedml_ops.model.architectures import DecoderParts
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.engines.layouts import Layout, widened
+from fedml_ops.model.engines.passes import Pass
 from fedml_ops.model.engines.products import Arithmetic, frozen_product
-from fedml_ops.model.engines.taps import Pass
 
 Rotation = tuple[Tensor, Tensor]
+
+
+class Reading(NamedTuple):
+    """The rows whose states predict a target token, and their layout as a matrix of their own."""
+
+    rows: Tensor
+    layout: Layout
+
+    def of(self, packed: Tensor) -> Tensor:
+        return self.layout.filled(packed.index_select(0, self.rows))
 
 
 class PackedDecoder:
@@ -31,7 +41,9 @@ class PackedDecoder:
             first, second = sin[0].chunk(2, 1)
             self._angles = cos[0], torch.cat([-first, second], 1)
 
-    def __call__(self, ids: Tensor, positions: Tensor, layout: Layout, current: Pass) -> Tensor:
+    def __call__(
+        self, ids: Tensor, positions: Tensor, layout: Layout, read: Reading, current: Pass
+    ) -> Tensor:
         """The states from which the vocabulary reads. The arguments are packed."""
         x, rotation = self._base.get_input_embeddings()(ids), None
         if self._angles:
@@ -39,9 +51,9 @@ class PackedDecoder:
         elif self._parts.positions:
             x = x + self._base.get_submodule(self._parts.positions)(positions)
         for layer in self._layers:
-            x = layer(x, rotation, layout, current)
+            x = layer(x, rotation, layout, current, read if layer is self._layers[-1] else None)
         states: Tensor = self._base.get_submodule(self._parts.final_norm)(x)
-        return states
+        return states[: read.layout.tokens]
 
 
 class _Layer:
@@ -52,7 +64,6 @@ class _Layer:
         self._modules: dict[str, nn.Module] = dict(layer.named_modules())
         self._products = {p: frozen_product(self._modules[p], precision) for p in parts.products}
         self._norms = [_quick(self._modules[p]) for p in (parts.attention_norm, parts.output_norm)]
-        self._dtype = self._products[parts.output].dtype
         self._head_width = getattr(config, "head_dim", None) or (
             backbone.width // config.num_attention_heads
         )
@@ -63,16 +74,19 @@ class _Layer:
             self._activation = partial(functional.gelu, approximate=form)
 
     def __call__(
-        self, x: Tensor, rotation: Rotation | None, layout: Layout, current: Pass
+        self,
+        x: Tensor,
+        rotation: Rotation | None,
+        layout: Layout,
+        current: Pass,
+        read: Reading | None,
     ) -> Tensor:
+        """With `read`, the other rows serve only as context."""
         parts, modules = self._parts, self._modules
 
-        def linears(paths: tuple[str, ...], value: Tensor) -> list[Tensor]:
-            value = value.to(self._dtype)
-            return [
-                current.add_lora(f"{self._path}.{p}", value, self._products[p](value), layout)
-                for p in paths
-            ]
+        def linears(paths: tuple[str, ...], value: Tensor) -> Sequence[Tensor]:
+            products = {f"{self._path}.{path}": self._products[path] for path in paths}
+            return current.linears(products, value, layout)
 
         found = linears(parts.attention, self._norms[0](x))
         query, key, value = (
@@ -85,6 +99,8 @@ class _Layer:
         if rotation:
             query, key = _rotated(query, rotation), _rotated(key, rotation)
         attended = layout.attend(query, key, value, layout, causal=True)
+        if read:
+            x, attended, layout = read.of(x), read.of(attended), read.layout
         x = x + linears((parts.output,), attended)[0]
         first, *gated = linears(parts.up, self._norms[1](x))
         inner = self._activation(first) * gated[0] if gated else self._activation(first)

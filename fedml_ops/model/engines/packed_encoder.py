@@ -16,8 +16,8 @@ from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines.base import Cache
 from fedml_ops.model.engines.layouts import Layout, layout_of
+from fedml_ops.model.engines.passes import Pass
 from fedml_ops.model.engines.products import Arithmetic, frozen_product
-from fedml_ops.model.engines.taps import Pass
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.serving.pooling import join
 
@@ -149,7 +149,6 @@ class _Layer:
         self._attention_norm = find(parts.attention_norm)
         self._activation = find(parts.activation)
         self._output_norm = find(parts.output_norm)
-        self._dtype = self._products["output"].dtype
         self._heads = backbone.model.config.num_attention_heads
 
     def __call__(self, x: Tensor, layout: Layout, current: Pass | None) -> Tensor:
@@ -168,23 +167,20 @@ class _Layer:
         context_layout: Layout,
         current: Pass | None,
     ) -> Tensor:
-        def linear(role: str, value: Tensor, layout: Layout = layout) -> Tensor:
-            value = value.to(self._dtype)
-            output = self._products[role](value)
-            return (
-                current.add_lora(self._targets[role], value, output, layout) if current else output
-            )
+        def linears(value: Tensor, layout: Layout, *roles: str) -> Sequence[Tensor]:
+            products = {self._targets[role]: self._products[role] for role in roles}
+            return (current or Pass({})).linears(products, value, layout)
 
-        def heads(role: str, value: Tensor, layout: Layout) -> Tensor:
-            return linear(role, value, layout).unflatten(1, (self._heads, -1))
-
-        rounded = context.to(self._dtype)
-        attended = layout.attend(
-            heads("query", rounded if x is context else x, layout),
-            heads("key", rounded, context_layout),
-            heads("value", rounded, context_layout),
-            context_layout,
-        )
-        x = self._attention_norm(x + linear("output", attended))
-        output: Tensor = self._output_norm(x + linear("down", self._activation(linear("up", x))))
+        if x is context:
+            found = linears(x, layout, "query", "key", "value")
+        else:
+            found = [
+                *linears(x, layout, "query"),
+                *linears(context, context_layout, "key", "value"),
+            ]
+        query, key, value = (part.unflatten(1, (self._heads, -1)) for part in found)
+        attended = layout.attend(query, key, value, context_layout)
+        x = self._attention_norm(x + linears(attended, layout, "output")[0])
+        inner = self._activation(linears(x, layout, "up")[0])
+        output: Tensor = self._output_norm(x + linears(inner, layout, "down")[0])
         return output

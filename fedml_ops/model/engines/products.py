@@ -1,7 +1,8 @@
 """Products with frozen weights, which take most of a step's time, at each precision."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,11 @@ Product = Callable[[Tensor], Tensor]
 
 _FEW_TOKENS = 64
 """oneDNN compiles a kernel for each new shape, which takes longer than a product this small."""
+_ROWS_A_KERNEL = 16
+"""For the same reason, int8 products take a multiple of this many rows."""
+_ZERO = 128
+_WHOLE = 1.5 * 2**23
+"""Adding it to a small float32 rounds that to a whole number, which is then in the lowest byte."""
 
 
 class Arithmetic(NamedTuple):
@@ -45,12 +51,25 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return product
 
 
-class _Int8Matrix:
-    """`x @ weight.T` in 8 bits, with a scale for each output and for each token.
+class _Rounded(NamedTuple):
+    """Tokens in 8 bits, with a scale for each.
 
     One scale for the whole batch would let a record change the others' rounding, and with it
     their gradients, which clipping does not bound.
     """
+
+    steps: Tensor
+    scales: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor) -> "_Rounded":
+        scales = torch.maximum(x.amax(1, True), -x.amin(1, True)).clamp(min=1e-30) / 127
+        shifted = (x * scales.reciprocal()).add_(_WHOLE + _ZERO)
+        return cls(shifted.view(torch.int32).to(torch.uint8), scales)
+
+
+class _Int8Matrix:
+    """`x @ weight.T` in 8 bits, with a scale for each output."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._bias = bias
@@ -61,17 +80,23 @@ class _Int8Matrix:
         self._packed = torch.ops.onednn.qlinear_prepack(rounded, None)
 
     def __call__(self, x: Tensor) -> Tensor:
-        scales = torch.maximum(x.amax(1, True), -x.amin(1, True)).clamp(min=1e-30) / 127
-        # torch has vector kernels for these four, and none for a shorter way.
-        rounded = (x * scales.reciprocal()).add_(128.5).to(torch.int16).to(torch.uint8)
+        return self.times(_Rounded.of(x), len(x))
+
+    def times(self, x: _Rounded, tokens: int) -> Tensor:
+        """Rows after `tokens` are filler, and most are skipped.
+
+        The sums are whole numbers and each later step rounds once, so no bit depends on `tokens`.
+        """
+        rows, used = len(x.steps), math.ceil(tokens / _ROWS_A_KERNEL) * _ROWS_A_KERNEL
         product: Tensor = torch.ops.onednn.qlinear_pointwise(
-            *(rounded, 1.0, 128),
+            *(x.steps[:used], 1.0, _ZERO),
             *(self._packed, self._scales, self._zeros, None),
             *(1.0, 0, torch.float32, "none", [], ""),
         )
-        if self._bias is None:
-            return product.mul_(scales)
-        return torch.addcmul(self._bias, product, scales, out=product)
+        whole = product if used >= rows else product.new_empty(rows, product.shape[1])
+        torch.mul(product, x.scales[:used], out=whole[:used])
+        whole[used:] = 0
+        return whole if self._bias is None else whole.add_(self._bias)
 
 
 class FrozenProduct:
@@ -83,10 +108,6 @@ class FrozenProduct:
     def __init__(self, weight: Tensor, bias: Tensor | None, precision: str) -> None:
         self._weight, self._bias, self._precision = weight, bias, precision
         self.dtype = torch.bfloat16 if precision == "bf16" else weight.dtype
-
-    def __call__(self, x: Tensor) -> Tensor:
-        product: Tensor = _Frozen.apply(x, self)
-        return product
 
     @cached_property
     def forwards(self) -> Product:
@@ -109,12 +130,21 @@ class FrozenProduct:
         return partial(onednn_linear if is_onednn else functional.linear, weight=weight, bias=bias)
 
 
-class _Frozen(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, linear: FrozenProduct) -> Tensor:
-        context.linear = linear
-        return linear.forwards(x)
+def forwards(products: Sequence[FrozenProduct], x: Tensor, tokens: int) -> list[Tensor]:
+    """Each product, of one precision, with `x`. Its rows after `tokens` are filler."""
+    return _apply([product.forwards for product in products], x, tokens)
 
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return context.linear.backwards(gradients[0].contiguous()), None
+
+def backwards(
+    products: Sequence[FrozenProduct], gradients: Sequence[Tensor], tokens: int
+) -> Tensor:
+    """The gradient of the input that they share, from those of their outputs."""
+    pairs = zip(products, gradients, strict=True)
+    return reduce(Tensor.add_, (_apply([p.backwards], g, tokens)[0] for p, g in pairs))
+
+
+def _apply(maps: Sequence[Product], x: Tensor, tokens: int) -> list[Tensor]:
+    if matrices := [each for each in maps if isinstance(each, _Int8Matrix)]:
+        rounded = _Rounded.of(x)
+        return [matrix.times(rounded, tokens) for matrix in matrices]
+    return [each(x) for each in maps]

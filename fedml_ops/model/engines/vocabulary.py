@@ -15,6 +15,8 @@ from fedml_ops.serving.writing import token_scores
 
 _WHOLE_TILES = 64
 _SHORTLIST = 128
+_SHORTLISTS_AT_ONCE = 128
+"""The logits of 50,000 tokens then stay under 32 MB, above which glibc maps new pages each time."""
 
 
 class Vocabulary:
@@ -71,7 +73,7 @@ class Shortlist:
     @torch.no_grad()
     def errors(self, states: Tensor, targets: Tensor) -> Tensor:
         parts, count = [], min(_SHORTLIST, len(self._weight))
-        for part in ((states - self._mean) / self._spread).split(TARGETS_AT_ONCE):
+        for part in ((states - self._mean) / self._spread).split(_SHORTLISTS_AT_ONCE):
             logits, ids = self._logits(part).topk(count, sorted=False)
             shares = logits.softmax(1)
             parts.append(
