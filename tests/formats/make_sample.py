@@ -1,7 +1,7 @@
 """Stores what this release leaves on disk: python -m tests.formats.make_sample
 
 Run it once for each release that changes a format, with a name if the version has a sample already.
-The records, the encoder and the keys are made up.
+The records, the models and the keys are made up.
 """
 
 import json
@@ -17,7 +17,7 @@ import fedml_ops
 from fedml_ops import process
 from fedml_ops.tracking import outbox, plots
 from fedml_ops.tracking.writes import Write
-from tests.support import SIGNS, build_tiny_model, write_notes, write_yaml
+from tests.support import SIGNS, build_tiny_model, build_tiny_writer, write_notes, write_yaml
 
 ORIGIN = Path("/tmp/fedml-ops-sample")
 PIPELINE = {
@@ -68,6 +68,26 @@ def fill():
         cache.unlink()
 
 
+def fill_generative():
+    build_tiny_writer(Path("base"), hidden_size=8, intermediate_size=4, num_hidden_layers=1)
+    write_notes(Path("notes.csv"), 60)
+    data = {"files": "notes.csv", "text": "note", "target": "acuity", "partition": {"sites": 2}}
+    keys = {"task": "generate", "data": data, "model": {"name": "./base", "rank": 1}}
+    keys |= {"training": {"rounds": 1, "local_steps": 2}, "privacy": {"epsilon": 2}}
+    run = fedml_ops.run(write_yaml(Path("notes.yaml"), keys))
+    fedml_ops.register("writer", policy={"epsilon": 2, "delta": 1e-5}, run_id=run.run_id)
+    fedml_ops.export("writer", "exported", form="bundle")
+    Path("expected.json").write_text(json.dumps({"run": run.model_dump(mode="json")}, indent=1))
+
+
+def move_in(folder):
+    folder.mkdir()
+    os.chdir(folder)
+    os.environ.update(
+        FEDML_OPS_HOME=str(folder / "mlruns"), FEDML_OPS_SITE_HOME=str(folder / "site")
+    )
+
+
 def anonymous(member):
     is_wanted = not member.name.endswith((".png", ".html", "lock", "__pycache__"))
     member.uname = member.gname = ""
@@ -77,14 +97,13 @@ def anonymous(member):
 if __name__ == "__main__":
     name = sys.argv[1] if sys.argv[1:] else version("fedml-ops")
     target = Path(__file__).absolute().with_name(f"{name}.tar.xz")
-    ORIGIN.mkdir()
-    os.chdir(ORIGIN)
-    os.environ.update(
-        FEDML_OPS_HOME=str(ORIGIN / "mlruns"), FEDML_OPS_SITE_HOME=str(ORIGIN / "site")
-    )
+    move_in(ORIGIN)
     process.host, plots.run_plots = lambda: "sample", lambda rounds: {"none.png": b""}
     try:
         fill()
+        move_in(ORIGIN / "generative")
+        fill_generative()
+        os.chdir(ORIGIN)
         with tarfile.open(target, "x:xz") as archive:
             archive.add(".", filter=anonymous)
     finally:

@@ -87,6 +87,20 @@ def test_the_interrupted_run_is_read(expected):
     assert [journal.request.run_id for journal in journals] == [folder.name] * 2
 
 
+def test_a_generative_model_verifies_writes_and_is_continued(tmp_path, monkeypatch):
+    unpacked(Path(__file__).with_name("0.3.0.tar.xz"), tmp_path, monkeypatch)
+    monkeypatch.chdir(folder := tmp_path / "generative")
+    monkeypatch.setenv("FEDML_OPS_HOME", str(folder / "mlruns"))
+    monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(folder / "site"))
+    run = json.loads(Path("expected.json").read_text())["run"]
+    for model in ("exported", "models:/writer@champion"):
+        assert fedml_ops.verify(model).certificate.scores.loss == pytest.approx(run["loss"])
+    Path("new.txt").write_text("calm today")
+    assert len(fedml_ops.predict("exported", "new.txt").rows) == 1
+    child = fedml_ops.run("notes.yaml", overrides={"model": {"start_from": "writer"}})
+    assert child.epsilon > run["epsilon"]
+
+
 @pytest.fixture
 def with_keys(tmp_path, monkeypatch):
     """The store of format 1 with its keys. Its data and its base model have moved with it."""
