@@ -30,6 +30,13 @@ CASES: dict[str, dict[str, Any]] = {
         "batch_size": 48,
         "model": {"name": "FacebookAI/roberta-base", "rank": 8, "layers": "all"},
     },
+    "distilgpt2, generating": {
+        "task": "generate",
+        "records": [60],
+        "batch_size": 8,
+        "model": {"name": "distilbert/distilgpt2"},
+    },
+    "default model, generating": {"task": "generate", "records": [30], "batch_size": 8},
 }
 
 

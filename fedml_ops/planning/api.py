@@ -78,7 +78,8 @@ def plan(
         rounds=candidate.recipe.rounds,
         sites=sites,
         bytes=sum(site.bytes_up + site.bytes_down for site in sites.values()),
-        memory_mb=candidate.costs.memory_mb(list(request.records.values())),
+        memory_mb=candidate.costs.memory_mb(list(request.records.values()))
+        + candidate.costs.writing_mb,
         accuracy=round(accuracy, 3),
         accuracy_range=(round(low, 3), round(high, 3)),
         comparable_runs=len(earlier),

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from fedml_ops.planning.shape import Shape
 from fedml_ops.protocol.recipe import TARGETS_AT_ONCE, Recipe
 from fedml_ops.protocol.release import SitePlan
+from fedml_ops.serving import writing
 
-_LIBRARIES_MB = 700
+_LIBRARIES_MB = 750
 """Python, torch, transformers, MLflow and matplotlib, as `run` leaves them on Linux."""
 _BYTES_A_RECORD, _BYTES_A_TOKEN = 500, 24
+_BYTES_A_ROUNDED_WEIGHT = 3
+"""For a copy each way: 2 in int8 and 4 in bf16, and a site's processor is not known."""
 _MESSAGE_BYTES, _ARRAY_BYTES = 110, 90
 
 
@@ -48,22 +51,40 @@ class Costs:
         model, records = self.recipe.model, sum(site_records)
         tokens = min(self.tokens, model.max_length * model.max_chunks)
         held = 4 * self.shape.parameters + records * (_BYTES_A_RECORD + tokens * _BYTES_A_TOKEN)
+        if model.layers and self.recipe.compute.precision != "fp32":
+            held += _BYTES_A_ROUNDED_WEIGHT * self.shape.layer_parameters
         # Every record's features are kept, and centring one site's makes two more copies.
         chunks = math.ceil(tokens / model.max_length)
         held += 4 * self._features * chunks * (records + 2 * max(site_records))
         at_once = self.micro_batch_tokens
         return round(_LIBRARIES_MB + held / 1e6 + self.step_mb(max(at_once, tokens)), -1)
 
+    @property
+    def writing_mb(self) -> float:
+        """What the coordinator needs besides, to answer public prompts with a causal model."""
+        shape = self.shape
+        floats = 2 * shape.depth * shape.sides("key")[1] + self._layer_floats
+        return round(4 * floats * writing.TOKENS_AT_ONCE / 1e6, -1) * self._is_causal
+
     def step_mb(self, tokens_at_once: int) -> float:
         """The activations and per-record gradients of one micro-batch."""
         model, shape = self.recipe.model, self.shape
         top = max(model.pool_layers, default=shape.depth)
         kept_layers = top - min(model.layers, default=top)
-        floats = (1 + kept_layers) * (8 * shape.width + 2 * shape.sides("up")[1])
+        floats = (1 + kept_layers) * self._layer_floats
         if model.rank or model.head == "stock":
             floats += 2 * min(8192, self._trained(lora=True) // self.tokens)
-        logits = 2 * TARGETS_AT_ONCE * shape.vocabulary * (model.head == "causal")
+        logits = 2 * TARGETS_AT_ONCE * shape.vocabulary * self._is_causal
         return 4 * (floats * tokens_at_once + logits) / 1e6
+
+    @property
+    def _is_causal(self) -> bool:
+        return self.recipe.model.head == "causal"
+
+    @property
+    def _layer_floats(self) -> int:
+        """One token's activations in one layer."""
+        return 8 * self.shape.width + 2 * self.shape.sides("up")[1]
 
     def _trained(self, *, lora: bool) -> int:
         a, b = self._lora

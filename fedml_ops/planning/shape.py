@@ -31,9 +31,13 @@ class Shape:
         return by_role.get(module, (width, width))
 
     @property
+    def layer_parameters(self) -> int:
+        """Those of all layers."""
+        return self.depth * sum(math.prod(self.sides(role)) for role in ROLES)
+
+    @property
     def parameters(self) -> int:
-        layer = sum(math.prod(self.sides(role)) for role in ROLES)
-        return self.depth * layer + (self.vocabulary + 512 + self.width) * self.width
+        return self.layer_parameters + (self.vocabulary + 512 + self.width) * self.width
 
 
 KNOWN = {

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _PROBED_TOKENS = 16
-_TOKENS_AT_ONCE = 8192
+TOKENS_AT_ONCE = 4096
 
 
 def write(model: Any, prompter: Prompter, prompts: Sequence[Sequence[str]], most: int) -> list[str]:
@@ -43,7 +43,7 @@ def continuations(
             use_cache=True,
             **sampling,
         )
-        size = max(1, _TOKENS_AT_ONCE // (length + settings.max_new_tokens))
+        size = max(1, TOKENS_AT_ONCE // (length + settings.max_new_tokens))
         for part in (group[start : start + size] for start in range(0, len(group), size)):
             batch = torch.tensor([prompts[position] for position in part], device=model.device)
             rows = model.generate(

@@ -76,7 +76,7 @@ class _Int8Matrix:
         # Without VNNI, x86 adds pairs of products in 16 bits; 7-bit weights cannot overflow them.
         self._scales = weight.abs().amax(1).clamp(min=1e-30) / 63
         self._zeros = torch.zeros(len(weight), dtype=torch.long)
-        rounded = (weight / self._scales[:, None]).round().to(torch.int8).contiguous()
+        rounded = (weight / self._scales[:, None]).round_().to(torch.int8).contiguous()
         self._packed = torch.ops.onednn.qlinear_prepack(rounded, None)
 
     def __call__(self, x: Tensor) -> Tensor:
