@@ -12,7 +12,7 @@ from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines.base import Tensors
 from fedml_ops.model.engines.decoder import DecoderEngine
 from fedml_ops.model.engines.layouts import layout_of
-from fedml_ops.model.engines.packed_decoder import PackedDecoder, Reading
+from fedml_ops.model.engines.packed_decoder import PackedDecoder, TargetRows
 from fedml_ops.model.engines.passes import Pass
 from fedml_ops.model.engines.products import Arithmetic
 from fedml_ops.model.engines.rounding import Rounding
@@ -96,5 +96,5 @@ class FastDecoder(Rounding, DecoderEngine):
                 corpus.tokens[0, places[is_read] + 1],
             )
         )
-        reading = Reading(read, layout_of(corpus.target_lengths[rows], device, decoder.rows))
-        return decoder(layout.filled(ids), layout.filled(at), layout, reading, current), targets
+        predicting = TargetRows(read, layout_of(corpus.target_lengths[rows], device, decoder.rows))
+        return decoder(layout.filled(ids), layout.filled(at), layout, predicting, current), targets

@@ -17,7 +17,7 @@ from fedml_ops.model.engines.products import Arithmetic, frozen_product
 Rotation = tuple[Tensor, Tensor]
 
 
-class Reading(NamedTuple):
+class TargetRows(NamedTuple):
     """The rows whose states predict a target token, and their layout as a matrix of their own."""
 
     rows: Tensor
@@ -42,7 +42,7 @@ class PackedDecoder:
             self._angles = cos[0], torch.cat([-first, second], 1)
 
     def __call__(
-        self, ids: Tensor, positions: Tensor, layout: Layout, read: Reading, current: Pass
+        self, ids: Tensor, positions: Tensor, layout: Layout, read: TargetRows, current: Pass
     ) -> Tensor:
         """The states from which the vocabulary reads. The arguments are packed."""
         x, rotation = self._base.get_input_embeddings()(ids), None
@@ -79,7 +79,7 @@ class _Layer:
         rotation: Rotation | None,
         layout: Layout,
         current: Pass,
-        read: Reading | None,
+        read: TargetRows | None,
     ) -> Tensor:
         """With `read`, the other rows serve only as context."""
         parts, modules = self._parts, self._modules
