@@ -104,8 +104,9 @@ class Versions:
                 client, source, self.name, draft.form, markdown.description(headline(draft))
             )
             client.log_model_artifacts(model.model_id, str(folder))
-            if self._model() is None:
-                client.create_registered_model(self.name)
+            self._store.write_shared(
+                lambda: self._model() or client.create_registered_model(self.name)
+            )
             tags = {f"{TAG}{key}": str(value) for key, value in facts.items()}
             version = client.create_model_version(
                 self.name, model.artifact_location, run.id, tags, model_id=model.model_id

@@ -4,8 +4,9 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -24,6 +25,9 @@ from fedml_ops.tracking.writes import is_too_large
 _LOG = logging.getLogger(__name__)
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 """Or MLflow's UI takes an experiment for one of traces."""
+_TAKEN = ("BAD_REQUEST", "RESOURCE_ALREADY_EXISTS")
+"""MLflow's codes for a row that is there already."""
+_MOST_RIVALS = 3
 
 
 def tracking_uri(settings: Settings) -> str:
@@ -99,10 +103,25 @@ class Store:
                 f"The MLflow experiment {name!r} was deleted. Choose another `name`, or restore "
                 f"it: mlflow experiments restore --experiment-id {experiment.experiment_id}"
             )
-        with self.explaining_faults():
-            for key in tags.keys() - experiment.tags.keys():
-                self.client.set_experiment_tag(experiment.experiment_id, key, tags[key])
+        for key in tags.keys() - experiment.tags.keys():
+            tag = experiment.experiment_id, key, tags[key]
+            self.write_shared(partial(self.client.set_experiment_tag, *tag))
         return str(experiment.experiment_id)
+
+    def write_shared(self, write: Callable[[], object]) -> None:
+        """Adds rows that another process, on any machine, may be adding too.
+
+        MLflow looks before it inserts, so the slower one fails. Tried again, it finds the rows.
+        """
+        with self.explaining_faults():
+            for _ in range(_MOST_RIVALS):
+                try:
+                    write()
+                    return
+                except MlflowException as error:
+                    if error.error_code not in _TAKEN:
+                        raise
+            write()
 
     def find_run(self, id: str) -> Run | None:
         """It may have been deleted, as long as it can be restored."""

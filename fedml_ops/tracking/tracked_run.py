@@ -127,8 +127,7 @@ class TrackedRun:
 
     def log_inputs(self, inputs: Sequence[DatasetInput]) -> None:
         """It does not outlast an outage."""
-        with self.store.explaining_faults():
-            self._client.log_inputs(self.id, inputs)
+        self.store.write_shared(lambda: self._client.log_inputs(self.id, inputs))
 
     def log_params(self, params: Mapping[str, Any]) -> None:
         def text(value: Any) -> str:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import sqlite3
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -179,3 +180,26 @@ def test_an_interrupt_waits_for_the_write_that_it_meets(client, monkeypatch):
         run.log_metrics({"epsilon": 1})
     assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler
     assert client.get_run(run.id).data.metrics == {"epsilon": 1}
+
+
+@pytest.mark.parametrize("table", ["datasets", "experiment_tags", "registered_models"])
+def test_a_row_that_another_process_adds_first_is_no_fault(table, pipeline, client, tmp_path):
+    client.create_experiment("notes", (tmp_path / "mlruns" / "artifacts").as_uri())
+    overtaken = []
+
+    def overtake(connection, cursor, statement, parameters, context, many):
+        is_open = not overtaken and not cursor.connection.in_transaction
+        if is_open and statement.startswith(f"INSERT INTO {table} "):
+            overtaken.append(statement)
+            with closing(sqlite3.connect(tmp_path / "mlruns" / "mlflow.db")) as rival, rival:
+                rival.executemany(statement, parameters if many else [parameters])
+
+    sa.event.listen(sa.Engine, "before_cursor_execute", overtake)
+    try:
+        run_id = fedml_ops.run(pipeline).run_id
+        fedml_ops.register("triage", policy={"epsilon": 8, "delta": 1e-5}, run_id=run_id)
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", overtake)
+    assert overtaken
+    assert client.get_run(run_id).inputs.dataset_inputs
+    assert fedml_ops.verify("triage").certificate.run_id == run_id
