@@ -138,7 +138,10 @@ def test_a_simulation_that_was_killed_resumes_once_it_is_dead(pipeline, client, 
     finally:
         process.kill()
     result = fedml_ops.resume(run_id)
-    assert steps(client, run_id, "accuracy") == list(range(1, 31))
+    assert steps(client, run_id, "epsilon") == list(range(1, 31))
+    # The kill may fall between the charge for a site's score and its reply.
+    scored = steps(client, run_id, "accuracy")
+    assert len(scored) == len(set(scored)) >= 29
     (statement,) = fedml_ops.budget()
     assert statement.spent.epsilon == pytest.approx(result.epsilon, abs=1e-3)
 
