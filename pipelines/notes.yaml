@@ -3,15 +3,16 @@ name: notes
 task: generate
 data:
   synthetic: vitals       # brings its notes, and 100 public ones to test on
-  records_per_site: 400
-  validation: 0.1
+  records_per_site: 1000
+  validation: 0.04
   partition: {sites: 3}
 model:
   name: distilbert/distilgpt2
 training:
-  rounds: 4
-  batch_size: 20
-  epochs: 1.8
+  rounds: 8
+  batch_size: 16
+  epochs: 0.8
+  learning_rate: 0.01     # at 0.025 the model writes one note for all patients
 privacy:
   epsilon: 8
   delta: 1e-4
