@@ -12,7 +12,7 @@ training:
   rounds: 8
   batch_size: 16
   epochs: 0.8
-  learning_rate: 0.01     # at 0.025 the model writes one note for all patients
+  learning_rate: 0.01     # much higher, and the model may call nearly every patient normal
 privacy:
   epsilon: 8
   delta: 1e-4
