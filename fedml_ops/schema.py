@@ -40,7 +40,7 @@ Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
 Probability = Annotated[float, Field(gt=0, lt=1)]
 
-LEAST_EPSILON, MOST_EPSILON, LEAST_DELTA, LEAST_CLIP, MOST_CLIP = 1e-4, 1000, 1e-30, 1e-6, 1e6
+LEAST_EPSILON, MOST_EPSILON, LEAST_DELTA, LEAST_CLIP, MOST_CLIP = 1e-4, 1000, 1e-12, 1e-6, 1e6
 TargetEpsilon = Annotated[float, Field(ge=LEAST_EPSILON, le=MOST_EPSILON)]
 Delta = Annotated[float, Field(ge=LEAST_DELTA, lt=1)]
 Clip = Annotated[float, Field(ge=LEAST_CLIP, le=MOST_CLIP)]

@@ -97,6 +97,8 @@ class PrivacyConfig(Schema):
     """The share that counts each site's labels. Default: 0.05 where they are needed, else 0."""
     honest_sites: Annotated[int, Field(ge=1, le=MOST_SITES)] = 1
     """Above 1, sites mask their sums and share one dose of noise: ε holds if so many are honest."""
+    sites_per_person: Annotated[int, Field(ge=1, le=MOST_SITES)] = 1
+    """The most sites that ever hold records of one person. ε holds for a person at that many."""
     repeatable_noise: bool = False
     """For tests: draw noise from `seed`. It then protects nothing, and the run is marked."""
 
@@ -174,6 +176,10 @@ class Pipeline(Schema):
     @property
     def honest_sites(self) -> int:
         return self.privacy.honest_sites if self.privacy else 1
+
+    @property
+    def sites_per_person(self) -> int:
+        return self.privacy.sites_per_person if self.privacy else 1
 
     @field_validator("privacy", mode="before")
     @classmethod

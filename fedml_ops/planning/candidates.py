@@ -239,7 +239,8 @@ def _within_cap(candidate: CandidatePipeline, cap: int) -> CandidatePipeline:
             name: {"batch_size": "full"} | per_site.get(name, {}) for name in small
         }
 
-    fitting = bisect.bisect(range(1, wanted + 1), cap, key=lambda size: usual_cap(size, units))
+    largest = candidate.sizes[large]
+    fitting = bisect.bisect(range(1, wanted + 1), cap, key=lambda size: usual_cap(size, largest))
     options: dict[BatchSampler, dict[str, int]] = {
         "truncated": {"batch_size": max(1, fitting), "max_batch_size": cap},
         "fixed": {"batch_size": wanted},

@@ -29,6 +29,7 @@ def scale_of(pipeline: Pipeline, sizes: Mapping[str, SiteSize]) -> defaults.Scal
         accountant=privacy.accountant if privacy else "pld",
         adjacency=privacy.adjacency if privacy else "add_remove",
         repeatable_seed=pipeline.seed if privacy and privacy.repeatable_noise else None,
+        sites_per_person=pipeline.sites_per_person,
     )
     own = tuple(guarantee.adjusted(pipeline.per_site.get(name)) for name in sizes)
     if (honest_sites := pipeline.honest_sites) > len(sizes):

@@ -31,9 +31,9 @@ def site_plans(
 ) -> SitePlans:
     """Sampled batches are estimated unless `exact`, and also if many sites differ in them."""
     recipes = {name: recipe.for_site(name) for name in sizes}
-    units = {n: recipe.sharing.mean_units if recipe.sharing else s.train for n, s in sizes.items()}
+    mean = recipe.sharing and SiteSize(train=recipe.sharing.mean_units, validation=0)
     steps = {
-        name: tuple(gradient_release(p, units[name], own.guarantee.adjacency) for p in own.phases)
+        name: tuple(gradient_release(p, mean or sizes[name], own.guarantee) for p in own.phases)
         for name, own in recipes.items()
     }
     sampled = {name for name in sizes if any(step.sampler != "full" for step in steps[name])}

@@ -4,11 +4,17 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
+
 from fedml_ops.privacy import fsrdp, losses, renyi
 from fedml_ops.privacy.gaussian import gaussian_epsilon as gaussian_epsilon
 from fedml_ops.privacy.gaussian import gaussian_mu_squared as gaussian_mu_squared
+from fedml_ops.privacy.gaussian import least
 from fedml_ops.privacy.losses import mu_squared as mu_squared
 from fedml_ops.protocol.release import AS_PLANNED, SIDES, Accountant, Release, SitePlan, assuming
+
+_GAUSSIAN_SLACK = 0.1
+"""The share of δ that `gaussian_bound` may use."""
 
 
 def epsilon(releases: Sequence[Release], delta: float, accountant: Accountant = "pld") -> float:
@@ -20,6 +26,9 @@ def epsilon(releases: Sequence[Release], delta: float, accountant: Accountant = 
     """
     if any(release.sigma == 0 for release in releases):
         return math.inf
+    if needs_gaussian_bound(releases):
+        slack = _GAUSSIAN_SLACK * delta
+        return gaussian_epsilon(gaussian_bound(tuple(releases), slack), delta - slack)
     if accountant == "pld" and all(release.sampler == "full" for release in releases):
         return gaussian_epsilon(mu_squared(releases), delta)
     if accountant != "pld":
@@ -27,6 +36,33 @@ def epsilon(releases: Sequence[Release], delta: float, accountant: Accountant = 
     by_renyi = renyi.to_epsilon(renyi.divergence(releases), delta)
     # Both are upper bounds. The PLD's is the lower one, unless δ is below its rounding error.
     return min(by_renyi, _pld_epsilon(losses.distinct_steps(releases), delta, by_renyi))
+
+
+def needs_gaussian_bound(releases: Sequence[Release]) -> bool:
+    return any(r.sites_per_person > 1 for r in releases) and any(
+        r.sampler != "full" for r in releases
+    )
+
+
+@lru_cache(maxsize=4096)
+def gaussian_bound(releases: tuple[Release, ...], slack: float) -> float:
+    """μ² of a Gaussian mechanism that bounds a person's sites together, but for `slack` in δ.
+
+    The person's sites may sample at different rates, and composing two different privacy loss
+    distributions can cost more than composing either with itself. Gaussian bounds do not have that
+    problem, since their μ² add. So one site's releases are bounded by a Gaussian first.
+    """
+    sites = max(release.sites_per_person for release in releases)
+    at_one = [release.model_copy(update={"sites_per_person": 1}) for release in releases]
+    rough = renyi.to_epsilon(renyi.divergence(at_one), slack / sites)
+    epsilons = np.linspace(0, rough, 2001)
+    deltas = losses.compose(losses.distinct_steps(at_one), rough).get_delta_for_epsilon(epsilons)
+    # Both curves fall, so comparing each point with the next covers all that lies between them.
+    needed = np.asarray(deltas)[:-1] - slack / sites
+    if needed.max() <= 0:
+        return 0.0
+    mu = least(lambda mu: bool((losses.gaussian_delta(epsilons[1:], mu) >= needed).all()))
+    return sites * mu**2
 
 
 def site_epsilon(releases: Sequence[Release], delta: float, accountant: Accountant) -> float:

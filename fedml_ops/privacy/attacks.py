@@ -17,6 +17,7 @@ from fedml_ops.privacy import accounting, losses
 from fedml_ops.protocol.release import AS_PLANNED, SIDES, Release, SitePlan, assuming
 
 _EPSILONS = np.concatenate([np.arange(0, 10, 0.002), np.arange(10, 60, 0.02)])
+_SLACK = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +77,10 @@ def _profile(releases: Sequence[Release]) -> NDArray[np.float64]:
         return np.zeros_like(_EPSILONS)
     if any(release.sigma == 0 for release in releases):
         return np.ones_like(_EPSILONS)
-    if all(release.sampler == "full" for release in releases):
+    if accounting.needs_gaussian_bound(releases):
+        mu_squared = accounting.gaussian_bound(tuple(releases), _SLACK)
+        deltas = losses.gaussian_delta(_EPSILONS, math.sqrt(mu_squared)) + _SLACK
+    elif all(release.sampler == "full" for release in releases):
         deltas = losses.gaussian_delta(_EPSILONS, math.sqrt(losses.mu_squared(releases)))
     else:
         rough = accounting.epsilon(releases, 1e-5)

@@ -115,7 +115,7 @@ def rough_sigma(
     releases: Sequence[Release], epsilon: float, delta: float, share: float = 1
 ) -> float:
     """σ by the central limit theorem, for a `share` of the budget. It guarantees nothing."""
-    exposure = sum(release.steps * release.sampling_rate**2 for release in releases)
+    exposure = sum(release.priced_steps * release.sampling_rate**2 for release in releases)
     ratio = share * accounting.gaussian_mu_squared(epsilon, delta) / exposure
     full = all(release.sampler == "full" for release in releases)
     return releases[0].sensitivity / math.sqrt(ratio if full else math.log1p(ratio))

@@ -27,7 +27,8 @@ def divergence(releases: Iterable[Release], orders: Orders = ORDERS) -> Floats:
     total = np.zeros(len(orders))
     for r in releases:
         if r.adjacency == "replace_one" and r.sampler in ("poisson", "fixed") and r.sigma > 0:
-            total += r.steps * _step(r.sampler == "fixed", r.sampling_rate, r.sigma, orders)
+            step = _step(r.sampler == "fixed", r.sampling_rate, r.sigma, orders)
+            total += r.priced_steps * step
         else:
             total += renyi.divergence([r], orders)
     return total

@@ -18,12 +18,12 @@ def gaussian_epsilon(mu_squared: float, delta: float) -> float:
     mu, allowed = math.sqrt(mu_squared), math.log(delta)
     if mu == 0 or _log_delta(mu, 0) <= allowed:
         return 0.0
-    return _least(lambda epsilon: _log_delta(mu, epsilon) <= allowed)
+    return least(lambda epsilon: _log_delta(mu, epsilon) <= allowed)
 
 
 @lru_cache(maxsize=4096)
 def gaussian_mu_squared(epsilon: float, delta: float) -> float:
-    return _least(lambda sigma: _log_delta(1 / sigma, epsilon) <= math.log(delta)) ** -2
+    return least(lambda sigma: _log_delta(1 / sigma, epsilon) <= math.log(delta)) ** -2
 
 
 def _log_delta(mu: float, epsilon: float) -> float:
@@ -32,7 +32,7 @@ def _log_delta(mu: float, epsilon: float) -> float:
     return float(first + math.log(-math.expm1(ratio))) if ratio < 0 else -math.inf
 
 
-def _least(holds: Callable[[float], bool]) -> float:
+def least(holds: Callable[[float], bool]) -> float:
     """The least positive number from which on `holds` does, to 13 digits and never below it."""
     low, high = 0.0, 1.0
     while not holds(high):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fedml_ops import schema
+from fedml_ops.config.data import MOST_SITES
 from fedml_ops.config.pipeline import HIGHEST_RANK
 from fedml_ops.config.training import MOST_LOCAL_STEPS, MOST_ROUNDS
 from fedml_ops.errors import InputError
@@ -47,6 +48,7 @@ def _ranges(recipe: Recipe, reused: Sequence[Release], trains: bool) -> Iterator
     model, guarantee = recipe.model, recipe.guarantee
     yield "an ε", guarantee.epsilon, schema.LEAST_EPSILON, schema.MOST_EPSILON
     yield "a δ", guarantee.delta, schema.LEAST_DELTA, 1
+    yield "a number of sites per person", guarantee.sites_per_person, 1, MOST_SITES
     yield "a number of rounds", recipe.rounds, trains, MOST_ROUNDS
     yield "a rank", model.rank, 0, HIGHEST_RANK
     yield "a dropout", model.dropout, 0, 1

@@ -28,7 +28,9 @@ _TAIL_DEVIATIONS = 9.5
 
 def mu_squared(releases: Sequence[Release]) -> float:
     """Full-batch steps together are one Gaussian mechanism with noise 1/μ."""
-    return sum(r.steps * (r.sensitivity / r.sigma) ** 2 if r.sigma else math.inf for r in releases)
+    return sum(
+        r.priced_steps * (r.sensitivity / r.sigma) ** 2 if r.sigma else math.inf for r in releases
+    )
 
 
 def distinct_steps(releases: Sequence[Release]) -> Steps:
@@ -36,7 +38,7 @@ def distinct_steps(releases: Sequence[Release]) -> Steps:
     steps: Counter[Step] = Counter()
     for release in releases:
         if release.sampler != "full":
-            steps[pairs.worst_case(release)] += release.steps
+            steps[pairs.worst_case(release)] += release.priced_steps
     if full := mu_squared([release for release in releases if release.sampler == "full"]):
         steps[pairs.gaussian(full**-0.5)] = 1
     return tuple(steps.items())

@@ -15,7 +15,7 @@ from scipy.special import ndtri
 
 from fedml_ops.protocol.release import Release
 
-_GRID_BITS = 8
+_GRID_BITS, _TAIL = 8, 2.0**-26
 
 
 def grid(deviation: float) -> float:
@@ -49,7 +49,14 @@ class Randomness:
         return (bits + 0.5) * 2.0**-52
 
     def normal(self, count: int) -> NDArray[np.float64]:
-        draws: NDArray[np.float64] = ndtri(self.uniform(count))
+        """52 random bits reach only 8.2 deviations, so a draw far out in a tail gets more bits."""
+        uniform = self.uniform(count)
+        draws: NDArray[np.float64] = ndtri(uniform)
+        for at in np.flatnonzero(np.minimum(uniform, 1 - uniform) < _TAIL):
+            mass = _TAIL
+            while (finer := self.uniform(1)[0]) < _TAIL:
+                mass *= _TAIL
+            draws[at] = math.copysign(ndtri(mass * finer), draws[at])
         return draws
 
 
@@ -91,11 +98,13 @@ class Mechanism:
         release = self.release
         if release.sampler == "full":
             return np.arange(units)
-        if release.units not in (None, units):
-            raise RuntimeError("the batch would be drawn from other units than were priced")
-        lots = self._randomness.uniform(units)
+        # More units make a fixed batch cheaper for each, but a truncated one dearer.
+        if release.sampler == "truncated" and units > (release.units or 0):
+            raise RuntimeError("the batch would be drawn from more units than were priced")
+        lots = self._randomness.uniform(max(units, release.units or 0))
         batch = np.flatnonzero(lots < (1 if release.sampler == "fixed" else release.sampling_rate))
-        if release.max_batch is None or len(batch) <= release.max_batch:
-            return batch
-        # Whoever is in the batch, their lots are in a uniformly random order.
-        return np.sort(batch[np.argpartition(lots[batch], release.max_batch)[: release.max_batch]])
+        if release.max_batch is not None and len(batch) > release.max_batch:
+            # Whoever is in the batch, their lots are in a uniformly random order.
+            kept = np.argpartition(lots[batch], release.max_batch)[: release.max_batch]
+            batch = np.sort(batch[kept])
+        return batch[batch < units]

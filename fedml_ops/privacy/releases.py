@@ -9,7 +9,7 @@ from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.calibration import Stage, calibrate_stages
 from fedml_ops.privacy.limits import require_few_steps
 from fedml_ops.protocol.recipe import Guarantee, Phase, Recipe, Sharing
-from fedml_ops.protocol.release import AS_PLANNED, Adjacency, Release, Sampler, SiteSize, assuming
+from fedml_ops.protocol.release import AS_PLANNED, Release, Sampler, SiteSize, assuming
 
 METRICS_CLIP = 2.0
 """The most that one unit adds to the validation counts, in L2 norm."""
@@ -44,7 +44,7 @@ def plan_releases(
         return _shared_releases(recipe, recipe.sharing, size, exact_metrics, reused)
     require_few_steps(recipe, size.train)
     guarantee = recipe.guarantee
-    releases = _noised(_training_stages(recipe, size.train, rounds), guarantee, reused)
+    releases = _noised(_training_stages(recipe, size, rounds), guarantee, reused)
     if size.validation:
         stages = _metrics_stages(recipe, rounds)
         releases += _exact(stages) if exact_metrics else _noised(stages, guarantee, ())
@@ -55,9 +55,7 @@ def evaluation_releases(
     guarantee: Guarantee, sharing: Sharing | None, *, exact: bool
 ) -> tuple[Release, ...]:
     """The site's own counts; and with shared noise, its share of those over all sites."""
-    adjacency = guarantee.adjacency
-    scoring = Release(kind="metrics", round=1, sigma=0, clip=METRICS_CLIP, adjacency=adjacency)
-    stages = [Stage((scoring,), 1)]
+    stages = [Stage((_scoring(1, guarantee),), 1)]
     if exact or not sharing:
         return tuple(_exact(stages) if exact else _noised(stages, guarantee, ()))
     own, together = _noised(_with_sums(stages), guarantee, ())
@@ -74,7 +72,7 @@ def _shared_releases(
     """Every step is a release of its own. The masked ones are the same at every site."""
     require_few_steps(recipe, sharing.mean_units)
     guarantee, rounds = recipe.guarantee, range(1, recipe.rounds + 1)
-    stages = _training_stages(recipe, sharing.mean_units, rounds)
+    stages = _training_stages(recipe, SiteSize(train=sharing.mean_units, validation=0), rounds)
     releases = [
         _share(release.model_copy(update={"steps": 1}), sharing)
         for release in _noised(stages, guarantee, assuming(AS_PLANNED, reused))
@@ -101,71 +99,73 @@ def _with_sums(stages: Sequence[Stage]) -> list[Stage]:
 
 def _share(release: Release, sharing: Sharing) -> Release:
     """Rounded up, so that the honest sites' shares together are no less than was calibrated."""
-    sigma = round_up(release.sigma / math.sqrt(sharing.honest_sites), 7)
+    shares = max(1, sharing.honest_sites / release.sites_per_person)
+    sigma = round_up(release.sigma / math.sqrt(shares), 7)
     return release.model_copy(update={"sigma": sigma, "honest_sites": sharing.honest_sites})
 
 
-def usual_cap(batch_size: int, units: int) -> int:
+def usual_cap(batch_size: int, size: SiteSize) -> int:
     """The cap of a truncated batch that is reached too seldom to need more noise."""
     from scipy.stats import binom  # It is slow to import.
 
-    return int(binom.isf(_TRUNCATION_CHANCE, units, batch_size / units)) + 1
+    return int(binom.isf(_TRUNCATION_CHANCE, size.most_train, batch_size / size.train)) + 1
 
 
-def _training_stages(recipe: Recipe, units: int, rounds: Collection[int]) -> list[Stage]:
+def _training_stages(recipe: Recipe, size: SiteSize, rounds: Collection[int]) -> list[Stage]:
     """What the training units pay for, with no σ yet."""
 
     def before_training(kind: Literal["histogram", "centre"], clip: float) -> Release:
-        return Release(kind=kind, round=0, sigma=0, clip=clip, adjacency=recipe.guarantee.adjacency)
+        return Release(kind=kind, round=0, sigma=0, clip=clip, **recipe.guarantee.neighbours)
 
     histogram = (before_training("histogram", HISTOGRAM_CLIP),) if recipe.histogram_share else ()
     centre = tuple(before_training("centre", radius) for radius in recipe.centre_radii)
     stages = [Stage(histogram, recipe.histogram_share), Stage(centre, recipe.centre_share)]
     for index, phase in enumerate(recipe.phases):
-        release = gradient_release(phase, units, recipe.guarantee.adjacency)
+        release = gradient_release(phase, size, recipe.guarantee)
         joined = (round for round in recipe.rounds_of(index) if round in rounds)
         releases = tuple(release.model_copy(update={"round": round}) for round in joined)
         stages.append(Stage(releases, phase.share))
     return stages
 
 
-def gradient_release(phase: Phase, units: int, adjacency: Adjacency) -> Release:
-    batch_size, cap = min(phase.batch_size or units, units), None
-    sampler: Sampler = "full" if batch_size == units else phase.sampler
+def gradient_release(phase: Phase, size: SiteSize, guarantee: Guarantee) -> Release:
+    batch_size, units, cap = min(phase.batch_size or size.train, size.train), None, None
+    sampler: Sampler = "full" if batch_size == size.train else phase.sampler
     if phase.batch_size and phase.max_batch_size and phase.max_batch_size < batch_size:
         raise InputError(
             f"max_batch_size is {phase.max_batch_size:,}, below the expected batch size of "
             f"{batch_size:,}. Raise it, or lower batch_size."
         )
     if sampler == "fixed":
-        cap = batch_size
+        units, cap = size.train, batch_size
     elif sampler == "truncated":
-        cap = min(units, phase.max_batch_size or usual_cap(batch_size, units))
+        units = size.most_train
+        cap = min(units, phase.max_batch_size or usual_cap(batch_size, size))
     return Release(
         kind="gradient",
         round=1,
-        steps=phase.steps(units),
+        steps=phase.steps(size.train),
         sampler=sampler,
-        sampling_rate=phase.sampling_rate(units),
+        sampling_rate=phase.sampling_rate(size.train),
         sigma=0,
         clip=phase.clip,
-        units=units if cap else None,
+        units=units,
         max_batch=cap,
-        adjacency=adjacency,
+        **guarantee.neighbours,
     )
 
 
+def _scoring(round: int, guarantee: Guarantee) -> Release:
+    return Release(kind="metrics", round=round, sigma=0, clip=METRICS_CLIP, **guarantee.neighbours)
+
+
 def _metrics_stages(recipe: Recipe, rounds: Collection[int]) -> list[Stage]:
-    last, adjacency = recipe.rounds, recipe.guarantee.adjacency
-
-    def scoring(round: int) -> Release:
-        return Release(kind="metrics", round=round, sigma=0, clip=METRICS_CLIP, adjacency=adjacency)
-
+    last, guarantee = recipe.rounds, recipe.guarantee
     # Where turns can move, the number of releases must not depend on who gets the last round.
     unscored = max(rounds, default=last) if recipe.selection.kind == "labels" else last
-    earlier = tuple(scoring(round) for round in sorted(rounds) if round != unscored)
+    earlier = tuple(_scoring(round, guarantee) for round in sorted(rounds) if round != unscored)
     share = max(LAST_ROUND_SHARE[recipe.class_counts], 1 / (len(earlier) + 1))
-    return [Stage(earlier, 1 - share), Stage((scoring(last),), share)]
+    return [Stage(earlier, 1 - share), Stage((_scoring(last, guarantee),), share)]
 
 
 def _noised(

@@ -28,7 +28,7 @@ def divergence(releases: Iterable[Release], orders: Orders = ORDERS) -> NDArray[
     """
     total = np.zeros(len(orders))
     for release in releases:
-        total += release.steps * _step(worst_case(release), orders)
+        total += release.priced_steps * _step(worst_case(release), orders)
     return total
 
 

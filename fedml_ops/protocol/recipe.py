@@ -1,7 +1,7 @@
 """A pipeline with every default filled in. It holds public facts only, and is sent to the sites."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -172,6 +172,12 @@ class Guarantee(Schema):
     accountant: Accountant
     adjacency: Adjacency = "add_remove"
     repeatable_seed: int | None = None
+    sites_per_person: Count = 1
+
+    @property
+    def neighbours(self) -> dict[str, Any]:
+        """The fields of a `Release` that say which neighbouring data sets it is priced for."""
+        return self.model_dump(include={"adjacency", "sites_per_person"})
 
     def adjusted(self, own: SiteSettings | None) -> Self:
         """A site's guarantee. Its own ε does not turn privacy on."""

@@ -71,6 +71,8 @@ class Release(Schema):
     - `poisson`: each unit independently, with probability `sampling_rate`;
     - `truncated`: the same, cut at random to at most `max_batch` of the `units` units;
     - `fixed`: exactly `max_batch` of the `units` units, without replacement.
+
+    A site that has fewer than `units` fills the rest with units that add zero.
     """
 
     kind: Literal["histogram", "centre", "gradient", "metrics", "metrics_sum"]
@@ -88,6 +90,8 @@ class Release(Schema):
     honest_sites: Count = 1
     """Above 1, it is one site's share of a masked sum, to which every site adds this much noise.
     `sigma` is that share, so a release that is priced as it stands is priced for the site alone."""
+    sites_per_person: Count = 1
+    """It is priced for a person who is at this many sites, each of which makes such a release."""
 
     @model_validator(mode="after")
     def _is_a_mechanism(self) -> Self:
@@ -114,12 +118,22 @@ class Release(Schema):
         """The units that pay for this release."""
         return "validation" if self.kind.startswith("metrics") else "train"
 
+    @property
+    def priced_steps(self) -> int:
+        """The steps that one person takes part in, at all of their sites."""
+        return self.steps * self.sites_per_person
+
     def assuming(self, honest_sites: int) -> "Release":
-        """What an outsider sees of it, if that many sites add their share and keep their keys."""
+        """What an outsider sees of it, if that many sites add their share and keep their keys.
+
+        A person at m sites adds m vectors to one masked sum. That sum can be computed from m
+        separate releases with 1/m of the variance each, so it is priced as those. For full batches
+        this is exact: μ² grows by m². Each of the m sites always has its own share.
+        """
         if self.honest_sites == 1:
             return self
-        sigma = self.sigma * math.sqrt(min(self.honest_sites, honest_sites))
-        return self.model_copy(update={"sigma": sigma, "honest_sites": 1})
+        shares = max(1, min(self.honest_sites, honest_sites) / self.sites_per_person)
+        return self.model_copy(update={"sigma": self.sigma * math.sqrt(shares), "honest_sites": 1})
 
     @property
     def deviation(self) -> float:
@@ -145,7 +159,7 @@ class Release(Schema):
                 step = dp.SampledWithoutReplacementDpEvent(self.units, self.max_batch, step)
             else:
                 step = dp.PoissonSampledDpEvent(self.sampling_rate, step)
-        return dp.SelfComposedDpEvent(step, self.steps)
+        return dp.SelfComposedDpEvent(step, self.priced_steps)
 
 
 def assuming(honest_sites: int, releases: Iterable[Release]) -> tuple[Release, ...]:
@@ -161,10 +175,28 @@ def counted_together(releases: Iterable[Release]) -> tuple[Release, ...]:
 
 
 class SiteSize(Schema):
-    """A site's numbers of units, which are public by declaration."""
+    """A site's declared numbers of units. They follow from its total, which is public.
+
+    A keyed hash puts each unit on its side, so the real numbers differ a little. They stay private.
+    """
 
     train: Count
     validation: Annotated[int, Field(ge=0)]
+
+    @classmethod
+    def of(cls, units: int, validation_share: float) -> Self:
+        validation = min(round(units * validation_share), units - 1)
+        return cls(train=units - validation, validation=validation)
+
+    @property
+    def total(self) -> int:
+        return self.train + self.validation
+
+    @property
+    def most_train(self) -> int:
+        """The most training units that the hash may give: six deviations above `train`."""
+        deviation = math.sqrt(self.train * self.validation / self.total)
+        return min(self.total, self.train + math.ceil(6 * deviation))
 
 
 class Inherited(Schema):
@@ -237,6 +269,10 @@ class SitePlan(Schema):
         """The most that its ε assumes, with all that it inherits."""
         own = max((release.honest_sites for release in (*self.reused, *self.releases)), default=1)
         return max(own, self.inheritance.honest_sites if self.inheritance else 1)
+
+    @property
+    def sites_per_person(self) -> int:
+        return min((r.sites_per_person for r in (*self.reused, *self.releases)), default=1)
 
     @property
     def split(self) -> str:

@@ -28,7 +28,7 @@ PinnedKeys = Callable[[str], str | None]
 
 _KEY_BYTES = 32
 _WIDEST_DRAW = 9
-"""In deviations. The noise sampler reaches no further."""
+"""In deviations. All sites' noise together is never that far out."""
 
 
 def new_secret() -> str:

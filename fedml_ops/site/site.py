@@ -236,8 +236,7 @@ class Site:
             masks.require_roster(data.name, request.roster, recipe.sharing)
             if guarantee.epsilon is None or any(p.sampler != "poisson" for p in recipe.phases):
                 raise RefusedError(f"Site {data.name!r} shares noise on Poisson batches only.")
-        adjacency = {"adjacency": guarantee.adjacency}
-        reused = tuple(release.model_copy(update=adjacency) for release in request.reused)
+        reused = tuple(r.model_copy(update=guarantee.neighbours) for r in request.reused)
         releases = plan_releases(
             recipe,
             data.size,

@@ -69,7 +69,8 @@ class Scale:
         """The noise in a mean over all units, relative to the clip, if it took the whole budget."""
         private = [(g.epsilon, g.delta) for g in self.guarantees if g.epsilon is not None]
         variance = sum(1 / gaussian_mu_squared(epsilon, delta) for epsilon, delta in private)
-        variance /= self.honest_sites
+        sites = self.guarantee.sites_per_person
+        variance *= sites / max(1, self.honest_sites / sites)
         sensitivity = 2 if self.guarantee.adjacency == "replace_one" else 1
         return sensitivity * math.sqrt(variance) / self.units
 

@@ -65,3 +65,10 @@ def test_released_numbers_lie_on_a_grid_that_no_exact_value_shifts(sigma, clip):
     spacing = 2.0 ** np.floor(np.log2(sigma * clip / 256))
     assert np.array_equal(released % spacing, np.zeros(5000))
     assert (released - exact).std() == pytest.approx(sigma * clip, rel=0.06)
+
+
+def test_the_noise_has_no_last_value():
+    """52 bits end at 8.21 deviations, beyond which an output would prove a unit's presence."""
+    words = [bytes(8), bytes(8), bytes(8), (2**63).to_bytes(8, "little")]
+    (draw,) = Randomness(lambda size: words.pop(0)).normal(1)
+    assert draw == pytest.approx(stats.norm.ppf(2.0**-79))

@@ -217,9 +217,9 @@ def test_truncated_batches_are_poisson_batches_cut_at_random():
     assert stats.chisquare(np.bincount(np.concatenate(drawn))).pvalue > 1e-7
 
 
-def test_a_batch_is_not_drawn_from_other_units_than_were_priced():
-    mechanism = Mechanism(release("fixed", sigma=1), Randomness())
-    with pytest.raises(RuntimeError, match="other units"):
+def test_a_truncated_batch_is_not_drawn_from_more_units_than_were_priced():
+    mechanism = Mechanism(release("truncated", sigma=1), Randomness())
+    with pytest.raises(RuntimeError, match="more units"):
         mechanism.step(9_000, lambda units, clip: np.zeros(1))
 
 
