@@ -1,36 +1,47 @@
 """Bytes become text, here and nowhere else."""
 
-from collections.abc import Sequence
+import re
 
 import chardet
 
-_WIDE = tuple(f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be"))
-UNICODE = ("ascii", "utf-8", "utf-8-sig", *_WIDE)
-WESTERN = (*UNICODE, "cp1252")
-USUAL = (
-    *WESTERN,
-    "cp1251",
-    "cp1253",
-    "cp1255",
-    "cp1256",
-    "cp874",
-    "cp932",
-    "cp949",
-    "big5",
-    "gb18030",
-    "mac-roman",
-)
-"""One code page a script. A few accents fit all Latin ones, so a second would misread cp1252."""
+_LEAST_CONFIDENCE = 0.2
+_NEARLY_AS_LIKELY = 0.9
+"""A guess with at least this share of the best guess's confidence may be the right one."""
+_SPELT_IN_ASCII = ("utf-7", "hz")
+"""Ordinary ASCII text can pass for these."""
+_CONTROLS = re.compile("[\x80-\x9f]")
+"""What an ISO code page makes of Windows's quotes and dashes. No text holds them."""
 
 
-def decode(data: bytes, stated: str | None = None, among: Sequence[str] = USUAL) -> tuple[str, str]:
-    """The text, and the encoding that was stated or found. Raises `ValueError` if none fits."""
-    encoding = (
-        stated
-        or chardet.detect(
-            data, max_bytes=len(data) + 1, include_encodings=among, compat_names=False
-        )["encoding"]
+def decode(data: bytes, stated: str | None = None) -> tuple[str, str]:
+    """The text and its encoding: the stated one, or the one that chardet is sure of, or UTF-8.
+
+    One encoding is stated for several files, so a file that is surely UTF-8 is read as UTF-8.
+
+    Raises:
+        UnicodeDecodeError: The bytes are not in that encoding.
+        ValueError: They are not text at all.
+    """
+    guesses = chardet.detect_all(
+        data,
+        ignore_threshold=True,
+        max_bytes=len(data) + 1,
+        exclude_encodings=_SPELT_IN_ASCII,
+        compat_names=False,
     )
-    if encoding is None:
+    if not (stated or guesses[0]["encoding"]):
         raise ValueError("it is not text")
+    found = _certain_encoding(data, guesses)
+    encoding = found if found in ("utf-8", "utf-8-sig") else stated or found or "utf-8"
     return data.decode(encoding), encoding
+
+
+def _certain_encoding(data: bytes, guesses: list[chardet.DetectionDict]) -> str | None:
+    """The best guess, unless it is weak or a close one gives another text."""
+    best, confidence = guesses[0]["encoding"], guesses[0]["confidence"]
+    if best is None or confidence < _LEAST_CONFIDENCE:
+        return None
+    close = (x["encoding"] for x in guesses if x["confidence"] >= _NEARLY_AS_LIKELY * confidence)
+    readings = (data.decode(encoding, "replace") for encoding in close if encoding)
+    text = next(readings)
+    return best if all(other == text or _CONTROLS.search(other) for other in readings) else None

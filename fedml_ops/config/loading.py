@@ -13,7 +13,7 @@ import yaml
 from pydantic_core import ErrorDetails
 
 from fedml_ops.config.mistakes import explain
-from fedml_ops.decoding import WESTERN, decode
+from fedml_ops.decoding import decode
 from fedml_ops.errors import InputError
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
@@ -38,7 +38,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if len(raw) > MOST_BYTES:
         raise InputError(f"{path} is over {MOST_BYTES:,} bytes. Give a YAML config file.")
     try:
-        text, _ = decode(raw, among=WESTERN)
+        text, _ = decode(raw)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, line {line}: this is not {error.encoding}. Save the file as UTF-8."
+        ) from None
     except ValueError:
         raise InputError(f"{path} is not a text file. Give a YAML config file.") from None
     config = parse_yaml(_as_typed(text), str(path))

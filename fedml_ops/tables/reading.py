@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from fedml_ops.decoding import UNICODE, decode
+from fedml_ops.decoding import decode
 from fedml_ops.spelling import suggestion
 from fedml_ops.tables.delimited import read_delimited
 from fedml_ops.tables.json_records import read_json
@@ -78,13 +78,20 @@ def _lines(source: Source) -> list[str]:
         content, encoding = decode(source.path.read_bytes(), source.encoding)
     except UnicodeDecodeError as error:
         row = error.object.count(b"\n", 0, error.start) + 1
-        fix = "Correct the row, or data.encoding."
-        raise source.error(f"this is not {source.encoding or error.encoding}. {fix}", row) from None
+        problem = f"this is not {source.encoding or error.encoding}"
+        fix = (
+            "If only this row is damaged, correct it. Otherwise save the file as UTF-8, or set "
+            "data.encoding to the file's own, such as cp1252 (Windows in Western Europe and the "
+            "Americas), cp1250 (Central Europe), cp1254 (Turkish) or cp1257 (Baltic)."
+        )
+        if not source.encoding:
+            problem += ", and the file's encoding cannot be told for certain"
+        raise source.error(f"{problem}. {fix}", row) from None
     except ValueError:
         raise source.error(
             "this is not a table of text. Save it as UTF-8 CSV, TSV, JSON Lines, Parquet or xlsx."
         ) from None
-    is_code_page = encoding not in UNICODE and not content.isascii()
+    is_code_page = not (encoding.startswith("utf-") or content.isascii())
     unicode = encoding[:6].upper() if encoding.startswith(("utf-16", "utf-32")) else "UTF-8"
     source.form.append(encoding if is_code_page else unicode)
     if is_code_page and not source.encoding:

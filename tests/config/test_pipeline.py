@@ -21,7 +21,7 @@ def test_every_example_loads_and_survives_being_written_out(path):
     assert load_pipeline(pipeline.to_config()) == pipeline
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     pipeline = load(tmp_path, CLEAN.replace("\n", "\r\n"), encoding=encoding)
     assert (pipeline.name, pipeline.privacy.delta) == ("café", 1e-5)
@@ -41,6 +41,14 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
 )
 def test_a_file_reads_the_same_however_it_was_typed_or_pasted(tmp_path, text):
     assert load(tmp_path, text).model_dump() == load(tmp_path, CLEAN).model_dump()
+
+
+@pytest.mark.parametrize(
+    ("label", "encoding"), [("pièce", "cp1252"), ("gorączka", "cp1250"), ("şişlik", "cp1254")]
+)
+def test_a_file_in_a_code_page_is_refused_and_not_misread(tmp_path, label, encoding):
+    with pytest.raises(InputError, match=r"line 3: this is not utf-8\. Save the file as UTF-8"):
+        load(tmp_path, f"data:\n  files: a.csv\n  labels: [{label}, no]", encoding=encoding)
 
 
 def test_labels_stay_as_they_were_typed(tmp_path):

@@ -82,7 +82,7 @@ def test_every_format_gives_back_what_was_saved(tmp_path_factory, form, records)
 @pytest.mark.parametrize(
     "content",
     [
-        *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")),
+        *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", "\n\n , \n"),
@@ -106,31 +106,66 @@ def test_files_as_people_save_them(write, content):
     assert read(write(content))[0] == RECORDS
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [("Пациент чувствует себя хорошо", "cp1251"), ("患者は今朝よく眠れたと話しています", "cp932")],
-)
-def test_other_code_pages_are_read_and_noted(write, text, encoding):
-    records, notes = read(write(f"text,label\n{text},normal\n".encode(encoding)))
-    assert records == [(text, 0)]
+NOTES = {
+    "cp1250": "Pacjentka zgłosiła się z powodu bólu głowy i wysokiej gorączki. Od środy źle śpi "
+    "oraz nie może jeść. Zalecono odpoczynek i podawanie płynów. Proszę sprawdzić ciśnienie.",
+    "cp1251": "Пациент чувствует себя хорошо и спал всю ночь без боли.",
+    "cp1252": "El niño llegó con fiebre y dolor de estómago después de la operación. Se pidió una "
+    "radiografía de tórax y un análisis de sangre. La médica dará más información mañana.",
+    "cp1254": "Üç gündür baş ağrısı ve ateş şikayeti var. Bol sıvı alması önerildi. "  # noqa: RUF001
+    "Ayak bileğinde şişlik görüldüğü için değerlendirme istendi. Yarın yeniden çağrıldı.",  # noqa: RUF001
+    "cp1257": "Pacientė skundžiasi galvos skausmu ir aukšta temperatūra. Reikėtų gerti daugiau "
+    "skysčių ir išmatuoti kraujo spaudimą. Gydytojas įrašė tyrimų rezultatus į kortelę.",
+    "cp932": "患者は今朝よく眠れたと話しています",
+}
+
+
+@pytest.mark.parametrize("encoding", NOTES)
+def test_code_pages_are_read_and_noted(write, encoding):
+    content = "text,label\n" + f"{NOTES[encoding]},normal\n"
+    records, notes = read(write(content.encode(encoding)))
+    assert records == [(NOTES[encoding], 0)]
     assert "not UTF-8" in notes
+
+
+@pytest.mark.parametrize("text", [*NOTES.values(), "The fever was 39 °C in the night."])
+@pytest.mark.parametrize("rows", [1, 500])
+def test_one_damaged_byte_in_utf_8_is_refused_with_its_row(write, text, rows):
+    content = ("text,label\n" + f"{text},normal\n" * rows).encode() + b"a\xe9b,normal\n"
+    with pytest.raises(InputError, match=rf"row {rows + 2}: this is not utf-8.*data\.encoding"):
+        read(write(content))
 
 
 def test_a_stated_encoding_is_used_and_held_to(write):
     path = write("text,label\ngorączka spadła,normal\n".encode("cp1250"))
     assert read(path, encoding="cp1250") == ([("gorączka spadła", 0)], "")
-    path = write("text,label\nééé,normal\n".encode() + b"\xe9,normal\n")
-    assert "set data.encoding" in read(path)[1]
-    with pytest.raises(InputError, match="row 3: this is not utf-8"):
+    with pytest.raises(InputError, match="row 2: this is not utf-8"):
         read(path, encoding="utf-8")
 
 
-@pytest.mark.parametrize("text", ["el niño", "39.1 °C", "cost €5", "naïve Zoë paid £5", "Søren"])
+@pytest.mark.parametrize("saved", ["cp1252", "utf-8", "utf-8-sig"])
+def test_a_code_page_stated_for_other_files_does_not_garble_utf_8(write, saved):
+    assert read(write(CLEAN.encode(saved)), encoding="cp1252") == (RECORDS, "")
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [("Søren", "cp1252"), ("Wałęsa", "cp1250"), ("Иванов", "cp1251"), ("café", "mac-roman")],
+)
 @pytest.mark.parametrize("rows", [0, 20_000])
-def test_one_western_accent_is_enough_wherever_it_is(write, text, rows):
-    content = "text,label\n" + "calm today,normal\n" * rows + f"{text},critical\n"
-    for encoding in ("cp1252", "utf-8"):
-        assert read(write(content.encode(encoding)))[0][-1] == (text, 1)
+def test_a_few_accents_in_english_do_not_tell_a_code_page(write, word, encoding, rows):
+    text = f"the nurse wrote {word} in the chart"
+    content = "text,label\n" + "the patient is calm today,normal\n" * rows + f"{text},critical\n"
+    assert read(write(content))[0][-1] == (text, 1)
+    path = write(content.encode(encoding))
+    with pytest.raises(InputError, match=rf"row {rows + 2}: .* set data\.encoding"):
+        read(path)
+    assert read(path, encoding=encoding)[0][-1] == (text, 1)
+
+
+@pytest.mark.parametrize("text", ["x +AGEAYgBj- y", "a ~{<:Ky2;S{#~} b", "<meta charset=cp1251> é"])
+def test_a_text_cannot_change_the_encoding_of_its_file(write, text):
+    assert read(write(f"text,label\n{text},normal\n")) == ([(text, 0)], "")
 
 
 FRAME = pd.DataFrame([(text, LABELS[at]) for text, at in RECORDS], columns=["text", "label"])
@@ -328,13 +363,14 @@ CITATIONS |= {"Motivation": 76, "Extends": 63, "Future": 60}
 )
 def test_real_files(shared, name, text, label, counts):
     labels = tuple(counts)
-    records, _ = read(shared / "data/messy" / name, text=(text,), label=label, labels=labels)
+    path, encoding = shared / "data/messy" / name, "cp1252" if name == "spam.csv" else None
+    records, _ = read(path, text=(text,), label=label, labels=labels, encoding=encoding)
     assert Counter(labels[position] for _, position in records) == counts
 
 
 def test_spilled_texts_of_a_real_file_are_whole(shared):
     path = shared / "data/messy/spam.csv"
-    records, notes = read(path, text=("v2",), label="v1", labels=("ham", "spam"))
+    records, notes = read(path, text=("v2",), label="v1", labels=("ham", "spam"), encoding="cp1252")
     with path.open(encoding="cp1252") as file:
         whole = [",".join(row[1:]).strip(", ") for row in csv.reader(file)][1:]
     assert [text.strip(", ") for text, _ in records] == whole
