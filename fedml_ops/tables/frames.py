@@ -28,12 +28,19 @@ def read_frame(source: Source) -> Iterator[Row]:
         """A named index, such as the patient's id, serves as a column."""
         is_column = position < width
         column = frame.iloc[:, position] if is_column else frame.index.to_frame()[header[position]]
-        return column.astype(object).where(column.notna(), None).tolist()
+        return _scalars(column)
 
     wanted = locate(source, header)
     columns = map(values, (*wanted, *range(len(source.header))))
     for number, row in enumerate(zip(*columns, strict=True), start=1):
         yield source.typed_row(number, row[: len(wanted)], row[len(wanted) :])
+
+
+def _scalars(column: pd.Series) -> list[Any]:
+    """Floats keep their width, which tells whether a whole number among them is exact."""
+    if pd.api.types.is_float_dtype(getattr(column.dtype, "categories", column)):
+        return list(column.to_numpy())
+    return column.astype(object).where(column.notna(), None).tolist()
 
 
 def as_frame(table: Any) -> pd.DataFrame:

@@ -34,7 +34,14 @@ def _values(source: Source) -> Iterator[tuple[object, ...]]:
             unpacked += sum(column.nbytes for column in columns)
             if unpacked > MAX_FILE_BYTES:
                 raise source.error(too_large())
-            yield from zip(*(column.to_pylist() for column in columns), strict=True)
+            yield from zip(*map(_scalars, columns), strict=True)
+
+
+def _scalars(column: pa.Array) -> list[object]:
+    """Floats keep their width, which tells whether a whole number among them is exact."""
+    if pa.types.is_floating(column.type):
+        return list(column.to_numpy(zero_copy_only=False))
+    return column.to_pylist()
 
 
 def _plain(column: pa.Array) -> pa.Array:

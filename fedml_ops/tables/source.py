@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -116,8 +117,22 @@ def cell_text(value: object) -> str:
     """A scalar as text. Null and NaN are empty; the words `NA` and `None` are not."""
     if isinstance(value, str):
         return value.replace("\r\n", "\n").replace("\r", "\n")
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, float) and value.is_integer():
+    if isinstance(value, float | np.floating):
+        return _float_text(value)
+    if isinstance(value, Decimal) and value.is_finite() and value == int(value):
         return str(int(value))
-    return str(value)
+    return "" if value is None else str(value)
+
+
+def _float_text(value: float | np.floating) -> str:
+    if math.isnan(value):
+        return ""
+    if not value.is_integer():
+        return str(float(value))
+    is_exact = abs(value) < 2 ** (np.finfo(type(value)).nmant + 1)
+    return str(int(value)) if is_exact else rounded_text(value)
+
+
+def rounded_text(number: float | np.floating) -> str:
+    """A whole number that may have lost its last digits, as `1.2e+16`, which is no valid id."""
+    return np.format_float_scientific(number, trim="0")

@@ -13,10 +13,12 @@ from openpyxl.utils.escape import unescape
 from fedml_ops.errors import InputError
 from fedml_ops.tables.grid import HEAD_ROWS, filled, find_layout, read_grid
 from fedml_ops.tables.limits import MAX_FILE_BYTES, too_large
-from fedml_ops.tables.source import Row, Source, cell_text
+from fedml_ops.tables.source import Row, Source, cell_text, rounded_text
 
 # XML parsers raise subclasses of SyntaxError.
 _DAMAGED = (zipfile.BadZipFile, zlib.error, LookupError, SyntaxError, TypeError, ValueError)
+_DIGITS = 15
+"""A spreadsheet keeps this many digits of a number."""
 
 
 def read_xlsx(source: Source) -> Iterator[Row]:
@@ -63,4 +65,10 @@ def _choose(source: Source, sheets: list[Any]) -> Any:
 def _rows(sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # Some writers declare a size smaller than the sheet's.
     for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
-        yield number, [cell_text(unescape(v) if isinstance(v, str) else v) for v in values]
+        yield number, list(map(_text, values))
+
+
+def _text(value: object) -> str:
+    if isinstance(value, int | float) and abs(value) >= 10**_DIGITS:
+        return rounded_text(value)
+    return cell_text(unescape(value) if isinstance(value, str) else value)

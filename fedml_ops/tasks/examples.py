@@ -10,7 +10,7 @@ from typing import Any
 
 from fedml_ops.config.data import TARGET, DataConfig
 from fedml_ops.errors import InputError
-from fedml_ops.spelling import canonical, quoted
+from fedml_ops.spelling import canonical, fold, quoted
 from fedml_ops.tables.columns import NoSuchColumnError
 from fedml_ops.tables.limits import MAX_TEXT_CHARACTERS
 from fedml_ops.tables.reading import read_cells
@@ -22,8 +22,10 @@ from fedml_ops.tasks.chats import MESSAGES, chat_of, chat_source
 from fedml_ops.tasks.labelling import LabelTask
 from fedml_ops.tasks.labels import LabelError
 
-_LOST_ID = re.compile(r"na|n/a|nan|null|none|-?inf|#n/a|#[a-z/0]+[!?]|[0-9][.,][0-9]+e\+[0-9]+")
+_LOST_ID = re.compile(r"na|n/a|nan|null|none|-?inf|#n/a|#[a-z/0]+[!?]|-?[0-9][.,][0-9]+e\+[0-9]+")
 """What programs write for an absent value or an error, and how spreadsheets round a long id."""
+_WHOLE_FLOAT = re.compile(r"[+-]?[0-9]+(\.0+|,00?|[.,][0-9]+e[0-9]+|e\+[0-9]+)")
+"""Other ways to write a whole number that was a float. From 2**53 on, floats skip numbers."""
 
 
 @dataclass
@@ -156,12 +158,14 @@ def label_names(config: DataConfig, paths: Sequence[Path], task: LabelTask) -> I
 
 
 def _group(source: Source, number: int, cell: str) -> str:
-    group = canonical(cell)
-    if group and not _LOST_ID.fullmatch(group):
+    group, written = canonical(cell), fold(cell)
+    is_rounded = _WHOLE_FLOAT.fullmatch(written) and abs(float(written.replace(",", "."))) >= 2**53
+    if group and not (is_rounded or _LOST_ID.fullmatch(group)):
         return group
     problem = f"{quoted(cell)} stands for a lost or rounded id" if group else "the group is missing"
     raise source.error(
-        f"{problem}, so the row belongs to no unit. Write the id in full, or remove the row.",
+        f"{problem}, so the row belongs to no unit. Export the ids in full, as text, or remove "
+        "the row.",
         number,
         source.group,
     )

@@ -247,10 +247,65 @@ def test_group_values_are_respelled_but_not_parsed(write):
     assert read_rows(source_of(path, group="id")).groups == ["17"] * 3 + ids[3:]
 
 
-@pytest.mark.parametrize("value", ["", " ", "NaN", "NULL", "#N/A", "#DIV/0!", "1.23457E+15"])
+@pytest.mark.parametrize(
+    "value", ["", " ", "NaN", "NULL", "#N/A", "#DIV/0!", "1.23457E+15", "1.2345678901234568E16"]
+)
 def test_a_lost_group_value_is_refused(write, value):
     with pytest.raises(InputError, match=r"row 2, column 'id': .* belongs to no unit"):
         read(write(f"id,text,label\n{value},a,normal\n"), group="id")
+
+
+def ids_from(write, form, ids):
+    """The groups read from a column of `ids`, which is an Arrow array."""
+    table = pa.table({"id": ids, "text": ["a"] * len(ids), "label": ["normal"] * len(ids)})
+    frames = {
+        "numpy": table.to_pandas,
+        "arrow": lambda: table.to_pandas(types_mapper=pd.ArrowDtype),
+        "category": lambda: table.to_pandas().astype({"id": "category"}),
+        "index": lambda: table.to_pandas().set_index("id"),
+    }
+    files = {
+        "parquet": lambda: parquet(**dict(zip(table.column_names, table.columns, strict=True))),
+        "csv": lambda: table.to_pandas().to_csv(index=False),
+        "json": lambda: json.dumps(table.to_pylist()),
+        "xlsx": lambda: workbook(notes=[table.column_names, *table.to_pandas().values.tolist()]),
+    }
+    source = source_of(write(files[form]() if form in files else ""), group="id")
+    source.table = frames[form]() if form in frames else None
+    return read_rows(source).groups
+
+
+TYPED = ["numpy", "arrow", "category", "index", "parquet"]
+
+
+@pytest.mark.parametrize(
+    ("form", "kind", "first_rounded"),
+    [
+        *((form, "float64", 2**53) for form in (*TYPED, "csv", "json")),
+        *((form, "float32", 2**24) for form in TYPED),
+        ("xlsx", "float64", 10**15),
+        ("xlsx", "int64", 10**15),
+    ],
+)
+def test_ids_are_refused_from_where_their_type_rounds_them(write, form, kind, first_rounded):
+    exact = [7, first_rounded - 1]
+    assert ids_from(write, form, pa.array(exact).cast(kind)) == list(map(str, exact))
+    for id in (first_rounded, -first_rounded, 10**16, 12345678901234567):
+        with pytest.raises(InputError, match=r"column 'id': .* rounded id"):
+            ids_from(write, form, pa.array([7, id]).cast(kind, safe=False))
+
+
+@pytest.mark.parametrize(
+    ("form", "kind"),
+    [
+        *((form, pa.int64()) for form in (*TYPED, "csv", "json")),
+        *((form, pa.string()) for form in (*TYPED, "csv", "json", "xlsx")),
+        *((form, pa.decimal128(38, 10)) for form in TYPED),
+    ],
+)
+def test_long_ids_that_are_exact_stay_apart(write, form, kind):
+    ids = [12345678901234567, 12345678901234568]
+    assert ids_from(write, form, pa.array(ids).cast(kind)) == list(map(str, ids))
 
 
 def test_typed_cells(write):
