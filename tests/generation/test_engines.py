@@ -33,14 +33,14 @@ def folder(request, tmp_path_factory):
     return build_tiny_writer(tmp_path_factory.mktemp(name), name, **FAMILIES[name])
 
 
-def engine_for(folder, *, double=True, model=None, **compute):
+def engine_for(folder, *, double=True, model=None, lora=True, **compute):
     backbone = load_backbone(str(folder), causal=True)
     if double:
         backbone = dataclasses.replace(backbone, model=copy.deepcopy(backbone.model).double())
     config = ModelConfig(**{"layers": "all", "modules": ROLES, "train_a": True} | (model or {}))
     spec = resolve_model(config, backbone, labels=(), pairs=False, rank=2, task="generate")
     settings = Compute(**{"micro_batch_tokens": 96, "precision": "fp32"} | compute)
-    return checked_engine(backbone, spec, settings, None, lora=True)
+    return checked_engine(backbone, spec, settings, None, lora=lora)
 
 
 def letters(sizes):
@@ -110,6 +110,57 @@ def test_other_causal_models_run_on_opacus(tmp_path, family, config):
     engine = engine_for(build_tiny_writer(tmp_path, family, **config))
     assert engine.name == "opacus"
     assert_matches_the_definition(engine, 0.5)
+
+
+def long_rope(folder, threshold, **config):
+    """A Llama whose rotary frequencies change once a batch is longer than `threshold`."""
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": threshold}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 2.0}
+    return build_tiny_writer(folder, rope_parameters=rope, **config)
+
+
+def with_a_long_record():
+    records = letters([1] * 5)
+    records.texts[4] = (" ".join(["calm"] * 200),)
+    return records.select(np.arange(4)), records
+
+
+def assert_a_long_record_moves_no_other(engine):
+    others, records = with_a_long_record()
+    moved = whole_sum(engine, records, 0.01) - whole_sum(engine, others, 0.01)
+    assert moved.norm() == pytest.approx(0.01, rel=1e-4)
+    alone, together = (
+        engine.outputs(engine.corpus(some), random_weights(engine)) for some in (others, records)
+    )
+    torch.testing.assert_close(together[:4], alone, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("threshold", [64, 127])
+def test_long_rope_runs_one_record_at_a_time(tmp_path, threshold, lora):
+    folder = long_rope(tmp_path, threshold)
+    engine = engine_for(folder, lora=lora, micro_batch_tokens=1024)
+    assert engine.name == "loop"
+    assert_a_long_record_moves_no_other(engine)
+    for kind, reason in (("opacus", "in (its|the) batch"), ("fast", "the fast engine runs")):
+        with pytest.raises(InputError, match=reason):
+            engine_for(folder, lora=lora, engine=kind)
+
+
+def test_long_rope_is_found_by_its_gradients_where_scores_hardly_move(tmp_path):
+    assert engine_for(long_rope(tmp_path, 64, initializer_range=0.02)).name == "loop"
+
+
+def test_rotary_frequencies_that_cannot_change_within_max_length_stay_on_opacus(tmp_path):
+    dynamic = {"rope_type": "dynamic", "factor": 4.0}
+    for folder in (
+        long_rope(tmp_path / "long", 100),
+        build_tiny_writer(tmp_path / "dynamic", rope_parameters=dynamic),
+    ):
+        length = 100 if folder.name == "long" else 256
+        engine = engine_for(folder, model={"max_length": length}, micro_batch_tokens=1024)
+        assert engine.name == "opacus"
+        assert_a_long_record_moves_no_other(engine)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "mixed", "int8"])

@@ -196,6 +196,19 @@ def test_a_weight_without_a_gradient_of_its_own_record_is_refused(tmp_path):
     assert_matches_the_definition(loop, notes([1, 2, 1]), clip=0.3)
 
 
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("model", [{}, {"long_text": "chunks"}, {"prompt": "it was {mask} ."}])
+def test_an_encoder_with_long_rope_runs_one_record_at_a_time(tmp_path, model, lora):
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 200, "factor": 2.0}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    layers = {"full_attention": dict(rope), "sliding_attention": dict(rope)}
+    folder = build_tiny_model(tmp_path, "modernbert", rope_parameters=layers)
+    for length, name in ((200, "opacus"), (201, "loop")):
+        made = engine_for(folder, max_length=length, **model)
+        checked = engines.checked_engine(made.backbone, made.spec, Compute(), None, lora=lora)
+        assert checked.name == name
+
+
 @pytest.mark.parametrize("tokens", [80, 256])
 @pytest.mark.parametrize("precision", ["auto", "bf16", "mixed", "int8"])
 def test_removing_a_unit_leaves_the_gradients_of_the_others_as_they_were(precision, tokens):

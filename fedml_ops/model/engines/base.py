@@ -109,8 +109,8 @@ class Engine(ABC):
         """Finds on invented records what would otherwise fail, or leak, on a real one.
 
         Raises:
-            InputError: The model cannot read all that its tokenizer gives; or a weight gets no
-                gradient, or one that depends on the rest of the batch.
+            InputError: The model cannot read all that its tokenizer gives; a weight gets no
+                gradient; or a record's gradient or score depends on the rest of the batch.
         """
         name, vocabulary = self.backbone.name, self.backbone.tokenizer.get_vocab()
         known = getattr(self.backbone.model.config, "vocab_size", None)
@@ -123,6 +123,7 @@ class Engine(ABC):
         try:
             self.probe_logits(self.tensors(self.network.initial_weights(0)))
             self._check_gradients(lora=lora)
+            self._check_lengths(lora=lora)
         except InputError:
             raise
         except Exception as error:  # Each architecture and tokenizer fails in its own way.
@@ -148,6 +149,9 @@ class Engine(ABC):
                 f"{name} {fault}. Change model.modules or model.layers, or leave training.engine "
                 "at auto."
             )
+
+    def _check_lengths(self, *, lora: bool) -> None:  # noqa: B027
+        """For an engine whose model sees how long the longest record of a batch is."""
 
     def _random_weights(self) -> Tensors:
         random = np.random.default_rng(0)

@@ -2,17 +2,24 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 from opacus import GradSampleModule
 from torch import Tensor
 
-from fedml_ops.model.corpus import Corpus, Rows
+from fedml_ops.errors import InputError
+from fedml_ops.model.corpus import Corpus, Rows, unlabelled
 from fedml_ops.model.engines.base import Engine, Tensors
 from fedml_ops.model.engines.decoder import DecoderEngine
 from fedml_ops.model.engines.encoder import EncoderEngine
 from fedml_ops.serving.writing import token_scores
+
+_SHORT_RECORD_TOKENS = 4
+_ROUNDING = 1e-4
+"""The relative change that fp32 rounding can explain. Real models show about 1e-6."""
 
 
 class OpacusEngine(Engine):
@@ -60,12 +67,57 @@ class OpacusEngine(Engine):
             module.training = is_trained or (dropout and ".lora_dropout." in name)
         return [self.network.weights[name] for name in trained]
 
+    def _check_lengths(self, *, lora: bool) -> None:
+        """Some models adapt to a batch's longest record: LongRoPE picks its frequencies by it."""
+        if self._one_at_a_time:
+            return
+        corpus, weights = self._short_and_long(), self._random_weights()
+        trained = self.network.trained_names(lora=lora)
+
+        def score(rows: Rows) -> Tensor:
+            with torch.no_grad():
+                return self._first_scores(corpus, rows, weights)
+
+        def gradient(rows: Rows) -> Tensor:
+            gradients = self._record_gradients(corpus, rows, weights, trained, dropout=False)
+            return torch.cat([by_record[0].flatten() for by_record in gradients])
+
+        if _is_moved(score) or (trained and _is_moved(gradient)):
+            raise InputError(
+                f"training.engine: in {self.backbone.name!r}, a long record changes the results "
+                "of the others in its batch, so Opacus cannot bound one record's effect. Use auto, "
+                "which then takes one record at a time."
+            )
+
+    def _short_and_long(self) -> Corpus:
+        """The end of an invented record, and the same tokens repeated to `max_length`."""
+        chunks, length = self._invented().chunks, self.spec.max_length
+        short = chunks.tokens_of(0)[:, -max(_SHORT_RECORD_TOKENS, chunks.mask_from_end or 0) :]
+        count = short.shape[1]
+        return replace(
+            chunks,
+            records=replace(unlabelled([(), ()]), labels=chunks.records.labels[:2]),
+            tokens=np.hstack([short, np.pad(short, ((0, 0), (length - count, 0)), "wrap")]),
+            starts=np.cumsum([0, count, length]),
+            target_lengths=np.full(2, count - 1),
+        )
+
+    @abstractmethod
+    def _first_scores(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
+        """The first row's logits or token losses, when `rows` are one batch."""
+
     @abstractmethod
     def _losses(self, corpus: Corpus, rows: Rows) -> Tensor: ...
 
 
+def _is_moved(of_first: Callable[[Rows], Tensor]) -> bool:
+    """Whether the first record's result changes when the second joins its batch."""
+    alone, together = of_first(np.arange(1)), of_first(np.arange(2))
+    return not (together - alone).norm() <= _ROUNDING * alone.norm()
+
+
 class LoopEngine(OpacusEngine):
-    """Plain autograd, a record at a time: for modules that a batch shares, as DeBERTa's are."""
+    """Plain autograd, a record at a time: for models that mix the records of a batch."""
 
     name = "loop"
     _one_at_a_time = True
@@ -100,6 +152,9 @@ class OpacusEncoder(OpacusEngine, EncoderEngine):
         self.network.eval().load(weights)
         return self.network.forward(**corpus.padded(rows, self.backbone.device))
 
+    def _first_scores(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
+        return self._logits(corpus, rows, weights)[0]
+
     @torch.enable_grad()
     def _losses(self, corpus: Corpus, rows: Rows) -> Tensor:
         batch = corpus.chunks.padded(corpus.chunks_of(rows), self.backbone.device)
@@ -111,6 +166,9 @@ class OpacusDecoder(OpacusEngine, DecoderEngine):
     def _token_scores(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
         self.network.eval().load(weights)
         return self._scores(corpus, rows)
+
+    def _first_scores(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
+        return self._token_scores(corpus, rows, weights)[: corpus.target_lengths[rows[0]], 0]
 
     @torch.enable_grad()
     def _losses(self, corpus: Corpus, rows: Rows) -> Tensor:
