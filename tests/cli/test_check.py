@@ -31,6 +31,8 @@ MESSY = {
 def test_real_files_have_their_true_rows(call, shared, pipeline, tmp_path, name):
     text, label, labels, rows = MESSY[name]
     pipeline["data"] = {"files": name, "text": text, "label": label, "labels": labels}
+    if name == "spam.csv":
+        pipeline["data"]["encoding"] = "cp1252"
     file = write_yaml(tmp_path / "messy.yaml", pipeline)
     status, out, _ = call("check", file, "--data", shared / "data/messy", "--json")
     assert (status, json.loads(out)["rows"]) == (0, rows)

@@ -242,7 +242,8 @@ def test_a_file_to_label_may_state_its_encoding(bench, write):
     bench.run()
     bench.register()
     file = write("note\ngorączka spadła\n".encode("cp1250"), "new.csv")
-    assert "set --encoding" in fedml_ops.predict("triage", file).notes[0]
+    with pytest.raises(fedml_ops.InputError, match="set --encoding"):
+        fedml_ops.predict("triage", file)
     assert fedml_ops.predict("triage", file, encoding="cp1250").rows[0][0] == "gorączka spadła"
     with pytest.raises(fedml_ops.InputError, match="'polish' is no encoding"):
         fedml_ops.predict("triage", file, encoding="polish")
