@@ -3,6 +3,8 @@
 import difflib
 import typing
 from collections.abc import Iterator
+from numbers import Number
+from pathlib import PurePath
 from typing import Any
 
 import pydantic
@@ -53,9 +55,18 @@ def _explain(schema: type[pydantic.BaseModel], detail: ErrorDetails) -> tuple[st
     wanted = detail["msg"].replace("Input should", "must").split(", unable to")[0]
     if detail["type"] == "too_long":
         return key, f"has too many entries; the most is {detail['ctx']['max_length']:,}."
+    if detail["type"] == "path_type":
+        wanted = "must be a path (for records, also a pandas DataFrame or a Hugging Face Dataset)"
     if detail["type"] in ("model_type", "dict_type"):
         wanted = "must hold `key: value` pairs"
-    return key, f"{wanted.replace('tuple', 'list')}, not {str(detail['input'])[:80]!r}."
+    return key, f"{wanted.replace('tuple', 'list')}, not {_shown(detail['input'])}."
+
+
+def _shown(value: object) -> str:
+    """A collection may hold records, so only its type is named."""
+    if value is None or isinstance(value, str | Number | PurePath):
+        return repr(str(value)[:80])
+    return f"a value of type {type(value).__name__}"
 
 
 def _suggestion(

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import islice
 
 from fedml_ops.decoding import decode
-from fedml_ops.spelling import suggestion
 from fedml_ops.tables.delimited import read_delimited
 from fedml_ops.tables.json_records import read_json
 from fedml_ops.tables.limits import MAX_FILE_BYTES, MAX_ROWS, too_large
@@ -42,8 +41,8 @@ def read_cells(source: Source) -> Iterator[Row]:
 def _check_file(source: Source) -> None:
     path = source.path
     if not path.exists():
-        others = [other.name for other in path.parent.glob("*")]
-        raise source.error(f"there is no such file.{suggestion(path.name, others)}")
+        # A similar name is not suggested: for a public file, it could be that of a private one.
+        raise source.error("there is no such file. Correct the path.")
     if not path.is_file():
         kind = "a folder" if path.is_dir() else "a pipe or a device"
         raise source.error(f"this is {kind}. Name each file to read.")

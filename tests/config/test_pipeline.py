@@ -1,5 +1,8 @@
 import unicodedata
 
+import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 from fedml_ops.config.loading import parse_overrides
@@ -97,3 +100,27 @@ def test_a_mistake_is_named_with_its_fix(tmp_path, text, message):
         load(tmp_path, "data: {synthetic: vitals}\n" + text)
     assert message in str(error.value)
     assert str(error.value).startswith(str(tmp_path / "triage.yaml"))
+
+
+RECORD = "Ada Byron has a rare disease"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        pd.Series([RECORD]),
+        np.array([RECORD]),
+        pa.table({"text": [RECORD]}),
+        {"text": [RECORD]},
+        [{"text": RECORD}],
+        [(RECORD, "normal")],
+        {RECORD},
+        RECORD.encode(),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+@pytest.mark.parametrize("key", ["sites.ward", "files", "public_test"])
+def test_what_is_neither_a_path_nor_a_table_is_not_quoted(key, value):
+    with pytest.raises(InputError, match=r"data\.\w+: must be a path.*DataFrame") as error:
+        load_pipeline({"data": {}}, {f"data.{key}": value})
+    assert "Byron" not in str(error.value)

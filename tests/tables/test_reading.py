@@ -383,8 +383,9 @@ def test_errors_do_not_quote_a_text(write, top):
 
 def test_missing_file_and_folder(write, tmp_path):
     write(CLEAN)
-    with pytest.raises(InputError, match=r"no such file. Did you mean 'notes\.csv'"):
-        read(tmp_path / "note.csv")
+    with pytest.raises(InputError, match="no such file") as error:
+        read(tmp_path / "public_notes.csv")
+    assert "notes.csv" not in str(error.value).replace("public_notes.csv", "")
     with pytest.raises(InputError, match="is a folder"):
         read(tmp_path)
 
