@@ -11,7 +11,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import ConfigDict
 
-from fedml_ops.errors import START_ANEW, FedmlOpsError
+from fedml_ops.errors import START_ANEW, FedmlOpsError, remedy
 from fedml_ops.schema import Schema
 
 
@@ -49,7 +49,7 @@ def save(path: Path, facts: Schema, arrays: Arrays) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_durably(path, safetensors.numpy.save(entries))
     except OSError as error:
-        raise FedmlOpsError(f"Cannot write {path}: {error.strerror}. Free some space.") from error
+        raise FedmlOpsError(f"Cannot write {path}: {error.strerror}. {remedy(error)}") from error
 
 
 def load(path: Path, schema: type[Facts]) -> tuple[Facts, Arrays]:
@@ -59,6 +59,8 @@ def load(path: Path, schema: type[Facts]) -> tuple[Facts, Arrays]:
         if name == _FACTS and arrays.pop(_CHECKSUM).tobytes() != _checksum(arrays):
             raise ValueError("its checksum does not fit")
         return schema.model_validate_json(arrays.pop(name).tobytes()), arrays
+    except PermissionError as error:
+        raise FedmlOpsError(f"Cannot read {path}: {error.strerror}. {remedy(error)}") from error
     except (OSError, safetensors.SafetensorError, KeyError, ValueError) as error:
         raise FedmlOpsError(
             f"{path} is missing, damaged or from a later release, so its run cannot be continued. "

@@ -1,5 +1,6 @@
 """Errors that are meant for the user: each names its cause and the fix."""
 
+import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,9 @@ from pathlib import Path
 
 START_ANEW = "Start a new run."
 """Ends every error after which resuming cannot help."""
+
+_FULL, _FORBIDDEN = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (errno.EACCES, errno.EROFS)
+DISK_FAULTS = (*_FULL, *_FORBIDDEN)
 
 
 class FedmlOpsError(Exception):
@@ -31,6 +35,15 @@ def cause_of(error: BaseException) -> str:
     """Another library's error in one line. For a database, its own words."""
     root = getattr(error, "orig", None) or getattr(error.__cause__, "orig", error)
     return without_secrets((str(root).strip() or type(root).__name__).splitlines()[0])[:300]
+
+
+def remedy(error: OSError) -> str:
+    """What to do about a file that cannot be read or written."""
+    if error.errno in _FULL:
+        return "Make free space on its disk."
+    if error.errno in _FORBIDDEN:
+        return "Give this user access to it."
+    return "Check the path."
 
 
 def without_secrets(text: str) -> str:

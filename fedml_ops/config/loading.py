@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 
 from fedml_ops.config.mistakes import explain
 from fedml_ops.decoding import decode
-from fedml_ops.errors import InputError
+from fedml_ops.errors import InputError, remedy
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
@@ -34,7 +34,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             raw = file.read(MOST_BYTES + 1)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror}. {remedy(error)}") from None
     if len(raw) > MOST_BYTES:
         raise InputError(f"{path} is over {MOST_BYTES:,} bytes. Give a YAML config file.")
     try:

@@ -1,5 +1,6 @@
 """Keeps a store in a SQLite file usable: MLflow creates one in steps, and writes absolute paths."""
 
+import os
 import sqlite3
 import tempfile
 from contextlib import closing
@@ -10,6 +11,7 @@ from urllib.request import url2pathname
 from mlflow import MlflowClient
 
 from fedml_ops.config.moves import note_move
+from fedml_ops.errors import FedmlOpsError
 
 ARTIFACTS = "artifacts"
 _LOCATIONS = (
@@ -26,6 +28,11 @@ def sqlite_uri(database: Path) -> str:
     return f"sqlite:///{quote(database.as_posix(), '/: ')}"
 
 
+def is_read_only(database: Path) -> bool:
+    """SQLite needs to write in the folder too, for its journal."""
+    return database.exists() and not all(os.access(p, os.W_OK) for p in (database, database.parent))
+
+
 def make_ready(database: Path) -> None:
     """Creates the store whole or not at all, and mends its paths. Call it under a lock."""
     if not database.exists() or _is_unfinished(database):
@@ -34,6 +41,11 @@ def make_ready(database: Path) -> None:
             draft.replace(database)
     with closing(sqlite3.connect(database, timeout=60)) as db, db:
         for was, now in _moved_locations(db, database.parent).items():
+            if is_read_only(database):
+                raise FedmlOpsError(
+                    f"The MLflow store {database} was moved, and is read-only, so its paths cannot "
+                    "be updated. Open it once with write access, or set FEDML_OPS_HOME to a copy."
+                )
             if now.name == ARTIFACTS:
                 note_move(_path(was).parent, database.parent)
             for table, column in _LOCATIONS:

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -14,12 +14,20 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import FedmlOpsError, InputError, cause_of, without_secrets
+from fedml_ops.errors import (
+    DISK_FAULTS,
+    FedmlOpsError,
+    InputError,
+    cause_of,
+    remedy,
+    without_secrets,
+)
 from fedml_ops.tracking.names import DESCRIPTION
 from fedml_ops.tracking.outbox import Warn, deliver_leftovers
-from fedml_ops.tracking.sqlite_store import ARTIFACTS, make_ready, sqlite_uri
+from fedml_ops.tracking.sqlite_store import ARTIFACTS, is_read_only, make_ready, sqlite_uri
 from fedml_ops.tracking.writes import is_too_large
 
 _LOG = logging.getLogger(__name__)
@@ -58,7 +66,9 @@ class Store:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
         if self.is_server:  # It would print the URL, with its password, among our JSON.
             os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
-        with self.explaining_faults(), self._lock():
+        # MLflow remembers each run's artifact folder by its id, which a moved store keeps.
+        _artifact_repos_cache.clear()
+        with self.explaining_faults(), nullcontext() if self.is_server else self._lock():
             if database := database_file(self.uri):
                 make_ready(database)
             self.client = MlflowClient(self.uri)
@@ -141,20 +151,31 @@ class Store:
         except FedmlOpsError:
             raise
         except Exception as error:
-            fix = (
-                "Check FEDML_OPS_HOME or MLFLOW_TRACKING_URI, and free space; for artifacts on S3, "
-                "also MLFLOW_S3_ENDPOINT_URL and the AWS_ credentials on this machine."
-            )
-            if is_too_large(error):
-                fix = "Raise the limit on uploads at the server or its proxy."
-            store, cause = without_secrets(self.uri), cause_of(error)
+            store, cause, fix = without_secrets(self.uri), cause_of(error), _fix(error)
             raise FedmlOpsError(
                 f"The MLflow store {store} cannot be used: {cause}. {fix}"
             ) from error
 
-    def _lock(self) -> FileLock:
+    def _lock(self) -> AbstractContextManager[object]:
         """Two processes that create MLflow's tables together corrupt them."""
         database = database_file(self.uri)
+        if database and is_read_only(database):
+            return nullcontext()
         folder = database.parent if database else self.settings.home
         folder.mkdir(parents=True, exist_ok=True)
         return FileLock(folder / ".mlflow.lock")
+
+
+def _fix(error: Exception) -> str:
+    if is_too_large(error):
+        return "Raise the limit on uploads at the server or its proxy."
+    if isinstance(error, OSError) and error.errno in DISK_FAULTS:
+        return remedy(error)
+    if "readonly database" in cause_of(error):
+        return "Give this user write access to it, or set FEDML_OPS_HOME to a copy."
+    if re.search("disk is full|disk I/O error|No space left", cause_of(error)):
+        return "Check the free space on its disk."
+    return (
+        "Check FEDML_OPS_HOME or MLFLOW_TRACKING_URI; for artifacts on S3, also "
+        "MLFLOW_S3_ENDPOINT_URL and the AWS_ credentials on this machine."
+    )

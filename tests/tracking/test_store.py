@@ -1,20 +1,21 @@
 """A store over the years: moved, interrupted, cleaned up and grown."""
 
+import errno
 import os
 import shutil
 import signal
 import sqlite3
+import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
 from mlflow import MlflowClient
-from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 import fedml_ops
-from fedml_ops import process
+from fedml_ops import durable, process
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import cause_of
 from fedml_ops.runs.checkpoint import unfinished
@@ -43,15 +44,82 @@ def test_a_moved_or_copied_folder_keeps_to_itself(move, pipeline, tmp_path, monk
     fedml_ops.register("triage", policy=policy, run_id=fedml_ops.run(pipeline).run_id)
     stopped = interrupted(pipeline)
     move(old, new)
-    _artifact_repos_cache.clear()  # As in a new process.
     before = sorted(old.rglob("*"))
     monkeypatch.setenv("FEDML_OPS_HOME", str(new / "mlruns"))
     assert len(fedml_ops.predict("triage", new / "notes.csv").rows) == 240
     fedml_ops.resume(stopped)
     assert fedml_ops.register("triage", policy=policy, run_id=stopped).version == 2
     assert sorted(old.rglob("*")) == before
+    assert stopped[:8] in next(new.rglob("budget.html")).read_text()
     source = Store(Settings.load()).client.get_model_version("triage", "1").source
     assert source.startswith(new.as_uri())
+
+
+@pytest.fixture
+def open_folder():
+    """One that every user can reach, which pytest's own is not."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)
+
+
+@contextmanager
+def read_only(folder):
+    """Root may write anywhere, so it becomes another user meanwhile."""
+    modes = {path: path.stat().st_mode for path in (folder, *folder.rglob("*"))}
+    for path in modes:
+        path.chmod(0o555 if path.is_dir() else 0o444)
+    if is_root := os.geteuid() == 0:
+        os.setresuid(65534, 65534, 0)
+    try:
+        yield
+    finally:
+        if is_root:
+            os.setresuid(0, 0, 0)
+        for path, mode in modes.items():
+            path.chmod(mode)
+
+
+def test_a_read_only_store_can_be_verified(pipeline, open_folder, monkeypatch):
+    monkeypatch.setenv("FEDML_OPS_HOME", str(open_folder / "mlruns"))
+    run_id = fedml_ops.run(pipeline).run_id
+    fedml_ops.register("triage", policy={"epsilon": 8, "delta": 1e-5}, run_id=run_id)
+    monkeypatch.chdir(open_folder)
+    with read_only(open_folder):
+        assert fedml_ops.verify("triage").certificate.run_id == run_id
+        with pytest.raises(fedml_ops.FedmlOpsError, match=r"Give this user .*access"):
+            Store(Settings.load()).experiment_id("another")
+    monkeypatch.setenv("FEDML_OPS_HOME", str(shutil.move("mlruns", open_folder / "moved")))
+    with read_only(open_folder), pytest.raises(fedml_ops.FedmlOpsError, match="write access"):
+        fedml_ops.verify("triage")
+
+
+@pytest.mark.parametrize(
+    ("number", "advice"),
+    [(errno.EACCES, "access"), (errno.EROFS, "access"), (errno.ENOSPC, "space")],
+)
+def test_the_advice_on_a_failed_write_fits_its_cause(number, advice, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(number, "failed")
+
+    monkeypatch.setattr(durable, "write_durably", fail)
+    with pytest.raises(fedml_ops.FedmlOpsError) as saving:
+        durable.save(tmp_path / "state", durable.State(), {})
+    store = Store(Settings.load())
+    with pytest.raises(fedml_ops.FedmlOpsError) as tracking, store.explaining_faults():
+        fail()
+    for error in (saving, tracking):
+        words = str(error.value).rpartition("failed")[2]
+        assert [word for word in ("access", "space") if word in words] == [advice]
+
+
+def test_a_checkpoint_that_may_not_be_read_is_not_called_damaged(tmp_path, monkeypatch):
+    def refuse(path):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(Path, "read_bytes", refuse)
+    with pytest.raises(fedml_ops.FedmlOpsError, match=r"denied\. Give this user access to it\.$"):
+        durable.load(tmp_path / "state", durable.State)
 
 
 def test_artifacts_that_were_never_beside_the_database_stay_where_they_are(client, tmp_path):
