@@ -50,25 +50,18 @@ def revoke(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Revoke a version for good. It loses its aliases, and no longer verifies."""
+    """Revoke a version and its descendants for good. None keeps an alias or can be used."""
     result = fedml_ops.revoke(model, reason=reason, dry_run=dry_run)
     console = output.console(as_json=as_json)
-    for version in result.revoked:
+    for version in (*result.revoked, *result.descendants):
         console.print(f"{'Would revoke' if dry_run else 'Revoked'} {version}", style="bold")
         if "champion" in version.aliases and not dry_run:
             console.print(
                 f"{version.name!r} has no champion now. `fedml-ops register --rollback` gives the "
-                "alias to the one before, if there was one."
+                "alias to the last one that is not revoked, if there is one."
             )
-    descendants = ", ".join(map(str, result.descendants))
-    after = "; they hold what it learned, and are not revoked with it"
-    output.facts(
-        console,
-        [
-            ("Reason", result.reason),
-            ("Descendants", descendants + after if descendants else "none"),
-        ],
-    )
+    descendants = ", ".join(version.reference for version in result.descendants)
+    output.facts(console, [("Reason", result.reason), ("Descendants", descendants or "none")])
     console.print("Copies and exports still work, and no ε comes back.")
     output.link(console, result.url)
     if as_json:

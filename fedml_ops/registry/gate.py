@@ -6,7 +6,7 @@ param or tag, and a run's status can only count against it.
 
 import math
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from fedml_ops.tasks.scores import best_position, least
 from fedml_ops.tracking import privacy_record
 from fedml_ops.tracking.names import round_folder
 from fedml_ops.tracking.privacy_record import PrivacyRecord
+from fedml_ops.tracking.revocations import RevokedRuns
 from fedml_ops.tracking.stored_run import StoredRun
 
 
@@ -74,14 +75,13 @@ class Gate:
     public_validation: Place | None = None
     """A public file on which to score each run's own choice of round, in place of the counts."""
     metric: Metric = "accuracy"
-    revoked: Mapping[str, str] = field(default_factory=dict)
-    """See `revoked_runs`."""
+    revoked: RevokedRuns = field(default_factory=RevokedRuns)
 
     def judge(self, run: StoredRun) -> Candidate:
         """Raises `RefusedError`, with the reason as a clause, if the run's records are unsound."""
-        if revoked := self.revoked.get(run.id):
-            raise RefusedError(revoked)
         evidence = _evidence(run)
+        if objection := self.revoked.objection([run.id, *(a.run_id for a in evidence.ancestors)]):
+            raise RefusedError(objection)
         accounts = self.ledger.accounts_of(evidence)
         result = run.adapter("adapter")
         if not (rounds := evidence.rounds_of(result)):

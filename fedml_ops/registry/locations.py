@@ -10,6 +10,7 @@ from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.registry.files import CERTIFICATE
 
 if TYPE_CHECKING:
+    from fedml_ops.protocol.lineage import Lineage
     from fedml_ops.tracking.stored_run import StoredRun
 
 Identity = tuple[str, int]
@@ -24,7 +25,7 @@ def opened(model: Path | str) -> Iterator[tuple[Path, Identity | None]]:
 
     Raises:
         InputError: There is no such model.
-        RefusedError: It is a registered version, and was revoked.
+        RefusedError: It is a registered version, and its run or an ancestor was revoked.
     """
     folder = Path(model).expanduser()
     is_model = (folder / CERTIFICATE).exists() or (folder / "MLmodel").exists()
@@ -42,12 +43,22 @@ def opened(model: Path | str) -> Iterator[tuple[Path, Identity | None]]:
             from fedml_ops.tracking.store import Store
 
             versions, number = resolve(Store(Settings.load()), str(model))
-            if reason := versions.revoked(number):
-                raise RefusedError(f"version {number} was revoked ({reason})")
+            if objection := versions.revoked(number):
+                raise RefusedError(objection)
             with versions.fetched(number) as fetched:
                 yield fetched, (versions.name, number)
     except RefusedError as error:
         raise RefusedError(f"{model} is refused: {error}.") from None
+
+
+def refuse_revoked(name: object, run_id: str, lineage: "Lineage") -> None:
+    """Raises `RefusedError` if there is a store, and it has revoked the run or an ancestor."""
+    from fedml_ops.tracking import revocations, store
+
+    if store.exists(settings := Settings.load()):
+        revoked = revocations.revoked_runs(store.Store(settings))
+        if objection := revoked.objection([run_id, *(one.run_id for one in lineage)]):
+            raise RefusedError(f"{name} is refused: {objection}.")
 
 
 def run_instead(reference: str, no_model: InputError) -> "StoredRun":

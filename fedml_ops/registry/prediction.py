@@ -15,7 +15,7 @@ from fedml_ops.display import Facts, Tabular
 from fedml_ops.errors import InputError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.registry import files, forms
-from fedml_ops.registry.locations import opened, run_instead
+from fedml_ops.registry.locations import opened, refuse_revoked, run_instead
 from fedml_ops.serving.runtime import COLUMNS
 from fedml_ops.tables import frames
 from fedml_ops.tables.reading import read_cells
@@ -84,7 +84,7 @@ def predict(
 
     Raises:
         InputError: The model, its base model, the file or its column cannot be found.
-        RefusedError: One of the model's files was changed.
+        RefusedError: One of the model's files was changed, or it was revoked.
     """
     encoding = validate(RecordKeys, {"encoding": encoding}, "predict").encoding
     given = (text,) if isinstance(text, str) else tuple(text or ())
@@ -127,6 +127,8 @@ def _payload(model: Path | str) -> Iterator[tuple[Path, str | None]]:
             from fedml_ops.registry import public
 
             run = run_instead(str(model), error)
+            record = run.privacy_record()
+            refuse_revoked(model, run.id, record.lineage if record else ())
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             if not (adapter := run.adapter("adapter")):
                 raise InputError(f"Run {run.id} has no adapter. Name a finished run.") from None

@@ -18,6 +18,7 @@ from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.certification import Certifier
 from fedml_ops.registry.evaluations import read_evaluation
 from fedml_ops.registry.gate import Candidate, Gate
+from fedml_ops.registry.locations import refuse_revoked
 from fedml_ops.registry.merit import Merit
 from fedml_ops.registry.promotion import challenge, data_of
 from fedml_ops.registry.results import Registration, Verdict
@@ -28,9 +29,9 @@ from fedml_ops.tasks import wording
 from fedml_ops.tracking import budget_page
 from fedml_ops.tracking.lookup import experiment_runs, named_run, study_runs
 from fedml_ops.tracking.names import KIND, TAG
+from fedml_ops.tracking.revocations import revoked_runs
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.stored_run import StoredRun
-from fedml_ops.tracking.versions import revoked_ancestors, revoked_runs
 
 
 def register(
@@ -106,15 +107,21 @@ def register(
         chosen, certificate, folder = ranking.winner(versions, Path(scratch))
         is_new = certificate.version is None
         champion = versions.holder()
+        if champion and versions.revoked(champion):
+            champion = None
         moves, decision = _unopposed(versions, champion, certificate.version, promote) or challenge(
             versions, champion or 0, chosen, gate, signed
         )
+        # Packaging takes long enough for a `revoke` to have run meanwhile.
+        refuse_revoked(f"Run {chosen.run.id}", chosen.run.id, certificate.lineage)
         if is_new and not dry_run:
             certificate = versions.create(chosen.run, folder, certificate)
             log_forms(store, certificate)
         version = certificate.version
         if moves and version and not dry_run:
             versions.promote(version, decision)
+        elif version and not dry_run:
+            versions.require_in_use(version)
         if not dry_run:
             budget_page.refresh(store)
         return Registration(
@@ -130,10 +137,7 @@ def register(
             certificate_sha256=files.sha256(folder / files.CERTIFICATE) if version else None,
             metric=merit.metric,
             runs=ranking.verdicts,
-            notes=(
-                *_notes(ranking.passing, limits, certificate, merit.metric),
-                *revoked_ancestors(store, [one.run_id for one in certificate.lineage]),
-            ),
+            notes=tuple(_notes(ranking.passing, limits, certificate, merit.metric)),
         )
 
 

@@ -95,7 +95,7 @@ class Revocation(Schema, Tabular):
     revoked: tuple[ModelVersion, ...]
     """With the aliases that they had."""
     descendants: tuple[ModelVersion, ...]
-    """They were continued from it, and hold what it learned. They are not revoked with it."""
+    """They were continued from it, and hold what it learned, so they are revoked with it."""
     dry_run: bool
     url: str
 

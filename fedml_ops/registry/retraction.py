@@ -1,5 +1,6 @@
 """Takes a registration back: the champion's alias, or a version for good."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 from fedml_ops.config.policy import PolicySource, load_policy
@@ -8,8 +9,9 @@ from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.registry import files
 from fedml_ops.registry.results import Promotion, Revocation
 from fedml_ops.registry.verification import check, require
-from fedml_ops.registry.versions import Versions, resolve
-from fedml_ops.tracking import budget_page
+from fedml_ops.registry.versions import CHAMPION, Versions, our_models, resolve
+from fedml_ops.tracking import budget_page, revocations
+from fedml_ops.tracking.model_version import ModelVersion
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.versions import every_version
 
@@ -46,6 +48,7 @@ def rollback(name: str, *, policy: PolicySource | None = None, dry_run: bool = F
                     f"Version {champion} keeps the alias."
                 ) from None
         if not dry_run:
+            versions.tidy()
             versions.roll_back(champion, earlier)
             budget_page.refresh(store)
     decision = f"it was champion before version {champion}"
@@ -70,10 +73,10 @@ def _before(versions: Versions, champion: int) -> int:
 
 
 def revoke(model: str, *, reason: str, dry_run: bool = False) -> Revocation:
-    """Revokes a version for good, with every other version that came from the same run.
+    """Revokes a version's run for good, and so every model that came from it or descends from it.
 
-    They lose their aliases, fail `verify`, and cannot be continued or rolled back to. Nothing that
-    was released or copied comes back, and their descendants are only listed.
+    They lose their aliases, fail `verify`, and cannot be used, continued or registered. Nothing
+    that was released or copied comes back. If it is interrupted, call it again.
 
     Args:
         model: `models:/NAME/VERSION` or `models:/NAME@ALIAS`.
@@ -88,18 +91,37 @@ def revoke(model: str, *, reason: str, dry_run: bool = False) -> Revocation:
     settings = Settings.load()
     store = Store(settings)
     versions, number = resolve(store, model)
-    known = every_version(store)
-    (named,) = (v for v in known if (v.name, v.version) == (versions.name, number))
-    revoked = tuple(version for version in known if version.run_id == named.run_id)
-    for version in () if dry_run else revoked:
-        with (own := Versions(store, version.name)).lock(settings):
-            own.revoke(version.version, reason)
+    if not (run_ids := versions.run_ids(number)):
+        raise InputError(f"{model} names no run, so fedml-ops did not register it. Delete it.")
+    run_id = run_ids[0]
+    reason = revocations.revoked_runs(store).reasons.get(run_id, reason)
     if not dry_run:
+        # From this write on, nothing of the run can be used. The rest only tidies MLflow.
+        revocations.record(store, run_id, reason)
+        revocations.tidy(store)
+    affected = [version for version in _with_signed_lineage(store) if version.depends_on({run_id})]
+    if not dry_run:
+        # The alias in `model` goes last, so that an interrupted call can be repeated as it was.
+        alias = model.partition("@")[2] or CHAMPION
+        for version in sorted(
+            affected, key=lambda v: (v.name, v.version) == (versions.name, number)
+        ):
+            with (own := Versions(store, version.name)).lock(settings):
+                own.retire(version.version, last_alias=alias)
         budget_page.refresh(store)
     return Revocation(
-        reason=named.revoked or reason,
-        revoked=revoked,
-        descendants=tuple(version for version in known if named.run_id in version.lineage),
+        reason=reason,
+        revoked=tuple(version for version in affected if version.run_id == run_id),
+        descendants=tuple(version for version in affected if version.run_id != run_id),
         dry_run=dry_run,
-        url=named.url,
+        url=versions.url(number),
     )
+
+
+def _with_signed_lineage(store: Store) -> Iterator[ModelVersion]:
+    """Every version. Those of our models have the ancestors that their certificates name."""
+    ours = {versions.name: versions for versions in our_models(store)}
+    for version in every_version(store):
+        if version.name in ours and (run_ids := ours[version.name].run_ids(version.version)):
+            version = version.model_copy(update={"run_id": run_ids[0], "lineage": run_ids[1:]})
+        yield version

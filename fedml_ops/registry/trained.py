@@ -1,23 +1,20 @@
 """A model to continue or to evaluate: a registered version, an export or a run, once verified."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model.adapter import adapter_digest, spec_of
 from fedml_ops.protocol.lineage import Ancestor, Generation, Lineage, ancestors
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.reports import authentic
 from fedml_ops.registry import files
-from fedml_ops.registry.locations import opened, run_instead
+from fedml_ops.registry.locations import opened, refuse_revoked, run_instead
 from fedml_ops.registry.verification import check
-from fedml_ops.tracking import store
 from fedml_ops.tracking.stored_run import StoredRun
-from fedml_ops.tracking.versions import revoked_ancestors, revoked_runs
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ def open_model(model: Any) -> TrainedModel:
 
     Raises:
         InputError: There is no such model.
-        RefusedError: It does not verify, or this store has revoked a version of its run.
+        RefusedError: It does not verify, or this store has revoked its run or an ancestor.
     """
     reference = getattr(model, "run_id", None) or model
     with ExitStack() as stack:
@@ -66,13 +63,8 @@ def open_model(model: Any) -> TrainedModel:
                 files.read_adapter(folder / files.PAYLOAD / "adapter"),
                 (*certificate.lineage, own),
             )
-    if not store.exists(settings := Settings.load()):
-        return found
-    here = store.Store(settings)
-    if revoked := revoked_runs(here).get(found.run_id):
-        raise RefusedError(f"{reference} is refused: {revoked}, and has the same run.")
-    warnings = revoked_ancestors(here, [generation.run_id for generation in found.lineage])
-    return replace(found, warnings=tuple(f"{found.title}: {warning}" for warning in warnings))
+    refuse_revoked(reference, found.run_id, found.lineage)
+    return found
 
 
 def _of_run(run: StoredRun) -> TrainedModel:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
-from fedml_ops.config.settings import Settings
 from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.privacy.budget import Budget, total_epsilon
@@ -30,7 +29,7 @@ _TOLERANCE = 2e-4
 def verify(model: Path | str, *, policy: PolicySource | None = None) -> Verification:
     """Checks a model's hashes and signatures, recomputes its guarantee, and applies the policy.
 
-    A registered version must not be revoked. A folder cannot know whether it is.
+    A registered version must not be revoked, nor descend from one that is. A folder cannot know.
 
     Args:
         model: `models:/NAME@ALIAS`, `models:/NAME/VERSION`, or a folder that `export` wrote.
@@ -47,19 +46,10 @@ def verify(model: Path | str, *, policy: PolicySource | None = None) -> Verifica
         if own:
             require(own, certificate, evidence)
         return Verification(
-            notes=_revoked_ancestors(certificate) if identity else (),
             certificate=certificate,
             certificate_sha256=files.sha256(folder / files.CERTIFICATE),
             policy=own or certificate.policy,
         )
-
-
-def _revoked_ancestors(certificate: Certificate) -> tuple[str, ...]:
-    from fedml_ops.tracking.store import Store
-    from fedml_ops.tracking.versions import revoked_ancestors
-
-    run_ids = [generation.run_id for generation in certificate.lineage]
-    return revoked_ancestors(Store(Settings.load()), run_ids) if run_ids else ()
 
 
 def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidence]:

@@ -5,9 +5,10 @@ import json
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import mlflow.artifacts
 from filelock import FileLock
@@ -16,13 +17,13 @@ from mlflow.exceptions import MlflowException
 
 from fedml_ops import figures
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError
+from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.registry import files
 from fedml_ops.registry.card import headline
 from fedml_ops.registry.certificate import Certificate
-from fedml_ops.tracking import budget_page, links, logged_models, markdown
+from fedml_ops.tracking import budget_page, links, logged_models, markdown, revocations
 from fedml_ops.tracking.lookup import paged
-from fedml_ops.tracking.names import PARENT, REVOKED, TAG
+from fedml_ops.tracking.names import LINEAGE, PARENT, REVOKED, TAG
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.stored_run import StoredRun
 
@@ -31,6 +32,7 @@ _REPLACED, _ROLLED_BACK = f"{TAG}replaced", f"{TAG}rolled_back"
 
 _REVOKED_CHAMPION = f"{TAG}revoked_champion"
 _COPY, _WORDS = f"{TAG}copy", f"{TAG}description"
+_NOTICE = "**Revoked**"
 _NAME = r"\w([\w .-]{0,198}\w)?"
 _REFERENCE = re.compile(r"(models:/)?(?P<name>[^/@:]+)(@(?P<alias>[\w-]+)|/(?P<number>\w{1,9}))?")
 
@@ -144,7 +146,11 @@ class Versions:
         """Deletes versions whose `create` was killed, and copies those that lie within their runs.
 
         Release 0.1.0 kept a version among its run's artifacts, and MLflow cannot move one.
+        It also finishes a `revoke` that was killed, or that an earlier release made.
         """
+        revocations.tidy(self._store)
+        for number in self._revoked_holders():
+            self.retire(number)
         for number in self.numbers():
             with self._store.explaining_faults():
                 version = self._client.get_model_version(self.name, str(number))
@@ -154,14 +160,19 @@ class Versions:
                     self._copy(number, str(version.run_id))
 
     def _is_unsealed(self, number: int) -> bool:
-        source = f"{next(self._sources(number))}/{files.CERTIFICATE}"
-        with tempfile.TemporaryDirectory() as scratch:
-            try:
+        return self._raw_certificate(number).get("version", number) is None
+
+    def _raw_certificate(self, number: int) -> dict[str, Any]:
+        """Unchecked. It is empty if the file is missing or damaged, which `verify` reports."""
+        for source in self._sources(number):
+            with (
+                tempfile.TemporaryDirectory() as scratch,
+                suppress(MlflowException, OSError, ValueError, TypeError),
+            ):
                 where = {"dst_path": scratch, "tracking_uri": self._store.uri}
-                file = mlflow.artifacts.download_artifacts(source, **where)
-                return json.loads(Path(file).read_bytes())["version"] is None
-            except (MlflowException, OSError, ValueError, KeyError, TypeError):
-                return False  # Damage of another kind, which `verify` reports.
+                file = mlflow.artifacts.download_artifacts(f"{source}/{files.CERTIFICATE}", **where)
+                return dict(json.loads(Path(file).read_bytes()))
+        return {}
 
     def _copy(self, number: int, run_id: str) -> None:
         run = self._store.find_run(run_id)
@@ -187,26 +198,54 @@ class Versions:
             self._tag(champion, _ROLLED_BACK, True)
             self._crown(earlier)
 
-    def revoke(self, number: int, reason: str) -> None:
-        """The tag comes first, so that a crash leaves no revoked version that verifies."""
-        client, model = self._client, self._model()
+    def run_ids(self, number: int) -> tuple[str, ...]:
+        """Its own run, and then its ancestors, oldest first.
+
+        The certificate has the signed lineage. MLflow's tags add to it, in case it is damaged.
+        """
         with self._store.explaining_faults():
-            if not self.revoked(number):
-                own = client.get_model_version(self.name, str(number)).description or ""
-                self._tag(number, REVOKED, reason)
-                notice = f"**Revoked** at {figures.moment()}: {markdown.text(reason)}"
+            version = self._client.get_model_version(self.name, str(number))
+            certificate = self._raw_certificate(number)
+        signed: list[str] = []
+        with suppress(KeyError, TypeError):
+            signed = [str(one["run_id"]) for one in (certificate, *certificate.get("lineage", ()))]
+        found = (version.run_id, *signed, *version.tags.get(LINEAGE, "").split())
+        return tuple(dict.fromkeys(filter(None, found)))
+
+    def revoked(self, number: int) -> str | None:
+        """Why the version is out of use, as a clause; None if it is not."""
+        revoked = revocations.revoked_runs(self._store)
+        if revoked.reasons and (objection := revoked.objection(self.run_ids(number))):
+            return objection
+        # An earlier release's tag stays on a version that names no run.
+        reason = self._tags(number).get(REVOKED)
+        return reason and f"it was revoked ({reason})"
+
+    def retire(self, number: int, last_alias: str = CHAMPION) -> None:
+        """Takes a revoked version's aliases, and says why on its page. It can be repeated."""
+        client, model, why = self._client, self._model(), self.revoked(number)
+        aliases = [a for a, n in (model.aliases if model else {}).items() if int(n) == number]
+        with self._store.explaining_faults():
+            own = client.get_model_version(self.name, str(number)).description or ""
+            if not own.startswith(_NOTICE):
+                notice = f"{_NOTICE} at {figures.moment()}: {markdown.text(why or '')}"
                 client.update_model_version(self.name, str(number), f"{notice}\n\n{own}")
-            for alias in [
-                a for a, n in (model.aliases if model else {}).items() if int(n) == number
-            ]:
+            for alias in sorted(aliases, key=lambda alias: alias == last_alias):
                 if alias == CHAMPION:
                     client.set_registered_model_tag(self.name, _REVOKED_CHAMPION, str(number))
                     self._describe(f"There is no champion, since version {number} was revoked.")
                 client.delete_registered_model_alias(self.name, alias)
 
-    def revoked(self, number: int) -> str | None:
-        """The reason, if it is."""
-        return self._tags(number).get(REVOKED)
+    def require_in_use(self, number: int) -> None:
+        """Retires the version and raises `RefusedError`, if it has been revoked by now."""
+        if why := self.revoked(number):
+            self.retire(number)
+            raise RefusedError(f"Version {number} of {self.name!r} is refused: {why}.")
+
+    def _revoked_holders(self) -> list[int]:
+        model = self._model()
+        holders = {int(number) for number in model.aliases.values()} if model else set()
+        return [number for number in holders if self.revoked(number)]
 
     def last_champion(self) -> int | None:
         """The champion, or else the one that lost the alias by being revoked."""
@@ -215,7 +254,13 @@ class Versions:
         return self.holder() or next((n for n in self.numbers() if str(n) == lost), None)
 
     def _crown(self, number: int) -> None:
+        """`revoke` writes its record and then reads the aliases, and this does the reverse.
+
+        So whichever of the two comes second takes the alias away, even on another machine.
+        """
+        self.require_in_use(number)
         self._client.set_registered_model_alias(self.name, CHAMPION, str(number))
+        self.require_in_use(number)
         own = self._client.get_model_version(self.name, str(number)).description or ""
         link = links.model(self.name, number)
         self._describe(f"The champion is [version {number}]({link}).\n\n{own}")

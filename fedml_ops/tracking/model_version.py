@@ -13,7 +13,7 @@ class ModelVersion(Schema):
     """The runs that it descends from, the oldest first."""
     aliases: tuple[str, ...]
     revoked: str | None
-    """The reason, if it is."""
+    """The reason, if its run or an ancestor was revoked."""
     url: str
 
     @property

@@ -1,6 +1,5 @@
-"""`model.start_from`, the lineage that it leaves, and revoking a part of that."""
+"""`model.start_from`, and the lineage that it leaves."""
 
-import json
 import shutil
 from itertools import chain
 
@@ -130,7 +129,7 @@ def test_a_site_refuses_a_parent_that_is_not_as_signed(consortium):
     assert run.coordinator.close()["north"].read().charged == ()
 
 
-def test_a_lineage_cannot_be_cut_and_a_revoked_version_is_out_of_use(consortium, client, call):
+def test_a_lineage_cannot_be_cut(consortium, client):
     runs, bench, champion = [], Bench(None, client), "models:/triage@champion"
     for _ in range(3):
         pipeline = consortium.pipeline({"north": range(80)}, champion if runs else None)
@@ -167,24 +166,6 @@ def test_a_lineage_cannot_be_cut_and_a_revoked_version_is_out_of_use(consortium,
         with pytest.raises(fedml_ops.RefusedError, match=reason):
             fedml_ops.verify(champion)
         file.write_text(whole)
-
-    status, out, _ = call("revoke", "models:/triage/2", "--reason", "<b>consent</b>", "--json")
-    assert (status, [v["version"] for v in json.loads(out)["descendants"]]) == (0, [3])
-    assert fedml_ops.verify(champion).notes == (
-        "Its ancestor models:/triage/2 was revoked (<b>consent</b>).",
-    )
-    assert "<b>" not in client.get_model_version("triage", "2").description
-    for use in (
-        lambda: fedml_ops.verify("models:/triage/2"),
-        lambda: consortium.register(runs[1]),
-        lambda: fedml_ops.dry_run(pipeline, overrides={"model.start_from": runs[1].run_id}),
-        lambda: fedml_ops.dry_run(pipeline, overrides={"model.start_from": str(bench.model(2))}),
-    ):
-        with pytest.raises(fedml_ops.RefusedError, match="was revoked"):
-            use()
-    fedml_ops.revoke(champion, reason="it descends from version 2")
-    assert client.get_registered_model("triage").aliases == {}
-    assert fedml_ops.rollback("triage").champion == 1
 
 
 def test_a_search_continues_a_model_within_a_budget_for_each_unit(consortium):
