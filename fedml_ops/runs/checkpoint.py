@@ -20,6 +20,7 @@ from fedml_ops.schema import Schema
 from fedml_ops.site.journal import run_folder
 
 if TYPE_CHECKING:
+    from fedml_ops.runs.preparation import PreparedRun
     from fedml_ops.tracking.store import Store
 
 
@@ -33,6 +34,16 @@ class RunSetup(Schema):
     allow_non_private: bool
     store: str | None = None
     """The `Store.name` of the run's store. Format 1 lacks it."""
+
+    @classmethod
+    def of(cls, prepared: "PreparedRun", store: "Store", *, allow_non_private: bool) -> "RunSetup":
+        return cls(
+            pipeline=prepared.pipeline.to_config(),
+            plan=prepared.plan.model_copy(update={"warnings": ()}),
+            cohort_account=prepared.sites.cohort_account,
+            allow_non_private=allow_non_private,
+            store=store.name,
+        )
 
 
 class RoundStore:
@@ -79,7 +90,7 @@ class Checkpoint:
             raise InputError(f"Several runs begin with {run_id!r}.{others}")
         raise InputError(
             f"{root} has no unfinished run {run_id!r}. It has finished, or it began with another "
-            f"FEDML_OPS_HOME or in another folder, or it was one of a search or of repeats.{others}"
+            f"FEDML_OPS_HOME or in another folder, or it was a search's trial or a repeat.{others}"
         )
 
     @contextmanager

@@ -1,6 +1,6 @@
 """One federated run, begun or resumed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
 from fedml_ops.config.policy import PolicySource, load_policy
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import START_ANEW, InputError
+from fedml_ops.protocol.scores import Metric
 from fedml_ops.runs.checkpoint import Checkpoint, RunSetup, remove_abandoned, simulated_journals
 from fedml_ops.runs.naming import Labelling, load_for_run
 from fedml_ops.runs.results import RunListener, RunPlan, RunResult
@@ -66,18 +67,12 @@ def run(
 
     store = Store(prepared.sites.settings, listener.on_warning)
     remove_abandoned(store)
-    setup = RunSetup(
-        pipeline=prepared.pipeline.to_config(),
-        plan=prepared.plan.model_copy(update={"warnings": ()}),
-        cohort_account=prepared.sites.cohort_account,
-        allow_non_private=allow_non_private,
-        store=store.name,
-    )
+    setup = RunSetup.of(prepared, store, allow_non_private=allow_non_private)
     tracked = labelling.start(store, loaded, prepared.plan.recipe)
     checkpoint = Checkpoint(store.settings, tracked.id)
     with checkpoint.held():
         checkpoint.begin(setup)
-        return _carry_out(prepared, tracked, checkpoint, listener)
+        return carry_out(prepared, tracked, checkpoint, listener)
 
 
 def resume(
@@ -104,12 +99,17 @@ def resume(
             f"{fixed[0]} cannot change in mid-run. Only `federation` and data files can."
         )
     from fedml_ops.tracking.lookup import end_dead_runs
+    from fedml_ops.tracking.names import FINAL_OF_TRIAL
     from fedml_ops.tracking.store import Store
     from fedml_ops.tracking.tracked_run import TrackedRun
 
     store = Store(settings, listener.on_warning)
     end_dead_runs(store)
     checkpoint = Checkpoint.find(settings, _id_of(store, run_id))
+    if (found := store.find_run(checkpoint.run_id)) and FINAL_OF_TRIAL in found.data.tags:
+        raise InputError(
+            f"Run {checkpoint.run_id} is a search's final run. Repeat `fedml-ops search` to go on."
+        )
     with checkpoint.held():
         setup = checkpoint.setup()
         pipeline = load_pipeline(setup.pipeline, overrides)
@@ -123,7 +123,7 @@ def resume(
                 f"MLflow lacks run {checkpoint.run_id}, or has deleted it. Set MLFLOW_TRACKING_URI "
                 "as it was when the run began, or restore the run."
             )
-        return _carry_out(prepared, tracked, checkpoint, listener)
+        return carry_out(prepared, tracked, checkpoint, listener)
 
 
 def dry_run(
@@ -177,21 +177,33 @@ def _prepare(
     )
 
 
-def _carry_out(
-    prepared: "PreparedRun", tracked: "TrackedRun", checkpoint: Checkpoint, listener: RunListener
+def carry_out(
+    prepared: "PreparedRun",
+    tracked: "TrackedRun",
+    checkpoint: Checkpoint,
+    listener: RunListener,
+    *,
+    metric: Metric | None = None,
+    command: str | None = None,
+    keep: Callable[[RunResult], None] = lambda result: None,
 ) -> RunResult:
+    """Executes a run whose checkpoint is held, and removes that once nothing is left to do.
+
+    `keep` gets the result before then. `command` resumes the run, if `run --resume` does not.
+    """
     from fedml_ops.runs.execution import execute
     from fedml_ops.tracking import budget_page
 
+    call = command or f"fedml-ops run --resume {tracked.id}"
     try:
         with tracked:
-            result = execute(prepared, tracked, listener, checkpoint=checkpoint)
+            result = execute(prepared, tracked, listener, checkpoint=checkpoint, metric=metric)
+        keep(result)
     except BaseException as error:
         if not checkpoint.progress.exists():
             checkpoint.remove()
         elif not str(error).endswith(START_ANEW):
-            call = f"fedml-ops run --resume {tracked.id}"
-            if prepared.pipeline.data.frames:
+            if prepared.pipeline.data.frames and not command:
                 call = f"fedml_ops.resume({tracked.id!r}, overrides=…), with its tables again"
             listener.on_warning(f"To go on with this run: {call}")
         raise
@@ -200,7 +212,7 @@ def _carry_out(
     if result.unsigned:
         listener.on_warning(
             f"The run cannot be registered without the signature of {', '.join(result.unsigned)}. "
-            f"Once it is back: fedml-ops run --resume {tracked.id}"
+            f"Once it is back: {call}"
         )
     else:
         checkpoint.remove()

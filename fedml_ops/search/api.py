@@ -131,8 +131,8 @@ def _conclude(session: "Session", ended: str) -> SearchResult:
         winner = front.recommend(members, objectives)
         is_last = all(trial.state != "running" for trial in trials)
         try:
-            if winner and is_last and final.is_wanted(session) and study.final() is None:
-                study.keep_final(final.run_final(session, winner))
+            if winner and is_last and final.is_wanted(session):
+                final.complete(session, winner)
         finally:
             result = SearchResult(
                 study=session.config.name,

@@ -1,18 +1,22 @@
 """The one run that follows a search's trials, on the user's own data."""
 
+import logging
 import math
 
-from fedml_ops.errors import RefusedError
+from fedml_ops.errors import START_ANEW, FedmlOpsError, InputError, RefusedError
 from fedml_ops.privacy.accounting import gaussian_epsilon
-from fedml_ops.runs.execution import execute
+from fedml_ops.runs.checkpoint import Checkpoint, RunSetup, simulated_journals, unfinished
 from fedml_ops.runs.naming import describing
 from fedml_ops.runs.preflight import refuse
 from fedml_ops.runs.preparation import PreparedRun, prepare
-from fedml_ops.runs.results import RunListener, RunResult
+from fedml_ops.runs.results import RunListener, RunPlan
+from fedml_ops.runs.run import carry_out
 from fedml_ops.search.results import Trial
 from fedml_ops.search.session import Session
-from fedml_ops.search.space import EPSILON
+from fedml_ops.search.space import EPSILON, Params
 from fedml_ops.search.vetting import objections
+from fedml_ops.tracking.names import FINAL_OF_TRIAL, TAG
+from fedml_ops.tracking.tracked_run import TrackedRun
 
 _ATTEMPTS = 30
 
@@ -22,24 +26,105 @@ def is_wanted(session: Session) -> bool:
     return bool(config.stand_in or (config.budget.final_share and session.scope == "total"))
 
 
-def run_final(session: Session, winner: Trial) -> RunResult:
-    """After stand-in trials, the winner as it is; after private ones, with all the ε that is left.
+def complete(session: Session, winner: Trial) -> None:
+    """Begins or resumes the final run, and gives the study its result. Call it under the lock.
 
     Raises:
         RefusedError: A budget cannot pay for it.
+        InputError: It was interrupted, and its checkpoint is on another machine.
     """
+    study, settings = session.study, session.sites.settings
+    if run_id := study.unfinished_final():
+        if _can_resume(session, run_id):
+            _resume(session, winner, Checkpoint(settings, run_id))
+            return
+        Checkpoint(settings, run_id).remove()
+        study.set_final_run_id(None)
+    if (result := study.final()) is None:
+        _begin(session, winner)
+    else:  # A kill just after the result was stored leaves the checkpoint behind.
+        Checkpoint(settings, result.run_id).remove()
+
+
+def _can_resume(session: Session, run_id: str) -> bool:
+    """False if the user has given the run up by deleting it, or if it left nothing to resume."""
+    run = session.store.find_run(run_id)
+    if run is None or run.info.lifecycle_stage == "deleted":
+        return False
+    sites, scope = session.sites, session.accounts.scope
+    if run_id in unfinished(sites.settings):
+        return True
+    histories = (history for payer in sites.payers for history in sites.histories(payer, scope))
+    if any(line.run_id == run_id and line.positions for h in histories for line in h.lines):
+        raise InputError(
+            f"The final run {run_id} was interrupted, and {sites.settings.home} lacks its "
+            "checkpoint. Repeat the search with the FEDML_OPS_HOME in which that run began. To "
+            "give up what it has paid for, delete the run in MLflow."
+        )
+    return False
+
+
+def _begin(session: Session, winner: Trial) -> None:
+    """After stand-in trials, the winner as it is; after private ones, with all the ε left."""
     if session.config.stand_in:
-        pipeline = session.pipeline(winner.params, final=True)
-        prepared = prepare(pipeline, session.sites, scope=session.accounts.scope)
+        prepared = _prepare(session, winner.params)
     else:
         prepared = _with_what_is_left(session, winner)
     if policy := session.definition.policy:
         refuse(objections(policy, prepared))
     name = f"final: {describing(prepared.plan.recipe, winner.params)}"
-    with session.tracked_run(name, {"final_of_trial": winner.number}) as run:
-        result = execute(prepared, run, RunListener(), metric=session.definition.metric)
-        run.log_metrics({"search_epsilon": session.accounts.spending().epsilon})
-    return result
+    tracked = session.tracked_run(name, {FINAL_OF_TRIAL.removeprefix(TAG): winner.number})
+    checkpoint = Checkpoint(session.sites.settings, tracked.id)
+    with checkpoint.held():
+        checkpoint.begin(RunSetup.of(prepared, session.store, allow_non_private=False))
+        session.study.set_final_run_id(tracked.id)
+        _carry_out(session, prepared, tracked, checkpoint)
+
+
+def _resume(session: Session, winner: Trial, checkpoint: Checkpoint) -> None:
+    """With the ε and the parent that it began with, whatever is left or champion by now."""
+    with checkpoint.held():
+        plan = checkpoint.setup().plan
+        fixed = {EPSILON: plan.recipe.guarantee.epsilon, "model.start_from": plan.parent}
+        prepared = _prepare(session, winner.params | fixed, plan)
+        if (tracked := TrackedRun.resume(session.store, checkpoint.run_id)) is None:
+            raise InputError(f"Run {checkpoint.run_id} was just deleted. Repeat the search.")
+        _carry_out(session, prepared, tracked, checkpoint)
+
+
+def _prepare(session: Session, params: Params, earlier: RunPlan | None = None) -> PreparedRun:
+    return prepare(
+        session.pipeline(params, final=True),
+        session.sites,
+        scope=session.accounts.scope,
+        journals=simulated_journals(session.sites.settings),
+        earlier=earlier,
+    )
+
+
+def _carry_out(
+    session: Session, prepared: PreparedRun, tracked: TrackedRun, checkpoint: Checkpoint
+) -> None:
+    try:
+        carry_out(
+            prepared,
+            tracked,
+            checkpoint,
+            _WarningLogger(),
+            metric=session.definition.metric,
+            command="repeat the search",
+            keep=session.study.keep_final,
+        )
+    except FedmlOpsError as error:
+        if not str(error).endswith(START_ANEW):
+            raise
+        fix = f"Delete run {tracked.id} in MLflow, and repeat the search for a new final run."
+        raise type(error)(str(error).removesuffix(START_ANEW) + fix) from None
+
+
+class _WarningLogger(RunListener):
+    def on_warning(self, warning: str) -> None:
+        logging.getLogger(__name__).warning("Final run: %s", warning)
 
 
 def _with_what_is_left(session: Session, winner: Trial) -> PreparedRun:
@@ -49,9 +134,8 @@ def _with_what_is_left(session: Session, winner: Trial) -> PreparedRun:
     for _ in range(_ATTEMPTS):
         if (epsilon := math.floor(epsilon * 1000) / 1000) == 0:
             break
-        pipeline = session.pipeline(winner.params | {EPSILON: epsilon}, final=True)
         try:
-            prepared = prepare(pipeline, session.sites, scope=session.accounts.scope)
+            prepared = _prepare(session, winner.params | {EPSILON: epsilon})
         except RefusedError:
             pass
         else:

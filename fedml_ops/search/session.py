@@ -140,6 +140,10 @@ class Session:
     def records(self) -> list[TrialRecord]:
         return self.study.records() if self._manifest else []
 
+    @property
+    def has_unfinished_final(self) -> bool:
+        return bool(self._manifest and self.study.unfinished_final())
+
     def pace(self, records: Sequence[TrialRecord]) -> Pace:
         return Pace(
             left=self.trial_accounts.left(keep=self.config.budget.final_share),

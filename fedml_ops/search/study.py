@@ -33,6 +33,7 @@ HEARTBEAT_SECONDS, SILENT_SECONDS = 15, 120
 _RECORD, _MANIFEST, _FINAL, _CENTRE = (
     f"fedml_ops.{name}" for name in ("trial", "manifest", "final", "centre.")
 )
+_FINAL_RUN_ID = "fedml_ops.final_run_id"
 _STATES = {
     "finished": TrialState.COMPLETE,
     "stopped": TrialState.PRUNED,
@@ -212,6 +213,14 @@ class Study:
     def final(self) -> RunResult | None:
         stored = self._study.user_attrs.get(_FINAL)
         return RunResult.model_validate(stored) if stored else None
+
+    def unfinished_final(self) -> str | None:
+        """The id of a final run that has begun, and lacks its result or a site's signature."""
+        run_id, result = self._study.user_attrs.get(_FINAL_RUN_ID), self.final()
+        return None if result and not result.unsigned else run_id
+
+    def set_final_run_id(self, run_id: str | None) -> None:
+        self._study.set_user_attr(_FINAL_RUN_ID, run_id)
 
     def keep_final(self, result: RunResult) -> None:
         rounds = [record.model_dump(mode="json") for record in result.rounds]

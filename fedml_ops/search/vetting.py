@@ -18,7 +18,7 @@ def require_policy(session: Session) -> None:
     """Some setting must be able to meet the policy, with all that the search may spend."""
     records = session.records()
     policy, pace, accounts = session.definition.policy, session.pace(records), session.accounts
-    if policy is None:
+    if policy is None or session.has_unfinished_final:
         return
     session.require_a_trial()
     reasons: list[str] = []

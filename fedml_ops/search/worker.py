@@ -103,6 +103,8 @@ class Worker:
             return "all trials have run"
         if not pace.fits:
             return "no further trial fits the budget"
+        if self._study.unfinished_final():
+            return "the final run had begun"
         if self._rejections >= _MOST_REJECTIONS:
             return f"{_MOST_REJECTIONS} settings in a row were rejected"
         return None

@@ -9,6 +9,7 @@ from fedml_ops.protocol.scores import METRIC_TITLES, Estimate, Scores
 FORMAT_VERSION = 1
 TAG = "fedml_ops."
 LINEAGE, REVOKED, KIND = f"{TAG}lineage", f"{TAG}revoked", f"{TAG}kind"
+FINAL_OF_TRIAL = f"{TAG}final_of_trial"
 DESCRIPTION, PARENT = "mlflow.note.content", "mlflow.parentRunId"
 
 _PLAIN = re.compile(r"\w([\w .-]{0,98}\w)?")
