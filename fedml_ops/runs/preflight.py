@@ -90,11 +90,11 @@ def _report(prepared: PreparedRun, site: str) -> SiteReport:
         repeatable_noise=recipe.guarantee.repeatable_seed is not None,
         accounts=booked.accounts if booked else (),
         spent=quote.after,
-        traffic=_least_traffic(prepared, site),
+        traffic=least_traffic(prepared, site),
     )
 
 
-def _least_traffic(prepared: PreparedRun, site: str) -> int:
+def least_traffic(prepared: PreparedRun, site: str) -> int:
     """In each of its rounds a site sends one update, and is sent the weights that it changed."""
     recipe, network = prepared.plan.recipe, prepared.engine.network
     costs = {}

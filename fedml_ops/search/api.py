@@ -47,7 +47,8 @@ def run_search(
 
     Raises:
         InputError: A key, a file or the model is wrong, or the study was defined differently.
-        RefusedError: Not one trial fits, or the study is charged to another ledger.
+        RefusedError: No trial fits the budget or the constraints, or the study is charged to
+            another ledger.
     """
     if not 1 <= workers <= MOST_WORKERS:
         raise InputError(f"--workers must be from 1 to {MOST_WORKERS}, not {workers}.")
@@ -87,12 +88,14 @@ def plan_search(
 
 def _session(definition: Definition) -> "Session":
     # torch takes seconds to import, so a mistake in the files is reported first.
+    from fedml_ops.search.feasibility import require_feasible
     from fedml_ops.search.session import Session
     from fedml_ops.search.vetting import require_policy
 
     session = Session(definition, Settings.load())
     with session.study.explaining_faults():
         require_policy(session)
+        require_feasible(session)
     return session
 
 

@@ -13,10 +13,11 @@ from fedml_ops import process
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.model import latency
 from fedml_ops.planning import recipes
 from fedml_ops.privacy.accounting import gaussian_epsilon, gaussian_mu_squared
 from fedml_ops.privacy.releases import default_delta
-from fedml_ops.runs.preparation import prepare
+from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.runs.sites import Sites, open_sites
 from fedml_ops.search.budget import SearchAccounts, markup
 from fedml_ops.search.definition import Definition
@@ -53,6 +54,7 @@ class Session:
         self.definition, self.config, self._settings = definition, definition.config, settings
         if "memory_mb" in definition.measures and not process.reset_peak_memory():
             raise InputError("This system cannot measure one trial's memory. Remove memory_mb.")
+        self._speeds: dict[object, latency.Speed] = {}
         self.study = Study(definition, settings)
         with self.study.explaining_faults():
             self._load(self.study.load())
@@ -157,6 +159,13 @@ class Session:
         """Of a trial; or with `final`, of the same settings on the user's own data."""
         base = self.definition.pipeline if final else self.definition.trial_pipeline
         return base.with_overrides({"privacy.delta": self.delta, **params})
+
+    def speed(self, prepared: PreparedRun) -> latency.Speed:
+        """The weights' values do not change it, so trials of one shape share a measurement."""
+        shape = prepared.plan.recipe.model, prepared.plan.recipe.compute
+        if shape not in self._speeds:
+            self._speeds[shape] = latency.measure_speed(prepared.engine, prepared.weights)
+        return self._speeds[shape]
 
     def tracked_run(self, name: str, tags: dict[str, Any]) -> TrackedRun:
         """A new run under the parent."""

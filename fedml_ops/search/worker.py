@@ -10,16 +10,15 @@ from fedml_ops import process
 from fedml_ops.coordinator.coordinator import Round
 from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
-from fedml_ops.model import head, latency
-from fedml_ops.model.engines import Engine
+from fedml_ops.model import head
 from fedml_ops.privacy.accounting import plan_epsilon, round_up
-from fedml_ops.protocol.messages import Weights
 from fedml_ops.runs.execution import execute
 from fedml_ops.runs.naming import describing
 from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.runs.results import RunListener, RunResult
 from fedml_ops.search import centres, front, pruner, sampler
 from fedml_ops.search.config import Measure
+from fedml_ops.search.feasibility import broken_constraints
 from fedml_ops.search.optuna_sampler import OptunaProposer
 from fedml_ops.search.pacing import Pace
 from fedml_ops.search.record import TrialRecord
@@ -46,7 +45,6 @@ class Worker:
         self._session, self._study, self._index = session, session.study, index
         self._failures = self._rejections = 0
         self._proposer = OptunaProposer.of(session.definition, len(session.records()), index)
-        self._speeds: dict[object, latency.Speed] = {}
 
     def work(self, after_trial: Callable[[], None] = lambda: None) -> str:
         """Runs trials while any is wanted and fits, and says why it stopped.
@@ -129,12 +127,8 @@ class Worker:
             for p in plans
         ):
             return _Candidate(params, objection="budget.honest_sites makes its ε too high")
-        if (bound := session.config.constraints.epsilon) and prepared.plan.epsilon > round_up(
-            bound.max
-        ):
-            return _Candidate(
-                params, objection=f"with its ancestors', its ε is above {bound.max:g}"
-            )
+        if broken := broken_constraints(session, prepared):
+            return _Candidate(params, objection="; ".join(map(str, broken)))
         policy = None if session.config.stand_in else session.definition.policy
         if policy and (reasons := objections(policy, prepared)):
             return _Candidate(params, objection="; ".join(reasons))
@@ -143,14 +137,7 @@ class Worker:
     def _run(
         self, record: TrialRecord, prepared: PreparedRun, on_reserved: Callable[[], None]
     ) -> None:
-        session, shape = self._session, (prepared.plan.recipe.model, prepared.plan.recipe.compute)
-
-        def speed(engine: Engine, weights: Weights) -> latency.Speed:
-            """The weights' values do not change it, so trials of one shape share a measurement."""
-            if shape not in self._speeds:
-                self._speeds[shape] = latency.measure_speed(engine, weights)
-            return self._speeds[shape]
-
+        session = self._session
         try:
             name = f"trial {record.number}: {describing(prepared.plan.recipe, record.params)}"
             with session.tracked_run(name, {"trial": record.number}) as run:
@@ -163,7 +150,7 @@ class Worker:
                     run,
                     watcher,
                     stop_after=watcher.should_stop,
-                    measure_speed=speed,
+                    measure_speed=lambda *_: session.speed(prepared),
                     metric=session.definition.metric,
                 )
                 ended = watcher.outcome(result)

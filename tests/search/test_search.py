@@ -112,7 +112,7 @@ def test_a_lifetime_budget_paces_the_search_too(search, tmp_path):
 
 def test_a_stopped_trial_pays_only_for_its_rounds(search, client):
     space = {"privacy.epsilon": 2, "training.rounds": [2, 12]}
-    result = run_search(search | {"space": space, "constraints": {"bytes": {"max": 30_000}}})
+    result = run_search(search | {"space": space, "constraints": {"bytes": {"max": 50_000}}})
     short, long = sorted(result.history, key=lambda trial: trial.params["training.rounds"])
     assert (short.state, long.state, result.front) == ("finished", "stopped", (short,))
     last = max(release["round"] for run, _, release in charges() if run == long.run_id)
@@ -147,7 +147,7 @@ def test_a_budget_with_a_large_delta_draws_a_warning(search):
 
 
 def test_without_a_feasible_trial_it_exits_with_3(call, search, tmp_path):
-    search |= {"trials": 2, "constraints": {"latency_ms": {"max": 1e-6}}}
+    search |= {"trials": 2, "stop_early": False, "constraints": {"accuracy": {"min": 1}}}
     status, out, err = call("search", write_yaml(tmp_path / "s.yaml", search), "--json")
     assert (status, json.loads(out)["front"]) == (3, [])
     assert "No trial is feasible (2 finished)" in err
