@@ -60,5 +60,6 @@ def work(search, environment, start):
             if start:
                 start.wait(120)
 
+    os.environ.clear()
     os.environ.update(environment)
     fedml_ops.run_search(search, listener=Together())

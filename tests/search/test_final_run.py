@@ -79,6 +79,7 @@ def test_after_a_stand_in_it_goes_on_within_the_same_policy(search, client, tmp_
 
 
 def search_until_killed(search, environment):
+    os.environ.clear()
     os.environ.update(environment)
     log_round = RunLog.round
 
