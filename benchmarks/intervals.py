@@ -40,7 +40,13 @@ def simulate(cells: NDArray[np.float64], units: int, tries: int, seed: int = 0) 
         labels, predicted = np.divmod(random.choice(cells.size, units, p=cells.ravel()), classes)
         values = CLASSIFY.counts(labels, predicted, np.ones(units), classes, scales)
         values += random.normal(0, NOISE, len(values))
-        counts = Counts(units=units, values=tuple(values), noise=NOISE, scales=scales)
+        counts = Counts(
+            units=units,
+            values=tuple(values),
+            noise=NOISE,
+            scales=scales,
+            attendance="counted_by_class",
+        )
         scores = estimate_scores([counts])
         truths = {"accuracy": hits.sum(), "macro_f1": f1, "worst_recall": recall.min()}
         ends = {name: getattr(scores, f"{name}_interval") for name in truths}

@@ -15,8 +15,9 @@ import numpy as np
 
 from fedml_ops.privacy.accounting import gaussian_mu_squared
 from fedml_ops.privacy.releases import METRICS_CLIP
-from fedml_ops.protocol.scores import Counts, Estimate, Metric
+from fedml_ops.protocol.scores import Estimate, Metric
 from fedml_ops.tasks import CLASSIFY
+from fedml_ops.tasks.layout import CountLayout
 from fedml_ops.tasks.paired import PairedLayout, PairedScores, is_gain
 from fedml_ops.tasks.scores import estimate_scores
 
@@ -64,8 +65,8 @@ class Setting:
             scales = CLASSIFY.scales(k, by_class=by_class)
             exact = CLASSIFY.counts(truth, predicted, ones, k, scales, by_class=by_class)
             values = tuple(exact + random.normal(0, each, len(exact)))
-            scores = estimate_scores([Counts(units=n, values=values, noise=each, scales=scales)])
-            return scores.estimate(self.metric)
+            counts = CountLayout(CLASSIFY, k, by_class, scales).counts(n, values, each)
+            return estimate_scores([counts]).estimate(self.metric)
 
         old, new = map(alone, answers)
         is_ahead = bool(old and new and new.beats(old, _UNPAIRED_LEAD))

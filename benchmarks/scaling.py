@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
+import numpy as np
 import psutil
 from mlflow.entities import Metric, Param
 from scratch import scratch_homes
@@ -32,6 +33,7 @@ from fedml_ops.protocol.release import Release, SitePlan, SiteSize
 from fedml_ops.site.data.identity import Fingerprints
 from fedml_ops.site.ledger import Booking, DataIdentity, open_ledger
 from fedml_ops.site.signing import site_key
+from fedml_ops.tables.records import Records
 from fedml_ops.tracking.store import Store
 
 Tasks = dict[str, Callable[[], object]]
@@ -59,18 +61,20 @@ def patients(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
     """New notes on the patients of an account, with their ids in another spelling."""
     ledger = open_ledger(Settings.load())
 
-    def extract(size: int, text: str, id: str) -> Callable[[], DataIdentity]:
-        texts, ids = ([form.format(n) for n in range(size)] for form in (text, id))
-        return lambda: DataIdentity(records=Fingerprints.of_rows(texts, ids, ledger.key))
+    def extract(size: int, text: str, id: str, account: str) -> Callable[[], DataIdentity]:
+        texts: list[tuple[str, ...]] = [(text.format(n),) for n in range(size)]
+        ids = [id.format(n) for n in range(size)]
+        records = Records(texts, np.zeros(size, int), np.arange(size + 1), ids)
+        return lambda: DataIdentity((account,), Fingerprints.of(records, ledger.key, grouped=True))
 
     def match(identity: Callable[[], DataIdentity]) -> None:
-        if not open_ledger(Settings.load()).account_names(identity()):
+        if "belong to account" not in open_ledger(Settings.load()).notes(identity())[0]:
             raise RuntimeError("the patients were not recognised")
 
     for size in sizes:
-        first = extract(size, f"first note {{}} of {size}", f"{size}x{{}}")
+        first = extract(size, f"first note {{}} of {size}", f"{size}x{{}}", str(size))
         ledger.set_budget(first(), Budget.of(8, 1e-5))
-        second = extract(size, "second note {}", f"{size}x-{{:08}}")
+        second = extract(size, "second note {}", f"{size}x-{{:08}}", "another")
         yield {"hash and match": partial(match, second)}
 
 
@@ -79,7 +83,7 @@ def sites(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
     for size in sizes:
         lines = (f"note {n} for {size} sites,normal\n" for n in range(20 * size))
         (folder / f"{size}.csv").write_text("text,label\n" + "".join(lines))
-        data = {"files": folder / f"{size}.csv", "labels": ["normal", "critical"]}
+        data = {"files": folder / f"{size}.csv", "labels": ["normal", "critical"], "id": str(size)}
         pipeline = SMALL_RUN | {"data": data | {"partition": {"sites": size}}}
         with ProcessPoolExecutor(1, FORK) as pool:
             pool.submit(fedml_ops.run, pipeline).result()
@@ -88,7 +92,7 @@ def sites(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
 
 def entries(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
     """One account under a budget. An entry is one site's part in a run, with a σ of its own."""
-    identity, filled = DataIdentity("notes"), open_ledger(Settings.load())
+    identity, filled = DataIdentity(("notes",)), open_ledger(Settings.load())
 
     def booking(run: int) -> Booking:
         release = Release(kind="gradient", round=1, sigma=100 + run / 1000, clip=1)
@@ -101,7 +105,7 @@ def entries(folder: Path, sizes: list[int]) -> Iterator[Tasks]:
             accountant="pld",
             releases=(release,),
         )
-        return Booking(identity, plan, str(run), "many", "ward")
+        return Booking(identity, plan, str(run), "many")
 
     def admit() -> None:
         open_ledger(Settings.load()).reserve(booking(-1))

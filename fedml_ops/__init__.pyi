@@ -8,6 +8,7 @@ from .errors import FedmlOpsError as FedmlOpsError
 from .errors import InputError as InputError
 from .errors import RefusedError as RefusedError
 from .evaluation.api import evaluate as evaluate
+from .evaluation.api import resume_evaluation as resume_evaluation
 from .evaluation.results import Evaluation as Evaluation
 from .operations.budgets import budget as budget
 from .operations.budgets import set_budget as set_budget
@@ -19,6 +20,7 @@ from .operations.federation import make_credentials as make_credentials
 from .operations.federation import serve_link as serve_link
 from .operations.federation import serve_site as serve_site
 from .operations.recovery import back_up_ledger as back_up_ledger
+from .operations.recovery import declare_new_sites as declare_new_sites
 from .operations.recovery import repair_ledger as repair_ledger
 from .operations.withdrawal import Usage as Usage
 from .operations.withdrawal import Withdrawal as Withdrawal

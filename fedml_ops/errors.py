@@ -31,6 +31,10 @@ class RefusedError(FedmlOpsError):
     exit_status = 3
 
 
+class PrivateRefusalError(RefusedError):
+    """A site stops because of what is in its records. The reason must not leave the site."""
+
+
 def cause_of(error: BaseException) -> str:
     """Another library's error in one line. For a database, its own words."""
     root = getattr(error, "orig", None) or getattr(error.__cause__, "orig", error)

@@ -7,6 +7,7 @@ name: e2e
 task: generate
 data:
   files: [e2e/train.csv]
+  id: e2e
   public_test: e2e/test.csv
   text: mr
   target: ref

@@ -8,6 +8,7 @@ name: goemotions
 task: multilabel
 data:
   files: [goemotions/train.csv]
+  id: goemotions
   public_test: goemotions/test.csv
   text: text
   label: labels

@@ -6,6 +6,7 @@
 name: nicta
 data:
   files: [nicta_piboso/train.csv]
+  id: nicta_piboso
   public_test: nicta_piboso/test.csv
   text: sentence
   label: label

@@ -6,6 +6,7 @@
 name: qnli
 data:
   files: [qnli/train.csv]
+  id: qnli
   public_test: qnli/dev.csv
   text: [question, sentence]
   label: label

@@ -7,8 +7,6 @@
 name: quarterly
 data:
   sites: {north: north.csv, south: south.csv, east: east.csv}
-  # A named account keeps its budget, even in a quarter in which no patient comes back.
-  id: {north: north, south: south, east: east}
   text: note
   label: acuity
   labels: [normal, warning, critical]

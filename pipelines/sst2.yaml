@@ -4,6 +4,7 @@
 name: sst2
 data:
   files: [sst2/train.csv]
+  id: sst2
   public_test: sst2/dev.csv
   text: sentence
   label: label

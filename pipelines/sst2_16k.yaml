@@ -6,6 +6,7 @@
 name: sst2_16k
 data:
   files: [sst2/train.csv]
+  id: sst2
   sample: 16000
   public_test: sst2/dev.csv
   text: sentence

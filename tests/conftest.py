@@ -112,7 +112,8 @@ def shortcuts(request, monkeypatch, empty_store):
         monkeypatch.setattr(store.Store, "__init__", with_a_copy)
     if not request.node.get_closest_marker("pages"):
         monkeypatch.setattr(budget_page, "refresh", lambda store: None)
-        monkeypatch.setattr(logged_models, "log_adapter", lambda *_: None)
+        for name in ("begin_adapter", "log_adapter"):
+            monkeypatch.setattr(logged_models, name, lambda *_: None)
 
 
 @pytest.fixture
@@ -137,6 +138,7 @@ def pipeline(tmp_path, tiny_model):
         "data": {
             "files": [str(write_notes(tmp_path / "notes.csv", 240))],
             "text": "note",
+            "group": "none",
             "label": "acuity",
             "labels": ["normal", "warning", "critical"],
             "partition": {"sites": 2},

@@ -56,7 +56,7 @@ def with_units(data: SiteData, added: Records, declared: int) -> SiteData:
     known = data.split.train
     split = Split(Records.together([known, added]), known.select(np.empty(0, np.int64)))
     size = known.units + declared
-    return _Planted(data.name, split, data.config, data.identity, data.part, declared=size)
+    return _Planted(data.name, split, data.config, data.identity, declared=size)
 
 
 @dataclass(frozen=True, kw_only=True)

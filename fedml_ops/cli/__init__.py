@@ -1,8 +1,8 @@
 """The `fedml-ops` command. Each subcommand parses, calls the Python API, and prints."""
 
 import atexit
-import errno
 import gc
+import io
 import os
 import signal
 import sys
@@ -27,9 +27,7 @@ from fedml_ops.cli import (
     site,
     withdrawal,
 )
-from fedml_ops.errors import FedmlOpsError, without_secrets
-
-_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+from fedml_ops.errors import DISK_FAULTS, FedmlOpsError, remedy, without_secrets
 
 app = typer.Typer(
     help="Federated LoRA fine-tuning with differential privacy, tracked in MLflow.",
@@ -65,9 +63,11 @@ app.add_typer(
     invoke_without_command=True,
 )
 app.add_typer(
-    _add(typer.Typer(), backup=ledger.backup, repair=ledger.repair),
+    _add(
+        typer.Typer(), backup=ledger.backup, repair=ledger.repair, **{"new-site": ledger.new_site}
+    ),
     name="ledger",
-    help="Back the ledger up, or repair it.",
+    help="Back the ledger up, repair it, or declare a site new.",
     no_args_is_help=True,
 )
 
@@ -78,6 +78,9 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup has it ignored.
         signal.signal(signal.SIGHUP, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fedml-ops")
     except Exception as error:
@@ -85,9 +88,9 @@ def main() -> None:
             raise
         if isinstance(error, FedmlOpsError):
             message, status = str(error), error.exit_status
-        elif isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+        elif isinstance(error, OSError) and error.errno in DISK_FAULTS:
             where = f"{error.filename}: " if error.filename else ""
-            message, status = f"{where}{error.strerror}. Check free space and permissions.", 1
+            message, status = f"{where}{error.strerror}. {remedy(error)}", 1
         else:
             message, status = f"{error!r}. Set FEDML_OPS_DEBUG=1 to see where it came from.", 1
         typer.echo(f"error: {without_secrets(message)}", err=True)

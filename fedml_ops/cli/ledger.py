@@ -31,10 +31,14 @@ def repair(
             metavar="FILE", help="A privacy.json, certificate.json or sites.json. Repeatable."
         ),
     ] = None,
+    site: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A site whose whole home was lost. Repeatable."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Charge again what the ledger has lost, from its journal and the signed reports."""
-    result = fedml_ops.repair_ledger(backup, reports=reports or ())
+    result = fedml_ops.repair_ledger(backup, reports=reports or (), sites=site or ())
     if as_json:
         output.print_json(result.model_dump())
         return
@@ -48,9 +52,13 @@ def repair(
         say(f"What it replaced is kept as {result.set_aside}.")
     for statement in result.accounts:
         say(f"Account {statement.account}: {statement.spent}")
-    if result.from_reports:
-        say(
-            "note: A report does not say who was in its run, so later runs on any private data "
-            "are charged to the restored accounts too. Set again any budget that is missing.",
-            style="yellow",
-        )
+    for note in result.notes:
+        say(f"note: {note}", style="yellow")
+
+
+def new_site(
+    sites: Annotated[list[str], typer.Argument(help="Other hospitals with known names.")],
+) -> None:
+    """At the coordinator: accept these sites with a ledger that it does not know."""
+    fedml_ops.declare_new_sites(*sites)
+    typer.echo(f"Forgot the receipts of {', '.join(sites)}. What they spent is not carried over.")

@@ -44,6 +44,10 @@ def register(
         str | None,
         typer.Option(metavar="RUN", help="Compare with the champion by this run of `evaluate`."),
     ] = None,
+    allow_withdrawn: Annotated[
+        bool,
+        typer.Option("--allow-withdrawn", help="Accept training on someone who has withdrawn."),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Register the best run that meets a policy, and make it champion if it is better."""
@@ -52,8 +56,12 @@ def register(
     console = output.console(as_json=as_json)
     if rollback:
         if experiment or study or run or public_validation or promote or metric or evaluation:
-            raise InputError("--rollback takes only --name, --policy and --dry-run.")
-        promotion = fedml_ops.rollback(name, policy=policy, dry_run=dry_run)
+            raise InputError(
+                "--rollback takes only --name, --policy, --allow-withdrawn and --dry-run."
+            )
+        promotion = fedml_ops.rollback(
+            name, policy=policy, dry_run=dry_run, allow_withdrawn=allow_withdrawn
+        )
         model_view.show_promotion(console, promotion)
         output.link(console, promotion.url)
         summary = promotion.model_dump()
@@ -71,6 +79,7 @@ def register(
             metric=metric,
             evaluation=evaluation,
             dry_run=dry_run,
+            allow_withdrawn=allow_withdrawn,
         )
         model_view.show_registration(console, result)
         summary = model_view.summary(result.certificate) | result.model_dump(

@@ -71,6 +71,10 @@ class RunView(RunListener):
             unit = first.unit.replace("group:", "")
             basis = first.accountant.upper() + ", replace-one" * (first.adjacency == "replace_one")
             say(f"\nε protects each {unit} at δ = {plan.delta:g} ({basis}).")
+            if len(plan.sites) > 1 and not plan.public_data:
+                most = first.sites_per_person
+                where = "one site" if most == 1 else f"up to {most} sites"
+                say(f"It assumes that each person's records are at {where}.")
         if plan.honest_sites > 1:
             say(f"The model has {plan.guarantee}. σ is each site's share of the noise.")
         if plan.parent:

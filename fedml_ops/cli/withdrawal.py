@@ -26,18 +26,22 @@ def withdraw(
     undo: Annotated[bool, typer.Option("--undo", help="Take them off the list.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Put patients on this site's exclusion list, which every later run honours."""
+    """Put patients on this site's exclusion list, so that later runs leave them out."""
     result = fedml_ops.withdraw(units or (), file=file, column=column, site=site, undo=undo)
-    say, count = output.console(as_json=as_json).print, f"{len(result.units):,} unit(s)"
+    say, unknown = output.console(as_json=as_json).print, result.unknown
+    shown = ", ".join(unknown[:_MOST_NAMED]) + (", …" if unknown[_MOST_NAMED:] else "")
     if undo:
-        say(f"Took {count} off the exclusion list.")
+        say(f"Took {len(result.units) - len(unknown):,} unit(s) off the exclusion list.")
     else:
-        say(f"Put {count} on the exclusion list. No later run uses them.")
+        say(f"Put {len(result.units):,} unit(s) on the exclusion list.")
+        say("A later run leaves out a patient by their id in data.group, and a record by its text.")
         say("What was released stays released. `fedml-ops budget --unit ID` lists the models.")
-    if result.unknown:
-        shown = ", ".join(result.unknown[:_MOST_NAMED]) + ", …" * bool(result.unknown[_MOST_NAMED:])
-        note = f"This ledger has never met {len(result.unknown):,} of them: {shown}."
-        say(f"note: {note} Check their spelling.", style="yellow")
+    if unknown:
+        finding = "The list did not have" if undo else "This ledger has never met"
+        note = f"{finding} {len(unknown):,} of them: {shown}. Check their spelling."
+        say(f"note: {note}", style="yellow")
+    for note in result.notes:
+        say(f"warning: {note}", style="yellow")
     if as_json:
         output.print_json(result.model_dump())
 

@@ -28,11 +28,13 @@ Column = Annotated[str, Field(min_length=1)]
 
 MOST_SITES, MOST_LABELS = 1000, 1000
 PUBLIC_FILES = ("public_validation", "public_test", "public_text")
-TARGET = "target"
+TARGET, NO_GROUP = "target", "none"
 _KEPT = "\0"
 
 
 VITALS_LABELS = ("normal", "warning", "critical")
+
+Accounts = Name | Annotated[tuple[Name, ...], Field(min_length=1)]
 
 
 def is_s3(path: Path) -> bool:
@@ -111,19 +113,25 @@ class RecordKeys(Schema):
     labels: tuple[str, ...] = ()
     """Every label. The list is public, so it is declared and never read from the records."""
     group: Column | None = None
-    """A column, such as a patient id, whose rows are protected together as one unit."""
+    """A column, such as a patient id, whose rows are protected as one unit; `none` for each row."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
-    """Of every text file, such as `cp1250`. Default: told from each file's bytes."""
+    """Of text files that are not UTF-8, such as `cp1250`. Default: detected where certain."""
     local_ids: bool = False
     """With `group`: each site has ids of its own, so the same id at two sites is two people."""
     max_records_per_unit: Count = 64
     """With `group`: a unit's records past this many are left out."""
-    id: Name | dict[SiteName, Name] | None = None
-    """Name of the ledger account, or of each site's. Without it, the records find their account."""
+    id: Accounts | dict[SiteName, Accounts] | None = None
+    """The ledger account that pays, a list of them, or each site's. Default: one for each site."""
+    new_ids: bool = False
+    """With `group`: the account's patients have other ids now, so each is taken to have paid."""
     round_sizes_to: Count = 1
     """Sites declare their numbers of units rounded to a multiple of this."""
     spent_units: Literal["refuse", "leave_out"] = "refuse"
     """If a unit's lifetime budget may not cover a run: refuse it, or go on without the unit."""
+
+    @property
+    def group_column(self) -> str | None:
+        return None if (self.group or NO_GROUP).casefold() == NO_GROUP else self.group
 
 
 class DataConfig(RecordKeys):
@@ -204,8 +212,15 @@ class DataConfig(RecordKeys):
             )
         return self._frames[path].table if path in self._frames else None
 
-    def account_of(self, site: str) -> str | None:
-        return self.id.get(site) if isinstance(self.id, dict) else self.id
+    def accounts_of(self, site: str) -> tuple[str, ...]:
+        """Those that `id` declares; none if the site has its default one."""
+        named = self.id.get(site, ()) if isinstance(self.id, dict) else self.id or ()
+        return (named,) if isinstance(named, str) else tuple(dict.fromkeys(named))
+
+    @property
+    def is_stand_in(self) -> bool:
+        """The records are public or made up, so no lasting account follows them."""
+        return self.public or self.synthetic is not None
 
     @property
     def sizes_depend_on_labels(self) -> bool:
@@ -216,7 +231,8 @@ class DataConfig(RecordKeys):
     @property
     def unit(self) -> str:
         """What one guarantee covers: `record`, or `group:` and the column."""
-        return f"group:{self.group.strip().casefold()}" if self.group else "record"
+        column = self.group_column
+        return f"group:{column.strip().casefold()}" if column else "record"
 
 
 _DEFAULTS = DataConfig(synthetic="vitals")
@@ -230,7 +246,7 @@ _UNUSED_KEYS = {
         "label",
         "target",
         "label_separator",
-        "group",
+        "group_column",
         "local_ids",
         "max_records_per_unit",
         "id",
@@ -247,16 +263,18 @@ def refuse_unused_keys(config: DataConfig) -> None:
     source = next(source for source in _UNUSED_KEYS if getattr(config, source))
     for key in _UNUSED_KEYS[source]:
         if attrgetter(key)(config) != attrgetter(key)(_DEFAULTS):
-            raise InputError(f"data.{key} has no meaning with data.{source}. Remove it.")
-    if not config.group and config.max_records_per_unit != _DEFAULTS.max_records_per_unit:
+            name = key.removesuffix("_column")
+            raise InputError(f"data.{name} has no meaning with data.{source}. Remove it.")
+    if not config.group_column and config.max_records_per_unit != _DEFAULTS.max_records_per_unit:
         raise InputError(
             "data.max_records_per_unit has no meaning without data.group, where each row is a "
             "unit. Name the column that says whose a row is, or remove the key."
         )
     if config.local_ids and config.files and not config.public:
         raise InputError("data.local_ids has no meaning with pooled data.files. Remove it.")
-    if config.local_ids and not config.group:
-        raise InputError("data.local_ids has no meaning without data.group. Remove it.")
+    for key in ("local_ids", "new_ids"):
+        if getattr(config, key) and not config.group_column:
+            raise InputError(f"data.{key} has no meaning without data.group. Remove it.")
     if config.synthetic and tuple(map(canonical, config.labels)) not in ((), VITALS_LABELS):
         raise InputError(
             f"The vitals cohort has its own labels: {', '.join(VITALS_LABELS)}. Remove data.labels."

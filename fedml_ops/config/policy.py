@@ -30,8 +30,12 @@ class Policy(Schema):
     """The total must be guaranteed by a budget that was set beforehand, not estimated."""
     honest_sites: Count = 1
     """How many sites of a run are trusted to add their share of noise. With 1, ε alone counts."""
+    sites_per_person: Count = 1
+    """ε must hold for a person who is at this many sites."""
     unit: str | None = None
     """What must be protected: `record`, `group`, or `group:` and a column."""
+    allow_record_ancestors: bool = False
+    """Accept a model for patients that continues one which protected only single records."""
     allow_public_data: bool = False
     """Accept runs on data marked `public`, whose scores were released exactly."""
     site_keys: dict[str, PublicKey] = Field(default_factory=dict)

@@ -64,5 +64,9 @@ class Settings(BaseSettings):
         return self.private_path("ledger.db")
 
     @property
+    def has_ledger(self) -> bool:
+        return bool(self.ledger_url) or (self.site_home / "ledger.db").is_file()
+
+    @property
     def study_location(self) -> Path | str:
         return self.study_url.get_secret_value() if self.study_url else self.home / "studies.db"

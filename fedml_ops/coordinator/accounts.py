@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from fedml_ops.coordinator import replies
 from fedml_ops.coordinator.channel import Channel
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import LIFETIME, History, Line
+from fedml_ops.privacy.history import LIFETIME, History, Line, unit_of
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Message
 from fedml_ops.protocol.release import SitePlan
@@ -42,11 +42,9 @@ class RemoteAccounts:
         return self._known[scope][site]
 
     def planned_lines(self, site: str, plans: Mapping[str, SitePlan], run_id: str) -> list[Line]:
-        """A site's file fixes its unit, so it is that of its last run, by whatever name."""
-        lines = [line for history in self.histories(site) for line in history.lines]
-        unit = plans[site].unit
-        known = next((x.planned.unit for x in reversed(lines) if x.plan.unit == unit), unit)
-        return [Line(run_id, site, plans[site], known)]
+        plan = plans[site]
+        unit = unit_of(self.histories(site), plan.unit, new_ids=plan.new_ids)
+        return [Line(run_id, site, plan, unit)]
 
     def set_budget(self, site: str, budget: Budget, scope: str) -> None:
         inquiry = messages.Inquire(

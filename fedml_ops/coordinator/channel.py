@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from fedml_ops.coordinator.receipts import ReceiptKeeper
 from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Header, Message, Transport, Weights
@@ -13,8 +14,8 @@ _ERRORS = {error.exit_status: error for error in (FedmlOpsError, InputError, Ref
 class Channel:
     """A site that stays silent or fails is left out of the replies, as long as enough remain."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, transport: Transport, receipts: ReceiptKeeper) -> None:
+        self._transport, self._receipts = transport, receipts
         self._held: dict[str, Weights] = {}
         self.bytes_up: Counter[str] = Counter()
         self.bytes_down: Counter[str] = Counter()
@@ -37,17 +38,21 @@ class Channel:
         replies = {name: reply for name, reply in replies.items() if name not in restarted}
         replies |= self._exchange(dict.fromkeys(restarted, Message(header, dict(weights))), 0)
         answers = _enough(requests, replies, needed)
-        self._held |= dict.fromkeys(answers, weights)
+        holders = (n for n, r in answers.items() if isinstance(r.header, messages.Released))
+        self._held |= dict.fromkeys(holders, weights)
         return answers
 
     def _exchange(self, requests: Mapping[str, Message], needed: int | None) -> dict[str, Message]:
         if not requests:
             return {}
-        encoded = {name: request.encode() for name, request in requests.items()}
+        encoded = {name: one.encode() for name, one in self._receipts.attach(requests).items()}
         self.bytes_down.update({name: len(request) for name, request in encoded.items()})
         replies = self._transport.exchange(encoded, needed)
         self.bytes_up.update({name: len(reply) for name, reply in replies.items()})
-        return {name: _decoded(reply) for name, reply in replies.items()}
+        decoded = {name: _decoded(reply) for name, reply in replies.items() if name in requests}
+        for name, reply in decoded.items():
+            self._receipts.note(name, requests[name].header, reply.header)
+        return decoded
 
 
 def introduce(channel: Channel, run_id: str, opened: Mapping[str, messages.Opened]) -> None:

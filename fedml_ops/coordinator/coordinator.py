@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +35,9 @@ from fedml_ops.tasks.scores import estimate_scores, label_shares
 
 Update = NDArray[np.float32]
 
+_MOST_RESTARTS = 10
+"""Of sites, while the coordinator waits for one masked sum."""
+
 
 @dataclass(frozen=True)
 class Round:
@@ -46,6 +49,14 @@ class Round:
     ended_at: float
 
 
+@dataclass(frozen=True)
+class PlannedMemory:
+    """In MB, from public sizes."""
+
+    sites: Mapping[str, float]
+    coordinator: float
+
+
 class Coordinator:
     """One run: `open`, then `rounds` for as long as wanted, then always `close`.
 
@@ -53,6 +64,9 @@ class Coordinator:
     run that the starting weights came from. `lineage` and the adapter `parent` are those of a model
     that it continues. A round goes on without the sites that do not answer, as long as `min_sites`
     do.
+
+    Real time and memory would show whose records are long, and when they were drawn. For private
+    records it therefore reports `planned_memory`, and the sites' times for invented records.
     """
 
     def __init__(
@@ -68,11 +82,13 @@ class Coordinator:
         receipts: Receipts | None = None,
         lineage: Lineage = (),
         parent: Mapping[str, bytes] | None = None,
+        planned_memory: PlannedMemory | None = None,
     ) -> None:
-        self.lineage = lineage
+        self.lineage, self.planned_memory = lineage, planned_memory
+        self._takes_turns = not (receipts and receipts.real)
         self._parent = messages.adapters_as_arrays([parent] if parent else [])
         self.receipts = ReceiptKeeper(receipts, scope)
-        self._channel, self._recipe = Channel(transport), recipe
+        self._channel, self._recipe = Channel(transport, self.receipts), recipe
         self._state = Progress(schedule=dict(schedule))
         self._name, self._scope, self._reused = name, scope, reused or {}
         self._min_sites, self._run_id = min_sites, ""
@@ -87,17 +103,17 @@ class Coordinator:
         """Has every site price its plan. Nothing is reserved."""
         return replies.quotes(self._open("quote", dry_run=True))
 
-    def open(self, run_id: str, progress: Path | None = None) -> None:
+    def open(self, run_id: str, progress: Path | None = None, title: str = "") -> None:
         """Has every site reserve its plan. The run is saved in `progress`, and resumed from it."""
         self._run_id, self._path = run_id, progress
+        self._name = ": ".join(filter(None, (self._name, title)))[:200]
         if progress and progress.exists():
             self._state = Progress.read(progress)
             self._channel.bytes_up = self._state.bytes_up
             self._channel.bytes_down = self._state.bytes_down
-        opened = self._open(run_id, resume=bool(self.plans))
-        self._state.plans |= {name: reply.plan for name, reply in opened.items()}
-        self._save()
-        introduce(self._channel, run_id, opened)
+        self._clock = max(time.time(), self._state.ended_at)
+        self.receipts.save()
+        self._meet()
 
     def rounds(
         self,
@@ -123,7 +139,8 @@ class Coordinator:
             adapter = adapter_files(self._recipe.model, state.weights)
             if state.record is None:
                 state.record = self._score(round, adapter_digest(adapter), score_publicly, start)
-                state.ended_at = time.time()
+                self._clock += state.record.seconds
+                state.ended_at = self._clock if self.planned_memory else time.time()
                 self._save()
             yield Round(state.record, state.weights, adapter, state.ended_at)
             start = time.perf_counter()
@@ -133,7 +150,7 @@ class Coordinator:
         requests = dict.fromkeys(self._state.schedule, Message(messages.Close(run_id=self._run_id)))
         closed = replies.headers(self._channel.ask(requests, needed=0), messages.Closed)
         reports = {name: reply.signed for name, reply in closed.items() if reply.signed}
-        self.receipts.reported(reports)
+        self.receipts.save()
         return reports
 
     def _save(self) -> None:
@@ -143,15 +160,25 @@ class Coordinator:
             self._state.bytes_down = self._channel.bytes_down
             self._state.save(self._path)
 
-    def _ask(self, header: Header, sites: list[str], needed: int | None) -> dict[str, Message]:
-        answers = self._channel.ask_about(self._state.weights, header, sites, needed)
+    def _meet(self) -> None:
+        """Opens the run at every site. With shared noise, they agree new masks each time."""
+        opened = self._open(self._run_id, resume=bool(self.plans))
+        self._state.plans |= {name: reply.plan for name, reply in opened.items()}
+        self._save()
+        introduce(self._channel, self._run_id, opened)
+
+    def _ask(
+        self, header: Header, sites: list[str], needed: int | None, weights: Weights | None = None
+    ) -> dict[str, Message]:
+        weights = self._state.weights if weights is None else weights
+        answers = self._channel.ask_about(weights, header, sites, needed)
+        for _ in range(_MOST_RESTARTS):
+            if not any(isinstance(a.header, messages.NeedsKeys) for a in answers.values()):
+                break
+            self._meet()
+            answers = self._channel.ask_about(weights, header, sites, needed)
         replies.headers(answers, messages.Released)
         return answers
-
-    def _note_receipts(self, sites: Iterable[str], kind: str, round: int, step: int = 0) -> None:
-        for plan in (self.plans[name] for name in sites):
-            for position in plan.find(kind, round)[step : step + 1]:
-                self.receipts.released(self._run_id, plan, position)
 
     @property
     def _units(self) -> dict[str, int]:
@@ -161,7 +188,6 @@ class Coordinator:
         self, run_id: str, *, dry_run: bool = False, resume: bool = False
     ) -> dict[str, messages.Opened]:
         schedule = self._state.schedule
-        receipts = self.receipts.to_show(schedule)
 
         def request(name: str) -> messages.Open:
             return messages.Open(
@@ -174,28 +200,22 @@ class Coordinator:
                 roster=tuple(schedule),
                 dry_run=dry_run,
                 resume=resume,
-                receipts=receipts[name],
                 lineage=self.lineage,
             )
 
         requests = {name: Message(request(name), self._parent) for name in schedule}
         answers = self._channel.ask(requests, self._min_sites if resume else None)
-        opened = replies.headers(answers, messages.Opened)
-        for name, reply in opened.items():
-            self.receipts.opened(name, reply)
-        return opened
+        return replies.headers(answers, messages.Opened)
 
     def _count_labels(self) -> None:
         """Has each site release its histogram, and trades turns if the selection is by labels."""
         state, run_id, labels = self._state, self._run_id, len(self._recipe.model.labels)
-        requests = dict.fromkeys(state.schedule, Message(messages.Histogram(run_id=run_id)))
-        answers = self._channel.ask(requests)
+        answers = self._ask(messages.Histogram(run_id=run_id), list(state.schedule), None)
         counts = replies.vectors(answers, "counts", labels)
         if (prior := self._recipe.prior) and (shares := self._label_shares(answers)) is not None:
             state.log_prior = tuple(LABEL_TASKS[self._recipe.model.task].log_prior(shares))
             shift = np.multiply(prior.at_starts(labels), state.log_prior)
             state.weights = head.with_bias(state.weights, shift)
-        self._note_receipts(answers, "histogram", 0)
         if self._recipe.selection.kind == "labels":
             histograms = {n: counts.get(n, np.zeros(labels)).tolist() for n in state.schedule}
             moved = selection.by_labels(self._recipe, state.schedule, histograms)
@@ -208,7 +228,7 @@ class Coordinator:
     def _label_shares(self, answers: Mapping[str, Message]) -> Floats | None:
         if not (counts := replies.vectors(answers, "counts", len(self._recipe.model.labels))):
             return None
-        noise = math.hypot(*(x.item() for x in replies.vectors(answers, "noise", 1).values()))
+        noise = math.hypot(*replies.numbers(answers, "noise").values())
         units = sum(self._units[name] for name in counts)
         return label_shares(np.sum(list(counts.values()), 0), noise, units)
 
@@ -222,7 +242,6 @@ class Coordinator:
         """The change of the trained weights in one round, and the sites' last answers."""
         request = messages.Train(run_id=self._run_id, round=round)
         answers = self._ask(request, self._participants(round), self._min_sites)
-        self._note_receipts(answers, "gradient", round)
         changes = replies.updates(answers, size)
         return weighted_mean(changes, self._units) if changes else None, answers
 
@@ -240,7 +259,6 @@ class Coordinator:
             request = messages.Centre(run_id=self._run_id, step=step)
             centre = state.weights[head.CENTRE]
             answers = self._ask(request, list(state.schedule), self._min_sites)
-            self._note_receipts(answers, "centre", 0, step)
             if (shift := self._shift(answers, step, len(centre))) is not None:
                 centre = centre + shift
             state.weights, state.centre_steps = state.weights | {head.CENTRE: centre}, step + 1
@@ -261,8 +279,7 @@ class Coordinator:
             state.weights = server.step(state.weights, update)
         if round == self._recipe.rounds and (prior := self._recipe.prior) and state.log_prior:
             state.weights = head.with_bias(state.weights, prior.at_end * np.array(state.log_prior))
-        seconds = replies.vectors(answers, "seconds", 1)
-        state.train_seconds = {name: value.item() for name, value in seconds.items()}
+        state.train_seconds = replies.numbers(answers, "seconds")
         state.silent = tuple(name for name in self._participants(round) if name not in answers)
         state.trained, state.velocity, state.record = round, server.velocity, None
         self._save()
@@ -286,8 +303,13 @@ class Coordinator:
         state, evaluators = self._state, self._evaluators(round)
         request = messages.Evaluate(run_id=self._run_id, round=round)
         answers = self._ask(request, evaluators, self._min_sites)
-        counts, costs = self._counts(round, answers), replies.vectors(answers, "costs", 2)
-        self._note_receipts(answers, "metrics", round)
+        counts, planned = self._counts(round, answers), self.planned_memory
+        latency, memory = (replies.numbers(answers, name) for name in ("latency", "memory"))
+        seconds = time.perf_counter() - start
+        if planned:
+            memory = {name: planned.sites[name] for name in answers}
+            by_site = state.train_seconds.values()
+            seconds = sum(by_site) if self._takes_turns else max(by_site, default=0)
         scores, lost = self._overall(round, answers, counts)
         absent = {*evaluators} - {*answers} | {*self._participants(round)} - {*state.train_seconds}
         return RoundRecord(
@@ -295,11 +317,13 @@ class Coordinator:
             trained_lora=self._recipe.phase(round).lora,
             scores=score_publicly(state.weights) if score_publicly else scores,
             sites={
-                name: self._site_round(name, round, counts.get(name), [*costs.get(name, ())])
+                name: self._site_round(
+                    name, round, counts.get(name), latency.get(name), memory.get(name)
+                )
                 for name in state.schedule
             },
-            seconds=np.ceil(10 * (time.perf_counter() - start)) / 10,
-            peak_memory_mb=process.peak_memory_mb(),
+            seconds=math.ceil(10 * seconds - 1e-6) / 10,
+            peak_memory_mb=planned.coordinator if planned else process.peak_memory_mb(),
             adapter_sha256=adapter_sha256,
             absent=tuple(name for name in state.schedule if name in absent),
             lost_scores=lost,
@@ -310,10 +334,7 @@ class Coordinator:
         values = replies.vectors(answers, "counts", layout.size)
         return {
             name: layout.counts(
-                plan.size.validation,
-                values[name],
-                plan.releases[position].deviation,
-                plan.leaves_out,
+                plan.size.validation, values[name], plan.releases[position].deviation
             )
             for name, plan in self.plans.items()
             if name in values
@@ -321,11 +342,15 @@ class Coordinator:
         }
 
     def _site_round(
-        self, name: str, round: int, counts: Counts | None, costs: list[float]
+        self,
+        name: str,
+        round: int,
+        counts: Counts | None,
+        latency: float | None,
+        memory: float | None,
     ) -> SiteRound:
         """An absent site may have paid all the same, so ε is that of its plan."""
         plan = self.plans[name]
-        latency, memory = costs or (None, None)
         return SiteRound(
             epsilon=model_epsilon(plan, through_round=round),
             epsilon_alone=epsilon_alone(plan, round) if plan.honest_sites > 1 else None,

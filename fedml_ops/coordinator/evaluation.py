@@ -14,7 +14,10 @@ from fedml_ops.protocol.reports import SignedReport
 
 
 class EvaluationCoordinator:
-    """One evaluation: `score`, and then always `close`. `requests` has each site's terms."""
+    """One evaluation: `open`, `score`, and then always `close`. `requests` has each site's terms.
+
+    To resume one, do the same again with its run's id. A site that has paid repeats its scores.
+    """
 
     def __init__(
         self,
@@ -23,22 +26,25 @@ class EvaluationCoordinator:
         adapters: Sequence[Mapping[str, bytes]],
         receipts: Receipts,
     ) -> None:
-        self._channel, self._requests = Channel(transport), requests
+        self._receipts, self._run_id = ReceiptKeeper(receipts), ""
+        self._channel, self._requests = Channel(transport, self._receipts), requests
         self._adapters = messages.adapters_as_arrays(adapters)
-        self._receipts, self._run_id = ReceiptKeeper(receipts, ""), ""
         self._reports: dict[str, SignedReport] = {}
         self.plans: dict[str, SitePlan] = {}
 
     def quote(self) -> dict[str, SiteQuote]:
-        return replies.quotes(self._open("quote", dry_run=True))
+        return replies.quotes(self._open({"run_id": "quote", "dry_run": True}))
 
-    def score(self, run_id: str) -> None:
+    def open(self, run_id: str, name: str) -> None:
         self._run_id = run_id
-        opened = self._open(run_id, dry_run=False)
-        self.plans = {name: reply.plan for name, reply in opened.items()}
+        self._receipts.save()
+        opened = self._open({"run_id": run_id, "run_name": name[:200]})
+        self.plans = {site: reply.plan for site, reply in opened.items()}
         introduce(self._channel, run_id, opened)
-        self._ask(messages.Predict(run_id=run_id))
-        self._keep(self._ask(messages.Score(run_id=run_id)))
+
+    def score(self) -> None:
+        self._ask(messages.Predict(run_id=self._run_id))
+        self._keep(self._ask(messages.Score(run_id=self._run_id)))
 
     def close(self) -> dict[str, SignedReport]:
         """Frees what was not spent, and returns the reports of the sites that answer."""
@@ -46,27 +52,17 @@ class EvaluationCoordinator:
             self._keep(self._ask(messages.Close(run_id=self._run_id), needed=0))
         return self._reports
 
-    def _open(self, run_id: str, *, dry_run: bool) -> dict[str, messages.Opened]:
-        receipts, terms = self._receipts.to_show(self._requests), {"run_id": run_id}
+    def _open(self, terms: Mapping[str, object]) -> dict[str, messages.Opened]:
         requests = {
-            name: Message(
-                request.model_copy(update=terms | {"dry_run": dry_run, "receipts": receipts[name]}),
-                self._adapters,
-            )
+            name: Message(request.model_copy(update=terms), self._adapters)
             for name, request in self._requests.items()
         }
-        opened = replies.headers(self._channel.ask(requests), messages.Opened)
-        for name, reply in opened.items():
-            self._receipts.opened(name, reply)
-        return opened
+        return replies.headers(self._channel.ask(requests), messages.Opened)
 
     def _ask(self, header: Header, needed: int | None = None) -> dict[str, Message]:
         return self._channel.ask(dict.fromkeys(self._requests, Message(header)), needed)
 
     def _keep(self, answers: Mapping[str, Message]) -> None:
-        for name, reply in replies.headers(answers, messages.Closed).items():
-            if reply.signed:
-                self._reports[name], report = reply.signed, reply.signed.read()
-                for position in report.charged:
-                    self._receipts.released(self._run_id, report.plan, position)
-        self._receipts.reported(self._reports)
+        closed = replies.headers(answers, messages.Closed)
+        self._reports |= {name: reply.signed for name, reply in closed.items() if reply.signed}
+        self._receipts.save()

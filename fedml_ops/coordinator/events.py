@@ -10,7 +10,7 @@ from fedml_ops.tasks.scores import best_position
 
 
 class SiteRound(Schema):
-    """One site in one round. Time and memory are outside the guarantee, and so are coarse."""
+    """One site in one round. For private records, time and memory follow from public facts."""
 
     epsilon: Epsilon
     """Of this run so far."""
@@ -98,7 +98,6 @@ class SiteQuote(Schema):
     epsilon: Epsilon
     before: Spending
     after: Spending
-    warnings: tuple[str, ...] = ()
     epsilon_alone: Epsilon | None = None
     """If all other sites collude. None in a plan that was stored before 0.3.0."""
 

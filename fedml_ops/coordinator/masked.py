@@ -61,8 +61,7 @@ class MaskedCoordinator(Coordinator):
                 state.steps_done = step
                 self._save()
             request = messages.Train(run_id=self._run_id, round=round, step=step)
-            answers = self._channel.ask_about(weights, request, self.plans)
-            self._note_receipts(answers, "gradient", round, step)
+            answers = self._ask(request, list(self.plans), None, weights)
             release = self._release("gradient", round, step)
             expected_batch = release.sampling_rate * sum(self._units.values())
             gradient = self._sum(answers, release, size) / expected_batch
@@ -82,7 +81,6 @@ class MaskedCoordinator(Coordinator):
     ) -> tuple[Scores | None, tuple[str, ...]]:
         if not self._recipe.sums_scores:
             return super()._overall(round, answers, own)
-        self._note_receipts(answers, "metrics_sum", round)
         if lost := tuple(name for name, answer in answers.items() if "lost" in answer.arrays):
             return None, lost
         layout, release = CountLayout.of(self._recipe, round), self._release("metrics_sum", round)
@@ -90,7 +88,6 @@ class MaskedCoordinator(Coordinator):
             sum(plan.size.validation for plan in self.plans.values()),
             self._sum(answers, release, layout.size),
             self._noise(release),
-            any(plan.leaves_out for plan in self.plans.values()),
         )
         return estimate_scores([counts]), ()
 

@@ -17,7 +17,7 @@ from fedml_ops.protocol.release import SitePlan
 class Progress(durable.State):
     """Saved whenever the weights change, so that a request that is sent again is the same one."""
 
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     schedule: dict[str, tuple[int, ...]]
     plans: dict[str, SitePlan] = {}
     has_counted: bool = False

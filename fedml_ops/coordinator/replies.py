@@ -37,7 +37,6 @@ def quotes(opened: Mapping[str, Opened]) -> dict[str, SiteQuote]:
             epsilon_alone=epsilon_alone(reply.plan),
             before=reply.cost[0],
             after=reply.cost[1],
-            warnings=reply.warnings,
         )
     return found
 
@@ -49,6 +48,10 @@ def vectors(replies: Mapping[str, Message], name: str, size: int) -> dict[str, N
         if array.shape != (size,):
             raise malformed(site, f"{name} of shape {array.shape}, not ({size},)")
     return {site: array.astype(np.float64) for site, array in found.items()}
+
+
+def numbers(replies: Mapping[str, Message], name: str) -> dict[str, float]:
+    return {site: array.item() for site, array in vectors(replies, name, 1).items()}
 
 
 def words(replies: Mapping[str, Message], size: int) -> list[Words]:

@@ -1,10 +1,13 @@
 """One evaluation, from its price to its signed scores."""
 
+import math
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from fedml_ops.config.pipeline import Pipeline
+from fedml_ops.config.policy import Policy
 from fedml_ops.coordinator.evaluation import EvaluationCoordinator
 from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.evaluation import log, scoring
@@ -18,9 +21,12 @@ from fedml_ops.protocol.messages import OpenEvaluation, Transport
 from fedml_ops.protocol.receipts import Receipts
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.reports import authentic
-from fedml_ops.registry.evaluations import released
+from fedml_ops.protocol.scores import METRIC_TITLES, Metric
+from fedml_ops.registry.evaluations import doubts, released
 from fedml_ops.registry.trained import TrainedModel
-from fedml_ops.runs.preparation import ledger_warnings, simulation
+from fedml_ops.runs.checkpoint import Checkpoint, simulated_journals
+from fedml_ops.runs.preflight import refuse
+from fedml_ops.runs.preparation import simulation
 from fedml_ops.runs.sites import RemoteSites, Sites
 from fedml_ops.tasks import TASKS
 from fedml_ops.tracking.privacy_record import PrivacyRecord
@@ -28,7 +34,10 @@ from fedml_ops.tracking.tracked_run import TrackedRun
 
 
 class EvaluationSession:
-    """Making one checks and prices the evaluation, as `plan`, and spends nothing."""
+    """Making one checks and prices the evaluation, as `plan`, and spends nothing.
+
+    One that is resumed keeps its `earlier` plan.
+    """
 
     def __init__(
         self,
@@ -36,6 +45,8 @@ class EvaluationSession:
         sites: Sites,
         models: Sequence[TrainedModel],
         allow_non_private: bool,
+        policy: Policy | None = None,
+        earlier: Evaluation | None = None,
     ) -> None:
         self._pipeline, self._sites, self._models = pipeline, sites, models
         data, dataset, told = pipeline.data, sites.dataset, list[str]()
@@ -61,14 +72,17 @@ class EvaluationSession:
         if isinstance(sites, RemoteSites):
             transport: Transport = sites.transport
         else:
-            allowed = allow_non_private or data.public or data.synthetic is not None
+            allowed, journals = (
+                allow_non_private or data.is_stand_in,
+                simulated_journals(sites.settings),
+            )
             transport = simulation(
-                sites, sites.data, lambda r: engine_for(r.model), allowed, tell=told.append
+                sites, sites.data, lambda r: engine_for(r.model), allowed, journals, told.append
             )
         requests = {
             site: OpenEvaluation(
                 run_id="",
-                run_name=f"evaluation in {pipeline.name}"[:200],
+                run_name="",
                 models=tuple(model.lineage for model in models),
                 labels=dataset.labels,
                 metric=metric,
@@ -82,8 +96,15 @@ class EvaluationSession:
         receipts = Receipts(sites.settings.home, real=pipeline.federation is not None)
         adapters = [model.adapter for model in models]
         self._coordinator = EvaluationCoordinator(transport, requests, adapters, receipts)
-        quotes, titles = self._coordinator.quote(), Counter(model.title for model in models)
-        self.plan = Evaluation(
+        self.plan = earlier or self._priced(metric, told, policy)
+
+    def _priced(self, metric: Metric, told: list[str], policy: Policy | None) -> Evaluation:
+        models, quotes = self._models, self._coordinator.quote()
+        titles, unsure = (
+            Counter(m.title for m in models),
+            list(doubts(q.plan for q in quotes.values())),
+        )
+        plan = Evaluation(
             run_id=None,
             metric=metric,
             epsilon=max(quote.epsilon for quote in quotes.values()),
@@ -99,25 +120,47 @@ class EvaluationSession:
                 for model in models
             ),
             warnings=(
-                *sites.notes,
+                *self._sites.notes,
                 *told,
-                *ledger_warnings(quotes),
-                *(warning for model in models for warning in model.warnings),
+                *(f"`register` will refuse this evaluation: {doubt}." for doubt in unsure),
             ),
         )
+        if policy:
+            refuse([*unsure, *self._violations(policy, plan)])
+        return plan
 
-    def carry_out(self, run: TrackedRun) -> Evaluation:
+    def _violations(self, policy: Policy, plan: Evaluation) -> Iterator[str]:
+        """Why `register` could not promote a model by this evaluation, as clauses."""
+        if plan.metric == "accuracy" and policy.metric not in (None, "accuracy"):
+            wanted = "macro_f1" if policy.metric == "worst_recall" else policy.metric
+            yield (
+                f"the policy goes by {METRIC_TITLES[policy.metric or 'accuracy']}, which accuracy "
+                f"does not give (set training.metric: {wanted})"
+            )
+        for site in self._sites.sizes if policy.site_keys else ():
+            if policy.site_keys.get(site) != self._sites.public_key(site):
+                yield f"site {site!r} does not sign with a key that site_keys pins for it"
+        if (total := plan.total.accepting(policy.honest_sites)) > (
+            policy.total_epsilon or math.inf
+        ):
+            yield f"the total ε would be {total:g}, above total_epsilon = {policy.total_epsilon:g}"
+
+    def carry_out(self, run: TrackedRun, checkpoint: Checkpoint) -> Evaluation:
         """However it ends, the sites free what they did not spend, and `run` has their reports."""
         plan, coordinator, public = self.plan, self._coordinator, None
-        log.log_start(run, self._pipeline, plan)
+        if not checkpoint.progress.exists():
+            log.log_start(run, self._pipeline, plan)
         if self._public:
             labels = self._sites.dataset.labels
             public = scoring.on_public_records(
                 self._models, self._engine_for, self._public, labels, plan.metric
             )
         run.outlast_outages(run.store.warn)
+        run.clock = None if self._pipeline.data.is_stand_in else time.time()
         try:
-            coordinator.score(run.id)
+            coordinator.open(run.id, f"{self._pipeline.name}: {run.name}")
+            checkpoint.progress.touch()
+            coordinator.score()
         finally:
             record = PrivacyRecord.of(self._guarantee, coordinator.close(), coordinator.plans)
             run.log_spending(record)

@@ -34,7 +34,8 @@ def _sheet(history: History, names: Mapping[str, str]) -> Sheet:
     for run in make_statement(history).runs:
         so_far = {run.run_id, *(use.run_id for use in uses)}
         total = history.spending([entry for entry in history.charged if entry.run_id in so_far])
-        name = ": ".join(filter(None, (run.name, names.get(run.run_id))))
+        title = names.get(run.run_id, "")
+        name = run.name if run.name.endswith(title) else f"{run.name}: {title}"
         uses.append(Use(run.run_id, name, run.started, max(run.sites.values()), total.epsilon))
     return Sheet(
         hospitals=tuple(dict.fromkeys(line.plan.site for line in history.lines)),

@@ -36,9 +36,10 @@ def budget(
         write_page(Path(html).expanduser(), ledger)
     if target is None:
         return ledger.statements()
-    found = _distinct(
-        [ledger.statements(identity) for identity in _identities(target, data_folder)]
-    )
+    identities = _identities(target, data_folder)
+    for identity in identities:
+        ledger.teach(identity)
+    found = _distinct([ledger.statements(identity) for identity in identities])
     if not found and not _is_pipeline(target):
         names = [history.account for history in ledger.histories()]
         close = difflib.get_close_matches(str(target), names, n=1)
@@ -78,9 +79,9 @@ def _is_pipeline(target: Target) -> bool:
 
 def _identities(target: Target, data_folder: Path | str | None) -> list[DataIdentity]:
     if not _is_pipeline(target):
-        return [DataIdentity(str(target))]
+        return [DataIdentity((str(target),))]
     pipeline = load_pipeline(target, data_folder=data_folder)
-    if pipeline.data.public or pipeline.data.synthetic:
+    if pipeline.data.is_stand_in:
         raise InputError(
             f"{pipeline.name} has no lasting account: public data is never charged, and a "
             "synthetic cohort gets a fresh account for each run. Name a pipeline that reads "

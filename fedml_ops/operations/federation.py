@@ -57,7 +57,9 @@ def serve_site(
     from fedml_ops.transport.flower.node import Node
 
     node = Node(file.coordinator, file.keys, log)
-    local = LocalSites(file.data_config, settings, task=file.task)
+    local = LocalSites(
+        file.data_config, settings, task=file.task, sites_per_person=file.sites_per_person
+    )
     size = local.sizes[file.name]
     log(f"Site {file.name}: {size.train:,} units for training, {size.validation:,} for validation.")
     for note in local.notes:

@@ -1,14 +1,15 @@
 """What one patient or one site was used for, and the exclusion list. It all stays at the site."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from fedml_ops.config.settings import Settings
 from fedml_ops.display import Facts, Tabular
-from fedml_ops.errors import InputError
+from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.privacy.budget import total_epsilon
 from fedml_ops.privacy.history import History
 from fedml_ops.privacy.totals import overall
@@ -17,7 +18,8 @@ from fedml_ops.schema import Epsilon, Schema
 from fedml_ops.site.ledger import Ledger, open_ledger
 from fedml_ops.site.ledger.units import Participation
 from fedml_ops.tables.reading import read_cells
-from fedml_ops.tables.source import Source
+from fedml_ops.tables.source import Source, cell_text
+from fedml_ops.tasks.examples import is_lost_id
 from fedml_ops.tracking.model_version import ModelVersion
 
 
@@ -40,8 +42,9 @@ class Usage(Schema, Tabular):
     runs: tuple[RunUse, ...]
     descendants: tuple[str, ...]
     """Other runs in this ledger, whose models continue one of those."""
+    descendant_names: tuple[str, ...]
     versions: tuple[ModelVersion, ...] | None
-    """Those of these runs and of their descendants. None where there is no MLflow store."""
+    """Those of these runs and of their descendants. None where no MLflow store answers."""
 
     def _facts(self) -> Facts:
         return summary(self)
@@ -52,9 +55,9 @@ class Usage(Schema, Tabular):
 
 def summary(usage: Usage) -> Facts:
     yield "Spent", usage.spent
-    yield "Withdrawn", usage.withdrawn and "yes: no later run uses this unit"
-    yield "Descendant runs", ", ".join(run_id[:8] for run_id in usage.descendants)
-    unknown = "not known here, where there is no MLflow store"
+    yield "Withdrawn", usage.withdrawn and "yes: later runs leave it out, by its id or its text"
+    yield "Descendant runs", ", ".join(usage.descendant_names)
+    unknown = "not known, since no MLflow store answers here"
     listed = ", ".join(map(str, usage.versions or ())) or "none in this MLflow store"
     yield "Model versions", unknown if usage.versions is None else listed
 
@@ -64,11 +67,13 @@ class Withdrawal(Schema):
 
     units: tuple[str, ...]
     unknown: tuple[str, ...]
-    """Those that no account has met. They are on the list too, but may be mistyped."""
+    """Those that no account has met, which are listed too. To undo: those that were not listed."""
     undone: bool
+    notes: tuple[str, ...] = ()
+    """Where the list cannot find a patient."""
 
 
-def usage(*, unit: str | None = None, site: str | None = None) -> Usage:
+def usage(*, unit: str | int | None = None, site: str | None = None) -> Usage:
     """What one unit or one site has spent, and which runs and model versions used it.
 
     Args:
@@ -84,7 +89,7 @@ def usage(*, unit: str | None = None, site: str | None = None) -> Usage:
     if site is not None:
         _require_site(histories, site)
     if unit is not None:
-        spent, parts, withdrawn = _of_unit(ledger, unit, site or "")
+        spent, parts, withdrawn = _of_unit(ledger, cell_text(unit), site or "")
     elif site is not None:
         own = [h for h in histories if any(line.plan.site == site for line in h.lines)]
         spent, withdrawn = overall({h.account: h.spent for h in own}, "account"), False
@@ -93,32 +98,35 @@ def usage(*, unit: str | None = None, site: str | None = None) -> Usage:
     else:
         raise InputError("Give a unit, a site, or both.")
     used = {part.line.run_id for part in parts}
-    descendants = dict.fromkeys(
-        line.run_id
+    descendants = {
+        line.run_id: line.run_name
         for history in histories
         for line in history.lines
         if line.plan.inheritance and not used.isdisjoint(line.plan.inheritance.lineage)
-    )
+        if line.run_id not in used
+    }
     return Usage(
         spent=spent,
         withdrawn=withdrawn,
         runs=tuple(_use(part, spent.honest_sites) for part in parts),
-        descendants=tuple(run_id for run_id in descendants if run_id not in used),
+        descendants=tuple(descendants),
+        descendant_names=tuple(descendants.values()),
         versions=_versions(settings, used),
     )
 
 
 def withdraw(
-    units: Sequence[str] | str = (),
+    units: Iterable[str | int] | str | int = (),
     *,
     file: Path | str | None = None,
     column: str | None = None,
     site: str | None = None,
     undo: bool = False,
 ) -> Withdrawal:
-    """Puts units on this ledger's exclusion list, so that no later run uses them.
+    """Puts units on this ledger's exclusion list, so that they add zero to later runs.
 
-    Nothing that was released comes back. `usage` lists the models that have used them.
+    A run finds a patient by `data.group`, and a record by its text. Nothing that was released
+    comes back. `usage` lists the models that have used them.
 
     Args:
         units: Patients' ids, or the texts of records that are their own units.
@@ -130,16 +138,33 @@ def withdraw(
     Raises:
         InputError: No unit is named, the file cannot be read, or there is no such site.
     """
-    names = [units] if isinstance(units, str) else list(map(str, units))
+    is_one = isinstance(units, str) or not isinstance(units, Iterable)
+    names = list(map(cell_text, [units] if is_one else cast(Iterable[object], units)))
     names += _read(Path(file).expanduser(), column) if file else []
     if not (names := list(dict.fromkeys(filter(None, map(str.strip, names))))):
         raise InputError("Name a unit to withdraw, or give --file with some.")
+    for name in (name for name in names if is_lost_id(name) and any(map(str.isdigit, name))):
+        raise InputError(f"{name!r} is an id that a float has rounded. Give it in full, as text.")
     ledger = open_ledger(Settings.load())
     if site is not None:
         _require_site(ledger.histories(), site)
     known = ledger.register.withdraw(names, site or "", undo=undo)
     unknown = (name for name, is_known in zip(names, known, strict=True) if not is_known)
-    return Withdrawal(units=tuple(names), unknown=tuple(unknown), undone=undo)
+    notes = () if undo or known.all() else _without_ids(ledger.histories())
+    return Withdrawal(units=tuple(names), unknown=tuple(unknown), undone=undo, notes=notes)
+
+
+def _without_ids(histories: Sequence[History]) -> tuple[str, ...]:
+    by_record = [
+        repr(history.account)
+        for history in histories
+        if not history.is_cohort and any(line.plan.unit == "record" for line in history.lines)
+    ]
+    note = (
+        f"Runs on account {', '.join(by_record)} have no data.group, so they cannot tell whose a "
+        "row is. A patient's rows stay in them until you remove those, or set data.group."
+    )
+    return (note,) if by_record else ()
 
 
 def _read(path: Path, column: str | None) -> list[str]:
@@ -191,6 +216,7 @@ def _versions(settings: Settings, run_ids: set[str]) -> tuple[ModelVersion, ...]
     from fedml_ops.tracking import store
     from fedml_ops.tracking.versions import every_version
 
-    if not store.exists(settings):
-        return None
-    return tuple(v for v in every_version(store.Store(settings)) if v.depends_on(run_ids))
+    with suppress(FedmlOpsError):
+        if store.exists(settings):
+            return tuple(v for v in every_version(store.Store(settings)) if v.depends_on(run_ids))
+    return None

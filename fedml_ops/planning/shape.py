@@ -2,8 +2,10 @@
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fedml_ops.errors import InputError, cause_of
 from fedml_ops.model.architectures import ROLES
@@ -17,6 +19,21 @@ class Shape:
     vocabulary: int
     key_width: int | None = None
     """That of keys and values, in a gated model. They may be shared between heads."""
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "Shape":
+        """From the keys of a `config.json`."""
+        width = int(config.get("hidden_size") or config.get("n_embd") or config["dim"])
+        key_heads = config.get("num_key_value_heads")
+        return cls(
+            depth=int(
+                config.get("num_hidden_layers") or config.get("n_layer") or config["n_layers"]
+            ),
+            width=width,
+            inner_width=int(config.get("intermediate_size") or config.get("hidden_dim", 4 * width)),
+            vocabulary=int(config["vocab_size"]),
+            key_width=key_heads and width * key_heads // config["num_attention_heads"],
+        )
 
     def sides(self, module: str) -> tuple[int, int]:
         """The widths of a role's input and output. A gated model has two `up`."""
@@ -75,17 +92,7 @@ def read_shape(name: str, revision: str | None = None) -> Shape:
     """
     try:
         config = json.loads(model_file(name, "config.json", revision).read_bytes())
-        width = int(config.get("hidden_size") or config.get("n_embd") or config["dim"])
-        key_heads = config.get("num_key_value_heads")
-        return Shape(
-            depth=int(
-                config.get("num_hidden_layers") or config.get("n_layer") or config["n_layers"]
-            ),
-            width=width,
-            inner_width=int(config.get("intermediate_size") or config.get("hidden_dim", 4 * width)),
-            vocabulary=int(config["vocab_size"]),
-            key_width=key_heads and width * key_heads // config["num_attention_heads"],
-        )
+        return Shape.of(config)
     except Exception as error:  # The hub, the network and the file each have their own.
         raise InputError(
             f"model.name: cannot read the dimensions of {name!r} from its config.json "

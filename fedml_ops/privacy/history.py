@@ -60,8 +60,7 @@ class Line:
             self.part,
             f"{self.unit or plan.unit}/{plan.validation_share}",
             counted_together(releases),
-            # A patient's side follows the spelling of the id, which the next extract may change.
-            keeps_sides=self.unit in (None, "record") and not self.is_restored,
+            keeps_sides=(self.unit is None or plan.keeps_sides) and not self.is_restored,
             scope=self.scope,
             breaches=plan.breaches,
             leaves_out=plan.leaves_out,
@@ -129,6 +128,13 @@ class History:
     @cached_property
     def _smallest_delta(self) -> float:
         return min((line.plan.delta for line in self.lines), default=1)
+
+
+def unit_of(histories: Iterable[History], unit: str, *, new_ids: bool) -> str:
+    """`unit` by the name that these accounts know. A renamed id column is no new unit."""
+    known = (line.planned.unit for history in histories for line in reversed(history.lines))
+    is_own = unit == "record" or new_ids
+    return unit if is_own else next((name for name in known if name != "record"), unit)
 
 
 def _charged(lines: Iterable[Line]) -> tuple[Entry, ...]:

@@ -51,6 +51,6 @@ def _entries(plan: SitePlan, through_round: float) -> list[Entry]:
     made = (r for r in plan.releases if r.round <= through_round)
     covered = (r for r in made if r.side == "train" or not plan.public)
     releases = counted_together((*plan.reused, *covered))
-    own = Entry("", plan.site, plan.split, releases, keeps_sides=plan.unit == "record")
+    own = Entry("", plan.site, plan.split, releases, keeps_sides=plan.keeps_sides)
     shared = plan.inheritance.shared if plan.inheritance else ()
     return [*(Entry(x.run_id, x.site, x.split, x.releases, x.keeps_sides) for x in shared), own]

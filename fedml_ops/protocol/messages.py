@@ -35,11 +35,26 @@ _MOST_HEADER_BYTES = 16 * 2**20
 _HEADER = "__header__"
 
 
-class _AboutARun(Schema):
+class Receipt(Schema):
+    """The last release that a coordinator got from a site. A ledger that lacks it has lost it."""
+
+    run_id: Annotated[str, Field(max_length=200)]
+    ledger: Annotated[str, Field(max_length=100)]
+    site: str
+    position: Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Request(Schema):
+    """A site answers none until its ledger holds the charge of each of the `receipts`."""
+
+    receipts: Annotated[tuple[Receipt, ...], Field(max_length=MOST_RECEIPTS)] = ()
+
+
+class AboutARun(Request):
     run_id: Annotated[str, Field(max_length=200)]
 
 
-class Describe(Schema):
+class Describe(Request):
     """Asks a site on another machine for its size, and says what the pipeline takes it to hold."""
 
     type: Literal["describe"] = "describe"
@@ -59,7 +74,7 @@ class Described(Schema):
     public_key: str
 
 
-class Inquire(Schema):
+class Inquire(Request):
     """Asks what a site has spent, in all and within a scope. It may first limit that scope."""
 
     type: Literal["inquire"] = "inquire"
@@ -93,21 +108,13 @@ class AccountHistory(Schema):
 
 
 class Accounts(Schema):
-    """The answer to `Inquire`. The records decide only which accounts are listed."""
+    """The answer to `Inquire`: the accounts that the site has declared."""
 
     type: Literal["accounts"] = "accounts"
     scopes: dict[str, tuple[AccountHistory, ...]]
 
 
-class Receipt(_AboutARun):
-    """The last release that a coordinator got from a site. A ledger that lacks it has lost it."""
-
-    ledger: Annotated[str, Field(max_length=100)]
-    site: str
-    position: Annotated[int, Field(ge=0, lt=2**31)]
-
-
-class Open(_AboutARun):
+class Open(AboutARun):
     """Asks a site to plan a run and reserve its cost, or with `dry_run` only to price it."""
 
     type: Literal["open"] = "open"
@@ -122,12 +129,11 @@ class Open(_AboutARun):
     dry_run: bool = False
     resume: bool = False
     """The site has opened this run before, and must go on from its journal."""
-    receipts: Annotated[tuple[Receipt, ...], Field(max_length=MOST_RECEIPTS)] = ()
     lineage: Lineage = ()
     """Of the model that the run starts from, whose adapter is in the arrays."""
 
 
-class OpenEvaluation(_AboutARun):
+class OpenEvaluation(AboutARun):
     """As `Open`, for scoring models. The arrays are their adapters."""
 
     type: Literal["open_evaluation"] = "open_evaluation"
@@ -143,16 +149,15 @@ class OpenEvaluation(_AboutARun):
     sharing: Sharing | None = None
     roster: tuple[str, ...]
     dry_run: bool = False
-    receipts: Annotated[tuple[Receipt, ...], Field(max_length=MOST_RECEIPTS)] = ()
 
 
-class Predict(_AboutARun):
+class Predict(AboutARun):
     """Has a site do all the slow work of an evaluation, before any site pays. Nothing leaves."""
 
     type: Literal["predict"] = "predict"
 
 
-class Score(_AboutARun):
+class Score(AboutARun):
     """Asks for an evaluation's one release. It comes signed, in `Closed`."""
 
     type: Literal["score"] = "score"
@@ -174,40 +179,38 @@ class Opened(Schema):
     """For a dry run: what the site's data has cost, and will have cost after the run."""
     booked: Booked | None = None
     """None for public and synthetic data, which has no lasting account."""
-    warnings: tuple[Annotated[str, Field(max_length=1000)], ...] = ()
-    """For a dry run, about the site's accounts."""
     offer: KeyOffer | None = None
-    """With shared noise."""
+    """With shared noise. Each `Open` gets a new one."""
 
 
-class Peers(_AboutARun):
+class Peers(AboutARun):
     """Gives a site every site's key for the run, from which it makes its masks."""
 
     type: Literal["peers"] = "peers"
     offers: dict[str, KeyOffer]
 
 
-class Histogram(_AboutARun):
+class Histogram(AboutARun):
     """Asks for noised counts of the training units' labels."""
 
     type: Literal["histogram"] = "histogram"
 
 
-class Reschedule(_AboutARun):
+class Reschedule(AboutARun):
     """Moves a site's turns, before the first round. It answers with `Opened`."""
 
     type: Literal["reschedule"] = "reschedule"
     rounds: tuple[Count, ...]
 
 
-class Centre(_AboutARun):
+class Centre(AboutARun):
     """Asks for one noised step from the centre in the arrays towards the features' mean."""
 
     type: Literal["centre"] = "centre"
     step: Annotated[int, Field(ge=0)]
 
 
-class Train(_AboutARun):
+class Train(AboutARun):
     """Asks for an update. The arrays are the weights that changed since the last request."""
 
     type: Literal["train"] = "train"
@@ -216,7 +219,7 @@ class Train(_AboutARun):
     """With shared noise, each of a round's steps is a sum of its own."""
 
 
-class Evaluate(_AboutARun):
+class Evaluate(AboutARun):
     """Asks for noised validation counts. The arrays are the weights that changed."""
 
     type: Literal["evaluate"] = "evaluate"
@@ -230,6 +233,14 @@ class Released(Schema):
     """
 
     type: Literal["released"] = "released"
+    charged: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    """The last position of the plan that the site has charged."""
+
+
+class NeedsKeys(Schema):
+    """The site has restarted and lost its masks. All sites must open the run and meet again."""
+
+    type: Literal["needs_keys"] = "needs_keys"
 
 
 class SendAll(Schema):
@@ -246,7 +257,7 @@ class Failed(Schema):
     exit_status: Literal[1, 2, 3] = 1
 
 
-class Close(_AboutARun):
+class Close(AboutARun):
     """Ends the run, finished or not, and frees what was not spent."""
 
     type: Literal["close"] = "close"
@@ -275,6 +286,7 @@ Header = (
     | Train
     | Evaluate
     | Released
+    | NeedsKeys
     | SendAll
     | Failed
     | Close

@@ -5,7 +5,7 @@ later releases can then tell.
 """
 
 import hmac
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from itertools import filterfalse
 from pathlib import Path
 from typing import Literal
@@ -59,16 +59,30 @@ class Receipts:
             ) from None
 
     def keep(self, receipts: Collection[KeptReceipt]) -> None:
-        runs = {(receipt.ledger, receipt.site): receipt.run_id for receipt in receipts}
+        """Raises `InputError` if the file cannot be written."""
+        runs = {receipt.site: receipt.run_id for receipt in receipts}
 
         def is_outdated(old: KeptReceipt) -> bool:
-            run_id = runs.get((old.ledger, old.site))
-            return run_id is not None and (old.is_reported or old.run_id == run_id)
+            return old.site in runs and (old.is_reported or old.run_id == runs[old.site])
 
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._path.with_suffix(".lock")):
-            stored = ReceiptFile(receipts=(*filterfalse(is_outdated, self.read()), *receipts))
-            write_durably(self._path, stored.model_dump_json().encode())
+        self._replace(is_outdated, receipts)
+
+    def forget(self, sites: Collection[str]) -> None:
+        self._replace(lambda old: old.site in sites, ())
+
+    def _replace(
+        self, is_dropped: Callable[[KeptReceipt], bool], new: Iterable[KeptReceipt]
+    ) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._path.with_suffix(".lock")):
+                stored = ReceiptFile(receipts=(*filterfalse(is_dropped, self.read()), *new))
+                write_durably(self._path, stored.model_dump_json().encode())
+        except OSError as error:
+            raise InputError(
+                f"Cannot keep the sites' receipts in {self._path.parent}: {error.strerror}. Make "
+                "that folder writable, or set FEDML_OPS_HOME."
+            ) from None
 
 
 def ledger_id(key: bytes) -> str:

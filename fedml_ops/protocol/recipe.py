@@ -240,8 +240,7 @@ class Recipe(Schema):
     metric: Metric = "accuracy"
     prior: Prior | None = None
     class_counts: Literal["last_round", "every_round"] | None = None
-    """When validation counts are by class. None for a run that began before 0.3.0: it has them in
-    every round, with `FIRST_SCALES`."""
+    """When validation counts are by class. None, from before 0.3.0, is every round."""
     sharing: Sharing | None = None
 
     @model_validator(mode="after")

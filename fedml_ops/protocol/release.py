@@ -249,6 +249,12 @@ class SitePlan(Schema):
     leaves_out: bool = False
     """A unit that cannot afford this plan adds zero to its sums. `size` still counts it."""
     inheritance: Inheritance | None = None
+    new_ids: bool = False
+    """Its patients may have had other ids in the account's earlier runs."""
+    record_key: Literal["text", "numbered_text", "numbered_text_and_target"] = "text"
+    """What tells records apart. Up to format 3, all records with one text were the same one."""
+    unsure_of: tuple[str, ...] = ()
+    """For an evaluation: the runs of which the site cannot tell who was trained on."""
 
     @model_validator(mode="after")
     def _has_one_analysis(self) -> Self:
@@ -273,6 +279,14 @@ class SitePlan(Schema):
     @property
     def sites_per_person(self) -> int:
         return min((r.sites_per_person for r in (*self.reused, *self.releases)), default=1)
+
+    @property
+    def keeps_sides(self) -> bool:
+        """Whether each unit is on the same side as in other runs with the same `split`.
+
+        A patient's side follows the spelling of the id, and a record's follows its target too.
+        """
+        return self.unit == "record" and self.record_key != "numbered_text_and_target"
 
     @property
     def split(self) -> str:

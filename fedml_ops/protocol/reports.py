@@ -18,7 +18,7 @@ Logits = tuple[tuple[float, ...], ...]
 class SiteReport(Schema):
     """A site's own account of a run."""
 
-    format_version: Literal[1, 2, 3] = 3
+    format_version: Literal[1, 2, 3, 4] = 4
     run_id: str
     plan: SitePlan
     charged: tuple[int, ...]

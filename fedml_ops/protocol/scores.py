@@ -28,18 +28,19 @@ FIRST_SCALES: Scales = (math.sqrt(2), 1, 1)
 
 
 class Counts(Schema):
-    """Counts over `units` units, each with noise of standard deviation `noise`."""
+    """Counts over a declared number of `units`, each with noise of standard deviation `noise`."""
 
     units: int
     values: tuple[float, ...]
-    """Of validation: right less wrong answers; then, in some rounds, each class's true positives,
-    its false negatives and its false positives."""
+    """Of validation: right and wrong answers, whose sum is the number of units that took part;
+    then, in some rounds, each class's true positives, its false negatives and its false
+    positives."""
     noise: float
     scales: Scales = FIRST_SCALES
-    """The factors of the first count, of the true positives and of the rest, before the noise."""
-    attendance: Literal["all", "by_class", "unknown"] = "all"
-    """Whether all `units` took part. If some may have been left out, the classes' counts may add
-    up to those that did."""
+    """The factors of right and wrong, of the true positives and of the rest, before the noise."""
+    attendance: Literal["counted", "counted_by_class", "all", "by_class", "unknown"] = "all"
+    """With `counted_by_class`, the classes' counts add up to right and wrong too. The last three
+    are of report formats up to 3: see `tasks.old_scores`."""
     masked: MaskedShare | None = None
     """In place of `values`, for a share of a sum: see `summed`."""
     of_tokens: bool = False

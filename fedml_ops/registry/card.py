@@ -32,7 +32,8 @@ def headline(c: Certificate) -> Facts:
     """What the terminal, MLflow and a notebook all say of a registered model."""
     scores, attack = c.deciding_scores, c.attack.true_positives_at_1_percent
     total = "not counted: the data is marked public"
-    yield "This model", f"{c.guarantee}, for each {c.unit}"
+    where = f", at up to {c.sites_per_person} sites" if c.sites_per_person > 1 else ""
+    yield "This model", f"{c.guarantee}, for each {c.unit}{where}"
     if c.lineage:
         yield "Continues", f"run {c.lineage[-1].run_id}; ε covers all {len(c.lineage) + 1} runs"
     yield "All runs on the data", total if c.public_data else f"{c.total}, {c.total_taken}"
@@ -75,6 +76,7 @@ def _guarantee(c: Certificate) -> list[str]:
         ),
         ("All runs on its data", _total(c)),
         ("Protected unit", c.unit),
+        ("Sites for each person, at most", c.sites_per_person),
         ("Adjacency", c.adjacency),
         ("Sampling", ", ".join(c.samplers)),
         ("Accountant", c.accountant),

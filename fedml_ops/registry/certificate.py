@@ -75,6 +75,8 @@ class Claim(Schema):
     """How many sites `epsilon` assumes to have added their share of the noise."""
     epsilon_alone: Epsilon | None = None
     """With shared noise: if all other sites collude."""
+    sites_per_person: int = 1
+    """`epsilon` holds for a person who is at no more sites than this."""
     delta: float
     site_epsilons: dict[str, Epsilon]
     unit: str
@@ -117,7 +119,7 @@ class Measurement(Schema):
 class Certificate(Claim):
     """A model version's guarantee, with the signed evidence from which `verify` recomputes it."""
 
-    format_version: Literal[1, 2, 3] = 3
+    format_version: Literal[1, 2, 3, 4] = 4
     name: str
     version: Count | None
     """None until the registry has given the model its number."""

@@ -10,15 +10,15 @@ from fedml_ops.registry.evidence import Evidence
 _ASSUMPTIONS = (
     "The guarantee holds for each site against everyone outside it, the coordinator and the "
     "MLflow server included.",
-    "A person is at one site only. For someone at several, those sites' costs add.",
+    "A patient has one id at a site, and keeps it unless a run declares new ones.",
     "The configuration, the labels, the sites' names and their numbers of units are public.",
     "Each site ran unmodified software, kept its noise and its key secret, and signed what it did.",
     "The coordinator built the adapter from the signed releases and public facts alone, and "
     "declared every earlier release that it reused.",
     "The total is for adding or removing a unit, and counts what the ledger was charged. Other "
     "uses of the same records are not in it.",
-    "Timing, memory use and floating-point effects are outside the guarantee, as is the data on "
-    "which the base model was pretrained.",
+    "An observer's own clock and floating-point effects are outside the guarantee, as is the data "
+    "on which the base model was pretrained.",
 )
 _PUBLIC_DATA = (
     "The data was marked public: its validation scores are exact and nothing was charged. ε covers "
@@ -32,7 +32,6 @@ _SHARED_NOISE = (
     "At least {} sites added their share of the noise and kept their keys. If all others collude "
     "against one, `epsilon_alone` holds for it in place of `epsilon` and the attack bounds."
 )
-_LEFT_OUT = "A unit that comes back has the same id, by which its site keeps it within the budget."
 
 
 def claim(evidence: Evidence, round: int) -> Claim:
@@ -46,6 +45,7 @@ def claim(evidence: Evidence, round: int) -> Claim:
         epsilon=evidence.epsilon,
         epsilon_alone=evidence.epsilon_with(1) if evidence.honest_sites > 1 else None,
         honest_sites=evidence.honest_sites,
+        sites_per_person=evidence.sites_per_person,
         delta=evidence.delta,
         site_epsilons=evidence.epsilons,
         unit=_distinct(plan.unit for plan in plans),
@@ -63,9 +63,9 @@ def assumptions(evidence: Evidence) -> tuple[str, ...]:
         _SHARED_NOISE.format(evidence.honest_sites): evidence.honest_sites > 1,
         _PUBLIC_DATA: evidence.public_data,
         _LINEAGE: bool(evidence.ancestors),
-        _LEFT_OUT: any(plan.leaves_out for plan in evidence.every_plan),
     }
-    return (*_ASSUMPTIONS, *(line for line, holds in conditional.items() if holds))
+    sites = f"A person is at no more than {evidence.sites_per_person} site(s) (sites_per_person)."
+    return (*_ASSUMPTIONS, sites, *(line for line, holds in conditional.items() if holds))
 
 
 def _distinct(values: Iterable[str]) -> str:

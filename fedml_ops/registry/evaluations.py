@@ -1,10 +1,11 @@
 """An evaluation as its sites signed it, for the comparison with the champion."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fedml_ops.config.policy import Policy
 from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.reports import SiteReport, authentic
 from fedml_ops.protocol.scores import PairedCounts, summed
 from fedml_ops.tasks.paired import PairedLayout, PairedScores
@@ -28,7 +29,9 @@ def read_evaluation(store: Store, reference: str, policy: Policy) -> SignedEvalu
     if record is None or record.recipe:
         raise InputError(f"Run {run.id} is no evaluation. Give the id that `evaluate` printed.")
     try:
-        _, counts = released(authentic(run.id, record.sites))
+        _, counts = released(reports := authentic(run.id, record.sites))
+        for doubt in doubts(report.plan for report in reports.values()):
+            raise RefusedError(doubt)
         for site, signed in record.sites.items():
             if policy.site_keys and policy.site_keys.get(site) != signed.public_key:
                 raise RefusedError(f"site {site!r} did not sign with a key that site_keys pins")
@@ -39,6 +42,16 @@ def read_evaluation(store: Store, reference: str, policy: Policy) -> SignedEvalu
     except RefusedError as error:
         raise RefusedError(f"The evaluation {run.id} is refused: {error}.") from None
     return SignedEvaluation(run.id, counts[0].models, PairedScores(counts))
+
+
+def doubts(plans: Iterable[SitePlan]) -> Iterator[str]:
+    """Why an evaluation cannot promote a model, as clauses."""
+    for plan in plans:
+        for run_id in plan.unsure_of:
+            yield (
+                f"site {plan.site!r} cannot tell which of its units run {run_id} was trained on, "
+                "so that model's score may be too high"
+            )
 
 
 def released(

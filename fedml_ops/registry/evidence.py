@@ -11,7 +11,8 @@ from fedml_ops.protocol.lineage import Ancestor, Lineage, ancestors, counted, re
 from fedml_ops.protocol.release import BREACHES, SitePlan
 from fedml_ops.protocol.reports import Logits, SignedReport, SiteReport, authentic
 from fedml_ops.protocol.scores import Scores, summed
-from fedml_ops.tasks.scores import as_first_certified, estimate_scores
+from fedml_ops.tasks.old_scores import as_first_certified
+from fedml_ops.tasks.scores import estimate_scores
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Evidence:
     adapters: Mapping[int, str]
     """In order, the rounds whose adapter every site signed, and its hash. They include the last."""
     ancestors: Sequence[Ancestor] = ()
-    without_intervals: bool = False
-    """Scores are as a certificate of format 1 or 2 has them, and was judged by."""
+    certificate_format: int = 4
+    """A stored certificate is checked by the rules and scores of its own format."""
 
     @cached_property
     def plans(self) -> dict[str, SitePlan]:
@@ -59,6 +60,10 @@ class Evidence:
         return max(plan.honest_sites for plan in self.plans.values())
 
     @property
+    def sites_per_person(self) -> int:
+        return min(plan.sites_per_person for plan in self.every_plan if plan.releases)
+
+    @property
     def delta(self) -> float:
         return max(plan.delta for plan in self.every_plan)
 
@@ -81,7 +86,7 @@ class Evidence:
             return None if None in shares else estimate_scores(summed([*filter(None, shares)]))
         reports = [self.reports[site]] if site else self.reports.values()
         counts = [report.counts[round] for report in reports if round in report.counts]
-        estimate = as_first_certified if self.without_intervals else estimate_scores
+        estimate = as_first_certified if self.certificate_format < 3 else estimate_scores
         return estimate(counts) if counts and (site or not self.unscored(round)) else None
 
     def unscored(self, round: int) -> list[str]:

@@ -37,7 +37,7 @@ def read_manifest(payload: Path) -> dict[str, Any]:
         if manifest["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise RefusedError(f"its {MANIFEST} has a later format; upgrade fedml-ops")
         drawn = manifest["base_model"]["untrained"] if manifest["head"] == "stock" else []
-    except (OSError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         raise RefusedError(f"its {MANIFEST} is damaged") from None
     spec_of(read_adapter(payload / "adapter"))
     kept = safetensors.numpy.load_file(payload / "adapter" / "adapter_model.safetensors")
@@ -80,7 +80,7 @@ def read_certificate(folder: Path) -> Certificate:
         certificate = Certificate.model_validate(document)
     except FileNotFoundError:
         raise RefusedError(f"it has no {CERTIFICATE}") from None
-    except (OSError, ValueError, KeyError, TypeError):
+    except (IsADirectoryError, ValueError, KeyError, TypeError):
         raise RefusedError(f"its {CERTIFICATE} is damaged") from None
     found, listed = model_hashes(folder), certificate.files
     for name in sorted(found.keys() | listed.keys()):

@@ -18,7 +18,7 @@ from fedml_ops.registry.forms import Columns, exact_scores, task_of
 from fedml_ops.serving import Predictor, Writer
 from fedml_ops.serving.runtime import COLUMNS
 from fedml_ops.site.data.dataset import load_dataset
-from fedml_ops.site.data.overlap import without_private_texts
+from fedml_ops.site.data.overlap import refuse_private_texts
 from fedml_ops.site.data.units import PUBLIC_KEY, record_units
 from fedml_ops.site.ledger import open_ledger
 from fedml_ops.site.ledger.recognition import PrivateRecords
@@ -49,15 +49,11 @@ def columns_of(pipeline: Pipeline | None, spec: ModelSpec) -> Columns:
 def read(
     place: Place, columns: Columns, labels: tuple[str, ...], task: Task, encoding: str | None = None
 ) -> Records:
-    """Without any text that the ledger knows as private.
-
-    Raises:
-        InputError: The file cannot be read, or it is private data.
-    """
+    """Raises `InputError` if the file cannot be read, or if it is private data."""
     source = Source(place.path, columns.text, labels=labels, encoding=encoding, table=place.table)
     private = PrivateRecords(open_ledger(Settings.load()))
     source, rows = read_labelled(source, task, columns.label, columns.separator)
-    rows = without_private_texts(source, rows, {}, private)
+    refuse_private_texts(source, rows, {}, private)
     return record_units(rows.texts, rows.label_array)
 
 

@@ -16,6 +16,7 @@ from fedml_ops.protocol.scores import METRIC_TITLES, Metric
 from fedml_ops.registry import files, rules, totals
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.certification import Certifier
+from fedml_ops.registry.consent import require_consent, withdrawal_note
 from fedml_ops.registry.evaluations import read_evaluation
 from fedml_ops.registry.gate import Candidate, Gate
 from fedml_ops.registry.locations import refuse_revoked
@@ -46,6 +47,7 @@ def register(
     dry_run: bool = False,
     metric: Metric | None = None,
     evaluation: str | None = None,
+    allow_withdrawn: bool = False,
 ) -> Registration:
     """Makes the best run and round that meets `policy` a version of the registered model `name`.
 
@@ -66,6 +68,7 @@ def register(
         metric: What to rank by: `accuracy`, `macro_f1`, `micro_f1` or `worst_recall`. By default
             the policy's, or the search's first objective, or the runs' own.
         evaluation: A run of `evaluate` that scored the champion and the chosen run together.
+        allow_withdrawn: Accept a run that was trained on someone who has since withdrawn.
 
     Raises:
         RefusedError: No run meets the policy. It says why each fails. Nothing has changed.
@@ -114,6 +117,8 @@ def register(
         )
         # Packaging takes long enough for a `revoke` to have run meanwhile.
         refuse_revoked(f"Run {chosen.run.id}", chosen.run.id, certificate.lineage)
+        if (is_new or moves) and not allow_withdrawn:
+            require_consent(chosen.run.id, ())
         if is_new and not dry_run:
             certificate = versions.create(chosen.run, folder, certificate)
             log_forms(store, certificate)
@@ -236,6 +241,8 @@ def _notes(
     now = totals.total(chosen.evidence, chosen.accounts)
     if now.epsilon > certificate.total.epsilon:
         yield f"Since this version was registered, the total has risen to ε = {now.epsilon:g}."
+    if note := withdrawal_note(chosen.run.id, certificate.lineage):
+        yield note
     if not policy.site_keys:
         yield "The policy pins no site_keys, so the signatures do not show who signed."
     if certificate.form == "int8" and certificate.forms["int8"].accuracy is None:

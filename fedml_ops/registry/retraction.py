@@ -7,6 +7,7 @@ from fedml_ops.config.policy import PolicySource, load_policy
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.registry import files
+from fedml_ops.registry.consent import require_consent
 from fedml_ops.registry.results import Promotion, Revocation
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import CHAMPION, Versions, our_models, resolve
@@ -18,11 +19,18 @@ from fedml_ops.tracking.versions import every_version
 _LONGEST_REASON = 1000
 
 
-def rollback(name: str, *, policy: PolicySource | None = None, dry_run: bool = False) -> Promotion:
+def rollback(
+    name: str,
+    *,
+    policy: PolicySource | None = None,
+    dry_run: bool = False,
+    allow_withdrawn: bool = False,
+) -> Promotion:
     """Gives `champion` back to the version that held it before. Each call goes one further back.
 
     That version must verify, and meet `policy`, or else the policy of the present champion. Revoked
-    versions are passed over, and a revoked champion is rolled back like any other.
+    versions are passed over, and a revoked champion is rolled back like any other. A version that
+    was trained on someone who has since withdrawn needs `allow_withdrawn`.
 
     Raises:
         InputError: The model has no champion.
@@ -47,6 +55,8 @@ def rollback(name: str, *, policy: PolicySource | None = None, dry_run: bool = F
                     f"Version {earlier} of {name!r} cannot be champion again: {error}. "
                     f"Version {champion} keeps the alias."
                 ) from None
+        if not allow_withdrawn:
+            require_consent(certificate.run_id, certificate.lineage)
         if not dry_run:
             versions.tidy()
             versions.roll_back(champion, earlier)

@@ -14,7 +14,10 @@ from fedml_ops.protocol.scores import METRIC_TITLES, Z_95, Estimate, Metric, Sco
 from fedml_ops.registry import totals
 from fedml_ops.registry.certificate import Account, Certificate, Measurement
 from fedml_ops.registry.evidence import Evidence
+from fedml_ops.schema import LEAST_DELTA
 from fedml_ops.tasks.scores import least
+
+RECORD_ANCESTOR = "an ancestor protected only single records, so its ε does not hold for patients"
 
 _FALSE_PASS = 0.025
 """How often noise alone may lift the last round over a limit; the others share as much again."""
@@ -60,6 +63,10 @@ def run_violations(
             yield Violation(
                 f"it protects each {unit}, and the policy's unit is {policy.unit}{hint}"
             )
+    what = "the number of sites for each person that it is priced for is"
+    yield from _under(what, evidence.sites_per_person, policy.sites_per_person, "sites_per_person")
+    if evidence.certificate_format >= 4:
+        yield from _unsound_claims(policy, evidence)
     pinned, signed = policy.site_keys, evidence.signed
     if pinned and (strangers := [s for s in signed if pinned.get(s) != signed[s].public_key]):
         yield Violation(f"site {strangers[0]!r} did not sign with a key that site_keys pins for it")
@@ -76,6 +83,21 @@ def run_violations(
     yield from _under(what, units[smallest], policy.min_units_per_site, "min_units_per_site")
     yield from _traffic_violations(policy, evidence)
     yield from _total_violations(policy, evidence, accounts)
+
+
+def _unsound_claims(policy: Policy, evidence: Evidence) -> Iterator[Violation]:
+    for site, report in evidence.reports.items():
+        if gap := set(range(max(report.charged, default=0))) - set(report.charged):
+            yield Violation(
+                f"site {site!r} signed no charge for {len(gap)} of its releases, so its ledger may "
+                "be an older copy"
+            )
+    if (delta := min(plan.delta for plan in evidence.every_plan)) < LEAST_DELTA:
+        yield Violation(f"δ = {delta:g} is below {LEAST_DELTA:g}, which its noise did not reach")
+    is_grouped = any(plan.unit != "record" for plan in evidence.plans.values())
+    has_records = any(plan.unit == "record" for plan in evidence.every_plan)
+    if is_grouped and has_records and not policy.allow_record_ancestors:
+        yield Violation(f"{RECORD_ANCESTOR}, and the policy does not set allow_record_ancestors")
 
 
 def score_violations(

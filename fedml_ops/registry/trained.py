@@ -25,7 +25,6 @@ class TrainedModel:
     adapter: dict[str, bytes]
     lineage: Lineage
     """It is the last generation."""
-    warnings: tuple[str, ...] = ()
 
     @cached_property
     def spec(self) -> ModelSpec:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
-from fedml_ops.errors import RefusedError
+from fedml_ops.errors import FedmlOpsError, RefusedError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.privacy.budget import Budget, total_epsilon
 from fedml_ops.privacy.totals import overall, uncovered
@@ -16,6 +16,7 @@ from fedml_ops.protocol.release import Spending, counted_together
 from fedml_ops.protocol.reports import Logits
 from fedml_ops.registry import claims, files, rules, totals
 from fedml_ops.registry.certificate import Account, Certificate
+from fedml_ops.registry.consent import withdrawal_note
 from fedml_ops.registry.evidence import Evidence, examine
 from fedml_ops.registry.locations import Identity, opened
 from fedml_ops.registry.results import Verification
@@ -49,7 +50,16 @@ def verify(model: Path | str, *, policy: PolicySource | None = None) -> Verifica
             certificate=certificate,
             certificate_sha256=files.sha256(folder / files.CERTIFICATE),
             policy=own or certificate.policy,
+            notes=tuple(_notes(certificate)),
         )
+
+
+def _notes(certificate: Certificate) -> Iterator[str]:
+    try:
+        if note := withdrawal_note(certificate.run_id, certificate.lineage):
+            yield note
+    except FedmlOpsError as error:
+        yield f"Withdrawals were not checked. {error}"
 
 
 def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidence]:
@@ -66,7 +76,7 @@ def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidenc
     _check_description(folder, certificate, adapter)
     _check_outputs(folder, evidence.logits(certificate.round), spec_of(adapter))
     stated, is_old = certificate.model_dump(), certificate.format_version == 1
-    as_judged = replace(evidence, without_intervals=certificate.format_version < 3)
+    as_judged = replace(evidence, certificate_format=certificate.format_version)
     derived = claims.claim(as_judged, certificate.round).model_dump()
     total = totals.total(evidence, certificate.accounts)
     if not (is_old and _covers(certificate.total, total)):

@@ -123,7 +123,8 @@ class Versions:
                 client.delete_model_version(self.name, version)
                 client.delete_logged_model(model.model_id)
                 raise
-            logged_models.finish(client, source, model, draft.round)
+            logged_models.link(client, source, model, draft.round)
+            client.finalize_logged_model(model.model_id, "READY")
             logged_models.note_version(client, model, self.name, int(version))
             pages = [
                 ("Model card", links.run(run.experiment_id, run.id, f"{papers}/{files.CARD}")),

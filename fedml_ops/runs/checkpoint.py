@@ -2,18 +2,20 @@
 
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import numpy as np
 from filelock import FileLock, Timeout
+from pydantic import model_validator
 
 from fedml_ops import durable
+from fedml_ops.config.data import NO_GROUP
 from fedml_ops.config.settings import Settings
 from fedml_ops.coordinator.events import RoundRecord
-from fedml_ops.errors import FedmlOpsError, InputError
+from fedml_ops.errors import START_ANEW, FedmlOpsError, InputError
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.runs.results import RunPlan
 from fedml_ops.schema import Schema
@@ -24,26 +26,41 @@ if TYPE_CHECKING:
     from fedml_ops.tracking.store import Store
 
 
-class RunSetup(Schema):
-    """How a run was set up. Its plan is kept, so that new defaults cannot change it."""
+Plan = TypeVar("Plan")
 
-    format_version: Literal[1, 2] = 2
+
+class Setup(Schema, Generic[Plan]):
+    """How a run or an evaluation began. Its plan is kept, so that new defaults cannot change it."""
+
+    format_version: Literal[1, 2, 3] = 3
     pipeline: dict[str, Any]
-    plan: RunPlan
+    plan: Plan
     cohort_account: str
     allow_non_private: bool
     store: str | None = None
     """The `Store.name` of the run's store. Format 1 lacks it."""
+    models: tuple[str, ...] = ()
+    """Those that an evaluation scores."""
 
+    @model_validator(mode="before")
     @classmethod
-    def of(cls, prepared: "PreparedRun", store: "Store", *, allow_non_private: bool) -> "RunSetup":
-        return cls(
-            pipeline=prepared.pipeline.to_config(),
-            plan=prepared.plan.model_copy(update={"warnings": ()}),
-            cohort_account=prepared.sites.cohort_account,
-            allow_non_private=allow_non_private,
-            store=store.name,
-        )
+    def _upgraded(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """Before format 3, sites sent warnings, and a pipeline without a group meant none."""
+        if stored.get("format_version", 3) < 3:
+            stored["pipeline"]["data"].setdefault("group", NO_GROUP)
+            for site in stored["plan"]["sites"].values():
+                site.pop("warnings", None)
+        return stored
+
+
+def run_setup(prepared: "PreparedRun", store: "Store", allow_non_private: bool) -> Setup[RunPlan]:
+    return Setup[RunPlan](
+        pipeline=prepared.pipeline.to_config(),
+        plan=prepared.plan.model_copy(update={"warnings": ()}),
+        cohort_account=prepared.sites.cohort_account,
+        allow_non_private=allow_non_private,
+        store=store.name,
+    )
 
 
 class RoundStore:
@@ -106,11 +123,23 @@ class Checkpoint:
         finally:
             lock.release()
 
-    def begin(self, setup: RunSetup) -> None:
+    def begin(self, setup: Setup[Any]) -> None:
         durable.save(self._setup, setup, {})
 
-    def setup(self) -> RunSetup:
-        return durable.load(self._setup, RunSetup)[0]
+    def setup(self, kind: type[Setup[Plan]]) -> Setup[Plan]:
+        return durable.load(self._setup, kind)[0]
+
+    @contextmanager
+    def kept_on_failure(self, advise: Callable[[], None]) -> Iterator[None]:
+        """A run that fails is forgotten if it had not begun. Else `advise` says how to go on."""
+        try:
+            yield
+        except BaseException as error:
+            if not self.progress.exists():
+                self.remove()
+            elif not str(error).endswith(START_ANEW):
+                advise()
+            raise
 
     def remove(self) -> None:
         """With the journals of the sites that were simulated here."""
@@ -129,7 +158,7 @@ def remove_abandoned(store: "Store") -> None:
             if run := store.find_run(checkpoint.run_id):
                 is_abandoned = run.info.lifecycle_stage == "deleted"
             else:
-                is_abandoned = checkpoint.setup().store == store.name
+                is_abandoned = checkpoint.setup(Setup[Any]).store == store.name
             if is_abandoned or not checkpoint.progress.exists():
                 checkpoint.remove()
 

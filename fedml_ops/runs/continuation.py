@@ -9,7 +9,9 @@ from fedml_ops.model.continuation import kept_labels
 from fedml_ops.protocol.lineage import counted
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import uncertified
+from fedml_ops.registry.consent import withdrawal_note
 from fedml_ops.registry.evidence import inherited_obstacles
+from fedml_ops.registry.rules import RECORD_ANCESTOR
 from fedml_ops.registry.trained import TrainedModel, open_model
 from fedml_ops.tasks.defaults import Scale
 
@@ -39,8 +41,10 @@ def continued_recipe(recipe: Recipe, parent: TrainedModel) -> Recipe:
 
 def parent_warnings(pipeline: Pipeline, parent: TrainedModel) -> Iterator[str]:
     data = pipeline.data
-    earlier = counted(parent.ancestors, is_stand_in=data.public or data.synthetic is not None)
-    yield from parent.warnings
+    earlier = counted(parent.ancestors, is_stand_in=data.is_stand_in)
+    if note := withdrawal_note(parent.run_id, parent.lineage[:-1]):
+        yield f"model.start_from: {note}"
     yield from map(uncertified, dict.fromkeys(inherited_obstacles(earlier)))
-    if data.group and any(r.plan.unit == "record" for a in earlier for r in a.reports.values()):
-        yield "An ancestor protected each record, so the model's ε holds for records only."
+    units = {report.plan.unit for one in earlier for report in one.reports.values()}
+    if data.group_column and "record" in units:
+        yield f"`register` needs allow_record_ancestors in its policy, since {RECORD_ANCESTOR}."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ def execute(
         facts = {"engine": engine.name, "device": str(engine.backbone.device)}
         log.started(prepared.pipeline, facts)
         run.try_upload(_largest_file(prepared))
+    run.begin_adapter()
     run.outlast_outages(listener.on_warning)
     engine.on_progress = listener.on_records
     score_publicly = (
@@ -62,11 +64,14 @@ def execute(
     with tempfile.TemporaryDirectory() as scratch:
         kept = checkpoint.rounds if checkpoint else RoundStore(Path(scratch))
         records = kept.records()
+        is_private = coordinator.planned_memory is not None
+        run.clock = time.time() if is_private else None
         try:
-            coordinator.open(run.id, progress)
+            coordinator.open(run.id, progress, run.name)
             listener.on_start(run.id)
             for round in coordinator.rounds(prepared.weights, engine.network, score_publicly):
                 kept.keep(round.record, round.weights)
+                run.clock = run.clock and max(run.clock, round.ended_at)
                 log.round(round.record, round.adapter, round.ended_at)
                 records[round.record.round - 1 :] = [round.record]
                 listener.on_round(round.record)
@@ -132,6 +137,7 @@ def _result(
     speed: Mapping[str, float],
 ) -> RunResult:
     peaks = [site.peak_memory_mb or 0 for record in records for site in record.sites.values()]
+    peaks.append(records[-1].peak_memory_mb if run.clock else process.peak_memory_mb())
 
     def fields(scores: Scores | None, *names: str, prefix: str = "") -> dict[str, Any]:
         return {prefix + name: getattr(scores, name, None) for name in names}
@@ -166,6 +172,6 @@ def _result(
         bytes=sum(record.bytes_up + record.bytes_down for record in records),
         train_seconds=round(sum(record.seconds for record in records), 1),
         latency_p50_ms=speed["latency_p50_ms"],
-        peak_memory_mb=max(process.peak_memory_mb(), *peaks),
+        peak_memory_mb=max(peaks),
         sites=sites,
     )

@@ -10,7 +10,6 @@ from typing import Any
 
 import yaml
 
-from fedml_ops import figures
 from fedml_ops.config.data import is_s3
 from fedml_ops.config.loading import flatten
 from fedml_ops.config.pipeline import Pipeline
@@ -152,7 +151,7 @@ class RunLog:
         self._run.log_files(adapter, "adapter")
         self._run.log_metrics(metrics)
         self._run.log_adapter(adapter, result.round)
-        facts = summary(result, f", when this run ended at {figures.moment()}")
+        facts = summary(result, f", when this run ended at {self._run.moment}")
         pages = {"Plots": "plots/time.png", "Releases": privacy_record.FILE}
         if result.accuracy is not None:
             pages["Plots"] = "plots/accuracy.png"

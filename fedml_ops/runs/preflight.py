@@ -125,8 +125,9 @@ def _accounts(
             only = {"releases": (instead,)}
             lines = [replace(x, plan=x.plan.model_copy(update=only), scope=scope) for x in lines]
         lines = [replace(x, positions=tuple(range(len(x.plan.releases)))) for x in lines]
-        new = History(prepared.pipeline.data.account_of(payer) or f"new, of {', '.join(names[:3])}")
-        for history in sites.histories(payer) or [new]:
+        known = {history.account: history for history in sites.histories(payer)}
+        paying = booked[payer].accounts if payer in booked else [*known] or ["new"]
+        for history in (known.get(name, History(name)) for name in paying):
             limits = {**searches, **history.searches}
             after = replace(history, lines=[*history.lines, *lines], searches=limits)
             yield totals.account_of(after, names)

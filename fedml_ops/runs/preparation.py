@@ -1,6 +1,6 @@
 """From a pipeline to a run that is checked and priced, with nothing spent."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedml_ops.config.pipeline import Pipeline
-from fedml_ops.coordinator.coordinator import Coordinator
-from fedml_ops.coordinator.events import SiteQuote
+from fedml_ops.coordinator.coordinator import Coordinator, PlannedMemory
 from fedml_ops.coordinator.masked import MaskedCoordinator
 from fedml_ops.coordinator.selection import schedule
 from fedml_ops.errors import InputError
@@ -26,6 +25,8 @@ from fedml_ops.model.engines import Engine, checked_engine
 from fedml_ops.model.layers import model_config
 from fedml_ops.model.spec import resolve_model
 from fedml_ops.planning import outcomes, recipes
+from fedml_ops.planning.costs import Costs
+from fedml_ops.planning.shape import Shape
 from fedml_ops.privacy import totals
 from fedml_ops.privacy.history import Line
 from fedml_ops.protocol.messages import Transport, Weights
@@ -119,7 +120,7 @@ def prepare(
     if isinstance(sites, RemoteSites):
         transport: Transport = sites.transport
     else:
-        allow_non_private |= data.public or data.synthetic is not None
+        allow_non_private |= data.is_stand_in
         transport = simulation(
             sites, sites.data, lambda _: engine, allow_non_private, journals, told.append
         )
@@ -137,9 +138,18 @@ def prepare(
         receipts=Receipts(sites.settings.home, real=pipeline.federation is not None),
         lineage=parent.lineage if parent else (),
         parent=parent.adapter if parent else None,
+        planned_memory=None if data.is_stand_in else _planned_memory(recipe, engine, sites),
     )
     trained = engine.network.trained_names(lora=lora)
     quotes = earlier.sites if earlier else coordinator.quote()
+    warnings = (
+        *sites.notes,
+        *told,
+        *inherited,
+        *engine.long_text_notes(sites.dataset.records),
+        *recipes.guarantee_warnings(scale),
+        *([] if engine.backbone.tokenizer_json else [uncertified(NO_TOKENIZER_FILE)]),
+    )
     plan = RunPlan(
         name=pipeline.name,
         recipe=recipe,
@@ -148,15 +158,7 @@ def prepare(
         parent=parent.reference if parent else None,
         trained_parameters=sum(weights[name].size for name in trained),
         total_parameters=engine.network.parameter_count(),
-        warnings=(
-            *sites.notes,
-            *told,
-            *inherited,
-            *engine.long_text_notes(sites.dataset.records),
-            *recipes.guarantee_warnings(scale),
-            *ledger_warnings(quotes),
-            *([] if engine.backbone.tokenizer_json else [uncertified(NO_TOKENIZER_FILE)]),
-        ),
+        warnings=tuple(dict.fromkeys(warnings)),
         total=totals.overall({name: quote.after for name, quote in quotes.items()}),
     )
     task = outcomes.task_of(pipeline, engine.spec)
@@ -184,8 +186,16 @@ def simulation(
     return LocalTransport({name: site.handle for name, site in sites.items()})
 
 
-def ledger_warnings(quotes: Mapping[str, SiteQuote]) -> Iterable[str]:
-    return dict.fromkeys(warning for quote in quotes.values() for warning in quote.warnings)
+def _planned_memory(recipe: Recipe, engine: Engine, sites: Sites) -> PlannedMemory:
+    """As `plan` estimates it, for one record of `max_length` tokens a unit."""
+    backbone, units = engine.backbone, {name: size.total for name, size in sites.sizes.items()}
+    known = {"hidden_size": backbone.width, "num_hidden_layers": backbone.depth}
+    config = {"vocab_size": len(backbone.tokenizer)} | backbone.model.config.to_dict() | known
+    costs = Costs(recipe, Shape.of(config), recipe.model.max_length)
+    held = [0] if isinstance(sites, RemoteSites) else list(units.values())
+    return PlannedMemory(
+        {name: costs.memory_mb([n]) for name, n in units.items()}, costs.memory_mb(held)
+    )
 
 
 def _engine(

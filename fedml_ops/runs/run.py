@@ -1,27 +1,27 @@
 """One federated run, begun or resumed."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
 from fedml_ops.config.policy import PolicySource, load_policy
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import START_ANEW, InputError
 from fedml_ops.protocol.scores import Metric
-from fedml_ops.runs.checkpoint import Checkpoint, RunSetup, remove_abandoned, simulated_journals
+from fedml_ops.runs.checkpoint import (
+    Checkpoint,
+    Setup,
+    remove_abandoned,
+    run_setup,
+    simulated_journals,
+)
 from fedml_ops.runs.naming import Labelling, load_for_run
 from fedml_ops.runs.results import RunListener, RunPlan, RunResult
 from fedml_ops.runs.sites import open_sites
 
 if TYPE_CHECKING:
     from fedml_ops.runs.preparation import PreparedRun
-    from fedml_ops.tracking.store import Store
     from fedml_ops.tracking.tracked_run import TrackedRun
-
-
-_MOVABLE = ("federation.", "data.files", "data.sites", "data.public_")
 
 
 def run(
@@ -67,7 +67,7 @@ def run(
 
     store = Store(prepared.sites.settings, listener.on_warning)
     remove_abandoned(store)
-    setup = RunSetup.of(prepared, store, allow_non_private=allow_non_private)
+    setup = run_setup(prepared, store, allow_non_private)
     tracked = labelling.start(store, loaded, prepared.plan.recipe)
     checkpoint = Checkpoint(store.settings, tracked.id)
     with checkpoint.held():
@@ -93,37 +93,15 @@ def resume(
         InputError: `FEDML_OPS_HOME` has no such unfinished run, or it is still going on.
         RefusedError: A site's records or ledger have changed, or its budget is now used up.
     """
-    settings, listener = Settings.load(), listener or RunListener()
-    if fixed := [key for key in overrides or () if not key.startswith(_MOVABLE)]:
-        raise InputError(
-            f"{fixed[0]} cannot change in mid-run. Only `federation` and data files can."
-        )
-    from fedml_ops.tracking.lookup import end_dead_runs
-    from fedml_ops.tracking.names import FINAL_OF_TRIAL
+    from fedml_ops.runs.resuming import reopened
     from fedml_ops.tracking.store import Store
-    from fedml_ops.tracking.tracked_run import TrackedRun
 
-    store = Store(settings, listener.on_warning)
-    end_dead_runs(store)
-    checkpoint = Checkpoint.find(settings, _id_of(store, run_id))
-    if (found := store.find_run(checkpoint.run_id)) and FINAL_OF_TRIAL in found.data.tags:
-        raise InputError(
-            f"Run {checkpoint.run_id} is a search's final run. Repeat `fedml-ops search` to go on."
-        )
-    with checkpoint.held():
-        setup = checkpoint.setup()
-        pipeline = load_pipeline(setup.pipeline, overrides)
-        if pipeline.federation and not setup.pipeline.get("federation"):
-            raise InputError(f"Run {checkpoint.run_id} is a simulation. Leave out `federation`.")
-        prepared = _prepare(pipeline, setup.allow_non_private, setup)
+    listener = listener or RunListener()
+    store = Store(Settings.load(), listener.on_warning)
+    with reopened(store, run_id, overrides, Setup[RunPlan]) as found:
+        prepared = _prepare(found.pipeline, found.setup.allow_non_private, found.setup)
         listener.on_plan(prepared.plan)
-
-        if (tracked := TrackedRun.resume(store, checkpoint.run_id)) is None:
-            raise InputError(
-                f"MLflow lacks run {checkpoint.run_id}, or has deleted it. Set MLFLOW_TRACKING_URI "
-                "as it was when the run began, or restore the run."
-            )
-        return carry_out(prepared, tracked, checkpoint, listener)
+        return carry_out(prepared, found.tracked(), found.checkpoint, listener)
 
 
 def dry_run(
@@ -136,15 +114,6 @@ def dry_run(
 ) -> RunPlan:
     """What `run` would do and cost. It makes the same checks, and spends and logs nothing."""
     return _vetted(load_pipeline(pipeline, overrides, data_folder), allow_non_private, policy).plan
-
-
-def _id_of(store: "Store", reference: str) -> str:
-    """The start of an id may be shorter here than elsewhere, since few runs are unfinished."""
-    from fedml_ops.tracking.lookup import named_run
-
-    with suppress(InputError):
-        return str(named_run(store, reference).info.run_id)
-    return reference
 
 
 def _vetted(
@@ -160,7 +129,7 @@ def _vetted(
 
 
 def _prepare(
-    pipeline: Pipeline, allow_non_private: bool, setup: RunSetup | None = None
+    pipeline: Pipeline, allow_non_private: bool, setup: Setup[RunPlan] | None = None
 ) -> "PreparedRun":
     settings, account = Settings.load(), setup.cohort_account if setup else None
     sizes = {n: site.plan.size for n, site in setup.plan.sites.items()} if setup else None
@@ -195,18 +164,16 @@ def carry_out(
     from fedml_ops.tracking import budget_page
 
     call = command or f"fedml-ops run --resume {tracked.id}"
+    again = call
+    if prepared.pipeline.data.frames and not command:
+        again = f"fedml_ops.resume({tracked.id!r}, overrides=…), with its tables again"
     try:
-        with tracked:
-            result = execute(prepared, tracked, listener, checkpoint=checkpoint, metric=metric)
-        keep(result)
-    except BaseException as error:
-        if not checkpoint.progress.exists():
-            checkpoint.remove()
-        elif not str(error).endswith(START_ANEW):
-            if prepared.pipeline.data.frames and not command:
-                call = f"fedml_ops.resume({tracked.id!r}, overrides=…), with its tables again"
-            listener.on_warning(f"To go on with this run: {call}")
-        raise
+        with checkpoint.kept_on_failure(
+            lambda: listener.on_warning(f"To go on with this run: {again}")
+        ):
+            with tracked:
+                result = execute(prepared, tracked, listener, checkpoint=checkpoint, metric=metric)
+            keep(result)
     finally:
         budget_page.refresh(tracked.store)
     if result.unsigned:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from functools import cached_property
+from typing import cast
 
 from fedml_ops.config.data import DataConfig, file_names
 from fedml_ops.config.federation import FederationConfig
@@ -11,10 +12,11 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.coordinator import replies
 from fedml_ops.coordinator.accounts import RemoteAccounts
 from fedml_ops.coordinator.channel import Channel
+from fedml_ops.coordinator.receipts import ReceiptKeeper
 from fedml_ops.errors import InputError
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Message
-from fedml_ops.protocol.receipts import ledger_id
+from fedml_ops.protocol.receipts import Receipts, ledger_id
 from fedml_ops.protocol.recipe import TaskName
 from fedml_ops.protocol.release import SiteSize
 from fedml_ops.site.cache import ActivationCache, site_cache
@@ -45,10 +47,12 @@ class RemoteSites(RemoteAccounts):
         self.settings, self._data, self._task = settings, data, task
         self.dataset = load_public(data, TASKS[task], PrivateRecords(open_ledger(settings)))
         self.notes, self.transport = list(self.dataset.notes), FlowerTransport(config)
+        self._channel = Channel(self.transport, ReceiptKeeper(Receipts(settings.home, real=True)))
         self.sizes = sizes or {name: site.size for name, site in self._described.items()}
         self.payers = list(self.sizes)
-        channel = Channel(self.transport)
-        super().__init__(channel, self.payers, config.min_sites, lambda: self.transport.exchanges)
+        super().__init__(
+            self._channel, self.payers, config.min_sites, lambda: self.transport.exchanges
+        )
 
     @property
     def ledger_id(self) -> str:
@@ -73,7 +77,7 @@ class RemoteSites(RemoteAccounts):
                     file=file_names(files),
                     labels=self.dataset.labels,
                     pairs=len(data.text) == 2,
-                    grouped=data.group is not None,
+                    grouped=data.group_column is not None,
                     validation_share=data.validation_share,
                     exact_metrics=data.public,
                     task=self._task,
@@ -81,7 +85,7 @@ class RemoteSites(RemoteAccounts):
             )
             for name, files in data.site_files.items()
         }
-        return replies.headers(Channel(self.transport).ask(requests), messages.Described)
+        return replies.headers(self._channel.ask(requests), messages.Described)
 
 
 Sites = LocalSites | RemoteSites
@@ -102,6 +106,7 @@ def open_sites(
         settings,
         task=pipeline.task,
         seed=pipeline.seed,
+        sites_per_person=pipeline.sites_per_person,
         cohort_account=cohort_account,
         stands_in_for=stands_in_for if isinstance(stands_in_for, LocalSites) else None,
     )
@@ -114,4 +119,4 @@ def local_sites(pipeline: Pipeline) -> LocalSites:
             "This needs the sites' files, which a real federation keeps at the sites. To use "
             "files on this machine, add --set federation=null."
         )
-    return LocalSites(pipeline.data, Settings.load(), task=pipeline.task, seed=pipeline.seed)
+    return cast(LocalSites, open_sites(pipeline, Settings.load()))

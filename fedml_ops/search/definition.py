@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedml_ops.config.data import NO_GROUP
 from fedml_ops.config.frames import Frames, without_tables
 from fedml_ops.config.loading import flatten, read_source, validate, with_overrides
 from fedml_ops.config.pipeline import Pipeline, PrivacyConfig, load_pipeline
@@ -76,7 +77,8 @@ class Definition:
                 if key.split(".")[0] not in ("name", "federation") and key not in self.space:
                     is_path = key.startswith(_PATH_KEYS)
                     identity[f"{name}.{key}"] = _file_names(value) if is_path else value
-        return identity
+        groups = {f"{name}.data.group" for name in sections}
+        return identity | {key: None for key in groups if identity.get(key) == NO_GROUP}
 
 
 def load_search(

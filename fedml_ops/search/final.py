@@ -5,7 +5,7 @@ import math
 
 from fedml_ops.errors import START_ANEW, FedmlOpsError, InputError, RefusedError
 from fedml_ops.privacy.accounting import gaussian_epsilon
-from fedml_ops.runs.checkpoint import Checkpoint, RunSetup, simulated_journals, unfinished
+from fedml_ops.runs.checkpoint import Checkpoint, Setup, run_setup, simulated_journals, unfinished
 from fedml_ops.runs.naming import describing
 from fedml_ops.runs.preflight import refuse
 from fedml_ops.runs.preparation import PreparedRun, prepare
@@ -76,7 +76,7 @@ def _begin(session: Session, winner: Trial) -> None:
     tracked = session.tracked_run(name, {FINAL_OF_TRIAL.removeprefix(TAG): winner.number})
     checkpoint = Checkpoint(session.sites.settings, tracked.id)
     with checkpoint.held():
-        checkpoint.begin(RunSetup.of(prepared, session.store, allow_non_private=False))
+        checkpoint.begin(run_setup(prepared, session.store, allow_non_private=False))
         session.study.set_final_run_id(tracked.id)
         _carry_out(session, prepared, tracked, checkpoint)
 
@@ -84,7 +84,7 @@ def _begin(session: Session, winner: Trial) -> None:
 def _resume(session: Session, winner: Trial, checkpoint: Checkpoint) -> None:
     """With the ε and the parent that it began with, whatever is left or champion by now."""
     with checkpoint.held():
-        plan = checkpoint.setup().plan
+        plan = checkpoint.setup(Setup[RunPlan]).plan
         fixed = {EPSILON: plan.recipe.guarantee.epsilon, "model.start_from": plan.parent}
         prepared = _prepare(session, winner.params | fixed, plan)
         if (tracked := TrackedRun.resume(session.store, checkpoint.run_id)) is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import adapter_digest, adapter_weights, spec_of
 from fedml_ops.privacy.budget import Entry
-from fedml_ops.privacy.history import History, Line
+from fedml_ops.privacy.history import History, Line, unit_of
 from fedml_ops.privacy.inheritance import epsilon_alone, model_epsilon
 from fedml_ops.protocol.lineage import Ancestor, Lineage, ancestors, counted
 from fedml_ops.protocol.messages import Weights
@@ -38,9 +38,9 @@ def overlaps(
 ) -> list[tuple[Line, bool]]:
     """Each part of an ancestor that may have a unit of `booking`, and whether it was charged here.
 
-    The ledger answers for the runs that it knows, by their accounts: which units came back stays
-    at the site. Of another run, a site of a federation that goes on has only its own part, since
-    a person is at one site. Anything else may hold anyone.
+    The ledger answers for the runs that it knows, by their accounts: a unit of another account
+    adds zero here. Of another run, a site of a federation that goes on has only its own part,
+    since each site's plan is priced for all of a person's sites. Anything else may hold anyone.
     """
     identity, found = booking.identity, []
     known = ledger.register.known_runs([ancestor.run_id for ancestor in lineage])
@@ -68,7 +68,7 @@ def inheritance(
 ) -> Inheritance:
     plan, shared = booking.plan, {}
     parts = overlaps(ledger, booking, lineage, roster)
-    unit = ledger.unit_of(booking.identity, plan.unit)
+    unit = unit_of(ledger.histories(booking.identity), plan.unit, new_ids=plan.new_ids)
     for line, _ in parts:
         entry = line.planned
         releases = counted_together((*line.plan.reused, *line.plan.releases))

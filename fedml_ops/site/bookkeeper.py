@@ -1,4 +1,4 @@
-"""A site's dealings with its ledger: what it plans, what that costs, and what it signs."""
+"""Builds reservations, prices them and signs reports."""
 
 import json
 from collections.abc import Callable
@@ -11,7 +11,9 @@ from fedml_ops.protocol import messages
 from fedml_ops.protocol.recipe import Guarantee
 from fedml_ops.protocol.release import Release, SitePlan, Spending
 from fedml_ops.protocol.reports import SignedReport, SiteReport
+from fedml_ops.site.journal import Journal
 from fedml_ops.site.ledger import Booking, Ledger, Reservation
+from fedml_ops.site.ledger.ledger import changed_records
 from fedml_ops.site.masks import PinnedKeys
 from fedml_ops.site.signing import SigningKey
 from fedml_ops.site.site_data import SiteData
@@ -52,11 +54,13 @@ class Bookkeeper:
             public=data.config.public,
             breaches=breaches,
             leaves_out=data.config.spent_units == "leave_out" and not data.identity.is_cohort,
+            new_ids=data.config.new_ids,
+            record_key="numbered_text_and_target"
+            if data.split.train.has_targets
+            else "numbered_text",
             **more,
         )
-        return Booking(
-            data.identity, plan, run_id, run_name, data.part, scope, data.units, data.sites_in_part
-        )
+        return Booking(data.identity, plan, run_id, run_name, scope, data.units)
 
     def require_privacy(self, guarantee: Guarantee, booking: Booking) -> None:
         if guarantee.epsilon is None and not self.allow_non_private:
@@ -66,26 +70,34 @@ class Bookkeeper:
                 "--allow-non-private to accept that, or set data.public: true for stand-in data."
             )
 
-    def quote(self, booking: Booking, warnings: tuple[str, ...] = ()) -> messages.Opened:
+    def quote(self, booking: Booking) -> messages.Opened:
         if self.data.config.public:
             free = Spending(epsilon=0, delta=booking.plan.delta)
-            return messages.Opened(plan=booking.plan, cost=(free, free), warnings=warnings)
+            return messages.Opened(plan=booking.plan, cost=(free, free))
         preview = self.ledger.preview(booking)
-        for note in preview.private_notes:
+        for note in preview.notes:
             self.tell(note)
-        return messages.Opened(
-            plan=booking.plan,
-            cost=(preview.before, preview.after),
-            booked=self.booked(),
-            warnings=(*preview.warnings, *warnings),
-        )
+        cost = preview.before, preview.after
+        return messages.Opened(plan=booking.plan, cost=cost, booked=self.booked())
+
+    def reserve_again(self, journal: Journal[Any], booking: Booking) -> Reservation:
+        """Sets aside what a run that is only in its journal has left."""
+        if journal.size not in (None, self.data.size):
+            raise changed_records(self.data.name)
+        if not self.data.config.public or self.ledger.reservation(booking.run_id, self.data.name):
+            return self.ledger.reopen(booking, list(journal.answered))
+        # Public data's ledger lives in memory, so its journal is all that is left of the charges.
+        reservation = self.ledger.reserve(booking)
+        if journal.answered:
+            reservation.charge(max(journal.answered))
+        return reservation
 
     def booked(self) -> messages.Booked | None:
         data = self.data
         if data.identity.is_cohort:
             return None
         accounts = tuple(self.ledger.account_names(data.identity))
-        return messages.Booked(ledger=self.ledger.id, accounts=accounts, part=data.part)
+        return messages.Booked(ledger=self.ledger.id, accounts=accounts, part=data.name)
 
     def sign(self, run_id: str, reservation: Reservation, **facts: Any) -> SignedReport:
         """The report of a run that has ended. `facts` are what the ledger does not know of it."""
@@ -102,7 +114,7 @@ class Bookkeeper:
             room=min((h.room for h in paying if h.room is not None), default=None),
             synthetic=data.config.synthetic is not None,
             ledger=None if data.config.public else self.ledger.id,
-            part=data.part,
+            part=data.name,
             **facts,
         )
         document = json.loads(report.model_dump_json())

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from fedml_ops import process
 from fedml_ops.durable import Arrays
-from fedml_ops.errors import RefusedError
+from fedml_ops.errors import START_ANEW, PrivateRefusalError, RefusedError
 from fedml_ops.model.continuation import label_positions
 from fedml_ops.model.engines import Engine
+from fedml_ops.privacy.history import unit_of
 from fedml_ops.privacy.limits import out_of_range
 from fedml_ops.privacy.noise import Mechanism, Randomness, grid
 from fedml_ops.privacy.releases import evaluation_releases
@@ -22,18 +24,20 @@ from fedml_ops.protocol.scores import PairedCounts
 from fedml_ops.site import ancestry, masks
 from fedml_ops.site.ancestry import GivenModel
 from fedml_ops.site.bookkeeper import Bookkeeper
-from fedml_ops.site.ledger import Reservation
+from fedml_ops.site.data.identity import Mask
+from fedml_ops.site.journal import EvaluationJournal
+from fedml_ops.site.ledger import Booking, Reservation
 from fedml_ops.site.masks import Masks
 from fedml_ops.site.run import require_shapes
 from fedml_ops.tables.records import Records
 from fedml_ops.tasks import TASKS
-from fedml_ops.tasks.base import Labels
+from fedml_ops.tasks.base import Floats, Labels
 from fedml_ops.tasks.learner import Learner
 from fedml_ops.tasks.paired import PairedLayout
 
 
 class SiteEvaluation:
-    """It lasts as long as the process. After a crash, it is asked for and paid for anew."""
+    """With a `path` for its journal, one that is opened again repeats what it has released."""
 
     _reservation: Reservation | None = None
     _report: SignedReport | None = None
@@ -45,7 +49,10 @@ class SiteEvaluation:
         adapters: Arrays,
         books: Bookkeeper,
         engine_for: Callable[[Recipe], Engine],
+        path: Path | None = None,
     ) -> None:
+        terms = request.model_copy(update={"receipts": ()})
+        self._journal = EvaluationJournal(path=path, request=terms, size=books.data.size)
         self._request, self._books, data = request, books, books.data
         self._models = [
             GivenModel.checked(data.name, lineage, messages.adapter_in(adapters, position))
@@ -61,42 +68,54 @@ class SiteEvaluation:
             masks.require_roster(data.name, request.roster, request.sharing)
         sharing = request.sharing if request.guarantee.epsilon else None
         planned = evaluation_releases(request.guarantee, sharing, exact=data.config.public)
-        releases = tuple(r for r in planned if self._records.units or r.honest_sites > 1)
-        self._secret = masks.new_secret()
+        has_units = self._records.units if data.config.public else data.size.validation
+        releases = tuple(r for r in planned if has_units or r.honest_sites > 1)
         booking = books.booking(request.run_id, request.run_name, request.guarantee, releases)
         books.require_privacy(request.guarantee, booking)
         self._engines = list(map(engine_for, recipes))
         for engine, model in zip(self._engines, self._models, strict=True):
             require_shapes(engine, model.weights, whole=True)
-        self._booking = booking
-        self._unseen, self._warnings = self._untrained()
+        self._unseen, unsure = self._untrained(booking)
+        plan = booking.plan.model_copy(update={"unsure_of": unsure})
+        self._booking = replace(booking, plan=plan, units={}, skipped=~self._unseen)
         if data.units:
-            units = data.units["validation"].select(self._unseen)
-            self._booking = replace(booking, units={"validation": units})
+            self._booking = replace(self._booking, units={"validation": data.units["validation"]})
 
     def quote(self) -> messages.Opened:
-        if seen := int((~self._unseen).sum()):
-            self._books.tell(
-                f"Site {self._books.data.name!r} leaves out {seen:,} of {len(self._unseen):,} "
-                "validation units, which a model was trained on."
+        site, seen = self._books.data.name, int((~self._unseen).sum())
+        if seen and not self._unseen.any():
+            raise PrivateRefusalError(
+                f"Site {site!r} has nothing to score: a model was trained on all of its "
+                f"{seen:,} validation units. Raise data.validation, or give it new records."
             )
-        return self._books.quote(self._booking, self._warnings)
+        if seen:
+            self._books.tell(
+                f"Site {site!r} leaves out {seen:,} of {len(self._unseen):,} validation units, "
+                "which a model was trained on."
+            )
+        return self._books.quote(self._booking)
 
     def reserve(self) -> messages.Opened:
-        self._reservation = self._reservation or self._books.ledger.reserve(self._booking)
-        plan, books = self._booking.plan, self._books
-        offer = masks.offer(self._secret, self._request.run_id, plan.site, books.key)
-        offered = offer if plan.honest_sites > 1 else None
-        return messages.Opened(plan=plan, cost=None, booked=books.booked(), offer=offered)
+        request, books, path = self._request, self._books, self._journal.path
+        if path and path.exists():
+            if (earlier := EvaluationJournal.read(path)).request != self._journal.request:
+                raise RefusedError(
+                    f"Site {books.data.name!r} knows this run with other settings. {START_ANEW}"
+                )
+            self._journal, self._reservation = earlier, books.reserve_again(earlier, self._booking)
+        else:
+            self._reservation = books.ledger.reserve(self._booking)
+            self._journal.save()
+        plan = self._reservation.plan
+        if request.sharing and plan.honest_sites > 1:
+            self._masks = Masks(request.run_id, plan, request.sharing, books.key)
+        offer = self._masks and self._masks.offer
+        return messages.Opened(plan=plan, cost=None, booked=books.booked(), offer=offer)
 
     def meet(self, offers: Mapping[str, KeyOffer]) -> None:
-        request, plan = self._request, self._booking.plan
-        peers = masks.peer_keys(
-            plan.site, request.run_id, request.roster, offers, self._books.pinned
-        )
-        terms = request.model_dump_json(exclude={"receipts"})
-        if request.sharing:
-            self._masks = Masks(self._secret, peers, plan, request.sharing, terms)
+        if self._masks:
+            terms = self._journal.request.model_dump_json()
+            self._masks.meet(offers, self._request.roster, self._books.pinned, terms)
 
     @cached_property
     def answers(self) -> list[Labels]:
@@ -115,40 +134,54 @@ class SiteEvaluation:
         """Charges the release and makes it. Asked again, it gives the same report."""
         if self._report or not (reservation := self._reservation):
             return self._report
-        if reservation.plan.honest_sites > 1 and self._masks is None:
+        if reservation.plan.honest_sites > 1 and not (self._masks and self._masks.has_met):
             raise RefusedError(
                 f"Site {reservation.plan.site!r} has not been given its peers' keys."
             )
         fields = {"metrics": "evaluation", "metrics_sum": "summed_evaluation"}
-        released = {
-            fields[release.kind]: self._release(reservation, position)
-            for position, release in enumerate(reservation.plan.releases)
-        }
+        with process.uninterrupted():  # A score that is charged and then lost cannot be made again.
+            released = {
+                fields[release.kind]: self._counts(reservation, position)
+                for position, release in enumerate(reservation.plan.releases)
+            }
         return self.close(**released)
 
-    def _release(self, reservation: Reservation, position: int) -> PairedCounts:
-        request, records, answers = self._request, self._records, self.answers
+    def _counts(self, reservation: Reservation, position: int) -> PairedCounts:
+        request, release, journal = (
+            self._request,
+            reservation.plan.releases[position],
+            self._journal,
+        )
         task, classes = TASKS[self._models[0].spec.task], len(request.labels)
-        layout = PairedLayout(len(answers), request.metric, classes, task.most_flags(classes))
-        present = self._unseen.copy()
-        present[present] = reservation.present.get("validation", True)
-        seed, site = request.guarantee.repeatable_seed, reservation.plan.site
-        randomness = (
-            Randomness() if seed is None else Randomness.repeatable(seed, site, "paired", position)
-        )
-        mechanism = Mechanism(release := reservation.charge(position), randomness, present)
-        noise, truth = release.deviation, task.flags(records.labels, classes)
-        values = mechanism.step(
-            records.units,
-            lambda units, clip: layout.count(
-                truth, answers, records.shares_of(units), bounded=noise > 0
-            ),
-        )
+        layout = PairedLayout(len(self._models), request.metric, classes, task.most_flags(classes))
+        if position not in journal.answered:
+            journal.put(str(position), {"counts": self._release(reservation, position, layout)})
+            journal.answered[position] = ""
+            journal.save()
+        values, noise = journal.get(str(position))["counts"].astype(np.float64), release.deviation
         hashes = [model.lineage[-1].adapter_sha256 for model in self._models]
         if release.honest_sites == 1 or self._masks is None:
             return layout.counts(hashes, values, noise)
         masked = MaskedShare.of(self._masks.hide(values, release, "evaluation"), grid(noise))
         return layout.counts(hashes, np.empty(0), noise).model_copy(update={"masked": masked})
+
+    def _release(self, reservation: Reservation, position: int, layout: PairedLayout) -> Floats:
+        records, answers, site = self._records, self.answers, reservation.plan.site
+        if position in reservation.charged:
+            raise RefusedError(f"Site {site!r} paid for its scores and lost them. {START_ANEW}")
+        truth = TASKS[self._models[0].spec.task].flags(records.labels, layout.classes)
+        seed = self._request.guarantee.repeatable_seed
+        randomness = (
+            Randomness() if seed is None else Randomness.repeatable(seed, site, "paired", position)
+        )
+        present = reservation.present.get("validation")
+        mechanism = Mechanism(release := reservation.charge(position), randomness, present)
+        return mechanism.step(
+            records.units,
+            lambda units, clip: layout.count(
+                truth, answers, records.shares_of(units), bounded=release.deviation > 0
+            ),
+        )
 
     def close(self, **released: object) -> SignedReport | None:
         if self._reservation and not self._report:
@@ -187,24 +220,26 @@ class SiteEvaluation:
             return Records.together([split.train, split.validation])
         return split.validation
 
-    def _untrained(self) -> tuple[NDArray[np.bool_], tuple[str, ...]]:
+    def _untrained(self, booking: Booking) -> tuple[Mask, tuple[str, ...]]:
         """The units that no model was trained on, and the runs of which that is not sure."""
-        books, plan, unsure = self._books, self._booking.plan, []
-        ledger, unseen = books.ledger, np.ones(self._records.units, bool)
-        unit = ledger.unit_of(books.data.identity, plan.unit)
-        parts = ancestry.overlaps(ledger, self._booking, self._lineage, self._request.roster)
-        for line, is_here in parts:
-            if line.unit_set and line.planned.unit in (unit, "record"):
-                unseen &= ~ledger.register.trained_on(line.unit_set, books.data.units["validation"])
+        data, ledger, plan = self._books.data, self._books.ledger, booking.plan
+        unseen, unsure = np.ones(self._records.units, bool), []
+        lines = [line for history in ledger.histories(data.identity) for line in history.lines]
+        unit = unit_of(ledger.histories(data.identity), plan.unit, new_ids=plan.new_ids)
+        renamed_at = max((line.created_at for line in lines if line.plan.new_ids), default=0)
+        for line, is_here in ancestry.overlaps(
+            ledger, booking, self._lineage, self._request.roster
+        ):
+            if plan.new_ids or line.created_at < renamed_at:
+                unsure.append(line.run_id)
+            elif data.units and line.unit_set and line.planned.unit in (unit, "record"):
+                unseen &= ~ledger.register.trained_on(
+                    line.unit_set, data.fingerprints("validation")
+                )
             elif not (
-                (is_here or books.data.identity.is_cohort)  # So the same key split the units.
+                (is_here or data.identity.is_cohort)  # So the same key split the units.
                 and line.planned.unit == unit
                 and line.plan.validation_share >= plan.validation_share
             ):
                 unsure.append(line.run_id)
-        warnings = (
-            f"Site {plan.site!r} cannot tell which of its units run {run_id} was trained on, so "
-            "that model's score may be too high."
-            for run_id in dict.fromkeys(unsure)
-        )
-        return unseen, tuple(warnings)
+        return unseen, tuple(dict.fromkeys(unsure))

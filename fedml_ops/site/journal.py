@@ -1,38 +1,41 @@
 """What a site remembers of a run, so that it can go on after a restart.
 
 A reply is written here before it leaves. A request that comes again is answered from here, so no
-release is computed twice for one charge. All of it but the key of its masks has been noised, or is
-public.
+release is computed twice for one charge. All of it has been noised, or is public. A share of
+a masked sum is kept before masking, since masks are agreed anew after each restart.
 """
 
 import hashlib
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Generic, Literal, Self, TypeVar
 
-from pydantic import Field
+import numpy as np
+from pydantic import Field, model_validator
 
 from fedml_ops import durable
 from fedml_ops.durable import Arrays
-from fedml_ops.protocol.messages import Open
+from fedml_ops.protocol.messages import Open, OpenEvaluation
 from fedml_ops.protocol.recipe import ModelSpec
-from fedml_ops.protocol.release import Inheritance
+from fedml_ops.protocol.release import Inheritance, SiteSize
 from fedml_ops.protocol.reports import Logits
 from fedml_ops.protocol.scores import Counts
 
+Opening = TypeVar("Opening", Open, OpenEvaluation)
 
-class RunJournal(durable.State):
+
+class Journal(durable.State, Generic[Opening]):
     """Without a `path` it lasts as long as the process."""
 
-    format_version: Literal[1, 2, 3] = 3
+    format_version: Literal[1, 2, 3, 4] = 4
     path: Path | None = Field(default=None, exclude=True)
-    request: Open
+    request: Opening
     """Without its lineage, which is long."""
+    size: SiteSize | None = None
+    """What the site declared when the run began. Earlier formats declared it otherwise."""
     inheritance: Inheritance | None = None
     parent: ModelSpec | None = None
     """Until the first round has started from its weights, which are in `arrays`."""
-    secret: str | None = None
-    """With shared noise: its X25519 key for this run, and below, the other sites' public ones."""
-    peers: dict[str, str] | None = None
     counts: dict[int, Counts] = {}
     summed_counts: dict[int, Counts] = {}
     histogram: Counts | None = None
@@ -48,10 +51,17 @@ class RunJournal(durable.State):
         """The coordinator chooses a run's id, so it never becomes part of a path as it is."""
         return run_folder(folder, run_id) / f"{_hashed(site)}.safetensors"
 
+    @model_validator(mode="before")
     @classmethod
-    def read(cls, path: Path) -> "RunJournal":
+    def _without_old_secret(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in stored.items() if key not in ("secret", "peers")}
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
         stored, arrays = durable.load(path, cls)
-        return stored.model_copy(update={"format_version": 3, "path": path, "arrays": arrays})
+        if stored.format_version < 4:
+            arrays = _upgraded(arrays)
+        return stored.model_copy(update={"format_version": 4, "path": path, "arrays": arrays})
 
     def save(self) -> None:
         if self.path:
@@ -66,6 +76,17 @@ class RunJournal(durable.State):
 
     def drop(self, topic: str) -> None:
         self.arrays = {k: v for k, v in self.arrays.items() if not k.startswith(f"{topic}/")}
+
+
+RunJournal = Journal[Open]
+EvaluationJournal = Journal[OpenEvaluation]
+
+
+def _upgraded(arrays: Arrays) -> Arrays:
+    """Counts had another layout, and shares were kept masked. Neither can be sent again."""
+    kept = {k: v for k, v in arrays.items() if not re.fullmatch(r"metrics/.*|.*/masked", k)}
+    shares = (name.removesuffix("masked") for name in arrays if name.endswith("/masked"))
+    return kept | {f"{share}lost": np.ones(1) for share in shares}
 
 
 def run_folder(folder: Path, run_id: str) -> Path:

@@ -2,33 +2,29 @@
 
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedml_ops.config.data import DataConfig
 from fedml_ops.config.settings import Settings
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import LIFETIME, History, Line
+from fedml_ops.privacy.history import LIFETIME, History, Line, unit_of
+from fedml_ops.protocol.receipts import Receipts
 from fedml_ops.protocol.recipe import Recipe, TaskName
-from fedml_ops.protocol.release import BREACHES, Breach, SitePlan, SiteSize, uncertified
+from fedml_ops.protocol.release import BREACHES, SitePlan, SiteSize, uncertified
 from fedml_ops.site.cache import ActivationCache, site_cache
 from fedml_ops.site.data.dataset import load_dataset
-from fedml_ops.site.data.identity import Fingerprints, overlapping
+from fedml_ops.site.declaring import private_sites
 from fedml_ops.site.ledger import DataIdentity, Ledger, open_ledger
 from fedml_ops.site.ledger.recognition import PrivateRecords
 from fedml_ops.site.signing import site_key
 from fedml_ops.site.site_data import SiteData
-from fedml_ops.site.withdrawn import without_withdrawn
-from fedml_ops.tables.records import Dataset
 from fedml_ops.tasks import TASKS
 
 if TYPE_CHECKING:
     from fedml_ops.model.engines import Engine
     from fedml_ops.site.site import Site
-
-_SHARED_PART = "sites that share records"
 
 
 class LocalSites:
@@ -46,20 +42,29 @@ class LocalSites:
         *,
         task: TaskName = "classify",
         seed: int = 0,
+        sites_per_person: int = 1,
         cohort_account: str | None = None,
         stands_in_for: "LocalSites | None" = None,
     ) -> None:
         self.settings, self._config = settings, config
-        self._load = partial(load_dataset, seed=seed, task=TASKS[task])
+        self._sites_per_person = sites_per_person
         self.cohort_account = cohort_account or f"synthetic-{secrets.token_hex(4)}"
         self._in_memory = site_cache(settings, on_disk=False) if config.frames else None
         lasting = open_ledger(settings)
         self.ledger = Ledger(None) if config.public else lasting
         joining = stands_in_for.identities if stands_in_for else ()
         private = PrivateRecords(lasting, joining, config.local_ids)
-        self.dataset = self._load(config, key=self.ledger.key, recognise=private)
-        if not (config.public or config.synthetic):
-            self.dataset = without_withdrawn(self.dataset, config, self.ledger)
+        self.dataset = load_dataset(
+            config,
+            seed=seed,
+            key=self.ledger.key,
+            recognise=private,
+            task=TASKS[task],
+            sites_per_person=sites_per_person,
+        )
+        if not config.is_stand_in:
+            kept = Receipts(settings.home).read()
+            lasting.confirm([receipt for receipt in kept if receipt.site in self.dataset.sites])
 
     def open(
         self,
@@ -81,11 +86,10 @@ class LocalSites:
     @cached_property
     def data(self) -> dict[str, SiteData]:
         config, splits = self._config, self.dataset.sites
-        if config.synthetic or config.public:
-            cohort = DataIdentity(self.cohort_account, is_cohort=True)
-            return {name: SiteData(name, splits[name], config, cohort, name) for name in splits}
-        own = self._own_data(self.dataset)
-        return {site.name: site for site in (_sharing(own) if config.sites else self._pooled(own))}
+        if not config.is_stand_in:
+            return private_sites(self.dataset, config, self.ledger, self._sites_per_person)
+        cohort = DataIdentity((self.cohort_account,), is_cohort=True)
+        return {name: SiteData(name, splits[name], config, cohort) for name in splits}
 
     @property
     def cache(self) -> ActivationCache:
@@ -109,11 +113,8 @@ class LocalSites:
     def notes(self) -> list[str]:
         """For the data's owner only."""
         notes = list(self.dataset.notes)
-        if shared := [name for name, site in self.data.items() if site.part != name]:
-            notes.append(
-                f"The sites {', '.join(shared)} hold many of the same records, so the ledger adds "
-                "their costs. Keep each record at one site."
-            )
+        for identity in () if self._config.is_stand_in else self.identities:
+            notes += (*identity.notes, *self.ledger.notes(identity))
         breaches = {breach for site in self.data.values() for breach in site.breaches}
         return [*notes, *(uncertified(BREACHES[breach]) for breach in sorted(breaches))]
 
@@ -132,41 +133,11 @@ class LocalSites:
 
     def planned_lines(self, site: str, plans: Mapping[str, SitePlan], run_id: str) -> list[Line]:
         """What a run with these plans would add to the accounts of that site's data set."""
-        identity = self.data[site].identity
-        unit = self.ledger.unit_of(identity, plans[site].unit)
-        same = (data for data in self.data.values() if data.identity is identity)
-        return [Line(run_id, data.part, plans[data.name], unit) for data in same]
+        identity, plan = self.data[site].identity, plans[site]
+        unit = unit_of(self.histories(site), plan.unit, new_ids=plan.new_ids)
+        same = (name for name, data in self.data.items() if data.identity is identity)
+        return [Line(run_id, name, plans[name], unit) for name in same]
 
     @cached_property
     def _public_keys(self) -> dict[str, str]:
         return {name: self.public_key(name) for name in self.data}
-
-    def _own_data(self, dataset: Dataset) -> list[SiteData]:
-        splits = dataset.sites.items()
-        return [SiteData.of(name, split, self._config, self.ledger.key) for name, split in splits]
-
-    def _pooled(self, sites: list[SiteData]) -> list[SiteData]:
-        """Every sample of pooled files is charged to the account of all of them."""
-        config, whole = self._config, sites
-        if config.sample is not None:
-            unsampled = config.model_copy(update={"sample": None})
-            whole = self._own_data(self._load(unsampled, key=self.ledger.key))
-        records = Fingerprints.together(site.identity.records for site in whole)
-        identity = DataIdentity(config.account_of(""), records)
-        is_skewed = config.sizes_depend_on_labels
-        breaches: tuple[Breach, ...] = ("sizes_depend_on_labels",) if is_skewed else ()
-        return [replace(site, identity=identity, breaches=breaches) for site in sites]
-
-
-def _sharing(sites: list[SiteData]) -> list[SiteData]:
-    """Sites that hold many of the same records are one part, whose costs add."""
-    shares = overlapping([site.identity.records.distinct_texts for site in sites])
-    count = int(shares.sum())
-    return [
-        replace(
-            site, part=_SHARED_PART, sites_in_part=count, breaches=("records_at_several_sites",)
-        )
-        if is_shared
-        else site
-        for site, is_shared in zip(sites, shares, strict=True)
-    ]

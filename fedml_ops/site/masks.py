@@ -31,15 +31,6 @@ _WIDEST_DRAW = 9
 """In deviations. All sites' noise together is never that far out."""
 
 
-def new_secret() -> str:
-    return os.urandom(_KEY_BYTES).hex()
-
-
-def offer(secret: str, run_id: str, site: str, signer: SigningKey) -> KeyOffer:
-    key = _private(secret).public_key().public_bytes_raw().hex()
-    return KeyOffer(key=key, signature=signer.sign(KeyOffer.document(run_id, site, key)))
-
-
 def require_roster(site: str, roster: Sequence[str], sharing: Sharing) -> None:
     if site not in roster or not sharing.honest_sites <= len(set(roster)) == len(roster):
         raise RefusedError(
@@ -48,50 +39,70 @@ def require_roster(site: str, roster: Sequence[str], sharing: Sharing) -> None:
         )
 
 
-def peer_keys(
-    site: str,
-    run_id: str,
-    roster: Sequence[str],
-    offers: Mapping[str, KeyOffer],
-    pinned: PinnedKeys,
-) -> dict[str, str]:
-    """Raises `RefusedError` unless each other site of the roster signed its key for this run."""
-    if offers.keys() != set(roster):
-        raise RefusedError(f"Site {site!r} refuses keys that are not those of the run's roster.")
-    for name, own in offers.items():
-        document = KeyOffer.document(run_id, name, own.key)
-        identity = pinned(name) or ""
-        if name != site and not is_signed(document, public_key=identity, signature=own.signature):
-            raise RefusedError(
-                f"Site {site!r} refuses the key of {name!r}: it is not signed by the key that "
-                "`peers` pins for that site."
-            )
-    return {name: own.key for name, own in offers.items() if name != site}
-
-
 class Masks:
-    """For one run. `terms` is all that the sites must agree on, besides the roster and releases."""
+    """For one opening of a run. Its secret is only in memory, so no restored copy can reuse it."""
 
-    def __init__(
-        self, secret: str, peers: Mapping[str, str], plan: SitePlan, sharing: Sharing, terms: str
+    def __init__(self, run_id: str, plan: SitePlan, sharing: Sharing, signer: SigningKey) -> None:
+        self._run_id, self._plan, self._sharing = run_id, plan, sharing
+        self._secret = X25519PrivateKey.from_private_bytes(os.urandom(_KEY_BYTES))
+        key = self._secret.public_key().public_bytes_raw().hex()
+        signature = signer.sign(KeyOffer.document(run_id, plan.site, key))
+        self.offer = KeyOffer(key=key, signature=signature)
+        self._offers: dict[str, str] = {}
+        self._keys: dict[str, bytes] = {}
+
+    @property
+    def has_met(self) -> bool:
+        return bool(self._keys)
+
+    def meet(
+        self, offers: Mapping[str, KeyOffer], roster: Sequence[str], pinned: PinnedKeys, terms: str
     ) -> None:
-        self._site, self._sharing, self._sites = plan.site, sharing, len(peers) + 1
-        shares = [r.model_dump() for r in plan.releases if r.honest_sites > 1]
-        agreed = {"terms": terms, "roster": sorted([plan.site, *peers]), "releases": shares}
-        context, private = hashlib.sha256(signed_bytes(agreed)).digest(), _private(secret)
-        own = plan.site, private.public_key().public_bytes_raw().hex()
+        """Derives a key with each peer. `terms` is all else that the sites must agree on.
 
-        def pair_key(name: str, key: str) -> bytes:
+        Offers that lack this site's own are from before a restart, and are ignored.
+
+        Raises:
+            RefusedError: A peer did not sign its key for this run, or the site has met others.
+        """
+        site, keys = self._plan.site, {name: offer.key for name, offer in offers.items()}
+        if keys.keys() != set(roster):
+            raise RefusedError(
+                f"Site {site!r} refuses keys that are not those of the run's roster."
+            )
+        if keys[site] != self.offer.key:
+            return
+        for name in keys.keys() - {site}:
+            document, signature = (
+                KeyOffer.document(self._run_id, name, keys[name]),
+                offers[name].signature,
+            )
+            if not is_signed(document, public_key=pinned(name) or "", signature=signature):
+                raise RefusedError(
+                    f"Site {site!r} refuses the key of {name!r}: it is not signed by the key that "
+                    "`peers` pins for that site."
+                )
+        if self._offers not in ({}, keys):
+            raise RefusedError(f"Site {site!r} has other keys of its peers. Resume the run.")
+        shares = [r.model_dump() for r in self._plan.releases if r.honest_sites > 1]
+        agreed = {"terms": terms, "offers": keys, "releases": shares}
+        context = hashlib.sha256(signed_bytes(agreed)).digest()
+
+        def pair_key(name: str) -> bytes:
             # With the pair's names in it, a peer that offers another's key gets no equal stream,
             # which would cancel that other's.
-            pair = signed_bytes({"purpose": "masks", "pair": sorted([own, (name, key)])})
-            shared = private.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(key)))
+            pair = signed_bytes({"purpose": "masks", "pair": sorted([site, name])})
+            shared = self._secret.exchange(
+                X25519PublicKey.from_public_bytes(bytes.fromhex(keys[name]))
+            )
             return HKDF(SHA256(), _KEY_BYTES, context, pair).derive(shared)
 
-        self._keys = {name: pair_key(name, key) for name, key in peers.items()}
+        self._offers, self._keys = keys, {name: pair_key(name) for name in keys if name != site}
 
     def hide(self, noised: NDArray[np.float64], release: Release, label: str) -> Words:
         """`noised` lies on the release's grid. No two sums of a run may have the same `label`."""
+        if not self.has_met:
+            raise RefusedError(f"Site {self._plan.site!r} has not been given its peers' keys.")
         size = self._word_size(release)
         steps = np.append(noised / grid(release.deviation), np.zeros(CHECK_WORDS))
         words = np.rint(steps).astype(np.int64).astype(f"<u{size}")
@@ -100,16 +111,12 @@ class Masks:
             own = HKDFExpand(SHA256(), _KEY_BYTES, label.encode()).derive(key)
             cipher = Cipher(algorithms.ChaCha20(own, bytes(16)), None).encryptor()
             cipher.update_into(zeros, stream.view(np.uint8).data)
-            (np.add if self._site < name else np.subtract)(words, stream, out=words)
+            (np.add if self._plan.site < name else np.subtract)(words, stream, out=words)
         return words
 
     def _word_size(self, release: Release) -> int:
         """In bytes, so that the sum cannot wrap. Sizes may have been rounded down."""
-        sharing = self._sharing
-        units = max(self._sites * (sharing.mean_units + 1), sharing.validation_units)
-        largest = 2 * units * (release.clip or 0) + self._sites * _WIDEST_DRAW * release.deviation
+        sharing, sites = self._sharing, len(self._offers)
+        units = max(sites * (sharing.mean_units + 1), sharing.validation_units)
+        largest = 2 * units * (release.clip or 0) + sites * _WIDEST_DRAW * release.deviation
         return 4 if largest / grid(release.deviation) < 2**31 else 8
-
-
-def _private(secret: str) -> X25519PrivateKey:
-    return X25519PrivateKey.from_private_bytes(bytes.fromhex(secret))

@@ -23,8 +23,8 @@ def check_terms(site: SiteFile, terms: Describe) -> None:
         raise refusal(site, "to release exact metrics. Remove data.public")
     if terms.file != file_names(site.data_config.private_files):
         raise refusal(site, f"to read {terms.file!r}, which its site file does not name")
-    if terms.grouped != bool(data.group):
-        unit, fix = ("groups", "Set") if data.group else ("single records", "Remove")
+    if terms.grouped != bool(data.group_column):
+        unit, fix = ("groups", "Set") if data.group_column else ("single records", "Remove")
         raise refusal(site, f"another unit of privacy: it protects {unit}. {fix} data.group")
     if terms.validation_share != data.validation:
         raise refusal(site, f"to split its records anew. Set data.validation: {data.validation:g}")
@@ -37,6 +37,10 @@ def check_recipe(site: SiteFile, recipe: Recipe) -> None:
     if recipe.guarantee.repeatable_seed is not None and not site.allow_repeatable_noise:
         raise refusal(
             site, "repeatable noise, which hides nothing. Remove privacy.repeatable_noise"
+        )
+    if recipe.guarantee.sites_per_person < (sites := site.sites_per_person):
+        raise refusal(
+            site, f"a run that is priced for fewer sites. Set privacy.sites_per_person: {sites}"
         )
     # A model that is only scored may be from before a label was added.
     labels = recipe.model.labels if recipe.phases else site.data.labels

@@ -22,12 +22,12 @@ from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.scores import Counts
 from fedml_ops.site.journal import RunJournal
 from fedml_ops.site.ledger import Reservation
+from fedml_ops.site.site_data import SiteData
 from fedml_ops.site.trainer import LocalTrainer
-from fedml_ops.tables.records import Split
 from fedml_ops.tasks import LABEL_TASKS
 from fedml_ops.tasks.base import Floats, Labels
 from fedml_ops.tasks.layout import CountLayout, histogram_scale
-from fedml_ops.tasks.learner import Learner
+from fedml_ops.tasks.learner import Learner, invented_pace
 
 KEPT_DIGITS = 16
 
@@ -36,10 +36,11 @@ class SiteRun:
     """Each release comes back empty if it was charged, and then lost in a crash."""
 
     def __init__(
-        self, journal: RunJournal, split: Split, engine: Engine, reservation: Reservation
+        self, journal: RunJournal, data: SiteData, engine: Engine, reservation: Reservation
     ) -> None:
         self.journal, self.reservation = journal, reservation
-        self._split, self._engine = split, engine
+        self._split, self._engine = data.split, engine
+        self._is_private = not data.config.is_stand_in
         self._recipe = journal.request.recipe.for_site(reservation.plan.site)
         self._weights: Weights = {}
         self._charged = set(reservation.charged)
@@ -49,6 +50,14 @@ class SiteRun:
     @property
     def _plan(self) -> SitePlan:
         return self.reservation.plan
+
+    @property
+    def last_charged(self) -> int | None:
+        return max(self._charged, default=None)
+
+    @property
+    def needs_keys(self) -> bool:
+        return False
 
     @cached_property
     def _training(self) -> Learner:
@@ -91,8 +100,7 @@ class SiteRun:
             self.journal.drop("state")
             self.journal.put(f"state/{index}/optimizer", trainer.optimizer.state())
             self.journal.put(f"state/{index}/compressor", compressor.state())
-            tenths = np.ceil(10 * (time.perf_counter() - start))
-            return update | {"seconds": np.array([tenths / 10])}
+            return update | self._seconds(round, time.perf_counter() - start)
 
         if round == 1:
             self._require_parent()
@@ -114,16 +122,31 @@ class SiteRun:
         arrays = self._scores(round, predicted)
         self.journal.adapters[round] = adapter
         self.journal.logits[round] = tuple(map(tuple, logits.tolist()))
-        return arrays | {"costs": np.array([self._latency_ms, process.peak_memory_mb()]).round(1)}
+        memory = {} if self._is_private else {"memory": np.array([process.peak_memory_mb()])}
+        return arrays | memory | {"latency": np.array([self._latency_ms]).round(1)}
+
+    def _seconds(self, round: int, elapsed: float) -> Arrays:
+        """The time of a round. For private records, that of as many invented ones."""
+        if self._is_private:
+            releases = [self._plan.releases[at] for at in self._plan.find("gradient", round)]
+            passes = sum(release.steps * release.sampling_rate for release in releases)
+            reading, step = invented_pace(self._engine, lora=self._recipe.phase(round).lora)
+            is_first = round == self._recipe.rounds_of(self._recipe.phase_index(round)).start
+            elapsed = self._plan.size.train * (passes * step + (reading if is_first else 0))
+        return {"seconds": np.ceil([10 * elapsed]) / 10}
 
     def _scores(self, round: int, predicted: Labels) -> Arrays:
         def release(mechanism: Mechanism) -> Arrays:
             layout = CountLayout.of(self._recipe, round, own=True)
             counts = self._count_sum(mechanism, layout, predicted)
-            self.journal.counts[round] = self._counts(mechanism, layout, counts)
+            noise = mechanism.release.deviation
+            self.journal.counts[round] = layout.counts(self._plan.size.validation, counts, noise)
             return {"counts": counts}
 
-        return self._once("metrics", round, release) if self._plan.size.validation else {}
+        arrays = self._once("metrics", round, release) if self._plan.size.validation else {}
+        if not arrays:
+            self.journal.counts.pop(round, None)
+        return arrays
 
     def _label_sum(self, mechanism: Mechanism) -> Floats:
         records, model = self._split.train, self._recipe.model
@@ -144,10 +167,6 @@ class SiteRun:
         records, is_noised = self._split.validation, mechanism.release.deviation > 0
         count = partial(layout.count, records.labels, predicted, bounded=is_noised)
         return mechanism.step(records.units, lambda units, _: count(records.shares_of(units)))
-
-    def _counts(self, mechanism: Mechanism, layout: CountLayout, values: Floats) -> Counts:
-        noise, plan = mechanism.release.deviation, self._plan
-        return layout.counts(plan.size.validation, values, noise, plan.leaves_out)
 
     def _is_due(self, position: int) -> bool:
         return position not in self._charged
@@ -181,7 +200,7 @@ class SiteRun:
         source = self._source(kind)[:KEPT_DIGITS]
         if position not in self._charged or journal.answered.get(position, source) != source:
             charged = self.reservation.charge(position)  # Which refuses a second time.
-            self._charged.add(position)
+            self._charged.update(range(position + 1))
             present = self.reservation.present.get(charged.side)
             arrays = release(Mechanism(charged, self._randomness(position), present))
             journal.put(f"{kind}/{position}", arrays)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedml_ops import process
 from fedml_ops.config.federation import SiteFile
-from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
+from fedml_ops.errors import FedmlOpsError, InputError, PrivateRefusalError, RefusedError
 from fedml_ops.model.engines import Engine, checked_engine
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.history import LIFETIME, History, Line
@@ -26,6 +26,7 @@ _IDLE_SECONDS = 3600
 """A run that has asked nothing for this long gives its budget back, until it asks again."""
 _KEPT_RUNS = 100
 _FAULT = "It failed. The cause may concern a record, so it is in the site's own log alone."
+_STOPPED = "It refuses. The cause concerns its records, so it is in the site's own log alone."
 
 
 class SiteServer:
@@ -53,7 +54,10 @@ class SiteServer:
             may_tell = (RefusedError, InputError) if is_open else (RefusedError,)
             return self._answer(header, request)
         except Exception as error:
-            if isinstance(error, FedmlOpsError) and isinstance(error, may_tell):
+            if isinstance(error, PrivateRefusalError):
+                self._say(f"Refused: {error}")
+                failed = messages.Failed(reason=_STOPPED, exit_status=error.exit_status)
+            elif isinstance(error, FedmlOpsError) and isinstance(error, may_tell):
                 self._say(f"Refused: {error}")
                 failed = messages.Failed(reason=str(error)[:2000], exit_status=error.exit_status)
             else:
@@ -71,9 +75,11 @@ class SiteServer:
         match header:
             case messages.Describe():
                 rules.check_terms(self._file, header)
+                self._site.confirm(header)
                 facts = messages.Described(size=self._data.size, public_key=self._public_key)
                 return Message(facts).encode()
             case messages.Inquire():
+                self._site.confirm(header)
                 return Message(self._accounts(header)).encode()
             case messages.Open():
                 rules.check_recipe(self._file, header.recipe)

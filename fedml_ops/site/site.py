@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from fedml_ops import process
 from fedml_ops.durable import Arrays
-from fedml_ops.errors import START_ANEW, RefusedError
+from fedml_ops.errors import START_ANEW, PrivateRefusalError, RefusedError
 from fedml_ops.model.continuation import require_continuation
 from fedml_ops.model.engines import Engine
 from fedml_ops.privacy.limits import out_of_range
@@ -13,7 +14,7 @@ from fedml_ops.privacy.releases import plan_releases
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Message
 from fedml_ops.protocol.recipe import Recipe
-from fedml_ops.protocol.release import Inheritance
+from fedml_ops.protocol.release import Inheritance, SitePlan
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.site import masks
 from fedml_ops.site.ancestry import GivenModel, inheritance
@@ -22,7 +23,7 @@ from fedml_ops.site.evaluation import SiteEvaluation
 from fedml_ops.site.journal import RunJournal
 from fedml_ops.site.ledger import Booking, Ledger, Reservation
 from fedml_ops.site.masked_run import MaskedRun
-from fedml_ops.site.masks import PinnedKeys
+from fedml_ops.site.masks import Masks, PinnedKeys
 from fedml_ops.site.run import SiteRun
 from fedml_ops.site.signing import SigningKey
 from fedml_ops.site.site_data import SiteData
@@ -63,6 +64,7 @@ class Site:
             RefusedError: The ledger or the plan does not pay for it.
         """
         message = Message.decode(request)
+        self.confirm(message.header)
         match header := message.header:
             case messages.Open():
                 return Message(self._open(header, message.arrays)).encode()
@@ -82,12 +84,18 @@ class Site:
             case messages.Close():
                 return Message(messages.Closed(signed=self._close(header.run_id))).encode()
             case messages.Histogram() | messages.Centre() | messages.Train() | messages.Evaluate():
-                run = self._run(header.run_id)
+                if (run := self._run(header.run_id)).needs_keys:
+                    return Message(messages.NeedsKeys()).encode()
                 reply = _release(run, message).encode()
                 run.journal.traffic += len(request) + len(reply)
                 run.journal.save()
                 return reply
         raise RefusedError(f"A site does not answer {header.type!r} messages.")
+
+    def confirm(self, header: messages.Header) -> None:
+        """Raises `RefusedError` if a request's receipts show that the ledger has lost charges."""
+        if isinstance(header, messages.Request) and not self._data.config.is_stand_in:
+            self._ledger.confirm([r for r in header.receipts if r.site == self._data.name])
 
     def set_aside(self, idle_seconds: float = 0) -> None:
         """Frees the budget and memory of runs that have gone quiet. Their journals remain."""
@@ -96,7 +104,6 @@ class Site:
                 self._unload(run_id)
 
     def _open(self, request: messages.Open, arrays: Arrays) -> messages.Opened:
-        self._ledger.confirm(request.receipts)
         if request.dry_run or not (request.resume or self._journal(request.run_id)):
             booking, parent = self._booking(request), self._parent(request, arrays)
             if parent:
@@ -107,32 +114,35 @@ class Site:
                 return self._books.quote(booking)
             journal = RunJournal(
                 path=self._path(request.run_id),
-                request=request.model_copy(update={"lineage": ()}),
+                request=request.model_copy(update={"lineage": (), "receipts": ()}),
+                size=self._data.size,
                 inheritance=booking.plan.inheritance,
                 parent=parent and parent.spec,
-                secret=masks.new_secret() if request.recipe.sharing else None,
             )
             journal.put("parent", dict(parent.weights) if parent else {})
-            self._load(journal, engine, self._ledger.reserve(booking))
-            journal.save()
+            with process.uninterrupted():  # Or nothing would free the reservation.
+                self._load(journal, engine, self._ledger.reserve(booking))
+                journal.save()
         run = self._run(request.run_id)
         if run.journal.request.recipe != request.recipe:
             raise RefusedError(
                 f"Site {self._data.name!r} knows this run with other settings. {START_ANEW}"
             )
-        books, secret = self._books, run.journal.secret
-        offer = masks.offer(secret, request.run_id, books.data.name, books.key) if secret else None
-        plan = run.reservation.plan
-        return messages.Opened(plan=plan, cost=None, booked=books.booked(), offer=offer)
+        plan, offer = run.reservation.plan, None
+        if isinstance(run, MaskedRun) and (sharing := request.recipe.sharing):
+            run.masks = Masks(request.run_id, plan, sharing, self._books.key)
+            offer = run.masks.offer
+        return messages.Opened(plan=plan, cost=None, booked=self._books.booked(), offer=offer)
 
     def _meet(self, peers: messages.Peers) -> None:
         if peers.run_id in self._evaluations:
             self._evaluation(peers.run_id).meet(peers.offers)
-        elif isinstance(run := self._run(peers.run_id), MaskedRun):
-            run.meet(peers.offers, self._books.pinned)
-            run.journal.save()
-        else:
+        elif not isinstance(run := self._run(peers.run_id), MaskedRun):
             raise RefusedError(f"Site {self._data.name!r} masks nothing in this run.")
+        elif run.masks:
+            request = run.journal.request
+            terms = request.model_dump_json(include={"run_id", "recipe"})
+            run.masks.meet(peers.offers, request.roster, self._books.pinned, terms)
 
     def _parent(self, request: messages.Open, arrays: Arrays) -> GivenModel | None:
         if not request.lineage:
@@ -143,21 +153,22 @@ class Site:
         return parent
 
     def _open_evaluation(self, request: messages.OpenEvaluation, arrays: Arrays) -> messages.Opened:
-        self._ledger.confirm(request.receipts)
-        if request.run_id in self._evaluations and not request.dry_run:
-            return self._evaluation(request.run_id).reserve()
-        evaluation = SiteEvaluation(request, arrays, self._books, self._engine_for)
+        path = self._path(request.run_id)
+        path = path and path.with_suffix(".evaluation")
+        evaluation = SiteEvaluation(request, arrays, self._books, self._engine_for, path)
         if request.dry_run:
             return evaluation.quote()
-        opened = evaluation.reserve()
+        if request.run_id in self._used_at:
+            self._unload(request.run_id)
         self._make_room()
         self._evaluations[request.run_id] = evaluation
         self._used_at[request.run_id] = time.monotonic()
-        return opened
+        with process.uninterrupted():
+            return evaluation.reserve()
 
     def _evaluation(self, run_id: str) -> SiteEvaluation:
         if run_id not in self._evaluations:
-            raise RefusedError(f"Site {self._data.name!r} has lost this evaluation. Make it again.")
+            raise RefusedError(f"Site {self._data.name!r} has restarted. Resume the evaluation.")
         self._used_at[run_id] = time.monotonic()
         return self._evaluations[run_id]
 
@@ -171,24 +182,16 @@ class Site:
                 )
             booking = self._booking(journal.request, journal.inheritance)
             engine = self._engine(journal.request, booking)
-            self._load(journal, engine, self._reserve_again(journal, booking))
+            self._load(journal, engine, self._books.reserve_again(journal, booking))
         self._used_at[run_id] = time.monotonic()
         return self._runs[run_id]
 
-    def _reserve_again(self, journal: RunJournal, booking: Booking) -> Reservation:
-        if not self._data.config.public or self._ledger.reservation(booking):
-            return self._ledger.reopen(booking, list(journal.answered))
-        # Public data's ledger lives in memory, so its journal is all that is left of the charges.
-        reservation = self._ledger.reserve(booking)
-        for position in journal.answered:
-            reservation.charge(position)
-        return reservation
-
     def _load(self, journal: RunJournal, engine: Engine, reservation: Reservation) -> None:
+        self._require_drawable(reservation.plan)
         self._make_room()
         run_id = journal.request.run_id
         kind = MaskedRun if journal.request.recipe.sharing else SiteRun
-        self._runs[run_id] = kind(journal, self._data.split, engine, reservation)
+        self._runs[run_id] = kind(journal, self._data, engine, reservation)
         self._used_at[run_id] = time.monotonic()
 
     def _make_room(self) -> None:
@@ -213,7 +216,16 @@ class Site:
 
     def _engine(self, request: messages.Open, booking: Booking) -> Engine:
         self._books.require_privacy(request.recipe.guarantee, booking)
+        self._require_drawable(booking.plan)
         return self._engine_for(request.recipe)
+
+    def _require_drawable(self, plan: SitePlan) -> None:
+        units = self._data.split.train.units
+        if any(r.sampler == "truncated" and (r.units or 0) < units for r in plan.releases):
+            raise PrivateRefusalError(
+                f"Site {plan.site!r} has {units:,} training units, more than a truncated batch is "
+                "priced for, since many rows have one text. Use the poisson or fixed sampler."
+            )
 
     def _reschedule(self, run: SiteRun, rounds: tuple[int, ...]) -> messages.Opened:
         moved = run.journal.request.model_copy(update={"rounds": rounds})
@@ -259,12 +271,12 @@ class Site:
             return self._evaluations[run_id].close()
         if (journal := self._journal(run_id)) is None:
             return None
-        journal.save()  # The report has shares, which must never be sent again as others.
+        journal.save()  # The report has shares, which must never be made again.
         if run_id in self._runs:
             reservation: Reservation | None = self._runs[run_id].reservation
             self._unload(run_id)
         else:
-            reservation = self._ledger.reservation(self._booking(journal.request))
+            reservation = self._ledger.reservation(run_id, self._data.name)
         if reservation is None:
             return None
         recipe = journal.request.recipe
@@ -285,15 +297,15 @@ class Site:
 
 
 def _release(run: SiteRun, message: Message) -> Message:
+    if not run.receive(message.arrays):
+        return Message(messages.SendAll())
     match message.header:
         case messages.Histogram():
             arrays = run.count_labels()
-        case _ if not run.receive(message.arrays):
-            return Message(messages.SendAll())
         case messages.Centre(step=step):
             arrays = run.centre(step)
         case messages.Train(round=round, step=step):
             arrays = run.train(round, step)
         case messages.Evaluate(round=round):
             arrays = run.evaluate(round)
-    return Message(messages.Released(), arrays)
+    return Message(messages.Released(charged=run.last_charged), arrays)

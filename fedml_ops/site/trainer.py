@@ -1,5 +1,7 @@
 """DP-SGD at one site."""
 
+from itertools import count
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -32,8 +34,12 @@ class LocalTrainer:
         for name, weight in self._trained.items():
             weights[name] = weight.copy_(weights[name])
 
+        turns = count(rounds_done * mechanism.release.steps)
+
         def clipped_sum(units: Rows, clip: float | None) -> NDArray[np.floating]:
-            total = self._learner.gradient_sum(units, weights, list(self._trained), clip)
+            total = self._learner.gradient_sum(
+                units, weights, list(self._trained), clip, next(turns)
+            )
             return total.cpu().numpy()
 
         # The drawn batch's size is private, so the divisor is the expected one.

@@ -28,6 +28,7 @@ def locate(source: Source, header: Sequence[str]) -> list[int]:
     Raises:
         InputError: if a column is absent, is in the header twice, or is wanted for two purposes.
     """
+    source.names = header
     positions = [_position(source, header, column) for column in source.columns]
     if len(set(positions)) < len(positions):
         raise source.error(

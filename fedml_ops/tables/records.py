@@ -33,7 +33,7 @@ def text_batches(texts: Iterable[Text]) -> Iterator[list[Text]]:
 class Records:
     """Records in unit order: unit `u` owns rows `offsets[u]` to `offsets[u + 1]`.
 
-    `identities[u]` is the unit's group value, or else its normalised text.
+    `identities[u]` is the unit's group value, or else its normalised text and target.
     """
 
     texts: list[Text]
@@ -50,6 +50,10 @@ class Records:
         return len(self.identities)
 
     @property
+    def has_targets(self) -> bool:
+        return self.labels.dtype == object
+
+    @property
     def shares(self) -> NDArray[np.float64]:
         """Each record's share of its unit."""
         sizes = np.diff(self.offsets)
@@ -64,6 +68,16 @@ class Records:
     def spaced(self, most: int) -> "Records":
         """At most that many units, evenly spaced."""
         return self.select(np.arange(0, self.units, max(1, -(-self.units // most))))
+
+    def window(self, units: NDArray[np.int64], most: int, turn: int) -> "Records":
+        """`units` with at most `most` records each. From turn to turn, a unit's records rotate."""
+        sizes = self.offsets[units + 1] - self.offsets[units]
+        kept = sizes.clip(max=most)
+        offsets, owners = np.append(0, kept.cumsum()), np.arange(len(units)).repeat(kept)
+        places = np.arange(len(owners)) - offsets[owners] + turn * most * (sizes > most)[owners]
+        rows = self.offsets[units][owners] + places % sizes[owners]
+        identities = [self.identities[unit] for unit in units.tolist()]
+        return Records([self.texts[row] for row in rows], self.labels[rows], offsets, identities)
 
     def rows_of(self, units: NDArray[np.int64]) -> NDArray[np.int64]:
         """The rows of `units`, unit after unit."""

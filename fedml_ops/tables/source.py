@@ -44,6 +44,8 @@ class Source:
     holds_chats: bool = False
     """The label's cell is a list of objects, which a format that has types gives as JSON."""
     header: list[str] = field(default_factory=list, init=False)
+    names: Sequence[str] = field(default=(), init=False)
+    """Those of all the file's columns."""
     form: list[str] = field(default_factory=list, init=False)
     """What the file turned out to be: its encoding if it is text, then its format."""
     _counts: Counter[str] = field(default_factory=Counter, init=False)

@@ -157,10 +157,14 @@ def label_names(config: DataConfig, paths: Sequence[Path], task: LabelTask) -> I
             yield from task.names_in(cells[-1], config.label_separator)
 
 
-def _group(source: Source, number: int, cell: str) -> str:
-    group, written = canonical(cell), fold(cell)
+def is_lost_id(cell: str) -> bool:
+    written = fold(cell)
     is_rounded = _WHOLE_FLOAT.fullmatch(written) and abs(float(written.replace(",", "."))) >= 2**53
-    if group and not (is_rounded or _LOST_ID.fullmatch(group)):
+    return bool(is_rounded or _LOST_ID.fullmatch(canonical(cell)))
+
+
+def _group(source: Source, number: int, cell: str) -> str:
+    if (group := canonical(cell)) and not is_lost_id(cell):
         return group
     problem = f"{quoted(cell)} stands for a lost or rounded id" if group else "the group is missing"
     raise source.error(

@@ -19,7 +19,7 @@ class Generate(Task):
     name = "generate"
     column_key = "target"
     metrics = ("accuracy",)
-    counts_labels, counts_units, has_classes = False, True, False
+    counts_labels, counts_units, has_classes = False, False, False
 
     def title(self, metric: Metric) -> str:
         return f"token {super().title(metric)}"

@@ -1,6 +1,8 @@
 """Estimates and 95% intervals from noised counts. Each allows for noise and sampling together."""
 
 import math
+from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +50,14 @@ def ratio(
         hits**2 - by_hits,
     )
     return _estimate(value, *ends)
+
+
+def ratio_noise(hits: float, misses: float, hit_noise: float, miss_noise: float) -> float:
+    """The deviation that the noise alone adds to `ratio`."""
+    hits, misses = max(hits, 0), max(misses, 0)
+    share = hits / max(hits + misses, 1e-9)
+    spread = math.hypot((1 - share) * hit_noise, share * miss_noise)
+    return spread / max(hits + misses, math.hypot(hit_noise, miss_noise), 1e-9)
 
 
 def mean_of_ratios(
@@ -100,3 +110,48 @@ def _roots(a: float, b: float, c: float) -> tuple[float, float]:
 def _estimate(*figures: float) -> Estimate:
     value, low, high = np.clip(np.array(figures), 0, 1).round(12).tolist()
     return Estimate(value=value, low=min(low, value), high=max(high, value))
+
+
+def class_scores(
+    hits: Floats,
+    misses: Floats,
+    alarms: Floats,
+    hit_noise: float,
+    noise: float,
+    units: float,
+) -> dict[str, Any]:
+    def ratios(others: Floats, **options: float) -> list[Estimate]:
+        pairs = zip(hits.tolist(), others.tolist(), strict=True)
+        return [ratio(*pair, hit_noise, noise, **options) for pair in pairs]
+
+    classes, support = len(hits), hits + misses
+    recall, precision = ratios(misses), ratios(alarms)
+    # F1 is hits over hits and half of the errors. A record's labels are right or wrong together.
+    errors, error_noise = (misses + alarms) / 2, noise / math.sqrt(2)
+    clustering = float(np.clip((hits + errors).sum() / units, 1, classes))
+    macro = mean_of_ratios(hits, errors, hit_noise, error_noise, clustering=clustering)
+    noises = math.sqrt(classes) * hit_noise, math.sqrt(classes) * error_noise
+    micro = ratio(hits.sum(), errors.sum(), *noises, clustering=clustering)
+    # Of many classes, some look bad by chance, so the worst one's upper end allows for them all.
+    high = min(r.high for r in ratios(misses, z=NormalDist().inv_cdf(1 - 0.025 / classes)))
+    occurring = [r.value for r, count in zip(recall, support, strict=True) if noise or count]
+    worst = Estimate(value=min(occurring, default=0), low=min(r.low for r in recall), high=high)
+    values = np.array([r.value for r in recall])
+    spread = np.hypot((1 - values) * hit_noise, values * noise)
+    return {
+        **named("macro_f1", macro),
+        **named("micro_f1", micro),
+        **named("worst_recall", worst),
+        "recall": tuple(values),
+        "recall_noise": tuple(
+            np.minimum(1, spread / (hits.clip(min=0) + misses.clip(min=0)).clip(min=1e-9))
+        ),
+        "recall_intervals": tuple(r.interval for r in recall),
+        "precision": tuple(p.value for p in precision),
+        "precision_intervals": tuple(p.interval for p in precision),
+        "majority_share": float(np.clip(support.max() / units, 0, 1)),
+    }
+
+
+def named(name: str, estimate: Estimate) -> dict[str, Any]:
+    return {name: estimate.value, f"{name}_interval": estimate.interval}

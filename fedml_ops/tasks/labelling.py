@@ -79,13 +79,14 @@ class LabelTask(Task):
         bounded: bool = True,
     ) -> Floats:
         is_right, outcomes = self._outcomes(labels, predicted, shares, classes, bounded=bounded)
-        lead = scales[0] * (shares @ (2.0 * is_right - 1))
+        answers = scales[0] * np.array([shares @ is_right, shares @ ~is_right], np.float64)
         scaled = outcomes * np.c_[[*scales[1:], scales[2]]]
-        return np.append(lead, scaled if by_class else ())
+        return np.append(answers, scaled if by_class else ())
 
     def exact_scores(self, labels: Labels, predicted: Labels, classes: int) -> Scores:
         ones = (1.0, 1.0, 1.0)
         values = self.counts(labels, predicted, np.ones(len(labels)), classes, ones, bounded=False)
-        return estimate_scores(
-            [Counts(units=len(labels), values=tuple(values), noise=0, scales=ones)]
+        counts = Counts(
+            units=len(labels), values=tuple(values), noise=0, scales=ones, attendance="counted"
         )
+        return estimate_scores([counts])

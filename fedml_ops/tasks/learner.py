@@ -1,7 +1,9 @@
 """One set of records, as the model sees it."""
 
+import time
 from collections.abc import Sequence
 from typing import cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -20,6 +22,11 @@ from fedml_ops.tasks import TASKS
 from fedml_ops.tasks.base import Labels
 
 _UNITS_AT_ONCE = 1024
+RECORDS_A_STEP = 8
+"""The most records of one unit that a private step passes through the model. It bounds how far
+one unit can slow a step down."""
+
+_PACES: WeakKeyDictionary[Engine, dict[bool, tuple[float, float]]] = WeakKeyDictionary()
 
 
 class Learner:
@@ -49,13 +56,22 @@ class Learner:
         return total
 
     def gradient_sum(
-        self, units: Rows, weights: Tensors, trained: Sequence[str], clip: float | None
+        self,
+        units: Rows,
+        weights: Tensors,
+        trained: Sequence[str],
+        clip: float | None,
+        turn: int = 0,
     ) -> Tensor:
-        """See `Engine.clipped_sum`."""
+        """See `Engine.clipped_sum`. `turn` counts the steps, and picks a large unit's records."""
         if list(trained) == [head.WEIGHT]:
             return self._head_sum(units, weights, clip)
         self._features = self._inputs = None
-        return self.engine.clipped_sum(self.corpus, units, weights, trained, clip)
+        corpus = self.corpus
+        if clip is not None and (corpus.unit_sizes[units] > RECORDS_A_STEP).any():
+            corpus = self.engine.corpus(self.records.window(units, RECORDS_A_STEP, turn))
+            units = np.arange(len(units))
+        return self.engine.clipped_sum(corpus, units, weights, trained, clip)
 
     def predict(self, weights: Tensors) -> Labels:
         if head.WEIGHT in weights:
@@ -113,3 +129,24 @@ class Learner:
         if not factors.all():
             errors, inputs = errors.nan_to_num(0, 0, 0), inputs.nan_to_num(0, 0, 0)
         return ((errors * factors[:, None]).T @ inputs).flatten()
+
+
+def invented_pace(engine: Engine, *, lora: bool) -> tuple[float, float]:
+    """Seconds for one invented record: to read it the first time, and then for each step."""
+    paces = _PACES.setdefault(engine, {})
+    if lora not in paces:
+        learner, trained = (
+            Learner(engine, engine.invented_records),
+            engine.network.trained_names(lora=lora),
+        )
+        weights = engine.tensors(engine.network.initial_weights(0))
+
+        def seconds_each(copies: int) -> float:
+            units, start = np.tile(np.arange(learner.records.units), copies), time.perf_counter()
+            learner.gradient_sum(units, weights, trained, 1.0).cpu()
+            return (time.perf_counter() - start) / len(units)
+
+        # A step of the head alone is too quick to time on a few records.
+        first, later = seconds_each(1), seconds_each(100 if trained == [head.WEIGHT] else 1)
+        paces[lora] = max(0.0, first - later), later
+    return paces[lora]

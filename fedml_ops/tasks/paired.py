@@ -16,7 +16,7 @@ from fedml_ops.privacy.releases import METRICS_CLIP
 from fedml_ops.protocol.scores import Z_95, Estimate, Metric, PairedCounts, Scores
 from fedml_ops.tasks import intervals, tokens
 from fedml_ops.tasks.base import Floats, Labels, Task
-from fedml_ops.tasks.scores import class_scores, named
+from fedml_ops.tasks.intervals import class_scores, named
 
 Flags = NDArray[np.bool_]
 """A row for each record, and a column for each label."""

@@ -3,6 +3,8 @@
 Each is a mean over a record's target, then over a unit's records, and then over units.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,8 +12,9 @@ from fedml_ops.protocol.scores import MOST_LOSS, Estimate, Scales, Scores
 from fedml_ops.tasks import intervals
 from fedml_ops.tasks.intervals import Floats
 
-SCALES: Scales = (1.4, 1.3, 0.59)
-"""Of accuracy and loss, each from −1 to 1, and of the unit itself. Their norm is below 2."""
+SCALES: Scales = (1.47, 1.35, 1)
+"""Of right and wrong tokens, and of the loss and what it lacks of `MOST_LOSS`. Each pair adds up
+to 1 for a unit, so together their norm is below 2."""
 
 
 def bounded(outputs: NDArray[np.floating]) -> tuple[Floats, Floats]:
@@ -22,9 +25,20 @@ def bounded(outputs: NDArray[np.floating]) -> tuple[Floats, Floats]:
 
 def counts(outputs: NDArray[np.floating], shares: Floats) -> Floats:
     accuracies, losses = bounded(outputs)
-    return np.multiply(
-        SCALES, [shares @ (2 * accuracies - 1), shares @ (2 * losses - 1), shares.sum()]
+    pairs = ((accuracies, 1 - accuracies), (losses, 1 - losses))
+    return np.array(
+        [scale * (shares @ x) for scale, pair in zip(SCALES, pairs, strict=False) for x in pair]
     )
+
+
+def loss_fields(loss: float, rest: float, noise: float) -> dict[str, Any]:
+    """Those of `Scores`, from the sums of the units' shares of `MOST_LOSS` and of what is left."""
+    share = intervals.ratio(loss, rest, noise, noise)
+    return {
+        "loss": MOST_LOSS * share.value,
+        "loss_interval": (MOST_LOSS * share.low, MOST_LOSS * share.high),
+        "loss_noise": MOST_LOSS * intervals.ratio_noise(loss, rest, noise, noise),
+    }
 
 
 def loss(lead: float, units: float, noise: float) -> Estimate:

@@ -17,14 +17,32 @@ _OF_THE_TEST = ("test_accuracy", "test_macro_f1", "test_loss", "test_bleu")
 _OF_THE_RUN = ("epsilon", *_OF_THE_TEST, "latency_p50_ms", "bytes_total")
 
 
-def log_adapter(client: MlflowClient, run_id: str, folder: str, round: int) -> None:
-    """Makes the run's result a logged model, once, however often it is called."""
+def begin_adapter(client: MlflowClient, run_id: str) -> LoggedModel:
+    """The run's logged model. MLflow stamps it with the time, so it is made before the training."""
     run = client.get_run(run_id)
-    own = client.search_logged_models([run.info.experiment_id], f"source_run_id = '{run_id}'")
-    model = next((m for m in own if m.tags.get(f"{TAG}form") == "unregistered"), None)
-    model = model or create(client, run, run.info.run_name or run_id, "unregistered", _UNCERTIFIED)
+    for model in _adapters(client, run):
+        return model
+    model = create(client, run, run.info.run_name or run_id, "unregistered", _UNCERTIFIED)
+    return client.finalize_logged_model(model.model_id, "READY")
+
+
+def log_adapter(client: MlflowClient, run_id: str, folder: str, round: int) -> None:
+    """Gives the run's logged model its result, however often it is called."""
+    model = begin_adapter(client, run_id)
     client.log_model_artifacts(model.model_id, folder)
-    finish(client, run, model, round)
+    link(client, client.get_run(run_id), model, round)
+
+
+def drop_unfinished(client: MlflowClient, run_id: str) -> None:
+    run = client.get_run(run_id)
+    for model in () if run.outputs and run.outputs.model_outputs else _adapters(client, run):
+        client.delete_logged_model(model.model_id)
+
+
+def _adapters(client: MlflowClient, run: Run) -> list[LoggedModel]:
+    condition = f"source_run_id = '{run.info.run_id}'"
+    own = client.search_logged_models([run.info.experiment_id], condition)
+    return [model for model in own if model.tags.get(f"{TAG}form") == "unregistered"]
 
 
 def create(client: MlflowClient, run: Run, name: str, form: str, about: str) -> LoggedModel:
@@ -37,7 +55,7 @@ def create(client: MlflowClient, run: Run, name: str, form: str, about: str) -> 
     )
 
 
-def finish(client: MlflowClient, run: Run, model: LoggedModel, round: int) -> None:
+def link(client: MlflowClient, run: Run, model: LoggedModel, round: int) -> None:
     """Gives the model the run's own points, which the run therefore does not get twice."""
     id, metrics = run.info.run_id, []
     for key in run.data.metrics.keys() & {*_OF_THE_ROUND, *_OF_THE_RUN}:
@@ -48,7 +66,6 @@ def finish(client: MlflowClient, run: Run, model: LoggedModel, round: int) -> No
     outputs = run.outputs.model_outputs if run.outputs else []
     if model.model_id not in {output.model_id for output in outputs}:
         client.log_outputs(id, [LoggedModelOutput(model.model_id, round)])
-    client.finalize_logged_model(model.model_id, "READY")
 
 
 def note_version(client: MlflowClient, model: LoggedModel, name: str, version: int) -> None:

@@ -33,7 +33,7 @@ class ReleaseRow(Schema):
 class PrivacyRecord(Schema):
     """`rounds` and `epsilon` are for the reader; both follow from the sites' plans."""
 
-    format_version: Literal[1, 2, 3] = 3
+    format_version: Literal[1, 2, 3, 4] = 4
     epsilon: Epsilon
     epsilon_alone: Epsilon | None = None
     """If all other sites collude. None before format 3."""

@@ -4,6 +4,8 @@ import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,7 +15,7 @@ from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_ARTIFACTS
 
 from fedml_ops import figures, process
 from fedml_ops.errors import FedmlOpsError, without_secrets
-from fedml_ops.tracking import links, privacy_record
+from fedml_ops.tracking import links, logged_models, privacy_record
 from fedml_ops.tracking.context import provenance
 from fedml_ops.tracking.liveness import this_process
 from fedml_ops.tracking.lookup import end_dead_runs
@@ -34,6 +36,8 @@ class TrackedRun:
     """
 
     _outbox: Outbox | None = None
+    clock: float | None = None
+    """If set, the time that every write carries. The real one would show how long records are."""
 
     def __init__(self, store: Store, run: Run) -> None:
         self.store, self._client = store, store.client
@@ -94,7 +98,7 @@ class TrackedRun:
             tags[f"{TAG}error"] = kind.__name__
             status = "FAILED" if isinstance(error, Exception) else "KILLED"
         try:
-            self._write(Write(self.id, tags=tags, status=status, timestamp=_milliseconds()))
+            self._write(Write(self.id, tags=tags, status=status))
         finally:
             outbox, self._outbox = self._outbox, None
             is_delivered = outbox is None or outbox.close(
@@ -146,7 +150,7 @@ class TrackedRun:
     ) -> None:
         """Metrics that are logged again with the same time `at` are stored once."""
         values = {key: float(value) for key, value in metrics.items()}
-        self._write(Write(self.id, metrics=values, step=step, timestamp=_milliseconds(at)))
+        self._write(Write(self.id, metrics=values, step=step), at)
 
     def log_files(self, files: Mapping[str, bytes], folder: str | None = None) -> None:
         """Stores artifacts, by their paths within `folder`."""
@@ -163,20 +167,26 @@ class TrackedRun:
         if record.sites:
             self.log_metrics({"total_epsilon": record.total.epsilon})
             kind = "certified" if record.total.certified else "estimate"
-            self.log_tags({"total_epsilon_is": kind, "total_epsilon_at": figures.moment()})
+            self.log_tags({"total_epsilon_is": kind, "total_epsilon_at": self.moment})
+
+    def begin_adapter(self) -> None:
+        """It does not outlast an outage."""
+        with self.store.explaining_faults():
+            logged_models.begin_adapter(self._client, self.id)
 
     def log_adapter(self, files: Mapping[str, bytes], round: int) -> None:
         """Makes a logged model of the result, with the metrics that the run has by now."""
         self._write(Write(self.id, files=dict(files), step=round, is_adapter=True))
 
-    def _write(self, write: Write) -> None:
+    @property
+    def moment(self) -> str:
+        return figures.moment(datetime.fromtimestamp(self.clock or time.time(), UTC))
+
+    def _write(self, write: Write, at: float | None = None) -> None:
+        write = replace(write, timestamp=int(1000 * (at or self.clock or time.time())))
         with self.store.explaining_faults():
             if self._outbox:
                 self._outbox.post(write)
             else:
                 with process.uninterrupted():
                     write.make(self._client)
-
-
-def _milliseconds(at: float | None = None) -> int:
-    return int(1000 * (at or time.time()))

@@ -1,5 +1,6 @@
 """The writes that a run makes to MLflow, as values that can wait on disk."""
 
+import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -40,11 +41,13 @@ class Write:
                 [RunTag(*pair) for pair in self.tags.items()],
             )
         if self.files:
-            with _staged(self.files) as folder:
+            with _staged(self.files, self.timestamp) as folder:
                 if self.is_adapter:
                     logged_models.log_adapter(client, self.run_id, folder, self.step)
                 else:
                     client.log_artifacts(self.run_id, folder, self.folder)
+        if self.status in ("FAILED", "KILLED"):
+            logged_models.drop_unfinished(client, self.run_id)
         if self.status:
             client.set_terminated(self.run_id, self.status, self.timestamp or None)
 
@@ -60,10 +63,13 @@ def is_too_large(error: BaseException) -> bool:
 
 
 @contextmanager
-def _staged(files: Mapping[str, bytes]) -> Iterator[str]:
+def _staged(files: Mapping[str, bytes], timestamp: int) -> Iterator[str]:
+    """A local store keeps each file's time, so that is set to the write's."""
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             path = Path(folder, name)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
+            if timestamp:
+                os.utime(path, (timestamp / 1000,) * 2)
         yield folder

@@ -78,7 +78,7 @@ def test_it_agrees_with_run(pipeline, long_text):
     reading, plan = fedml_ops.check(pipeline), fedml_ops.dry_run(pipeline)
     assert reading.notes == plan.warnings != ()
     for name, site in reading.sites.items():
-        assert site.train_units == plan.sites[name].plan.size.train
+        assert site.train_units + site.validation_units == plan.sites[name].plan.size.total
 
 
 def test_a_site_checks_its_own_file_alone(pipeline, tmp_path):

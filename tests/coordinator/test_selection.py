@@ -94,7 +94,8 @@ def test_a_run_keeps_each_sites_own_settings(pipeline, client, sampler, accounta
     plans = {name: signed.read().charged_plan for name, signed in record.sites.items()}
     own, full, usual = (plans[f"site-{i}"].of_kind("gradient")[0] for i in (1, 2, 3))
     assert (own.sampler, full.sampler, usual.sampler) == (sampler, "full", sampler)
-    assert [r.sampling_rate * r.units for r in (own, usual)] == pytest.approx([5, 12])
+    units = [plans[name].size.train for name in ("site-1", "site-3")]
+    assert [own.sampling_rate * units[0], usual.sampling_rate * units[1]] == pytest.approx([5, 12])
     assert [plan_epsilon(p) for p in plans.values()] == pytest.approx([1, 4, 4, 4], abs=0.01)
     assert [p.delta for p in plans.values()] == [1e-4, 1e-5, 1e-5, 1e-5]
     assert (result.delta, {p.adjacency for p in plans.values()}) == (1e-4, {adjacency})

@@ -71,7 +71,8 @@ def fill():
 def fill_generative():
     build_tiny_writer(Path("base"), hidden_size=8, intermediate_size=4, num_hidden_layers=1)
     write_notes(Path("notes.csv"), 60)
-    data = {"files": "notes.csv", "text": "note", "target": "acuity", "partition": {"sites": 2}}
+    data = {"files": "notes.csv", "text": "note", "target": "acuity", "group": "none"}
+    data["partition"] = {"sites": 2}
     keys = {"task": "generate", "data": data, "model": {"name": "./base", "rank": 1}}
     keys |= {"training": {"rounds": 1, "local_steps": 2}, "privacy": {"epsilon": 2}}
     run = fedml_ops.run(write_yaml(Path("notes.yaml"), keys))

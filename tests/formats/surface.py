@@ -88,7 +88,7 @@ def outputs(folder, model):
     """The keys that `--json` prints, and the names in MLflow, from a tour of the commands."""
     from mlflow import MlflowClient
 
-    data = {"files": str(write_notes(folder / "notes.csv", 240)), "text": "note"}
+    data = {"files": str(write_notes(folder / "notes.csv", 240)), "text": "note", "group": "none"}
     data |= {"label": "acuity", "labels": ["normal", "warning", "critical"]}
     data |= {"public_test": str(write_notes(folder / "test.csv", 30, 1)), "partition": {"sites": 1}}
     keys = {"data": data, "model": {"name": str(model)}, "training": {"rounds": 1}}

@@ -15,7 +15,8 @@ from fedml_ops.coordinator.progress import Progress
 from fedml_ops.planning import outcomes
 from fedml_ops.registry.gate import Gate
 from fedml_ops.registry.totals import LedgerSnapshot
-from fedml_ops.runs.checkpoint import Checkpoint
+from fedml_ops.runs.checkpoint import Checkpoint, Setup
+from fedml_ops.runs.results import RunPlan
 from fedml_ops.site.journal import RunJournal
 from fedml_ops.site.ledger import Ledger
 from fedml_ops.tracking.lookup import named_run
@@ -81,10 +82,24 @@ def test_the_study_goes_on(expected):
 def test_the_interrupted_run_is_read(expected):
     (folder,) = Path("mlruns/checkpoints").iterdir()
     checkpoint = Checkpoint.find(Settings.load(), folder.name)
-    assert load_pipeline(checkpoint.setup().pipeline).training.rounds == 2
+    assert load_pipeline(checkpoint.setup(Setup[RunPlan]).pipeline).training.rounds == 2
     assert Progress.read(checkpoint.progress).trained == len(checkpoint.rounds.records()) == 1
     journals = [RunJournal.read(path) for path in Path("site/simulated").rglob("*.safetensors")]
     assert [journal.request.run_id for journal in journals] == [folder.name] * 2
+
+
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0", "0.4.0"])
+def test_a_lost_ledger_is_rebuilt_from_its_journal_and_its_run_resumes(
+    release, tmp_path, monkeypatch
+):
+    expected = unpacked(Path(__file__).with_name(f"{release}.tar.xz"), tmp_path, monkeypatch)
+    Path("site/ledger.db").unlink()
+    assert fedml_ops.repair_ledger().from_reports == 0
+    (account,) = fedml_ops.budget("notes.yaml")
+    assert (account.spent.certified, len(account.runs)) == (True, 3)
+    assert account.spent.epsilon == pytest.approx(expected["spent"], rel=1e-3)
+    (folder,) = Path("mlruns/checkpoints").iterdir()
+    assert fedml_ops.resume(folder.name).total.epsilon > expected["spent"]
 
 
 def test_a_generative_model_verifies_writes_and_is_continued(tmp_path, monkeypatch):
@@ -97,7 +112,9 @@ def test_a_generative_model_verifies_writes_and_is_continued(tmp_path, monkeypat
         assert fedml_ops.verify(model).certificate.scores.loss == pytest.approx(run["loss"])
     Path("new.txt").write_text("calm today")
     assert len(fedml_ops.predict("exported", "new.txt").rows) == 1
-    child = fedml_ops.run("notes.yaml", overrides={"model": {"start_from": "writer"}})
+    child = fedml_ops.run(
+        "notes.yaml", overrides={"model": {"start_from": "writer"}, "data.group": "none"}
+    )
     assert child.epsilon > run["epsilon"]
 
 
@@ -134,7 +151,11 @@ def test_an_account_of_format_1_learns_its_patients_and_keeps_its_charges(expect
     def plan(**more):
         return fedml_ops.dry_run("notes.yaml", overrides={"data.files": "later.csv"} | more)
 
-    is_warned = any("knows its texts but not its patients" in w for w in plan().warnings)
+    try:
+        warnings = plan(**{"data.id": "other"}).warnings
+    except fedml_ops.RefusedError:
+        warnings = ()  # It knows the patients.
+    is_warned = any("knows its texts but not its patients" in w for w in warnings)
     assert is_warned == (not has_journal)
     fedml_ops.budget("notes.yaml")
     before = plan().sites["site-1"].before

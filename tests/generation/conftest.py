@@ -18,6 +18,7 @@ def pipeline(tmp_path, tiny_writer):
             "files": [str(write_notes(tmp_path / "notes.csv", 240))],
             "public_test": str(write_notes(tmp_path / "public.csv", 20, seed=9)),
             "text": "note",
+            "group": "none",
             "target": "acuity",
             "partition": {"sites": 2},
         },

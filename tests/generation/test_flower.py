@@ -14,7 +14,7 @@ pytest.importorskip("flwr")
 def test_a_real_site_is_charged_and_learns_as_a_simulated_one(
     tmp_path, tiny_writer, pipeline, monkeypatch
 ):
-    columns = {"text": "note", "target": "acuity"}
+    columns = {"text": "note", "target": "acuity", "group": "none"}
     # The site gets a copy, so that both split the records alike.
     Ledger(ledger := tmp_path / "ledger.db")
     keys = {"task": "generate", "data": {"file": "ward.csv"} | columns, "budget": {"epsilon": 20}}

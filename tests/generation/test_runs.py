@@ -153,7 +153,7 @@ def test_bleu_takes_all_rows_of_a_prompt_as_its_references():
 
 
 def test_a_plan_gives_the_run_its_traffic(pipeline):
-    data = {key: pipeline["data"][key] for key in ("files", "text", "target", "partition")}
+    data = {key: pipeline["data"][key] for key in ("files", "text", "target", "group", "partition")}
     wanted = {"task": "generate", "records": [120, 120], "epsilon": 8, "rounds": 2}
     proposal = fedml_ops.plan(wanted | {"data": data, "model": pipeline["model"]})
     result = fedml_ops.run(proposal.pipeline)

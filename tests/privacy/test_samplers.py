@@ -220,7 +220,7 @@ def test_truncated_batches_are_poisson_batches_cut_at_random():
 def test_a_truncated_batch_is_not_drawn_from_more_units_than_were_priced():
     mechanism = Mechanism(release("truncated", sigma=1), Randomness())
     with pytest.raises(RuntimeError, match="more units"):
-        mechanism.step(9_000, lambda units, clip: np.zeros(1))
+        mechanism.step(mechanism.release.units + 1, lambda units, clip: np.zeros(1))
 
 
 @pytest.mark.parametrize(

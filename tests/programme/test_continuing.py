@@ -66,16 +66,18 @@ def test_a_child_pays_for_its_parent_wherever_a_unit_may_be_in_both(
     consortium.register(parent)
     fedml_ops.export("triage", tmp_path / "out", form="merged")
 
-    def cost(sites, epsilon=2):
-        plan = fedml_ops.dry_run(consortium.pipeline(sites, str(tmp_path / "out"), epsilon))
+    def cost(sites, epsilon=2, **data):
+        plan = fedml_ops.dry_run(consortium.pipeline(sites, str(tmp_path / "out"), epsilon, **data))
         return {name: pytest.approx(site.epsilon, abs=2e-3) for name, site in plan.sites.items()}
 
-    assert cost({"south": range(79, 160), "north": range(200, 280)}) == {"south": TWICE, "north": 2}
-    assert cost({"north": range(200, 280)}, epsilon=0.5) == {"north": 2}
-    apart = consortium.pipeline({"north": range(200, 280)}, "triage")
+    assert cost({"south": range(79, 160), "north": range(200, 280)}) == {"south": 2, "north": TWICE}
+    assert cost({"south": range(79, 160)}, id="north") == {"south": TWICE}
+    assert cost({"north": range(200, 280)}, epsilon=0.5, id="other") == {"north": 2}
+    apart = consortium.pipeline({"north": range(200, 280)}, "triage", id="other")
     assert fedml_ops.dry_run(apart, overrides={"privacy.delta": 1e-7}).delta == 1e-5
     # A ledger that does not know the parent cannot tell.
     monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(tmp_path / "elsewhere"))
+    fedml_ops.declare_new_sites("north")
     assert cost({"north": range(200, 280), "new": range(300, 380)}) == {"north": TWICE, "new": 2}
     assert cost({"other": range(200, 280)}) == {"other": TWICE}
 

@@ -1,6 +1,7 @@
 """`evaluate`, and promotion by what it released."""
 
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -92,3 +93,43 @@ def test_no_site_pays_until_all_are_ready(consortium):
         fedml_ops.evaluate(pipeline, [run, run.run_id])
     with pytest.raises(fedml_ops.InputError, match="No site holds back"):
         fedml_ops.evaluate(pipeline, run, overrides={"data.validation": 0})
+
+
+@pytest.mark.parametrize("honest_sites", [1, 2])
+def test_an_interrupted_evaluation_resumes_and_pays_once(consortium, call, honest_sites):
+    pipeline = consortium.pipeline({"north": range(80), "south": range(100, 180)})
+    pipeline["training"], pipeline["privacy"]["honest_sites"] = {"rounds": 2}, honest_sites
+    run = fedml_ops.run(pipeline)
+    planned = fedml_ops.evaluate(pipeline, run, dry_run=True).total
+    with interrupt(SiteEvaluation, "score"):
+        fedml_ops.evaluate(pipeline, run, run_name="check")
+    status, _, said = call("run", "--resume", "check")
+    assert (status, "fedml-ops evaluate --resume" in said) == (2, True)
+    status, out, _ = call("evaluate", "--resume", "check", "--json")
+    found = fedml_ops.Evaluation.model_validate_json(out)
+    assert (status, found.total, list(found.models[0].sites)) == (0, planned, ["north", "south"])
+    assert [len(account.runs) for account in fedml_ops.budget()] == [2, 2]
+    with pytest.raises(fedml_ops.InputError, match="no unfinished run"):
+        fedml_ops.resume_evaluation("check")
+
+
+def test_an_evaluation_that_cannot_serve_stops_before_it_pays(consortium, tmp_path):
+    files = {"north": [consortium.extract(range(80))]}
+    run = fedml_ops.run(consortium.pipeline(files, validation=0))
+    spent, policy = fedml_ops.budget(), {"epsilon": 9, "delta": 1e-5, "metric": "macro_f1"}
+    with pytest.raises(fedml_ops.RefusedError, match="nothing to score"):
+        fedml_ops.evaluate(consortium.pipeline(files), run)
+    with pytest.raises(fedml_ops.RefusedError, match=r"training\.metric: macro_f1"):
+        fedml_ops.evaluate(consortium.pipeline({"north": range(100, 180)}), run, policy=policy)
+    assert fedml_ops.budget() == spent
+
+
+def test_a_site_signs_that_it_cannot_tell_who_was_trained_on(consortium):
+    notes = Path(consortium.extract(range(200)))
+    pipeline = consortium.pipeline({"north": [str(notes)]})
+    runs = [fedml_ops.run(pipeline) for _ in range(2)]
+    consortium.register(runs[0])
+    notes.write_text(notes.read_text().replace("MRN", "NEW"))
+    found = fedml_ops.evaluate(pipeline, runs, overrides={"data.new_ids": True})
+    with pytest.raises(fedml_ops.RefusedError, match="cannot tell"):
+        consortium.register(runs[1], evaluation=found.run_id)

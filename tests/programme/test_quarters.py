@@ -36,7 +36,7 @@ def test_eight_quarters_train_and_register_and_no_patient_passes_the_budget(
         names |= {"west": 4} if quarter > 3 else {}
         sites = {name: patients_of(site, quarter) for name, site in names.items()}
         everyone |= (now := {patient for own in sites.values() for patient in own})
-        keys = {"spent_units": "leave_out", "id": {name: name for name in sites}}
+        keys = {"spent_units": "leave_out"}
         pipeline = consortium.pipeline(sites, CHAMPION if runs else None, **keys)
         fedml_ops.set_budget(pipeline, epsilon=4)
         runs.append(run := fedml_ops.run(pipeline, policy=POLICY))
@@ -59,7 +59,8 @@ def test_eight_quarters_train_and_register_and_no_patient_passes_the_budget(
     assert len(regular["versions"]) == 8
     assert [v.version for v in fedml_ops.usage(unit="MRN-107300").versions] == [7, 8]
     status, said, _ = call("budget", "--site", "east")
-    assert (status, said.count("programme "), "triage/8 (champion)" in said) == (0, 6, True)
+    assert (status, "triage/8 (champion)" in said) == (0, True)
+    assert len(fedml_ops.usage(site="east").runs) == 6
 
     del pipeline["data"]["spent_units"]
     with pytest.raises(fedml_ops.RefusedError, match="spent_units: leave_out"):
@@ -89,8 +90,8 @@ def test_a_patient_who_is_left_out_moves_no_sum_and_no_size(how, consortium, mon
         results.append((released, plan.sites["ward"].plan, " ".join(plan.warnings)))
     (released, plan, told), (swapped, *_), (with_them, other_plan, _) = results
     assert released == swapped != with_them
-    assert ("leaves out 40 of 200" if how == "spent" else "40 unit(s) on the exclusion") in told
-    assert (plan == other_plan) == (how == "spent")
+    assert ("leaves out 40 of 200" if how == "spent" else "40 withdrawn unit(s)") in told
+    assert plan == other_plan
     assert not any(
         b"40 of 200" in f.read_bytes() for f in tmp_path.glob("store-*/**/*.*") if f.is_file()
     )
@@ -106,13 +107,6 @@ def test_leaving_units_out_needs_a_budget_that_the_run_fits(consortium):
     fedml_ops.run(pipeline, overrides={"privacy.epsilon": 4})
     (warning,) = fedml_ops.dry_run(pipeline, overrides={"privacy.epsilon": 0.1}).warnings
     assert "leaves out 50 of 50 units" in warning
-
-
-def test_hospitals_that_are_linked_by_their_texts_are_told(consortium):
-    notes = consortium.extract(range(40))
-    fedml_ops.set_budget(consortium.pipeline({"north": [notes]}, id="north"), epsilon=4)
-    south = consortium.pipeline({"south": [notes]}, id="south", local_ids=True)
-    assert "also charged to 'north'" in " ".join(fedml_ops.dry_run(south).warnings)
 
 
 def test_a_quarter_that_is_started_twice_draws_a_warning(consortium):
@@ -141,15 +135,12 @@ def test_the_exclusion_list_outlasts_a_restore_and_binds_data_without_ids(consor
     Settings.load().private_path("ledger.db").write_bytes((tmp_path / "before.db").read_bytes())
     fedml_ops.repair_ledger()
 
-    def units():
-        size = fedml_ops.dry_run(pipeline).sites["ward"].plan.size
-        return size.train + size.validation
-
-    assert (units(), fedml_ops.usage(unit="MRN 7").withdrawn) == (58, True)
+    assert "has 2 withdrawn unit(s)" in fedml_ops.dry_run(pipeline).warnings[0]
+    assert fedml_ops.usage(unit="MRN 7").withdrawn
     with pytest.raises(fedml_ops.RefusedError, match=r"Set data\.group"):
         fedml_ops.dry_run(pipeline, overrides={"data.group": None})
     fedml_ops.withdraw("mrn7", undo=True)
-    assert units() == 59
+    assert "has 1 withdrawn unit(s)" in fedml_ops.dry_run(pipeline).warnings[0]
     with pytest.raises(fedml_ops.InputError, match="knows no unit"):
         fedml_ops.usage(unit="mrn-5000")
 
@@ -159,7 +150,7 @@ def test_a_site_may_name_several_files_which_may_overlap(consortium):
     reading = fedml_ops.check(consortium.pipeline({"ward": files, "icu": range(200, 230)}))
     assert reading.sites["ward"].rows == 71
     assert "11 rows left out, since a later file has them again" in reading.notes[0]
-    with pytest.raises(fedml_ops.InputError, match="both hold id"):
+    with pytest.raises(fedml_ops.InputError, match="hold the same id"):
         fedml_ops.check(consortium.pipeline({"ward": files, "icu": range(60, 90)}))
 
 

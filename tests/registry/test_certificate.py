@@ -133,7 +133,7 @@ def test_a_changed_model_does_not_verify(bench, restore):
         with pytest.raises(fedml_ops.RefusedError, match=expected):
             fedml_ops.verify("triage")
     restore(folder)
-    edit(lambda c: c.update(format_version=4))()
+    edit(lambda c: c.update(format_version=99))()
     with pytest.raises(fedml_ops.InputError, match="Upgrade"):
         fedml_ops.verify("triage")
 
@@ -173,7 +173,7 @@ def test_the_model_holds_no_record_and_no_pickle_and_its_card_keeps_names_as_tex
     requirements = (bench.model(1) / "requirements.txt").read_text().split()
     assert all("==" in line and "+" not in line for line in requirements)
     assert {"torch", "transformers", "peft"} <= {line.partition("==")[0] for line in requirements}
-    assert json.loads((bench.model(1) / "certificate.json").read_text())["format_version"] == 3
+    assert json.loads((bench.model(1) / "certificate.json").read_text())["format_version"] == 4
 
     labels = ("<script>x</script>", "a|b\n# c", "[link](http://localhost)")
     card = model_card(certificate.model_copy(update={"labels": labels}))

@@ -19,9 +19,10 @@ def set_scores(bench, run, *rounds, units=10**6):
                 signed["report"]["counts"].values(), rounds, strict=True
             ):
                 counts["units"] = units // 2
-                scale = 2 * counts["scales"][0] * counts["units"]
-                counts["values"][0] = (accuracy - 0.5) * scale
+                counts["attendance"], scale = "counted", counts["scales"][0] * counts["units"]
+                counts["values"][:2] = accuracy * scale, (1 - accuracy) * scale
                 counts["noise"] = noise * scale * math.sqrt(len(record["sites"]))
+                counts["noise"] /= math.hypot(accuracy, 1 - accuracy)
             signed["signature"] = site_key(Settings.load(), name).sign(signed["report"])
 
     bench.edit(bench.record(run), change)
@@ -130,11 +131,13 @@ def test_scores_on_another_task_or_other_data_do_not_move_the_alias(bench, tmp_p
     files = [str(write_notes(tmp_path / "other.csv", 240, seed=1))]
     labels = [*bench.pipeline["data"]["labels"], "discharged"]
 
-    other_data = bench.register(scored(bench, 0.9, overrides={"data.files": files}))
+    other_data = bench.register(
+        scored(bench, 0.9, overrides={"data.files": files, "data.id": "other"})
+    )
     other_task = bench.register(scored(bench, 0.9, overrides={"data.labels": labels}))
-    renamed = bench.register(scored(bench, 0.9, overrides={"data.id": "named later"}))
+    same = bench.register(scored(bench, 0.9, overrides={"data.id": "pooled"}))
 
-    assert (other_data.champion, other_task.champion, renamed.champion) == (1, 1, 4)
+    assert (other_data.champion, other_task.champion, same.champion) == (1, 1, 4)
     assert "other data" in other_data.decision
     assert "another task" in other_task.decision
 

@@ -6,6 +6,7 @@ import pytest
 
 import fedml_ops
 from fedml_ops.protocol.messages import Message, Train
+from fedml_ops.site.ledger import Reservation
 from fedml_ops.transport.local import LocalTransport
 from tests.support import write_notes, write_yaml
 
@@ -134,8 +135,17 @@ def test_a_site_that_missed_a_round_is_certified_for_its_whole_plan(bench, monke
 
     certificate = fedml_ops.verify("triage").certificate
     report = certificate.sites["site-2"].read()
-    assert len(report.charged) < len(report.plan.releases)
+    assert len(report.charged) == len(report.plan.releases)
     assert certificate.site_epsilons["site-2"] == pytest.approx(8, abs=0.01)
+
+
+def test_a_report_that_skips_a_release_is_refused(bench, monkeypatch, tmp_path):
+    charged = Reservation.charged.fget
+    skipping = property(lambda own: tuple(at for at in charged(own) if at != 3))
+    monkeypatch.setattr(Reservation, "charged", skipping)
+    run = bench.run()
+    monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(tmp_path / "coordinator"))
+    assert "signed no charge for 1 of its releases" in bench.refusal(run)
 
 
 def test_runs_without_a_real_guarantee_are_refused(bench):
@@ -196,6 +206,7 @@ def test_require_budget_takes_only_a_budget_that_came_first(bench, tmp_path):
     assert "require_budget asks for a budget" in bench.refusal(late, limits=limits)
 
     bench.pipeline["data"]["files"] = [str(write_notes(tmp_path / "more.csv", 240, seed=1))]
+    bench.pipeline["data"]["id"] = "more"
     fedml_ops.set_budget(write_yaml(file, bench.pipeline), epsilon=12)
     early = bench.run()
     assert "has a budget of ε = 12" in bench.refusal(early, limits=limits | {"total_epsilon": 11})

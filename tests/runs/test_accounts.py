@@ -35,7 +35,7 @@ def extract(pipeline, tmp_path):
 
 def at_sites(pipeline, tmp_path, seeds, **data):
     sites = {name: str(write_notes(tmp_path / f"{name}.csv", 60, s)) for name, s in seeds.items()}
-    own = {key: pipeline["data"][key] for key in ("text", "label", "labels")}
+    own = {key: pipeline["data"][key] for key in ("text", "label", "labels", "group")}
     return pipeline | {"data": own | {"sites": sites} | data}
 
 
@@ -53,11 +53,10 @@ def test_a_spent_budget_binds_every_later_extract_of_its_patients(bench, extract
         extract(4, patients(" mrn-{:04} ")),
         extract(5, patients("MRN{}")),
         extract(6, patients(numbers=range(59, 500))),
-        extract(7, patients(), id="a new name"),
     ):
         with pytest.raises(RefusedError, match="lifetime budget of ε = 1"):
             fedml_ops.dry_run(later, overrides={"name": "another study"})
-    assert fedml_ops.dry_run(extract(8, patients(numbers=range(60, 120)))).epsilon <= 1
+    assert fedml_ops.dry_run(extract(8, patients(numbers=range(60, 120)), id="other")).epsilon <= 1
 
 
 def test_three_extracts_of_the_same_patients_are_certified_at_their_sum(bench, extract):
@@ -69,7 +68,7 @@ def test_three_extracts_of_the_same_patients_are_certified_at_their_sum(bench, e
 
 def test_an_account_of_single_records_learns_whose_they_were(bench, extract):
     grouped = extract(1, patients())
-    fedml_ops.run(grouped, overrides={"data.group": None})
+    fedml_ops.run(grouped, overrides={"data.group": "none"})
     fedml_ops.run(grouped)
     total = fedml_ops.run(extract(2, patients())).total
     assert len(fedml_ops.budget()) == 1
@@ -81,7 +80,7 @@ def test_a_budget_for_patients_refuses_a_run_that_protects_only_records(bench, e
     fedml_ops.set_budget(file := extract(1, patients()), epsilon=8)
     fedml_ops.run(file)
     with pytest.raises(RefusedError, match=r"Set data\.group: patient"):
-        fedml_ops.dry_run(file, overrides={"data.group": None})
+        fedml_ops.dry_run(file, overrides={"data.group": "none"})
 
 
 @pytest.mark.parametrize("ids", [["MRN-7", "mrn 7"], ["943 476", "943476"]])
@@ -101,7 +100,7 @@ def test_a_site_without_a_budget_is_named_before_spending_and_everywhere_after(
     printed = CliRunner().invoke(app, ["run", str(four), "--dry-run"]).output
     assert "guaranteed" not in printed
     assert "an estimate: for site 'west', no budget was set beforehand" in printed
-    assert "site 'west' gets a new account with no budget" in printed
+    assert "account 'west', which has no budget" in printed
 
     planned, result = fedml_ops.dry_run(four).total, fedml_ops.run(four)
     shown = json.loads(CliRunner().invoke(app, ["budget", "show", str(four), "--json"]).output)
@@ -121,7 +120,7 @@ def test_patients_at_two_sites_are_refused_unless_their_ids_are_local(bench, pip
     two = at_sites(pipeline, tmp_path, {"north": 1, "south": 2}, group="patient")
     south = tmp_path / "south.csv"
     south.write_text(south.read_text().replace("p2-7,", "P1-07,"))
-    with pytest.raises(InputError, match=r"both hold patient 'p1-7'.*data\.local_ids"):
+    with pytest.raises(InputError, match=r"hold the same patient, 'p1-7'.*data\.local_ids"):
         fedml_ops.run(two)
     assert fedml_ops.budget() == []
 
@@ -130,15 +129,13 @@ def test_patients_at_two_sites_are_refused_unless_their_ids_are_local(bench, pip
     assert len(fedml_ops.budget()) == 2
 
 
-def test_sites_that_hold_the_same_records_pay_their_sum_and_are_not_certified(
-    bench, pipeline, tmp_path
-):
+def test_sites_that_hold_the_same_records_must_declare_it(bench, pipeline, tmp_path):
     twins = at_sites(pipeline, tmp_path, {"north": 1, "south": 1})
-    plan = fedml_ops.dry_run(twins)
-    result = fedml_ops.run(twins)
-    assert "same records" in bench.refusal()
-    assert any("will not be certified" in warning for warning in plan.warnings)
-    assert plan.total.epsilon == result.total.epsilon == pytest.approx(1.47, abs=0.01)
+    with pytest.raises(InputError, match=r"60 of 60 records.*privacy\.sites_per_person"):
+        fedml_ops.run(twins)
+    result = fedml_ops.run(twins, overrides={"privacy.sites_per_person": 2})
+    assert bench.register(dry_run=True).certificate.sites_per_person == 2
+    assert result.total.epsilon == pytest.approx(1, abs=0.01)
 
 
 def test_a_new_validation_share_costs_each_run_its_dearer_side(bench):
@@ -171,19 +168,16 @@ def test_pricing_a_run_reads_each_earlier_reservation_once(bench, monkeypatch):
     assert len(prices) <= 3 * 12
 
 
-def test_new_pseudonyms_are_pointed_to_the_account_of_each_site(bench, pipeline, tmp_path):
+def test_a_sites_account_lasts_through_an_extract_of_new_patients(bench, pipeline, tmp_path):
     first = at_sites(pipeline, tmp_path, {"north": 1, "south": 2}, group="patient")
-    accounts = fedml_ops.set_budget(write_yaml(tmp_path / "first.yaml", first), epsilon=8)
-    north, south = (statement.account for statement in accounts)
+    fedml_ops.set_budget(first, epsilon=8)
     fedml_ops.run(first)
     second = at_sites(pipeline, tmp_path, {"north": 3, "south": 4}, group="patient")
-    advice = f"set data.id: {{south: {south}}}"
-    assert advice in "".join(fedml_ops.dry_run(second).warnings)
-    assert advice in "".join(fedml_ops.dry_run(second, overrides={"data.id": north}).warnings)
-    fedml_ops.run(second, overrides={"data.id": {"north": north, "south": south}})
-    assert [len(statement.runs) for statement in fedml_ops.budget()] == [2, 2]
+    assert "`data.id: {south: NAME}`" in "".join(fedml_ops.dry_run(second).warnings)
+    assert fedml_ops.run(second).total.certified
+    assert [(s.account, len(s.runs)) for s in fedml_ops.budget()] == [("north", 2), ("south", 2)]
     with pytest.raises(InputError, match="id names 'west'"):
-        fedml_ops.dry_run(second, overrides={"data.id": {"west": north}})
+        fedml_ops.dry_run(second, overrides={"data.id": {"west": "north"}})
 
 
 def test_a_renamed_column_is_no_other_unit_to_the_gate(bench, extract):

@@ -95,7 +95,9 @@ def test_a_table_is_checked_as_a_file_is(pipeline, frame):
 
 def test_a_name_stays_text_in_a_notebook(pipeline, frame):
     pipeline["data"] = {"sites": {"<img src=x>": frame}, "text": "note", "label": "acuity"}
-    reading = fedml_ops.check(pipeline, overrides={"data.labels": list(SIGNS)})
+    reading = fedml_ops.check(
+        pipeline, overrides={"data.labels": list(SIGNS), "data.group": "none"}
+    )
     assert "&lt;img src=x&gt;" in reading._repr_html_()
 
 

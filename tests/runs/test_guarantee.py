@@ -18,7 +18,6 @@ from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.sites import local_sites
 from fedml_ops.site.ledger import Ledger
 from fedml_ops.site.site import Site
-from tests.support import write_notes
 
 
 @pytest.fixture
@@ -67,7 +66,7 @@ def test_each_release_is_charged_before_it_leaves_and_its_bytes_are_counted(pipe
     sent = releases(wire)
     assert [charges for _, _, charges in sent] == list(range(1, len(sent) + 1))
     names = {name for message, _, _ in sent for name in message.arrays}
-    assert names == {"shift", "update", "seconds", "counts", "costs"}
+    assert names == {"shift", "update", "seconds", "counts", "latency"}
     before_closing = wire[: -len(result.sites)]
     assert result.bytes == sum(len(request) + len(reply) for request, reply, _ in before_closing)
 
@@ -86,7 +85,7 @@ def test_released_counts_carry_the_noise_that_was_charged(pipeline, client, wire
     pipeline["data"]["labels"] += [f"unused {i}" for i in range(400)]
     plan = fedml_ops.dry_run(pipeline).sites["site-2"].plan
     fedml_ops.run(pipeline)
-    hits_and_misses = releases(wire)[-1][0].arrays["counts"][1:].reshape(3, -1)[:2, 3:]
+    hits_and_misses = releases(wire)[-1][0].arrays["counts"][2:].reshape(3, -1)[:2, 3:]
     assert hits_and_misses.std() == pytest.approx(plan.releases[-1].deviation, rel=0.15)
 
 
@@ -109,10 +108,11 @@ def test_renaming_reordering_and_a_new_store_do_not_reset_a_budget(
     copy = shutil.copy(pipeline["data"]["files"][0], tmp_path / "other.csv")
     rewrite(copy, lambda rows: rows[::-2])
     monkeypatch.setenv("FEDML_OPS_HOME", str(tmp_path / "elsewhere"))
-    with pytest.raises(
-        fedml_ops.RefusedError, match="'notes-2026' has a lifetime budget of ε = 10"
-    ):
-        fedml_ops.run(pipeline, overrides={"data.files": str(copy), "data.partition.sites": 3})
+    overrides = {"data.files": str(copy), "data.partition.sites": 3}
+    with pytest.raises(fedml_ops.RefusedError, match=r"set `data\.id: notes-2026`"):
+        fedml_ops.run(pipeline, overrides=overrides)
+    with pytest.raises(fedml_ops.RefusedError, match="has a lifetime budget of ε = 10"):
+        fedml_ops.run(pipeline, overrides=overrides | {"data.id": "notes-2026"})
     assert not (tmp_path / "elsewhere").exists()
 
 
@@ -120,13 +120,6 @@ def test_small_samples_of_one_file_share_its_account(pipeline, client):
     for seed in (1, 2):
         fedml_ops.run(pipeline, overrides={"data.sample": 20, "seed": seed})
     assert len(fedml_ops.budget()) == 1
-
-
-def test_sites_that_hold_the_same_records_add_up_in_the_ledger(pipeline, client, tmp_path):
-    files = {name: str(write_notes(tmp_path / f"{name}.csv", 60)) for name in "ab"}
-    overrides = {"data.files": None, "data.partition": None, "data.sites": files}
-    assert "same records" in fedml_ops.dry_run(pipeline, overrides=overrides).warnings[0]
-    assert fedml_ops.run(pipeline, overrides=overrides).total.epsilon > 11
 
 
 def test_privacy_off_needs_its_flag_and_no_budget(pipeline, client):
@@ -168,7 +161,7 @@ def test_a_site_makes_no_release_that_its_plan_does_not_pay_for(pipeline, wire, 
         return sites[0].handle(Message(messages.Train(run_id="run", round=round), weights).encode())
 
     assert train(1) == train(1)
-    assert wire[-1][2] == 1
+    assert wire[-1][2] == 4  # The three steps of the centre were skipped, and are charged.
     with pytest.raises(fedml_ops.RefusedError, match="twice"):
         train(1, scale=2)
     with pytest.raises(fedml_ops.RefusedError, match="round 4"):

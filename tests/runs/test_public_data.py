@@ -6,9 +6,7 @@ import pytest
 
 import fedml_ops
 from fedml_ops import InputError
-from tests.support import Follower, note_rows, write_rows, write_yaml
-
-REPEATABLE = {"privacy.repeatable_noise": True, "training.rounds": 2, "training.head_rounds": 1}
+from tests.support import note_rows, write_rows, write_yaml
 
 
 @pytest.fixture
@@ -37,27 +35,6 @@ def test_a_private_file_cannot_be_another_pipelines_public_one(pipeline, known, 
     other = str(write_rows(tmp_path / "other.csv", note_rows(100, seed=1)))
     with pytest.raises(InputError, match=r"open data\.csv: .*holds private records of account"):
         fedml_ops.dry_run(pipeline, overrides={"data.files": other, f"data.{key}": known})
-
-
-def test_a_few_private_texts_in_a_public_file_change_nothing_that_is_released(bench, tmp_path):
-    public, private = list(note_rows(300, seed=1)), list(note_rows(240))[:108]
-    followers = []
-    for name, rows in (("mixed", public + private), ("clean", public)):
-        file = str(write_rows(tmp_path / f"{name}.csv", rows))
-        followers.append(follower := Follower())
-        files = {"data.public_text": file, "data.public_validation": file}
-        if name == "mixed":
-            warnings = fedml_ops.dry_run(bench.pipeline, overrides=files).warnings
-        bench.run(REPEATABLE | files, listener=follower)
-    mixed, clean = (follower.rounds[0] for follower in followers)
-    assert (mixed.adapter_sha256, mixed.scores) == (clean.adapter_sha256, clean.scores)
-    assert "108 of its 408 texts are also in private files, and are left out" in warnings[0]
-
-
-def test_a_few_texts_of_another_account_are_left_out_of_public_data(pipeline, known, tmp_path):
-    rows = [*note_rows(300, seed=1), *list(note_rows(240))[:5]]
-    data = {"data.files": str(write_rows(tmp_path / "mixed.csv", rows)), "data.group": None}
-    assert fedml_ops.check(pipeline, overrides=data | {"data.public": True}).rows == 300
 
 
 def test_sizes_that_depend_on_private_labels_are_not_certified(bench, tmp_path):

@@ -11,13 +11,13 @@ import fedml_ops
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
 from fedml_ops.coordinator.channel import Channel
+from fedml_ops.coordinator.receipts import ReceiptKeeper
 from fedml_ops.model import head
 from fedml_ops.protocol import messages
-from fedml_ops.protocol.masking import unmasked
+from fedml_ops.protocol.masking import KeyOffer, unmasked
 from fedml_ops.protocol.messages import Message
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.sites import open_sites
-from fedml_ops.site import masks
 from fedml_ops.site.ledger import Ledger
 from fedml_ops.site.signing import site_key
 from tests.transport.parties import Link, SiteProcess
@@ -73,7 +73,7 @@ def test_a_coordinator_that_misbehaves_is_refused_or_gets_no_sum(ring):
     two = {"data.sites": {"ward": "ward.csv", "icu": "icu.csv"}, "privacy.honest_sites": 2}
     loaded = load_pipeline(ring.pipeline)
     run = prepare(loaded, open_sites(loaded, Settings.load()))
-    channel, recipe = Channel(run.sites.transport), run.plan.recipe
+    channel, recipe = Channel(run.sites.transport, ReceiptKeeper(None)), run.plan.recipe
 
     def ask(header, arrays=None, sites=SITES):
         return channel.ask(dict.fromkeys(sites, Message(header, arrays or {})))
@@ -91,8 +91,9 @@ def test_a_coordinator_that_misbehaves_is_refused_or_gets_no_sum(ring):
 
     offers = {name: reply.header.offer for name, reply in ask(opening(*SITES)).items()}
     train, weights = messages.Train(run_id="x", round=1), dict(run.weights)
-    refused("not been given its peers' keys", train, weights)
-    forged = masks.offer(masks.new_secret(), "x", "icu", site_key(Settings.load(), "icu"))
+    assert ask(train, weights, ["ward"])["ward"] == Message(messages.NeedsKeys())
+    signature = site_key(Settings.load(), "icu").sign(KeyOffer.document("x", "icu", "ab" * 32))
+    forged = KeyOffer(key="ab" * 32, signature=signature)
     refused("not signed by the key", messages.Peers(run_id="x", offers=offers | {"icu": forged}))
     fewer = {name: offers[name] for name in SITES[:2]}
     refused("not those of the run's roster", messages.Peers(run_id="x", offers=fewer))

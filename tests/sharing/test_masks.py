@@ -9,7 +9,7 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.privacy.accounting import epsilon
 from fedml_ops.privacy.noise import Mechanism, Randomness, grid
 from fedml_ops.privacy.releases import evaluation_releases
-from fedml_ops.protocol.masking import unmasked
+from fedml_ops.protocol.masking import KeyOffer, unmasked
 from fedml_ops.protocol.recipe import Guarantee, Sharing
 from fedml_ops.protocol.release import Release, SitePlan, SiteSize
 from fedml_ops.site import masks
@@ -20,21 +20,23 @@ SHARING = Sharing(honest_sites=4, mean_units=100, validation_units=100)
 SHARE = Release(kind="gradient", round=1, sigma=3, clip=0.5, honest_sites=4)
 
 
-def federation(release=SHARE, sharing=SHARING):
-    keys = {name: site_key(Settings.load(), name) for name in SITES}
-    secrets = {name: masks.new_secret() for name in SITES}
-    offers = {name: masks.offer(secrets[name], "run", name, keys[name]) for name in SITES}
-
-    def of(name, terms="terms", without=None):
-        peers = masks.peer_keys(name, "run", SITES, offers, lambda peer: keys[peer].public_key)
-        peers.pop(without, None)
-        facts = {"unit": "record", "validation_share": 0, "delta": 1e-5, "accountant": "pld"}
+def federation(release=SHARE, sharing=SHARING, terms=None, offer_of=None):
+    """Each site's masks. Site `a` may get other `terms`, and a site may offer another's key."""
+    keys, sites = {name: site_key(Settings.load(), name) for name in SITES}, {}
+    facts = {"unit": "record", "validation_share": 0, "delta": 1e-5, "accountant": "pld"}
+    for name in SITES:
         plan = SitePlan(
             site=name, size=SiteSize(train=1, validation=0), releases=(release,), **facts
         )
-        return masks.Masks(secrets[name], peers, plan, sharing, terms)
-
-    return of
+        sites[name] = masks.Masks("run", plan, sharing, keys[name])
+    offers = {name: own.offer for name, own in sites.items()}
+    for name, other in (offer_of or {}).items():
+        signature = keys[name].sign(KeyOffer.document("run", name, offers[other].key))
+        offers[name] = KeyOffer(key=offers[other].key, signature=signature)
+    for name, own in sites.items():
+        agreed = terms if terms and name == "a" else "terms"
+        own.meet(offers, SITES, lambda peer: keys[peer].public_key, agreed)
+    return sites.__getitem__
 
 
 def noised(exact, release=SHARE):
@@ -53,13 +55,12 @@ def test_masks_cancel_exactly_and_a_message_is_uniform(units, bytes_a_word):
             assert scipy.stats.chisquare(np.bincount(byte, minlength=256)).pvalue > 1e-7
 
 
-@pytest.mark.parametrize("change", [{"terms": "other"}, {"without": "b"}, {"label": "other"}, None])
+@pytest.mark.parametrize("change", [{"terms": "other"}, {"label": "other"}, None])
 def test_a_site_that_is_told_anything_else_or_is_missing_spoils_the_sum(change):
-    of, zeros = federation(), np.zeros(10)
+    of, zeros = federation(terms=change and change.get("terms")), np.zeros(10)
     sent = [of(name).hide(zeros, SHARE, "step") for name in SITES[1:]]
     if change:
-        label = change.pop("label", "step")
-        sent.append(of("a", **change).hide(zeros, SHARE, label))
+        sent.append(of("a").hide(zeros, SHARE, change.get("label", "step")))
     with pytest.raises(fedml_ops.RefusedError, match="do not cancel"):
         unmasked(sent, 1)
 
@@ -89,8 +90,5 @@ def test_a_sum_of_rounded_shares_depends_on_the_exact_sum_alone():
 
 
 def test_a_peer_that_offers_anothers_key_uncovers_nothing():
-    key = masks.offer(masks.new_secret(), "run", "a", site_key(Settings.load(), "a")).key
-    facts = {"unit": "record", "validation_share": 0, "delta": 1e-5, "accountant": "pld"}
-    plan = SitePlan(site="b", size=SiteSize(train=1, validation=0), releases=(SHARE,), **facts)
-    between = masks.Masks(masks.new_secret(), {"a": key, "c": key}, plan, SHARING, "terms")
+    between = federation(offer_of={"b": "a", "d": "a", "e": "a"})("c")
     assert between.hide(np.zeros(100), SHARE, "step").astype(bool).mean() > 0.9

@@ -134,7 +134,7 @@ def test_a_site_with_an_older_journal_sends_nothing_again(shared, monkeypatch):
     rounds = run.coordinator.rounds(run.weights, run.engine.network)
     next(rounds)
     journals[-1].answered.clear()
-    with pytest.raises(fedml_ops.RefusedError, match="sums that its journal lacks"):
+    with pytest.raises(fedml_ops.RefusedError, match="no journal of the sums"):
         next(rounds)
 
 

@@ -1,4 +1,4 @@
-"""Years of use, at random: no total is below the oracle's, and no guaranteed budget is passed.
+"""Years of use, at random: no person's true ε is above a total or a guaranteed budget.
 
 The files, the sites, the ledger and the gate's rules are the real ones. For a long run:
 
@@ -9,9 +9,9 @@ import json
 import os
 import shutil
 import tempfile
-from collections import Counter
+from collections import ChainMap, Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -51,29 +51,39 @@ HISTORIES = int(os.environ.get("FEDML_OPS_TEST_HISTORIES", "9"))
 SLACK, DELTA = 3 * GRID, 1e-5
 POLICY = Policy(epsilon=3, delta=DELTA, total_epsilon=4)
 COHORTS = [range(24), range(16, 40), range(39, 63), range(100, 124)]
+EVERYONE = set(range(200))
+HISTORY = "has had the same long history for many years, and it is repeated in each extract for"
 
 
 @dataclass(frozen=True)
 class Extract:
-    """Notes on a range of patients. Another `edition` has other notes on them."""
+    """A range of patients. Each has their history, and a note that differs by `edition`."""
 
-    patients: range
-    edition: int
-    spelling: str
-    column: str
-    name: str | None
-    is_pooled: bool
+    patients: range = COHORTS[0]
+    edition: int = 0
+    spelling: str = "mrn{}"
+    column: str = "patient"
+    accounts: tuple[str, ...] = ()
+    layout: str = "pooled"
+    new_ids: bool = False
+    sites_per_person: int = 1
 
 
-extracts = st.builds(
-    Extract,
-    st.sampled_from(COHORTS),
-    st.integers(0, 1),
-    st.sampled_from(["MRN-{:04}", "mrn{}"]),
-    st.sampled_from(["patient", "Person ID"]),
-    st.sampled_from([None, None, "ward", "registry"]),
-    st.booleans(),
-)
+FIRST = [Extract(), Extract(layout="apart"), Extract(layout="referred", sites_per_person=2)]
+PSEUDONYM = "X-{}-Q"
+VARIATIONS = [
+    *({"patients": cohort} for cohort in COHORTS[1:]),
+    *({"spelling": id} for id in ("MRN-{:04}", '="MRN{}"', "[mrn\u200b0{}]", PSEUDONYM)),
+    {"spelling": PSEUDONYM, "new_ids": True},
+    {"edition": 1},
+    {"column": "Person ID"},
+    *({"accounts": names} for names in (("ward",), ("ward", "registry"))),
+    {"accounts": ("registry",), "patients": COHORTS[1]},
+    *({"layout": layout} for layout in ("pooled", "apart", "moved", "referred")),
+    {"layout": "referred", "sites_per_person": 2},
+]
+extracts = st.lists(st.sampled_from(VARIATIONS), max_size=2).map(lambda v: dict(ChainMap(*v)))
+"""How an extract differs from the programme's first."""
 run_settings = st.fixed_dictionaries(
     {
         "privacy.epsilon": st.sampled_from([1, 2, 3]),
@@ -124,30 +134,28 @@ class Programme(RuleBasedStateMachine):
         self.patch.setattr(continuation, "open_parent", lambda p: self.models[p.model.start_from])
         self.patch.setattr("fedml_ops.process.has_run_since", lambda *_: self.is_running)
         self.patch.setattr("fedml_ops.model.engines.Engine.check", lambda *_, lora: None)
-        self.patch.setattr("fedml_ops.model.latency.latencies_ms", lambda *_, repeats: [1])
+        self.patch.setattr("fedml_ops.model.latency.latencies_ms", lambda *_, repeats: [1.0])
 
     def teardown(self):
         self.patch.undo()
         shutil.rmtree(self.folder)
 
-    @initialize(extract=extracts, epsilon=st.sampled_from([None, 2, 4]), key=st.integers(0, 255))
-    def begin(self, extract, epsilon, key):
+    @initialize(
+        first=st.sampled_from(FIRST), epsilon=st.sampled_from([None, 4, 8]), key=st.integers(0, 255)
+    )
+    def begin(self, first, epsilon, key):
+        self.first = first
         create_file(self.home / "ledger.db", bytes([key]) * 32)  # The key decides the splits.
         if epsilon:
-            self.set_budget(extract, epsilon)
+            self.set_budget({}, epsilon)
         self.back_up()
 
     @rule(extract=extracts, epsilon=st.sampled_from([2, 4, 6]))
     def set_budget(self, extract, epsilon):
-        with suppress(RefusedError):
+        with suppress(RefusedError, InputError):
             accounts = fedml_ops.set_budget(self._file(extract), epsilon=epsilon)
             total = overall({account.account: account.spent for account in accounts})
             self.tally["early budgets" if total.certified else "late budgets"] += 1
-            # A limit may be raised until something is released under it.
-            for at, (patients, limit, delta) in enumerate(self.promises):
-                if not self.oracle.epsilon(set(patients), delta):
-                    self.promises[at] = patients, max(limit, epsilon), delta
-            self._believe(total, extract)
 
     @rule(extract=extracts, overrides=run_settings, crash=crashes)
     def run(self, extract, overrides, crash):
@@ -173,22 +181,24 @@ class Programme(RuleBasedStateMachine):
         with suppress(RefusedError, InputError):
             session = EvaluationSession(pipeline, local_sites(pipeline), models, False)
             try:
-                session._coordinator.score(run_id)
+                session._coordinator.open(run_id, run_id)
+                session._coordinator.score()
             finally:
                 self._keep(session._coordinator.close())
             self.tally["evaluations"] += 1
-            self._believe(session.plan.total, extract)
-            if not any("cannot tell" in warning for warning in session.plan.warnings):
+            self._believe(session.plan.total, run_id)
+            if not any(plan.unsure_of for plan in session._coordinator.plans.values()):
                 lineage = {one.run_id for model in models for one in model.lineage}
                 assert self.oracle.patients(run_id).isdisjoint(self.oracle.trained(lineage))
         self.is_running = False
 
     @rule(patient=st.sampled_from([3, 20, 39, 100]), spelling=st.sampled_from(["MRN {}", "mrn0{}"]))
     def withdraw(self, patient, spelling):
-        fedml_ops.withdraw(spelling.format(patient))
+        fedml_ops.withdraw([spelling.format(patient), PSEUDONYM.format(patient)])
         self.withdrawn.setdefault(patient, len(self.oracle.steps))
         with suppress(InputError):
-            spent = fedml_ops.usage(unit=spelling.format(patient)).spent
+            own = (fedml_ops.usage(unit=id.format(patient)).spent for id in (spelling, PSEUDONYM))
+            spent = max(own, key=lambda spent: spent.epsilon)
             assert self.oracle.epsilon({patient}, spent.delta) <= spent.epsilon + SLACK
 
     @precondition(lambda self: self.unfinished)
@@ -199,18 +209,21 @@ class Programme(RuleBasedStateMachine):
 
     @rule()
     def back_up(self):
-        snapshot = self.folder / f"snapshot-{len(self.snapshots)}"
+        snapshot = Path(tempfile.mkdtemp(dir=self.folder))
         fedml_ops.back_up_ledger(snapshot / "backup.db")
         shutil.copytree(self.home, snapshot / "home")
         self.snapshots.append((snapshot, len(self.promises)))
 
     @precondition(lambda self: self.runs)
-    @rule(age=st.integers(1, 3), loss=st.sampled_from(["ledger", "cut", "home"]))
+    @rule(age=st.integers(1, 3), loss=st.sampled_from(["ledger", "cut", "old home", "lost home"]))
     def restore(self, age, loss):
         snapshot, promised = self.snapshots[-age % len(self.snapshots)]
-        if loss == "home":
+        if loss.endswith("home"):
             shutil.rmtree(self.home)
-            shutil.copytree(snapshot / "home", self.home)
+            if loss == "old home":
+                shutil.copytree(snapshot / "home", self.home)
+            else:
+                promised, self.snapshots = 0, []
             # Nothing is left of a later budget, nor of a reply that died with its coordinator.
             del self.promises[promised:]
             self.withdrawn.clear()
@@ -222,10 +235,13 @@ class Programme(RuleBasedStateMachine):
         else:
             shutil.copy(snapshot / "backup.db", self.home / "ledger.db")
         try:
-            self.totals_are_true()  # A ledger that still answers must have lost nothing.
-        except LostChargesError:
-            self.tally[f"repairs of a {loss}"] += 1
+            local_sites(load_pipeline(self._file({"layout": "pooled"})))
+            local_sites(load_pipeline(self._file({"layout": "apart", "sites_per_person": 2})))
+        except RefusedError:  # A ledger that still answers must have lost nothing.
+            self.tally[f"repairs: {loss}"] += 1
             fedml_ops.repair_ledger(reports=self.reports)
+        if not self.snapshots:
+            self.back_up()
 
     @precondition(lambda self: self.finished)
     @rule(data=st.data())
@@ -234,12 +250,8 @@ class Programme(RuleBasedStateMachine):
 
     @invariant()
     def totals_are_true(self):
-        for extract, file in self.files.items():
-            if accounts := fedml_ops.budget(file):
-                total = overall({account.account: account.spent for account in accounts})
-                self._believe(total, extract, binds=False)
-            else:
-                assert self.oracle.epsilon(set(extract.patients), DELTA) == 0
+        most = max((account.spent.epsilon for account in fedml_ops.budget()), default=0)
+        assert self.oracle.epsilon(EVERYONE, DELTA) <= most + SLACK
 
     @invariant()
     def no_guaranteed_budget_is_passed(self):
@@ -251,13 +263,14 @@ class Programme(RuleBasedStateMachine):
         for patient, since in self.withdrawn.items():
             assert not any(patient in covered for _, _, covered in self.oracle.steps[since:])
 
-    def _believe(self, total, extract, binds=True):
-        """A guarantee `binds` later runs once the ledger has been given the patients."""
+    def _believe(self, total, run_id):
+        """It holds for all that a patient of the run has ever paid. A guarantee holds for good."""
+        patients = frozenset(self.oracle.patients(run_id))
         self.tally["totals checked"] += 1
-        assert self.oracle.epsilon(set(extract.patients), total.delta) <= total.epsilon + SLACK
+        assert self.oracle.epsilon(patients, total.delta) <= total.epsilon + SLACK
         if total.certified:
             assert total.epsilon <= total.limit
-            self.promises += [(extract.patients, total.limit, total.delta)] * binds
+            self.promises.append((patients, total.limit, total.delta))
 
     def _carry_out(self, run_id, extract, overrides, earlier, crash):
         pipeline, home = load_pipeline(self._file(extract), overrides), Settings.load()
@@ -273,8 +286,9 @@ class Programme(RuleBasedStateMachine):
             self.unfinished.append((run_id, extract, overrides, prepared.plan))
         except LostChargesError:
             raise
-        except RefusedError:
+        except (RefusedError, InputError) as error:
             ending = "refusal"
+            self.tally["refusals of new ids"] += "under other ids" in str(error)
         self.tally[ending] += 1
         if ending == "kill":
             self.unreceived += self.oracle.steps[self.received :]
@@ -283,18 +297,19 @@ class Programme(RuleBasedStateMachine):
             self._keep(reports)
         self.is_running = False
         if ending == "finish":
-            self._believe(overall({n: r.read().spent for n, r in reports.items()}), extract)
+            self._believe(overall({n: r.read().spent for n, r in reports.items()}), run_id)
             if earlier is None:
-                self._believe(prepared.plan.total, extract)
+                self._believe(prepared.plan.total, run_id)
             lineage = prepared.coordinator.lineage
             own = Generation(run_id=run_id, round=last.record.round, sites=reports)
             name = f"runs:/{run_id}"
             self.models[name] = TrainedModel(name, "", last.adapter, (*lineage, own))
             self.tally["children"] += bool(lineage)
-            self.tally["runs that left some out"] += self.oracle.patients(run_id) < {
-                *extract.patients
-            }
-            self.finished.append((run_id, extract, reports, lineage))
+            extract, patients = replace(self.first, **extract), self.oracle.patients(run_id)
+            self.tally["runs that left some out"] += patients < {*extract.patients}
+            self.tally["runs on people at two sites"] += extract.layout == "referred"
+            self.tally["runs under pseudonyms"] += extract.spelling == PSEUDONYM
+            self.finished.append((run_id, reports, lineage))
             self._judge(*self.finished[-1])
 
     def _keep(self, reports):
@@ -302,43 +317,50 @@ class Programme(RuleBasedStateMachine):
         sites = {name: report.model_dump() for name, report in reports.items()}
         self.reports[-1].write_text(json.dumps({"sites": sites}))
 
-    def _judge(self, run_id, extract, reports, lineage):
-        ledger, patients = (
-            totals.LedgerSnapshot(open_ledger(Settings.load())),
-            set(extract.patients),
-        )
+    def _judge(self, run_id, reports, lineage):
+        ledger = totals.LedgerSnapshot(open_ledger(Settings.load()))
+        patients = self.oracle.patients(run_id)
         with suppress(RefusedError):
             evidence = examine(run_id, reports, lineage)
             accounts = ledger.accounts_of(evidence)
             self.tally["certificates"] += 1
-            self._believe(totals.total(evidence, accounts), extract)
+            self._believe(totals.total(evidence, accounts), run_id)
             runs = [run_id, *(generation.run_id for generation in lineage)]
-            assert self.oracle.epsilon(set(range(200)), DELTA, *runs) <= evidence.epsilon + SLACK
+            assert self.oracle.epsilon(EVERYONE, DELTA, *runs) <= evidence.epsilon + SLACK
             if not list(rules.run_violations(POLICY, evidence, accounts)):
                 assert self.oracle.epsilon(patients, DELTA) <= POLICY.total_epsilon + SLACK
 
-    def _file(self, extract):
-        if extract not in self.files:
+    def _file(self, changes):
+        if (extract := replace(self.first, **changes)) not in self.files:
             labels, stem = list(SIGNS), self.folder / str(len(self.files))
-            rows = [
-                (extract.spelling.format(p), f"note {extract.edition} on {p}", labels[p % 3])
-                for p in extract.patients
-            ]
-            halves = {
-                name: str(
-                    write_rows(Path(f"{stem}-{name}.csv"), half, (extract.column, "text", "label"))
-                )
-                for name, half in (("north", rows[::2]), ("south", rows[1::2]))
-            }
-            data = {"labels": labels, "group": extract.column, "id": extract.name}
-            pooled = {"files": list(halves.values()), "partition": {"sites": 2}}
+            by_site = {"north": extract.patients[::2], "south": extract.patients[1::2]}
+            if extract.layout == "moved":
+                by_site = {"north": extract.patients[:12], "south": extract.patients[12:]}
+            elif extract.layout == "referred":
+                by_site["south"] = [*by_site["south"], *by_site["north"][:3]]
+            files = {}
+            for site, patients in by_site.items():
+                rows = [
+                    (extract.spelling.format(p), f"{note} {p}", labels[p % 3])
+                    for p in patients
+                    for note in (HISTORY, f"note {extract.edition} at {site} on")
+                ]
+                header = extract.column, "text", "label"
+                files[site] = str(write_rows(Path(f"{stem}-{site}.csv"), rows, header))
+            data = {"labels": labels, "group": extract.column, "new_ids": extract.new_ids}
+            data["id"] = extract.accounts or None
+            if extract.layout == "pooled":
+                data |= {"files": list(files.values()), "partition": {"sites": 2}}
+            else:
+                data["sites"] = files
             self.files[extract] = write_yaml(
                 stem.with_suffix(".yaml"),
                 {
-                    "data": data | (pooled if extract.is_pooled else {"sites": halves}),
+                    "data": data,
                     "model": {"name": str(self.model), "rank": 0, "pool_layers": [0]},
                     "training": {"rounds": 2, "local_steps": 1},
-                    "privacy": {"delta": DELTA, "centre_share": 0},
+                    "privacy": {"delta": DELTA, "centre_share": 0}
+                    | {"sites_per_person": extract.sites_per_person},
                 },
             )
         return self.files[extract]
@@ -350,18 +372,20 @@ def test_no_history_gives_a_false_total_or_passes_a_guaranteed_budget(tiny_model
     run_state_machine_as_test(lambda: Programme(tiny_model, tally), settings=limits)
     print(dict(tally))
     events = ("finish", "refusal", "resumes", "certificates", "children", "evaluations")
-    assert all(tally[event] for event in events)
+    events += ("runs that left some out", "runs on people at two sites", "refusals of new ids")
+    assert [event for event in events if not tally[event]] == []
 
 
-def test_an_account_that_was_named_after_a_snapshot_keeps_all_its_runs(tiny_model):
-    """Reports call it by its made-up name at first, and by the user's name later."""
-    unnamed, named = (Extract(range(24), 0, "mrn{}", "patient", n, True) for n in (None, "ward"))
-    programme = Programme(tiny_model, Counter())
+@pytest.mark.parametrize("loss", ["old home", "lost home"])
+def test_every_run_comes_back_after_a_home_is_lost(tiny_model, loss):
+    programme = Programme(tiny_model, tally := Counter())
     try:
-        programme.begin(unnamed, None, 0)
-        for extract in (unnamed, named, named):
-            programme.run(extract, {"privacy.epsilon": 2}, None)
-        programme.restore(1, "home")
+        programme.begin(Extract(), 6, 0)
+        for spelling in ("mrn{}", "MRN-{:04}"):
+            programme.run({"spelling": spelling}, {"privacy.epsilon": 2}, None)
+        programme.restore(1, loss)
+        programme.run({"accounts": ("ward",)}, {"privacy.epsilon": 1}, None)
         programme.totals_are_true()
+        assert tally[f"repairs: {loss}"] == 1
     finally:
         programme.teardown()

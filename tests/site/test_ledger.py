@@ -7,27 +7,29 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from urllib.parse import quote
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.site.data import identity
+from fedml_ops.site.data.identity import Fingerprints
+from fedml_ops.site.data.units import record_units
 from fedml_ops.site.ledger import Booking, DataIdentity, Ledger
 from tests.privacy.releases import costing, plan, steps
 
-NOTES = DataIdentity("notes")
+NOTES = DataIdentity(("notes",))
 
 
-def records(start, stop, name=None):
-    return DataIdentity(
-        name, identity.Fingerprints.of_rows([str(n) for n in range(start, stop)], (), b"key")
-    )
+def records(start, stop, *accounts):
+    rows = record_units([(str(n),) for n in range(start, stop)], np.zeros(stop - start))
+    return DataIdentity(accounts, Fingerprints.of(rows, b"key", grouped=False))
 
 
 def booking(run, releases, identity=NOTES, site="ward", scope=""):
-    return Booking(identity, plan(releases, site), str(run), "test", site, scope)
+    units = {"train": slice(None)} if identity.records.units else {}
+    return Booking(identity, plan(releases, site), str(run), "test", scope, units)
 
 
 def spend(ledger, *arguments, **options):
@@ -35,6 +37,7 @@ def spend(ledger, *arguments, **options):
     for position in range(len(reservation.plan.releases)):
         reservation.charge(position)
     reservation.close()
+    return reservation
 
 
 def spent(ledger, identity=NOTES):
@@ -160,40 +163,41 @@ def test_a_plan_admitted_whole_that_released_nothing_leaves_the_budget_open(ledg
 def test_a_run_without_privacy_costs_infinity_and_is_refused_under_a_budget(ledger):
     spend(ledger, 1, (steps(1, 0, 1),))
     assert spent(ledger) == float("inf")
-    ledger.set_budget(DataIdentity("other"), Budget.of(100, 1e-5))
+    ledger.set_budget(DataIdentity(("other",)), Budget.of(100, 1e-5))
     with pytest.raises(RefusedError, match="ε = ∞"):
-        ledger.reserve(booking(2, (steps(1, 0, 1),), DataIdentity("other")))
+        ledger.reserve(booking(2, (steps(1, 0, 1),), DataIdentity(("other",))))
 
 
-@pytest.mark.parametrize(
-    "later", [records(0, 1000), records(0, 5000), records(400, 500), records(0, 1000, "renamed")]
-)
-def test_appended_rows_a_subset_or_a_new_name_join_the_account(ledger, later):
-    spend(ledger, 1, costing(2), records(0, 1000))
-    spend(ledger, 2, costing(2), later)
+@pytest.mark.parametrize("later", [(0, 1000), (0, 5000), (400, 500), (2000, 3000)])
+def test_the_declared_account_pays_whatever_the_records_are(ledger, later):
+    spend(ledger, 1, costing(2), records(0, 1000, "ward"))
+    assert spend(ledger, 2, costing(2), records(*later, "ward")).present["train"].all()
     (statement,) = ledger.statements()
     assert statement.spent.epsilon > 2.9
 
 
-def test_an_accounts_name_says_nothing_of_its_records():
-    identity, ledgers = records(0, 1000), [Ledger(None), Ledger(None)]
-    for ledger in ledgers:
-        spend(ledger, 1, costing(1), identity)
-    assert ledgers[0].account_names(identity) != ledgers[1].account_names(identity)
-
-
-def test_other_records_get_another_account_and_their_union_pays_both(ledger):
-    spend(ledger, 1, costing(2), records(0, 1000))
-    spend(ledger, 2, costing(2), records(990, 2000))
+@pytest.mark.parametrize("shared", [1, 240, 499])
+def test_units_of_another_account_add_zero_unless_it_pays_too(ledger, shared):
+    spend(ledger, 1, costing(2), records(0, 1000, "first"))
+    second = spend(ledger, 2, costing(2), records(1000 - shared, 2000 - shared, "second"))
+    assert second.present["train"].tolist() == [False] * shared + [True] * (1000 - shared)
     assert [s.spent.epsilon < 2.01 for s in ledger.statements()] == [True, True]
-    spend(ledger, 3, costing(2), records(0, 2000))
+    assert spend(ledger, 3, costing(2), records(0, 2000, "first", "second")).present["train"].all()
     assert [s.spent.epsilon > 2.9 for s in ledger.statements()] == [True, True]
 
 
 def test_a_second_name_does_not_escape_a_budget(ledger):
     ledger.set_budget(records(0, 1000, "first"), Budget.of(1, 1e-5))
-    with pytest.raises(RefusedError, match="'first'"):
+    with pytest.raises(RefusedError, match=r"set `data\.id: first`"):
         ledger.reserve(booking(1, costing(2), records(0, 1000, "second")))
+    with pytest.raises(RefusedError, match="lifetime budget"):
+        ledger.reserve(booking(1, costing(2), records(0, 1000, "second", "first")))
+
+
+def test_a_release_that_was_skipped_is_charged_with_the_next(ledger):
+    reservation = ledger.reserve(booking(1, costing(2, parts=10)))
+    reservation.charge(9)
+    assert reservation.charged == tuple(range(10))
 
 
 def test_a_total_is_certified_only_by_a_budget_set_beforehand(ledger):

@@ -128,8 +128,11 @@ def test_intervals_hold_where_a_records_labels_are_right_or_wrong_together():
 
     truth, held = TASK.exact_scores(*draw(400_000), 6), []
     for _ in range(300):
-        values = TASK.counts(*draw(500), np.ones(500), 6, scales) + rng.normal(0, 2, 19)
-        scores = estimate_scores([Counts(units=500, values=tuple(values), noise=2, scales=scales)])
+        values = TASK.counts(*draw(500), np.ones(500), 6, scales) + rng.normal(0, 2, 20)
+        counts = Counts(
+            units=500, values=tuple(values), noise=2, scales=scales, attendance="counted"
+        )
+        scores = estimate_scores([counts])
         ends = {name: scores.estimate(name).interval for name in ("micro_f1", "macro_f1")}
         held.append([low <= getattr(truth, name) <= high for name, (low, high) in ends.items()])
     assert np.mean(held, 0).min() >= 0.9

@@ -64,7 +64,7 @@ def test_pairing_finds_a_gain_that_two_scores_miss():
 
 
 @pytest.mark.parametrize("accuracy", [0.3, 0.9])
-@pytest.mark.parametrize("attendance", ["by_class", "unknown"])
+@pytest.mark.parametrize("attendance", ["counted_by_class", "counted"])
 def test_an_interval_holds_the_accuracy_of_those_who_took_part(attendance, accuracy):
     random, scales, covered = np.random.default_rng(0), CLASSIFY.scales(3, by_class=True), []
     for _ in range(300):

@@ -53,7 +53,7 @@ def test_a_class_that_is_missed_is_warned_of_and_macro_f1_finds_it(rare, client)
     )
     report = record["sites"]["site-1"]["report"]
     assert record["rounds"][0]["kind"] == "histogram"
-    assert [len(counts["values"]) for counts in report["counts"].values()] == [1, 1, 1, 1, 10]
+    assert [len(counts["values"]) for counts in report["counts"].values()] == [2, 2, 2, 2, 11]
     logged = client.get_run(usual.run_id).data.metrics
     assert (
         logged["recall_low/critical"]

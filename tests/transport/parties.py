@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import fedml_ops
 from fedml_ops.site.ledger import Ledger
@@ -11,6 +10,7 @@ from tests.support import command, free_port, write_notes, write_yaml
 from tests.transport.watched_site import watch
 
 COLUMNS = {"text": "note", "label": "acuity", "labels": ["normal", "warning", "critical"]}
+COLUMNS["group"] = "none"
 
 
 class Link(Process):
@@ -50,10 +50,14 @@ class SiteProcess(Command):
     def __init__(self, file, ledger):
         self.folder, home = file.parent, file.parent / "home"
         home.mkdir(exist_ok=True)
-        self.ledger = Ledger(Path(shutil.copy(ledger, home)))
+        shutil.copy(ledger, home)
         environment = {"FEDML_OPS_SITE_HOME": str(home), "FEDML_OPS_HOME": str(self.folder / "no")}
         log = self.folder / "log"
         super().__init__(["site", file.name], log, environment, cwd=self.folder, prepare=watch)
+
+    @property
+    def ledger(self):
+        return Ledger(self.folder / "home/ledger.db")
 
     def hold(self, round=""):
         (self.folder / "held").unlink(missing_ok=True)

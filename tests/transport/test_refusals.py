@@ -13,6 +13,7 @@ import fedml_ops
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
 from fedml_ops.coordinator.channel import Channel
+from fedml_ops.coordinator.receipts import ReceiptKeeper
 from fedml_ops.coordinator.replies import updates, vectors
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Message
@@ -100,7 +101,7 @@ def prepared(ward):
 
 
 def ask(prepared, header, arrays=None):
-    channel = Channel(prepared.sites.transport)
+    channel = Channel(prepared.sites.transport, ReceiptKeeper(None))
     return channel.ask({"ward": Message(header, arrays or {})})["ward"]
 
 
@@ -152,8 +153,9 @@ def test_flower_site_refuses_a_new_lifetime_budget_and_a_sigma(prepared):
         ask(prepared, messages.Inquire(scope="", limit=(1000, 0.1)))
     request = messages.Open(run_id="a", run_name="a", recipe=prepared.plan.recipe, rounds=(1,))
     header = request.model_dump_json().replace('"clip":', '"sigma":0.001,"clip":')
+    forged = SimpleNamespace(model_dump_json=lambda: header)
     with pytest.raises(fedml_ops.FedmlOpsError, match="malformed"):
-        ask(prepared, SimpleNamespace(model_dump_json=lambda: header))
+        ask(prepared, SimpleNamespace(model_copy=lambda update: forged))
 
 
 def test_flower_site_refuses_bad_weights_and_releases_outside_its_plan(ward, prepared):
@@ -175,7 +177,7 @@ def test_flower_site_refuses_bad_weights_and_releases_outside_its_plan(ward, pre
     first, again = (ask(prepared, train, weights).encode() for _ in range(2))
     with pytest.raises(fedml_ops.RefusedError, match="twice"):
         ask(prepared, train, weights | {name: weights[name] + 1})
-    assert (first, ward.charges()) == (again, before + 1)
+    assert (first, ward.charges()) == (again, before + 4)  # With the centre, which it skipped.
 
 
 def test_flower_site_keeps_the_runs_of_two_coordinators_apart(ward):

@@ -79,6 +79,10 @@ class Engine(ABC):
             self._probed = key, self._probe_logits(weights)
         return self._probed[1]
 
+    @property
+    def invented_records(self) -> Records:
+        return self._invented().records
+
     def clipped_sum(
         self,
         corpus: Corpus,

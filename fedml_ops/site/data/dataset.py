@@ -1,8 +1,9 @@
 """Loads all that a pipeline's `data` section names."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from fedml_ops.config.data import DataConfig, refuse_unused_keys
 from fedml_ops.errors import InputError
 from fedml_ops.site.data import overlap, s3, vitals
-from fedml_ops.site.data.identity import text_identity
+from fedml_ops.site.data.identity import record_identity
 from fedml_ops.site.data.overlap import Recogniser
 from fedml_ops.site.data.partition import partition, sample
 from fedml_ops.site.data.units import PUBLIC_KEY, group_units, record_units, split
@@ -28,6 +29,7 @@ def load_dataset(
     key: bytes,
     recognise: Recogniser | None = None,
     task: Task = CLASSIFY,
+    sites_per_person: int = 1,
 ) -> Dataset:
     """Read, partition and split the data. Every site has at least one training unit.
 
@@ -36,6 +38,7 @@ def load_dataset(
         seed: draws the sample, the partition and the synthetic cohort. It is not secret.
         key: the ledger's secret, which alone decides each private unit's validation side.
         recognise: finds other private records in whatever is named as public.
+        sites_per_person: at how many sites an id may be.
 
     Raises:
         InputError: naming the file, row, column and fix, for whatever cannot be read with
@@ -43,7 +46,7 @@ def load_dataset(
     """
     refuse_unused_keys(config)
     with s3.local_copies(config) as (local, with_urls):
-        return _named(_load(local, task, seed, key, recognise), with_urls)
+        return _named(_load(local, task, seed, key, recognise, sites_per_person), with_urls)
 
 
 def load_public(config: DataConfig, task: Task, recognise: Recogniser) -> Dataset:
@@ -66,10 +69,18 @@ def _named(dataset: Dataset, with_urls: Callable[[str], str]) -> Dataset:
 
 
 def _load(
-    config: DataConfig, task: Task, seed: int, key: bytes, recognise: Recogniser | None
+    config: DataConfig,
+    task: Task,
+    seed: int,
+    key: bytes,
+    recognise: Recogniser | None,
+    sites_per_person: int,
 ) -> Dataset:
     notes: list[str] = []
     files = {} if config.synthetic else _read_files(config, task, recognise, notes)
+    overlap.refuse_split_patients(config, files, sites_per_person)
+    contents = tuple(_content(path, rows, is_public=False) for path, rows in files.items())
+    dataset = Dataset(tuple(label.strip() for label in config.labels), sites={}, files=contents)
     if config.synthetic:
         dataset = vitals.cohort(
             sites=config.partition.sites,
@@ -78,20 +89,38 @@ def _load(
             seed=seed,
             with_notes=not task.has_classes,
         )
-    else:
+    private = {} if config.public else files
+    dataset = _with_public_files(dataset, config, task, private, recognise, notes)
+    if not config.synthetic:
+        if config.group_column and private:
+            files = {path: _own_notes(rows, dataset) for path, rows in files.items()}
         sites = _own_sites(config, files, notes) or _pooled_sites(config, files, seed, notes)
         share, key = config.validation_share, PUBLIC_KEY if config.public else key
-        dataset = Dataset(
-            labels=tuple(label.strip() for label in config.labels),
-            sites={name: split(records, share=share, key=key) for name, records in sites.items()},
-        )
-    require_training_units(dataset)
-    contents = (_content(path, rows, is_public=False) for path, rows in files.items())
-    dataset = replace(dataset, files=tuple(contents))
-    dataset = _with_public_files(
-        dataset, config, task, {} if config.public else files, recognise, notes
-    )
+        splits = {name: split(records, share=share, key=key) for name, records in sites.items()}
+        dataset = replace(dataset, sites=splits)
+    _require_training_units(dataset)
     return replace(dataset, notes=tuple(notes))
+
+
+def public_identities(dataset: Dataset) -> list[str]:
+    """Those of the public files' rows."""
+    public = (file for file in dataset.files if file.is_public)
+    return [
+        record_identity(text, label)
+        for file in public
+        for text, label in zip_longest(file.texts, () if file.labels is None else file.labels)
+    ]
+
+
+def _own_notes(rows: Examples, dataset: Dataset) -> Examples:
+    """Without the notes that a public file has too. A patient with no other note stays a unit."""
+    if not (public := set(public_identities(dataset))):
+        return rows
+    is_own = [identity not in public for identity in overlap.identities(rows)]
+    has_own = set(compress(rows.groups, is_own))
+    return rows.where(
+        [own or id not in has_own for own, id in zip(is_own, rows.groups, strict=True)]
+    )
 
 
 def _content(path: Path, rows: Examples, *, is_public: bool) -> FileContent:
@@ -111,14 +140,14 @@ def _read_files(
         index_labels(config.labels)
     files = {}
     for path in paths:
-        source = source_of(config, path, group=config.group, labels=config.labels)
+        source = source_of(config, path, group=config.group_column, labels=config.labels)
         source, files[path] = read_labelled(
             source, task, task.column(config), config.label_separator
         )
+        overlap.require_choice_of_unit(config, source)
         if config.public:
-            files[path] = overlap.without_private_texts(source, files[path], {}, recognise)
+            overlap.refuse_private_texts(source, files[path], {}, recognise)
         notes += source.notes()
-    overlap.refuse_split_patients(config, files)
     return files
 
 
@@ -132,15 +161,19 @@ def _own_sites(
 
 
 def _joined(paths: Sequence[Path], files: Mapping[Path, Examples], notes: list[str]) -> Examples:
-    """Extracts may overlap, and a row that came twice would be two units and pay twice."""
+    """Extracts may overlap. A row of a later file cancels at most one equal row of each earlier."""
     if len(paths) == 1:
         return files[paths[0]]
-    parts, seen = [], set[tuple[str, str | None]]()
+    parts, later = [], Counter[tuple[str, object, str | None]]()
     for path in paths[::-1]:
-        rows = files[path]
-        keys = list(zip_longest(map(text_identity, rows.texts), rows.groups))
-        parts.append(rows.where([key not in seen for key in keys]))
-        seen.update(keys)
+        rows, own, kept = files[path], Counter[tuple[str, object, str | None]](), []
+        labels = (None if isinstance(label, str) else label for label in rows.labels)
+        keys = list(zip_longest(overlap.identities(rows), labels, rows.groups))
+        for key in keys:
+            own[key] += 1
+            kept.append(own[key] > later[key])
+        parts.append(rows.where(kept))
+        later |= own
         if repeated := len(keys) - len(parts[-1].texts):
             notes.append(f"{path}: {repeated:,} rows left out, since a later file has them again.")
     return Examples.together(parts[::-1])
@@ -159,7 +192,7 @@ def _pooled_sites(
 
 
 def _units(config: DataConfig, rows: Examples, origin: str, notes: list[str]) -> Records:
-    if not config.group:
+    if not config.group_column:
         return record_units(rows.texts, rows.label_array)
     records = group_units(rows, cap=config.max_records_per_unit)
     if cut := len(rows.texts) - len(records):
@@ -170,7 +203,7 @@ def _units(config: DataConfig, rows: Examples, origin: str, notes: list[str]) ->
     return records
 
 
-def require_training_units(dataset: Dataset) -> None:
+def _require_training_units(dataset: Dataset) -> None:
     for name, site in dataset.sites.items():
         if not site.train.units:
             raise InputError(
@@ -197,7 +230,7 @@ def _with_public_files(
             source, rows = read_labelled(source, task, task.column(config), config.label_separator)
         else:
             rows = read_rows(source)
-        rows = overlap.without_private_texts(source, rows, private, recognise)
+        overlap.refuse_private_texts(source, rows, private, recognise)
         notes.extend(source.notes())
         contents.append(_content(path, rows, is_public=True))
         return rows

@@ -2,34 +2,36 @@
 
 import hashlib
 import hmac
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from fedml_ops.site.data import patient_ids
 from fedml_ops.spelling import fold
 from fedml_ops.tables.records import Records, Text
 
 Hashes = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
 
 LARGE_OVERLAP = 0.25
-"""Two sets of records are one data set if they share this much of the smaller."""
+"""Sharing this much of the smaller of two sets of records is no chance."""
 _LONG_TEXT = 40
-"""In characters."""
+"""In characters. Two people's notes of this length are seldom equal by chance."""
+_NEXT_COPY = np.uint64(0x9E3779B97F4A7C15)
+"""Added to a text's hash for each earlier record with that text."""
 
 
 def no_hashes() -> Hashes:
     return np.empty(0, np.uint64)
 
 
-def text_identity(text: Text) -> str:
-    """The normalised text. A pair is joined by a tab, which folding leaves in neither half."""
-    return "\t".join(map(fold, text))
+def record_identity(text: Text, label: object = None) -> str:
+    """The normalised text, and the target if `label` is one. No part holds the tab between them."""
+    return "\t".join(map(fold, (*text, label) if isinstance(label, str) else text))
 
 
 def keyed_hashes(identities: Iterable[str], *, key: bytes, purpose: str) -> Hashes:
@@ -46,116 +48,164 @@ def keyed_hashes(identities: Iterable[str], *, key: bytes, purpose: str) -> Hash
     return np.frombuffer(digests, dtype="<u8").astype(np.uint64)
 
 
-@dataclass(frozen=True, eq=False)
-class Fingerprints:
-    """Keyed hashes in arrays of one entry a record. No file name or label is in them."""
+class Keys(NamedTuple):
+    """Hashes to look up, and the unit that each stands for."""
 
-    texts: Hashes = field(default_factory=no_hashes)
-    is_long: NDArray[np.bool_] = field(default_factory=lambda: np.empty(0, bool))
-    """The text is too long to occur in unrelated data by chance."""
-    patients: Hashes = field(default_factory=no_hashes)
-    """Of the first of the `patient_ids.forms` of its group. Empty without groups."""
-    joined_patients: Hashes = field(default_factory=no_hashes)
-    """Of the second."""
+    hashes: Hashes
+    units: NDArray[np.int64]
 
     @classmethod
-    def of(cls, records: Records, key: bytes, *, grouped: bool) -> "Fingerprints":
-        if not grouped:
-            return cls.of_rows(records.identities, (), key)
-        identities = list(map(text_identity, records.texts))
-        return cls.of_rows(identities, records.identities, key, np.diff(records.offsets))
-
-    @classmethod
-    def of_rows(
-        cls, identities: Sequence[str], groups: Sequence[str], key: bytes, sizes: ArrayLike = 1
-    ) -> "Fingerprints":
-        """From each row's `text_identity`. Each of `groups`, if any, owns the next `sizes` rows."""
-        texts = keyed_hashes(identities, key=key, purpose="fingerprint")
-        is_long = np.fromiter(map(len, identities), int, len(texts)) >= _LONG_TEXT
-        forms = list(map(patient_ids.forms, groups))
-        apart = keyed_hashes((form for form, _ in forms), key=key, purpose="patient")
-        differ = [unit for unit, (first, second) in enumerate(forms) if first != second]
-        joined = apart.copy()
-        joined[differ] = keyed_hashes((forms[u][1] for u in differ), key=key, purpose="patient")
-        return cls(
-            texts,
-            is_long,
-            np.repeat(apart, np.asarray(sizes)),
-            np.repeat(joined, np.asarray(sizes)),
-        )
-
-    @classmethod
-    def together(cls, parts: Iterable["Fingerprints"]) -> "Fingerprints":
-        columns = zip(*(part.arrays().values() for part in parts), strict=True)
-        return cls(*map(np.concatenate, columns))
-
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        return {column.name: getattr(self, column.name) for column in fields(self)}
-
-    @cached_property
-    def digest(self) -> str:
-        return digest(self.arrays().values())
-
-    @cached_property
-    def distinct_texts(self) -> Hashes:
-        return distinct(self.texts)
-
-    @cached_property
-    def is_single(self) -> NDArray[np.bool_]:
-        """No other of these records has the same text, so it is no stock phrase."""
-        ordered = np.sort(self.texts)
-        return ~contained(self.texts, ordered[1:][ordered[1:] == ordered[:-1]])
+    def of(cls, forms: Hashes, units: NDArray[np.int64]) -> "Keys":
+        """From a row for each of `units`, with pairs of forms as `stored_forms` describes them."""
+        hashes, owners = [], []
+        for pair in range(0, forms.shape[1], 2):
+            rows = (forms[:, pair : pair + 2] != forms[:, :2]).any(1) | (pair == 0)
+            first, second, own = forms[rows, pair], forms[rows, pair + 1], units[rows]
+            hashes += [first, ~first, second[second != first]]
+            owners += [own, own, own[second != first]]
+        return cls(np.concatenate(hashes), np.concatenate(owners))
 
 
-@dataclass(frozen=True, eq=False)
-class UnitIds:
-    """Keyed hashes of both forms of each unit's id. Without groups, both are that of its text."""
+def stored_forms(forms: Hashes) -> Hashes:
+    """What the ledger keeps of each row's first two forms.
 
-    first: Hashes
-    second: Hashes
-    texts: Hashes
-    owners: NDArray[np.int64]
-    """The unit of each of `texts`."""
-
-    @classmethod
-    def of(cls, records: Fingerprints, offsets: NDArray[np.int64]) -> "UnitIds":
-        owners = np.arange(len(offsets) - 1).repeat(np.diff(offsets))
-        if not len(records.patients):
-            return cls(records.texts, records.texts, records.texts, owners)
-        starts = offsets[:-1]
-        return cls(records.patients[starts], records.joined_patients[starts], records.texts, owners)
-
-    def __len__(self) -> int:
-        return len(self.first)
-
-    def select(self, kept: NDArray[np.bool_]) -> "UnitIds":
-        rows = kept[self.owners]
-        owners = (kept.cumsum() - 1)[self.owners[rows]]
-        return UnitIds(self.first[kept], self.second[kept], self.texts[rows], owners)
-
-    def stored(self, kept: NDArray[np.bool_] | slice = slice(None)) -> Hashes:
-        return stored_ids(self.first[kept], self.second[kept])
-
-    def among(self, stored: Hashes) -> NDArray[np.bool_]:
-        """Which units match one of those that are `stored`."""
-        forms = (self.first, ~self.first, self.second)
-        return np.any([contained(form, stored) for form in forms], axis=0)
-
-    def touching(self, stored: Hashes) -> NDArray[np.bool_]:
-        """The same, and also the units that have a record whose text is stored."""
-        found = self.among(stored)
-        found[self.owners[contained(self.texts, stored)]] = True
-        return found
-
-
-def stored_ids(first: Hashes, second: Hashes) -> Hashes:
-    """An id's second form is stored with its bits flipped, so that two of those never match."""
+    Two rows match if the first form of one is either form of the other. The second is stored with
+    its bits flipped, so that two second forms never match.
+    """
+    first, second = forms[:, 0], forms[:, 1]
     return distinct(first, ~second[second != first])
 
 
-def digest(arrays: Iterable[NDArray[Any]]) -> str:
-    hashes = (hashlib.sha256(array.tobytes()).digest() for array in arrays)
-    return hashlib.sha256(b"".join(hashes)).hexdigest()[:32]
+@dataclass(frozen=True, eq=False)
+class Fingerprints:
+    """Keyed hashes of one extract's units and records. No file name or label is in them.
+
+    A record has two forms: its text with its target, and its text alone. Records with equal texts
+    are numbered, so that one earlier record stands for at most one later record.
+    """
+
+    texts: Hashes = field(default_factory=lambda: np.empty((0, 2), np.uint64))
+    copies: Hashes = field(default_factory=lambda: np.empty((0, 2), np.uint64))
+    """How many records with the same form come before each record."""
+    is_single: Mask = field(default_factory=lambda: np.empty((0, 2), bool))
+    """No other record of the extract has that form, so it is no stock phrase."""
+    lengths: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    owners: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    """The unit of each record."""
+    patients: Hashes = field(default_factory=lambda: np.empty((0, 4), np.uint64))
+    """For each unit: `patient_ids.forms`, then `format_3_forms`. Empty without groups."""
+
+    @classmethod
+    def of(cls, records: Records, key: bytes, *, grouped: bool) -> "Fingerprints":
+        labels = records.labels.tolist()
+        whole = list(map(record_identity, records.texts, labels)) if grouped else records.identities
+        texts = np.repeat(keyed_hashes(whole, key=key, purpose="fingerprint")[:, None], 2, axis=1)
+        order = np.arange(len(records))
+        if records.has_targets:
+            prompts = map(record_identity, records.texts)
+            texts[:, 1] = keyed_hashes(prompts, key=key, purpose="fingerprint")
+            order = np.argsort(texts[:, 0], kind="stable")
+        elif len(records):  # By label, so that the order of the file's rows does not matter.
+            order = np.lexsort(records.labels.reshape(len(records), -1).T)
+        copies, is_single = zip(*(numbered(column, order) for column in texts.T), strict=True)
+        return cls(
+            texts,
+            np.stack(copies, 1),
+            np.stack(is_single, 1),
+            np.fromiter(map(len, whole), np.int64),
+            np.arange(records.units).repeat(np.diff(records.offsets)),
+            patient_hashes(records.identities if grouped else (), key),
+        )
+
+    @property
+    def is_grouped(self) -> bool:
+        return len(self.patients) > 0
+
+    @property
+    def units(self) -> int:
+        return len(self.patients) or len(self.texts)
+
+    @cached_property
+    def records(self) -> Hashes:
+        """Each record's numbered forms."""
+        return self.texts + self.copies * _NEXT_COPY
+
+    @property
+    def ids(self) -> Hashes:
+        """Each unit's forms: those of a patient's id, or of the record."""
+        return self.patients if self.is_grouped else self.records
+
+    @cached_property
+    def keys(self) -> Keys:
+        return Keys.of(self.ids, np.arange(self.units))
+
+    def single_keys(self, rows: Mask | bool = True) -> Keys:
+        """Of those `rows` that are no stock phrase. They can tell who a unit is."""
+        kept = self.is_single[:, 0] & rows
+        forms = np.where(self.is_single[kept], self.texts[kept], self.texts[kept, :1])
+        return Keys.of(forms, self.owners[kept])
+
+    @property
+    def is_long(self) -> Mask:
+        return self.lengths >= _LONG_TEXT
+
+    @cached_property
+    def is_anchor(self) -> Mask:
+        """Each patient's longest note, if it is long and theirs alone. It shows up a new id."""
+        order = np.lexsort((self.texts[:, 0], self.lengths, self.owners))
+        longest = order[np.diff(self.owners[order], append=-1) != 0]
+        is_longest = np.isin(np.arange(len(order)), longest)
+        return is_longest & self.is_long & self.is_single[:, 0]
+
+    def marking(self, units: NDArray[np.int64]) -> Mask:
+        return np.bincount(units, minlength=self.units) > 0
+
+    def among(self, stored: Hashes, keys: Keys | None = None) -> Mask:
+        """Which units match one of the `stored` hashes, by their ids or else by `keys`."""
+        keys = keys or self.keys
+        return self.marking(keys.units[contained(keys.hashes, stored)])
+
+    def having(self, stored: Hashes) -> Mask:
+        """Which units match by their ids, or have any copy of a `stored` text."""
+        return self.among(stored) | self.marking(self.owners[contained(self.texts, stored).any(1)])
+
+    def select(self, units: Mask | slice) -> "Fingerprints":
+        kept = np.zeros(self.units, bool)
+        kept[units] = True
+        rows = kept[self.owners]
+        by_record = {f.name: getattr(self, f.name)[rows] for f in fields(self)[:4]}
+        return Fingerprints(
+            **by_record,
+            owners=(kept.cumsum() - 1)[self.owners[rows]],
+            patients=self.patients[kept] if self.is_grouped else self.patients,
+        )
+
+
+def patient_hashes(ids: Sequence[str], key: bytes) -> Hashes:
+    """See `Fingerprints.patients`. Most ids have one form, which is hashed once."""
+    forms = [(*patient_ids.forms(id), *patient_ids.format_3_forms(id)) for id in ids]
+    first = keyed_hashes((own[0] for own in forms), key=key, purpose="patient")
+    hashes = np.repeat(first[:, None], 4, axis=1)
+    for column in range(1, 4):
+        rows = [row for row, own in enumerate(forms) if own[column] != own[0]]
+        others = (forms[row][column] for row in rows)
+        hashes[rows, column] = keyed_hashes(others, key=key, purpose="patient")
+    return hashes
+
+
+def numbered(hashes: Hashes, order: NDArray[np.int64]) -> tuple[Hashes, Mask]:
+    """For each hash: how many equal ones come before it in `order`, and whether it is alone."""
+    order = order[np.argsort(hashes[order], kind="stable")]
+    ordered, copies, is_single = hashes[order], np.zeros_like(hashes), np.zeros(len(hashes), bool)
+    starts = np.searchsorted(ordered, ordered)
+    copies[order] = np.arange(len(order)) - starts
+    is_single[order] = np.searchsorted(ordered, ordered, side="right") - starts == 1
+    return copies, is_single
+
+
+def digest(arrays: Mapping[str, Hashes]) -> str:
+    parts = (name.encode() + hashlib.sha256(a.tobytes()).digest() for name, a in arrays.items())
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
 
 
 def distinct(*arrays: Hashes) -> Hashes:
@@ -167,7 +217,7 @@ def distinct(*arrays: Hashes) -> Hashes:
 def contained(values: Hashes, known: Hashes) -> NDArray[np.bool_]:
     """Which of `values` are among the sorted `known`."""
     if len(known) == 0:
-        return np.zeros(len(values), dtype=bool)
+        return np.zeros(values.shape, dtype=bool)
     found: NDArray[np.bool_] = known[np.searchsorted(known, values) % len(known)] == values
     return found
 
@@ -175,14 +225,3 @@ def contained(values: Hashes, known: Hashes) -> NDArray[np.bool_]:
 def overlap_largely(left: Hashes, right: Hashes) -> bool:
     small, large = sorted((left, right), key=len)
     return len(small) > 0 and contained(small, large).mean() >= LARGE_OVERLAP
-
-
-def overlapping(sets: Sequence[Hashes]) -> NDArray[np.bool_]:
-    """Which of these sets of distinct hashes `overlap_largely` with another."""
-    sizes = np.array([len(hashes) for hashes in sets])
-    hashes = np.concatenate(sets)
-    columns = np.searchsorted(distinct(hashes), hashes)
-    held = scipy.sparse.csr_array((np.ones(len(hashes)), columns, np.append(0, sizes.cumsum())))
-    shared = (held @ held.T).toarray() * (1 - np.eye(len(sets)))
-    found: NDArray[np.bool_] = (shared >= LARGE_OVERLAP * np.minimum.outer(sizes, sizes)).any(1)
-    return found

@@ -1,31 +1,43 @@
 """Checks that no record is where the guarantee does not expect it."""
 
 import filecmp
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
+from itertools import chain, zip_longest
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
 
 from fedml_ops.config.data import DataConfig
 from fedml_ops.config.frames import Frames
 from fedml_ops.errors import InputError
 from fedml_ops.site.data import patient_ids
-from fedml_ops.site.data.identity import text_identity
+from fedml_ops.site.data.identity import record_identity
 from fedml_ops.spelling import quoted
 from fedml_ops.tables.source import Source
 from fedml_ops.tasks.examples import Examples
 
-Recogniser = Callable[[Sequence[str], Sequence[str]], tuple[str | None, NDArray[np.bool_]]]
-"""From rows' text identities and groups: whose private data they are, if they are any as a whole,
-and which of the texts are private."""
+Recogniser = Callable[[Examples], tuple[str | None, int]]
+"""Whose private data some rows are, if they are any as a whole, and how many are private."""
 
 _FIX = (
     "What is computed from a public file is released without noise. "
     "Use a file of public records, or set data.public to true if all the data is public."
 )
+
+
+def identities(rows: Examples) -> list[str]:
+    return [record_identity(text, label) for text, label in zip_longest(rows.texts, rows.labels)]
+
+
+def require_choice_of_unit(config: DataConfig, source: Source) -> None:
+    """Protecting each row of a person who has many protects that person hardly at all."""
+    if config.group or config.public:
+        return
+    if column := next(filter(patient_ids.names_a_person, source.names), None):
+        raise source.error(
+            f"the column {quoted(column)} seems to say whose each row is, and `data` has no "
+            f"`group`. Add `group: {column.strip()}` to protect each person, or `group: none` to "
+            "protect each row by itself."
+        )
 
 
 def refuse_repeated_files(paths: Sequence[Path], frames: Frames) -> None:
@@ -48,64 +60,66 @@ def refuse_private_file(public: Source, private: Iterable[Path]) -> None:
             raise public.error(f"this is named as public, but is the private file {path}. {_FIX}")
 
 
-def without_private_texts(
+def refuse_private_texts(
     public: Source, rows: Examples, private: Mapping[Path, Examples], recognise: Recogniser | None
-) -> Examples:
-    """The rows of a public file, less any whose text is private, as common short ones may be.
+) -> None:
+    """A public file may share a few texts with private ones. It is never changed for that.
 
     Raises:
         InputError: It is private data itself, or holds most of a private file.
     """
-    identities = list(map(text_identity, rows.texts))
+    listed = identities(rows)
     shared: set[str] = set()
     for path, own_rows in private.items():
-        own = set(map(text_identity, own_rows.texts))
-        common = own.intersection(identities)
+        own = set(identities(own_rows))
+        common = own.intersection(listed)
         if 2 * len(common) > len(own):
             raise public.error(f"this holds most of the texts of the private file {path}. {_FIX}")
         shared |= common
-    is_private = np.array([identity in shared for identity in identities])
-    finding = f"of its {len(identities):,} texts are also in private files"
-    if 2 * is_private.sum() > len(identities):
-        raise public.error(f"{is_private.sum():,} {finding}. {_FIX}")
-    if recognise:
-        owner, is_known = recognise(identities, rows.groups)
-        if owner:
-            ids = " If only their ids coincide, set data.local_ids." if rows.groups else ""
-            raise public.error(
-                f"this is named as public, but holds private records of {owner}. What is computed "
-                f"from public records is released without a charge, so give other ones.{ids}"
-            )
-        is_private |= is_known
-    if is_private.all():
-        raise public.error(f"all {finding}. {_FIX}")
-    if is_private.any():
-        public.note(f"{is_private.sum():,} {finding}, and are left out here")
-    return rows.where((~is_private).tolist())
+    count = sum(identity in shared for identity in listed)
+    finding = f"of its {len(listed):,} texts are also in private files"
+    if 2 * count > len(listed):
+        raise public.error(f"{count:,} {finding}. {_FIX}")
+    owner, known = recognise(rows) if recognise else (None, 0)
+    if owner:
+        ids = " If only their ids coincide, set data.local_ids." if rows.groups else ""
+        raise public.error(
+            f"this is named as public, but holds private records of {owner}. What is computed "
+            f"from public records is released without a charge, so give other ones.{ids}"
+        )
+    if count or known:
+        effect = ", where they add nothing to a run that names this file" if count else ""
+        public.note(f"{max(count, known):,} {finding}{effect}")
 
 
-def refuse_split_patients(config: DataConfig, files: Mapping[Path, Examples]) -> None:
-    """Refuses ids that would make two units of one patient: at two sites, or in two spellings.
-
-    Within one file, ids that differ by leading zeros are taken to be different people.
-    """
-    holders = config.site_files.values() or [(path,) for path in files]
-    by_site = [[(p, id) for p in own for id in dict.fromkeys(files[p].groups)] for own in holders]
-    site_of = {path: paths for paths in holders for path in paths}
+def refuse_split_patients(
+    config: DataConfig, files: Mapping[Path, Examples], sites_per_person: int
+) -> None:
+    """Refuses ids that would make two units of one patient at one site, or too many in all."""
+    holders = config.site_files.values() or [tuple(files)]
+    by_site = [
+        [(site, path, id) for path in own for id in dict.fromkeys(files[path].groups)]
+        for site, own in enumerate(holders)
+    ]
+    column = config.group_column
     for own in by_site if config.local_ids else [list(chain(*by_site))]:
-        for first, second in patient_ids.matching_pairs(id for _, id in own):
-            (path, id), (other_path, other) = own[first], own[second]
-            if config.sites and site_of[path] != site_of[other_path]:
-                raise InputError(
-                    f"{path} and {other_path} both hold {config.group} {quoted(id)}. Someone at "
-                    "two sites pays both sites' ε. Keep each person's rows at one site; or, if "
-                    "each site has ids of its own, set data.local_ids: true."
-                )
-            if id != other and (
-                path != other_path or patient_ids.bare(id) == patient_ids.bare(other)
-            ):
-                where = path if path == other_path else f"{path} and {other_path}"
-                raise InputError(
-                    f"{where}: {config.group} has {quoted(id)} and {quoted(other)}. If they are "
-                    "one person, spell them alike; if two, let them differ in a letter or a digit."
-                )
+        people = defaultdict[int, dict[int, tuple[Path, str]]](dict)
+        for first, second in patient_ids.matching_pairs(id for _, _, id in own):
+            for site, path, id in (own[first], own[second]):
+                other_path, other = people[first].setdefault(site, (path, id))
+                if other != id:
+                    where = path if path == other_path else f"{other_path} and {path}"
+                    raise InputError(
+                        f"{where}: {column} has {quoted(other)} and {quoted(id)}. If they are one "
+                        "person, spell them alike; if two, let them differ in more than "
+                        "punctuation and leading zeros."
+                    )
+        most = max(people.values(), key=len, default={})
+        if len(most) > sites_per_person:
+            paths = " and ".join(str(path) for path, _ in most.values())
+            raise InputError(
+                f"{paths} hold the same {column}, {quoted(next(iter(most.values()))[1])}, who "
+                f"would pay at each. Set privacy.sites_per_person: {len(most)}, which adds noise "
+                "for that; or keep each person's rows at one site; or, if each site has ids of its "
+                "own, set data.local_ids: true."
+            )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedml_ops.site.data.identity import keyed_hashes, text_identity
+from fedml_ops.site.data.identity import keyed_hashes, record_identity
 from fedml_ops.tables.records import Records, Split, Text
 from fedml_ops.tasks.base import Label
 from fedml_ops.tasks.examples import Examples
@@ -18,11 +18,12 @@ PUBLIC_KEY = b"fedml-ops public data"
 
 def record_units(texts: Sequence[Text], labels: ArrayLike) -> Records:
     """One unit a record, duplicates too."""
+    labels = np.asarray(labels)
     return Records(
         texts=list(texts),
-        labels=np.asarray(labels),
+        labels=labels,
         offsets=np.arange(len(texts) + 1, dtype=np.int64),
-        identities=[text_identity(text) for text in texts],
+        identities=list(map(record_identity, texts, labels.tolist())),
     )
 
 
@@ -47,7 +48,7 @@ def group_units(rows: Examples, *, cap: int) -> Records:
 def _capped(rows: Examples, unit: list[int], cap: int) -> list[int]:
     def rank(row: int) -> tuple[bytes, Label, Text]:
         text = rows.texts[row]
-        identity = text_identity(text).encode(errors="surrogatepass")
+        identity = record_identity(text).encode(errors="surrogatepass")
         return hashlib.sha256(identity).digest(), rows.labels[row], text
 
     return unit if len(unit) <= cap else sorted(sorted(unit, key=rank)[:cap])

@@ -1,192 +1,221 @@
-"""Opens accounts, and has them learn their texts and patients.
+"""The accounts, and the units that each one knows.
 
-Every unit that was ever charged is known to an account that holds all of its charges. A run is
-charged to each account that knows one of its units, and so that stays true.
+Which accounts pay for a run is declared: by `data.id`, or else it is the site's default one. It
+never follows from the records, so an account's total says nothing about them.
 """
 
 import re
 import secrets
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from fedml_ops.privacy.history import LIFETIME
-from fedml_ops.site.data.identity import Hashes, contained, distinct
-from fedml_ops.site.ledger.matching import (
-    AccountRow,
-    DataIdentity,
-    Index,
-    Kind,
-    pack,
-    stored_patients,
-    unpack,
+from fedml_ops.site.data.identity import (
+    Fingerprints,
+    Hashes,
+    Keys,
+    Mask,
+    contained,
+    distinct,
+    no_hashes,
 )
-from fedml_ops.site.ledger.tables import accounts, budgets, members, postings, reservations
+from fedml_ops.site.ledger.tables import accounts, members, pack, postings, reservations, unpack
+
+Kind = Literal["texts", "owned texts", "patients", "anchors"]
+"""What an account knows: its records, those of them whose patient it knows, those patients, and
+the note by which each is recognised under another id."""
+
+POOLED = "pooled"
+"""The default account of pooled files."""
 
 
-def needs_new_account(identity: DataIdentity, found: Sequence[AccountRow]) -> bool:
-    """If not, a new name goes to the first account found, whose own name was made up."""
-    return not found or (identity.name not in (None, found[0].name) and found[0].named_by_user)
+@dataclass(frozen=True, eq=False)
+class DataIdentity:
+    """An extract, and the accounts that are declared to pay for it. The first gets new units."""
+
+    accounts: tuple[str, ...] = ()
+    records: Fingerprints = field(default_factory=Fingerprints)
+    site: str = ""
+    """The one that holds the records. Empty for pooled files."""
+    local_ids: bool = False
+    """Its ids match only those that were seen at the same site, or in pooled files."""
+    new_ids: bool = False
+    sites_per_person: int = 1
+    siblings: frozenset[str] = frozenset()
+    """The accounts of the pipeline's other sites."""
+    left_out: Mask | bool = False
+    """The units that add zero whatever the ledger holds, and that it does not learn."""
+    notes: tuple[str, ...] = ()
+    """Why, for the data's owner."""
+    is_default: bool = False
+    is_cohort: bool = False
+
+    @property
+    def owner(self) -> str:
+        """Its subject in a sentence."""
+        return f"Site {self.site!r}" if self.site else "The data"
+
+    def id_line(self, names: Iterable[str]) -> str:
+        """The key of a pipeline that declares these accounts for it."""
+        first, *more = names
+        value = f"[{', '.join((first, *more))}]" if more else first
+        return f"data.id: {{{self.site}: {value}}}" if self.site else f"data.id: {value}"
 
 
-def join(
-    db: sa.Connection, index: Index, identity: DataIdentity, new_name: str | None = None
-) -> list[int]:
-    """The ids of the accounts that pay for the data. The first learns its records.
+class Hits(NamedTuple):
+    """One entry for each time that an account knows a unit."""
 
-    It learns those that no other knows; or all, if the data names it, so that its budget
-    follows them.
-    """
-    found = index.find(identity)
-    ids = [account.id for account in found]
-    if needs_new_account(identity, found):
-        ids.insert(0, create(db, identity.name or new_name, identity))
-    elif identity.name not in (None, found[0].name):
-        renamed = {"name": identity.name, "named_by_user": True}
-        db.execute(accounts.update().filter_by(id=ids[0]).values(renamed))
-    records, knowing = identity.records, ids[:1] if identity.name else ids
-    is_new = ~_known(index.text_hits(records.texts), knowing, len(records.texts))
-    if is_new.any():
-        known = db.scalar(sa.select(accounts.c.fingerprints).filter_by(id=ids[0]))
-        texts = pack(distinct(unpack(known), records.texts[is_new]))
-        db.execute(accounts.update().filter_by(id=ids[0]).values(fingerprints=texts))
-        touch(db, ids[0])
-    if len(records.patients):
-        hits = index.patient_hits(identity, here=True)
-        patients = stored_patients(records, ~_known(hits, knowing, len(is_new)))
-        _add(db, ids[0], "patients", patients, identity.site)
-        _add(db, ids[0], "owned texts", records.texts[is_new])
-    return ids
+    units: NDArray[np.int64]
+    accounts: NDArray[np.int64]
+
+    def where(self, kept: Mask) -> "Hits":
+        return Hits(self.units[kept], self.accounts[kept])
 
 
-def create(db: sa.Connection, name: str | None, identity: DataIdentity) -> int:
-    created = accounts.insert().values(
-        # Sites tell others this name, so it must not be derived from the records.
-        name=name or f"data-{secrets.token_hex(5)}",
-        named_by_user=identity.name is not None,
-        fingerprints=b"",
-        is_cohort=identity.is_cohort,
-        revision=secrets.token_hex(8),
-    )
-    id: int = db.execute(created.returning(accounts.c.id)).scalar_one()
+class _Lookup:
+    """Many sorted sets of hashes as one, so that a search takes no longer for being in many."""
+
+    def __init__(self, sets: Mapping[tuple[int, str], Hashes]) -> None:
+        """Each set is that of an account at a site."""
+        self._accounts = np.array([account for account, _ in sets], int)
+        self._sites = np.array([site for _, site in sets], object)
+        hashes = np.concatenate([no_hashes(), *sets.values()])
+        order = np.argsort(hashes, kind="stable")
+        owners = np.arange(len(sets)).repeat([len(own) for own in sets.values()])
+        self._hashes, self._sets = hashes[order], owners[order]
+
+    def hits(self, keys: Keys, site: str = "") -> Hits:
+        """With a `site`, only among what was seen there or in pooled files."""
+        order = np.argsort(keys.hashes)
+        starts = np.searchsorted(self._hashes, keys.hashes[order])
+        counts = np.searchsorted(self._hashes, keys.hashes[order], side="right") - starts
+        found = np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+        sets = self._sets[found]
+        hits = Hits(keys.units[order.repeat(counts)], self._accounts[sets])
+        return hits.where(np.isin(self._sites, ["", site])[sets]) if site else hits
+
+
+class Index:
+    """All accounts and their hashes, as they were when it was made."""
+
+    def __init__(self, db: sa.Connection) -> None:
+        rows = db.execute(accounts.select().order_by(accounts.c.id)).all()
+        self.ids: dict[str, int] = {row.name: row.id for row in rows}
+        self.names = {id: name for name, id in self.ids.items()}
+        self.sites_per_person: dict[int, int | None] = {r.id: r.sites_per_person for r in rows}
+        self.sets: dict[str, dict[tuple[int, str], Hashes]] = defaultdict(dict)
+        self.sets["texts"] = {(row.id, ""): unpack(row.fingerprints) for row in rows}
+        for row in db.execute(members.select()):
+            self.sets[row.kind][row.account_id, row.site] = unpack(row.hashes)
+        restored = sa.select(postings.c.account_id).join(reservations).filter_by(is_restored=True)
+        self._restored = sorted(set(db.scalars(restored)))
+        self._lookups: dict[Kind, _Lookup] = {}
+
+    def paying(self, identity: DataIdentity) -> list[str]:
+        """The declared accounts, and any with a run restored from a report.
+
+        A report does not say who was in its run, so any private data may have been.
+        """
+        restored = map(self.names.__getitem__, self._restored if identity.records.units else ())
+        return list(dict.fromkeys([*identity.accounts, *restored]))
+
+    def lookup(self, kind: Kind) -> _Lookup:
+        if kind not in self._lookups:
+            self._lookups[kind] = _Lookup(self.sets[kind])
+        return self._lookups[kind]
+
+    @cached_property
+    def unowned_texts(self) -> _Lookup:
+        """Records that were their own units, or whose patients format 1 did not keep."""
+        owned, texts = self.sets["owned texts"], self.sets["texts"].items()
+        return _Lookup({at: own[~contained(own, owned.get(at, no_hashes()))] for at, own in texts})
+
+    def patient_hits(self, identity: DataIdentity) -> Hits:
+        site = identity.site if identity.local_ids else ""
+        return self.lookup("patients").hits(identity.records.keys, site)
+
+
+class Indexer:
+    """Keeps the `Index` until an account changes."""
+
+    def __init__(self) -> None:
+        self._revisions: object = None
+
+    def __call__(self, db: sa.Connection) -> Index:
+        revisions = db.execute(sa.select(*accounts.c["id", "name", "revision"])).all()
+        if revisions != self._revisions:
+            self._index, self._revisions = Index(db), revisions
+        return self._index
+
+
+def default_account(db: sa.Connection, site: str) -> str:
+    """It has the site's name, unless format 3 had inferred exactly one account for that site."""
+    name = site or POOLED
+    paid = sa.select(postings.c.account_id).join(reservations).filter_by(site=site or "site-1")
+    seen = sa.select(members.c.account_id).filter_by(kind="patients", site=site)
+    inferred = sa.select(accounts.c.name).filter_by(named_by_user=False, is_cohort=False)
+    found = db.scalars(inferred.where(accounts.c.id.in_(sa.union(paid, seen)))).all()
+    return str(found[0]) if len(found) == 1 and find(db, name) is None else name
+
+
+def without_patients(db: sa.Connection) -> set[str]:
+    """The accounts of format 1 that have not been taught whose their records are."""
+    old = sa.select(postings.c.account_id).join(reservations).where(reservations.c.unit.is_(None))
+    taught = sa.select(members.c.account_id).filter_by(kind="patients")
+    names = sa.select(accounts.c.name).filter_by(is_cohort=False)
+    return set(db.scalars(names.where(accounts.c.id.in_(old), accounts.c.id.not_in(taught))))
+
+
+def find(db: sa.Connection, name: str) -> int | None:
+    return db.scalar(sa.select(accounts.c.id).filter_by(name=name))
+
+
+def opened(db: sa.Connection, name: str, *, is_cohort: bool = False) -> int:
+    """The id of the account, which is created if need be."""
+    if (id := find(db, name)) is None:
+        created = accounts.insert().values(
+            name=name,
+            named_by_user=not is_inferred(name),
+            fingerprints=b"",
+            is_cohort=is_cohort,
+            revision=secrets.token_hex(8),
+        )
+        id = db.execute(created.returning(accounts.c.id)).scalar_one()
     return id
 
 
-def is_made_up(name: str) -> bool:
-    """Whether it looks like a name that `create` chose."""
+def is_inferred(name: str) -> bool:
+    """Whether it looks like a name that format 3 made up."""
     return re.fullmatch(r"data-[0-9a-f]{10}", name) is not None
 
 
-def learn_patients(db: sa.Connection, index: Index, identity: DataIdentity) -> bool:
-    """Tells accounts the patients of their texts, and says whether that was news to any.
-
-    An account knows only texts if format 1 made it, or if its runs had no `group`. Where another
-    account turns out to have charged the same patient, both get the charges of both.
-    """
-    records, has_learned = identity.records, False
-    if not len(records.patients):
-        return False
-    rows, holders = index.text_hits(records.texts)
-    teachers = [account.id for account in index.find(identity)]
-    patient_rows, patient_holders = index.patient_hits(identity)
-    learned: dict[int, NDArray[np.bool_]] = {}
-    for id in teachers:
-        is_news = _known((rows, holders), [id], len(records.texts))
-        is_news[is_news] = ~contained(records.texts[is_news], _members(db, id, "owned texts"))
-        if not is_news.any():
-            continue
-        has_learned = True
-        _add(db, id, "patients", stored_patients(records, is_news), identity.site)
-        _add(db, id, "owned texts", records.texts[is_news])
-        # A stock phrase may have been someone else's when the account was charged for it.
-        patients = distinct(records.patients[is_news & records.is_single])
-        learned[id] = contained(records.patients, patients)
-        others = {*patient_holders[learned[id][patient_rows]].tolist()}
-        others |= {other for other, theirs in learned.items() if (theirs & learned[id]).any()}
-        _share_charges(db, {id, *others})
-    return has_learned
+def learn(db: sa.Connection, account: int, site: str, hashes: Mapping[str, Hashes]) -> None:
+    """Adds hashes to an account, by their `Kind`."""
+    for kind, new in hashes.items():
+        if kind == "texts":
+            known = db.scalar(sa.select(accounts.c.fingerprints).filter_by(id=account))
+            update(db, account, fingerprints=pack(distinct(unpack(known), new)))
+        elif len(new):
+            key = {"account_id": account, "kind": kind, "site": site if kind == "patients" else ""}
+            known = db.scalar(sa.select(members.c.hashes).filter_by(**key))
+            db.execute(members.delete().filter_by(**key))
+            db.execute(members.insert().values(**key, hashes=pack(distinct(unpack(known), new))))
+    update(db, account)
 
 
-def unit_of(
-    db: sa.Connection, index: Index, identity: DataIdentity, ids: Sequence[int], unit: str
-) -> str:
-    """The unit as the accounts first knew it. A renamed column is no new unit, a regrouping is."""
-    if not len(identity.records.patients):
-        return unit
-    posted = sa.select(postings.c.reservation_id).where(postings.c.account_id.in_(ids))
-    latest = sa.select(reservations.c.unit, reservations.c.plan).where(
-        reservations.c.id.in_(posted)
-    )
-    row = db.execute(latest.order_by(reservations.c.id.desc()).limit(1)).first()
-    if row is None or row.unit in (None, "record", unit):
-        return unit
-    records = identity.records
-    is_known = _known(index.text_hits(records.texts), ids, len(records.texts)) & records.is_single
-    pairs = distinct(*(_members(db, id, "ownerships") for id in ids))
-    return str(row.unit) if contained(_ownerships(identity)[is_known], pairs).all() else unit
+def note_sites_per_person(db: sa.Connection, account: int, sites: int) -> None:
+    fewest = db.scalar(sa.select(accounts.c.sites_per_person).filter_by(id=account))
+    if fewest is None or sites < fewest:
+        update(db, account, sites_per_person=sites)
 
 
-def note_ownerships(db: sa.Connection, account: int, identity: DataIdentity) -> None:
-    """Remembers whose each text was in a run, for `unit_of`."""
-    if len(identity.records.patients):
-        _add(db, account, "ownerships", _ownerships(identity))
-
-
-def touch(db: sa.Connection, account: int) -> None:
-    """Has every process read the account's hashes again."""
-    db.execute(accounts.update().filter_by(id=account).values(revision=secrets.token_hex(8)))
-
-
-def _ownerships(identity: DataIdentity) -> Hashes:
-    return identity.records.texts ^ identity.records.patients
-
-
-def _known(
-    hits: tuple[NDArray[np.int64], NDArray[np.int64]], ids: Sequence[int], records: int
-) -> NDArray[np.bool_]:
-    known = np.zeros(records, bool)
-    known[hits[0][np.isin(hits[1], ids)]] = True
-    return known
-
-
-def _members(db: sa.Connection, account: int, kind: Kind, site: str = "") -> Hashes:
-    mine = sa.select(members.c.hashes).filter_by(account_id=account, kind=kind, site=site)
-    return unpack(db.scalar(mine))
-
-
-def _add(db: sa.Connection, account: int, kind: Kind, hashes: Hashes, site: str = "") -> None:
-    known = _members(db, account, kind, site)
-    if len(together := distinct(known, hashes)) > len(known):
-        key = {"account_id": account, "kind": kind, "site": site}
-        db.execute(members.delete().filter_by(**key))
-        db.execute(members.insert().values(**key, hashes=pack(together)))
-        if kind == "patients":
-            touch(db, account)
-
-
-def _share_charges(db: sa.Connection, ids: Collection[int]) -> None:
-    """Unless one of the accounts holds the reservations of all, each gets those of the others."""
-    held = {
-        id: set(db.scalars(sa.select(postings.c.reservation_id).filter_by(account_id=id)))
-        for id in ids
-    }
-    every = set().union(*held.values())
-    if every in held.values():
-        return
-    for id, own in held.items():
-        missing = every - own
-        db.execute(postings.insert(), [{"account_id": id, "reservation_id": r} for r in missing])
-        theirs = sa.select(reservations.c.scope).where(reservations.c.id.in_(missing))
-        passed = budgets.update().where(budgets.c.scope.in_({LIFETIME, *db.scalars(theirs)}))
-        db.execute(passed.filter_by(account_id=id).values(set_beforehand=False))
-        touch(db, id)
-    # Sites of one run that paid into different accounts both held the patient, so their costs add.
-    everywhere = set.intersection(*held.values())
-    apart = reservations.c.id.in_(every - everywhere)
-    for run_id in set(db.scalars(sa.select(reservations.c.run_id).where(apart))):
-        of_run = set(db.scalars(sa.select(reservations.c.id).where(apart).filter_by(run_id=run_id)))
-        if not any(of_run <= own for own in held.values()):
-            joined = {"part": "sites that share patients", "revision": reservations.c.revision + 1}
-            db.execute(reservations.update().where(reservations.c.id.in_(of_run)).values(joined))
+def update(db: sa.Connection, account: int, **values: Any) -> None:
+    """Also has every process read the account again."""
+    mine = accounts.update().filter_by(id=account)
+    db.execute(mine.values(**values, revision=secrets.token_hex(8)))

@@ -14,14 +14,44 @@ _LEAVE_OUT = (
 )
 
 
-def admit(history: History, scope: str, line: Line, planned: Sequence[Entry] | None) -> bool:
-    """Whether the plan of `line` is admitted whole, and so closes the budget.
+def admit(
+    history: History, scope: str, line: Line, planned: Sequence[Entry] | None, apart: str | None
+) -> bool:
+    """True if the run fits only under PLD accounting. No later run is then allowed.
 
     `planned` is what it adds to the history; None for a resumed run, which is in it already.
+    `apart` is the key that would give the data an account of its own, if it has the default one.
 
     Raises:
         RefusedError: It is not admitted.
     """
+    try:
+        return _admit(history, scope, line, planned)
+    except RefusedError as error:
+        if not (apart and scope == LIFETIME and history.has_released):
+            raise
+        other = f"If this data is about other people, give it an account of its own: `{apart}`."
+        raise RefusedError(f"{error} {other}") from None
+
+
+def is_first_budget(history: History, new: Budget, *, replace: bool) -> bool:
+    """Whether `new` counts as set before the account's first release."""
+    if history.budget == new:
+        return history.set_beforehand
+    in_use = any(entry.releases for entry in history.committed)
+    if history.budget and in_use and not replace:
+        honest = history.budget.honest_sites
+        same = f", with --honest-sites {honest}" if honest != new.honest_sites else ""
+        raise RefusedError(
+            f"Account {history.account!r} has drawn on its budget of ε = "
+            f"{history.budget.epsilon:g} at δ = {history.budget.delta:g}{same}. A limit that is "
+            "changed afterwards is still enforced, but the total is then an estimate. To "
+            "accept that, pass --replace."
+        )
+    return not in_use
+
+
+def _admit(history: History, scope: str, line: Line, planned: Sequence[Entry] | None) -> bool:
     if (budget := history.budget) is None:
         return False
     entries = [*history.committed, *(planned or ())]
@@ -51,7 +81,7 @@ def require_budget(histories: Sequence[History], line: Line) -> None:
 
 
 def _admit_alone(history: History, budget: Budget, line: Line, planned: Sequence[Entry]) -> bool:
-    """It need only fit a unit that has paid nothing. `units.attendance` judges the others."""
+    """It need only fit a unit that has paid nothing. `units.can_pay` judges the others."""
     admission = budget.admission(planned)
     if admission == "refused":
         raise RefusedError(_refusal(replace(history, lines=()), budget, LIFETIME, line))

@@ -1,10 +1,8 @@
-"""The ledger's changes as its journal keeps them, and the writes that they stand for."""
+"""The ledger's changes as its journal keeps them. `apply` makes each one, live and in a repair."""
 
 import os
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import sqlalchemy as sa
@@ -12,71 +10,43 @@ from pydantic import Field
 
 from fedml_ops import process
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.protocol.release import SitePlan
+from fedml_ops.protocol.release import SIDES, SitePlan
 from fedml_ops.schema import Schema
-from fedml_ops.site.data.identity import Fingerprints, Hashes, digest, no_hashes
-from fedml_ops.site.ledger import tables
-from fedml_ops.site.ledger.journal import LedgerJournal
-from fedml_ops.site.ledger.matching import DataIdentity, pack, unpack
-from fedml_ops.site.ledger.tables import budgets, reservations
+from fedml_ops.site.data.identity import Hashes
+from fedml_ops.site.ledger import accounts, tables, withdrawals
+from fedml_ops.site.ledger.tables import budgets, pack, reservations, unpack
+
+UnitSet = Mapping[str, Hashes]
+"""By side, keyed hashes of the units that took part in one site's run."""
 
 
-@dataclass(frozen=True, eq=False)
-class UnitSet:
-    """Keyed hashes of the units that one site used in a run, on each side."""
-
-    train: Hashes = field(default_factory=no_hashes)
-    validation: Hashes = field(default_factory=no_hashes)
-
-    @property
-    def arrays(self) -> dict[str, Hashes]:
-        return {"train": self.train, "validation": self.validation}
-
-    @cached_property
-    def digest(self) -> str:
-        return digest(self.arrays.values())
+class _Change(Schema):
+    hashes: str | None = None
+    """The digest of the arrays that go with it, which are a file of the journal."""
 
 
-class StoredIdentity(Schema):
-    """A `DataIdentity`, whose hashes are in a file of the journal."""
+class Claimed(_Change):
+    """An account learns units. Its arrays are by `accounts.Kind`."""
 
-    name: str | None
-    records: str
+    kind: Literal["claimed"] = "claimed"
+    account: str
     site: str
-    local_ids: bool
-    is_cohort: bool
-
-    @classmethod
-    def of(cls, identity: DataIdentity, journal: LedgerJournal | None) -> "StoredIdentity":
-        if journal:
-            journal.keep(identity.records.digest, identity.records.arrays())
-        return cls(**vars(identity) | {"records": identity.records.digest})
-
-    def read(self, journal: LedgerJournal) -> DataIdentity:
-        records = Fingerprints(**journal.arrays(self.records))
-        return DataIdentity(records=records, **self.model_dump(exclude={"records"}))
+    is_cohort: bool = False
 
 
-class Learned(Schema):
-    kind: Literal["learned"] = "learned"
-    identity: StoredIdentity
-
-
-class Limited(Schema):
+class Limited(_Change):
     kind: Literal["limited"] = "limited"
-    identity: StoredIdentity
     scope: str
     budget: Budget
     set_beforehand: dict[str, bool]
-    """By account, the one that learned the data first."""
+    """By each account that gets the budget."""
 
 
-class Reserved(Schema):
+class Reserved(_Change):
+    """Its arrays are a `UnitSet`. It has none if it was restored from a report."""
+
     kind: Literal["reserved"] = "reserved"
-    identity: StoredIdentity | None
-    """None if it was restored from a report, which does not say who was in the run."""
     accounts: tuple[str, ...]
-    unit_set: str | None
     run_id: str
     run_name: str
     part: str
@@ -86,30 +56,48 @@ class Reserved(Schema):
     time: float
 
 
-class Charged(Schema):
+class Charged(_Change):
     kind: Literal["charged"] = "charged"
     run_id: str
     site: str
     positions: tuple[int, ...]
 
 
-class Rescheduled(Schema):
+class Rescheduled(_Change):
     kind: Literal["rescheduled"] = "rescheduled"
     run_id: str
     plan: SitePlan
 
 
-class Withdrawn(Schema):
+class Withdrawn(_Change):
     kind: Literal["withdrawn"] = "withdrawn"
     site: str
-    hashes: str
-    """The digest of a file of the journal."""
     undo: bool
 
 
 Change = Annotated[
-    Learned | Limited | Reserved | Charged | Rescheduled | Withdrawn, Field(discriminator="kind")
+    Claimed | Limited | Reserved | Charged | Rescheduled | Withdrawn, Field(discriminator="kind")
 ]
+
+
+def apply(db: sa.Connection, change: Change, arrays: Mapping[str, Hashes]) -> None:
+    """Making a change twice leaves the ledger as making it once does."""
+    match change:
+        case Claimed():
+            account = accounts.opened(db, change.account, is_cohort=change.is_cohort)
+            accounts.learn(db, account, change.site, arrays)
+        case Limited():
+            for name, set_beforehand in change.set_beforehand.items():
+                _limit(db, accounts.opened(db, name), change, set_beforehand)
+        case Reserved():
+            _reserve(db, change, arrays)
+        case Charged():
+            _charge(db, reservation_id(db, change.run_id, change.site), change.positions)
+        case Rescheduled():
+            id = reservation_id(db, change.run_id, change.plan.site)
+            update_reservation(db, id, plan=change.plan.model_dump_json())
+        case Withdrawn():
+            withdrawals.change(db, change.site, arrays["hashes"], undo=change.undo)
 
 
 def find_reservation(db: sa.Connection, run_id: str, site: str) -> sa.Row[Any] | None:
@@ -127,22 +115,6 @@ def plan_of(reservation: sa.Row[Any]) -> SitePlan:
     return SitePlan.model_validate_json(reservation.plan)
 
 
-def insert_reservation(db: sa.Connection, change: Reserved, ids: Sequence[int]) -> int:
-    """It is closed, until `update_reservation` opens it."""
-    created = reservations.insert().values(
-        **change.model_dump(include={"run_id", "run_name", "part", "scope", "unit", "unit_set"}),
-        site=change.plan.site,
-        plan=change.plan.model_dump_json(),
-        is_open=False,
-        is_restored=change.identity is None,
-        created_at=change.time,
-        **this_process(),
-    )
-    id: int = db.execute(created.returning(reservations.c.id)).scalar_one()
-    db.execute(tables.postings.insert(), [{"account_id": a, "reservation_id": id} for a in ids])
-    return id
-
-
 def update_reservation(db: sa.Connection, id: int, **values: object) -> None:
     mine = reservations.update().filter_by(id=id)
     db.execute(mine.values(**values, revision=reservations.c.revision + 1))
@@ -152,47 +124,13 @@ def this_process() -> dict[str, object]:
     return {"host": process.host(), "pid": os.getpid(), "active_at": time.time()}
 
 
-def insert_unit_set(db: sa.Connection, units: UnitSet) -> None:
-    if not db.scalar(sa.select(tables.unit_sets.c.digest).filter_by(digest=units.digest)):
-        sides = {side: pack(hashes) for side, hashes in units.arrays.items()}
-        db.execute(tables.unit_sets.insert().values(digest=units.digest, **sides))
-
-
 def read_unit_set(db: sa.Connection, digest: str) -> UnitSet:
     row = db.execute(tables.unit_sets.select().filter_by(digest=digest)).one()
-    return UnitSet(unpack(row.train), unpack(row.validation))
+    return {side: unpack(getattr(row, side)) for side in SIDES}
 
 
 def charged_positions(db: sa.Connection, id: int) -> set[int]:
     return set(db.scalars(sa.select(tables.charges.c.position).filter_by(reservation_id=id)))
-
-
-def insert_charges(db: sa.Connection, id: int, positions: Iterable[int]) -> tuple[int, ...]:
-    """Returns those that had not been charged."""
-    new, now = tuple(sorted(set(positions) - charged_positions(db, id))), time.time()
-    if new:
-        rows = [{"reservation_id": id, "position": at, "charged_at": now} for at in new]
-        db.execute(tables.charges.insert(), rows)
-        db.execute(tables.meta.update().values(charges=tables.meta.c.charges + len(new)))
-        update_reservation(db, id, active_at=now)
-    return new
-
-
-def replace_budget(
-    db: sa.Connection, account: int, scope: str, budget: Budget, *, set_beforehand: bool
-) -> None:
-    db.execute(budgets.delete().filter_by(account_id=account, scope=scope))
-    db.execute(
-        budgets.insert().values(
-            account_id=account,
-            scope=scope,
-            epsilon=budget.epsilon,
-            delta=budget.delta,
-            renyi_order=budget.order,
-            honest_sites=budget.honest_sites,
-            set_beforehand=set_beforehand,
-        )
-    )
 
 
 def close_budget(db: sa.Connection, account: int, scope: str, run_id: str) -> None:
@@ -201,8 +139,57 @@ def close_budget(db: sa.Connection, account: int, scope: str, run_id: str) -> No
     db.execute(mine.values(sole_run_id=run_id))
 
 
-def account_names(db: sa.Connection, ids: Sequence[int]) -> tuple[str, ...]:
-    accounts = tables.accounts
-    rows = db.execute(sa.select(accounts.c.id, accounts.c.name).where(accounts.c.id.in_(ids)))
-    names = {row.id: row.name for row in rows}
-    return tuple(names[id] for id in ids)
+def reservation_id(db: sa.Connection, run_id: str, site: str) -> int:
+    if row := find_reservation(db, run_id, site):
+        return int(row.id)
+    raise LookupError(run_id)
+
+
+def _limit(db: sa.Connection, account: int, change: Limited, set_beforehand: bool) -> None:
+    budget, key = change.budget, {"account_id": account, "scope": change.scope}
+    values = {
+        "epsilon": budget.epsilon,
+        "delta": budget.delta,
+        "renyi_order": budget.order,
+        "honest_sites": budget.honest_sites,
+        "set_beforehand": set_beforehand,
+    }
+    if db.execute(budgets.select().filter_by(**key, **values)).first() is None:
+        db.execute(budgets.delete().filter_by(**key))
+        db.execute(budgets.insert().values(**key, **values))
+
+
+def _reserve(db: sa.Connection, change: Reserved, units: UnitSet) -> None:
+    """The reservation is closed, until `update_reservation` opens it."""
+    digest = change.hashes
+    if digest and not db.scalar(sa.select(tables.unit_sets.c.digest).filter_by(digest=digest)):
+        sides = {side: pack(hashes) for side, hashes in units.items()}
+        db.execute(tables.unit_sets.insert().values(digest=digest, **sides))
+    if find_reservation(db, change.run_id, change.plan.site):
+        return
+    created = reservations.insert().values(
+        **change.model_dump(include={"run_id", "run_name", "part", "scope", "unit"}),
+        site=change.plan.site,
+        plan=change.plan.model_dump_json(),
+        unit_set=digest,
+        is_open=False,
+        is_restored=digest is None,
+        created_at=change.time,
+        **this_process(),
+    )
+    id = db.execute(created.returning(reservations.c.id)).scalar_one()
+    for account in (accounts.opened(db, name) for name in dict.fromkeys(change.accounts)):
+        db.execute(tables.postings.insert().values(account_id=account, reservation_id=id))
+        if change.plan.releases:
+            accounts.note_sites_per_person(db, account, change.plan.sites_per_person)
+        if digest is None:
+            accounts.update(db, account)
+
+
+def _charge(db: sa.Connection, id: int, positions: Iterable[int]) -> None:
+    new, now = sorted(set(positions) - charged_positions(db, id)), time.time()
+    if new:
+        rows = [{"reservation_id": id, "position": at, "charged_at": now} for at in new]
+        db.execute(tables.charges.insert(), rows)
+        db.execute(tables.meta.update().values(charges=tables.meta.c.charges + len(new)))
+        update_reservation(db, id, active_at=now)

@@ -1,7 +1,9 @@
 """Connects to a ledger's database, and finds whether it is whole."""
 
 import os
+import shlex
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import sqlalchemy as sa
 
 from fedml_ops.databases import database_url, file_of, shown
 from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.protocol.messages import Receipt
 from fedml_ops.site.ledger import tables
 
 _POSTGRES_LOCK = 0x6665646D6C
@@ -23,6 +26,24 @@ class LostChargesError(RefusedError):
             f"The ledger may have lost charges: {cause}. Nothing is released until it is whole. "
             "Run `fedml-ops ledger repair`, with `--from FILE` to restore a backup first."
         )
+
+    @classmethod
+    def lacking(cls, receipt: Receipt) -> "LostChargesError":
+        return cls(
+            f"it lacks a release that site {receipt.site!r} made in run {receipt.run_id}, so it "
+            "is an older copy"
+        )
+
+
+def other_ledger(sites: Sequence[str]) -> RefusedError:
+    """For sites whose receipts come from a ledger that they no longer have."""
+    names = [shlex.quote(site) for site in sites]
+    return RefusedError(
+        f"Site {sites[0]!r} has made releases under another ledger, so this one lacks what its "
+        "people have spent and who has withdrawn. Restore the site's FEDML_OPS_SITE_HOME; or at "
+        f"the site, run `fedml-ops ledger repair --site {names[0]}`. If it is a new site that only "
+        f"has the same name, run `fedml-ops ledger new-site {' '.join(names)}` at the coordinator."
+    )
 
 
 def url_of(location: Path | str | None) -> sa.URL:

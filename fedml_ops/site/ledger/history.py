@@ -24,7 +24,7 @@ class Histories:
         self._lines: dict[int, tuple[object, Line]] = {}
 
     def __call__(self, db: sa.Connection, account: int, scope: str = LIFETIME) -> History:
-        """Any write in this transaction must have been recorded: see `LedgerDatabase.record`."""
+        """Any write in this transaction must have been recorded: see `add_change`."""
         if (now := revision(db)) != self._revision:
             self._revision, self._histories = now, {}
         if (account, scope) not in self._histories:

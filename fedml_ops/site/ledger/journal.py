@@ -16,10 +16,13 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from fedml_ops.durable import write_durably
+from fedml_ops.protocol.messages import Receipt
 
 Arrays = Mapping[str, NDArray[Any]]
 
 TOKEN_BYTES = 16
+BEGINNING = "{}"
+"""A journal's first change, whose token ties it to one ledger."""
 # A line begins with its break, so one that a crash cut short cannot spoil the next.
 _ENDING = re.compile(rb"\t([0-9a-f]{%d})\Z" % (2 * TOKEN_BYTES))
 
@@ -31,6 +34,7 @@ class LedgerJournal:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         self._folder, self._path = folder, folder / "changes-1.log"
         self.start = folder / "start.db"
+        self._unmet = folder / "unmet-receipt.json"
         self.lock = FileLock(folder / "lock")
 
     def append(self, change: str, token: str) -> None:
@@ -55,6 +59,17 @@ class LedgerJournal:
             ending = _ENDING.search(file.read())
         tokens = [ending[1].decode()] if ending else [token for _, token in self.changes()]
         return tokens[-1] if tokens else None
+
+    def unmet_receipts(self) -> list[Receipt]:
+        """One that showed the whole home to be an old copy. It stays until a repair."""
+        is_unmet = self._unmet.exists()
+        return [Receipt.model_validate_json(self._unmet.read_bytes())] if is_unmet else []
+
+    def note_unmet(self, receipt: Receipt | None) -> None:
+        if receipt:
+            write_durably(self._unmet, receipt.model_dump_json().encode())
+        else:
+            self._unmet.unlink(missing_ok=True)
 
     def keep(self, name: str, arrays: Arrays) -> None:
         """Hashes that changes refer to by their digest."""

@@ -1,45 +1,50 @@
-"""Admits plans under the budgets of every account that their records belong to."""
+"""Admits plans under the budgets of their declared accounts, and says which units take part."""
 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import sqlalchemy as sa
-from numpy.typing import NDArray
 
-from fedml_ops.errors import START_ANEW, RefusedError
+from fedml_ops.errors import START_ANEW, PrivateRefusalError, RefusedError
 from fedml_ops.privacy import totals
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import LIFETIME, History, Line
+from fedml_ops.privacy.history import LIFETIME, History, Line, unit_of
 from fedml_ops.protocol.messages import Receipt
 from fedml_ops.protocol.receipts import ledger_id
-from fedml_ops.protocol.release import Spending
-from fedml_ops.site.data.identity import Fingerprints
+from fedml_ops.protocol.release import SIDES, Side, Spending
+from fedml_ops.site.data.identity import (
+    Fingerprints,
+    Hashes,
+    Mask,
+    distinct,
+    no_hashes,
+    stored_forms,
+)
 from fedml_ops.site.ledger import accounts, changes, database, tables, units, withdrawals
-from fedml_ops.site.ledger.admission import admit, require_budget
-from fedml_ops.site.ledger.changes import StoredIdentity, UnitSet
+from fedml_ops.site.ledger.accounts import DataIdentity, Indexer
+from fedml_ops.site.ledger.admission import admit, is_first_budget, require_budget
 from fedml_ops.site.ledger.database import LostChargesError
 from fedml_ops.site.ledger.history import Histories
 from fedml_ops.site.ledger.journal import LedgerJournal
-from fedml_ops.site.ledger.matching import DataIdentity, Indexer
+from fedml_ops.site.ledger.membership import Membership, lesson, membership
 from fedml_ops.site.ledger.reservation import Booking, Presence, Reservation, free_dead
 from fedml_ops.site.ledger.statement import Statement, make_statement
-from fedml_ops.site.ledger.transactions import LedgerDatabase
+from fedml_ops.site.ledger.transactions import LedgerDatabase, add_change
 from fedml_ops.site.ledger.unit_register import UnitRegister
-from fedml_ops.site.ledger.warnings import account_warnings
 
 
 @dataclass(frozen=True)
 class Preview:
-    """What a site's data has cost, and will have cost after a run."""
+    """What a site's accounts have cost, and will have cost after a run."""
 
     before: Spending
     after: Spending
-    warnings: tuple[str, ...]
-    private_notes: tuple[str, ...]
+    notes: tuple[str, ...]
     """They count units, so they never leave the site."""
 
 
@@ -53,6 +58,7 @@ class Ledger:
     def __init__(self, location: Path | str | None, journal: LedgerJournal | None = None) -> None:
         self._store = LedgerDatabase(location, journal)
         self._index, self._history = Indexer(), Histories()
+        self._membership = lru_cache(maxsize=1)(membership)  # Pooled sites all ask for the same.
 
     @property
     def key(self) -> bytes:
@@ -64,125 +70,142 @@ class Ledger:
         return ledger_id(self.key)
 
     def confirm(self, receipts: Sequence[Receipt]) -> None:
-        """Raises `LostChargesError` unless it holds the charge of each receipt that it gave."""
+        """Raises `RefusedError` unless it holds the charge of each receipt."""
         with self._store.transaction() as db:
-            for receipt in receipts:
-                if receipt.ledger == self.id and not is_charged(db, receipt):
-                    raise LostChargesError(
-                        f"it lacks a release that site {receipt.site!r} made in run "
-                        f"{receipt.run_id}, so it is an older copy"
-                    )
+            unmet = [receipt for receipt in receipts if not is_charged(db, receipt)]
+            for receipt in (receipt for receipt in unmet if receipt.ledger == self.id):
+                if self._store.journal:
+                    self._store.journal.note_unmet(receipt)
+                raise LostChargesError.lacking(receipt)
+        if sites := list(dict.fromkeys(receipt.site for receipt in unmet)):
+            raise database.other_ledger(sites)
+
+    def default_account(self, site: str) -> str:
+        with self._store.transaction() as db:
+            return accounts.default_account(db, site)
+
+    def notes(self, identity: DataIdentity) -> list[str]:
+        """What the data's owner should know before a run. They never leave the site."""
+        with self._transaction() as db:
+            found, paying = self._membership(self._index(db), identity), self._paying(db, identity)
+            withdrawn = int(identity.records.having(withdrawals.read(db, identity)).sum())
+            limited = sa.select(tables.accounts.c.name).filter_by(is_cohort=False)
+            other = db.scalar(limited.join(tables.budgets).filter_by(scope=LIFETIME))
+            untaught = accounts.without_patients(db) - {history.account for history in paying}
+        notes, name = list(found.notes), identity.accounts[0]
+        if withdrawn:
+            notes.append(f"{identity.owner} has {withdrawn:,} withdrawn unit(s), which add zero.")
+        if identity.is_default and found.is_all_new and paying[0].has_released:
+            notes.append(
+                f"{identity.owner} is charged to its default account {name!r}, where earlier runs "
+                "had none of these units, so their costs add up. If these are other people, give "
+                f"them an account of their own: `{identity.id_line(['NAME'])}`."
+            )
+        if untaught and found.is_all_new and identity.records.is_grouped:
+            notes.append(
+                f"Account {min(untaught)!r} knows its texts but not its patients, so it cannot "
+                "tell whether these are the same. Teach it first, with `fedml-ops budget show` on "
+                "a pipeline that reads its files with data.group."
+            )
+        if other and not any(history.budget for history in paying):
+            notes.append(
+                f"{identity.owner} is charged to account {name!r}, which has no budget, though "
+                f"account {other!r} has one. Run `fedml-ops budget set` first: a budget that is "
+                "set after a run guarantees nothing."
+            )
+        return notes
 
     def preview(self, booking: Booking) -> Preview:
         """Reserves nothing, and opens no account.
 
         Raises:
-            RefusedError: A budget cannot pay for it.
+            RefusedError: A budget cannot pay for it, or the units belong to other accounts.
         """
-        identity, delta = booking.identity, booking.plan.delta
-        with self._knowing(identity) as db:
-            found = self._index(db).find(identity)
-            ids = [account.id for account in found]
-            line = self._line(db, booking, ids)
-            planned = [line.planned] * booking.sites_in_part
-            histories = [self._history(db, account) for account in ids]
-            require_budget(histories, line)
-            withdrawals.require_ids(db, identity, ids)
-            for account in ids:
-                for scope in dict.fromkeys((LIFETIME, booking.scope)):
-                    admit(self._history(db, account, scope), scope, line, planned)
-            notes = units.attendance(db, booking, histories, line).notes
-            warnings = account_warnings(db, identity, histories)
-        if accounts.needs_new_account(identity, found):
-            histories.insert(0, History(identity.name or "new", is_cohort=identity.is_cohort))
+        with self._transaction() as db:
+            self._require_members(db, booking.identity)
+            histories = self._paying(db, booking.identity)
+            line = _line(booking, histories)
+            self._admit(db, booking.identity, line, is_resumed=False)
+            _, notes = self._present(db, booking, histories, line)
+        delta = booking.plan.delta
         before = {h.account: h.spending(h.charged, delta) for h in histories}
-        after = {h.account: h.spending([*h.committed, *planned], delta) for h in histories}
-        return Preview(
-            totals.overall(before, "account"), totals.overall(after, "account"), warnings, notes
-        )
+        after = {h.account: h.spending([*h.committed, line.planned], delta) for h in histories}
+        return Preview(totals.overall(before, "account"), totals.overall(after, "account"), notes)
 
     def reserve(self, booking: Booking) -> Reservation:
-        """Sets the whole plan aside in every account that the records belong to.
+        """Sets the whole plan aside in every account that pays for it.
 
         Raises:
-            RefusedError: A budget cannot pay for it. Nothing is reserved.
+            RefusedError: As from `preview`. Nothing is reserved.
         """
-        if earlier := self.reservation(booking):
+        if earlier := self.reservation(booking.run_id, booking.plan.site):
             if earlier.charged:
                 raise RefusedError(
                     f"Site {booking.plan.site!r} has made releases for this run and has no "
                     f"journal of them. {START_ANEW}"
                 )
             return self.reopen(booking)  # The process died before its journal was saved.
-        identity, store = booking.identity, self._store
-        with self._knowing(identity) as db:
-            units.require_own(db, booking)
-            index = self._index(db)
-            line = self._line(db, booking, [account.id for account in index.find(identity)])
-            ids = accounts.join(db, index, identity)
-            store.record(db)
-            self._admit(db, ids, line, is_resumed=False)
-            accounts.note_ownerships(db, ids[0], identity)
-            present = self._present(db, booking, ids, line)
-            changes.insert_unit_set(db, unit_set := units.unit_set(booking, present))
-            reserved = self._reserved(db, booking, ids, line, unit_set)
-            id = changes.insert_reservation(db, reserved, ids)
-            changes.update_reservation(db, id, is_open=True)
-            store.record(db, reserved)
-        return Reservation(store, id, booking.run_id, booking.plan, present)
+        identity = booking.identity
+        with self._transaction() as db:
+            self._require_members(db, identity)
+            histories = self._paying(db, identity)
+            line = _line(booking, histories)
+            closed = self._admit(db, identity, line, is_resumed=False)
+            present, _ = self._present(db, booking, histories, line)
+            self._claim(db, identity)
+            unit_set: dict[str, Hashes] = dict.fromkeys(SIDES, no_hashes())
+            unit_set |= {
+                side: stored_forms(identity.records.ids[booking.units[side]][kept])
+                for side, kept in present.items()
+            }
+            return self._open(db, booking, histories, line, closed, unit_set, present)
 
-    def reservation(self, booking: Booking) -> Reservation | None:
-        """What an earlier `reserve` gave this site in this run, whether or not it has ended."""
+    def reservation(self, run_id: str, site: str) -> Reservation | None:
+        """What an earlier `reserve` gave that site in that run, whether or not it has ended."""
         with self._store.transaction() as db:
-            row = changes.find_reservation(db, booking.run_id, booking.plan.site)
-        if row is None:
-            return None
-        return Reservation(self._store, row.id, row.run_id, changes.plan_of(row))
+            row = changes.find_reservation(db, run_id, site)
+        return Reservation(self._store, row.id, run_id, changes.plan_of(row)) if row else None
 
     def reopen(self, booking: Booking, made: Sequence[int] = ()) -> Reservation:
-        """Sets aside again what an interrupted run has left. What it was charged stays charged.
+        """Sets aside again what an interrupted run has left, with the plan and accounts it had.
 
         The releases that the run's journal shows as `made` are charged, if they are not.
 
         Raises:
-            RefusedError: The records or the plan have changed, or a budget can no longer pay.
+            RefusedError: The records have changed, or a budget can no longer pay.
         """
-        run_id, site, store = booking.run_id, booking.plan.site, self._store
-        with store.transaction() as db:
-            row = changes.find_reservation(db, run_id, site)
-            if row and (lost := changes.insert_charges(db, row.id, made)):
-                store.record(db, changes.Charged(run_id=run_id, site=site, positions=lost))
-        with self._knowing(booking.identity) as db:
-            posted, plan = (changes.posted(db, row.id), changes.plan_of(row)) if row else ([], None)
-            found = {account.id for account in self._index(db).find(booking.identity)}
-            line = self._line(db, booking, posted)
-            present: Presence | None = self._present(db, booking, posted, line) if row else None
-            unit_set = units.unit_set(booking, present) if present else UnitSet()
-            if present and row and row.unit_set:
-                unit_set = changes.read_unit_set(db, row.unit_set)
-                present = units.resumed(booking, unit_set, present)
-            if not (
-                row
-                and plan
-                and present is not None
-                and plan.differs_only_in_timing(booking.plan)
-                and row.scope == booking.scope
-                and not found.isdisjoint(posted)
+        run_id, site, records = booking.run_id, booking.plan.site, booking.identity.records
+        with self._store.transaction() as db:
+            if (row := changes.find_reservation(db, run_id, site)) is None:
+                raise changed_records(site)
+            if lost := tuple(sorted(set(made) - changes.charged_positions(db, row.id))):
+                self._store.make(db, changes.Charged(run_id=run_id, site=site, positions=lost))
+        plan = changes.plan_of(row)
+        with self._transaction() as db:
+            names = tuple(map(self._index(db).names.__getitem__, changes.posted(db, row.id)))
+            identity = replace(booking.identity, accounts=names)
+            stored = changes.read_unit_set(db, row.unit_set) if row.unit_set else None
+            if (plan.split, row.scope) != (booking.plan.split, booking.scope) or (
+                stored and not _holds_all(records, stored)
             ):
-                raise RefusedError(
-                    f"Site {site!r} cannot go on with this run: its records or its ledger are "
-                    "not those that the run began with, or one of its units was withdrawn since. "
-                    f"If a file changed by mistake, restore it and resume. Otherwise: {START_ANEW}"
-                )
-            plan = plan.model_copy(update={"breaches": booking.plan.breaches})
-            changes.update_reservation(
-                db, row.id, is_open=True, plan=plan.model_dump_json(), **changes.this_process()
-            )
+                raise changed_records(site)
+            withdrawals.require_ids(db, self._index(db), identity)
+            booking = replace(booking, identity=identity, plan=plan)
+            line = Line(run_id, row.part, plan, row.unit, row.scope)
+            histories = [self._named(db, name) for name in names]
+            present, _ = self._present(db, booking, histories, line)
+            if stored:
+                known = {
+                    side: records.among(stored[side])[at] for side, at in booking.units.items()
+                }
+                present = {side: kept & known[side] for side, kept in present.items()}
+            else:
+                self._claim(db, identity)
+            changes.update_reservation(db, row.id, is_open=True)
+            add_change(db)
+            closed = self._admit(db, identity, line, is_resumed=True)
             # Journalled again, since a crash may have kept it from the journal the first time.
-            again = self._reserved(db, replace(booking, plan=plan), posted, line, unit_set)
-            store.record(db, again)
-            self._admit(db, posted, line, is_resumed=True)
-        return Reservation(store, row.id, run_id, plan, present)
+            return self._open(db, booking, histories, line, closed, stored, present)
 
     def set_budget(
         self,
@@ -192,43 +215,41 @@ class Ledger:
         scope: str = LIFETIME,
         replace: bool = False,
     ) -> list[Statement]:
-        """Limits the accounts of `identity`. What they have already spent counts against it.
+        """Limits the declared accounts, and gives them the units. What is spent counts against it.
 
         Raises:
-            RefusedError: Another budget has been drawn on, and `replace` is not set.
+            RefusedError: Another budget has been drawn on, and `replace` is not set; or the units
+                belong to other accounts.
         """
-        store = self._store
-        with self._knowing(identity) as db:
-            ids = accounts.join(db, self._index(db), identity)
-            store.record(db)
-            beforehand = {}
-            for account in ids:
-                history = self._history(db, account, scope)
-                beforehand[history.account] = history.set_beforehand
-                if history.budget != budget:
-                    is_first = beforehand[history.account] = _is_first_budget(
-                        history, budget, replace
-                    )
-                    changes.replace_budget(db, account, scope, budget, set_beforehand=is_first)
-            kept = StoredIdentity.of(identity, store.journal)
-            store.record(
-                db,
-                changes.Limited(
-                    identity=kept, scope=scope, budget=budget, set_beforehand=beforehand
-                ),
-            )
-            return [make_statement(self._history(db, account, scope)) for account in ids]
+        with self._transaction() as db:
+            if refusal := self._members(db, identity).refusal:
+                raise PrivateRefusalError(refusal)
+            self._claim(db, identity)
+            beforehand = {
+                name: is_first_budget(self._named(db, name, scope), budget, replace=replace)
+                for name in identity.accounts
+            }
+            limited = changes.Limited(scope=scope, budget=budget, set_beforehand=beforehand)
+            self._store.make(db, limited)
+            statements = [make_statement(self._named(db, name, scope)) for name in beforehand]
+            self._store.journal_ahead()
+        return statements
+
+    def teach(self, identity: DataIdentity) -> None:
+        """Tells the account whose its records are, where it knows them without their patients."""
+        with self._transaction() as db:
+            if news := lesson(self._index(db), identity):
+                claimed = changes.Claimed(account=identity.accounts[0], site=identity.site)
+                self._store.make(db, claimed, news)
 
     def histories(
         self, identity: DataIdentity | None = None, scope: str = LIFETIME
     ) -> list[History]:
-        """The accounts of `identity`, or all accounts."""
-        with self._knowing(identity or DataIdentity()) as db:
-            if identity:
-                ids = [account.id for account in self._index(db).find(identity)]
-            else:
-                ids = list(db.scalars(sa.select(tables.accounts.c.id).order_by("id")))
-            return [self._history(db, id, scope) for id in ids]
+        """The accounts that pay for `identity` and exist already, or all accounts."""
+        with self._transaction() as db:
+            index = self._index(db)
+            names = index.paying(identity) if identity else index.ids
+            return [self._named(db, name, scope) for name in names if name in index.ids]
 
     def statements(
         self, identity: DataIdentity | None = None, scope: str = LIFETIME
@@ -243,21 +264,7 @@ class Ledger:
 
     def account_names(self, identity: DataIdentity) -> list[str]:
         with self._store.transaction() as db:
-            return [account.name for account in self._index(db).find(identity)]
-
-    def unit_of(self, identity: DataIdentity, unit: str) -> str:
-        """See `accounts.unit_of`."""
-        with self._store.transaction() as db:
-            index = self._index(db)
-            return accounts.unit_of(db, index, identity, [a.id for a in index.find(identity)], unit)
-
-    def recognise(self, records: Fingerprints) -> tuple[str | None, NDArray[np.bool_]]:
-        """An account with one of their patients or much of their text, and the texts known."""
-        with self._store.transaction() as db:
-            index = self._index(db)
-        names = [index.accounts[id].name for id in index.same_data(DataIdentity(None, records))]
-        is_known = np.isin(np.arange(len(records.texts)), index.text_hits(records.texts)[0])
-        return min(names, default=None), is_known
+            return self._index(db).paying(identity)
 
     @property
     def register(self) -> UnitRegister:
@@ -270,56 +277,97 @@ class Ledger:
             database.write_copy(db, path)
 
     @contextmanager
-    def _knowing(self, identity: DataIdentity) -> Iterator[sa.Connection]:
-        """A transaction, before which the accounts learn their patients: a refusal keeps that."""
-        store = self._store
-        with store.transaction() as db:
-            free_dead(store, db)
-            if accounts.learn_patients(db, self._index(db), identity):
-                store.record(
-                    db, changes.Learned(identity=StoredIdentity.of(identity, store.journal))
-                )
-        with store.transaction() as db:
+    def _transaction(self) -> Iterator[sa.Connection]:
+        with self._store.transaction() as db:
+            free_dead(db)
             yield db
 
-    def _line(self, db: sa.Connection, booking: Booking, ids: Sequence[int]) -> Line:
-        unit = accounts.unit_of(db, self._index(db), booking.identity, ids, booking.plan.unit)
-        return Line(booking.run_id, booking.part, booking.plan, unit, booking.scope)
+    def _named(self, db: sa.Connection, name: str, scope: str = LIFETIME) -> History:
+        id = accounts.find(db, name)
+        return History(name) if id is None else self._history(db, id, scope)
+
+    def _paying(self, db: sa.Connection, identity: DataIdentity) -> list[History]:
+        return [self._named(db, name) for name in self._index(db).paying(identity)]
+
+    def _members(self, db: sa.Connection, identity: DataIdentity) -> Membership:
+        return self._membership(self._index(db), identity)
+
+    def _require_members(self, db: sa.Connection, identity: DataIdentity) -> None:
+        if refusal := self._members(db, identity).refusal:
+            raise PrivateRefusalError(refusal)
+        withdrawals.require_ids(db, self._index(db), identity)
+
+    def _claim(self, db: sa.Connection, identity: DataIdentity) -> None:
+        name, news = identity.accounts[0], self._members(db, identity).news
+        if news or accounts.find(db, name) is None:
+            claimed = changes.Claimed(
+                account=name, site=identity.site, is_cohort=identity.is_cohort
+            )
+            self._store.make(db, claimed, news)
+
+    def _admit(
+        self, db: sa.Connection, identity: DataIdentity, line: Line, *, is_resumed: bool
+    ) -> list[tuple[str, str]]:
+        """Returns the accounts and scopes whose budget the plan closes."""
+        require_budget(histories := self._paying(db, identity), line)
+        apart = identity.id_line(["NAME"]) if identity.is_default else None
+        planned, closed = None if is_resumed else [line.planned], []
+        for history in histories:
+            for scope in dict.fromkeys((LIFETIME, line.scope)):
+                if admit(self._named(db, history.account, scope), scope, line, planned, apart):
+                    closed.append((history.account, scope))
+        return closed
 
     def _present(
-        self, db: sa.Connection, booking: Booking, ids: Sequence[int], line: Line
-    ) -> Presence:
-        histories = [self._history(db, account) for account in ids]
-        require_budget(histories, line)
-        withdrawals.require_ids(db, booking.identity, ids)
-        return units.attendance(db, booking, histories, line).present
+        self, db: sa.Connection, booking: Booking, histories: Sequence[History], line: Line
+    ) -> tuple[Presence, tuple[str, ...]]:
+        """Who takes part: the accounts' members, less the withdrawn and those who cannot pay."""
+        identity, present, spent = booking.identity, dict[Side, Mask](), 0
+        is_member, withdrawn = self._members(db, identity).is_member, withdrawals.read(db, identity)
+        for side, at in booking.units.items():
+            own = identity.records.select(at)
+            present[side] = is_member[at] & ~(own.having(withdrawn) | booking.skipped)
+            present[side] &= units.at_other_sites(db, booking, own) < identity.sites_per_person
+            if booking.plan.leaves_out:
+                can_pay = units.can_pay(db, histories, own, line, side)
+                spent += int((present[side] & ~can_pay).sum())
+                present[side] &= can_pay
+        everyone = sum(map(len, present.values()))
+        note = (
+            f"Site {booking.plan.site!r} leaves out {spent:,} of {everyone:,} units, which cannot "
+            "afford this run."
+        )
+        if 2 * spent > everyone:
+            note += " Its sums will be mostly noise: lower privacy.epsilon, or give it new units."
+        return present, (note,) if spent else ()
 
-    def _reserved(
-        self, db: sa.Connection, booking: Booking, ids: Sequence[int], line: Line, used: UnitSet
-    ) -> changes.Reserved:
-        if journal := self._store.journal:
-            journal.keep(used.digest, used.arrays)
-        return changes.Reserved(
-            identity=StoredIdentity.of(booking.identity, journal),
-            accounts=changes.account_names(db, ids),
-            unit_set=used.digest,
-            run_id=booking.run_id,
+    def _open(
+        self,
+        db: sa.Connection,
+        booking: Booking,
+        histories: Sequence[History],
+        line: Line,
+        closed: Sequence[tuple[str, str]],
+        unit_set: changes.UnitSet | None,
+        present: Presence,
+    ) -> Reservation:
+        run_id, plan = booking.run_id, booking.plan
+        reserved = changes.Reserved(
+            accounts=tuple(history.account for history in histories),
+            run_id=run_id,
             run_name=booking.run_name,
-            part=booking.part,
+            part=line.part,
             scope=booking.scope,
-            plan=booking.plan,
+            plan=plan,
             unit=line.planned.unit,
             time=time.time(),
         )
-
-    def _admit(self, db: sa.Connection, ids: list[int], line: Line, *, is_resumed: bool) -> None:
-        for account in ids:
-            limited = sa.select(tables.budgets.c.scope).filter_by(account_id=account)
-            for scope in sorted({LIFETIME, line.scope} & set(db.scalars(limited))):
-                history = self._history(db, account, scope)
-                if admit(history, scope, line, None if is_resumed else [line.planned]):
-                    changes.close_budget(db, account, scope, line.run_id)
-                    self._store.record(db)
+        self._store.make(db, reserved, unit_set)
+        id = changes.reservation_id(db, run_id, plan.site)
+        changes.update_reservation(db, id, is_open=True, **changes.this_process())
+        for name, scope in closed:
+            changes.close_budget(db, accounts.opened(db, name), scope, run_id)
+        return Reservation(self._store, id, run_id, plan, present)
 
 
 def is_charged(db: sa.Connection, receipt: Receipt) -> bool:
@@ -330,15 +378,20 @@ def is_charged(db: sa.Connection, receipt: Receipt) -> bool:
     return receipt.position in charged or len(charged) == len(changes.plan_of(row).releases)
 
 
-def _is_first_budget(history: History, new: Budget, replace: bool) -> bool:
-    in_use = any(entry.releases for entry in history.committed)
-    if history.budget and in_use and not replace:
-        honest = history.budget.honest_sites
-        same = f", with --honest-sites {honest}" * (honest != new.honest_sites)
-        raise RefusedError(
-            f"Account {history.account!r} has drawn on its budget of ε = "
-            f"{history.budget.epsilon:g} at δ = {history.budget.delta:g}{same}. A limit that is "
-            "changed afterwards is still enforced, but the total is then an estimate. To "
-            "accept that, pass --replace."
-        )
-    return not in_use
+def changed_records(site: str) -> PrivateRefusalError:
+    return PrivateRefusalError(
+        f"Site {site!r} cannot go on with this run: its records or its ledger are not those that "
+        f"the run began with. If a file changed by mistake, restore it and resume. Otherwise: "
+        f"{START_ANEW}"
+    )
+
+
+def _line(booking: Booking, histories: Sequence[History]) -> Line:
+    plan = booking.plan
+    unit = unit_of(histories, plan.unit, new_ids=plan.new_ids)
+    return Line(booking.run_id, plan.site, plan, unit, booking.scope)
+
+
+def _holds_all(records: Fingerprints, stored: changes.UnitSet) -> bool:
+    hashes, found = distinct(*stored.values()), records.keys.hashes
+    return bool((np.isin(hashes, found) | np.isin(~hashes, found)).all())

@@ -13,7 +13,7 @@ from fedml_ops.site.ledger.ledger import Ledger
 def open_ledger(settings: Settings) -> Ledger:
     """Raises `LostChargesError` if it is damaged, or behind its journal or a receipt."""
     ledger = Ledger(settings.ledger_location, journal_of(settings))
-    ledger.confirm(Receipts(settings.home).read())
+    ledger.confirm([r.brief for r in Receipts(settings.home).read() if r.ledger == ledger.id])
     return ledger
 
 

@@ -1,14 +1,22 @@
 """Finds private records among those that are called public."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fedml_ops.site.data.identity import Fingerprints, contained, distinct, overlap_largely
+from fedml_ops.site.data.identity import (
+    Fingerprints,
+    contained,
+    distinct,
+    overlap_largely,
+    patient_hashes,
+    stored_forms,
+)
+from fedml_ops.site.data.units import record_units
+from fedml_ops.site.ledger.accounts import DataIdentity
 from fedml_ops.site.ledger.ledger import Ledger
-from fedml_ops.site.ledger.matching import DataIdentity
+from fedml_ops.tasks.examples import Examples
 
 
 @dataclass(frozen=True)
@@ -20,17 +28,21 @@ class PrivateRecords:
     local_ids: bool = False
     """The public records have ids of their own."""
 
-    def __call__(
-        self, identities: Sequence[str], groups: Sequence[str]
-    ) -> tuple[str | None, NDArray[np.bool_]]:
-        records = Fingerprints.of_rows(
-            identities, () if self.local_ids else groups, self.ledger.key
+    def __call__(self, rows: Examples) -> tuple[str | None, int]:
+        key, labels = (
+            self.ledger.key,
+            rows.label_array if rows.labels else np.zeros(len(rows.texts)),
         )
-        account, is_known = self.ledger.recognise(records)
-        owner = account and f"account {account!r}"
+        records = Fingerprints.of(record_units(rows.texts, labels), key, grouped=False)
+        if rows.groups and not self.local_ids:
+            records = replace(records, patients=patient_hashes(rows.groups, key))
+        account, is_known = self.ledger.register.recognise(records)
+        owner, texts = account and f"account {account!r}", records.texts[:, 0]
         for private in (identity.records for identity in self.joining):
-            shares_patient = contained(records.patients, distinct(private.patients)).any()
-            if shares_patient or overlap_largely(records.distinct_texts, private.distinct_texts):
+            own = distinct(private.texts[:, 0])
+            if records.among(stored_forms(private.patients)).any() or overlap_largely(
+                distinct(texts), own
+            ):
                 owner = owner or "the pipeline"
-            is_known |= contained(records.texts, private.distinct_texts)
-        return owner, is_known
+            is_known |= contained(texts, own)
+        return owner, int(is_known.sum())

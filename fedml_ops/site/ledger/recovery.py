@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +25,13 @@ from fedml_ops.site.ledger.statement import Statement
 from fedml_ops.site.ledger.transactions import LedgerDatabase
 from fedml_ops.site.signing import is_own
 
+_WITHOUT_JOURNAL = (
+    "Withdrawals since the copy that it started from are lost, since no report holds them. Run "
+    "`fedml-ops withdraw` again for each, before the next run. Set again any missing budget.",
+    "A report does not say who was in its run, so later runs on any private data are charged to "
+    "the accounts that were restored from reports too.",
+)
+
 
 class Repair(Schema):
     """What `repair_ledger` did."""
@@ -38,6 +45,8 @@ class Repair(Schema):
     set_aside: Path | None
     """Where the ledger that was replaced is kept."""
     accounts: list[Statement]
+    notes: tuple[str, ...] = ()
+    """What could not be brought back."""
 
 
 @dataclass(frozen=True)
@@ -58,21 +67,26 @@ def repair(
     backup: Path | None,
     reports: Sequence[SignedReport],
     receipts: Sequence[KeptReceipt],
+    lost: Collection[str] = (),
 ) -> Repair:
-    """All of it happens, or none. Reports and receipts of other sites are ignored."""
+    """All of it happens, or none. Reports and receipts of other ledgers are ignored.
+
+    `lost` has the ids of ledgers that this one replaces.
+    """
     journal, url = journal_of(settings), database.url_of(settings.ledger_location)
+    had_journal = journal.last_token() is not None and not lost
     with journal.lock, tempfile.TemporaryDirectory(dir=journal.start.parent) as scratch:
         base = _fullest(settings, backup, journal.start, Path(scratch))
-        id = ledger_id(base.store.key)
-        own = list(_own_reports(settings, id, reports))
+        ids, unmet = {ledger_id(base.store.key), *lost}, journal.unmet_receipts()
+        own = list(_own_reports(settings, ids, reports))
         with base.store.transaction() as db, _reading_journal(journal.start.parent):
             replay, before = Replay(db, journal), tables.count_charges(db)
             replay.journal()
             replayed = tables.count_charges(db)
             for report in own:
                 replay.report(report)
-            for receipt in receipts:
-                if receipt.ledger == id:
+            for receipt in (*receipts, *unmet):
+                if receipt.ledger in ids:
                     replay.receipt(receipt)
             for report in own:
                 replay.require_total(report)
@@ -80,13 +94,23 @@ def repair(
         set_aside = _install(base.store, url, journal.start.parent) if base.file else None
         for change, token in replay.new if journal.last_token() else ():
             journal.append(change, token)
+        journal.note_unmet(None)
     return Repair(
         start=base.name,
         from_journal=replayed - before,
         from_reports=after - replayed,
         set_aside=set_aside,
         accounts=open_ledger(settings).statements(),
+        notes=_WITHOUT_JOURNAL if after > replayed or not had_journal else (),
     )
+
+
+def has_history(settings: Settings) -> bool:
+    """Whether this home has ever charged anything, as far as its ledger can still tell."""
+    try:
+        return any(history.lines for history in open_ledger(settings).histories())
+    except LostChargesError:
+        return True
 
 
 def _fullest(settings: Settings, backup: Path | None, start: Path, scratch: Path) -> _Copy:
@@ -131,7 +155,7 @@ def _key_in(file: Path) -> bytes | None:
 
 
 def _own_reports(
-    settings: Settings, id: str, reports: Sequence[SignedReport]
+    settings: Settings, ids: Collection[str], reports: Sequence[SignedReport]
 ) -> Iterator[SiteReport]:
     for signed in reports:
         if not is_signed(signed.report, public_key=signed.public_key, signature=signed.signature):
@@ -139,7 +163,7 @@ def _own_reports(
         report = signed.read()
         is_lasting = report.charged and report.accounts and not report.is_synthetic
         if is_lasting and (
-            report.ledger == id or is_own(settings, report.plan.site, signed.public_key)
+            report.ledger in ids or is_own(settings, report.plan.site, signed.public_key)
         ):
             yield report
 

@@ -1,5 +1,6 @@
 """Makes again the changes that a ledger has lost. It only ever adds to what is charged."""
 
+import json
 import time
 from collections.abc import Sequence
 
@@ -8,23 +9,16 @@ from pydantic import TypeAdapter
 
 from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.budget import Budget, total_epsilon
-from fedml_ops.privacy.history import LIFETIME, Line
+from fedml_ops.privacy.history import LIFETIME
+from fedml_ops.protocol.messages import Receipt
 from fedml_ops.protocol.receipts import KeptReceipt
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.reports import SiteReport
-from fedml_ops.site.ledger import accounts, changes, tables, withdrawals
-from fedml_ops.site.ledger.changes import (
-    Change,
-    Charged,
-    Limited,
-    Reserved,
-    StoredIdentity,
-    UnitSet,
-)
+from fedml_ops.site.ledger import accounts, changes, old_journal, tables
+from fedml_ops.site.ledger.changes import Change, Charged, Limited, Reserved
 from fedml_ops.site.ledger.history import Histories
-from fedml_ops.site.ledger.journal import LedgerJournal
+from fedml_ops.site.ledger.journal import BEGINNING, LedgerJournal
 from fedml_ops.site.ledger.ledger import is_charged
-from fedml_ops.site.ledger.matching import DataIdentity, Indexer
 from fedml_ops.site.ledger.transactions import add_change, has_change
 
 _CHANGES: TypeAdapter[Change] = TypeAdapter(Change)
@@ -37,14 +31,18 @@ class Replay:
 
     def __init__(self, db: sa.Connection, journal: LedgerJournal) -> None:
         self._db, self._journal = db, journal
-        self._index, self._history = Indexer(), Histories()
+        self._history = Histories()
         self.new: list[tuple[str, str]] = []
 
     def journal(self) -> None:
         for line, token in self._journal.changes():
             if not has_change(self._db, token):
-                if line != b"{}":
-                    self._apply(_CHANGES.validate_json(line))
+                is_change = line != BEGINNING.encode()
+                entry = is_change and old_journal.upgraded(
+                    self._db, json.loads(line), self._journal
+                )
+                if entry:
+                    self._apply(_CHANGES.validate_python(entry))
                 add_change(self._db, token)
 
     def report(self, report: SiteReport) -> None:
@@ -59,24 +57,28 @@ class Replay:
         elif changes.plan_of(row) != plan:
             self._make(changes.Rescheduled(run_id=run_id, plan=plan))
         self._make(Charged(run_id=run_id, site=plan.site, positions=report.charged))
-        if spent.limit is None or spent.search:
-            return
+        signed = None
+        if spent.limit is not None and not spent.search:
+            signed = Budget.of(spent.limit, spent.delta, spent.honest_sites)
         for name, id in self._named(report.accounts).items():
-            if self._history(self._db, id).budget is None:
-                limited = Limited(
-                    identity=StoredIdentity.of(DataIdentity(name), self._journal),
-                    scope=LIFETIME,
-                    budget=Budget.of(spent.limit, spent.delta, spent.honest_sites),
-                    set_beforehand={name: spent.certified and len(report.accounts) == 1},
-                )
-                self._make(limited)
+            history = self._history(self._db, id)
+            if history.budget is None and signed:
+                is_first = spent.certified and len(report.accounts) == 1
+                self._make(Limited(scope=LIFETIME, budget=signed, set_beforehand={name: is_first}))
+            # A budget that was set after the loss came after this run, unless it is the same.
+            is_late = row is None and not (spent.certified and signed == history.budget)
+            if history.budget and is_late and len(report.accounts) == 1:
+                late = {name: False}
+                self._make(Limited(scope=LIFETIME, budget=history.budget, set_beforehand=late))
 
-    def receipt(self, receipt: KeptReceipt) -> None:
+    def receipt(self, receipt: Receipt) -> None:
         """One more release may have been under way. A run that is not known is charged whole."""
         if is_charged(self._db, receipt):
             return
         if row := changes.find_reservation(self._db, receipt.run_id, receipt.site):
             positions = range(len(changes.plan_of(row).releases))[: receipt.position + 2]
+        elif not isinstance(receipt, KeptReceipt):
+            return  # It is shown again, until the coordinator's file or a report is given.
         else:
             self._restore(
                 receipt.run_id, receipt.plan, receipt.part, receipt.scope, receipt.accounts
@@ -88,7 +90,9 @@ class Replay:
         """Raises `RefusedError` if the site once signed for more than its accounts now hold."""
         if report.format_version == 1:  # It overstated some totals.
             return
-        paying = changes.posted(self._db, self._reservation(report.run_id, report.plan.site))
+        paying = changes.posted(
+            self._db, changes.reservation_id(self._db, report.run_id, report.plan.site)
+        )
         ids = {*paying, *self._named(report.accounts).values()}
         histories = [self._history(self._db, id) for id in ids]
         held = max(total_epsilon(history.charged, report.spent.delta) for history in histories)
@@ -104,14 +108,13 @@ class Replay:
         self, run_id: str, plan: SitePlan, part: str, scope: str, names: Sequence[str]
     ) -> None:
         known = sa.select(tables.accounts.c.name).where(tables.accounts.c.fingerprints != b"")
-        if not all(map(accounts.is_made_up, set(names) - set(self._db.scalars(known)))):
-            # Any account without a name of its own may have been given that one since.
-            unnamed = sa.select(tables.accounts.c.name).filter_by(named_by_user=False)
-            names = [*names, *self._db.scalars(unnamed)]
+        is_old = plan.record_key == "text"
+        if is_old and not all(map(accounts.is_inferred, set(names) - set(self._db.scalars(known)))):
+            # Up to format 3, any inferred account may have been given that name since.
+            inferred = sa.select(tables.accounts.c.name).filter_by(named_by_user=False)
+            names = [*names, *self._db.scalars(inferred)]
         restored = Reserved(
-            identity=None,
             accounts=tuple(names),
-            unit_set=None,
             run_id=run_id,
             run_name="restored",
             part=part,
@@ -127,73 +130,28 @@ class Replay:
         self.new.append((change.model_dump_json(), add_change(self._db)))
 
     def _apply(self, change: Change) -> None:
-        db = self._db
-        match change:
-            case changes.Learned():
-                accounts.learn_patients(db, self._index(db), change.identity.read(self._journal))
-            case Limited():
-                self._limit(change)
-            case Reserved():
-                self._reserve(change)
-            case Charged():
-                id = self._reservation(change.run_id, change.site)
-                changes.insert_charges(db, id, change.positions)
-            case changes.Withdrawn():
-                hashes = self._journal.arrays(change.hashes)["hashes"]
-                withdrawals.change(db, change.site, hashes, undo=change.undo)
-            case changes.Rescheduled():
-                id = self._reservation(change.run_id, change.plan.site)
-                changes.update_reservation(db, id, plan=change.plan.model_dump_json())
-
-    def _limit(self, change: Limited) -> None:
-        db, identity = self._db, change.identity.read(self._journal)
-        ids = accounts.join(db, self._index(db), identity, next(iter(change.set_beforehand)))
-        add_change(db)
-        for history, id in [(self._history(db, id, change.scope), id) for id in ids]:
-            if history.budget != change.budget:
-                is_first = change.set_beforehand.get(history.account, False)
-                changes.replace_budget(db, id, change.scope, change.budget, set_beforehand=is_first)
-                self._close_if_whole(id, change.scope, change.budget, history.lines)
-
-    def _reserve(self, change: Reserved) -> None:
-        db, ids = self._db, []
-        if change.identity:
-            identity = change.identity.read(self._journal)
-            ids = accounts.join(db, self._index(db), identity, change.accounts[0])
-            accounts.note_ownerships(db, ids[0], identity)
-            changes.insert_unit_set(db, UnitSet(**self._journal.arrays(str(change.unit_set))))
-        if changes.find_reservation(db, change.run_id, change.plan.site):
-            return
-        known = self._named(change.accounts)
-        for name in () if change.identity else set(change.accounts) - set(known):
-            ids.append(
-                accounts.create(db, name, DataIdentity(None if accounts.is_made_up(name) else name))
-            )
-        ids = list(dict.fromkeys([*ids, *known.values()]))
-        changes.insert_reservation(db, change, ids)
-        add_change(db)
-        line = Line(change.run_id, change.part, change.plan, change.unit)
-        for id in ids:
-            accounts.touch(db, id)
+        arrays = self._journal.arrays(change.hashes) if change.hashes else {}
+        try:
+            changes.apply(self._db, change, arrays)
+        except LookupError as error:
+            raise RefusedError(
+                f"The journal charges run {error}, which it never reserved. Nothing was changed. "
+                "Give a backup from after that run began with --from."
+            ) from None
+        add_change(self._db)
+        if isinstance(change, Reserved):
             for scope in {LIFETIME, change.scope}:
-                if budget := self._history(db, id, scope).budget:
-                    self._close_if_whole(id, scope, budget, [line])
+                self._close_if_whole(change.accounts, scope, change.run_id)
+        elif isinstance(change, Limited):
+            self._close_if_whole(list(change.set_beforehand), change.scope)
 
-    def _close_if_whole(
-        self, account: int, scope: str, budget: Budget, lines: Sequence[Line]
-    ) -> None:
-        for line in lines:
-            if budget.admission([line.planned]) == "whole":
-                changes.close_budget(self._db, account, scope, line.run_id)
+    def _close_if_whole(self, names: Sequence[str], scope: str, run_id: str | None = None) -> None:
+        """As admitting that run did, or any of the account's."""
+        for id in self._named(names).values():
+            history = self._history(self._db, id, scope)
+            for line in (x for x in history.lines if run_id in (None, x.run_id)):
+                if history.budget and history.budget.admission([line.planned]) == "whole":
+                    changes.close_budget(self._db, id, scope, line.run_id)
 
     def _named(self, names: Sequence[str]) -> dict[str, int]:
-        known = self._index(self._db).accounts.values()
-        return {account.name: account.id for account in known if account.name in names}
-
-    def _reservation(self, run_id: str, site: str) -> int:
-        if row := changes.find_reservation(self._db, run_id, site):
-            return int(row.id)
-        raise RefusedError(
-            f"The journal charges run {run_id}, which it never reserved. Nothing was changed. "
-            "Give a backup from after that run began with --from."
-        )
+        return {name: id for name in names if (id := accounts.find(self._db, name)) is not None}

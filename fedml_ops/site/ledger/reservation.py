@@ -4,21 +4,19 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
 import sqlalchemy as sa
-from numpy.typing import NDArray
 
 from fedml_ops import process
 from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.history import LIFETIME
 from fedml_ops.protocol.release import Release, Side, SitePlan
-from fedml_ops.site.data.identity import UnitIds
+from fedml_ops.site.data.identity import Mask
 from fedml_ops.site.ledger import changes
-from fedml_ops.site.ledger.matching import DataIdentity
+from fedml_ops.site.ledger.accounts import DataIdentity
 from fedml_ops.site.ledger.tables import reservations
-from fedml_ops.site.ledger.transactions import LedgerDatabase
+from fedml_ops.site.ledger.transactions import LedgerDatabase, add_change
 
-Presence = Mapping[Side, NDArray[np.bool_]]
+Presence = Mapping[Side, Mask]
 """Which of a booking's units take part. Without a side, all of its units do."""
 
 _SILENT_SECONDS = 24 * 3600
@@ -27,7 +25,7 @@ _SILENT_SECONDS = 24 * 3600
 
 @dataclass(frozen=True)
 class Booking:
-    """A request to reserve one site's plan. See `budget.Entry` for `part`.
+    """A request to reserve one site's plan.
 
     A `scope` names a group of runs, such as a search, that may have a budget of its own.
     """
@@ -36,10 +34,11 @@ class Booking:
     plan: SitePlan
     run_id: str
     run_name: str
-    part: str
     scope: str = LIFETIME
-    units: Mapping[Side, UnitIds] = field(default_factory=dict)
-    sites_in_part: int = 1
+    units: Mapping[Side, slice] = field(default_factory=dict)
+    """Where the site's units are among those of `identity`. Empty for stand-in data."""
+    skipped: Mask | bool = False
+    """In an evaluation: the validation units that a model was trained on, which do not pay."""
 
 
 class Reservation:
@@ -66,6 +65,9 @@ class Reservation:
     def charge(self, position: int) -> Release:
         """Durably records the plan's release at `position`. Only then may it be made.
 
+        Any earlier release that was skipped is charged with it. A ledger that was restored from
+        an old copy cannot tell those from releases that it has forgotten.
+
         Raises:
             RefusedError: It was charged before, or the reservation has ended.
         """
@@ -73,13 +75,13 @@ class Reservation:
         with self._store.transaction() as db:
             if not db.scalar(sa.select(reservations.c.is_open).filter_by(id=self._id)):
                 raise RefusedError(f"Site {site!r} has no budget reserved for this run.")
-            if not changes.insert_charges(db, self._id, [position]):
+            if position in (earlier := changes.charged_positions(db, self._id)):
                 raise RefusedError(
                     f"Site {site!r} has already made its {release.kind} release of "
                     f"round {release.round}, and the plan does not pay for it twice."
                 )
-            charged = changes.Charged(run_id=self._run_id, site=site, positions=(position,))
-            self._store.record(db, charged)
+            new = tuple(at for at in range(position + 1) if at not in earlier)
+            self._store.make(db, changes.Charged(run_id=self._run_id, site=site, positions=new))
         return release
 
     def reschedule(self, plan: SitePlan) -> None:
@@ -96,32 +98,24 @@ class Reservation:
             )
         plan = plan.model_copy(update={"inheritance": self.plan.inheritance})
         with self._store.transaction() as db:
-            changes.update_reservation(db, self._id, plan=plan.model_dump_json())
-            self._store.record(db, changes.Rescheduled(run_id=self._run_id, plan=plan))
+            self._store.make(db, changes.Rescheduled(run_id=self._run_id, plan=plan))
         self.plan = plan
 
     def close(self) -> None:
         """Frees all that was not charged."""
         with self._store.transaction() as db:
             changes.update_reservation(db, self._id, is_open=False)
-            self._store.record(db)
+            add_change(db)
 
 
-def free_dead(store: LedgerDatabase, db: sa.Connection) -> list[str]:
-    """Ends the reservations of dead runs, and returns the runs that are going on.
-
-    A mistake here stops a run; it cannot hide spending.
-    """
-    columns = reservations.c["id", "run_id", "host", "pid", "active_at"]
-    host, going = process.host(), []
+def free_dead(db: sa.Connection) -> None:
+    """Ends the reservations of dead runs. A mistake here stops a run; it cannot hide spending."""
+    columns = reservations.c["id", "host", "pid", "active_at"]
     for row in db.execute(sa.select(*columns).where(reservations.c.is_open)).all():
-        if row.host == host:
+        if row.host == process.host():
             alive = process.has_run_since(row.pid, row.active_at)
         else:
             alive = time.time() - row.active_at < _SILENT_SECONDS
-        if alive:
-            going.append(row.run_id)
-        else:
+        if not alive:
             changes.update_reservation(db, row.id, is_open=False)
-            store.record(db)
-    return going
+            add_change(db)

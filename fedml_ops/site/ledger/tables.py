@@ -3,12 +3,14 @@
 import secrets
 from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
+from numpy.typing import NDArray
 
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.reports import was_cohort
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 schema = sa.MetaData()
 # Hashes are stored as little-endian uint64, sorted.
@@ -31,16 +33,17 @@ accounts = sa.Table(
     schema,
     sa.Column("id", sa.Integer, primary_key=True),
     sa.Column("name", sa.Text, nullable=False, unique=True),
-    sa.Column("named_by_user", sa.Boolean, nullable=False),
+    sa.Column("named_by_user", sa.Boolean, nullable=False),  # if not, format 3 inferred it
     sa.Column("fingerprints", sa.LargeBinary, nullable=False),  # hashes of its texts
     sa.Column("is_cohort", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("revision", sa.Text, nullable=False, server_default=""),  # changes with its hashes
+    sa.Column("sites_per_person", sa.Integer),  # the fewest that any of its runs was priced for
 )
 members = sa.Table(
     "ledger_members",
     schema,
     sa.Column("account_id", sa.ForeignKey(accounts.c.id), primary_key=True),
-    sa.Column("kind", sa.Text, primary_key=True),  # see `matching.Kind`
+    sa.Column("kind", sa.Text, primary_key=True),  # see `accounts.Kind`
     sa.Column("site", sa.Text, primary_key=True),  # where patients were seen; empty if pooled
     sa.Column("hashes", sa.LargeBinary, nullable=False),
 )
@@ -125,15 +128,23 @@ def create(db: sa.Connection, key: bytes | None = None) -> None:
 
 
 def upgrade(db: sa.Connection, version: int) -> None:
-    if version == 1:
+    if version < 2:
         _upgrade_first(db)
-    _add_column(db, budgets.c.honest_sites)
+    if version < 3:
+        _add_column(db, budgets.c.honest_sites)
     schema.create_all(db)
+    _add_column(db, accounts.c.sites_per_person)
+    has_runs = accounts.c.id.in_(sa.select(postings.c.account_id))
+    db.execute(accounts.update().where(has_runs).values(sites_per_person=1))
+    db.execute(members.delete().filter_by(kind="ownerships"))
+    # Format 3 does not know which note of a patient is the longest, so each may be.
+    for row in db.execute(members.select().filter_by(kind="owned texts")).mappings().all():
+        db.execute(members.insert().values({**row, "kind": "anchors"}))
     db.execute(meta.update().values(format_version=FORMAT_VERSION))
 
 
 def _upgrade_first(db: sa.Connection) -> None:
-    """Its accounts learn their patients later: see `accounts.learn_patients`."""
+    """Its accounts learn their patients later: see `Ledger.teach`."""
     for column in _NEW_COLUMNS:
         _add_column(db, column)
     schema.create_all(db)
@@ -157,3 +168,11 @@ def _add_column(db: sa.Connection, column: sa.Column[Any]) -> None:
 
 def count_charges(db: sa.Connection) -> int:
     return db.execute(sa.select(sa.func.count()).select_from(charges)).scalar_one()
+
+
+def pack(hashes: NDArray[np.uint64]) -> bytes:
+    return hashes.astype("<u8").tobytes()
+
+
+def unpack(blob: bytes | None) -> NDArray[np.uint64]:
+    return np.frombuffer(blob or b"", dtype="<u8")

@@ -3,7 +3,7 @@
 import secrets
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -12,10 +12,11 @@ import sqlalchemy as sa
 from fedml_ops.databases import file_of, shown
 from fedml_ops.errors import FedmlOpsError, cause_of
 from fedml_ops.process import uninterrupted
-from fedml_ops.schema import Schema
+from fedml_ops.site.data.identity import Hashes, digest
 from fedml_ops.site.ledger import database, tables
+from fedml_ops.site.ledger.changes import Change, apply
 from fedml_ops.site.ledger.database import LostChargesError
-from fedml_ops.site.ledger.journal import TOKEN_BYTES, LedgerJournal
+from fedml_ops.site.ledger.journal import BEGINNING, TOKEN_BYTES, LedgerJournal
 
 
 class LedgerDatabase:
@@ -40,7 +41,7 @@ class LedgerDatabase:
             self.key = database.open_tables(db)
             self._require_last_change(db)
             if journal and journal.last_token() is None:
-                self.record(db, _Begun())
+                self._pending.append((BEGINNING, add_change(db)))
                 database.write_copy(db, journal.start)
 
     @contextmanager
@@ -50,11 +51,25 @@ class LedgerDatabase:
             self._require_last_change(db)
             yield db
 
-    def record(self, db: sa.Connection, change: Schema | None = None) -> None:
-        """Every write calls this, with the `change` to journal unless losing it is harmless."""
-        token = add_change(db)
-        if change:
-            self._pending.append((change.model_dump_json(), token))
+    def make(
+        self, db: sa.Connection, change: Change, arrays: Mapping[str, Hashes] | None = None
+    ) -> None:
+        """Applies a change and journals it."""
+        if arrays:
+            change = change.model_copy(update={"hashes": digest(arrays)})
+            if self.journal:
+                self.journal.keep(digest(arrays), arrays)
+        apply(db, change, arrays or {})
+        self._pending.append((change.model_dump_json(), add_change(db)))
+
+    def journal_ahead(self) -> None:
+        """Journals the transaction's changes before its commit. Call it last.
+
+        A kill between the two then asks for a repair. In the usual order the journal would lack
+        the change for good, which is harmless only for a charge whose release was never made.
+        """
+        while self.journal and self._pending:
+            self.journal.append(*self._pending.pop(0))
 
     @contextmanager
     def _locked(self) -> Iterator[sa.Connection]:
@@ -65,11 +80,11 @@ class LedgerDatabase:
             with self._engine.begin() as db:
                 database.lock(db)
                 yield db
-            if self.journal:
-                for change, token in self._pending:
-                    self.journal.append(change, token)
+            self.journal_ahead()
 
     def _require_last_change(self, db: sa.Connection) -> None:
+        for receipt in self.journal.unmet_receipts() if self.journal else ():
+            raise LostChargesError.lacking(receipt)
         token = self.journal and self.journal.last_token()
         if token and not has_change(db, token):
             raise LostChargesError(
@@ -86,16 +101,12 @@ class LedgerDatabase:
                 raise LostChargesError(f"{self.location} is damaged ({cause_of(error)})") from error
             raise FedmlOpsError(
                 f"The ledger {self.location} cannot be used: {cause_of(error)}. Nothing is "
-                "released without it. Check FEDML_OPS_SITE_HOME or FEDML_OPS_LEDGER_URL, and free "
-                "space."
+                "released without it. Check FEDML_OPS_SITE_HOME or FEDML_OPS_LEDGER_URL."
             ) from error
 
 
-class _Begun(Schema):
-    """A journal's first line, whose token ties it to one ledger."""
-
-
 def add_change(db: sa.Connection, token: str | None = None) -> str:
+    """Every write calls this, so that `revision` tells whether the ledger has changed."""
     token = token or secrets.token_hex(TOKEN_BYTES)
     db.execute(tables.changes.insert().values(token=token))
     return token

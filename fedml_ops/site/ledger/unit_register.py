@@ -5,13 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 import sqlalchemy as sa
-from numpy.typing import NDArray
 
 from fedml_ops.privacy.history import History
-from fedml_ops.site.data.identity import Hashes, UnitIds, digest, distinct
+from fedml_ops.site.data.identity import (
+    LARGE_OVERLAP,
+    Fingerprints,
+    Keys,
+    Mask,
+    contained,
+    distinct,
+    stored_forms,
+)
 from fedml_ops.site.ledger import changes, units, withdrawals
+from fedml_ops.site.ledger.accounts import DataIdentity, Hits, Index, Indexer
 from fedml_ops.site.ledger.history import Histories
-from fedml_ops.site.ledger.matching import DataIdentity, Indexer
 from fedml_ops.site.ledger.tables import reservations
 from fedml_ops.site.ledger.transactions import LedgerDatabase
 from fedml_ops.site.ledger.units import Participation
@@ -31,34 +38,48 @@ class UnitRegister:
     index: Indexer
     history: Histories
 
-    def withdrawn(self, identity: DataIdentity) -> Hashes:
+    def withdraw(self, names: Sequence[str], site: str, *, undo: bool) -> Mask:
+        """Changes the exclusion list. Says which units were known, or with `undo`, were listed."""
+        named = withdrawals.named_units(names, self.store.key)
+        identity = DataIdentity(records=named, site=site, local_ids=bool(site))
+        forms = (named.patients, named.patients[:, 2:], named.texts)
+        hashes = {"hashes": distinct(*map(stored_forms, forms))}
         with self.store.transaction() as db:
-            return withdrawals.read(db, identity)
-
-    def withdraw(self, names: Sequence[str], site: str, *, undo: bool) -> NDArray[np.bool_]:
-        """Changes the exclusion list, and says which of the units an account knows."""
-        records, ids = withdrawals.named_units(names, self.store.key)
-        hashes = distinct(ids.stored(), ids.texts)
-        with self.store.transaction() as db:
-            if self.store.journal:
-                self.store.journal.keep(digest([hashes]), {"hashes": hashes})
-            withdrawals.change(db, site, hashes, undo=undo)
-            self.store.record(db, changes.Withdrawn(site=site, hashes=digest([hashes]), undo=undo))
-            index, identity = self.index(db), DataIdentity(None, records, site, bool(site))
-            known = np.append(index.patient_hits(identity)[0], index.text_hits(ids.texts)[0])
-        return np.isin(np.arange(len(names)), known)
+            is_met = named.marking(_hits(self.index(db), identity).units)
+            if undo:
+                is_met = named.having(withdrawals.read(db, identity))
+                hashes = {"hashes": distinct(hashes["hashes"], named.keys.hashes)}
+            self.store.make(db, changes.Withdrawn(site=site, undo=undo), hashes)
+            self.store.journal_ahead()
+        return is_met
 
     def of_unit(self, name: str, site: str) -> UnitHistory:
         """With a `site`, the id is that site's own."""
-        records, unit = withdrawals.named_units([name], self.store.key)
-        identity = DataIdentity(None, records, site, local_ids=bool(site))
+        unit = withdrawals.named_units([name], self.store.key)
+        identity = DataIdentity(records=unit, site=site, local_ids=bool(site))
         with self.store.transaction() as db:
-            accounts = [self.history(db, found.id) for found in self.index(db).find(identity)]
+            index = self.index(db)
+            ids = set(_hits(index, identity).accounts.tolist())
+            ids.update(index.ids[name] for name in index.paying(identity))
+            accounts = [self.history(db, id) for id in sorted(ids)]
             lines = {(x.run_id, x.plan.site): x for history in accounts for x in history.lines}
             ordered = sorted(lines.values(), key=lambda line: line.created_at)
             parts = units.participations(db, ordered, unit)
-            is_withdrawn = bool(unit.touching(withdrawals.read(db, identity)).any())
+            is_withdrawn = bool(unit.having(withdrawals.read(db, identity)).any())
         return UnitHistory(accounts, parts, is_withdrawn)
+
+    def recognise(self, records: Fingerprints) -> tuple[str | None, Mask]:
+        """An account that has one of these patients or many of the records, and those it knows."""
+        with self.store.transaction() as db:
+            index = self.index(db)
+        rows = np.flatnonzero(records.copies[:, 0] == 0)
+        hits = index.lookup("texts").hits(Keys.of(records.texts[rows], rows))
+        holders = set(index.lookup("patients").hits(records.keys).accounts.tolist())
+        for account, count in zip(*np.unique(hits.accounts, return_counts=True), strict=True):
+            if count >= LARGE_OVERLAP * min(len(rows), len(index.sets["texts"][account, ""])):
+                holders.add(account)
+        owner = min((index.names[account] for account in holders), default=None)
+        return owner, np.isin(np.arange(len(records.texts)), hits.units)
 
     def known_runs(self, run_ids: Collection[str]) -> set[str]:
         """Those of which it has a reservation."""
@@ -66,7 +87,29 @@ class UnitRegister:
         with self.store.transaction() as db:
             return set(db.scalars(query))
 
-    def trained_on(self, unit_set: str, ids: UnitIds) -> NDArray[np.bool_]:
-        """Which of these units were on the training side of a run."""
+    def trained_on(self, unit_set: str, records: Fingerprints) -> Mask:
+        """Which of these units were on the training side of a run, or have a record that was."""
         with self.store.transaction() as db:
-            return ids.touching(changes.read_unit_set(db, unit_set).train)
+            trained = changes.read_unit_set(db, unit_set)["train"]
+        return records.among(trained) | records.among(trained, records.single_keys())
+
+    def trained_on_withdrawn(self, run_ids: Collection[str]) -> set[str]:
+        """Those runs that trained on a unit which has since been withdrawn."""
+        query = sa.select(*reservations.c["run_id", "site", "unit_set"]).where(
+            reservations.c.run_id.in_(run_ids), reservations.c.unit_set.is_not(None)
+        )
+        found = set()
+        with self.store.transaction() as db:
+            for run_id, site, digest in db.execute(query).all():
+                listed = withdrawals.read(db, DataIdentity(site=site, local_ids=True))
+                trained = changes.read_unit_set(db, digest)["train"] if len(listed) else listed
+                if contained(np.append(listed, ~listed), trained).any():
+                    found.add(run_id)
+        return found
+
+
+def _hits(index: Index, named: DataIdentity) -> Hits:
+    """Of names that may each be an id or a text."""
+    records = named.records
+    by_text = index.lookup("texts").hits(Keys.of(records.texts, records.owners))
+    return Hits(*map(np.concatenate, zip(index.patient_hits(named), by_text, strict=True)))

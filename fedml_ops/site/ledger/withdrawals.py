@@ -1,30 +1,37 @@
 """The exclusion list: keyed hashes of the patients and records that no later run may use."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import sqlalchemy as sa
 
-from fedml_ops.errors import RefusedError
+from fedml_ops.errors import PrivateRefusalError
 from fedml_ops.site.data.identity import (
     Fingerprints,
     Hashes,
-    UnitIds,
     contained,
     distinct,
     no_hashes,
-    text_identity,
+    patient_hashes,
 )
-from fedml_ops.site.ledger.matching import DataIdentity, pack, unpack
-from fedml_ops.site.ledger.tables import members, withdrawals
+from fedml_ops.site.data.units import record_units
+from fedml_ops.site.ledger.accounts import DataIdentity, Index
+from fedml_ops.site.ledger.tables import pack, unpack, withdrawals
 from fedml_ops.spelling import canonical
 
+_NAME_THE_COLUMN = (
+    "Set data.group to the column that says whose a row is. If these are other people, give them "
+    "an account of their own with data.id."
+)
+_WITHDRAW_AGAIN = "Withdraw each such patient under the new id, and `--undo` the old one."
 
-def named_units(names: Sequence[str], key: bytes) -> tuple[Fingerprints, UnitIds]:
+
+def named_units(names: Sequence[str], key: bytes) -> Fingerprints:
     """Each name is a patient's id or a record's text, and is hashed as both."""
-    texts = [text_identity(tuple(name.split("\t"))) for name in names]
-    records = Fingerprints.of_rows(texts, list(map(canonical, names)), key)
-    return records, UnitIds.of(records, np.arange(len(names) + 1))
+    records = record_units([tuple(name.split("\t")) for name in names], np.zeros(len(names)))
+    patients = patient_hashes(list(map(canonical, names)), key)
+    return replace(Fingerprints.of(records, key, grouped=False), patients=patients)
 
 
 def read(db: sa.Connection, identity: DataIdentity) -> Hashes:
@@ -46,14 +53,15 @@ def change(db: sa.Connection, site: str, hashes: Hashes, *, undo: bool) -> None:
         db.execute(withdrawals.insert().values(site=name, hashes=pack(own)))
 
 
-def require_ids(db: sa.Connection, identity: DataIdentity, accounts: Sequence[int]) -> None:
-    """Raises `RefusedError` for data without patients' ids, if a withdrawn one may be in it."""
-    if len(identity.records.patients) or not len(withdrawn := read(db, identity)):
+def require_ids(db: sa.Connection, index: Index, identity: DataIdentity) -> None:
+    """Refuses data in which a withdrawn patient of its accounts could not be found."""
+    if identity.records.is_grouped and not identity.new_ids:
         return
-    known = sa.select(members.c.hashes).filter_by(kind="patients")
-    for patients in db.scalars(known.where(members.c.account_id.in_(accounts))):
-        if contained(withdrawn, unpack(patients)).any():
-            raise RefusedError(
-                "A patient of this data is on the exclusion list, and without their id their "
-                "records cannot be found. Set data.group to the column that says whose a row is."
+    withdrawn, names = read(db, identity), index.paying(identity)
+    for (account, _), patients in index.sets["patients"].items():
+        if (name := index.names[account]) in names and contained(withdrawn, patients).any():
+            fix = _WITHDRAW_AGAIN if identity.new_ids else _NAME_THE_COLUMN
+            raise PrivateRefusalError(
+                f"A patient of account {name!r} is on the exclusion list, and without their id "
+                f"their records cannot be found. {fix}"
             )

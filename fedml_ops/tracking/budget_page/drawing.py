@@ -29,7 +29,6 @@ def page_html(sheets: Sequence[Sheet], store: Store | None) -> bytes:
             older_cohorts=max(0, len(cohorts) - _MOST_COHORTS),
             dependents=partial(_dependents, every_version(store)) if store else None,
             chart=_chart,
-            now=figures.moment(),
         )
         .encode()
     )

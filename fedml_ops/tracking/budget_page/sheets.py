@@ -82,7 +82,8 @@ def attestations(store: Store, run: Run) -> Iterator[Attestation]:
 
 
 def signed_sheets(signed: Iterable[Attestation]) -> list[Sheet]:
-    signed = sorted(signed, key=lambda one: one.ended)
+    # A private run's end is stored by its logged times, so its total tells its turn better.
+    signed = sorted(signed, key=lambda one: (one.spent.epsilon, one.ended))
     ledgers = {one.public_key: one.ledger for one in signed}  # Format 1 names none.
     accounts = defaultdict(list)
     for one in signed:

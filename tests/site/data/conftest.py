@@ -11,6 +11,7 @@ def load():
     def load(*, seed=0, key=b"secret", **section):
         if "synthetic" not in section:
             section.setdefault("labels", ["normal", "critical"])
+            section["group"] = section.get("group") or "none"
         return load_dataset(DataConfig(**section), seed=seed, key=key)
 
     return load

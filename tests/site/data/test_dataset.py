@@ -68,9 +68,9 @@ def test_public_files(load, write, notes):
     )
     assert not held_out(dataset)
     assert dataset.public_validation.units == 2
-    assert dataset.public_test.labels.tolist() == [0, 1]
+    assert dataset.public_test.labels.tolist() == [1, 0, 1]
     assert dataset.public_text == [("text",), ('"Calm", she said',)]
-    assert "1 of its 3 texts are also in private files, and are left out" in dataset.notes[0]
+    assert "1 of its 3 texts are also in private files, where they add nothing" in dataset.notes[0]
 
 
 def test_public_text_as_a_table_without_labels(load, write, notes):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from fedml_ops.site.data.identity import Fingerprints
 from fedml_ops.site.data.units import group_units, record_units, split
+from fedml_ops.tables.records import Records
 from fedml_ops.tasks.examples import Examples
 
 WORDS = st.lists(st.text("abcdef", min_size=1), max_size=30)
@@ -53,8 +54,8 @@ def test_the_share_is_met_on_average_and_the_key_matters():
 
 
 def fingerprints(site, key):
-    sides = (Fingerprints.of(side, key, grouped=False) for side in (site.train, site.validation))
-    return Fingerprints.together(sides).distinct_texts
+    records = Records.together([site.train, site.validation])
+    return np.unique(Fingerprints.of(records, key, grouped=False).texts)
 
 
 @given(WORDS)
