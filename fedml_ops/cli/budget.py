@@ -89,7 +89,7 @@ def _print_usage(usage: "Usage", as_json: bool) -> None:
             f"{r.name} {r.run_id[:8]}",
             f"{r.started:%Y-%m-%d %H:%M}",
             r.site,
-            r.side,
+            r.side or "unknown",
             figures.epsilon(r.epsilon),
         )
         for r in usage.runs

@@ -58,7 +58,9 @@ def revoke(
     result = fedml_ops.revoke(model, reason=reason, dry_run=dry_run)
     console = output.console(as_json=as_json)
     for version in (*result.revoked, *result.descendants):
-        console.print(f"{'Would revoke' if dry_run else 'Revoked'} {version}", style="bold")
+        console.print(
+            f"{'Would revoke' if dry_run else 'Revoked'} {version.reference}", style="bold"
+        )
         if "champion" in version.aliases and not dry_run:
             console.print(
                 f"{version.name!r} has no champion now. `fedml-ops register --rollback` gives the "

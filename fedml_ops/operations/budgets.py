@@ -11,6 +11,7 @@ from fedml_ops.errors import InputError
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.runs.sites import local_sites
 from fedml_ops.site.ledger import DataIdentity, Statement, open_ledger
+from fedml_ops.site.ledger.opening import require_no_lost_home
 
 Target = Mapping[str, Any] | Path | str
 """A pipeline, as a file or a mapping, or the name of an account."""
@@ -29,12 +30,13 @@ def budget(
     Raises:
         InputError: There is no account of that name.
     """
-    ledger = open_ledger(Settings.load())
+    ledger = open_ledger(settings := Settings.load())
     if html is not None:
         from fedml_ops.operations.budget_page import write_page
 
         write_page(Path(html).expanduser(), ledger)
     if target is None:
+        require_no_lost_home(ledger, settings)
         return ledger.statements()
     identities = _identities(target, data_folder)
     for identity in identities:

@@ -19,6 +19,7 @@ from fedml_ops.runs.checkpoint import remove_abandoned, unfinished
 from fedml_ops.schema import Schema
 from fedml_ops.site.data import s3
 from fedml_ops.site.ledger import open_ledger
+from fedml_ops.site.ledger.opening import require_no_lost_home
 from fedml_ops.transport import flower
 
 _Probes = Iterator[tuple[str, Callable[[], str]]]
@@ -134,7 +135,8 @@ def _studies(settings: Settings) -> str:
 
 
 def _ledger(settings: Settings) -> str:
-    accounts = open_ledger(settings).histories()
+    require_no_lost_home(ledger := open_ledger(settings), settings)
+    accounts = ledger.histories()
     where = "FEDML_OPS_LEDGER_URL" if settings.ledger_url else settings.ledger_location
     return f"{where} is whole and can be written. Accounts: {len(accounts)}."
 

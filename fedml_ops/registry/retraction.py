@@ -78,8 +78,12 @@ def _before(versions: Versions, champion: int) -> int:
         if not versions.revoked(earlier):
             return earlier
         passed.append(earlier)
-    but = f" but version {passed[1]}, which was revoked" if passed[1:] else ""
-    raise RefusedError(f"Version {champion} of {versions.name!r} replaced no other champion{but}.")
+    if passed[1:]:
+        raise RefusedError(
+            f"Every earlier champion of {versions.name!r} is revoked. Train a new model with "
+            "--set model.start_from=null, and register that."
+        )
+    raise RefusedError(f"Version {champion} of {versions.name!r} replaced no other champion.")
 
 
 def revoke(model: str, *, reason: str, dry_run: bool = False) -> Revocation:

@@ -7,7 +7,7 @@ from typing import Any, Generic
 
 from fedml_ops.config.pipeline import Pipeline, load_pipeline
 from fedml_ops.errors import InputError
-from fedml_ops.runs.checkpoint import Checkpoint, Plan, Setup
+from fedml_ops.runs.checkpoint import Checkpoint, Plan, Setup, unfinished
 from fedml_ops.runs.results import RunPlan
 from fedml_ops.tracking.lookup import end_dead_runs, named_run
 from fedml_ops.tracking.names import FINAL_OF_TRIAL
@@ -45,6 +45,9 @@ def reopened(
     end_dead_runs(store)
     with suppress(InputError):  # Few runs are unfinished, so a shorter start of an id will do.
         reference = named_run(store, reference).info.run_id
+    is_over = reference not in unfinished(store.settings)
+    if is_over and (found := store.find_run(reference)) and found.info.status == "FINISHED":
+        raise InputError(f"Run {reference} has finished, so there is nothing to resume.")
     checkpoint = Checkpoint.find(store.settings, reference)
     run_id = checkpoint.run_id
     if (found := store.find_run(run_id)) and FINAL_OF_TRIAL in found.data.tags:

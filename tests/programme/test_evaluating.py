@@ -109,7 +109,7 @@ def test_an_interrupted_evaluation_resumes_and_pays_once(consortium, call, hones
     found = fedml_ops.Evaluation.model_validate_json(out)
     assert (status, found.total, list(found.models[0].sites)) == (0, planned, ["north", "south"])
     assert [len(account.runs) for account in fedml_ops.budget()] == [2, 2]
-    with pytest.raises(fedml_ops.InputError, match="no unfinished run"):
+    with pytest.raises(fedml_ops.InputError, match="has finished"):
         fedml_ops.resume_evaluation("check")
 
 

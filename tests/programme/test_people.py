@@ -154,10 +154,14 @@ def test_a_site_that_has_lost_its_home_is_refused_until_repaired_or_new(
     consortium.register(fedml_ops.run(first), POLICY)
     shutil.rmtree(tmp_path / "site-home")
     second = consortium.pipeline({"ward": range(30, 90)}, "triage", spent_units="leave_out")
-    for command in (lambda p: fedml_ops.set_budget(p, epsilon=4), fedml_ops.run):
+    for command in (
+        lambda p: fedml_ops.set_budget(p, epsilon=4),
+        fedml_ops.run,
+        lambda _: fedml_ops.budget(),
+    ):
         with pytest.raises(RefusedError, match=r"ledger repair --site ward.*ledger new-site"):
             command(second)
-    assert "Withdrawals since" in call("ledger", "repair", "--site", "ward")[1]
+    assert "Withdrawals that no backup" in call("ledger", "repair", "--site", "ward")[1]
     run = fedml_ops.run(second)
     assert 2.9 < oracle.epsilon(set(range(90)), 1e-5) <= run.total.epsilon + 3 * GRID
     assert run.total.epsilon >= run.epsilon
@@ -165,6 +169,18 @@ def test_a_site_that_has_lost_its_home_is_refused_until_repaired_or_new(
     shutil.rmtree(tmp_path / "site-home")
     assert call("ledger", "new-site", "ward")[0] == 0
     assert fedml_ops.run(consortium.pipeline({"ward": range(500, 560)})).total.epsilon <= 2
+
+
+def test_a_restored_run_counts_only_against_the_budget_that_paid(consortium, oracle, tmp_path):
+    ward = consortium.pipeline({"ward": range(60)}, epsilon=3, spent_units="leave_out")
+    study = consortium.pipeline({"ward": range(100, 160)}, epsilon=1, id="study")
+    for pipeline, limit in ((ward, 4), (study, 2)):
+        fedml_ops.set_budget(pipeline, epsilon=limit)
+        fedml_ops.run(pipeline)
+    shutil.rmtree(tmp_path / "site-home")
+    fedml_ops.repair_ledger()
+    assert fedml_ops.dry_run(ward, overrides=(small := {"privacy.epsilon": 0.5})).warnings == ()
+    assert oracle.patients(fedml_ops.run(ward, overrides=small).run_id) == set(range(60))
 
 
 def test_the_ledger_is_repaired_and_read_while_mlflow_is_down(consortium, monkeypatch, tmp_path):

@@ -73,7 +73,7 @@ def test_a_resumed_run_equals_one_that_never_stopped(
     for statement in fedml_ops.budget():
         assert statement.runs[0].sites == statement.runs[1].sites
     assert not list(tmp_path.glob("*/checkpoints/*")) + list(tmp_path.glob("*/simulated/*"))
-    with pytest.raises(fedml_ops.InputError, match="no unfinished run"):
+    with pytest.raises(fedml_ops.InputError, match="has finished"):
         fedml_ops.resume(run_id)
 
 

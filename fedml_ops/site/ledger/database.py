@@ -40,8 +40,9 @@ def other_ledger(sites: Sequence[str]) -> RefusedError:
     names = [shlex.quote(site) for site in sites]
     return RefusedError(
         f"Site {sites[0]!r} has made releases under another ledger, so this one lacks what its "
-        "people have spent and who has withdrawn. Restore the site's FEDML_OPS_SITE_HOME; or at "
-        f"the site, run `fedml-ops ledger repair --site {names[0]}`. If it is a new site that only "
+        "people have spent and who has withdrawn. Restore the site's FEDML_OPS_SITE_HOME, or run "
+        "`fedml-ops ledger repair --from BACKUP` there. Only if there is no backup, run "
+        f"`fedml-ops ledger repair --site {' --site '.join(names)}`. If it is a new site that only "
         f"has the same name, run `fedml-ops ledger new-site {' '.join(names)}` at the coordinator."
     )
 

@@ -95,7 +95,8 @@ class Ledger:
         notes, name = list(found.notes), identity.accounts[0]
         if withdrawn:
             notes.append(f"{identity.owner} has {withdrawn:,} withdrawn unit(s), which add zero.")
-        if identity.is_default and found.is_all_new and paying[0].has_released:
+        knows_its_units = all(line.unit_set for line in paying[0].lines)
+        if identity.is_default and found.is_all_new and paying[0].has_released and knows_its_units:
             notes.append(
                 f"{identity.owner} is charged to its default account {name!r}, where earlier runs "
                 "had none of these units, so their costs add up. If these are other people, give "

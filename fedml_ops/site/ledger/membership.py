@@ -54,8 +54,9 @@ def membership(index: Index, identity: DataIdentity) -> Membership:
         notes.append(_foreign(identity, is_foreign, names, is_known))
         refusal = notes[-1] if _is_most(is_foreign) or _is_most(is_foreign[is_telling]) else None
     if is_renamed.any():
-        notes.append(_renamed(identity, f"{is_renamed.sum():,} patient(s), who add zero,"))
-        refusal = notes[-1] if _is_most(is_renamed) else refusal
+        finding = _renamed(identity, f"{is_renamed.sum():,} patient(s)")
+        notes.append(f"{finding} Until then they add zero.")
+        refusal = finding if _is_most(is_renamed) else refusal
     if not refusal and known_notes >= max(1, LARGE_OVERLAP * len(records.texts)):
         notes.append(refusal := _renamed(identity, f"{known_notes:,} rows"))
     is_member = ~(is_foreign | is_renamed | identity.left_out)
@@ -124,8 +125,8 @@ def _foreign(identity: DataIdentity, is_foreign: Mask, names: list[str], is_know
     coincide = " If only their ids coincide, set data.local_ids: true."
     return (
         f"{identity.owner} has {is_foreign.sum():,} of {len(is_foreign):,} units that belong to "
-        f"account {', '.join(map(repr, names))}. In account {identity.accounts[0]!r} they would "
-        f"pass their budget, so they add zero. To use them, set `{identity.id_line(needed)}`."
+        f"account {', '.join(map(repr, names))}. That account does not pay for this run, so "
+        f"they add zero. To use them, set `{identity.id_line(needed)}`."
         + (coincide if identity.site and identity.records.is_grouped else "")
     )
 

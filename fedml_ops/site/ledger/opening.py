@@ -17,6 +17,12 @@ def open_ledger(settings: Settings) -> Ledger:
     return ledger
 
 
+def require_no_lost_home(ledger: Ledger, settings: Settings) -> None:
+    """Raises `RefusedError` if it is empty, though sites that were simulated here have released."""
+    if not ledger.histories():
+        ledger.confirm([receipt.brief for receipt in Receipts(settings.home).read()])
+
+
 def journal_of(settings: Settings) -> LedgerJournal:
     """A home has one for each ledger that it has used. That of its own file moves with it."""
     url, name = database.url_of(settings.ledger_location), "own"

@@ -26,7 +26,7 @@ from fedml_ops.site.ledger.transactions import LedgerDatabase
 from fedml_ops.site.signing import is_own
 
 _WITHOUT_JOURNAL = (
-    "Withdrawals since the copy that it started from are lost, since no report holds them. Run "
+    "Withdrawals that no backup or journal had are lost, since no report holds them. Run "
     "`fedml-ops withdraw` again for each, before the next run. Set again any missing budget.",
     "A report does not say who was in its run, so later runs on any private data are charged to "
     "the accounts that were restored from reports too.",

@@ -47,8 +47,13 @@ def can_pay(
     by_site = {(x.run_id, x.plan.site): x for history in histories for x in history.lines}
     *lines, _ = _traceable([*by_site.values(), line])
     admitted, sets = np.ones(units.units, bool), cache(partial(changes.read_unit_set, db))
-    for budget in {history.budget for history in histories if history.budget}:
-        used = _used(budget, lines, sets, units, line)
+    for history in histories:
+        if (budget := history.budget) is None:
+            continue
+        # A run with unknown units counts only against the accounts that paid for it.
+        own = {(x.run_id, x.plan.site) for x in history.lines}
+        counted = [x for x in lines if x.unit_set or (x.run_id, x.plan.site) in own]
+        used = _used(budget, counted, sets, units, line)
         # The plan fits the budget by itself, so a unit that has paid nothing can afford it.
         price = budget.price(_of_side(line.planned, side))
         admitted &= (used == 0) | (used + price <= budget.capacity)

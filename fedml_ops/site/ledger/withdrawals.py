@@ -24,7 +24,10 @@ _NAME_THE_COLUMN = (
     "Set data.group to the column that says whose a row is. If these are other people, give them "
     "an account of their own with data.id."
 )
-_WITHDRAW_AGAIN = "Withdraw each such patient under the new id, and `--undo` the old one."
+_WITHDRAW_AGAIN = (
+    "Withdraw each such patient under the new id too. Then `--undo` the old id for this run, and "
+    "withdraw it again afterwards: it is what marks the earlier models."
+)
 
 
 def named_units(names: Sequence[str], key: bytes) -> Fingerprints:
