@@ -11,7 +11,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import ConfigDict
 
-from fedml_ops.errors import START_ANEW, FedmlOpsError, remedy
+from fedml_ops.errors import FedmlOpsError, remedy
 from fedml_ops.schema import Schema
 
 
@@ -63,8 +63,8 @@ def load(path: Path, schema: type[Facts]) -> tuple[Facts, Arrays]:
         raise FedmlOpsError(f"Cannot read {path}: {error.strerror}. {remedy(error)}") from error
     except (OSError, safetensors.SafetensorError, KeyError, ValueError) as error:
         raise FedmlOpsError(
-            f"{path} is missing, damaged or from a later release, so its run cannot be continued. "
-            f"{START_ANEW}"
+            f"{path} is missing, damaged or from a later release, so its run cannot be continued.",
+            resumable=False,
         ) from error
 
 

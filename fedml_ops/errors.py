@@ -6,9 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-START_ANEW = "Start a new run."
-"""Ends every error after which resuming cannot help."""
-
 _FULL, _FORBIDDEN = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (errno.EACCES, errno.EROFS)
 DISK_FAULTS = (*_FULL, *_FORBIDDEN)
 
@@ -18,11 +15,20 @@ class FedmlOpsError(Exception):
 
     exit_status = 1
 
+    def __init__(self, reason: str, *, resumable: bool = True) -> None:
+        """Without `resumable`, the run that it stops cannot go on."""
+        super().__init__(reason if resumable else f"{reason} Start a new run.")
+        self.reason, self.resumable = reason, resumable
+
 
 class InputError(FedmlOpsError):
     """A file, key, value or model name cannot be used."""
 
     exit_status = 2
+
+
+class AmbiguousNameError(InputError):
+    """Several runs have that name."""
 
 
 class RefusedError(FedmlOpsError):

@@ -78,7 +78,7 @@ def _enough(
     for name, failure in failures.items():
         reason = "".join(filter(str.isprintable, failure.reason))
         named = reason if reason.startswith(f"Site {name!r}") else f"Site {name!r}: {reason}"
-        raise _ERRORS[failure.exit_status](named)
+        raise _ERRORS[failure.exit_status](named, resumable=failure.resumable)
     silent = ", ".join(repr(name) for name in asked if name not in answers)
     raise FedmlOpsError(
         f"No answer from {silent} within federation.deadline. Check that `fedml-ops site` is "

@@ -10,7 +10,7 @@ from fedml_ops import durable
 from fedml_ops.coordinator import replies
 from fedml_ops.coordinator.coordinator import Coordinator, Update
 from fedml_ops.coordinator.events import SiteQuote
-from fedml_ops.errors import START_ANEW, FedmlOpsError, RefusedError
+from fedml_ops.errors import FedmlOpsError, RefusedError
 from fedml_ops.model.adapted import AdaptedModel
 from fedml_ops.model.optimizer import PhaseOptimizer
 from fedml_ops.privacy.noise import grid
@@ -103,4 +103,4 @@ class MaskedCoordinator(Coordinator):
         try:
             return unmasked(shares, grid(release.deviation))
         except RefusedError as error:
-            raise FedmlOpsError(f"A sum is lost: {error}. {START_ANEW}") from None
+            raise FedmlOpsError(f"A sum is lost: {error}.", resumable=False) from None

@@ -23,6 +23,7 @@ from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.reports import authentic
 from fedml_ops.protocol.scores import METRIC_TITLES, Metric
 from fedml_ops.registry.evaluations import doubts, released
+from fedml_ops.registry.rules import Violation
 from fedml_ops.registry.trained import TrainedModel
 from fedml_ops.runs.checkpoint import Checkpoint, simulated_journals
 from fedml_ops.runs.preflight import refuse
@@ -126,7 +127,7 @@ class EvaluationSession:
             ),
         )
         if policy:
-            refuse([*unsure, *self._violations(policy, plan)])
+            refuse([Violation(reason) for reason in (*unsure, *self._violations(policy, plan))])
         return plan
 
     def _violations(self, policy: Policy, plan: Evaluation) -> Iterator[str]:

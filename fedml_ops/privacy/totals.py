@@ -50,6 +50,7 @@ def account_total(
         certified=reason is None,
         reason=reason,
         search=search,
+        is_void=is_void(entries),
     )
 
 
@@ -77,8 +78,13 @@ def overall(totals: Mapping[str, Spending], kind: str = "site") -> Spending:
         certified=not lacking,
         reason=reason,
         search=next((total.search for total in costs if total.search), None),
+        is_void=any(total.is_void for total in costs),
         per_unit=not lacking and any(total.per_unit for total in costs),
     )
+
+
+def is_void(entries: Sequence[Entry]) -> bool:
+    return any(b in UNPRICED for entry in entries if entry.releases for b in entry.breaches)
 
 
 def uncovered(entries: Sequence[Entry]) -> str | None:

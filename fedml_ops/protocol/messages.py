@@ -255,6 +255,7 @@ class Failed(Schema):
     type: Literal["failed"] = "failed"
     reason: Annotated[str, Field(max_length=2000)]
     exit_status: Literal[1, 2, 3] = 1
+    resumable: bool = True
 
 
 class Close(AboutARun):

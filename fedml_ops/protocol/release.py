@@ -6,7 +6,7 @@ Ledgers and privacy records store these, so a field's meaning never changes.
 import math
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -35,6 +35,9 @@ BREACHES: dict[Breach, str] = {
 
 AS_PLANNED = 2**31
 """As a number of honest sites: as many as each release was planned for."""
+
+_FORMAT_3_VOID = ("published sizes depend on private labels", "repeatable from a logged seed")
+"""Reports up to format 3 show a void total only by these words in its reason."""
 
 NO_BUDGET = "no budget was set beforehand"
 
@@ -340,6 +343,16 @@ class Spending(Schema):
     """How many the budget accepts, and so `epsilon` and `limit` assume."""
     epsilon_alone: Epsilon | None = None
     """If all other sites collude. None where the budget accepts no honest site but its own."""
+    is_void: bool = False
+    """A run on the data broke an assumption, so that no ε holds."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, stored: Any) -> Any:
+        if isinstance(stored, dict) and "is_void" not in stored:
+            reason = str(stored.get("reason"))
+            return stored | {"is_void": any(words in reason for words in _FORMAT_3_VOID)}
+        return stored
 
     def accepting(self, honest_sites: int) -> float:
         """An ε that holds with that many honest sites."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.errors import AmbiguousNameError, InputError, RefusedError
 from fedml_ops.registry.files import CERTIFICATE
 
 if TYPE_CHECKING:
@@ -71,6 +71,7 @@ def run_instead(reference: str, no_model: InputError) -> "StoredRun":
     name = reference.removeprefix("runs:/").removesuffix("/adapter")
     try:
         return StoredRun.of(here := store.Store(settings), lookup.named_run(here, name))
+    except AmbiguousNameError:
+        raise
     except InputError as no_run:
-        is_ambiguous = " runs match " in str(no_run)
-        raise InputError(str(no_run) if is_ambiguous else f"{no_model} {no_run}") from None
+        raise InputError(f"{no_model} {no_run}") from None

@@ -14,6 +14,7 @@ from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry import forms, rules
 from fedml_ops.registry.certificate import Account
 from fedml_ops.registry.evidence import Evidence, inherited_obstacles, obstacles
+from fedml_ops.registry.rules import Violation
 from fedml_ops.serving.runtime import COLUMNS
 
 
@@ -26,18 +27,20 @@ def plan_violations(
     *,
     has_public_validation: bool,
     lineage: Lineage,
-) -> list[str]:
-    """As clauses. `reports` and `accounts` are as they would be once the run had finished."""
+) -> list[Violation]:
+    """`reports` and `accounts` are as they would be once the run had finished."""
     unsigned = {s: SignedReport(report={}, public_key=key, signature="") for s, key in keys.items()}
     evidence = Evidence("planned", unsigned, reports, {recipe.rounds: ""}, ancestors(lineage))
     found = [reason for report in reports.values() for reason in obstacles(report)]
     if found := [*found, *inherited_obstacles(evidence.counted_ancestors)]:
-        return list(dict.fromkeys(found))
-    reasons = [violation.reason for violation in rules.run_violations(policy, evidence, accounts)]
-    return [*reasons, *_score_violations(policy, recipe, evidence, has_public_validation)]
+        return list(map(Violation, dict.fromkeys(found)))
+    scores = map(Violation, _score_violations(policy, recipe, evidence, has_public_validation))
+    return [*rules.run_violations(policy, evidence, accounts), *scores]
 
 
-def package_violations(policy: Policy, adapter: Mapping[str, bytes], logits: Logits) -> list[str]:
+def package_violations(
+    policy: Policy, adapter: Mapping[str, bytes], logits: Logits
+) -> list[Violation]:
     """Packages the untrained model, whose size and latency training does not change."""
     form, columns = (
         policy.form or "adapter",
@@ -50,8 +53,8 @@ def package_violations(policy: Policy, adapter: Mapping[str, bytes], logits: Log
             forms.convert(source, form, folder)
             measured = forms.measure(folder, None)
         except RefusedError as error:
-            return [str(error)]
-    return [violation.reason for violation in rules.cost_violations(policy, form, measured)]
+            return [Violation(str(error))]
+    return list(rules.cost_violations(policy, form, measured))
 
 
 def _score_violations(

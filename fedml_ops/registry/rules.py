@@ -8,8 +8,8 @@ from statistics import NormalDist
 from fedml_ops.config.policy import Form, Policy
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.totals import UNPRICED, uncovered
-from fedml_ops.protocol.release import BREACHES, Spending
+from fedml_ops.privacy.totals import is_void, uncovered
+from fedml_ops.protocol.release import Spending
 from fedml_ops.protocol.scores import METRIC_TITLES, Z_95, Estimate, Metric, Scores
 from fedml_ops.registry import totals
 from fedml_ops.registry.certificate import Account, Certificate, Measurement
@@ -28,6 +28,8 @@ class Violation:
     reason: str
     gap: float = 1.0
     """How far it is from passing: below 1 for a figure that misses its limit."""
+    key: str | None = None
+    """The policy's key, for a figure above its limit."""
 
 
 def distance(violations: Sequence[Violation]) -> float:
@@ -225,7 +227,7 @@ def _total_violations(
             "total_epsilon",
         )
         yield from _over(f"the δ of the total of {where} is", spent.delta, policy.delta, "delta")
-        if any(BREACHES[breach] in spent.doubt for breach in UNPRICED):
+        if spent.is_void:
             yield Violation(f"no total holds for {where}: {spent.doubt}")
         if policy.require_budget and not _guarantees(spent, allowed):
             yield Violation(f"require_budget asks for a budget that {where} did not have", 0.5)
@@ -247,7 +249,7 @@ def _account_violations(policy: Policy, allowed: Budget, account: Account) -> It
         )
     if _guarantees(spent, allowed) or _search_guarantees(account, allowed):
         return
-    if any(breach in UNPRICED for entry in entries for breach in entry.breaches):
+    if is_void(entries):
         yield Violation(f"no total holds for account {account.name!r}: {uncovered(entries)}")
     if allowed.admission(entries) == "refused":
         counted = round_up(allowed.epsilon + allowed.used(entries) - allowed.capacity, 3)
@@ -311,7 +313,7 @@ def _recall_violations(
 def _over(what: str, value: float, most: float | None, key: str) -> Iterator[Violation]:
     if most is not None and value > most:
         shown = "∞" if math.isinf(value) else f"{value:g}"
-        yield Violation(f"{what} {shown}, above {key} = {most:g}", 1 - most / value)
+        yield Violation(f"{what} {shown}, above {key} = {most:g}", 1 - most / value, key)
 
 
 def _under(what: str, value: int, least: int | None, key: str) -> Iterator[Violation]:

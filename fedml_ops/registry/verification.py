@@ -80,7 +80,7 @@ def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidenc
     derived = claims.claim(as_judged, certificate.round).model_dump()
     total = totals.total(evidence, certificate.accounts)
     if not (is_old and _covers(certificate.total, total)):
-        derived["total"] = total.model_dump(exclude={"reason"})
+        derived["total"] = total.model_dump(exclude={"reason", "is_void"})
     for key, claimed, found in _differences(stated, derived):
         raise RefusedError(
             f"its certificate gives {key} as {claimed}, but its records give {found}"

@@ -15,7 +15,7 @@ from fedml_ops import durable
 from fedml_ops.config.data import NO_GROUP
 from fedml_ops.config.settings import Settings
 from fedml_ops.coordinator.events import RoundRecord
-from fedml_ops.errors import START_ANEW, FedmlOpsError, InputError
+from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.runs.results import RunPlan
 from fedml_ops.schema import Schema
@@ -137,7 +137,7 @@ class Checkpoint:
         except BaseException as error:
             if not self.progress.exists():
                 self.remove()
-            elif not str(error).endswith(START_ANEW):
+            elif not isinstance(error, FedmlOpsError) or error.resumable:
                 advise()
             raise
 

@@ -15,6 +15,7 @@ from fedml_ops.protocol.release import Release
 from fedml_ops.protocol.reports import SiteReport
 from fedml_ops.registry import preflight, totals
 from fedml_ops.registry.certificate import Account
+from fedml_ops.registry.rules import Violation
 from fedml_ops.runs.preparation import PreparedRun
 from fedml_ops.site.ledger import open_ledger
 from fedml_ops.tasks.layout import CountLayout
@@ -27,8 +28,8 @@ def require_policy(policy: Policy, prepared: PreparedRun, *, repeats: int = 1) -
     )
 
 
-def refuse(reasons: Sequence[str]) -> None:
-    if reasons:
+def refuse(violations: Sequence[Violation]) -> None:
+    if reasons := [violation.reason for violation in violations]:
         raise RefusedError(
             f"The plan cannot meet the policy, and nothing was spent: {'; '.join(reasons)}. Change "
             "the settings, or the policy."
@@ -43,7 +44,7 @@ def plan_violations(
     instead: Release | None = None,
     scope: str = LIFETIME,
     budget: Budget | None = None,
-) -> list[str]:
+) -> list[Violation]:
     """The total counts the run `repeats` times, or `instead`, which stands for a whole search.
 
     That search has the `budget` in its `scope`.
@@ -61,7 +62,7 @@ def plan_violations(
     )
 
 
-def package_violations(policy: Policy, prepared: PreparedRun) -> list[str]:
+def package_violations(policy: Policy, prepared: PreparedRun) -> list[Violation]:
     engine, weights = prepared.engine, prepared.weights
     logits = tuple(map(tuple, engine.probe_logits(engine.tensors(weights)).tolist()))
     return preflight.package_violations(policy, adapter_files(engine.spec, weights), logits)

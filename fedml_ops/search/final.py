@@ -3,7 +3,7 @@
 import logging
 import math
 
-from fedml_ops.errors import START_ANEW, FedmlOpsError, InputError, RefusedError
+from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
 from fedml_ops.privacy.accounting import gaussian_epsilon
 from fedml_ops.runs.checkpoint import Checkpoint, Setup, run_setup, simulated_journals, unfinished
 from fedml_ops.runs.naming import describing
@@ -116,10 +116,10 @@ def _carry_out(
             keep=session.study.keep_final,
         )
     except FedmlOpsError as error:
-        if not str(error).endswith(START_ANEW):
+        if error.resumable:
             raise
         fix = f"Delete run {tracked.id} in MLflow, and repeat the search for a new final run."
-        raise type(error)(str(error).removesuffix(START_ANEW) + fix) from None
+        raise type(error)(f"{error.reason} {fix}") from None
 
 
 class _WarningLogger(RunListener):

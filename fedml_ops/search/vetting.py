@@ -6,6 +6,7 @@ from fedml_ops.config.policy import Policy
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.privacy.accounting import gaussian_mu_squared
 from fedml_ops.protocol.release import Release
+from fedml_ops.registry.rules import Violation
 from fedml_ops.runs import preflight
 from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.search.sampler import propose
@@ -21,7 +22,7 @@ def require_policy(session: Session) -> None:
     if policy is None or session.has_unfinished_final:
         return
     session.require_a_trial()
-    reasons: list[str] = []
+    reasons: list[Violation] = []
     for attempt in range(_SETTINGS_TRIED if pace.fits else 0):
         params = propose(session.definition, [], pace, attempt) or {}
         try:
@@ -35,12 +36,13 @@ def require_policy(session: Session) -> None:
         ) or preflight.package_violations(policy, prepared)
         if not reasons:
             return
-    if any("total_epsilon" in reason for reason in reasons):
-        reasons.append("the total counts all that the search may spend, which budget.epsilon sets")
+    if any(violation.key == "total_epsilon" for violation in reasons):
+        hint = "the total counts all that the search may spend, which budget.epsilon sets"
+        reasons.append(Violation(hint))
     preflight.refuse(reasons)
 
 
-def objections(policy: Policy, prepared: PreparedRun) -> list[str]:
+def objections(policy: Policy, prepared: PreparedRun) -> list[Violation]:
     """To one run of a search. Its total was judged with the whole search."""
     own = policy.model_copy(update={"total_epsilon": None, "require_budget": False})
     reasons = preflight.plan_violations(own, prepared)

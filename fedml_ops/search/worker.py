@@ -131,7 +131,7 @@ class Worker:
             return _Candidate(params, objection="; ".join(map(str, broken)))
         policy = None if session.config.stand_in else session.definition.policy
         if policy and (reasons := objections(policy, prepared)):
-            return _Candidate(params, objection="; ".join(reasons))
+            return _Candidate(params, objection="; ".join(v.reason for v in reasons))
         return _Candidate(params, prepared, session.trial_accounts.price(prepared))
 
     def _run(

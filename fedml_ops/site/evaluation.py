@@ -9,7 +9,7 @@ import numpy as np
 
 from fedml_ops import process
 from fedml_ops.durable import Arrays
-from fedml_ops.errors import START_ANEW, PrivateRefusalError, RefusedError
+from fedml_ops.errors import PrivateRefusalError, RefusedError
 from fedml_ops.model.continuation import label_positions
 from fedml_ops.model.engines import Engine
 from fedml_ops.privacy.history import unit_of
@@ -100,7 +100,7 @@ class SiteEvaluation:
         if path and path.exists():
             if (earlier := EvaluationJournal.read(path)).request != self._journal.request:
                 raise RefusedError(
-                    f"Site {books.data.name!r} knows this run with other settings. {START_ANEW}"
+                    f"Site {books.data.name!r} knows this run with other settings.", resumable=False
                 )
             self._journal, self._reservation = earlier, books.reserve_again(earlier, self._booking)
         else:
@@ -168,7 +168,7 @@ class SiteEvaluation:
     def _release(self, reservation: Reservation, position: int, layout: PairedLayout) -> Floats:
         records, answers, site = self._records, self.answers, reservation.plan.site
         if position in reservation.charged:
-            raise RefusedError(f"Site {site!r} paid for its scores and lost them. {START_ANEW}")
+            raise RefusedError(f"Site {site!r} paid for its scores and lost them.", resumable=False)
         truth = TASKS[self._models[0].spec.task].flags(records.labels, layout.classes)
         seed = self._request.guarantee.repeatable_seed
         randomness = (

@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from fedml_ops.durable import Arrays
-from fedml_ops.errors import START_ANEW, RefusedError
+from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.noise import Mechanism, Randomness, grid
 from fedml_ops.protocol.masking import MaskedShare, Words
 from fedml_ops.site.masks import Masks
@@ -103,7 +103,8 @@ class MaskedRun(SiteRun):
             # A crash loses one release, which never left. With an older journal, others have left,
             # and a second answer would show the first one's data behind this site's noise alone.
             raise RefusedError(
-                f"Site {self._plan.site!r} has no journal of the sums before this one. {START_ANEW}"
+                f"Site {self._plan.site!r} has no journal of the sums before this one.",
+                resumable=False,
             )
         if lost:
             journal.put(topic, {"lost": np.ones(1)})

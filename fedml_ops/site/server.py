@@ -59,7 +59,11 @@ class SiteServer:
                 failed = messages.Failed(reason=_STOPPED, exit_status=error.exit_status)
             elif isinstance(error, FedmlOpsError) and isinstance(error, may_tell):
                 self._say(f"Refused: {error}")
-                failed = messages.Failed(reason=str(error)[:2000], exit_status=error.exit_status)
+                failed = messages.Failed(
+                    reason=error.reason[:2000],
+                    exit_status=error.exit_status,
+                    resumable=error.resumable,
+                )
             else:
                 self._say(traceback.format_exc())
                 failed = messages.Failed(reason=_FAULT)

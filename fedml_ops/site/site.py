@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedml_ops import process
 from fedml_ops.durable import Arrays
-from fedml_ops.errors import START_ANEW, PrivateRefusalError, RefusedError
+from fedml_ops.errors import PrivateRefusalError, RefusedError
 from fedml_ops.model.continuation import require_continuation
 from fedml_ops.model.engines import Engine
 from fedml_ops.privacy.limits import out_of_range
@@ -126,7 +126,7 @@ class Site:
         run = self._run(request.run_id)
         if run.journal.request.recipe != request.recipe:
             raise RefusedError(
-                f"Site {self._data.name!r} knows this run with other settings. {START_ANEW}"
+                f"Site {self._data.name!r} knows this run with other settings.", resumable=False
             )
         plan, offer = run.reservation.plan, None
         if isinstance(run, MaskedRun) and (sharing := request.recipe.sharing):

@@ -10,7 +10,7 @@ from typing import TypeVar
 from mlflow.entities import Run, ViewType
 from mlflow.store.entities import PagedList
 
-from fedml_ops.errors import InputError
+from fedml_ops.errors import AmbiguousNameError, InputError
 from fedml_ops.tracking.liveness import RUNNING, settled
 from fedml_ops.tracking.names import TAG
 from fedml_ops.tracking.store import Store
@@ -40,7 +40,9 @@ def named_run(store: Store, reference: str) -> Run:
     ]
     if len(found) != 1:
         if ids := ", ".join(run.info.run_id[:8] for run in found[:10]):
-            raise InputError(f"{len(found)} runs match {reference!r}: {ids}. Give one of the ids.")
+            raise AmbiguousNameError(
+                f"{len(found)} runs match {reference!r}: {ids}. Give one of the ids."
+            )
         raise InputError(
             f"No run matches {reference!r}. Give a run's name, its id, or the first "
             f"{_SHORTEST_PREFIX} or more characters of its id; `fedml-ops compare` lists some."

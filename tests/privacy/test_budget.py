@@ -1,9 +1,12 @@
+import json
 import math
 
 import pytest
 
 from fedml_ops.errors import InputError
 from fedml_ops.privacy.budget import Budget, Entry, total_epsilon
+from fedml_ops.privacy.totals import overall
+from fedml_ops.protocol.release import Spending
 from tests.privacy.releases import costing
 from tests.support import reference
 
@@ -75,3 +78,11 @@ def test_a_unit_that_may_change_side_meets_the_dearer_one_in_each_run():
     second = costing(0.1) + costing(2, kind="metrics")
     assert total_epsilon([first, entry(2, second)], 1e-5) < 2.1
     assert total_epsilon([first, entry(2, second, split="record/0.3")], 1e-5) > 2.9
+
+
+def test_a_void_total_is_known_by_its_flag_or_by_the_words_of_an_old_report():
+    old = "a run on the data has no guarantee, since its noise is repeatable from a logged seed"
+    void = Spending.model_validate_json(json.dumps({"epsilon": 1, "delta": 1e-5, "reason": old}))
+    late = Spending(epsilon=2, delta=1e-5, reason="no budget was set beforehand")
+    assert (void.is_void, late.is_void) == (True, False)
+    assert overall({"north": late, "south": void}).is_void

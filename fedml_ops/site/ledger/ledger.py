@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import sqlalchemy as sa
 
-from fedml_ops.errors import START_ANEW, PrivateRefusalError, RefusedError
+from fedml_ops.errors import PrivateRefusalError, RefusedError
 from fedml_ops.privacy import totals
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.history import LIFETIME, History, Line, unit_of
@@ -143,7 +143,8 @@ class Ledger:
             if earlier.charged:
                 raise RefusedError(
                     f"Site {booking.plan.site!r} has made releases for this run and has no "
-                    f"journal of them. {START_ANEW}"
+                    f"journal of them.",
+                    resumable=False,
                 )
             return self.reopen(booking)  # The process died before its journal was saved.
         identity = booking.identity
@@ -382,8 +383,8 @@ def is_charged(db: sa.Connection, receipt: Receipt) -> bool:
 def changed_records(site: str) -> PrivateRefusalError:
     return PrivateRefusalError(
         f"Site {site!r} cannot go on with this run: its records or its ledger are not those that "
-        f"the run began with. If a file changed by mistake, restore it and resume. Otherwise: "
-        f"{START_ANEW}"
+        f"the run began with. If a file changed by mistake, restore it and resume. Otherwise:",
+        resumable=False,
     )
 
 
