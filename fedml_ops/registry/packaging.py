@@ -3,7 +3,6 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -50,7 +49,7 @@ def package(source: Path, form: Form, folder: Path, public: Records | None) -> M
             str(folder),
             loader_module=_LOADER,
             data_path=str(payload),
-            code_paths=[str(loader), *_earlier_names(loader)],
+            code_paths=[str(loader)],
             **(_chat_interface() if spec.chat_format else _label_interface(spec)),
             pip_requirements=[_pinned(name) for name in sorted((*_ALWAYS, *_REQUIRED[form]))],
             uv_project_path=scratch,  # Or MLflow copies the working folder's project files.
@@ -84,15 +83,6 @@ def _for_transformers(folder: Path, spec: ModelSpec) -> None:
         "id2label": dict(enumerate(spec.labels)),
     }
     (folder / "config.json").write_text(json.dumps(config, indent=1))
-
-
-def _earlier_names(package: Path) -> Iterator[str]:
-    """Programs import the loader by the name that it had in their model's format."""
-    for earlier in range(1, FORMAT_VERSION):
-        alias = package.with_name(f"fedml_ops_runtime_{earlier}")
-        alias.mkdir()
-        (alias / "__init__.py").write_text(f"from {_LOADER} import Predictor, _load_pyfunc\n")
-        yield str(alias)
 
 
 def _label_interface(spec: ModelSpec) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import optuna
 
-from fedml_ops.protocol.scores import Z_95
 from fedml_ops.search import front
 from fedml_ops.search.config import ESTIMATED, Measure
 from fedml_ops.search.results import SearchResult, Trial
@@ -90,7 +89,6 @@ class Findings:
                 "recommended": trial == result.recommended,
                 **{key: shown(value) for key, value in trial.params.items()},
                 **{name: trial.measures.get(name) for name in LABELS if name != "loss"},
-                "accuracy_noise_95": Z_95 * (trial.accuracy_noise or 0),
                 "search_epsilon_so_far": trial.epsilon_spent,
                 "search_epsilon": result.spent.epsilon,
                 "search_epsilon_is": self.cost_is,
