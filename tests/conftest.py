@@ -2,10 +2,13 @@ import gc
 import os
 import shutil
 import signal
+import sqlite3
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
 from hypothesis import HealthCheck, settings
 
 import fedml_ops  # noqa: F401  Turns the libraries' telemetry off before they load.
@@ -29,6 +32,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+LONGEST = ("test_team.py", "test_commands.py", "test_package.py", "test_workers.py", "test_ui.py")
+LONGEST += ("generation/test_runs.py", "test_transcript.py", "test_restored_site.py")
+
+
+@sa.event.listens_for(sa.Engine, "connect")
+def without_waiting_for_the_disk(connection, _):
+    """No test cuts the power."""
+    if isinstance(connection, sqlite3.Connection):
+        with suppress(sqlite3.Error):
+            connection.execute("PRAGMA synchronous = OFF")
+
+
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="Run every case of the slow tests.")
 
@@ -43,8 +58,7 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
         config.hook.pytest_deselected(items=[item for item in items if not is_routine(item)])
         items[:] = filter(is_routine, items)
-    longest = ("test_team.py", "test_commands.py", "test_package.py", "test_workers.py")
-    items.sort(key=lambda item: item.path.name not in longest)
+    items.sort(key=lambda item: not item.path.as_posix().endswith(LONGEST))
 
 
 @pytest.fixture(scope="session")
@@ -107,8 +121,10 @@ def shortcuts(request, monkeypatch, empty_store):
         monkeypatch.setattr(plots, "run_plots", lambda rounds: {"none.txt": b""})
         for name in ("classes_png", "confusion_png"):
             monkeypatch.setattr(class_plots, name, lambda *_: b"")
-        monkeypatch.setattr(latency, "_TIMED", 2)
-        monkeypatch.setattr(forms, "_TIMED", 2)
+        monkeypatch.setattr(latency, "_THROUGHPUT_BATCH", 2)
+        for timer in (latency, forms):
+            monkeypatch.setattr(timer, "_WARM_UP", 1)
+            monkeypatch.setattr(timer, "_TIMED", 2)
         monkeypatch.setattr(store.Store, "__init__", with_a_copy)
     if not request.node.get_closest_marker("pages"):
         monkeypatch.setattr(budget_page, "refresh", lambda store: None)

@@ -1,5 +1,6 @@
 """Settings from the environment."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -65,7 +66,8 @@ class Settings(BaseSettings):
 
     @property
     def has_ledger(self) -> bool:
-        return bool(self.ledger_url) or (self.site_home / "ledger.db").is_file()
+        """False for one that this user may not see."""
+        return bool(self.ledger_url) or os.path.isfile(self.site_home / "ledger.db")  # noqa: PTH113
 
     @property
     def study_location(self) -> Path | str:

@@ -35,8 +35,9 @@ def budget(
         from fedml_ops.operations.budget_page import write_page
 
         write_page(Path(html).expanduser(), ledger)
-    if target is None:
+    elif target is None:
         require_no_lost_home(ledger, settings)
+    if target is None:
         return ledger.statements()
     identities = _identities(target, data_folder)
     for identity in identities:

@@ -71,8 +71,7 @@ def test_a_stock_phrase_stands_for_one_record(consortium, oracle, tmp_path):
     assert "leaves out 1 of 349 units" in " ".join(fedml_ops.dry_run(second).warnings)
 
 
-@pytest.mark.parametrize("spelling", ["{}A", '="{}A"', "[00{}A]", "\u200b{}\u200bA", "{} a"])
-def test_a_respelled_id_gets_no_fresh_budget(consortium, tmp_path, spelling):
+def test_a_respelled_id_gets_no_fresh_budget(consortium, tmp_path):
     def pipeline(id, note):
         rows = [(id.format(p), f"{note} {p}", "normal") for p in range(100, 140)]
         file = write_rows(tmp_path / f"{note}.csv", rows, ("id", "text", "label"))
@@ -80,8 +79,9 @@ def test_a_respelled_id_gets_no_fresh_budget(consortium, tmp_path, spelling):
 
     fedml_ops.set_budget(first := pipeline("00{}A", "calm"), epsilon=4)
     fedml_ops.run(first)
-    assert "leaves out 40 of 40" in " ".join(fedml_ops.dry_run(pipeline(spelling, "pale")).warnings)
-    assert fedml_ops.withdraw(spelling.format(100)).unknown == ()
+    for spelling in ("{}A", '="{}A"', "[00{}A]", "\u200b{}\u200bA", "{} a"):
+        assert "leaves out 40 of 40" in fedml_ops.dry_run(pipeline(spelling, "pale")).warnings[0]
+        assert fedml_ops.usage(unit=spelling.format(100)).spent.epsilon > 2.99
 
 
 def test_a_column_of_people_needs_a_choice_and_withdraw_promises_no_more(consortium, call):

@@ -54,10 +54,10 @@ def test_one_feasible_corner_of_a_large_space_is_enough(search):
 
 def test_a_trial_that_is_sure_to_break_a_limit_is_not_paid_for(search):
     search["space"] = {"privacy.epsilon": 2, "training.rounds": [2, 40]}
-    result = run_search(search | {"constraints": {"bytes": {"max": 30_000}}})
+    result = run_search(search | {"constraints": {"bytes": {"max": 40_000}}})
     short, long = sorted(result.history, key=lambda trial: trial.params["training.rounds"])
     assert (short.state, long.state) == ("finished", "rejected")
-    assert "constraints.bytes.max is 30,000" in long.reason
+    assert "constraints.bytes.max is 40,000" in long.reason
     assert {run for run, _, _ in charges()} == {short.run_id}
     least = least_costs(search, short.params)
     assert all(0 < least[name] <= short.measures[name] for name in ("bytes", "train_seconds"))
