@@ -1,8 +1,11 @@
 """A store with runs in it, to register and to tamper with."""
 
 import json
+import os
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import unquote, urlparse
 
 import pytest
@@ -10,6 +13,8 @@ import pytest
 import fedml_ops
 from fedml_ops.config.settings import Settings
 from fedml_ops.site.signing import site_key
+from fedml_ops.tracking.store import Store
+from tests.support import small_pipeline
 
 
 class Bench:
@@ -68,6 +73,56 @@ def local(uri):
 @pytest.fixture
 def bench(pipeline, client):
     return Bench(pipeline, client)
+
+
+def use_homes(patch, folder):
+    for name in list(os.environ):
+        if name.startswith(("FEDML_OPS_", "MLFLOW_TRACKING")) and "TEST" not in name:
+            patch.delenv(name)
+    patch.setenv("FEDML_OPS_HOME", str(folder / "mlruns"))
+    patch.setenv("FEDML_OPS_SITE_HOME", str(folder / "site-home"))
+
+
+@contextmanager
+def working_in(folder, empty_store):
+    """For a fixture that fills a store and a ledger once, of which each test gets a copy."""
+    (folder / "mlruns").mkdir()
+    shutil.copy(empty_store, folder / "mlruns")
+    with pytest.MonkeyPatch.context() as patch:
+        use_homes(patch, folder)
+        yield
+
+
+def copy_homes(source, folder):
+    """Gives the test in `folder` the store and the ledger that were filled in `source`."""
+    for home in ("mlruns", "site-home"):
+        shutil.copytree(source / home, folder / home, dirs_exist_ok=True)
+    Store(Settings.load())  # It turns the stored paths to the copy.
+
+
+@pytest.fixture(scope="session")
+def prepared_homes(tmp_path_factory, tiny_model, empty_store):
+    folder = tmp_path_factory.mktemp("prepared")
+    before = tmp_path_factory.mktemp("unregistered")
+    with working_in(folder, empty_store):
+        result = fedml_ops.run(small_pipeline(folder, tiny_model))
+        shutil.copytree(folder, before, dirs_exist_ok=True)
+        Bench(None, None).register()
+    return SimpleNamespace(result=result, trained=before, registered=folder)
+
+
+@pytest.fixture
+def trained(prepared_homes, client, tmp_path):
+    """The result of a run of the small pipeline, which the test's store and ledger already hold."""
+    copy_homes(prepared_homes.trained, tmp_path)
+    return prepared_homes.result
+
+
+@pytest.fixture
+def registered(prepared_homes, client, tmp_path):
+    """As `trained`, and the run is version 1 of `triage`, its champion."""
+    copy_homes(prepared_homes.registered, tmp_path)
+    return prepared_homes.result
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from hypothesis import HealthCheck, settings
 
 import fedml_ops  # noqa: F401  Turns the libraries' telemetry off before they load.
 from fedml_ops.cli import main
-from tests.bench import bench, restore  # noqa: F401
+from tests.bench import bench, prepared_homes, registered, restore, trained, use_homes  # noqa: F401
 from tests.services import new_database, postgres_url, s3  # noqa: F401
-from tests.support import ROOT, build_tiny_model, write_notes, write_yaml
+from tests.support import ROOT, build_tiny_model, small_pipeline, write_yaml
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Or boto3 looks for a cloud's credentials.
 
@@ -32,8 +32,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-LONGEST = ("test_team.py", "test_commands.py", "test_package.py", "test_workers.py", "test_ui.py")
-LONGEST += ("generation/test_runs.py", "test_transcript.py", "test_restored_site.py")
+LONGEST = ("registry/test_commands.py", "generation/test_runs.py", "test_transcript.py")
+LONGEST += ("test_ui.py", "test_histories.py", "test_search.py", "test_samples.py")
 
 
 @sa.event.listens_for(sa.Engine, "connect")
@@ -50,15 +50,21 @@ def pytest_addoption(parser):
 
 def is_routine(item):
     mark = item.get_closest_marker("exhaustive")
-    return mark is None or item.callspec.id in mark.kwargs["routine"]
+    return mark is None or any(item.name.endswith(f"[{id}]") for id in mark.kwargs["routine"])
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """The longest files first, so that the workers end together."""
+    """A worker takes a whole file or group. The longest go first, so that they end together."""
     if not config.getoption("--exhaustive"):
         config.hook.pytest_deselected(items=[item for item in items if not is_routine(item)])
         items[:] = filter(is_routine, items)
     items.sort(key=lambda item: not item.path.as_posix().endswith(LONGEST))
+    items.sort(key=lambda item: item.path.name != "test_team.py")
+    items.sort(key=lambda item: not item.get_closest_marker("xdist_group"))
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
 
 
 @pytest.fixture(scope="session")
@@ -73,11 +79,7 @@ def shared():
 @pytest.fixture(autouse=True)
 def homes(tmp_path, monkeypatch):
     """Gives each test a store and a ledger of its own."""
-    for name in list(os.environ):
-        if name.startswith(("FEDML_OPS_", "MLFLOW_TRACKING")) and "TEST" not in name:
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("FEDML_OPS_HOME", str(tmp_path / "mlruns"))
-    monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(tmp_path / "site-home"))
+    use_homes(monkeypatch, tmp_path)
 
 
 @pytest.fixture
@@ -148,21 +150,14 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture
 def pipeline(tmp_path, tiny_model):
-    """The keys of a run on a private file that takes about a second, with LoRA in round 3."""
-    return {
-        "name": "notes",
-        "data": {
-            "files": [str(write_notes(tmp_path / "notes.csv", 240))],
-            "text": "note",
-            "group": "none",
-            "label": "acuity",
-            "labels": ["normal", "warning", "critical"],
-            "partition": {"sites": 2},
-        },
-        "model": {"name": str(tiny_model), "rank": 2, "pool_layers": [1, 3]},
-        "training": {"rounds": 3, "head_rounds": 2},
-        "privacy": {"epsilon": 8, "delta": 1e-5},
-    }
+    return small_pipeline(tmp_path, tiny_model)
+
+
+@pytest.fixture
+def quick(pipeline):
+    """Cuts `pipeline` down to one step of the head, for tests of what happens around a run."""
+    pipeline["model"]["rank"], pipeline["training"] = 0, {"rounds": 1, "local_steps": 1}
+    return pipeline
 
 
 @pytest.fixture

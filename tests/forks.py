@@ -4,18 +4,15 @@ import multiprocessing
 import os
 import sys
 
-_PRELOADED = [
-    "fedml_ops.cli",
-    "fedml_ops.search.processes",
-    "fedml_ops.search.report",
-    "mlflow.store.tracking.sqlalchemy_store",
-    "transformers.models.bert.modeling_bert",
-]
+import pytest
+
+forking = pytest.mark.xdist_group("forks")
+"""Sends tests to one worker, where they share a fork server. `test_team.py` is too long to join."""
 
 
 def forks():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload(["tests.preloaded"])
     return context
 
 

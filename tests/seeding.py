@@ -5,6 +5,7 @@ now and then. The draws within one test still differ. A site in a process of its
 """
 
 import random
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,11 @@ _stream = random.Random()
 
 def _start(config, *names):
     _stream.seed(repr((config.getoption("--draw"), *names)))
+
+
+def _name(node):
+    """Without the group, which only a worker of xdist appends."""
+    return re.sub(r"@[\w/.]+$", "", node.nodeid)
 
 
 def pytest_addoption(parser):
@@ -39,9 +45,9 @@ def pytest_runtest_protocol(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_fixture_setup(fixturedef, request):
     """A shared fixture draws the same whichever test asks for it first."""
-    _start(request.config, request.node.nodeid, fixturedef.argname)
+    _start(request.config, _name(request.node), fixturedef.argname)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item):
-    _start(item.config, item.nodeid)
+    _start(item.config, _name(item))

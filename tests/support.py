@@ -56,6 +56,24 @@ def write_notes(path, count, seed=0, per_patient=1):
     return write_rows(path, note_rows(count, seed, per_patient))
 
 
+def small_pipeline(folder, model):
+    """The keys of a run on a private file that takes about a second, with LoRA in round 3."""
+    return {
+        "name": "notes",
+        "data": {
+            "files": [str(write_notes(folder / "notes.csv", 240))],
+            "text": "note",
+            "group": "none",
+            "label": "acuity",
+            "labels": ["normal", "warning", "critical"],
+            "partition": {"sites": 2},
+        },
+        "model": {"name": str(model), "rank": 2, "pool_layers": [1, 3]},
+        "training": {"rounds": 3, "head_rounds": 2},
+        "privacy": {"epsilon": 8, "delta": 1e-5},
+    }
+
+
 def write_rows(path, rows, header=("patient", "note", "acuity")):
     with path.open("w", newline="") as file:
         csv.writer(file).writerows([header, *rows])

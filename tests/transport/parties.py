@@ -5,15 +5,15 @@ import shutil
 
 import fedml_ops
 from fedml_ops.site.ledger import Ledger
-from tests.services import Command, Process
-from tests.support import command, free_port, write_notes, write_yaml
+from tests.services import Command
+from tests.support import free_port, write_notes, write_yaml
 from tests.transport.watched_site import watch
 
 COLUMNS = {"text": "note", "label": "acuity", "labels": ["normal", "warning", "critical"]}
 COLUMNS["group"] = "none"
 
 
-class Link(Process):
+class Link(Command):
     """`fedml-ops link`, with new keys for everyone under `folder`."""
 
     def __init__(self, folder, sites):
@@ -21,7 +21,7 @@ class Link(Process):
         self.address, self.control = (f"127.0.0.1:{free_port()}" for _ in range(2))
         fedml_ops.make_credentials(folder, sites)
         options = ("--listen", self.address, "--control", self.control)
-        super().__init__(command("link", folder / "link", *options), folder / "link.log")
+        super().__init__(["link", folder / "link", *options], folder / "link.log")
         self.wait_for("Sites dial")
 
     def federation(self, **keys):
