@@ -25,6 +25,9 @@ from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.stored_run import StoredRun
 from tests.support import collect_garbage, note_rows, write_rows
 
+SAMPLES = sorted(Path(__file__).parent.glob("[0-9]*[0-9].tar.xz"))
+"""One of each release. `with_keys` has a second of the first."""
+
 
 def unpacked(sample, folder, monkeypatch):
     """Unpacks a sample as the working folder, and returns what its own release found."""
@@ -35,7 +38,7 @@ def unpacked(sample, folder, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)
+@pytest.fixture(params=SAMPLES, ids=lambda path: path.name)
 def expected(request, tmp_path, monkeypatch):
     return unpacked(request.param, tmp_path, monkeypatch)
 
@@ -59,20 +62,19 @@ def test_the_run_is_compared_and_passes_the_gate(expected):
     assert outcomes.comparable(settings.home, task)
 
 
-def test_the_models_verify_and_predict(expected):
+def test_the_models_verify_and_predict_and_outlive_their_run(expected):
     for model in ("exported", "models:/triage@champion"):
         assert fedml_ops.verify(model).certificate.run_id == expected["run"]["run_id"]
     rows = fedml_ops.predict("exported", "notes.csv").rows
     for row, earlier in zip(rows, expected["predictions"], strict=False):
         assert row == pytest.approx(earlier, abs=1e-4)
 
-
-def test_a_model_that_lay_within_its_run_outlives_it(expected):
     assert all(checkup.ok for checkup in fedml_ops.doctor())
     collect_garbage(Store(Settings.load()).client, expected["run"]["run_id"])
     assert fedml_ops.verify("triage").certificate.run_id == expected["run"]["run_id"]
 
 
+@pytest.mark.exhaustive(routine=[SAMPLES[0].name, SAMPLES[-1].name])
 def test_the_study_goes_on(expected):
     result = fedml_ops.run_search("tuning.yaml", overrides={"trials": 2})
     assert [trial.number for trial in result.history] == [0, 1]

@@ -13,8 +13,12 @@ from fedml_ops.registry.card import model_card
 from tests.support import ROOT
 
 
-def test_a_model_verifies_without_the_data_the_ledger_or_the_run(bench, tmp_path, monkeypatch):
-    result = fedml_ops.run(bench.pipeline, overrides={"training.batch_size": 20})
+def test_a_model_verifies_without_the_data_the_ledger_or_the_run(
+    bench, tmp_path, monkeypatch, quick
+):
+    result = fedml_ops.run(
+        bench.pipeline, overrides={"training.batch_size": 20, "training.local_steps": 4}
+    )
     bench.run({"privacy.epsilon": 2})
     registered = bench.register(result.run_id)
     (spent,) = (statement.spent for statement in fedml_ops.budget())
@@ -42,9 +46,10 @@ def test_a_model_verifies_without_the_data_the_ledger_or_the_run(bench, tmp_path
     assert not {"torch", "mlflow"} & set(loaded)
 
 
-def test_the_certificate_names_the_sampler_the_adjacency_and_each_sites_epsilon(bench):
+def test_the_certificate_names_the_sampler_the_adjacency_and_each_sites_epsilon(bench, quick):
     bench.run(
         {
+            "training.rounds": 2,
             "training.sampler": "fixed",
             "training.batch_size": 20,
             "training.site_fraction": 0.5,
@@ -62,8 +67,8 @@ def test_the_certificate_names_the_sampler_the_adjacency_and_each_sites_epsilon(
     assert "fixed, rate" in (bench.model(1) / "MODEL_CARD.md").read_text()
 
 
-def test_a_changed_model_does_not_verify(bench, restore):
-    run, other = bench.run(), bench.run()
+def test_a_changed_model_does_not_verify(bench, restore, trained, quick):
+    run, other = trained.run_id, bench.run()
     bench.register(run)
     folder = bench.model(1)
     payload = folder / files.PAYLOAD
@@ -138,9 +143,7 @@ def test_a_changed_model_does_not_verify(bench, restore):
         fedml_ops.verify("triage")
 
 
-def test_a_model_can_be_held_to_the_readers_own_policy(bench):
-    bench.run()
-    bench.register()
+def test_a_model_can_be_held_to_the_readers_own_policy(bench, registered):
     policy = {"epsilon": 8, "delta": 1e-5, "site_keys": fedml_ops.site_keys("site-1", "site-2")}
     assert fedml_ops.verify("models:/triage/latest", policy=policy).policy.site_keys
 

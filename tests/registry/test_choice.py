@@ -9,6 +9,8 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.site.signing import site_key
 from tests.support import write_notes
 
+pytestmark = pytest.mark.usefixtures("quick")
+
 
 def set_scores(bench, run, *rounds, units=10**6):
     """Has the sites sign counts that give each round its (accuracy, noise)."""
@@ -30,11 +32,11 @@ def set_scores(bench, run, *rounds, units=10**6):
 
 
 def scored(bench, accuracy, noise=0.01, overrides=None):
-    return set_scores(bench, bench.run(overrides), (0, 0.1), (0, 0.1), (accuracy, noise))
+    return set_scores(bench, bench.run(overrides), (accuracy, noise))
 
 
-def test_an_earlier_round_must_win_by_more_than_noise_and_pays_for_every_round(bench):
-    run = bench.run()
+def test_an_earlier_round_must_win_by_more_than_noise_and_pays_for_every_round(bench, trained):
+    run = trained.run_id
 
     def chosen(*rounds, **limits):
         return bench.register(set_scores(bench, run, *rounds), limits=limits, dry_run=True)
@@ -73,8 +75,8 @@ def test_a_run_that_is_too_large_gives_way_to_the_next(bench):
     assert "above max_size_mb" in large.reasons[0]
 
 
-def test_registering_twice_makes_one_version_and_a_dry_run_none(bench):
-    run = bench.run()
+def test_registering_twice_makes_one_version_and_a_dry_run_none(bench, trained):
+    run = trained.run_id
     dry = bench.register(dry_run=True)
     assert (dry.version, dry.created, dry.promoted) == (None, False, True)
     assert bench.registry() == ({}, 0)
@@ -103,6 +105,8 @@ def test_the_alias_moves_only_to_a_better_model_and_can_be_rolled_back(bench):
     assert "does not clearly beat" in within_noise.decision
     best = scored(bench, 0.9)
     assert bench.register(best).champion == 3
+    assert "The champion is [version 3]" in bench.client.get_registered_model("triage").description
+    bench.client.update_registered_model("triage", "Ours.")
 
     assert fedml_ops.rollback("triage", dry_run=True).champion == 1
     assert bench.registry()[0] == {"triage": {"champion": 3}}
@@ -111,6 +115,7 @@ def test_the_alias_moves_only_to_a_better_model_and_can_be_rolled_back(bench):
     assert "was rolled back" in bench.register().decision
     assert bench.registry()[0] == {"triage": {"champion": 1}}
     assert bench.register(promote=True).champion == 3
+    assert bench.client.get_registered_model("triage").description == "Ours."
 
 
 def test_a_champion_that_fails_a_new_policy_is_replaced_and_not_restored(bench):
@@ -145,6 +150,7 @@ def test_scores_on_another_task_or_other_data_do_not_move_the_alias(bench, tmp_p
 def test_runs_without_signed_counts_are_scored_on_a_public_file(bench, tmp_path):
     public = write_notes(tmp_path / "public.csv", 90, seed=2)
     bench.pipeline["data"]["public_validation"] = str(public)
+    bench.pipeline["training"]["local_steps"] = 40
     poor = fedml_ops.run(bench.pipeline, overrides={"privacy.epsilon": 0.01})
     good = fedml_ops.run(bench.pipeline, overrides={"privacy.epsilon": 50})
     limits = {"epsilon": 50}
@@ -162,9 +168,9 @@ def test_runs_without_signed_counts_are_scored_on_a_public_file(bench, tmp_path)
     assert fedml_ops.verify("triage").certificate.public_validation
 
 
-def test_a_study_is_found_by_any_name_and_mistakes_are_named(bench):
+def test_a_study_is_found_by_any_name_and_mistakes_are_named(bench, trained):
     name, policy = 'it\'s "a" study %', {"epsilon": 8, "delta": 1e-5}
-    ours, other = bench.run(), bench.run()
+    ours, other = trained.run_id, bench.run()
     bench.client.set_tag(ours, "fedml_ops.study", name)
     bench.client.set_tag(other, "fedml_ops.study", f"{name} too")
     (found,) = fedml_ops.register("m", policy=policy, study=name, dry_run=True).runs

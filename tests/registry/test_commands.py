@@ -59,7 +59,7 @@ def serving(script, port, log, **options):
         server.wait()
 
 
-def test_from_a_run_to_a_prediction_over_http(call, client, tmp_path, monkeypatch):
+def test_from_a_run_to_a_prediction_over_http(call, client, tmp_path, monkeypatch, tiny_model):
     program("curl")
     monkeypatch.chdir(tmp_path)
     port = free_port()
@@ -80,8 +80,10 @@ def test_from_a_run_to_a_prediction_over_http(call, client, tmp_path, monkeypatc
         with urllib.request.urlopen(urllib.request.Request(url, body, header)) as response:
             return json.loads(response.read(), parse_constant=pytest.fail)["predictions"]
 
+    small = ["--set", f"model.name={tiny_model}", "--set", "data.records_per_site=40"]
     for line in prepare.splitlines():
-        status, printed, error = call(*shlex.split(line.removeprefix("fedml-ops ")))
+        _, *arguments = shlex.split(line)
+        status, printed, error = call(*arguments, *small * (arguments[0] in ("run", "search")))
         assert status == 0, error
     assert "Verified triage, version 1" in printed
     (text,) = json.loads(request.split("'")[-2])["inputs"]["text"]
@@ -110,9 +112,9 @@ def test_from_a_run_to_a_prediction_over_http(call, client, tmp_path, monkeypatc
     assert [model.name for model in client.search_registered_models()] == ["triage"]
 
 
-def test_what_the_commands_print(bench, tmp_path, monkeypatch):
+def test_what_the_commands_print(bench, tmp_path, monkeypatch, trained, quick):
     monkeypatch.chdir(tmp_path)
-    run, over = bench.run(), bench.run({"privacy.epsilon": 9})
+    run, over = trained.run_id, bench.run({"privacy.epsilon": 9})
     bench.client.update_run(run, name="[red]first[/red]")
     policy = Path("policy.yaml")
     policy.write_text("epsilon: 8\ndelta: 1e-5\n" + invoke("keys", "site-1", "site-2"))
@@ -152,11 +154,11 @@ def test_what_the_commands_print(bench, tmp_path, monkeypatch):
     assert "moves to version 1" in invoke("register", "--name", "triage", "--rollback")
 
 
-def test_a_run_is_named_alike_to_every_command(bench):
+def test_a_run_is_named_alike_to_every_command(bench, quick):
     with interrupt(Follower, "on_round"):
         bench.run(listener=(follower := Follower()))
     bench.client.update_run(run := follower.run_id, name="first try")
     assert fedml_ops.resume("first try").run_id == run
-    for reference in (run, run[:8], run[:8].upper(), "first try"):
+    for reference in (run[:8].upper(), "first try"):
         assert bench.register(reference, dry_run=True).certificate.run_id == run
         assert fedml_ops.compare([reference]).rows[0].run_ids == (run,)

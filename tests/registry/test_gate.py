@@ -18,8 +18,8 @@ def louder(record):
             release["sigma"] *= 100
 
 
-def test_edited_metrics_tags_and_summaries_do_not_let_a_run_pass(bench):
-    run = bench.run()
+def test_edited_metrics_tags_and_summaries_do_not_let_a_run_pass(bench, trained):
+    run = trained.run_id
     for key in ("epsilon", "total_epsilon", "site/site-1/epsilon", "site/site-2/epsilon"):
         bench.client.log_metric(run, key, 0.5, step=99)
     bench.client.set_tag(run, "fedml_ops.unit", "group:patient")
@@ -32,8 +32,8 @@ def test_edited_metrics_tags_and_summaries_do_not_let_a_run_pass(bench):
     assert "it protects each record" in reason
 
 
-def test_changed_records_are_refused(bench, restore):
-    run, other = bench.run(), bench.run()
+def test_changed_records_are_refused(bench, restore, trained, quick):
+    run, other = trained.run_id, bench.run()
     folder, record = bench.artifacts(run), bench.record(run)
 
     def report(document):
@@ -83,9 +83,9 @@ def test_changed_records_are_refused(bench, restore):
 
 
 def test_reports_signed_by_someone_else_fail_the_ledger_and_pinned_keys(
-    bench, monkeypatch, tmp_path
+    bench, monkeypatch, tmp_path, trained
 ):
-    run = bench.run()
+    run = trained.run_id
     pinned = {"site_keys": fedml_ops.site_keys("site-1", "site-2")}
     assert not any("pins" in n for n in bench.register(limits=pinned, dry_run=True).notes)
 
@@ -139,7 +139,7 @@ def test_a_site_that_missed_a_round_is_certified_for_its_whole_plan(bench, monke
     assert certificate.site_epsilons["site-2"] == pytest.approx(8, abs=0.01)
 
 
-def test_a_report_that_skips_a_release_is_refused(bench, monkeypatch, tmp_path):
+def test_a_report_that_skips_a_release_is_refused(bench, monkeypatch, tmp_path, quick):
     charged = Reservation.charged.fget
     skipping = property(lambda own: tuple(at for at in charged(own) if at != 3))
     monkeypatch.setattr(Reservation, "charged", skipping)
@@ -148,7 +148,7 @@ def test_a_report_that_skips_a_release_is_refused(bench, monkeypatch, tmp_path):
     assert "signed no charge for 1 of its releases" in bench.refusal(run)
 
 
-def test_runs_without_a_real_guarantee_are_refused(bench):
+def test_runs_without_a_real_guarantee_are_refused(bench, quick):
     loose = {"limits": {"epsilon": 100, "delta": 0.1}}
     large_delta = bench.run({"privacy.delta": 0.02})
     assert "δ = 0.02 is above 1/n for site 'site-1' of 120" in bench.refusal(large_delta, **loose)
@@ -163,7 +163,7 @@ def test_runs_without_a_real_guarantee_are_refused(bench):
     assert reason.count("Also refused") == 2
 
 
-def test_public_data_needs_the_policys_leave(bench):
+def test_public_data_needs_the_policys_leave(bench, quick):
     run = bench.run({"data.public": True})
     assert "its data is marked public" in bench.refusal()
 
@@ -175,7 +175,7 @@ def test_public_data_needs_the_policys_leave(bench):
     assert "marked public" in certificate.assumptions[-1]
 
 
-def test_the_total_counts_every_run_up_to_registration(bench, monkeypatch, tmp_path):
+def test_the_total_counts_every_run_up_to_registration(bench, monkeypatch, tmp_path, quick):
     limits = {"epsilon": 3, "total_epsilon": 4}
     winner = bench.run({"privacy.epsilon": 3})
     assert bench.register(winner, limits=limits, dry_run=True).certificate.total.epsilon <= 3
@@ -198,7 +198,7 @@ def test_the_total_counts_every_run_up_to_registration(bench, monkeypatch, tmp_p
     assert "did not pay for the run" in " ".join(bench.register(winner, dry_run=True).notes)
 
 
-def test_require_budget_takes_only_a_budget_that_came_first(bench, tmp_path):
+def test_require_budget_takes_only_a_budget_that_came_first(bench, tmp_path, quick):
     limits = {"total_epsilon": 12, "require_budget": True}
     file = write_yaml(tmp_path / "pipeline.yaml", bench.pipeline)
     late = bench.run()
@@ -216,7 +216,7 @@ def test_require_budget_takes_only_a_budget_that_came_first(bench, tmp_path):
 
 
 def test_a_site_with_its_own_ledger_shows_its_total_by_a_signed_budget(
-    bench, monkeypatch, tmp_path
+    bench, monkeypatch, tmp_path, quick
 ):
     fedml_ops.set_budget(write_yaml(tmp_path / "pipeline.yaml", bench.pipeline), epsilon=12)
     bench.run()
@@ -230,7 +230,7 @@ def test_a_site_with_its_own_ledger_shows_its_total_by_a_signed_budget(
     assert (total.certified, total.limit) == (True, 12)
 
 
-def test_a_total_for_patients_is_void_after_a_run_that_protected_rows(bench):
+def test_a_total_for_patients_is_void_after_a_run_that_protected_rows(bench, quick):
     limits = {"unit": "group:Patient", "total_epsilon": 30}
     by_patient = bench.run({"data.group": "patient", "data.id": "ward"})
     assert bench.register(limits=limits, dry_run=True).certificate.unit == "group:patient"
@@ -238,8 +238,7 @@ def test_a_total_for_patients_is_void_after_a_run_that_protected_rows(bench):
     assert "protected only each record" in bench.refusal(by_patient, limits=limits)
 
 
-def test_each_limit_gives_its_own_reason(bench):
-    bench.run()
+def test_each_limit_gives_its_own_reason(bench, trained):
     cases = {
         "min_sites": (3, "its number of sites is 2, below min_sites = 3"),
         "min_units_per_site": (500, "is 120, below min_units_per_site = 500"),
@@ -257,8 +256,8 @@ def test_each_limit_gives_its_own_reason(bench):
     assert "min_recall names 'critcal'" in bench.refusal(limits={"min_recall": {"critcal": 0.1}})
 
 
-def test_the_signed_traffic_is_what_the_coordinator_counted_less_the_opening(bench):
-    run = bench.run()
+def test_the_signed_traffic_is_what_the_coordinator_counted_less_the_opening(bench, trained):
+    run = trained.run_id
     report = bench.register(dry_run=True).certificate.sites["site-1"].read()
     history = bench.client.get_metric_history
     counted = sum(

@@ -29,7 +29,7 @@ FAMILIES = {
     "deberta-v2": {"pooler_hidden_size": 32, "position_biased_input": False} | RELATIVE,
     "modernbert": SPECIAL_IDS,
 }
-QUICK = {"training": {"rounds": 2, "head_rounds": 1, "local_steps": 3, "batch_size": 8}}
+QUICK = {"training": {"rounds": 1, "local_steps": 3, "batch_size": "full"}}
 
 
 def edit(path, **changes):
@@ -52,9 +52,7 @@ def assert_serves_what_was_scored(bench, result, test):
 
 @pytest.mark.parametrize("head", ["centred", "stock"])
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.exhaustive(
-    routine=["distilbert-stock", "roberta-centred", "deberta-v2-stock", "modernbert-centred"]
-)
+@pytest.mark.exhaustive(routine=["distilbert-stock", "deberta-v2-stock", "modernbert-centred"])
 def test_each_family_trains_registers_and_predicts_as_it_was_scored(bench, tmp_path, family, head):
     """Saved as after masked-LM training, and so without a pooler."""
     base = build_tiny_model(
@@ -63,16 +61,9 @@ def test_each_family_trains_registers_and_predicts_as_it_was_scored(bench, tmp_p
     assert_serves_what_was_scored(bench, *train(bench, base, head))
 
 
-def test_a_pad_token_that_only_the_tokenizer_knows_is_used(bench, tmp_path):
-    base = build_tiny_model(tmp_path / "base", "roberta")
-    edit(base / "config.json", pad_token_id=None)
-    assert_serves_what_was_scored(bench, *train(bench, base))
-
-
-def test_a_model_without_segments_reads_pairs_from_a_tokenizer_with_them(
-    bench, tmp_path, tiny_model
-):
+def test_a_pad_token_and_segments_that_only_the_tokenizer_knows(bench, tmp_path, tiny_model):
     base = build_tiny_model(tmp_path / "base", "roberta", type_vocab_size=1)
+    edit(base / "config.json", pad_token_id=None)
     transformers.AutoTokenizer.from_pretrained(tiny_model).save_pretrained(base)
     bench.pipeline["data"]["text"] = ["note", "patient"]
     assert_serves_what_was_scored(bench, *train(bench, base))
@@ -104,24 +95,24 @@ def test_a_tokenizer_that_cannot_be_served_is_in_the_plan(bench, tmp_path):
         bench.run(own, policy={"epsilon": 8, "delta": 1e-5})
 
 
-@pytest.mark.parametrize(
-    ("file", "change", "part"),
-    [
-        ("tokenizer_config.json", {"do_lower_case": False}, "tokenizer"),
-        ("config.json", {"hidden_act": "relu"}, "config"),
-        ("config.json", {"num_attention_heads": 4}, "config"),
-    ],
-)
-def test_all_that_decides_the_outputs_is_pinned(bench, tmp_path, file, change, part):
+def test_all_that_decides_the_outputs_is_pinned(bench, tmp_path, restore):
     base = build_tiny_model(tmp_path / "base")
     first, notes = train(bench, base)
     bench.register(first.run_id)
     notes.write_text(notes.read_text().replace("calm", "CALM"))
     answers = fedml_ops.predict("triage", notes).rows
+    for file, change, part in [
+        ("tokenizer_config.json", {"do_lower_case": False}, "tokenizer"),
+        ("config.json", {"hidden_act": "relu"}, "config"),
+        ("config.json", {"num_attention_heads": 4}, "config"),
+    ]:
+        restore(base)
+        edit(base / file, **change)
+        with pytest.raises(InputError, match=f"has changed since training, in its {part}"):
+            bench.register(first.run_id, name="other")
 
-    edit(base / file, **change)
-    with pytest.raises(InputError, match=f"has changed since training, in its {part}"):
-        bench.register(first.run_id, name="other")
+    edit(base / "tokenizer_config.json", do_lower_case=False)
+    edit(base / "config.json", hidden_act="relu")
     fedml_ops.export("triage", tmp_path / "merged", form="merged")
     for model in ("triage", tmp_path / "merged"):
         found = [row[-3:] for row in fedml_ops.predict(model, notes).rows]
@@ -129,12 +120,11 @@ def test_all_that_decides_the_outputs_is_pinned(bench, tmp_path, file, change, p
 
 
 def test_a_package_that_answers_otherwise_is_not_registered_exported_or_loaded(
-    bench, tmp_path, monkeypatch
+    bench, tmp_path, monkeypatch, registered
 ):
-    bench.register(run_id := bench.run())
     with monkeypatch.context() as patch:  # As a later release of a library might.
         patch.setattr("torch.nn.functional.normalize", lambda vectors: vectors.flip(-1))
-        assert "does not give the outputs" in bench.refusal(run_id, name="other")
+        assert "does not give the outputs" in bench.refusal(registered.run_id, name="other")
         for form in ("bundle", "merged", "int8"):
             with pytest.raises(RefusedError, match="does not give the outputs"):
                 fedml_ops.export("triage", tmp_path / form, form=form)
@@ -143,9 +133,8 @@ def test_a_package_that_answers_otherwise_is_not_registered_exported_or_loaded(
 
 
 def test_a_model_with_changed_or_later_files_is_refused_though_its_hashes_fit(
-    bench, tmp_path, restore
+    bench, tmp_path, restore, registered
 ):
-    bench.register(bench.run())
     folder, notes = bench.model(1), tmp_path / "notes.csv"
     payload, other = folder / files.PAYLOAD, {"texts": [["calm"]], "logits": [[0, 0, 0]]}
     for name, change, message, commands in [
@@ -163,8 +152,10 @@ def test_a_model_with_changed_or_later_files_is_refused_though_its_hashes_fit(
                 getattr(fedml_ops, command)("triage", *[notes] * (command == "predict"))
 
 
-def test_a_version_whose_registration_was_killed_is_removed_by_the_next(bench, monkeypatch):
-    run_id = bench.run()
+def test_a_version_whose_registration_was_killed_is_removed_by_the_next(
+    bench, monkeypatch, trained
+):
+    run_id = trained.run_id
     with monkeypatch.context() as patch, interrupt(MlflowClient, "create_model_version"):
         patch.setattr(MlflowClient, "delete_model_version", lambda *_: None)
         bench.register(run_id)

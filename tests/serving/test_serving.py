@@ -39,7 +39,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("overrides", VARIANTS.values(), ids=VARIANTS)
-@pytest.mark.exhaustive(routine=["lora", "pairs"])
+@pytest.mark.exhaustive(routine=["pairs"])
 def test_every_form_predicts_as_training_did_whatever_the_batch(
     bench, tmp_path, monkeypatch, overrides
 ):
@@ -90,9 +90,7 @@ def probabilities_in_training(engine, weights, texts):
         return engine.network(**batch).softmax(1).numpy()
 
 
-def test_the_pyfunc_takes_the_usual_inputs_and_answers_empty_texts_with_nothing(bench):
-    bench.run()
-    bench.register()
+def test_the_pyfunc_takes_the_usual_inputs_and_answers_empty_texts_with_nothing(bench, registered):
     model = mlflow.pyfunc.load_model(str(bench.model(1)))
     texts = ["calm rested", "collapsed bleeding"]
     expected = model.predict(pd.DataFrame({"text": texts, "other": [1, 2]}))
@@ -111,10 +109,10 @@ def test_the_pyfunc_takes_the_usual_inputs_and_answers_empty_texts_with_nothing(
 
 
 def test_only_the_adapter_form_needs_its_base_model_and_it_must_be_the_same(
-    bench, tiny_model, tmp_path
+    bench, tiny_model, tmp_path, quick
 ):
     base = shutil.copytree(tiny_model, tmp_path / "base")
-    bench.run({"model.name": str(base)})
+    bench.run({"model.name": str(base), "model.rank": 2})
     bench.register()
     whole = ("bundle", "merged", "int8")
     for form in whole:
@@ -142,9 +140,9 @@ def test_only_the_adapter_form_needs_its_base_model_and_it_must_be_the_same(
 
 @pytest.mark.parametrize("model_type", ["distilbert", "roberta", "electra"])
 @pytest.mark.exhaustive(routine=["roberta"])
-def test_other_encoders_export(bench, tmp_path, model_type):
+def test_other_encoders_export(bench, tmp_path, model_type, quick):
     base = build_tiny_model(tmp_path / "base", model_type)
-    bench.run({"model.name": str(base), "model.pool_layers": [1, 2], "training.local_steps": 1})
+    bench.run({"model.name": str(base), "model.pool_layers": [1, 2], "model.rank": 2})
     bench.register(limits={"form": "int8"})
     fedml_ops.export("triage", tmp_path / "merged", form="merged")
     texts = [(note,) for _, note, _ in note_rows(20, seed=1)]
@@ -167,9 +165,11 @@ def test_a_checkpoint_with_a_head_for_other_classes_takes_the_stock_head(bench, 
     assert served.accuracy == pytest.approx(result.test_accuracy)
 
 
-def test_what_int8_loses_counts_against_min_accuracy(bench, tmp_path, monkeypatch):
+def test_what_int8_loses_counts_against_min_accuracy(bench, tmp_path, monkeypatch, quick):
     test_file = write_notes(tmp_path / "test.csv", 60, seed=1)
-    bench.run({"data.public_test": str(test_file), "privacy.epsilon": 50})
+    bench.run(
+        {"data.public_test": str(test_file), "privacy.epsilon": 50, "training.local_steps": 40}
+    )
     limits = {"epsilon": 50, "form": "int8", "min_accuracy": 0.5}
     assert bench.register(limits=limits, dry_run=True).certificate.form == "int8"
     monkeypatch.setattr(
@@ -179,8 +179,9 @@ def test_what_int8_loses_counts_against_min_accuracy(bench, tmp_path, monkeypatc
     assert "that it loses as int8" in bench.refusal(limits=limits)
 
 
-def test_an_export_on_a_slower_machine_still_verifies_as_registered(bench, tmp_path, monkeypatch):
-    bench.run()
+def test_an_export_on_a_slower_machine_still_verifies_as_registered(
+    bench, tmp_path, monkeypatch, trained
+):
     limits = {"epsilon": 8, "delta": 1e-5, "max_latency_ms": 1e6}
     bench.register(limits=limits)
     monkeypatch.setattr(forms, "_latency_ms", lambda predictor, text: 2e6)
@@ -195,9 +196,7 @@ def test_an_export_on_a_slower_machine_still_verifies_as_registered(bench, tmp_p
         fedml_ops.verify(tmp_path / "second", policy=limits)
 
 
-def test_predict_keeps_every_row_and_column(bench, tmp_path):
-    bench.run()
-    bench.register()
+def test_predict_keeps_every_row_and_column(bench, tmp_path, registered):
     rows = [
         ["id", "Note", "prediction", "change"],
         ["007", 'calm, "rested"\ntoday', "x", "-1.5"],
@@ -238,9 +237,7 @@ def test_predict_keeps_every_row_and_column(bench, tmp_path):
         fedml_ops.predict("triage", tmp_path / "lines.txt")
 
 
-def test_a_file_to_label_may_state_its_encoding(bench, write):
-    bench.run()
-    bench.register()
+def test_a_file_to_label_may_state_its_encoding(bench, write, registered):
     file = write("note\ngorączka spadła\n".encode("cp1250"), "new.csv")
     with pytest.raises(fedml_ops.InputError, match="set --encoding"):
         fedml_ops.predict("triage", file)
@@ -249,10 +246,9 @@ def test_a_file_to_label_may_state_its_encoding(bench, write):
         fedml_ops.predict("triage", file, encoding="polish")
 
 
-def test_the_text_na_is_answered_in_json_and_is_null_in_csv_as_the_manual_says(bench):
+def test_the_text_na_is_answered_in_json_and_is_null_in_csv_as_the_manual_says(bench, registered):
     from mlflow.pyfunc import load_model, scoring_server
 
-    bench.register(bench.run())
     model = load_model(str(bench.model(1)))
 
     def answer(body, kind):
