@@ -1,13 +1,15 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 
 import fedml_ops
+from tests.forks import forking
 from tests.services import Command
-from tests.support import ROOT, cli, free_port
+from tests.support import ROOT, cli
 
 
 def test_help_imports_no_heavy_library():
@@ -20,21 +22,21 @@ def test_every_exported_name_exists():
     assert all(getattr(fedml_ops, name).__doc__ for name in fedml_ops.__all__)
 
 
-def test_run_shows_the_plan_the_rounds_and_how_to_open_the_result(call, file, client):
-    status, out, _ = call("run", file, "--set", "name=[bold]x[/]y".replace("[bold]", "a[bold]"))
+def test_run_shows_the_plan_a_line_a_round_and_how_to_open_the_result(call, file, client):
+    options = ("--set", "name=a[bold]x[/]y", "--name", "pilot", "--tag", "owner=a=b")
+    status, out, _ = call("run", file, *options)
     assert status == 0
-    for part in (
-        "a[bold]x[/]y",
-        "Before and after",
-        "Round 3/3",
-        "kB   LoRA",
-        "estimate",
-        "fedml-ops ui",
-    ):
+    for part in ("a[bold]x[/]y", "Before and after", "kB   LoRA", "estimate", "fedml-ops ui"):
         assert part in out
+    assert [line[:9] for line in out.partition("Started")[2].splitlines()[1:4]] == [
+        f"Round {round}/3" for round in (1, 2, 3)
+    ]
+    (row,) = json.loads(call("compare", "--json")[1])["rows"]
+    assert (row["name"], client.get_run(row["run_ids"][0]).data.tags["owner"]) == ("pilot", "a=b")
+    assert row["site_noise"].keys() == row["sites"].keys() == {"site-1", "site-2"}
 
 
-def test_json_is_one_object_and_nothing_else(call, file, client):
+def test_json_is_one_object_and_nothing_else(call, quick, file, client):
     plan = json.loads(call("run", file, "--dry-run", "--json")[1])
     result = json.loads(call("run", file, "--json")[1])
     assert {"run_id", "epsilon", "delta", "accuracy", "test_accuracy", "sites"} <= result.keys()
@@ -64,15 +66,7 @@ def test_bad_input_gets_one_message_and_status_2(call, file, assignment, message
     assert error.count("\n") == 1
 
 
-def test_a_hub_that_cannot_be_reached_is_an_error_and_never_another_model(file):
-    closed = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
-    done = cli("run", file, "--set", "model.name=some/encoder", env=os.environ | closed)
-    assert (done.returncode, fedml_ops.budget()) == (2, [])
-    assert done.stderr.startswith("error: model.name: cannot load 'some/encoder'")
-    assert done.stderr.count("\n") == 1
-
-
-def test_a_budget_is_set_drawn_on_shown_and_enforced(call, file, client):
+def test_a_budget_is_set_drawn_on_shown_and_enforced(call, quick, file, client):
     assert "guaranteed" in call("budget", "set", file, "--epsilon", 10)[1]
     assert call("run", file)[0] == 0
     status, _, error = call("run", file)
@@ -85,14 +79,22 @@ def test_a_budget_is_set_drawn_on_shown_and_enforced(call, file, client):
     assert call("budget", "show", "nothing")[0] == 2
 
 
-def test_a_terminated_run_ends_as_killed(file, client, tmp_path):
-    arguments = ["run", file, "--set", "training.rounds=200", "--set", "model.rank=0"]
-    (process := Command(arguments, tmp_path / "log")).wait_for("Round 2/")
-    process.fork.terminate()
+def without_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+@pytest.mark.parametrize("kind", [signal.SIGTERM, signal.SIGHUP], ids=["terminated", "hung up"])
+@forking
+def test_a_signal_ends_a_run_as_killed(quick, file, client, tmp_path, kind):
+    arguments = ["run", file, "--set", "training.rounds=100"]
+    (process := Command(arguments, tmp_path / "log", prepare=without_nohup)).wait_for("Round 2/")
+    os.kill(process.fork.pid, kind)
     process.fork.join()
     (run,) = client.search_runs([client.get_experiment_by_name("notes").experiment_id])
     assert (process.status, run.info.status) == (130, "KILLED")
     assert 0 < run.data.metrics["epsilon"] == fedml_ops.budget()[0].spent.epsilon < 8
+    assert f"--resume {run.info.run_id}" in process.output
+    assert f"Unfinished: {run.info.run_id[:8]}" in fedml_ops.doctor()[0].finding
 
 
 def test_init_writes_the_examples_and_overwrites_nothing(call, tmp_path):

@@ -9,7 +9,7 @@ def test_every_command_of_the_tutorial_works(call, client, tiny_model, tmp_path,
     monkeypatch.chdir(tmp_path)
     write_notes(tmp_path / "notes.csv", 300, per_patient=2)
     for name, text in re.findall(r"Save this as `(.+?)`.*?```yaml\n(.*?)```", page, re.S):
-        small = f"model: {{name: '{tiny_model}'}}\ntraining: {{rounds: 3}}" * ("data:" in text)
+        small = f"model: {{name: '{tiny_model}'}}\ntraining: {{rounds: 2}}" * ("data:" in text)
         (tmp_path / name).write_text(text + small, "utf-8")
     commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).splitlines()
     assert len(commands) == 10

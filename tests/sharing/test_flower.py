@@ -20,9 +20,11 @@ from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.sites import open_sites
 from fedml_ops.site.ledger import Ledger
 from fedml_ops.site.signing import site_key
+from tests.forks import forking
 from tests.transport.parties import Link, SiteProcess
 
 pytest.importorskip("flwr")
+pytestmark = forking
 SITES = ("ward", "icu", "clinic")
 
 

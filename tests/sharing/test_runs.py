@@ -139,6 +139,7 @@ def test_a_site_with_an_older_journal_sends_nothing_again(shared, monkeypatch):
 
 
 def test_it_is_continued_evaluated_and_searched_under_a_budget_for_each_unit(shared):
+    shared["training"]["rounds"] = 1
     shared["data"] |= {"group": "patient", "spent_units": "leave_out"}
     fedml_ops.set_budget(shared, epsilon=8, honest_sites=3)
     policy = {"epsilon": 8, "delta": 1e-5, "honest_sites": 3}

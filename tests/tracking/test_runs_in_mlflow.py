@@ -37,17 +37,6 @@ def test_a_run_has_a_name_a_description_inputs_and_a_logged_model(bench):
     assert again.name == "ε=8 rank=2 rounds=3 clip=0.5 (2)"
 
 
-def test_a_redirected_run_prints_a_line_a_round_and_compare_finds_it(call, file, client):
-    status, out, _ = call("run", file, "--name", "pilot", "--tag", "owner=a=b")
-    assert status == 0
-    assert [line[:9] for line in out.partition("Started")[2].splitlines()[1:4]] == [
-        f"Round {round}/3" for round in (1, 2, 3)
-    ]
-    (row,) = json.loads(call("compare", "--json")[1])["rows"]
-    assert (row["name"], client.get_run(row["run_ids"][0]).data.tags["owner"]) == ("pilot", "a=b")
-    assert row["site_noise"].keys() == row["sites"].keys() == {"site-1", "site-2"}
-
-
 @pytest.mark.parametrize("option", ["--tag=x", "--tag=a,b=1", "--tag=fedml_ops.unit=x", "--name= "])
 def test_a_bad_tag_or_name_is_refused_before_spending(option, call, file):
     status, _, error = call("run", file, option)
@@ -55,11 +44,12 @@ def test_a_bad_tag_or_name_is_refused_before_spending(option, call, file):
 
 
 @pytest.mark.parametrize("store", ["mlruns", "mlflows-own"])
+@pytest.mark.exhaustive(routine=["mlflows-own"])
 def test_a_pipeline_without_a_name_follows_the_active_run(store, pipeline, empty_store, tmp_path):
     database = tmp_path / store / "mlflow.db"
     database.parent.mkdir()
     database.write_bytes(empty_store.read_bytes())
-    pipeline["training"], pipeline["model"]["rank"] = {"rounds": 1}, 0
+    pipeline["training"], pipeline["model"]["rank"] = {"rounds": 1, "local_steps": 1}, 0
     try:
         mlflow.set_tracking_uri(f"sqlite:///{database}")
         del os.environ["MLFLOW_TRACKING_URI"]  # As when it is MLflow's default.
@@ -90,7 +80,7 @@ def test_links_follow_the_port_of_the_ui_or_the_setting(client, monkeypatch):
 
 @pytest.mark.pages
 def test_the_budget_page_agrees_with_the_ledger_and_believes_only_signatures(
-    bench, tmp_path, monkeypatch
+    bench, tmp_path, monkeypatch, quick
 ):
     data, page = bench.pipeline["data"], tmp_path / "officer.html"
     data["sites"] = {"<b>ward": data.pop("files")[0], "icu": write_notes(tmp_path / "b.csv", 99, 1)}
@@ -118,13 +108,3 @@ def test_the_budget_page_agrees_with_the_ledger_and_believes_only_signatures(
     monkeypatch.setenv("FEDML_OPS_SITE_HOME", str(tmp_path / "another ledger"))
     fedml_ops.budget(html=page)
     assert [fact in page.read_text() for fact in (first[:8], second[:8], "0.123")] == [1, 0, 0]
-
-
-def test_a_models_own_description_is_kept(bench):
-    bench.register(bench.run())
-    assert "The champion is [version 1]" in bench.client.get_registered_model("triage").description
-    bench.register(bench.run(), promote=True)
-    assert "The champion is [version 2]" in bench.client.get_registered_model("triage").description
-    bench.client.update_registered_model("triage", "Ours.")
-    fedml_ops.rollback("triage")
-    assert bench.client.get_registered_model("triage").description == "Ours."

@@ -18,11 +18,10 @@ import fedml_ops
 from fedml_ops import durable, process
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import cause_of
-from fedml_ops.runs.checkpoint import unfinished
 from fedml_ops.tracking import sqlite_store
 from fedml_ops.tracking.store import Store
-from tests.services import Command
-from tests.support import Follower, collect_garbage, interrupt, write_yaml
+from tests.bench import copy_homes, use_homes
+from tests.support import Follower, collect_garbage, interrupt
 
 
 def interrupted(pipeline):
@@ -32,9 +31,9 @@ def interrupted(pipeline):
     return follower.run_id
 
 
-@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree], ids=["moved", "copied"])
 @pytest.mark.pages
-def test_a_moved_or_copied_folder_keeps_to_itself(move, pipeline, tmp_path, monkeypatch):
+def test_a_moved_or_copied_folder_keeps_to_itself(move, pipeline, tmp_path, monkeypatch, quick):
     old, new = tmp_path / "old", tmp_path / "josé 100%"
     old.mkdir()
     monkeypatch.setenv("FEDML_OPS_HOME", str(old / "mlruns"))
@@ -80,10 +79,11 @@ def read_only(folder):
             path.chmod(mode)
 
 
-def test_a_read_only_store_can_be_verified(pipeline, open_folder, monkeypatch):
-    monkeypatch.setenv("FEDML_OPS_HOME", str(open_folder / "mlruns"))
-    run_id = fedml_ops.run(pipeline).run_id
-    fedml_ops.register("triage", policy={"epsilon": 8, "delta": 1e-5}, run_id=run_id)
+def test_a_read_only_store_can_be_verified(registered, tmp_path, open_folder, monkeypatch):
+    use_homes(monkeypatch, open_folder)
+    copy_homes(tmp_path, open_folder)
+    run_id = fedml_ops.verify("triage").certificate.run_id
+    assert run_id == registered.run_id
     monkeypatch.chdir(open_folder)
     with read_only(open_folder):
         assert fedml_ops.verify("triage").certificate.run_id == run_id
@@ -177,8 +177,8 @@ def test_no_error_shows_a_password(url, monkeypatch):
 
 
 @pytest.mark.pages
-def test_a_model_and_what_it_cost_outlive_the_run(bench, tmp_path):
-    bench.register(run_id := bench.run())
+def test_a_model_and_what_it_cost_outlive_the_run(bench, tmp_path, quick, registered):
+    run_id = registered.run_id
     collect_garbage(bench.client, run_id)
     assert fedml_ops.verify("triage").certificate.run_id == run_id
     assert (bench.model(1) / "MLmodel").exists()
@@ -186,8 +186,8 @@ def test_a_model_and_what_it_cost_outlive_the_run(bench, tmp_path):
     assert run_id[:8] in next(tmp_path.rglob("budget.html")).read_text()
 
 
-def test_an_experiment_is_found_among_more_than_a_page_of_them(bench, tmp_path):
-    run_id, now = bench.run(), int(1000 * time.time())
+def test_an_experiment_is_found_among_more_than_a_page_of_them(tmp_path, trained):
+    run_id, now = trained.run_id, int(1000 * time.time())
     with sqlite3.connect(tmp_path / "mlruns/mlflow.db") as db:
         columns = "name, artifact_location, lifecycle_stage, creation_time, workspace"
         rows = [(f"later {n}", now + n) for n in range(1100)]
@@ -197,18 +197,9 @@ def test_an_experiment_is_found_among_more_than_a_page_of_them(bench, tmp_path):
         assert found.rows[0].run_ids == (run_id,)
 
 
-def test_a_hangup_ends_a_run_as_an_interrupt_does(pipeline, client, tmp_path):
-    pipeline["training"] = {"rounds": 500}
-    run = Command(["run", write_yaml(tmp_path / "notes.yaml", pipeline)], tmp_path / "log")
-    run.wait_for("Round 1/500")
-    os.kill(run.fork.pid, signal.SIGHUP)
-    run.fork.join()
-    (run_id,) = unfinished(Settings.load())
-    assert client.get_run(run_id).info.status == "KILLED"
-    assert f"--resume {run_id}" in run.output
-
-
-def test_any_command_marks_a_dead_run_and_deleting_it_frees_its_checkpoint(bench, monkeypatch):
+def test_any_command_marks_a_dead_run_and_deleting_it_frees_its_checkpoint(
+    bench, monkeypatch, quick
+):
     run_id, policy = interrupted(bench.pipeline), {"epsilon": 8, "delta": 1e-5}
     monkeypatch.setattr(process, "has_run_since", lambda pid, since: False)
     for meet in (
@@ -225,7 +216,7 @@ def test_any_command_marks_a_dead_run_and_deleting_it_frees_its_checkpoint(bench
     assert not list(Path(Settings.load().home, "checkpoints").iterdir())
 
 
-def test_a_checkpoint_that_is_cut_short_gets_one_piece_of_advice(pipeline, client, tmp_path):
+def test_a_checkpoint_that_is_cut_short_gets_one_piece_of_advice(pipeline, client, tmp_path, quick):
     run_id, follower = interrupted(pipeline), Follower()
     os.truncate(tmp_path / "mlruns/checkpoints" / run_id / "progress.safetensors", 100)
     with pytest.raises(fedml_ops.FedmlOpsError, match=r"progress\.safetensors.*Start a new run"):
@@ -250,24 +241,23 @@ def test_an_interrupt_waits_for_the_write_that_it_meets(client, monkeypatch):
     assert client.get_run(run.id).data.metrics == {"epsilon": 1}
 
 
-@pytest.mark.parametrize("table", ["datasets", "experiment_tags", "registered_models"])
-def test_a_row_that_another_process_adds_first_is_no_fault(table, pipeline, client, tmp_path):
+def test_a_row_that_another_process_adds_first_is_no_fault(quick, client, tmp_path):
     client.create_experiment("notes", (tmp_path / "mlruns" / "artifacts").as_uri())
-    overtaken = []
+    tables = {"datasets", "experiment_tags", "registered_models"}
 
     def overtake(connection, cursor, statement, parameters, context, many):
-        is_open = not overtaken and not cursor.connection.in_transaction
-        if is_open and statement.startswith(f"INSERT INTO {table} "):
-            overtaken.append(statement)
+        table = statement.partition("INSERT INTO ")[2].partition(" ")[0]
+        if table in tables and not cursor.connection.in_transaction:
+            tables.remove(table)
             with closing(sqlite3.connect(tmp_path / "mlruns" / "mlflow.db")) as rival, rival:
                 rival.executemany(statement, parameters if many else [parameters])
 
     sa.event.listen(sa.Engine, "before_cursor_execute", overtake)
     try:
-        run_id = fedml_ops.run(pipeline).run_id
+        run_id = fedml_ops.run(quick).run_id
         fedml_ops.register("triage", policy={"epsilon": 8, "delta": 1e-5}, run_id=run_id)
     finally:
         sa.event.remove(sa.Engine, "before_cursor_execute", overtake)
-    assert overtaken
+    assert not tables
     assert client.get_run(run_id).inputs.dataset_inputs
     assert fedml_ops.verify("triage").certificate.run_id == run_id

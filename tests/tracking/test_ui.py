@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import browser_page, ui_server
-from tests.tracking.journey import follow_printed_links
+from tests.tracking.journey import run_search_and_register
 
 
 def link(address, page, **query):
@@ -17,27 +17,65 @@ def link(address, page, **query):
     return f"{address}/#/{page}?{urlencode(values, quote_via=quote)}"
 
 
+def follow(page, title):
+    """In the same tab. A click would open a new one, and load all of MLflow's script again."""
+    page.goto(page.get_by_role("link", name=title, exact=True).first.evaluate("a => a.href"))
+
+
+def framed(page):
+    return page.frame_locator("iframe.mlflow-html-iframe")
+
+
 @pytest.mark.pages
-def test_the_printed_links_lead_to_the_results_and_runs_compare(call, pipeline, client, tmp_path):
-    keys = ["site/site-1/accuracy", "site/site-2/accuracy"]
+def test_the_printed_links_lead_to_the_results_and_runs_compare(call, quick, client, tmp_path):
+    keys, quick["training"]["rounds"] = ["site/site-1/accuracy", "site/site-2/accuracy"], 2
+    expect.set_options(timeout=60_000)
     with ui_server() as address:
-        runs = follow_printed_links(call, pipeline, tmp_path, "site-1")
+        run, search, model = run_search_and_register(call, quick, tmp_path)
+        runs = run["run_id"], search["recommended"]["run_id"]
         chosen = {"runs": runs, "experiments": [client.get_run(r).info.experiment_id for r in runs]}
-        drawn = compared(address, chosen, keys)
+        with browser_page() as page:
+            follow_links(page, run["url"], search["url"], model["url"])
+            drawn = compared(page, address, chosen, keys)
     logged = [client.get_metric_history(run, key) for run in runs for key in keys]
     expected = sorted([metric.value for metric in curve] for curve in logged)
     assert np.allclose(sorted(drawn[::2]), expected)
 
 
-def compared(address, chosen, keys):
-    with browser_page() as page:
-        page.goto(link(address, "compare-runs", **chosen))
-        expect(page.get_by_text("Comparing 2 Runs")).to_be_visible()
-        row = page.get_by_role("row").filter(has_text="privacy.epsilon").last
-        expect(row.get_by_role("cell")).to_have_text(["8.0", "2.0"])
+def follow_links(page, run, search, model):
+    page.goto(run)
+    expect(page.get_by_text("<i>first</i>").first).to_be_visible()
+    expect(page.get_by_text("when this run ended at")).to_be_attached()
+    page.get_by_role("link", name="Models", exact=True).click()
+    expect(page.get_by_role("link", name="linked", exact=True).first).to_be_visible()
 
-        curves = link(address, "metric", **chosen, metric=keys[0], plot_metric_keys=keys)
-        page.goto(f"{curves}&x_axis=step")
-        # MLflow draws each curve twice: as logged, and smoothed by a factor that starts at 0.
-        expect(page.locator(".plot-container .trace")).to_have_count(8)
-        return page.locator(":has(> .plot-container)").evaluate("p => p.data.map(t => [...t.y])")
+    page.goto(model)
+    expect(page.get_by_text("met: epsilon = 8")).to_be_visible()
+    follow(page, "Model card")
+    expect(page.get_by_text("linked, version 1").first).to_be_visible()
+
+    page.goto(search)
+    follow(page, "Trials")
+    expect(page.get_by_role("link", name="trial 0: ε=2").first).to_be_visible()
+    page.goto(search)
+    follow(page, "Front")
+    expect(framed(page).locator(".scatterlayer .point").first).to_be_visible()
+    page.goto(search)
+    follow(page, "Privacy budget today")
+    sheet = (
+        framed(page).locator("section").filter(has_text="<i>first</i>").filter(has_text="site-1")
+    )
+    expect(sheet).to_contain_text("linked, version 1 (champion)")
+
+
+def compared(page, address, chosen, keys):
+    page.goto(link(address, "compare-runs", **chosen))
+    expect(page.get_by_text("Comparing 2 Runs")).to_be_visible()
+    row = page.get_by_role("row").filter(has_text="privacy.epsilon").last
+    expect(row.get_by_role("cell")).to_have_text(["8.0", "2.0"])
+
+    curves = link(address, "metric", **chosen, metric=keys[0], plot_metric_keys=keys)
+    page.goto(f"{curves}&x_axis=step")
+    # MLflow draws each curve twice: as logged, and smoothed by a factor that starts at 0.
+    expect(page.locator(".plot-container .trace")).to_have_count(8)
+    return page.locator(":has(> .plot-container)").evaluate("p => p.data.map(t => [...t.y])")

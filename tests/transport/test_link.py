@@ -12,6 +12,7 @@ import pytest
 import fedml_ops
 from fedml_ops.config.federation import FederationConfig
 from fedml_ops.transport.flower import access, credentials
+from tests.forks import forking
 from tests.services import wait_for
 from tests.support import ROOT, free_port
 from tests.transport.parties import Link
@@ -22,6 +23,8 @@ import httpx
 from fedml_ops.transport.flower.node import Node
 from fedml_ops.transport.flower.runtime import KEY_HEADER, Fleet, LostMessageError, key_header
 from fedml_ops.transport.flower.transport import FlowerTransport
+
+pytestmark = forking
 
 
 @pytest.fixture(scope="module")

@@ -22,12 +22,15 @@ from fedml_ops.runs.sites import open_sites
 from fedml_ops.site.ledger import Ledger
 from fedml_ops.tasks.learner import Learner
 from fedml_ops.transport.flower import credentials
+from tests.forks import forking
 from tests.services import wait_for
 from tests.support import Follower, build_tiny_model, coded_notes, write_notes, write_yaml
 from tests.transport.parties import COLUMNS, Link
 
 pytest.importorskip("flwr")
 from fedml_ops.transport.flower import runtime
+
+pytestmark = forking
 
 
 @contextmanager
@@ -129,7 +132,11 @@ def test_flower_site_refuses(ward, overrides, reason):
 
 def test_flower_site_alone_is_told_of_its_long_texts(ward, client):
     follower, short = Follower(), {"model.max_length": 8, "model.long_text": "chunks"}
-    fedml_ops.run(ward.pipeline, overrides=short | {"privacy.epsilon": 1}, listener=follower)
+    fedml_ops.run(
+        ward.pipeline,
+        overrides=short | {"privacy.epsilon": 1, "training.rounds": 2},
+        listener=follower,
+    )
     assert any("of 120 texts have over 8 tokens" in line for line in ward.log)
     assert follower.warnings == []
 

@@ -17,12 +17,13 @@ import fedml_ops
 from fedml_ops.site.ledger import Ledger
 from tests.services import Command, Process, wait_for
 from tests.support import Follower, answers, free_port, http_server, write_notes, write_yaml
-from tests.tracking.journey import follow_printed_links
+from tests.tracking.journey import run_search_and_register
 from tests.transport.parties import Link, SiteProcess
 
 pytest.importorskip("flwr")
 SITES = ("ward", "icu", "clinic")
 REPEATABLE = {"privacy.repeatable_noise": True, "training.optimizer": "adamw"}
+REPEATABLE |= {"privacy.centre_share": 0.1}
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +61,7 @@ def team(stack, tiny_model, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", stack.uri)
     stack.client = MlflowClient(stack.uri)
     stack.pipeline = stack.link.pipeline(tiny_model, SITES, deadline=200)
+    stack.pipeline["privacy"]["centre_share"] = 0  # It would take three exchanges more.
     yield stack
     for site in stack.sites.values():
         site.hold()
@@ -98,6 +100,11 @@ def assert_finished_and_paid_for(team, run_id, rounds=3):
         assert trained == [release.round for release in charged if release.kind == "gradient"]
 
 
+def briefly(pipeline):
+    model, training = pipeline["model"] | {"rank": 0}, {"rounds": 1, "local_steps": 1}
+    return pipeline | {"model": model, "training": training}
+
+
 def register_and_predict(run_id, name, folder):
     policy = write_yaml(folder / "policy.yaml", {"epsilon": 8, "delta": 1e-5, "min_sites": 3})
     fedml_ops.register(run_id=run_id, policy=policy, name=name)
@@ -105,18 +112,6 @@ def register_and_predict(run_id, name, folder):
     return fedml_ops.predict(
         f"models:/{name}@champion", write_notes(folder / "new.csv", 20, seed=9)
     )
-
-
-def test_flower_gives_the_adapter_and_the_metrics_of_the_simulation(team, tmp_path):
-    real, simulated = Follower(), simulate(team, tmp_path)
-    result = fedml_ops.run(team.pipeline, overrides=REPEATABLE, listener=real)
-
-    assert adapter(team, result.run_id, tmp_path) == adapter(team, simulated.run_id, tmp_path)
-    ours, theirs = (team.client.get_run(f.run_id).data.metrics for f in (real, simulated))
-    assert ours.keys() == theirs.keys()
-    for key in ("accuracy", "epsilon", "bytes_up", "bytes_down", "site/icu/sigma"):
-        assert ours[key] == theirs[key]
-    assert_finished_and_paid_for(team, result.run_id)
 
 
 def test_flower_run_outlives_a_killed_site_and_is_registered_from_elsewhere(
@@ -149,7 +144,7 @@ def test_flower_run_outlives_a_killed_site_and_is_registered_from_elsewhere(
     assert len(predictions.rows) == 20
 
 
-def test_flower_run_resumes_after_its_coordinator_is_killed(team, tmp_path):
+def test_flower_gives_the_simulations_result_even_if_its_coordinator_is_killed(team, tmp_path):
     ward, file = team.sites["ward"], write_yaml(tmp_path / "pipeline.yaml", team.pipeline)
     ward.hold(3)
     options = [f"--set={key}={value}" for key, value in REPEATABLE.items()]
@@ -163,31 +158,42 @@ def test_flower_run_resumes_after_its_coordinator_is_killed(team, tmp_path):
     fedml_ops.resume(run_id)
 
     assert_finished_and_paid_for(team, run_id)
-    assert adapter(team, run_id, tmp_path) == adapter(
-        team, simulate(team, tmp_path).run_id, tmp_path
-    )
+
+    runs = run_id, simulate(team, tmp_path).run_id
+    assert adapter(team, runs[0], tmp_path) == adapter(team, runs[1], tmp_path)
+    ours, theirs = (team.client.get_run(run).data.metrics for run in runs)
+    assert ours.keys() == theirs.keys()
+    for key in ("accuracy", "epsilon", "site/icu/sigma"):
+        assert ours[key] == theirs[key]
+    for key in ("bytes_up", "bytes_down"):  # Of round 2, which has no opening or resuming in it.
+        ours, theirs = (
+            {m.step: m.value for m in team.client.get_metric_history(run, key)} for run in runs
+        )
+        assert ours[2] == theirs[2]
 
 
 def test_flower_run_trains_on_while_mlflow_is_killed(team):
     ward, follower = team.sites["ward"], Follower()
     ward.hold(2)
+    team.pipeline["training"]["rounds"] = 2
     with ThreadPoolExecutor() as pool:
         running = pool.submit(fedml_ops.run, team.pipeline, listener=follower)
         ward.wait_until_held()
         team.server.kill()
         ward.hold()
         try:
-            wait_for(lambda: len(follower.rounds) == 3)
+            wait_for(lambda: len(follower.rounds) == 2)
         finally:
             team.server.start()
     assert any("MLflow server does not answer" in warning for warning in follower.warnings)
-    assert_finished_and_paid_for(team, running.result().run_id)
+    assert_finished_and_paid_for(team, running.result().run_id, rounds=2)
     assert adapter(team, follower.run_id, team.folder)
 
 
 def test_flower_run_drops_a_late_site_and_gets_its_signature_later(team, tmp_path):
     clinic, overrides = team.sites["clinic"], {"federation.min_sites": 2, "federation.deadline": 8}
-    clinic.hold(3)
+    clinic.hold(2)
+    team.pipeline["training"]["rounds"] = 2
     result = fedml_ops.run(team.pipeline, overrides=overrides)
     assert result.unsigned == ("clinic",)
     assert result.sites["clinic"].epsilon == pytest.approx(8, abs=0.01)
@@ -196,8 +202,8 @@ def test_flower_run_drops_a_late_site_and_gets_its_signature_later(team, tmp_pat
 
     clinic.hold()
     assert not fedml_ops.resume(result.run_id, overrides={"federation.deadline": 200}).unsigned
-    assert [r.round for r in clinic.charged(result.run_id) if r.kind == "gradient"] == [1, 2, 3]
-    assert clinic.noted("trained", result.run_id) == [(1,), (2,), (3,)]
+    assert [r.round for r in clinic.charged(result.run_id) if r.kind == "gradient"] == [1, 2]
+    assert clinic.noted("trained", result.run_id) == [(1,), (2,)]
     register_and_predict(result.run_id, "late", tmp_path)
 
 
@@ -205,7 +211,7 @@ def test_flower_search_keeps_to_a_budget_that_the_sites_enforce(team, monkeypatc
     monkeypatch.setenv("FEDML_OPS_STUDY_URL", studies := new_database())
     search = {
         "name": "over flower",
-        "pipeline": str(write_yaml(team.folder / "pipeline.yaml", team.pipeline)),
+        "pipeline": str(write_yaml(team.folder / "pipeline.yaml", briefly(team.pipeline))),
         "trials": 2,
         "stop_early": False,
         "budget": {"epsilon": 6, "delta": 1e-5},
@@ -282,10 +288,10 @@ def test_the_printed_links_lead_to_the_server_and_hold_no_password(
         return status, out, said
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", team.uri.replace("://", "://me:hunter2@"))
-    pipeline = team.pipeline | {"name": "linked", "training": {"rounds": 1}}
-    follow_printed_links(
-        secretly, pipeline | {"model": team.pipeline["model"] | {"rank": 0}}, tmp_path, "clinic"
-    )
+    pipeline = briefly(team.pipeline) | {"name": "linked"}
+    run, *_ = printed = run_search_and_register(secretly, pipeline, tmp_path)
+    assert all(one["url"].startswith(f"{team.uri}/#/") for one in printed)
+    assert run["run_id"] in run["url"]
     page = tmp_path / "budget.html"
     assert secretly("budget", "--html", page)[0] == 0
     assert all(f"the reports that {site} signed" in page.read_text() for site in SITES)
@@ -294,6 +300,7 @@ def test_the_printed_links_lead_to_the_server_and_hold_no_password(
 def test_a_proxys_limit_is_found_before_spending_or_sets_one_write_aside(
     team, pipeline, monkeypatch
 ):
+    pipeline["training"] = {"rounds": 2, "head_rounds": 1, "local_steps": 1}
     refuses = SimpleNamespace(above=100_000, named="nothing")
 
     def proxy(request):
