@@ -111,7 +111,7 @@ def test_a_mistake_is_named(log, tmp_path):
             fedml_ops.compare(**options)
 
 
-def test_each_repeat_is_charged_and_compare_agrees(call, pipeline, client, tmp_path):
+def test_each_repeat_is_charged_and_compare_agrees(call, quick, pipeline, client, tmp_path):
     file = write_yaml(tmp_path / "notes.yaml", pipeline)
     options = ("--set", "model.rank=0", "--set", "privacy.epsilon=2", "--json")
     status, out, _ = call("run", file, "--repeats", 2, *options)

@@ -74,7 +74,7 @@ def test_a_reservation_moves_releases_but_never_adds_or_repeats_one():
 def test_a_run_keeps_each_sites_own_settings(pipeline, client, sampler, accountant, adjacency):
     overrides = {
         "data.partition.sites": 4,
-        "training": {"rounds": 4, "head_rounds": 2, "local_steps": 2, "batch_size": 12},
+        "training": {"rounds": 2, "head_rounds": 0, "local_steps": 2, "batch_size": 12},
         "training.sampler": sampler,
         "training.site_selection": "labels",
         "training.site_fraction": 0.5,

@@ -30,6 +30,7 @@ from tests.support import FILLER, SIGNS, build_tiny_writer, write_rows
 KINDS = ("long", "repeated", "withdrawn", "spent", "public", "foreign")
 ODD = {kind: range(1000 + 8 * at, 1008 + 8 * at) for at, kind in enumerate(KINDS)}
 STOCK, DAY = "seen today 1999", 86400
+ONE_ROUND = {"training.rounds": 1, "training.head_rounds": None}
 SITES = ("north", "south")
 
 SCENARIOS = {
@@ -38,7 +39,6 @@ SCENARIOS = {
     "generation": {"task": "generate", "data.target": "acuity", "training.rounds": 1},
     "shared_noise": {"privacy.honest_sites": 2},
     "leave_out": {"data.spent_units": "leave_out"},
-    "evaluate": {},
 }
 
 
@@ -70,14 +70,14 @@ class Hospital:
                 fedml_ops.set_budget(pipeline, epsilon=6)
         for pipeline in (other, first):
             tomorrow()
-            run = fedml_ops.run(pipeline, overrides=self.overrides)
+            run = fedml_ops.run(pipeline, overrides=self.overrides | ONE_ROUND)
         if "withdrawn" in self.kinds:
             fedml_ops.withdraw([row(p)[0 if self.is_grouped else 1] for p in ODD["withdrawn"]])
         tomorrow()
+        fedml_ops.run(second, overrides=self.overrides)
         if evaluates:
+            tomorrow()
             fedml_ops.evaluate(second, run)
-        else:
-            fedml_ops.run(second, overrides=self.overrides)
 
     def _earlier(self, patients, kind):
         """It has the odd patients of that kind, or else as many strangers."""
@@ -121,6 +121,8 @@ class Hospital:
         if "task" not in self.overrides:
             data |= {"label": "acuity", "labels": list(SIGNS)}
             model["pool_layers"], training["head_rounds"] = [1, 3], 1
+        else:
+            model["max_length"] = 64
         privacy = {"epsilon": 4, "delta": 1e-5}
         return {"data": data, "model": model, "training": training, "privacy": privacy}
 
@@ -199,7 +201,7 @@ def differences(scenario, kinds, model, folder, patch):
         with patch.context() as scoped:
             observer = Observer(scoped, start)
             hospital = Hospital(folder / "data", model, SCENARIOS[scenario], own)
-            hospital.live(observer.tomorrow, evaluates=scenario == "evaluate")
+            hospital.live(observer.tomorrow, evaluates=scenario == "labels")
         observer.read(home)
         transcripts.append(observer.seen)
     plain, odd = transcripts

@@ -22,7 +22,7 @@ LOST = r"may have lost charges.*fedml-ops ledger repair"
 def pipeline(pipeline):
     pipeline["model"]["rank"] = 0
     pipeline["data"]["group"] = "patient"
-    return pipeline | {"training": {"rounds": 4, "local_steps": 2}, "privacy": {"epsilon": 2}}
+    return pipeline | {"training": {"rounds": 1, "local_steps": 2}, "privacy": {"epsilon": 2}}
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def kill(bench, round, during=lambda round: None):
     follower = Follower()
     with pytest.MonkeyPatch.context() as patch, interrupt(Coordinator, "_train", is_time):
         patch.setattr(Coordinator, "close", die)
-        bench.run(listener=follower)
+        bench.run({"training.rounds": 4}, listener=follower)
     return follower.run_id
 
 

@@ -56,6 +56,7 @@ def test_the_command_needs_neither_torch_nor_mlflow_and_leaves_no_state(tmp_path
 
 
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.exhaustive(routine=["2"])
 def test_the_pipeline_runs_as_planned_and_logs_its_requirements(tmp_path, client, tiny_model, rank):
     keys = {
         "records": {"ward": 60, "<icu>": 200},

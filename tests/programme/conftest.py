@@ -37,7 +37,7 @@ class Consortium:
             "name": "programme",
             "data": {"sites": files, "labels": list(SIGNS), "group": "id"} | data,
             "model": model,
-            "training": {"rounds": 2, "local_steps": 4},
+            "training": {"rounds": 1, "local_steps": 4},
             "privacy": {"epsilon": epsilon, "delta": 1e-5},
         }
 

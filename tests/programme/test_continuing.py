@@ -135,6 +135,7 @@ def test_a_lineage_cannot_be_cut(consortium, client):
     runs, bench, champion = [], Bench(None, client), "models:/triage@champion"
     for _ in range(3):
         pipeline = consortium.pipeline({"north": range(80)}, champion if runs else None)
+        pipeline["training"]["rounds"] = 2
         with interrupt(Follower, "on_round"):
             fedml_ops.run(pipeline, listener=(follower := Follower()))
         runs.append(fedml_ops.resume(follower.run_id))

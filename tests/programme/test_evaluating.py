@@ -21,11 +21,11 @@ def test_a_challenger_on_new_data_is_promoted_by_a_paired_evaluation(
 ):
     oracle, two = Oracle(monkeypatch), ("normal", "warning")
     first = consortium.pipeline({"north": [consortium.extract(range(300), two)]}, labels=two)
-    champion = fedml_ops.run(first, overrides={"privacy.epsilon": 8})
+    champion = fedml_ops.run(first, overrides={"privacy.epsilon": 8, "training.rounds": 2})
     consortium.register(champion)
     sites = {"north": range(200, 900), "south": range(1000, 1700)}
     second = consortium.pipeline(sites, CHAMPION, epsilon=8)
-    challenger = fedml_ops.run(second, overrides={"training.rounds": 10})
+    challenger = fedml_ops.run(second, overrides={"training": {"rounds": 4, "local_steps": 10}})
     assert "give --evaluation" in consortium.register(challenger).decision
 
     wrong = range(2000, 2700)
@@ -98,7 +98,10 @@ def test_no_site_pays_until_all_are_ready(consortium):
 @pytest.mark.parametrize("honest_sites", [1, 2])
 def test_an_interrupted_evaluation_resumes_and_pays_once(consortium, call, honest_sites):
     pipeline = consortium.pipeline({"north": range(80), "south": range(100, 180)})
-    pipeline["training"], pipeline["privacy"]["honest_sites"] = {"rounds": 2}, honest_sites
+    pipeline["training"], pipeline["privacy"]["honest_sites"] = (
+        {"rounds": 1, "local_steps": 1},
+        honest_sites,
+    )
     run = fedml_ops.run(pipeline)
     planned = fedml_ops.evaluate(pipeline, run, dry_run=True).total
     with interrupt(SiteEvaluation, "score"):

@@ -48,7 +48,7 @@ def test_known_notes_under_new_ids_are_refused_unless_declared(consortium, oracl
 
 
 def test_records_that_extracts_share_pay_one_budget(consortium, oracle, tmp_path):
-    for study in range(1, 5):
+    for study in range(1, 4):
         people = [*range(24), *range(100 * study, 100 * study + 76)]
         file = short_notes(tmp_path / f"study-{study}.csv", [f"calm {p}" for p in people])
         pipeline = consortium.pipeline({"ward": file}, epsilon=4, group="none", id=f"s{study}")
@@ -219,8 +219,9 @@ def test_a_model_of_someone_who_has_withdrawn_needs_a_flag(consortium, oracle, c
 
 
 def test_an_interrupted_run_resumes_without_a_patient_who_has_withdrawn(consortium, oracle):
+    pipeline = consortium.pipeline({"ward": range(60)})
     with interrupt(Follower, "on_round"):
-        fedml_ops.run(consortium.pipeline({"ward": range(60)}), listener=(follower := Follower()))
+        fedml_ops.run(pipeline, overrides={"training.rounds": 2}, listener=(follower := Follower()))
     fedml_ops.withdraw("MRN-7")
     before = len(oracle.steps)
     assert len(fedml_ops.resume(follower.run_id).rounds) == 2

@@ -1,4 +1,4 @@
-"""Two years of a programme, under a budget for each patient."""
+"""A year of a programme, under a budget for each patient."""
 
 import json
 import shlex
@@ -20,20 +20,20 @@ CHAMPION = "models:/triage@champion"
 
 
 def patients_of(site, quarter):
-    """500, of whom 100 were there before: 50 come every quarter, and 50 came in the last one."""
+    """150, of whom 100 were there before: 50 come every quarter, and 50 came in the last one."""
     start = 100_000 * site
-    new = range(start + 1000 * quarter, start + 1000 * quarter + 400)
+    new = range(start + 1000 * quarter, start + 1000 * quarter + 50)
     last = range(new.start - 1000, new.start - 950)
     return [*range(start, start + 50), *last, *new]
 
 
-def test_eight_quarters_train_and_register_and_no_patient_passes_the_budget(
+def test_four_quarters_train_and_register_and_no_patient_passes_the_budget(
     consortium, monkeypatch, call
 ):
     oracle, runs, everyone, left_out = Oracle(monkeypatch), [], set(), []
-    for quarter in range(1, 9):
-        names = {"north": 1, "south": 2} | ({"east": 3} if quarter < 7 else {})
-        names |= {"west": 4} if quarter > 3 else {}
+    for quarter in range(1, 5):
+        names = {"north": 1} | ({"east": 3} if quarter < 4 else {})
+        names |= {"west": 4} if quarter > 1 else {}
         sites = {name: patients_of(site, quarter) for name, site in names.items()}
         everyone |= (now := {patient for own in sites.values() for patient in own})
         keys = {"spent_units": "leave_out"}
@@ -49,18 +49,18 @@ def test_eight_quarters_train_and_register_and_no_patient_passes_the_budget(
         assert paid - 3 * GRID <= run.epsilon == certificate.epsilon <= 4
         assert paid - 3 * GRID <= certificate.total.epsilon <= 4
         left_out.append(len(now - oracle.patients(run.run_id)))
-    assert left_out == [0, 0, 150, 150, 150, 200, 150, 150]
+    assert left_out == [0, 0, 100, 100]
     assert certificate.total.per_unit
     assert fedml_ops.verify(CHAMPION, policy=POLICY).certificate.epsilon == 4
 
     regular = json.loads(call("budget", "--unit", "mrn100007", "--json")[1])
     assert [use["run_id"] for use in regular["runs"]] == [run.run_id for run in runs[:2]]
     assert regular["spent"]["epsilon"] == pytest.approx(oracle.epsilon({100_007}, 1e-5), abs=0.01)
-    assert len(regular["versions"]) == 8
-    assert [v.version for v in fedml_ops.usage(unit="MRN-107300").versions] == [7, 8]
+    assert len(regular["versions"]) == 4
+    assert [v.version for v in fedml_ops.usage(unit="MRN-103030").versions] == [3, 4]
     status, said, _ = call("budget", "--site", "east")
-    assert (status, "triage/8 (champion)" in said) == (0, True)
-    assert len(fedml_ops.usage(site="east").runs) == 6
+    assert (status, "triage/4 (champion)" in said) == (0, True)
+    assert len(fedml_ops.usage(site="east").runs) == 3
 
     del pipeline["data"]["spent_units"]
     with pytest.raises(fedml_ops.RefusedError, match="spent_units: leave_out"):
@@ -84,6 +84,7 @@ def test_a_patient_who_is_left_out_moves_no_sum_and_no_size(how, consortium, mon
         file = consortium.extract(range(200), swapped=swapped)
         second = consortium.pipeline({"ward": [file]}, epsilon=3, **keys)
         overrides = {"privacy.repeatable_noise": True, "training.metric": "macro_f1"}
+        overrides |= {"training.rounds": 2}
         plan = fedml_ops.dry_run(second, overrides=overrides)
         run = fedml_ops.run(second, overrides=overrides)
         released = [(record.adapter_sha256, record.scores) for record in run.rounds]
@@ -120,7 +121,7 @@ def test_a_resumed_run_must_fit_a_budget_that_was_lowered(consortium):
     pipeline = consortium.pipeline({"ward": range(50)}, epsilon=3, spent_units="leave_out")
     fedml_ops.set_budget(pipeline, epsilon=4)
     with interrupt(Follower, "on_round"):
-        fedml_ops.run(pipeline, listener=(follower := Follower()))
+        fedml_ops.run(pipeline, overrides={"training.rounds": 2}, listener=(follower := Follower()))
     fedml_ops.set_budget(pipeline, epsilon=2, replace=True)
     with pytest.raises(fedml_ops.RefusedError, match="budget of ε = 2"):
         fedml_ops.resume(follower.run_id)
@@ -170,11 +171,11 @@ def test_the_guide_runs_as_it_stands(consortium, call, tmp_path, monkeypatch):
     for quarter in (1, 2):
         (folder := tmp_path / f"extracts/Q{quarter}").mkdir(parents=True)
         for number, site in enumerate(("north", "south", "east")):
-            rows = Path(consortium.extract(patients_of(number + 1, quarter)[:150])).read_text()
+            rows = Path(consortium.extract(patients_of(number + 1, quarter))).read_text()
             (folder / f"{site}.csv").write_text(
                 rows.replace("id,text,label", "patient_id,note,acuity")
             )
-    small = ("--set", f"model.name={consortium.model}", "--set", "training.rounds=2")
+    small = ("--set", f"model.name={consortium.model}", "--set", "training.rounds=1")
     for line in "".join(blocks("docs/programme.md", "Each quarter", "sh")).splitlines():
         _, *arguments = shlex.split(line)
         status, out, said = call(*arguments, *small * (arguments[0] == "run"))

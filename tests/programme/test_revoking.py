@@ -14,7 +14,8 @@ from fedml_ops.registry.versions import Versions
 from fedml_ops.tracking import revocations
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.versions import every_version
-from tests.bench import Bench
+from tests.bench import Bench, copy_homes, working_in
+from tests.programme.conftest import Consortium
 from tests.support import collect_garbage, interrupt
 
 POLICY = {"epsilon": 100, "delta": 1e-5}
@@ -25,12 +26,20 @@ def train(consortium, parent=None):
     return fedml_ops.run(consortium.pipeline({"north": range(80)}, parent and parent.run_id))
 
 
-def family(consortium, count):
-    """Versions 1, 2, … of `triage`. Each continues the one before, and replaces it as champion."""
-    runs = []
-    for _ in range(count):
-        runs.append(train(consortium, runs[-1] if runs else None))
-        consortium.register(runs[-1], promote=True)
+@pytest.fixture(scope="module")
+def family_homes(tmp_path_factory, tiny_model, empty_store):
+    consortium = Consortium(folder := tmp_path_factory.mktemp("family"), tiny_model)
+    with working_in(folder, empty_store):
+        consortium.register(first := train(consortium))
+        consortium.register(second := train(consortium, first), promote=True)
+        return folder, (first, second, train(consortium, second), train(consortium))
+
+
+@pytest.fixture
+def family(family_homes, client, tmp_path):
+    """Versions 1 and 2 of `triage`, then two unregistered runs. All but the last are one line."""
+    folder, runs = family_homes
+    copy_homes(folder, tmp_path)
     return runs
 
 
@@ -58,8 +67,9 @@ def assert_out_of_use(consortium, *, runs=(), versions=()):
                 use(model)
 
 
-def test_a_revocation_holds_for_every_descendant(consortium, client, call):
-    _, second, third = family(consortium, 3)
+def test_a_revocation_holds_for_every_descendant(consortium, client, call, family):
+    _, second, third, _ = family
+    consortium.register(third, promote=True)
     unregistered = train(consortium, third)
     fedml_ops.register("other", policy=POLICY, run_id=third.run_id)
     client.set_registered_model_alias("other", "staging", "1")
@@ -86,8 +96,8 @@ def test_a_revocation_holds_for_every_descendant(consortium, client, call):
     assert fedml_ops.rollback("triage").champion == 1
 
 
-def test_it_outlives_the_version_the_model_and_the_run(consortium, client):
-    first, second = family(consortium, 2)
+def test_it_outlives_the_version_the_model_and_the_run(consortium, client, family):
+    first, second, _, unrelated = family
     fedml_ops.revoke("models:/triage/1", reason="consent")
     client.delete_model_version("triage", "1")
     assert_out_of_use(consortium, runs=[first], versions=["models:/triage/2"])
@@ -98,7 +108,7 @@ def test_it_outlives_the_version_the_model_and_the_run(consortium, client):
     client.delete_experiment(record)
     assert_out_of_use(consortium, runs=[second])
 
-    consortium.register(train(consortium))
+    consortium.register(unrelated)
     assert client.get_experiment(record).lifecycle_stage == "active"
 
 
@@ -111,11 +121,11 @@ def test_it_outlives_the_version_the_model_and_the_run(consortium, client):
     ],
 )
 def test_a_registration_that_is_under_way_does_not_escape(
-    consortium, client, monkeypatch, owner, step, champion
+    client, monkeypatch, owner, step, champion, family
 ):
-    (first,) = family(consortium, 1)
-    fedml_ops.register("other", policy=POLICY, run_id=train(consortium).run_id)
-    child, original = train(consortium, first), getattr(owner, step)
+    first, _, child, unrelated = family
+    fedml_ops.register("other", policy=POLICY, run_id=unrelated.run_id)
+    original = getattr(owner, step)
 
     def after_a_revoke(*arguments):
         with monkeypatch.context() as patch:  # As on another machine, which shares no lock.
@@ -132,8 +142,10 @@ def test_a_registration_that_is_under_way_does_not_escape(
         assert fedml_ops.rollback("other").champion == 1
 
 
-def test_a_revoke_that_was_killed_leaves_nothing_usable_and_can_be_repeated(consortium, client):
-    first, second = family(consortium, 2)
+def test_a_revoke_that_was_killed_leaves_nothing_usable_and_can_be_repeated(
+    consortium, client, family
+):
+    first, second, _, unrelated = family
     for alias in ("a", "b", "c"):
         client.set_registered_model_alias("triage", alias, "1")
     with interrupt(revocations, "record"):
@@ -141,7 +153,7 @@ def test_a_revoke_that_was_killed_leaves_nothing_usable_and_can_be_repeated(cons
     assert len(aliases(client)) == 4
     versions = ["models:/triage@champion", "models:/triage@b"]
     assert_out_of_use(consortium, runs=[first, second], versions=versions)
-    assert consortium.register(train(consortium), dry_run=True).decision == "there was no champion"
+    assert consortium.register(unrelated, dry_run=True).decision == "there was no champion"
     for _ in range(3):
         with interrupt(MlflowClient, "delete_registered_model_alias"):
             fedml_ops.revoke("models:/triage@b", reason="consent")
@@ -150,9 +162,8 @@ def test_a_revoke_that_was_killed_leaves_nothing_usable_and_can_be_repeated(cons
     assert client.get_model_version("triage", "1").description.count("**Revoked**") == 1
 
 
-def test_an_earlier_release_s_tag_counts_and_is_moved_by_the_next_write(consortium, client):
-    first, second = family(consortium, 2)
-    unrelated = train(consortium)
+def test_an_earlier_release_s_tag_counts_and_is_moved_by_the_next_write(consortium, client, family):
+    first, second, _, unrelated = family
     client.set_model_version_tag("triage", "1", OLD_TAG, "consent")
     database = Settings.load().home / "mlflow.db"
     before = database.read_bytes()

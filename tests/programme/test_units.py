@@ -32,7 +32,7 @@ def test_sites_that_share_prompts_and_no_record_are_certified(consortium, tmp_pa
     pipeline = {
         "task": "generate",
         "data": {"sites": sites, "text": "acuity", "target": "note", "group": "patient"},
-        "model": {"name": str(build_tiny_writer(tmp_path / "writer"))},
+        "model": {"name": str(build_tiny_writer(tmp_path / "writer")), "max_length": 64},
         "training": {"rounds": 1, "local_steps": 1},
     }
     assert fedml_ops.dry_run(pipeline, overrides={"data.group": "none"}).warnings == ()
@@ -77,11 +77,12 @@ def test_a_lora_step_reads_a_bounded_number_of_a_patients_notes(consortium, tmp_
 
 
 @pytest.mark.parametrize("absent", [0.1, 0.7])
+@pytest.mark.exhaustive(routine=["0.7"])
 def test_scores_are_unbiased_when_units_add_zero(consortium, absent):
     pipeline = consortium.pipeline({"ward": range(4000)}, epsilon=8, validation=0.5)
     pipeline["data"]["public_test"] = consortium.extract(range(5000, 6000))
     fedml_ops.withdraw([f"MRN-{patient}" for patient in range(int(4000 * absent))])
-    run = fedml_ops.run(pipeline, overrides={"training.rounds": 8})
+    run = fedml_ops.run(pipeline, overrides={"training": {"rounds": 4, "local_steps": 8}})
     assert run.test_accuracy > 0.9
     assert run.accuracy == pytest.approx(run.test_accuracy, abs=0.04)
     assert run.rounds[-2].scores.accuracy == pytest.approx(run.test_accuracy, abs=0.08)

@@ -12,7 +12,7 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.runs.checkpoint import Checkpoint, unfinished
 from fedml_ops.runs.log import RunLog
 from fedml_ops.search.study import Study
-from tests.forks import forks
+from tests.forks import forking, forks
 from tests.search.checks import charges, epsilons_after_each_charge
 from tests.support import interrupt, write_notes
 
@@ -20,11 +20,11 @@ from tests.support import interrupt, write_notes
 @pytest.fixture
 def search(search):
     search["budget"]["final_share"] = 0.5
-    return search | {"trials": 1, "space": {"privacy.epsilon": 2, "training.rounds": 3}}
+    return search | {"trials": 1, "space": {"privacy.epsilon": 2, "training.rounds": 2}}
 
 
 def in_the_final_run(log, record, *_):
-    return log._run.name.startswith("final") and record.round == 2
+    return log._run.name.startswith("final") and record.round == 1
 
 
 def final_runs(client):
@@ -43,7 +43,7 @@ def assert_resumed(result, client, paid_before):
     (run,) = final_runs(client)
     assert (result.final.run_id, run.info.status) == (run.info.run_id, "FINISHED")
     assert run.data.metrics["search_epsilon"] == result.epsilon_spent
-    assert [record.round for record in result.final.rounds] == [1, 2, 3]
+    assert [record.round for record in result.final.rounds] == [1, 2]
     paid = [json.dumps(charge) for charge in charges()]
     assert charges()[: len(paid_before)] == paid_before
     assert len(paid) == len(set(paid))
@@ -92,6 +92,7 @@ def search_until_killed(search, environment):
     run_search(search)
 
 
+@forking
 def test_after_a_kill_it_goes_on(search, client):
     search["pipeline"]["data"] = {"synthetic": "vitals"}
     process = forks().Process(target=search_until_killed, args=(search, dict(os.environ)))

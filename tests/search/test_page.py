@@ -12,7 +12,7 @@ PROMPTS = ["it was {mask}", "<b>{mask}</b></script>"]
 
 
 def test_the_page_shows_in_a_browser_and_leads_to_the_runs(search, client):
-    search["space"]["model.prompt"] = PROMPTS
+    search["space"] |= {"model.prompt": PROMPTS, "training.rounds": [1, 2, 3]}
     search["pipeline"]["model"]["max_length"] = 64
     search |= {"name": NAME, "trials": 5, "objectives": ["accuracy", "epsilon", "bytes"]}
     result = run_search(search | {"stop_early": False})

@@ -1,7 +1,6 @@
 """Optuna's own samplers, and a user's."""
 
 import optuna
-import pandas as pd
 import pytest
 
 import fedml_ops
@@ -9,24 +8,6 @@ from fedml_ops.search.definition import load_search
 from fedml_ops.search.optuna_sampler import OptunaProposer
 from fedml_ops.search.pacing import Pace
 from fedml_ops.search.record import TrialRecord
-
-
-class Greedy(optuna.samplers.RandomSampler):
-    def sample_independent(self, study, trial, name, distribution):
-        if name == "privacy.epsilon":
-            return 1000.0
-        return super().sample_independent(study, trial, name, distribution)
-
-
-def test_the_budget_binds_a_sampler_that_wants_it_all_in_every_worker(search):
-    data = search["pipeline"]["data"]
-    data["files"] = pd.read_csv(data["files"][0])
-    search |= {"trials": 4, "budget": {"epsilon": 3}}
-    result = fedml_ops.run_search(search, sampler=Greedy(seed=0), workers=2)
-    assert (result.trials, result.spent.certified) == (4, True)
-    assert (
-        max(trial.params["privacy.epsilon"] for trial in result.history) < result.spent.epsilon <= 3
-    )
 
 
 def test_a_grid_is_searched_once_and_then_ends(search):

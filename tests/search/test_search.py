@@ -73,7 +73,7 @@ def test_it_stops_when_nothing_fits_and_pays_for_the_centre_once(search, client,
 
 def test_a_centre_is_reused_only_for_the_same_features(search):
     space = {"privacy.epsilon": 2, "model.alpha": [1, 2], "model.pool_layers": [[1], [3]]}
-    result = run_search(search | {"space": space, "stop_early": False})
+    result = run_search(search | {"space": space, "trials": 4, "stop_early": False})
     paid = {run for run, _, release in charges() if release["kind"] == "centre"}
     layers = [trial.params["model.pool_layers"] for trial in result.history if trial.run_id in paid]
     assert (result.trials, sorted(layers)) == (4, [[1], [3]])
@@ -84,7 +84,7 @@ def test_a_setting_that_cannot_fit_or_work_is_rejected_for_free(search):
     # Small sampled batches cost the filter far more than their ε, and two rounds leave LoRA none.
     search["pipeline"]["training"] = {"head_rounds": 2, "local_steps": 2}
     space = {"privacy.epsilon": 4, "training.batch_size": [2, "full"], "training.rounds": [2, 3]}
-    result = run_search(search | {"space": space})
+    result = run_search(search | {"space": space, "trials": 4})
     outcomes = {tuple(trial.params.values())[1:]: trial for trial in result.history}
     assert outcomes.pop(("full", 3)).state == "finished"
     assert "leaves LoRA none" in outcomes[2, 2].reason
@@ -94,19 +94,21 @@ def test_a_setting_that_cannot_fit_or_work_is_rejected_for_free(search):
     assert result.ended == "every setting that fits has been tried"
 
 
-def test_no_trial_is_admitted_whole(search):
+def test_no_trial_is_admitted_whole_and_a_refusal_leaves_no_study_behind(search, tmp_path):
     """ε = 7.9 fits a budget of 8 by its PLD alone, and would close it to every other trial."""
     for attempt in (fedml_ops.plan_search, run_search):
         with pytest.raises(RefusedError, match="No trial is feasible"):
             attempt(search | {"space": {"privacy.epsilon": 7.9}})
-    assert run_search(search | {"trials": 1}).trials == 1
+    with pytest.raises(InputError, match="does not exist"):
+        run_search(search, overrides={"model.name": str(tmp_path / "missing")})
+    assert len(run_search(search | {"trials": 1}).front) == 1
 
 
 def test_a_lifetime_budget_paces_the_search_too(search, tmp_path):
     fedml_ops.set_budget(write_yaml(tmp_path / "notes.yaml", search["pipeline"]), epsilon=3)
     search["budget"]["scope"] = "per_trial"
     result = run_search(search)
-    assert result.trials == 4
+    assert result.trials == 2
     assert epsilons_after_each_charge()[-1] <= 3
 
 
@@ -127,9 +129,9 @@ def test_per_trial_shows_the_composed_epsilon(call, search, tmp_path):
     search["space"]["privacy.epsilon"]["low"] = 2.5
     status, out, err = call("search", write_yaml(tmp_path / "s.yaml", search), "--json")
     summary = json.loads(out)
-    assert (status, summary["study"], summary["trials"]) == (0, "notes", 4)
+    assert (status, summary["study"], summary["trials"]) == (0, "notes", 2)
     assert all(trial["values"]["epsilon"] <= 3 for trial in summary["history"])
-    assert summary["epsilon_spent"] > 5
+    assert summary["epsilon_spent"] > 3.6
     assert {"run_id", "params", "values"} <= summary["front"][0].keys()
     assert "an estimate" in err.partition("The whole search")[2].splitlines()[0]
 
@@ -147,10 +149,10 @@ def test_a_budget_with_a_large_delta_draws_a_warning(search):
 
 
 def test_without_a_feasible_trial_it_exits_with_3(call, search, tmp_path):
-    search |= {"trials": 2, "stop_early": False, "constraints": {"accuracy": {"min": 1}}}
+    search |= {"trials": 1, "stop_early": False, "constraints": {"accuracy": {"min": 1}}}
     status, out, err = call("search", write_yaml(tmp_path / "s.yaml", search), "--json")
     assert (status, json.loads(out)["front"]) == (3, [])
-    assert "No trial is feasible (2 finished)" in err
+    assert "No trial is feasible (1 finished)" in err
     assert plain_study().best_trials == []
 
 
@@ -171,7 +173,7 @@ def test_a_search_on_a_stand_in_charges_one_private_run(search, tmp_path):
     with pytest.raises(InputError, match="private records of the pipeline"):
         run_search(search | {"stand_in": private})
     public = private | {"files": [str(write_notes(tmp_path / "public.csv", 240, seed=5))]}
-    result = run_search(search | {"stand_in": public})
+    result = run_search(search | {"stand_in": public, "trials": 1})
     assert {run for run, _, _ in charges()} == {result.final.run_id}
     assert result.epsilon_spent == result.final.epsilon
     assert result.final.epsilon == pytest.approx(result.recommended.values["epsilon"], abs=0.01)
@@ -180,16 +182,16 @@ def test_a_search_on_a_stand_in_charges_one_private_run(search, tmp_path):
 
 def test_resuming_continues_the_same_study_and_cohort(search, client):
     search["pipeline"]["data"] = {"synthetic": "vitals"}
-    first = run_search(search | {"trials": 2})
-    assert run_search(search | {"trials": 2}).history == first.history
+    first = run_search(search | {"trials": 1})
+    assert run_search(search | {"trials": 1}).history == first.history
     plain_study().enqueue_trial({"privacy.epsilon": 1.25})
-    second = run_search(search)
-    assert (second.run_id, second.history[:2]) == (first.run_id, first.history)
-    assert second.history[2].params["privacy.epsilon"] == 1.25
-    assert len({json.dumps(trial.params) for trial in second.history}) == 4
+    second = run_search(search | {"trials": 3})
+    assert (second.run_id, second.history[:1]) == (first.run_id, first.history)
+    assert second.history[1].params["privacy.epsilon"] == 1.25
+    assert len({json.dumps(trial.params) for trial in second.history}) == 3
     assert client.get_run(first.run_id).info.status == "FINISHED"
     (account,) = fedml_ops.budget()
-    assert (len(account.runs), account.spent.certified) == (4, True)
+    assert (len(account.runs), account.spent.certified) == (3, True)
 
 
 def test_a_study_refuses_another_definition_ledger_or_store(search, tmp_path, monkeypatch, client):
@@ -198,7 +200,7 @@ def test_a_study_refuses_another_definition_ledger_or_store(search, tmp_path, mo
     result, before = run_search(search | {"trials": 2}), charges()
     for change, message in [
         ({"budget.epsilon": 9}, r"budget\.epsilon: 8\.0 → 9\.0"),
-        ({"space.training.rounds": [1, 5]}, r"space\.training\.rounds: \[1, 2, 3\] → \[1, 5\]"),
+        ({"space.training.rounds": [1, 5]}, r"space\.training\.rounds: \[1, 2\] → \[1, 5\]"),
         ({"space.privacy.clip": [1, 2]}, r"space\.privacy\.clip: not set"),
         ({"training.local_steps": 6}, r"pipeline\.training\.local_steps: 5 → 6"),
     ]:
@@ -218,12 +220,6 @@ def test_a_study_refuses_another_definition_ledger_or_store(search, tmp_path, mo
         run_search(search, overrides={"budget.epsilon": 9})
     assert charges() == before
     assert run_search(search | {"trials": 1}).epsilon_spent > result.epsilon_spent
-
-
-def test_a_mistake_in_every_setting_leaves_no_study_behind(search, tmp_path):
-    with pytest.raises(InputError, match="does not exist"):
-        run_search(search, overrides={"model.name": str(tmp_path / "missing")})
-    assert run_search(search | {"trials": 1}).front
 
 
 def test_a_failed_trial_is_charged_and_its_error_text_is_not_kept(

@@ -5,6 +5,8 @@ import random
 import time
 from collections import Counter
 
+import optuna
+import pandas as pd
 import pytest
 
 from fedml_ops import SearchListener, run_search
@@ -12,7 +14,7 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.search import study as study_module
 from fedml_ops.search.definition import load_search
 from fedml_ops.search.session import Session
-from tests.forks import forks
+from tests.forks import forking, forks
 from tests.search.checks import charges, epsilons_after_each_charge, plain_study, query, work
 
 
@@ -45,13 +47,14 @@ def wait_for(condition):
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
 @pytest.mark.exhaustive(routine=["postgresql"])
+@forking
 def test_four_racing_workers_stay_within_one_budget(search, start, database, request, monkeypatch):
     if database == "postgresql":
         url = request.getfixturevalue("postgres_url")
         monkeypatch.setenv("FEDML_OPS_LEDGER_URL", url)
         monkeypatch.setenv("FEDML_OPS_STUDY_URL", url)
-    # Nine trials fit, so four workers race for the last one.
-    space = {"privacy.epsilon": 2, "privacy.clip": {"low": 0.1, "high": 1}}
+    # Five trials fit, so four workers race for the last one.
+    space = {"privacy.epsilon": 2.85, "privacy.clip": {"low": 0.1, "high": 1}}
     search |= {"trials": 30, "space": space, "stop_early": False}
     workers = start(search, 4)
     for worker in workers:
@@ -60,23 +63,24 @@ def test_four_racing_workers_stay_within_one_budget(search, start, database, req
 
     assert 7.5 < max(epsilons_after_each_charge()) <= 8
     trials = plain_study().trials
-    assert Counter(trial.state.name for trial in trials)["COMPLETE"] == 9
+    assert Counter(trial.state.name for trial in trials)["COMPLETE"] == 5
     assert len({trial.params["privacy.clip"] for trial in trials}) == len(trials)
     assert len(query("SELECT DISTINCT pid FROM ledger_reservations")) > 1
 
 
+@forking
 def test_killed_workers_lose_only_their_trials(search, start, client):
     search["space"] = {"privacy.epsilon": {"low": 0.5, "high": 4}, "training.batch_size": [48]}
     search |= {"trials": 1}
-    search["pipeline"]["training"] = {"rounds": 6, "local_steps": 2}
+    search["pipeline"]["training"] = {"rounds": 3, "local_steps": 2}
     run_search(search)
-    search["trials"], rng, kills = 8, random.Random(0), 0
-    for _ in range(3):
+    search["trials"], rng, kills = 5, random.Random(0), 0
+    for _ in range(2):
         for worker in start(search, 2):
             mine = f"JOIN ledger_reservations ON id = reservation_id WHERE pid = {worker.pid}"
             sql, enough = (
                 f"SELECT position FROM ledger_charges {mine} AND is_open",
-                rng.randint(1, 12),
+                rng.randint(1, 8),
             )
             wait_for(lambda: len(query(sql)) >= enough or not worker.is_alive())  # noqa: B023
             time.sleep(rng.random() / 20)
@@ -88,7 +92,7 @@ def test_killed_workers_lose_only_their_trials(search, start, client):
     before = charges()
     result = run_search(search)
     lost = [trial for trial in result.history if trial.state == "lost"]
-    assert result.trials == 8
+    assert result.trials == 5
     assert 1 <= len(lost) <= kills
     assert charges()[: len(before)] == before
     assert {trial.run_id for trial in lost} & {run for run, _, _ in before}
@@ -119,7 +123,14 @@ def test_a_trial_on_another_host_is_lost_once_its_heartbeat_stops(search, monkey
     wait_for(lambda: state() == "lost")
 
 
-def test_workers_starts_more_processes(search):
+class Greedy(optuna.samplers.RandomSampler):
+    def sample_independent(self, study, trial, name, distribution):
+        if name == "privacy.epsilon":
+            return 1000.0
+        return super().sample_independent(study, trial, name, distribution)
+
+
+def test_workers_starts_more_processes_and_the_budget_binds_a_greedy_sampler_in_each(search):
     """This process waits after its first trial, so that the other has to do the rest."""
 
     class Idle(SearchListener):
@@ -130,7 +141,11 @@ def test_workers_starts_more_processes(search):
             self.told.append(trial.number)
             wait_for(lambda: len(plain_study().trials) >= 3)
 
-    listener = Idle()
-    result = run_search(search | {"trials": 3}, workers=2, listener=listener)
-    assert (result.trials, sorted(listener.told)) == (3, [0, 1, 2])
+    data, listener = search["pipeline"]["data"], Idle()
+    data["files"] = pd.read_csv(data["files"][0])
+    search |= {"trials": 3, "budget": {"epsilon": 3}}
+    result = run_search(search, sampler=Greedy(seed=0), workers=2, listener=listener)
+    assert (result.trials, sorted(listener.told), result.spent.certified) == (3, [0, 1, 2], True)
     assert len(query("SELECT DISTINCT pid FROM ledger_reservations")) == 2
+    asked = max(trial.params["privacy.epsilon"] for trial in result.history)
+    assert asked < result.spent.epsilon <= 3

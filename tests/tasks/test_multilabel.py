@@ -196,6 +196,7 @@ def test_it_is_planned_and_audited(coded, client):
 
 
 @pytest.mark.parametrize("head", ["centred", "stock"])
+@pytest.mark.exhaustive(routine=["centred"])
 def test_the_fast_engine_and_opacus_give_the_same_adapter(head, coded, client):
     coded["data"] |= {"sample": 60, "public_test": None}
     coded["model"] = {"name": coded["model"]["name"], "rank": 2, "head": head}
