@@ -10,7 +10,7 @@ def tiny_writer(tmp_path_factory):
 
 @pytest.fixture
 def pipeline(tmp_path, tiny_writer):
-    """The model writes each note's acuity."""
+    """The model writes each note's acuity. Longer texts would make every start take seconds."""
     return {
         "name": "notes",
         "task": "generate",
@@ -22,7 +22,7 @@ def pipeline(tmp_path, tiny_writer):
             "target": "acuity",
             "partition": {"sites": 2},
         },
-        "model": {"name": str(tiny_writer)},
+        "model": {"name": str(tiny_writer), "max_length": 64},
         "training": {"rounds": 2, "batch_size": 32, "local_steps": 4},
         "privacy": {"epsilon": 8, "delta": 1e-5},
     }

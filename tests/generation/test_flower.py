@@ -6,9 +6,11 @@ import pytest
 
 import fedml_ops
 from fedml_ops.site.ledger import Ledger
+from tests.forks import forking
 from tests.transport.parties import Link, SiteProcess
 
 pytest.importorskip("flwr")
+pytestmark = forking
 
 
 def test_a_real_site_is_charged_and_learns_as_a_simulated_one(

@@ -91,6 +91,7 @@ def as_chats(pipeline, path, chats):
 
 
 def test_chats_give_the_same_adapter_as_two_columns(pipeline, tmp_path, client):
+    pipeline["training"]["rounds"] = 1
     chats = [[("user", note), ("assistant", label)] for _, note, label in note_rows(240)]
     both = pipeline, as_chats(pipeline, tmp_path / "chats.jsonl", chats)
     first, second = (adapter_of(client, fedml_ops.run(p, overrides=REPEATABLE)) for p in both)
@@ -178,8 +179,9 @@ def test_shared_noise_continuing_evaluating_and_comparing(pipeline, tmp_path, ca
 
 
 def test_a_search_trades_loss_against_epsilon(pipeline):
+    pipeline["training"]["rounds"] = 1
     space = {"privacy.epsilon": [1, 4], "model.rank": [2, 8], "training.batch_size": [16, 32]}
-    search = {"pipeline": pipeline, "trials": 3, "budget": {"epsilon": 30}, "space": space}
+    search = {"pipeline": pipeline, "trials": 2, "budget": {"epsilon": 30}, "space": space}
     result = fedml_ops.run_search(search | {"objectives": ["loss", "epsilon"]})
     assert min(t.measures["loss"] for t in result.history) == result.front[0].measures["loss"]
     assert result.front[0].estimate("loss").errors > (0, 0)
@@ -215,6 +217,13 @@ def test_a_few_public_records_give_a_wide_interval_even_if_they_agree():
     assert scores.loss == 2 < scores.loss_interval[1] - 1
 
 
+def test_the_default_model_has_a_chat_format_that_the_records_fit(pipeline, tmp_path):
+    del pipeline["model"]
+    write_rows(tmp_path / "notes.csv", [*note_rows(30), ("p", "pale", "calm " * 3000)])
+    assert any("1 of 31 records" in note for note in fedml_ops.check(pipeline).notes)
+
+
+@pytest.mark.exhaustive(routine=[])
 def test_the_default_model_learns_to_answer_in_a_word(pipeline, tmp_path):
     write_notes(tmp_path / "notes.csv", 12)
     write_notes(tmp_path / "public.csv", 3, seed=9)

@@ -15,7 +15,7 @@ DISTILBERT = "distilbert/distilbert-base-uncased"
 @pytest.mark.parametrize(
     "name", [DISTILBERT, "google-bert/bert-base-cased", "FacebookAI/roberta-base", MINILM]
 )
-@pytest.mark.exhaustive(routine=["FacebookAI/roberta-base"])
+@pytest.mark.exhaustive(routine=[MINILM])
 def test_real_encoders_give_the_same_logits_and_gradients_in_both_engines(name):
     results = []
     for kind in ("fast", "opacus"):
@@ -29,11 +29,17 @@ def test_real_encoders_give_the_same_logits_and_gradients_in_both_engines(name):
     assert engine.backbone.window == 512
 
 
-def test_the_stock_head_has_the_published_weight_counts():
-    classifier = engine_for(DISTILBERT, double=False, head="stock", rank=4, layers="all").network
+def test_roberta_keeps_two_positions_for_itself(tmp_path):
+    build_tiny_model(tmp_path, "roberta", max_position_embeddings=66)
+    assert load_backbone(str(tmp_path)).window == 64
+
+
+@pytest.mark.parametrize(("rank", "weights"), [(4, 666_627), (16, 887_811)])
+def test_the_stock_head_has_the_published_weight_counts(rank, weights):
+    classifier = engine_for(DISTILBERT, double=False, head="stock", rank=rank, layers="all").network
     trained = classifier.trained_names(lora=True)
-    assert sum(classifier.weights[name].numel() for name in trained) == 666_627
-    assert classifier.parameter_count() == 66_955_779 + 73_728
+    assert sum(classifier.weights[name].numel() for name in trained) == weights
+    assert classifier.parameter_count() == 66_955_779 + 18_432 * rank
 
 
 def test_a_checkpoint_with_a_missing_weight_is_refused_rather_than_filled_at_random(tmp_path):

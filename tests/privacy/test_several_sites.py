@@ -1,5 +1,7 @@
 """A person at several sites, priced by dp-accounting from the mechanism itself."""
 
+from itertools import combinations_with_replacement
+
 import numpy as np
 import pytest
 from dp_accounting.pld import privacy_loss_distribution as pld
@@ -34,7 +36,8 @@ def test_sites_that_sample_differently_stay_within_the_target_in_any_pair():
         plans.append(
             loss(rate, calibrate(release, epsilon=3, delta=DELTA, accountant="pld"), count)
         )
-    costs = [a.compose(b).get_epsilon_for_delta(DELTA) for a in plans for b in plans]
+    pairs = combinations_with_replacement(plans, 2)
+    costs = [a.compose(b).get_epsilon_for_delta(DELTA) for a, b in pairs]
     assert min(costs) > 2
     assert max(costs) <= 3.001
 

@@ -17,7 +17,7 @@ GUARANTEE = {"total_epsilon": 8, "require_budget": True}
 @pytest.fixture
 def pipeline(pipeline):
     pipeline["model"]["rank"] = 0
-    return pipeline | {"training": {"rounds": 2, "local_steps": 2}, "privacy": {"epsilon": 1}}
+    return pipeline | {"training": {"rounds": 1, "local_steps": 2}, "privacy": {"epsilon": 1}}
 
 
 @pytest.fixture
@@ -74,13 +74,6 @@ def test_an_account_of_single_records_learns_whose_they_were(bench, extract):
     assert len(fedml_ops.budget()) == 1
     assert total.epsilon > 1.83
     assert "different units" in total.reason
-
-
-def test_a_budget_for_patients_refuses_a_run_that_protects_only_records(bench, extract):
-    fedml_ops.set_budget(file := extract(1, patients()), epsilon=8)
-    fedml_ops.run(file)
-    with pytest.raises(RefusedError, match=r"Set data\.group: patient"):
-        fedml_ops.dry_run(file, overrides={"data.group": "none"})
 
 
 @pytest.mark.parametrize("ids", [["MRN-7", "mrn 7"], ["943 476", "943476"]])
@@ -180,9 +173,11 @@ def test_a_sites_account_lasts_through_an_extract_of_new_patients(bench, pipelin
         fedml_ops.dry_run(second, overrides={"data.id": {"west": "north"}})
 
 
-def test_a_renamed_column_is_no_other_unit_to_the_gate(bench, extract):
+def test_a_budget_for_patients_refuses_records_as_units_and_not_a_renamed_column(bench, extract):
     fedml_ops.set_budget(first := extract(1, patients()), epsilon=8)
     run = fedml_ops.run(first)
+    with pytest.raises(RefusedError, match=r"Set data\.group: patient"):
+        fedml_ops.dry_run(first, overrides={"data.group": "none"})
     fedml_ops.run(extract(2, patients(), column="MRN"))
     limits = GUARANTEE | {"unit": "group:patient"}
     assert bench.register(run.run_id, limits=limits, dry_run=True).certificate.total.certified

@@ -14,14 +14,8 @@ import fedml_ops
 from fedml_ops.config.settings import Settings
 from fedml_ops.privacy.noise import Mechanism
 from fedml_ops.tracking.store import Store
-from tests.forks import forks
+from tests.forks import forking, forks
 from tests.support import run_together
-
-
-@pytest.fixture
-def quick(pipeline):
-    pipeline["model"]["rank"] = 0
-    return pipeline | {"training": {"rounds": 1, "local_steps": 1}}
 
 
 @pytest.fixture
@@ -121,6 +115,7 @@ def test_a_read_only_database_stops_the_run_before_it_spends(
     assert [hashlib.sha256(path.read_bytes()).digest() for path in databases()] == before
 
 
+@forking
 def test_four_commands_start_together_on_a_new_store_and_ledger(quick):
     context = forks()
     arguments = quick, dict(os.environ), context.Barrier(4)

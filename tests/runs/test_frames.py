@@ -1,12 +1,15 @@
 """Tables in memory, and results in a notebook."""
 
+import ast
+import tempfile
+
 import nbformat
 import pandas as pd
 import pytest
 from nbclient import NotebookClient
 
 import fedml_ops
-from tests.support import ROOT, SIGNS, Follower, interrupt
+from tests.support import MINILM, ROOT, SIGNS, Follower, interrupt
 
 PLANTED = "zanzibar-7391"
 
@@ -16,7 +19,9 @@ def frame(pipeline):
     return pd.read_csv(pipeline["data"]["files"][0])
 
 
-def test_a_table_and_its_file_share_an_account_and_give_the_same_adapter(pipeline, frame, client):
+def test_a_table_and_its_file_share_an_account_and_give_the_same_adapter(
+    pipeline, frame, client, quick
+):
     import datasets
 
     dataset = datasets.Dataset.from_pandas(frame).class_encode_column("acuity")
@@ -29,8 +34,9 @@ def test_a_table_and_its_file_share_an_account_and_give_the_same_adapter(pipelin
 
 
 @pytest.mark.pages
-def test_a_table_reaches_no_disk_whatever_is_done_with_it(pipeline, frame, client, tmp_path):
+def test_a_table_reaches_no_disk_whatever_is_done_with_it(pipeline, frame, client, tmp_path, quick):
     (tmp_path / "notes.csv").unlink()
+    pipeline["model"]["rank"], pipeline["training"]["rounds"] = 2, 2
     frame["note"] += f" {PLANTED}"
     pipeline["data"]["files"], follower = frame, Follower()
     with interrupt(Follower, "on_round"):
@@ -57,7 +63,7 @@ def test_a_table_reaches_no_disk_whatever_is_done_with_it(pipeline, frame, clien
     kept += b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert PLANTED.encode() not in kept
     assert not list(tmp_path.rglob("activations.db"))
-    assert result.to_frame().groupby("site").size().tolist() == [3, 3, 3]
+    assert result.to_frame().groupby("site").size().tolist() == [2, 2, 2]
     others = fedml_ops.check(pipeline), fedml_ops.dry_run(pipeline), fedml_ops.compare()
     for shown in (
         result,
@@ -101,11 +107,35 @@ def test_a_name_stays_text_in_a_notebook(pipeline, frame):
     assert "&lt;img src=x&gt;" in reading._repr_html_()
 
 
-def test_the_example_notebook_runs(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    notebook = nbformat.read(ROOT / "notebooks/triage.ipynb", 4)
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+def pages_in_a_kernel(notebook, folder):
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    pages = [output["data"].get("text/html", "") for output in outputs if "data" in output]
+    return [output["data"].get("text/html", "") for output in outputs if "data" in output]
+
+
+def pages_in_this_process(notebook, model):
+    """As a kernel does, it shows the value of a cell's last line."""
+    names, pages = {}, []
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            code = ast.parse(cell.source.replace(MINILM, str(model)))
+            last = code.body.pop() if isinstance(code.body[-1], ast.Expr) else None
+            exec(ast.unparse(code), names)
+            shown = last and eval(ast.unparse(last), names)
+            pages.append(getattr(shown, "_repr_html_", str)())
+    return pages
+
+
+@pytest.mark.parametrize("where", ["here", "kernel"])
+@pytest.mark.exhaustive(routine=["here"])
+def test_the_example_notebook_runs(where, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    notebook = nbformat.read(ROOT / "notebooks/triage.ipynb", 4)
+    if where == "kernel":
+        pages = pages_in_a_kernel(notebook, tmp_path)
+        assert any("<td>normal</td>" in page and "probability_critical" in page for page in pages)
+    else:
+        pages = pages_in_this_process(notebook, tiny_model)
+        assert any("probability_critical" in page for page in pages)
     assert sum("Open in MLflow" in page for page in pages) == 3
-    assert any("<td>normal</td>" in page and "probability_critical" in page for page in pages)

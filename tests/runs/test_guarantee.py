@@ -48,10 +48,19 @@ def releases(wire):
     return [row for row in decoded if isinstance(row[0].header, messages.Released)]
 
 
-def test_nothing_of_a_record_reaches_messages_mlflow_or_the_ledger(pipeline, client, wire):
+def test_each_release_is_charged_before_it_leaves_and_nothing_of_a_record_is_kept(
+    pipeline, client, wire
+):
     secret, file = "zebulon-quarrington", pipeline["data"]["files"][0]
     rewrite(file, lambda rows: [(secret + p, f"{secret} {n}", a) for p, n, a in rows])
-    fedml_ops.run(pipeline, overrides={"data.group": "patient"})
+    result = fedml_ops.run(pipeline, overrides={"data.group": "patient"})
+
+    sent = releases(wire)
+    assert [charges for _, _, charges in sent] == list(range(1, len(sent) + 1))
+    names = {name for message, _, _ in sent for name in message.arrays}
+    assert names == {"shift", "update", "seconds", "counts", "latency"}
+    before_closing = wire[: -len(result.sites)]
+    assert result.bytes == sum(len(request) + len(reply) for request, reply, _ in before_closing)
     stored = [path for path in Path(os.environ["FEDML_OPS_HOME"]).rglob("*") if path.is_file()]
     stored.append(Settings.load().ledger_location)
     blobs = [path.read_bytes() for path in stored] + [b for a, r, _ in wire for b in (a, r)]
@@ -61,17 +70,8 @@ def test_nothing_of_a_record_reaches_messages_mlflow_or_the_ledger(pipeline, cli
     assert Settings.load().site_home.stat().st_mode & 0o777 == 0o700
 
 
-def test_each_release_is_charged_before_it_leaves_and_its_bytes_are_counted(pipeline, client, wire):
-    result = fedml_ops.run(pipeline)
-    sent = releases(wire)
-    assert [charges for _, _, charges in sent] == list(range(1, len(sent) + 1))
-    names = {name for message, _, _ in sent for name in message.arrays}
-    assert names == {"shift", "update", "seconds", "counts", "latency"}
-    before_closing = wire[: -len(result.sites)]
-    assert result.bytes == sum(len(request) + len(reply) for request, reply, _ in before_closing)
-
-
 def test_message_sizes_do_not_depend_on_the_records(pipeline, client, wire):
+    pipeline["training"] = {"rounds": 2, "head_rounds": 1, "local_steps": 2}
     fedml_ops.run(pipeline, overrides={"training.top_k": 0.1})
     first = [size for _, size, _ in releases(wire)]
     wire.clear()
@@ -80,7 +80,7 @@ def test_message_sizes_do_not_depend_on_the_records(pipeline, client, wire):
     assert [size for _, size, _ in releases(wire)] == first
 
 
-def test_released_counts_carry_the_noise_that_was_charged(pipeline, client, wire):
+def test_released_counts_carry_the_noise_that_was_charged(pipeline, client, wire, quick):
     """No record has any of the extra labels, so what is counted for them is noise alone."""
     pipeline["data"]["labels"] += [f"unused {i}" for i in range(400)]
     plan = fedml_ops.dry_run(pipeline).sites["site-2"].plan
@@ -90,8 +90,8 @@ def test_released_counts_carry_the_noise_that_was_charged(pipeline, client, wire
 
 
 @pytest.mark.parametrize("repeatable", [False, True])
-def test_the_seed_repeats_a_run_only_on_request(pipeline, client, repeatable):
-    overrides = {"privacy.repeatable_noise": repeatable, "data.validation": 0}
+def test_the_seed_repeats_a_run_only_on_request(pipeline, client, repeatable, quick):
+    overrides = {"privacy.repeatable_noise": repeatable, "data.validation": 0, "model.rank": 2}
     runs = [fedml_ops.run(pipeline, overrides=overrides).run_id for _ in range(2)]
     heads = [Path(client.download_artifacts(run, "adapter/head.safetensors")) for run in runs]
     assert (heads[0].read_bytes() == heads[1].read_bytes()) == repeatable
@@ -101,7 +101,7 @@ def test_the_seed_repeats_a_run_only_on_request(pipeline, client, repeatable):
 
 
 def test_renaming_reordering_and_a_new_store_do_not_reset_a_budget(
-    pipeline, client, tmp_path, monkeypatch
+    pipeline, client, tmp_path, monkeypatch, quick
 ):
     fedml_ops.set_budget("notes-2026", epsilon=10)
     fedml_ops.run(pipeline, overrides={"data.id": "notes-2026"})
@@ -116,7 +116,7 @@ def test_renaming_reordering_and_a_new_store_do_not_reset_a_budget(
     assert not (tmp_path / "elsewhere").exists()
 
 
-def test_small_samples_of_one_file_share_its_account(pipeline, client):
+def test_small_samples_of_one_file_share_its_account(pipeline, client, quick):
     for seed in (1, 2):
         fedml_ops.run(pipeline, overrides={"data.sample": 20, "seed": seed})
     assert len(fedml_ops.budget()) == 1
@@ -131,14 +131,14 @@ def test_privacy_off_needs_its_flag_and_no_budget(pipeline, client):
         fedml_ops.run(pipeline, overrides={"data.id": "notes"}, allow_non_private=True)
 
 
-def test_public_data_trains_with_noise_is_scored_exactly_and_costs_nothing(pipeline, client):
+def test_public_data_trains_with_noise_is_scored_exactly_and_costs_nothing(pipeline, client, quick):
     result = fedml_ops.run(pipeline, overrides={"data.public": True})
     assert result.sites["site-1"].sigma > 0
     assert (result.accuracy_noise, result.total.epsilon, fedml_ops.budget()) == (0, 0, [])
     assert 7.99 < result.epsilon <= 8
 
 
-def test_a_synthetic_cohort_gets_a_fresh_account_for_each_run(pipeline, client):
+def test_a_synthetic_cohort_gets_a_fresh_account_for_each_run(pipeline, client, quick):
     results = [fedml_ops.run(pipeline | {"data": {"synthetic": "vitals"}}) for _ in range(2)]
     assert all(result.total.epsilon <= 8 for result in results)
     assert len(fedml_ops.budget()) == 2

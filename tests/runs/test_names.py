@@ -12,7 +12,8 @@ from tests.support import SIGNS, note_rows
 pytestmark = pytest.mark.in_full
 
 NAMES = [
-    "../../up",
+    "../../up/",
+    "../../up//",
     "/etc/ward",
     "<script>alert(1)</script>",
     "O'Neil\" OR 1=1 --",
@@ -32,8 +33,8 @@ def no_formula(text):
 
 
 @pytest.mark.filterwarnings("error::UserWarning:fedml_ops")
-@pytest.mark.parametrize("name", ["../<script>'\"=SUM(%_\\ 重症", "=SUM(A1)"])
-def test_from_the_run_to_the_prediction(pipeline, client, tmp_path, name):
+def test_from_the_run_to_the_prediction(pipeline, client, tmp_path):
+    name = "=SUM(../<script>'\"%_\\ 重症"
     sites = {}
     for number, site in enumerate(NAMES):
         sites[site] = tmp_path / f"{number}.csv"
@@ -44,7 +45,10 @@ def test_from_the_run_to_the_prediction(pipeline, client, tmp_path, name):
         with sites[site].open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("text", "label"), *rows])
     pipeline |= {"name": name, "data": {"sites": sites, "labels": NAMES}}
-    pipeline |= {"training": {"rounds": 1}, "per_site": {site: {"epsilon": 4} for site in NAMES}}
+    pipeline |= {
+        "training": {"rounds": 1, "local_steps": 1},
+        "per_site": {site: {"epsilon": 4} for site in NAMES},
+    }
     pipeline["model"]["rank"], pipeline["privacy"]["histogram_share"] = 0, 0.1
     before = set(tmp_path.parent.iterdir()), set(tmp_path.iterdir())
 

@@ -46,7 +46,7 @@ def test_a_site_may_return_its_model_unchanged(settings):
 def test_a_nan_metric_loses_neither_the_spend_nor_the_adapter(pipeline, client, monkeypatch):
     metrics = names.round_metrics
     monkeypatch.setattr(names, "round_metrics", lambda *a: metrics(*a) | {"accuracy": math.nan})
-    result = fedml_ops.run(pipeline, overrides={"training.head_rounds": 0})
+    result = fedml_ops.run(pipeline, overrides={"training": {"rounds": 1, "head_rounds": 0}})
     assert math.isnan(client.get_run(result.run_id).data.metrics["accuracy"])
     assert fedml_ops.budget()[0].spent.epsilon == result.epsilon
     saved = client.download_artifacts(result.run_id, "adapter/adapter_model.safetensors")

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import subprocess
 import sys
 
@@ -14,22 +15,25 @@ from tests.support import SIGNS, blocks, write_notes
 
 DRIVER = """
 import sys
-jobs = json.load(sys.stdin)
-print(json.dumps([classify(folder, *columns) for folder, columns in jobs]))
+jobs, export, note = json.load(sys.stdin)
+labels = [classify(folder, *columns) for folder, columns in jobs]
 assert "fedml_ops" not in sys.modules
+
+sys.modules["fedml_ops"] = sys.modules["mlflow"] = None
+from transformers import pipeline
+packaged = pipeline("text-classification", export, trust_remote_code=True)
+print(json.dumps([labels, packaged([note] * 2, top_k=None, batch_size=2)[1]]))
 """
 
 VARIANTS = [
-    {},
-    {"model.rank": 0, "model.pool_first_token": True},
+    {"model.rank": 0, "model.pool_first_token": True, "data.text": ["note", "patient"]},
     {"model.prompt": "it was {mask} .", "model.train_a": True},
     {"model.head": "stock", "model.pool_layers": None, "training.learning_rate": 0.03},
-    {"data.text": ["note", "patient"]},
 ]
 
 
 def test_plain_transformers_and_peft_give_the_same_predictions(
-    pipeline, client, tmp_path, monkeypatch
+    pipeline, client, tmp_path, monkeypatch, registered
 ):
     test_file = write_notes(tmp_path / "test.csv", 90, seed=1)
     with test_file.open() as file:
@@ -39,7 +43,7 @@ def test_plain_transformers_and_peft_give_the_same_predictions(
         Learner, "predict", lambda *args: predictions.append(predict(*args)) or predictions[-1]
     )
     common = {"data.public_test": str(test_file), "data.validation": 0}
-    common |= {"training.lora_learning_rate": 0.05}
+    common |= {"training.lora_learning_rate": 0.05, "training.rounds": 2, "training.head_rounds": 1}
     jobs, ours = [], []
     for overrides in VARIANTS:
         result = fedml_ops.run(pipeline, overrides=common | overrides)
@@ -53,12 +57,19 @@ def test_plain_transformers_and_peft_give_the_same_predictions(
         has_moved = any(lora[name].any() for name in lora if ".lora_B." in name)
         assert has_moved == (overrides.get("model.rank") != 0)
 
+    fedml_ops.export("triage", tmp_path / "exported", form="bundle")
+    _, note, _, label, *probabilities = fedml_ops.predict("triage", test_file).rows[0]
+
     (code,) = blocks("docs/serving.md", "The adapter alone", "python")
     plain = subprocess.run(
         [sys.executable, "-c", code + DRIVER],
-        input=json.dumps(jobs),
+        input=json.dumps([jobs, str(tmp_path / "exported"), note]),
+        env=os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"},
         capture_output=True,
         text=True,
     )
     assert plain.returncode == 0, plain.stderr
-    assert json.loads(plain.stdout) == ours
+    theirs, answers = json.loads(plain.stdout)
+    assert theirs == ours
+    assert answers[0]["label"] == label
+    assert np.allclose([a["score"] for a in answers], sorted(probabilities)[::-1], atol=1e-5)

@@ -4,7 +4,6 @@ import pytest
 
 import fedml_ops
 from fedml_ops import RefusedError
-from tests.services import Command
 from tests.support import write_yaml
 
 POLICY = {"epsilon": 8, "delta": 1e-5}
@@ -12,7 +11,7 @@ POLICY = {"epsilon": 8, "delta": 1e-5}
 
 @pytest.fixture
 def search(pipeline, client):
-    pipeline = pipeline | {"training": {"rounds": 2, "local_steps": 2}}
+    pipeline = pipeline | {"training": {"rounds": 1, "local_steps": 2}}
     space = {"privacy.epsilon": {"low": 1, "high": 4}}
     budget = {"epsilon": 8, "delta": 1e-5}
     return {"name": "notes", "pipeline": pipeline, "trials": 2, "budget": budget, "space": space}
@@ -50,7 +49,7 @@ def test_a_plan_that_cannot_meet_the_policy_spends_nothing(
     assert (fedml_ops.budget(), (tmp_path / "mlruns").exists()) == ([], False)
 
 
-def test_a_plan_that_is_let_through_registers(bench, tmp_path):
+def test_a_plan_that_is_let_through_registers(bench, tmp_path, quick):
     fedml_ops.set_budget(write_yaml(tmp_path / "notes.yaml", bench.pipeline), epsilon=10)
     keys = fedml_ops.site_keys("site-1", "site-2")
     limits = {"total_epsilon": 10, "require_budget": True, "site_keys": keys, "max_size_mb": 5}
@@ -64,7 +63,7 @@ def test_a_plan_that_is_let_through_registers(bench, tmp_path):
     )
 
 
-def test_the_total_counts_earlier_runs_and_every_repeat(bench, tmp_path):
+def test_the_total_counts_earlier_runs_and_every_repeat(bench, tmp_path, quick, call):
     policy, each = POLICY | {"total_epsilon": 3.5}, {"privacy.epsilon": 2}
     with pytest.raises(RefusedError, match="above total_epsilon"):
         fedml_ops.run_repeats(bench.pipeline, 3, overrides=each, policy=policy)
@@ -74,8 +73,8 @@ def test_the_total_counts_earlier_runs_and_every_repeat(bench, tmp_path):
         write_yaml(tmp_path / "p.yaml", policy),
     )
     arguments = ["run", files[0], "--policy", files[1], "--set", "privacy.epsilon=2"]
-    (done := Command(arguments, tmp_path / "log")).fork.join()
-    assert (done.status, "3 run(s)" in done.output) == (3, True)
+    status, _, said = call(*arguments)
+    assert (status, "3 run(s)" in said) == (3, True)
     assert len(fedml_ops.budget()[0].runs) == 2
 
 

@@ -37,7 +37,7 @@ def test_a_private_file_cannot_be_another_pipelines_public_one(pipeline, known, 
         fedml_ops.dry_run(pipeline, overrides={"data.files": other, f"data.{key}": known})
 
 
-def test_sizes_that_depend_on_private_labels_are_not_certified(bench, tmp_path):
+def test_sizes_that_depend_on_private_labels_are_not_certified(bench, tmp_path, quick):
     skewed = {"data.partition.kind": "dirichlet", "data.partition.alpha": 5}
     fedml_ops.set_budget(write_yaml(tmp_path / "notes.yaml", bench.pipeline), epsilon=10)
     plan = fedml_ops.dry_run(bench.pipeline, overrides=skewed)
@@ -50,6 +50,6 @@ def test_sizes_that_depend_on_private_labels_are_not_certified(bench, tmp_path):
     )
 
 
-def test_the_same_partition_of_public_records_is_certified(bench):
+def test_the_same_partition_of_public_records_is_certified(bench, quick):
     bench.run({"data.partition.kind": "dirichlet", "data.partition.alpha": 5, "data.public": True})
     assert bench.register(limits={"allow_public_data": True}, dry_run=True).promoted

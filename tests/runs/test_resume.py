@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 import fedml_ops
@@ -8,12 +10,14 @@ from fedml_ops.site.ledger import Ledger
 from fedml_ops.site.site import Site
 from fedml_ops.site.trainer import LocalTrainer
 from fedml_ops.tasks.learner import Learner
+from tests.forks import forking
 from tests.services import Command
 from tests.support import Follower, interrupt, write_notes, write_yaml
 
 STATEFUL = {
     "privacy.repeatable_noise": True,
     "training.rounds": 4,
+    "training.local_steps": 2,
     "training.optimizer": "adamw",
     "training.decay": 1,
     "training.server_momentum": 0.5,
@@ -42,31 +46,32 @@ def steps(client, run_id, key):
     return [metric.step for metric in client.get_metric_history(run_id, key)]
 
 
-@pytest.mark.parametrize(
-    ("owner", "method", "is_time", "more"),
-    [
-        (Site, "handle", request("centre", step=1), {}),
-        (Site, "handle", request("train", round=4), {}),
-        (Site, "handle", request("evaluate", round=1), {"data.public": True}),
-        (RunLog, "round", lambda log, record, *_: record.round == 3, {}),
-        (
-            Site,
-            "handle",
-            request("reschedule"),
-            {"training.site_selection": "labels", "training.site_fraction": 0.5},
-        ),
-    ],
-    ids=["centring", "training", "public scoring", "logging", "moving turns"],
-)
-def test_a_resumed_run_equals_one_that_never_stopped(
-    pipeline, client, tmp_path, owner, method, is_time, more
-):
-    whole, resumed = Follower(), Follower()
-    expected = fedml_ops.run(pipeline, overrides=STATEFUL | more, listener=whole)
-    run_id = interrupted(pipeline, owner, method, is_time, STATEFUL | more)
-    result = fedml_ops.resume(run_id[:10], listener=resumed)
+STOPS = {
+    "centring, logging and training": (
+        {},
+        (Site, "handle", request("centre", step=1)),
+        (RunLog, "round", lambda log, record, *_: record.round == 3),
+        (Site, "handle", request("train", round=4)),
+    ),
+    "public scoring": ({"data.public": True}, (Site, "handle", request("evaluate", round=1))),
+    "moving turns": (
+        {"training.site_selection": "labels", "training.site_fraction": 0.5},
+        (Site, "handle", request("reschedule")),
+    ),
+}
 
-    assert resumed.rounds[-1].adapter_sha256 == whole.rounds[-1].adapter_sha256
+
+@pytest.mark.parametrize("case", STOPS)
+def test_a_resumed_run_equals_one_that_never_stopped(pipeline, client, tmp_path, case):
+    more, first, *later = STOPS[case]
+    expected = fedml_ops.run(pipeline, overrides=STATEFUL | more)
+    run_id = interrupted(pipeline, *first, STATEFUL | more)
+    for stop in later:
+        with interrupt(*stop):
+            fedml_ops.resume(run_id)
+    result = fedml_ops.resume(run_id[:10])
+
+    assert result.rounds[-1].adapter_sha256 == expected.rounds[-1].adapter_sha256
     assert (result.run_id, result.sites) == (run_id, expected.sites)
     assert client.get_run(run_id).info.status == "FINISHED"
     assert steps(client, run_id, "round_seconds") == [1, 2, 3, 4]
@@ -112,7 +117,7 @@ def test_a_round_that_was_charged_and_lost_is_not_trained_again(
     assert not result.unsigned
 
 
-def test_a_run_is_not_resumed_on_other_records_or_past_a_budget(pipeline, client, tmp_path):
+def test_a_run_is_not_resumed_on_other_records_or_past_a_budget(pipeline, client, tmp_path, quick):
     fedml_ops.set_budget(write_yaml(tmp_path / "pipeline.yaml", pipeline), epsilon=10)
     run_id = interrupted(pipeline, Site, "handle", request("centre", step=0))
     with pytest.raises(fedml_ops.InputError, match=r"privacy\.epsilon cannot change"):
@@ -127,26 +132,40 @@ def test_a_run_is_not_resumed_on_other_records_or_past_a_budget(pipeline, client
     assert fedml_ops.budget()[0].spent.epsilon < 10
 
 
+def stall():
+    """Has the run wait for ever between saving its third round and logging it."""
+    log_round = RunLog.round
+
+    def stalling(log, record, *rest):
+        if record.round == 3:
+            print("Stalled")
+            threading.Event().wait()
+        log_round(log, record, *rest)
+
+    RunLog.round = stalling
+
+
+@forking
 def test_a_simulation_that_was_killed_resumes_once_it_is_dead(pipeline, client, tmp_path):
-    pipeline |= {"data": {"synthetic": "vitals"}, "training": {"rounds": 30, "head_rounds": 2}}
-    process = Command(["run", write_yaml(tmp_path / "pipeline.yaml", pipeline)], tmp_path / "log")
+    pipeline |= {"data": {"synthetic": "vitals"}, "training": {"rounds": 4, "head_rounds": 2}}
+    process = Command(
+        ["run", write_yaml(tmp_path / "pipeline.yaml", pipeline)], tmp_path / "log", prepare=stall
+    )
     try:
-        process.wait_for("Round 3/")
+        process.wait_for("Stalled")
         run_id = process.output.partition("Started run ")[2].split()[0]
         with pytest.raises(fedml_ops.InputError, match="still going on"):
             fedml_ops.resume(run_id)
     finally:
         process.kill()
     result = fedml_ops.resume(run_id)
-    assert steps(client, run_id, "epsilon") == list(range(1, 31))
-    # The kill may fall between the charge for a site's score and its reply.
-    scored = steps(client, run_id, "accuracy")
-    assert len(scored) == len(set(scored)) >= 29
+    assert steps(client, run_id, "epsilon") == list(range(1, 5))
+    assert steps(client, run_id, "accuracy") == list(range(1, 5))
     (statement,) = fedml_ops.budget()
     assert statement.spent.epsilon == pytest.approx(result.epsilon, abs=1e-3)
 
 
-def test_a_run_that_died_between_its_reservation_and_its_journal_registers(bench):
+def test_a_run_that_died_between_its_reservation_and_its_journal_registers(bench, quick):
     def die(*_):
         raise KeyboardInterrupt
 
