@@ -9,11 +9,6 @@ def epsilon(value: float) -> str:
     return "∞" if math.isinf(value) else f"{math.ceil(round(value * 1000, 6)) / 1000:.3f}"
 
 
-def guarantee(value: float, delta: float, honest_sites: int = 1, alone: float = 0) -> str:
-    shared = f" if {honest_sites} sites are honest ({epsilon(alone)} alone)"
-    return f"ε = {epsilon(value)} at δ = {delta:g}" + shared * (honest_sites > 1)
-
-
 def score(value: float | None) -> str:
     """Without an interval. `Estimate` writes one with it."""
     return "–" if value is None else f"{value:.3f}"

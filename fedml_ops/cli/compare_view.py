@@ -109,7 +109,7 @@ def show_repeats(console: Console, repeated: RepeatedRuns) -> None:
     rows.append((f"mean of {count}, ± 95% over repeats", *means))
     say()
     say(output.table(("run", "validation accuracy", "test accuracy"), rows))
-    say(f"\nEach model           {max(repeated.runs, key=lambda run: run.epsilon).guarantee}")
+    say(f"\nEach model           {repeated.in_words()}")
     if repeated.total.epsilon:
         say(f"All runs on the data {repeated.total}")
     output.link(console, repeated.runs[-1].url)

@@ -19,7 +19,7 @@ def summary(certificate: Certificate) -> dict[str, Any]:
     """What `--json` prints of a certificate."""
     scores = certificate.deciding_scores
     return certificate.model_dump(include=_SUMMARY) | {
-        "epsilon_alone": certificate.epsilon_alone or certificate.epsilon,
+        "epsilon_alone": certificate.accepting(1),
         "honest_sites": certificate.honest_sites,
         "lineage": [generation.run_id for generation in certificate.lineage],
         "total_epsilon": certificate.total.epsilon,

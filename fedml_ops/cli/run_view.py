@@ -76,7 +76,7 @@ class RunView(RunListener):
                 where = "one site" if most == 1 else f"up to {most} sites"
                 say(f"It assumes that each person's records are at {where}.")
         if plan.honest_sites > 1:
-            say(f"The model has {plan.guarantee}. σ is each site's share of the noise.")
+            say(f"The model has {plan.in_words()}. σ is each site's share of the noise.")
         if plan.parent:
             say(f"It continues {continuing(plan.parent, plan.run_epsilon)}.")
         if plan.public_data:
@@ -150,12 +150,9 @@ def plan_summary(plan: RunPlan) -> dict[str, Any]:
     """What `run --dry-run --json` prints."""
     return {
         "run_id": None,
-        "epsilon": plan.epsilon,
-        "epsilon_alone": plan.epsilon_alone,
-        "honest_sites": plan.honest_sites,
+        **dict(plan.guarantee),
         "run_epsilon": plan.run_epsilon,
         "parent": plan.parent,
-        "delta": plan.delta,
         "rounds": plan.recipe.rounds,
         "total": plan.total and plan.total.model_dump(),
         "warnings": plan.warnings,

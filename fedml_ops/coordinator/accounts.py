@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from fedml_ops.coordinator import replies
 from fedml_ops.coordinator.channel import Channel
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import LIFETIME, History, Line, unit_of
+from fedml_ops.privacy.history import History, unit_of
 from fedml_ops.protocol import messages
+from fedml_ops.protocol.charges import LIFETIME, LedgerEntry
 from fedml_ops.protocol.messages import Message
 from fedml_ops.protocol.release import SitePlan
 
@@ -41,10 +42,12 @@ class RemoteAccounts:
             self._asked = dict.fromkeys((scope, LIFETIME), (self._traffic(), time.monotonic()))
         return self._known[scope][site]
 
-    def planned_lines(self, site: str, plans: Mapping[str, SitePlan], run_id: str) -> list[Line]:
+    def planned_lines(
+        self, site: str, plans: Mapping[str, SitePlan], run_id: str
+    ) -> list[LedgerEntry]:
         plan = plans[site]
         unit = unit_of(self.histories(site), plan.unit, new_ids=plan.new_ids)
-        return [Line(run_id, site, plan, unit)]
+        return [LedgerEntry(run_id, site, plan, unit)]
 
     def set_budget(self, site: str, budget: Budget, scope: str) -> None:
         inquiry = messages.Inquire(
@@ -61,13 +64,9 @@ class RemoteAccounts:
 
 
 def _history(account: messages.AccountHistory) -> History:
-    def line(p: messages.Posting) -> Line:
-        positions = tuple(range(len(p.plan.releases)))[: p.charged]
-        return Line(p.run_id, p.part, p.plan, p.unit, p.scope, positions, is_restored=p.is_restored)
-
     return History(
         account.name,
-        list(map(line, account.postings)),
+        account.entries,
         Budget(*account.budget) if account.budget else None,
         account.set_beforehand,
         account.sole_run_id,

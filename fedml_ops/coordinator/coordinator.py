@@ -19,7 +19,7 @@ from fedml_ops.coordinator.receipts import ReceiptKeeper
 from fedml_ops.model import head
 from fedml_ops.model.adapted import AdaptedModel
 from fedml_ops.model.adapter import adapter_digest, adapter_files
-from fedml_ops.privacy.inheritance import epsilon_alone, model_epsilon
+from fedml_ops.privacy.inheritance import model_guarantee
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.messages import Header, Message, Transport, Weights
@@ -351,10 +351,9 @@ class Coordinator:
     ) -> SiteRound:
         """An absent site may have paid all the same, so ε is that of its plan."""
         plan = self.plans[name]
+        so_far = model_guarantee(plan, round)
         return SiteRound(
-            epsilon=model_epsilon(plan, through_round=round),
-            epsilon_alone=epsilon_alone(plan, round) if plan.honest_sites > 1 else None,
-            delta=plan.model_delta,
+            **dict(so_far) | {"epsilon_alone": so_far.shared_epsilon_alone},
             releases=tuple(r for r in plan.releases if max(r.round, 1) == round),
             scores=estimate_scores([counts]) if counts else None,
             bytes_up=self._channel.bytes_up[name],

@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from fedml_ops.protocol.release import Release, SitePlan, Spending
+from pydantic import model_validator
+
+from fedml_ops.protocol.charges import Guarantee, Spending
+from fedml_ops.protocol.release import Release, SitePlan
 from fedml_ops.protocol.scores import Metric, Scores
-from fedml_ops.schema import Epsilon, Schema
+from fedml_ops.schema import Schema
 from fedml_ops.tasks.scores import best_position
 
 
-class SiteRound(Schema):
-    """One site in one round. For private records, time and memory follow from public facts."""
+class SiteRound(Guarantee):
+    """One site in one round, with the ε of the run so far.
 
-    epsilon: Epsilon
-    """Of this run so far."""
-    delta: float
+    For private records, time and memory follow from public facts.
+    """
+
     releases: tuple[Release, ...]
     scores: Scores | None
     bytes_up: int
@@ -23,8 +26,6 @@ class SiteRound(Schema):
     """None if the site did not train in this round."""
     latency_ms: float | None
     peak_memory_mb: float | None
-    epsilon_alone: Epsilon | None = None
-    """With shared noise: if all other sites collude."""
 
     @property
     def sigma(self) -> float | None:
@@ -79,7 +80,7 @@ def round_figures(record: RoundRecord) -> dict[str, Any]:
 
 def site_figures(site: SiteRound) -> dict[str, Any]:
     """As `round_figures`."""
-    costs = site.model_dump(exclude={"delta", "releases", "scores"})
+    costs = site.model_dump(exclude={"delta", "honest_sites", "releases", "scores"})
     return _accuracy(site.scores) | costs | {"sigma": site.sigma}
 
 
@@ -91,15 +92,21 @@ def _accuracy(scores: Scores | None) -> dict[str, Any]:
     return values | {"accuracy_low": low, "accuracy_high": high}
 
 
-class SiteQuote(Schema):
+class SiteQuote(Guarantee):
     """One site's part in a run that has not started."""
 
     plan: SitePlan
-    epsilon: Epsilon
     before: Spending
     after: Spending
-    epsilon_alone: Epsilon | None = None
-    """If all other sites collude. None in a plan that was stored before 0.3.0."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, stored: Any) -> Any:
+        """A checkpoint of format 3 or earlier has δ and the honest sites in the plan alone."""
+        if isinstance(stored, dict) and "delta" not in stored:
+            plan = SitePlan.model_validate(stored["plan"])
+            return stored | {"delta": plan.model_delta, "honest_sites": plan.honest_sites}
+        return stored
 
     @property
     def steps(self) -> int:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fedml_ops.coordinator.events import SiteQuote
 from fedml_ops.errors import FedmlOpsError
-from fedml_ops.privacy.inheritance import epsilon_alone, model_epsilon
+from fedml_ops.privacy.inheritance import model_guarantee
 from fedml_ops.protocol.compression import decompress
 from fedml_ops.protocol.masking import Words
 from fedml_ops.protocol.messages import Message, Opened
@@ -31,13 +31,9 @@ def quotes(opened: Mapping[str, Opened]) -> dict[str, SiteQuote]:
     for site, reply in opened.items():
         if reply.cost is None:
             raise malformed(site, "a plan without its cost")
-        found[site] = SiteQuote(
-            plan=reply.plan,
-            epsilon=model_epsilon(reply.plan),
-            epsilon_alone=epsilon_alone(reply.plan),
-            before=reply.cost[0],
-            after=reply.cost[1],
-        )
+        before, after = reply.cost
+        guarantee = dict(model_guarantee(reply.plan))
+        found[site] = SiteQuote(**guarantee, plan=reply.plan, before=before, after=after)
     return found
 
 

@@ -5,12 +5,11 @@ from typing import Any
 
 from pydantic import Field
 
-from fedml_ops import figures
 from fedml_ops.display import Facts, Tabular
-from fedml_ops.protocol.release import Spending
+from fedml_ops.protocol.charges import Guarantee, Spending
 from fedml_ops.protocol.scores import METRIC_TITLES, Estimate, Metric, Scores
 from fedml_ops.runs.results import ALL_SITES
-from fedml_ops.schema import Epsilon, Schema
+from fedml_ops.schema import Schema
 from fedml_ops.tasks.paired import is_gain, signed
 
 PUBLIC_FILE = "public file"
@@ -48,18 +47,15 @@ class EvaluatedModel(Schema):
         return f"{signed(difference)}: {word or 'no clear difference'}"
 
 
-class Evaluation(Schema, Tabular):
-    """`to_frame` has a row for each model, at all sites together and at each."""
+class Evaluation(Guarantee, Tabular):
+    """Its ε is that of this release, for each unit that it scores, and 0 on public data.
+
+    `to_frame` has a row for each model, at all sites together and at each.
+    """
 
     run_id: str | None
     """None on a dry run, which has no scores."""
     metric: Metric
-    epsilon: Epsilon
-    """Of this release, for each unit that it scores. 0 on public data."""
-    epsilon_alone: Epsilon
-    """If all other sites collude."""
-    honest_sites: int
-    delta: float
     total: Spending
     """What all runs on the data have cost, with this one."""
     models: tuple[EvaluatedModel, ...]
@@ -100,8 +96,6 @@ def summary(evaluation: Evaluation) -> Facts:
             model.verdict and f"{model.name} less {first.name}, {title} {model.verdict}",
         )
     yield from (("Stands out", note) for note in evaluation.notes)
-    cost = figures.guarantee(
-        evaluation.epsilon, evaluation.delta, evaluation.honest_sites, evaluation.epsilon_alone
-    )
+    cost = evaluation.in_words()
     yield "This evaluation", cost if evaluation.epsilon else "exact and free, on public data"
     yield "All runs on the data", evaluation.total.epsilon and evaluation.total

@@ -17,6 +17,7 @@ from fedml_ops.model.continuation import label_positions
 from fedml_ops.model.engines import Engine, checked_engine
 from fedml_ops.planning import recipes
 from fedml_ops.privacy.totals import overall
+from fedml_ops.protocol.charges import weakest
 from fedml_ops.protocol.messages import OpenEvaluation, Transport
 from fedml_ops.protocol.receipts import Receipts
 from fedml_ops.protocol.recipe import ModelSpec
@@ -108,10 +109,7 @@ class EvaluationSession:
         plan = Evaluation(
             run_id=None,
             metric=metric,
-            epsilon=max(quote.epsilon for quote in quotes.values()),
-            epsilon_alone=max(quote.epsilon_alone or 0 for quote in quotes.values()),
-            honest_sites=max(quote.plan.honest_sites for quote in quotes.values()),
-            delta=max(quote.plan.delta for quote in quotes.values()),
+            **dict(weakest(quotes.values())),
             total=overall({site: quote.after for site, quote in quotes.items()}),
             models=tuple(
                 EvaluatedModel(

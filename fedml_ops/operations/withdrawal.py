@@ -13,7 +13,8 @@ from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.privacy.budget import total_epsilon
 from fedml_ops.privacy.history import History
 from fedml_ops.privacy.totals import overall
-from fedml_ops.protocol.release import Side, Spending
+from fedml_ops.protocol.charges import Spending
+from fedml_ops.protocol.release import Side
 from fedml_ops.schema import Epsilon, Schema
 from fedml_ops.site.ledger import Ledger, open_ledger
 from fedml_ops.site.ledger.units import Participation

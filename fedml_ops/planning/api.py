@@ -17,9 +17,10 @@ from fedml_ops.planning.candidates import CandidatePipeline, first_candidate, sa
 from fedml_ops.planning.forecast import Forecast
 from fedml_ops.planning.proposal import AttackBounds, Proposal, SharedNoise, SiteProposal
 from fedml_ops.planning.request import PlanRequest
-from fedml_ops.privacy.accounting import gaussian_epsilon, gaussian_mu_squared, round_up
+from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.attacks import TradeOff
-from fedml_ops.privacy.inheritance import epsilon_alone
+from fedml_ops.privacy.gaussian import gaussian_epsilon, gaussian_mu_squared
+from fedml_ops.privacy.inheritance import model_guarantee
 from fedml_ops.protocol.release import BREACHES, uncertified
 from fedml_ops.tasks import TASKS
 from fedml_ops.tracking import plots
@@ -104,6 +105,7 @@ def plan(
         ),
         pipeline=candidate.config,
         epsilon_alone=shared.epsilon_alone if shared and shared.is_planned else epsilon,
+        honest_sites=request.honest_sites,
         shared_noise=shared,
     )
     if output is not None:
@@ -137,7 +139,7 @@ def _shared_noise(candidate: CandidatePipeline, curve: Forecast) -> SharedNoise:
     plans, guarantee = list(candidate.plans.values()), candidate.scale.guarantee
     noise, honest_sites = forecast.total_noise(plans), candidate.request.honest_sites
     if is_planned := honest_sites > 1:
-        noise, alone = noise * math.sqrt(honest_sites), epsilon_alone(plans[0])
+        noise, alone = noise * math.sqrt(honest_sites), model_guarantee(plans[0]).accepting(1)
     else:
         honest_sites = math.ceil(0.75 * len(plans))
         mu_squared = honest_sites * gaussian_mu_squared(guarantee.epsilon or 0, guarantee.delta)

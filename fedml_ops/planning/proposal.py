@@ -6,8 +6,9 @@ from typing import Any, Literal
 from fedml_ops import figures
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.display import Facts, Tabular
+from fedml_ops.protocol.charges import Guarantee
 from fedml_ops.protocol.release import Accountant, Adjacency, Sampler
-from fedml_ops.schema import Positive, Schema
+from fedml_ops.schema import Schema
 
 
 class SiteProposal(Schema):
@@ -79,12 +80,10 @@ class AttackBounds(Schema):
     """False-positive rates, each with the largest true-positive rate."""
 
 
-class Proposal(Schema, Tabular):
+class Proposal(Guarantee, Tabular):
     """A plan. `epsilon` and `delta` are the largest of any site."""
 
     format_version: Literal[1] = 1
-    epsilon: Positive
-    delta: float
     sampler: Sampler
     accountant: Accountant
     adjacency: Adjacency
@@ -107,12 +106,11 @@ class Proposal(Schema, Tabular):
     warnings: tuple[str, ...]
     pipeline: dict[str, Any]
     """The keys of a pipeline that `run` accepts."""
-    epsilon_alone: float | None = None
     shared_noise: SharedNoise | None = None
     """None for a single site."""
 
     def _facts(self) -> Facts:
-        yield "Guarantee", figures.guarantee(self.epsilon, self.delta)
+        yield "Guarantee", self.in_words()
         yield "Shared noise", self.shared_noise
         yield "Meaning", " ".join(self.meaning)
         yield from (("Warning", warning) for warning in self.warnings)

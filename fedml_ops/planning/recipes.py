@@ -6,7 +6,14 @@ from collections.abc import Mapping
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.errors import InputError
 from fedml_ops.privacy.releases import default_delta
-from fedml_ops.protocol.recipe import Compression, Compute, Guarantee, ModelSpec, Recipe, Selection
+from fedml_ops.protocol.recipe import (
+    Compression,
+    Compute,
+    ModelSpec,
+    PrivacyTarget,
+    Recipe,
+    Selection,
+)
 from fedml_ops.protocol.release import BREACHES, SiteSize, uncertified
 from fedml_ops.tasks import TASKS, defaults
 
@@ -23,7 +30,7 @@ def scale_of(pipeline: Pipeline, sizes: Mapping[str, SiteSize]) -> defaults.Scal
             raise InputError(f"{key}: there is no site {unknown[0]!r}. Did you mean {close}?")
     privacy = pipeline.privacy
     largest = max(size.train + size.validation for size in sizes.values())
-    guarantee = Guarantee(
+    guarantee = PrivacyTarget(
         epsilon=privacy.epsilon if privacy else None,
         delta=privacy.delta if privacy and privacy.delta else default_delta(largest),
         accountant=privacy.accountant if privacy else "pld",

@@ -19,35 +19,10 @@ from numpy.typing import NDArray
 
 from fedml_ops.errors import InputError
 from fedml_ops.privacy import accounting, renyi
-from fedml_ops.protocol.release import SIDES, Breach, Release, assuming
+from fedml_ops.protocol.release import SIDES, Charge, Release, assuming
 from fedml_ops.schema import LEAST_DELTA, LEAST_EPSILON
 
 _FILTER_ORDERS = (*(tenths / 10 for tenths in range(11, 1000)), *range(100, 4097, 4))
-
-
-@dataclass(frozen=True)
-class Entry:
-    """The releases of one part of a data set in one run.
-
-    The parts of a run hold different people. Runs may divide the data differently, so a person
-    is taken to meet the costliest part of every run.
-    """
-
-    run_id: str
-    part: str
-    split: str
-    """The unit and the validation share, with a slash between them."""
-    releases: tuple[Release, ...]
-    keeps_sides: bool = True
-    """Each unit is on the same side as in every other entry with this `split`."""
-    scope: str = ""
-    breaches: tuple[Breach, ...] = ()
-    leaves_out: bool = False
-    """Only the units that could afford it took part."""
-
-    @property
-    def unit(self) -> str:
-        return self.split.rpartition("/")[0]
 
 
 @dataclass(frozen=True)
@@ -80,7 +55,7 @@ class Budget:
         """The divergence at `order` that may be spent in all."""
         return self.epsilon - float(renyi.conversion_cost(self.delta, (self.order,))[0])
 
-    def used(self, entries: Sequence[Entry]) -> float:
+    def used(self, entries: Sequence[Charge]) -> float:
         """The divergence at `order` that `entries` take from `capacity`."""
         return float(_compose(entries, lambda releases: np.array([self.price(releases)]))[0])
 
@@ -95,22 +70,22 @@ class Budget:
         cost = float(renyi.conversion_cost(delta, (self.order,))[0])
         return accounting.round_up(self.capacity + cost)
 
-    def fits_each_unit(self, entries: Sequence[Entry]) -> bool:
+    def fits_each_unit(self, entries: Sequence[Charge]) -> bool:
         """Whether the runs that took every unit fit together, and each of the others fits alone.
 
         A site admits a unit to one of those others only if its own past leaves room for it.
         """
-        groups: dict[str | None, list[Entry]] = defaultdict(list)
+        groups: dict[str | None, list[Charge]] = defaultdict(list)
         for entry in entries:
             groups[entry.run_id if entry.leaves_out else None].append(entry)
         return all(self.admission(group) != "refused" for group in groups.values())
 
-    def room(self, entries: Sequence[Entry]) -> float:
+    def room(self, entries: Sequence[Charge]) -> float:
         """The ε of the largest full-batch run that the filter still admits after `entries`."""
         left = max(0.0, self.capacity - self.used(entries))
         return accounting.gaussian_epsilon(2 * left / self.order, self.delta)
 
-    def admission(self, entries: Sequence[Entry]) -> Literal["filter", "whole", "refused"]:
+    def admission(self, entries: Sequence[Charge]) -> Literal["filter", "whole", "refused"]:
         """Whether `entries` fit together, and by which rule.
 
         `whole` is a single run that fits only by its privacy loss distribution. That is valid
@@ -126,7 +101,7 @@ class Budget:
 
 
 def total_epsilon(
-    entries: Sequence[Entry], delta: float, order: float | None = None, honest_sites: int = 1
+    entries: Sequence[Charge], delta: float, order: float | None = None, honest_sites: int = 1
 ) -> float:
     """What `entries` cost together had they been planned in advance, rounded up.
 
@@ -151,11 +126,11 @@ def total_epsilon(
     return accounting.round_up(value)
 
 
-def _is_one_run(entries: Sequence[Entry]) -> bool:
+def _is_one_run(entries: Sequence[Charge]) -> bool:
     return len({(entry.run_id, entry.split) for entry in entries if entry.releases}) <= 1
 
 
-def _by_run_and_part(entries: Sequence[Entry]) -> dict[str, dict[str, list[Release]]]:
+def _by_run_and_part(entries: Sequence[Charge]) -> dict[str, dict[str, list[Release]]]:
     runs: dict[str, dict[str, list[Release]]] = defaultdict(lambda: defaultdict(list))
     for entry in entries:
         runs[entry.run_id][entry.part] += entry.releases
@@ -163,7 +138,7 @@ def _by_run_and_part(entries: Sequence[Entry]) -> dict[str, dict[str, list[Relea
 
 
 def _compose(
-    entries: Sequence[Entry], price: Callable[[Sequence[Release]], NDArray[np.float64]]
+    entries: Sequence[Charge], price: Callable[[Sequence[Release]], NDArray[np.float64]]
 ) -> NDArray[np.float64]:
     """The most that any one unit pays, for a `price` that adds up over releases.
 
@@ -171,7 +146,7 @@ def _compose(
     each run; and if the unit itself changes, both.
     """
     entries = [entry for entry in entries if entry.releases]
-    units_differ = len({entry.unit for entry in entries}) > 1
+    units_differ = len({entry.ledger_unit for entry in entries}) > 1
     keep_sides = len({e.split for e in entries}) <= 1 and all(e.keeps_sides for e in entries)
     payers = [SIDES] if units_differ else [(side,) for side in SIDES]
     totals = np.zeros((len(payers), len(price([]))))

@@ -2,12 +2,15 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 
 from fedml_ops.privacy.accounting import epsilon, plan_epsilon
-from fedml_ops.privacy.budget import Entry, total_epsilon
+from fedml_ops.privacy.budget import total_epsilon
+from fedml_ops.protocol.charges import Guarantee, weakest
 from fedml_ops.protocol.release import (
     AS_PLANNED,
     SIDES,
+    Charge,
     Release,
     SitePlan,
     assuming,
@@ -32,9 +35,19 @@ def model_epsilon(
     return max(own, inheritance.parent_epsilon if is_accepted else inheritance.parent_epsilon_alone)
 
 
-def epsilon_alone(plan: SitePlan, through_round: float = math.inf) -> float:
-    """The same, if every other site colludes with the coordinator."""
-    return model_epsilon(plan, through_round, honest_sites=1)
+def model_guarantee(plan: SitePlan, through_round: float = math.inf) -> Guarantee:
+    """`model_epsilon` as planned, and also if every other site colludes with the coordinator."""
+    return Guarantee(
+        epsilon=model_epsilon(plan, through_round),
+        delta=plan.model_delta,
+        honest_sites=plan.honest_sites,
+        epsilon_alone=model_epsilon(plan, through_round, honest_sites=1),
+    )
+
+
+def guarantee_of(plans: Iterable[SitePlan]) -> Guarantee:
+    """Of the model that these sites train together."""
+    return weakest([model_guarantee(plan) for plan in plans])
 
 
 def dearest_inherited(plan: SitePlan) -> list[Release]:
@@ -47,10 +60,10 @@ def dearest_inherited(plan: SitePlan) -> list[Release]:
     return [release for releases in dearest for release in releases]
 
 
-def _entries(plan: SitePlan, through_round: float) -> list[Entry]:
+def _entries(plan: SitePlan, through_round: float) -> list[Charge]:
     made = (r for r in plan.releases if r.round <= through_round)
     covered = (r for r in made if r.side == "train" or not plan.public)
     releases = counted_together((*plan.reused, *covered))
-    own = Entry("", plan.site, plan.split, releases, keeps_sides=plan.keeps_sides)
+    own = Charge("", plan.site, plan.split, releases, keeps_sides=plan.keeps_sides)
     shared = plan.inheritance.shared if plan.inheritance else ()
-    return [*(Entry(x.run_id, x.site, x.split, x.releases, x.keeps_sides) for x in shared), own]
+    return [*shared, own]

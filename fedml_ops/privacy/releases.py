@@ -8,7 +8,7 @@ from fedml_ops.errors import InputError
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.calibration import Stage, calibrate_stages
 from fedml_ops.privacy.limits import require_few_steps
-from fedml_ops.protocol.recipe import Guarantee, Phase, Recipe, Sharing
+from fedml_ops.protocol.recipe import Phase, PrivacyTarget, Recipe, Sharing
 from fedml_ops.protocol.release import AS_PLANNED, Release, Sampler, SiteSize, assuming
 
 METRICS_CLIP = 2.0
@@ -52,7 +52,7 @@ def plan_releases(
 
 
 def evaluation_releases(
-    guarantee: Guarantee, sharing: Sharing | None, *, exact: bool
+    guarantee: PrivacyTarget, sharing: Sharing | None, *, exact: bool
 ) -> tuple[Release, ...]:
     """The site's own counts; and with shared noise, its share of those over all sites."""
     stages = [Stage((_scoring(1, guarantee),), 1)]
@@ -128,7 +128,7 @@ def _training_stages(recipe: Recipe, size: SiteSize, rounds: Collection[int]) ->
     return stages
 
 
-def gradient_release(phase: Phase, size: SiteSize, guarantee: Guarantee) -> Release:
+def gradient_release(phase: Phase, size: SiteSize, guarantee: PrivacyTarget) -> Release:
     batch_size, units, cap = min(phase.batch_size or size.train, size.train), None, None
     sampler: Sampler = "full" if batch_size == size.train else phase.sampler
     if phase.batch_size and phase.max_batch_size and phase.max_batch_size < batch_size:
@@ -155,7 +155,7 @@ def gradient_release(phase: Phase, size: SiteSize, guarantee: Guarantee) -> Rele
     )
 
 
-def _scoring(round: int, guarantee: Guarantee) -> Release:
+def _scoring(round: int, guarantee: PrivacyTarget) -> Release:
     return Release(kind="metrics", round=round, sigma=0, clip=METRICS_CLIP, **guarantee.neighbours)
 
 
@@ -169,7 +169,7 @@ def _metrics_stages(recipe: Recipe, rounds: Collection[int]) -> list[Stage]:
 
 
 def _noised(
-    stages: Sequence[Stage], guarantee: Guarantee, reused: tuple[Release, ...]
+    stages: Sequence[Stage], guarantee: PrivacyTarget, reused: tuple[Release, ...]
 ) -> list[Release]:
     if guarantee.epsilon is None:
         return _exact(stages)

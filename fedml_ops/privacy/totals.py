@@ -5,15 +5,16 @@ The plan, the summary, MLflow, `budget` and the gate all show what these two fun
 
 from collections.abc import Mapping, Sequence
 
-from fedml_ops.privacy.budget import Budget, Entry, total_epsilon
-from fedml_ops.protocol.release import BREACHES, NO_BUDGET, Breach, Spending
+from fedml_ops.privacy.budget import Budget, total_epsilon
+from fedml_ops.protocol.charges import NO_BUDGET, Spending, weakest
+from fedml_ops.protocol.release import BREACHES, Breach, Charge
 
 UNPRICED: tuple[Breach, ...] = ("sizes_depend_on_labels", "repeatable_noise")
 """What these release is in no total. The ledger does add the costs of sites that share records."""
 
 
 def account_total(
-    entries: Sequence[Entry],
+    entries: Sequence[Charge],
     *,
     delta: float,
     budget: Budget | None,
@@ -68,12 +69,9 @@ def overall(totals: Mapping[str, Spending], kind: str = "site") -> Spending:
         if len(names) < len(totals):
             more = f" and {len(names) - 3} more" * (len(names) > 3)
             reason = f"for {kind}{'s' * (len(names) > 1)} {', '.join(names[:3])}{more}, {reason}"
-    honest_sites = max(total.honest_sites for total in costs)
+    worst = weakest(costs)
     return Spending(
-        honest_sites=honest_sites,
-        epsilon_alone=max(total.accepting(1) for total in costs) if honest_sites > 1 else None,
-        epsilon=max(total.epsilon for total in costs),
-        delta=max(total.delta for total in costs),
+        **dict(worst) | {"epsilon_alone": worst.shared_epsilon_alone},
         limit=None if None in limits else max(limit or 0 for limit in limits),
         certified=not lacking,
         reason=reason,
@@ -83,21 +81,21 @@ def overall(totals: Mapping[str, Spending], kind: str = "site") -> Spending:
     )
 
 
-def is_void(entries: Sequence[Entry]) -> bool:
+def is_void(entries: Sequence[Charge]) -> bool:
     return any(b in UNPRICED for entry in entries if entry.releases for b in entry.breaches)
 
 
-def uncovered(entries: Sequence[Entry]) -> str | None:
+def uncovered(entries: Sequence[Charge]) -> str | None:
     """Why no ε holds for all of `entries` together, whatever the budget."""
     entries = [entry for entry in entries if entry.releases]
     for entry in entries:
         if breach := next((b for b in entry.breaches if b in UNPRICED), None):
             return f"a run on the data has no guarantee, since {BREACHES[breach]}"
-    if len(units := sorted({entry.unit for entry in entries})) > 1:
+    if len(units := sorted({entry.ledger_unit for entry in entries})) > 1:
         return f"runs on the data protect different units ({', '.join(units)})"
     return None
 
 
-def sole_scope(entries: Sequence[Entry]) -> str | None:
+def sole_scope(entries: Sequence[Charge]) -> str | None:
     scopes = {entry.scope for entry in entries if entry.releases}
     return scopes.pop() if len(scopes) == 1 else None

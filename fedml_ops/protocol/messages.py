@@ -16,10 +16,11 @@ from pydantic import Field, TypeAdapter
 
 from fedml_ops.durable import Arrays, under
 from fedml_ops.errors import FedmlOpsError
+from fedml_ops.protocol.charges import LedgerEntry, Spending
 from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.masking import KeyOffer
-from fedml_ops.protocol.recipe import Compute, Guarantee, Recipe, Sharing, TaskName
-from fedml_ops.protocol.release import Release, SitePlan, SiteSize, Spending
+from fedml_ops.protocol.recipe import Compute, PrivacyTarget, Recipe, Sharing, TaskName
+from fedml_ops.protocol.release import Release, SitePlan, SiteSize
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.protocol.scores import Metric
 from fedml_ops.schema import Count, Positive, Probability, Schema
@@ -85,22 +86,9 @@ class Inquire(Request):
     """That the limit accepts. The site's own budget prices each run as the site's file says."""
 
 
-class Posting(Schema):
-    """One run: the first `charged` releases of the plan were made, and the rest are reserved."""
-
-    run_id: str
-    part: str
-    plan: SitePlan
-    charged: Annotated[int, Field(ge=0)]
-    scope: str = ""
-    unit: str | None = None
-    """See `Line.unit`."""
-    is_restored: bool = False
-
-
 class AccountHistory(Schema):
     name: str
-    postings: tuple[Posting, ...]
+    entries: tuple[LedgerEntry, ...]
     budget: Limit | None
     set_beforehand: bool
     sole_run_id: str | None
@@ -144,7 +132,7 @@ class OpenEvaluation(AboutARun):
     ]
     labels: tuple[str, ...]
     metric: Metric
-    guarantee: Guarantee
+    guarantee: PrivacyTarget
     compute: Compute
     sharing: Sharing | None = None
     roster: tuple[str, ...]

@@ -165,7 +165,9 @@ class SiteSettings(Schema):
     """In place of `training.max_batch_size`."""
 
 
-class Guarantee(Schema):
+class PrivacyTarget(Schema):
+    """What a run asks for. Each site calibrates its noise to it."""
+
     epsilon: Positive | None
     """None without privacy."""
     delta: Probability
@@ -227,7 +229,7 @@ class Sharing(Schema):
 class Recipe(Schema):
     model: ModelSpec
     compute: Compute
-    guarantee: Guarantee
+    guarantee: PrivacyTarget
     centre_radii: tuple[Positive, ...]
     """The clipping radius of each step towards the features' mean; empty if none is needed."""
     centre_share: float

@@ -6,11 +6,11 @@ Ledgers and privacy records store these, so a field's meaning never changes.
 import math
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
-from fedml_ops import figures
 from fedml_ops.schema import Count, Epsilon, Positive, Probability, Schema
 
 if TYPE_CHECKING:
@@ -36,10 +36,6 @@ BREACHES: dict[Breach, str] = {
 AS_PLANNED = 2**31
 """As a number of honest sites: as many as each release was planned for."""
 
-_FORMAT_3_VOID = ("published sizes depend on private labels", "repeatable from a logged seed")
-"""Reports up to format 3 show a void total only by these words in its reason."""
-
-NO_BUDGET = "no budget was set beforehand"
 
 ACCOUNTANTS: dict[Sampler, tuple[Accountant, ...]] = {
     "full": ("pld", "rdp", "fsrdp"),
@@ -202,15 +198,32 @@ class SiteSize(Schema):
         return min(self.total, self.train + math.ceil(6 * deviation))
 
 
-class Inherited(Schema):
-    """What one site released in a run that a model descends from."""
+@dataclass(frozen=True)
+class Charge:
+    """The releases of one part of a data set in one run. Every total is computed from these.
+
+    The parts of a run hold different people. Runs may divide the data differently, so we assume
+    that a person is in the costliest part of every run.
+    """
 
     run_id: str
-    site: str
+    part: str
     split: str
-    """See `privacy.budget.Entry`, for this and the next."""
-    keeps_sides: bool
+    """`ledger_unit` and the validation share, with a slash between them."""
     releases: tuple[Release, ...]
+    keeps_sides: bool = True
+    """Each unit is on the same side as in every other charge with this `split`."""
+    scope: str = ""
+    breaches: tuple[Breach, ...] = ()
+    leaves_out: bool = False
+    """Only the units that could afford it took part."""
+    unit: str = ""
+    """The protected unit, as this run named it."""
+
+    @property
+    def ledger_unit(self) -> str:
+        """The same unit, by the name under which its account first knew it."""
+        return self.split.rpartition("/")[0]
 
 
 class Inheritance(Schema):
@@ -222,13 +235,32 @@ class Inheritance(Schema):
     """The ids of its runs, the oldest first."""
     parent_epsilon: Epsilon
     parent_delta: float = 0
-    shared: tuple[Inherited, ...] = ()
+    shared: tuple[Charge, ...] = ()
     """The ancestors' releases that may cover units of this site too."""
     cap: float | None = None
     """The most that those and this run cost any unit, since the site leaves out spent ones."""
     honest_sites: int = 1
     """The most that `parent_epsilon` or `cap` assumes."""
     parent_epsilon_alone: Epsilon = 0
+
+    @field_validator("shared", mode="before")
+    @classmethod
+    def _from_signed_form(cls, shared: Iterable[Any]) -> list[Any]:
+        return [
+            {"part" if key == "site" else key: value for key, value in charge.items()}
+            if isinstance(charge, dict)
+            else charge
+            for charge in shared
+        ]
+
+    @field_serializer("shared")
+    def _to_signed_form(self, shared: tuple[Charge, ...]) -> list[dict[str, Any]]:
+        """Sites sign only these keys of a charge, and call its part `site`."""
+        keys = ("split", "keeps_sides", "releases")
+        return [
+            {"run_id": charge.run_id, "site": charge.part} | {k: getattr(charge, k) for k in keys}
+            for charge in shared
+        ]
 
 
 class SitePlan(Schema):
@@ -293,7 +325,7 @@ class SitePlan(Schema):
 
     @property
     def split(self) -> str:
-        """See `privacy.budget.Entry`."""
+        """See `Charge`."""
         return f"{self.unit}/{self.validation_share}"
 
     @property
@@ -322,51 +354,3 @@ class SitePlan(Schema):
     def last_sigma(self) -> float | None:
         """The σ of the last gradient steps; None if the site never trains."""
         return next((release.sigma for release in reversed(self.of_kind("gradient"))), None)
-
-
-class Spending(Schema):
-    """What all releases from one data set have cost together, for adding or removing a unit."""
-
-    epsilon: Epsilon
-    delta: Probability
-    limit: float | None = None
-    """The ε of the budget that applies, if there is one."""
-    certified: bool = False
-    """A budget set before the first release guarantees `limit`. If not, this is an estimate."""
-    reason: str | None = None
-    """Why it is only an estimate, as a clause."""
-    search: str | None = None
-    """Set if `limit` is the budget of this search, which made every release but binds no other."""
-    per_unit: bool = False
-    """The runs would not all fit one unit, and the site kept each unit within `limit`."""
-    honest_sites: int = 1
-    """How many the budget accepts, and so `epsilon` and `limit` assume."""
-    epsilon_alone: Epsilon | None = None
-    """If all other sites collude. None where the budget accepts no honest site but its own."""
-    is_void: bool = False
-    """A run on the data broke an assumption, so that no ε holds."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _upgraded(cls, stored: Any) -> Any:
-        if isinstance(stored, dict) and "is_void" not in stored:
-            reason = str(stored.get("reason"))
-            return stored | {"is_void": any(words in reason for words in _FORMAT_3_VOID)}
-        return stored
-
-    def accepting(self, honest_sites: int) -> float:
-        """An ε that holds with that many honest sites."""
-        is_accepted = self.honest_sites <= honest_sites
-        return self.epsilon if is_accepted or self.epsilon_alone is None else self.epsilon_alone
-
-    @property
-    def doubt(self) -> str:
-        """`reason`, which format 1 lacks."""
-        return self.reason or NO_BUDGET
-
-    def __str__(self) -> str:
-        cost = figures.guarantee(self.epsilon, self.delta, self.honest_sites, self.accepting(1))
-        if self.limit is not None:
-            cost += f", of a budget of {self.limit:g}" + f" for {self.search}" * bool(self.search)
-            cost += " for each unit" * self.per_unit
-        return f"{cost} (guaranteed)" if self.certified else f"{cost} (an estimate: {self.doubt})"

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from fedml_ops.errors import RefusedError
-from fedml_ops.protocol.release import SitePlan, Spending
+from fedml_ops.protocol.charges import Spending
+from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.scores import Counts, PairedCounts
 from fedml_ops.protocol.signatures import is_signed
 from fedml_ops.schema import Schema

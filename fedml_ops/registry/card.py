@@ -33,7 +33,7 @@ def headline(c: Certificate) -> Facts:
     scores, attack = c.deciding_scores, c.attack.true_positives_at_1_percent
     total = "not counted: the data is marked public"
     where = f", at up to {c.sites_per_person} sites" if c.sites_per_person > 1 else ""
-    yield "This model", f"{c.guarantee}, for each {c.unit}{where}"
+    yield "This model", f"{c.in_words()}, for each {c.unit}{where}"
     if c.lineage:
         yield "Continues", f"run {c.lineage[-1].run_id}; ε covers all {len(c.lineage) + 1} runs"
     yield "All runs on the data", total if c.public_data else f"{c.total}, {c.total_taken}"

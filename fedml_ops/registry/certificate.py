@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING, Literal
 from fedml_ops import figures
 from fedml_ops.config.policy import Form, Policy
 from fedml_ops.privacy.inheritance import dearest_inherited
+from fedml_ops.protocol.charges import Guarantee, Spending
 from fedml_ops.protocol.lineage import Lineage, ancestors, counted
 from fedml_ops.protocol.recipe import TaskName
 from fedml_ops.protocol.release import (
     AS_PLANNED,
-    Breach,
-    Release,
+    Charge,
     Side,
     SitePlan,
-    Spending,
     assuming,
     counted_together,
 )
@@ -24,20 +23,6 @@ from fedml_ops.schema import Count, Epsilon, Schema
 
 if TYPE_CHECKING:
     from dp_accounting import DpEvent
-
-
-class Charge(Schema):
-    """What one part of a data set released in one run, with equal releases counted together."""
-
-    run_id: str
-    part: str
-    split: str
-    unit: str
-    releases: tuple[Release, ...]
-    keeps_sides: bool = True
-    scope: str = ""
-    breaches: tuple[Breach, ...] = ()
-    leaves_out: bool = False
 
 
 class Account(Schema):
@@ -63,21 +48,17 @@ class Attack(Schema):
     """Its true-positive rate, if it wrongly accuses 1% of those who were not."""
 
 
-class Claim(Schema):
-    """What follows from the sites' signed reports alone, for the adapter of one round."""
+class Claim(Guarantee):
+    """What follows from the sites' signed reports alone, for the adapter of one round.
+
+    ε is that of the whole run, since the round was picked from all of them.
+    """
 
     run_id: str
     round: Count
     adapter_sha256: str
-    epsilon: Epsilon
-    """Of the whole run, since the round was picked from all of them."""
-    honest_sites: int = 1
-    """How many sites `epsilon` assumes to have added their share of the noise."""
-    epsilon_alone: Epsilon | None = None
-    """With shared noise: if all other sites collude."""
     sites_per_person: int = 1
     """`epsilon` holds for a person who is at no more sites than this."""
-    delta: float
     site_epsilons: dict[str, Epsilon]
     unit: str
     adjacency: str
@@ -153,11 +134,6 @@ class Certificate(Claim):
     def deciding_scores(self) -> Scores | None:
         """Those that the model was judged and ranked by."""
         return self.public_validation.scores if self.public_validation else self.scores
-
-    @property
-    def guarantee(self) -> str:
-        alone = self.epsilon_alone or self.epsilon
-        return figures.guarantee(self.epsilon, self.delta, self.honest_sites, alone)
 
     @property
     def total_taken(self) -> str:

@@ -42,11 +42,8 @@ def claim(evidence: Evidence, round: int) -> Claim:
         run_id=evidence.run_id,
         round=round,
         adapter_sha256=evidence.adapters[round],
-        epsilon=evidence.epsilon,
-        epsilon_alone=evidence.epsilon_with(1) if evidence.honest_sites > 1 else None,
-        honest_sites=evidence.honest_sites,
+        **dict(evidence.guarantee),
         sites_per_person=evidence.sites_per_person,
-        delta=evidence.delta,
         site_epsilons=evidence.epsilons,
         unit=_distinct(plan.unit for plan in plans),
         adjacency="replace one unit" if replaces else "add or remove one unit",
@@ -60,7 +57,7 @@ def claim(evidence: Evidence, round: int) -> Claim:
 
 def assumptions(evidence: Evidence) -> tuple[str, ...]:
     conditional = {
-        _SHARED_NOISE.format(evidence.honest_sites): evidence.honest_sites > 1,
+        _SHARED_NOISE.format(evidence.guarantee.honest_sites): evidence.guarantee.honest_sites > 1,
         _PUBLIC_DATA: evidence.public_data,
         _LINEAGE: bool(evidence.ancestors),
     }
@@ -75,7 +72,7 @@ def _distinct(values: Iterable[str]) -> str:
 def _attack(evidence: Evidence) -> Attack:
     limits = TradeOff.of_plans(evidence.every_plan)
     if any(plan.inheritance and plan.inheritance.shared for plan in evidence.every_plan):
-        limits = TradeOff.of_guarantee(evidence.epsilon, evidence.delta)
+        limits = TradeOff.of_guarantee(evidence.guarantee.epsilon, evidence.guarantee.delta)
     return Attack(
         advantage=round_up(limits.advantage),
         true_positives_at_1_percent=round_up(limits.true_positive_rate(0.01)),

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import adapter_digest
-from fedml_ops.privacy.inheritance import model_epsilon
+from fedml_ops.privacy.inheritance import guarantee_of, model_epsilon
+from fedml_ops.protocol.charges import Guarantee
 from fedml_ops.protocol.lineage import Ancestor, Lineage, ancestors, counted, require_parent
 from fedml_ops.protocol.release import BREACHES, SitePlan
 from fedml_ops.protocol.reports import Logits, SignedReport, SiteReport, authentic
@@ -47,25 +48,19 @@ class Evidence:
     def epsilons(self) -> dict[str, float]:
         return {name: model_epsilon(plan) for name, plan in self.plans.items()}
 
-    @property
-    def epsilon(self) -> float:
-        return max(self.epsilons.values())
+    @cached_property
+    def guarantee(self) -> Guarantee:
+        own = guarantee_of(self.plans.values())
+        delta = max(plan.delta for plan in self.every_plan)
+        return own.model_copy(update={"delta": delta, "epsilon_alone": own.shared_epsilon_alone})
 
     def epsilon_with(self, honest_sites: int) -> float:
         """If only so many sites of each run are honest."""
         return max(model_epsilon(plan, honest_sites=honest_sites) for plan in self.plans.values())
 
     @property
-    def honest_sites(self) -> int:
-        return max(plan.honest_sites for plan in self.plans.values())
-
-    @property
     def sites_per_person(self) -> int:
         return min(plan.sites_per_person for plan in self.every_plan if plan.releases)
-
-    @property
-    def delta(self) -> float:
-        return max(plan.delta for plan in self.every_plan)
 
     @property
     def units(self) -> dict[str, int]:

@@ -59,7 +59,7 @@ class Candidate:
         return Verdict(
             run_id=self.run.id,
             name=self.run.name,
-            epsilon=self.evidence.epsilon,
+            epsilon=self.evidence.guarantee.epsilon,
             round=self.round,
             accuracy=scores.accuracy if scores else None,
             accuracy_noise=scores.accuracy_noise if scores else None,

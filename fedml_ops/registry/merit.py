@@ -23,7 +23,7 @@ class Merit:
         """Higher is better: the score that it has at least, then its accuracy, then a lower ε."""
         first = self.first.get(candidate.run.id, ())
         sure = candidate.at_least(self.metric), candidate.at_least("accuracy")
-        return *first, *sure, -candidate.evidence.epsilon
+        return *first, *sure, -candidate.evidence.guarantee.epsilon
 
     @classmethod
     def of_runs(cls, runs: Sequence[Run]) -> "Merit":

@@ -9,7 +9,7 @@ from fedml_ops.config.policy import Form, Policy
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.totals import is_void, uncovered
-from fedml_ops.protocol.release import Spending
+from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.scores import METRIC_TITLES, Z_95, Estimate, Metric, Scores
 from fedml_ops.registry import totals
 from fedml_ops.registry.certificate import Account, Certificate, Measurement
@@ -47,10 +47,10 @@ def run_violations(
 ) -> Iterator[Violation]:
     """What rules out every round of a run."""
     what, accepted = "its ε is", policy.honest_sites
-    if evidence.honest_sites > accepted:
-        what = f"with honest_sites = {accepted}, not the {evidence.honest_sites} it assumes, {what}"
+    if (assumed := evidence.guarantee.honest_sites) > accepted:
+        what = f"with honest_sites = {accepted}, not the {assumed} it assumes, {what}"
     yield from _over(what, evidence.epsilon_with(accepted), policy.epsilon, "epsilon")
-    yield from _over("its δ is", evidence.delta, policy.delta, "delta")
+    yield from _over("its δ is", evidence.guarantee.delta, policy.delta, "delta")
     units = evidence.units
     if loose := [site for site, plan in evidence.plans.items() if plan.delta > 1 / units[site]]:
         yield Violation(
@@ -238,9 +238,9 @@ def _total_violations(
 
 
 def _account_violations(policy: Policy, allowed: Budget, account: Account) -> Iterator[Violation]:
-    spent, entries = account.spent, totals.entries(account)
-    # An entry has its unit by the name that the ledger first knew, whatever its column was called.
-    units = {(c.unit, entry.unit) for c, entry in zip(account.charges, entries, strict=True)}
+    spent, entries = account.spent, account.charges
+    # A renamed id column is still the unit that the ledger first knew.
+    units = {(charge.unit, charge.ledger_unit) for charge in entries}
     accepted = {first for named, first in units if policy.accepts_unit(named)}
     if others := sorted(named for named, first in units if first not in accepted):
         yield Violation(
@@ -288,7 +288,7 @@ def _guarantees(spent: Spending, allowed: Budget) -> bool:
 
 
 def _search_guarantees(account: Account, allowed: Budget) -> bool:
-    if account.search_budget is None or uncovered(totals.entries(account)):
+    if account.search_budget is None or uncovered(account.charges):
         return False
     budget = Budget(*account.search_budget)
     is_accepted = budget.honest_sites <= allowed.honest_sites

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import astuple
 
 from fedml_ops.errors import RefusedError
-from fedml_ops.privacy.budget import Entry
-from fedml_ops.privacy.history import History, Line
+from fedml_ops.privacy.history import History
 from fedml_ops.privacy.totals import overall, sole_scope
-from fedml_ops.protocol.release import Spending, counted_together
-from fedml_ops.registry.certificate import Account, Charge
+from fedml_ops.protocol.charges import LedgerEntry, Spending
+from fedml_ops.protocol.release import counted_together
+from fedml_ops.registry.certificate import Account
 from fedml_ops.registry.evidence import Evidence
 from fedml_ops.site.ledger import Ledger
 
@@ -20,7 +20,9 @@ class LedgerSnapshot:
     def __init__(self, ledger: Ledger) -> None:
         self._id, self._histories = ledger.id, ledger.histories()
         self._accounts: dict[int, Account] = {}
-        self._lines: dict[str, dict[int, list[Line]]] = defaultdict(lambda: defaultdict(list))
+        self._lines: dict[str, dict[int, list[LedgerEntry]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
         """By run, and then by position in `_histories`."""
         for position, history in enumerate(self._histories):
             for line in history.lines:
@@ -65,13 +67,9 @@ def account_of(history: History, sites: Sequence[str] = ()) -> Account:
         sites=tuple(sites),
         spent=spent,
         order=budget and budget.order,
-        charges=tuple(_charge(line) for line in history.lines if line.positions),
+        charges=tuple(line.charged for line in history.lines if line.positions),
         search_budget=search and astuple(search),
     )
-
-
-def entries(account: Account) -> list[Entry]:
-    return [Entry(**{k: v for k, v in charge if k != "unit"}) for charge in account.charges]
 
 
 def unaccounted(evidence: Evidence, accounts: Sequence[Account]) -> list[str]:
@@ -102,7 +100,3 @@ def of_ancestors(evidence: Evidence, accounts: Sequence[Account]) -> dict[str, S
         if (ancestor.run_id, report.part or site) not in charged and not report.public_data
     }
     return dict(named for data, named in last.items() if data not in current)
-
-
-def _charge(line: Line) -> Charge:
-    return Charge(**vars(line.charged), unit=line.plan.unit)

@@ -11,8 +11,9 @@ from fedml_ops.errors import FedmlOpsError, RefusedError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.privacy.budget import Budget, total_epsilon
 from fedml_ops.privacy.totals import overall, uncovered
+from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.recipe import ModelSpec
-from fedml_ops.protocol.release import Spending, counted_together
+from fedml_ops.protocol.release import counted_together
 from fedml_ops.protocol.reports import Logits
 from fedml_ops.registry import claims, files, rules, totals
 from fedml_ops.registry.certificate import Account, Certificate
@@ -151,7 +152,7 @@ def _covers(stated: Spending, found: Spending) -> bool:
 
 
 def _check_account(account: Account, evidence: Evidence, *, is_old: bool) -> None:
-    entries, spent = totals.entries(account), account.spent
+    entries, spent = account.charges, account.spent
     charged = [entry.releases for entry in entries if entry.run_id == evidence.run_id]
     for site in account.sites:
         report = evidence.reports.get(site)

@@ -15,7 +15,7 @@ from fedml_ops.model.adapter import adapter_files
 from fedml_ops.model.engines import Engine
 from fedml_ops.planning import outcomes
 from fedml_ops.privacy.accounting import plan_epsilon
-from fedml_ops.privacy.inheritance import epsilon_alone, model_epsilon
+from fedml_ops.privacy.inheritance import model_epsilon
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.scores import Metric, Scores
@@ -156,11 +156,8 @@ def _result(
         name=run.name,
         url=run.url,
         rounds=tuple(records),
-        epsilon=spending.epsilon,
-        epsilon_alone=max(map(epsilon_alone, spent.values())),
-        honest_sites=max(plan.honest_sites for plan in spent.values()),
+        **dict(spending.guarantee),
         run_epsilon=max(map(plan_epsilon, spent.values())),
-        delta=spending.delta,
         total=spending.total,
         round=chosen.round,
         scores=chosen.scores,

@@ -72,7 +72,7 @@ class RunLog:
         plans = (site.plan for site in self._plan.sites.values())
         self._run.log_inputs(dataset_inputs(pipeline.data, plans, self._labels))
         self._run.describe(
-            markdown.description([self._training, ("Planned", self._plan.guarantee)])
+            markdown.description([self._training, ("Planned", self._plan.in_words())])
         )
         self._run.log_tags(
             {

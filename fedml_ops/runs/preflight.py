@@ -9,7 +9,8 @@ from fedml_ops.config.policy import Policy
 from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import adapter_files
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import LIFETIME, History
+from fedml_ops.privacy.history import History
+from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.protocol.compression import Compressor
 from fedml_ops.protocol.release import Release
 from fedml_ops.protocol.reports import SiteReport

@@ -28,7 +28,7 @@ from fedml_ops.planning import outcomes, recipes
 from fedml_ops.planning.costs import Costs
 from fedml_ops.planning.shape import Shape
 from fedml_ops.privacy import totals
-from fedml_ops.privacy.history import Line
+from fedml_ops.protocol.charges import LedgerEntry, weakest
 from fedml_ops.protocol.messages import Transport, Weights
 from fedml_ops.protocol.receipts import Receipts
 from fedml_ops.protocol.recipe import ModelSpec, Recipe
@@ -66,7 +66,7 @@ class PreparedRun:
     coordinator: Coordinator
     monitor: RequirementMonitor
 
-    def planned_lines(self, payer: str, run_id: str = "planned") -> list[Line]:
+    def planned_lines(self, payer: str, run_id: str = "planned") -> list[LedgerEntry]:
         """What it would add to the accounts of one of `sites.payers`."""
         plans = {name: site.plan for name, site in self.plan.sites.items()}
         return self.sites.planned_lines(payer, plans, run_id)
@@ -151,6 +151,7 @@ def prepare(
         *([] if engine.backbone.tokenizer_json else [uncertified(NO_TOKENIZER_FILE)]),
     )
     plan = RunPlan(
+        **dict(weakest(quotes.values())),
         name=pipeline.name,
         recipe=recipe,
         sites=quotes,

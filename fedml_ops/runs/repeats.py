@@ -8,6 +8,7 @@ from fedml_ops.config.pipeline import PipelineSource
 from fedml_ops.config.policy import PolicySource, load_policy
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.protocol.charges import weakest
 from fedml_ops.runs.naming import Labelling, load_for_run
 from fedml_ops.runs.results import Mean, RepeatedRuns, RunListener, RunResult
 from fedml_ops.runs.sites import open_sites
@@ -85,8 +86,7 @@ def run_repeats(
     return RepeatedRuns(
         runs=tuple(runs),
         means={name: Mean.of(values) for name, values in columns.items() if None not in values},
-        epsilon=max(run.epsilon for run in runs),
-        delta=runs[-1].delta,
+        **dict(weakest(runs)),
         total=runs[-1].total,
     )
 

@@ -4,15 +4,15 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedml_ops import figures
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.coordinator.events import RoundRecord, SiteQuote, round_figures, site_figures
 from fedml_ops.display import Facts, Tabular
 from fedml_ops.privacy.accounting import plan_epsilon
+from fedml_ops.protocol.charges import Guarantee, Spending, weakest
 from fedml_ops.protocol.recipe import Recipe, TaskName
-from fedml_ops.protocol.release import Spending
 from fedml_ops.protocol.scores import Interval, Scores
 from fedml_ops.schema import Epsilon, Schema
 from fedml_ops.tasks import TASKS, wording
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 ALL_SITES = "all sites"
 
 
-class RunPlan(Schema, Tabular):
+class RunPlan(Guarantee, Tabular):
     """What a run will do and cost."""
 
     name: str
@@ -39,34 +39,24 @@ class RunPlan(Schema, Tabular):
     parent: str | None = None
     """The model that it continues."""
 
-    @property
-    def epsilon(self) -> float:
-        return max(site.epsilon for site in self.sites.values())
-
-    @property
-    def epsilon_alone(self) -> float:
-        return max(site.epsilon_alone or site.epsilon for site in self.sites.values())
-
-    @property
-    def honest_sites(self) -> int:
-        return max(site.plan.honest_sites for site in self.sites.values())
-
-    @property
-    def guarantee(self) -> str:
-        return figures.guarantee(self.epsilon, self.delta, self.honest_sites, self.epsilon_alone)
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, stored: Any) -> Any:
+        """A checkpoint of format 3 or earlier has only each site's guarantee."""
+        if isinstance(stored, dict) and "epsilon" not in stored:
+            return stored | dict(
+                weakest(list(map(SiteQuote.model_validate, stored["sites"].values())))
+            )
+        return stored
 
     @property
     def run_epsilon(self) -> float:
         """What this run adds. `epsilon` is its model's, with the ancestors'."""
         return max(plan_epsilon(site.plan) for site in self.sites.values())
 
-    @property
-    def delta(self) -> float:
-        return max(site.plan.model_delta for site in self.sites.values())
-
     def _facts(self) -> Facts:
         yield "Model", f"{self.recipe.model.name}, rank {self.recipe.model.rank}"
-        yield "This model", self.guarantee
+        yield "This model", self.in_words()
         yield "Continues", continuing(self.parent, self.run_epsilon)
         yield "All runs on the data", None if self.public_data else self.total
         yield from (("Warning", warning) for warning in self.warnings)
@@ -86,15 +76,13 @@ class SiteResult(Schema):
     accuracy_interval: Interval | None = None
 
 
-class RunResult(Schema, Tabular):
+class RunResult(Guarantee, Tabular):
     """A finished run. Accuracy is that of the chosen round; ε covers every round.
 
     `to_frame` has a row for each round, for all sites together and for each.
     """
 
     run_id: str
-    epsilon: Epsilon
-    delta: float
     total: Spending
     """What all runs so far have cost: see `privacy.totals`."""
     round: int
@@ -133,15 +121,7 @@ class RunResult(Schema, Tabular):
     """The model that it continues. `epsilon` includes that model's releases."""
     run_epsilon: Epsilon = 0
     """Of this run's own releases."""
-    honest_sites: int = 1
-    """How many sites `epsilon` assumes to have added their share of the noise."""
-    epsilon_alone: Epsilon = 0
-    """If all other sites collude."""
     rounds: tuple[RoundRecord, ...] = Field(default=(), exclude=True, repr=False)
-
-    @property
-    def guarantee(self) -> str:
-        return figures.guarantee(self.epsilon, self.delta, self.honest_sites, self.epsilon_alone)
 
     def _facts(self) -> Facts:
         yield "Run", f"{self.name} ({self.run_id}), with the adapter of round {self.round}"
@@ -170,7 +150,7 @@ def summary(result: RunResult, total_taken: str = "") -> Facts:
     yield from wording.score_facts("Validation", result.scores, task)
     yield from wording.score_facts("Test", result.test_scores, task)
     yield "Lowest recall", wording.weakest_classes(finest, result.labels)
-    yield "This model", result.guarantee
+    yield "This model", result.in_words()
     yield "Continues", continuing(result.parent, result.run_epsilon)
     if result.total.epsilon:
         yield "All runs on the data", f"{result.total}{total_taken}"
@@ -222,20 +202,17 @@ class Mean(Schema):
         return Mean(value=self.value - other.value, interval=interval)
 
 
-class RepeatedRuns(Schema, Tabular):
-    """One pipeline, run several times with fresh noise."""
+class RepeatedRuns(Guarantee, Tabular):
+    """One pipeline, run several times with fresh noise. Its ε is that of each model."""
 
     runs: tuple[RunResult, ...]
     means: dict[str, Mean]
     """By the name of a field of `RunResult`."""
-    epsilon: Epsilon
-    """Of each run's model."""
-    delta: float
     total: Spending
     """What all runs so far have cost the data, every repeat included."""
 
     def _facts(self) -> Facts:
-        yield "Each model", max(self.runs, key=lambda run: run.epsilon).guarantee
+        yield "Each model", self.in_words()
         yield "All runs on the data", self.total.epsilon and self.total
 
     def _rows(self) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fedml_ops.config.policy import PolicySource
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError
-from fedml_ops.privacy.history import LIFETIME
+from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.search import front
 from fedml_ops.search.definition import Definition, SearchSource, load_search
 from fedml_ops.search.results import SearchListener, SearchPlan, SearchResult

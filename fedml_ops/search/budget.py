@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import LIFETIME, History
+from fedml_ops.privacy.history import History
 from fedml_ops.privacy.totals import overall
-from fedml_ops.protocol.release import Spending
+from fedml_ops.protocol.charges import LIFETIME, Spending
 from fedml_ops.runs.preparation import PreparedRun
 from fedml_ops.runs.sites import Sites
 from fedml_ops.search.config import SearchConfig

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedml_ops.config.pipeline import Pipeline
-from fedml_ops.privacy.accounting import gaussian_mu_squared, mu_squared
+from fedml_ops.privacy.gaussian import gaussian_mu_squared
+from fedml_ops.privacy.losses import mu_squared
 from fedml_ops.protocol.release import AS_PLANNED, Release, assuming
 from fedml_ops.runs.preparation import KnownCentre, PreparedRun
 from fedml_ops.schema import Schema

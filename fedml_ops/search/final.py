@@ -4,7 +4,7 @@ import logging
 import math
 
 from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
-from fedml_ops.privacy.accounting import gaussian_epsilon
+from fedml_ops.privacy.gaussian import gaussian_epsilon
 from fedml_ops.runs.checkpoint import Checkpoint, Setup, run_setup, simulated_journals, unfinished
 from fedml_ops.runs.naming import describing
 from fedml_ops.runs.preflight import refuse

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedml_ops.privacy.accounting import gaussian_epsilon, gaussian_mu_squared
+from fedml_ops.privacy.gaussian import gaussian_epsilon, gaussian_mu_squared
 from fedml_ops.search.space import Choices, Dimension
 
 BURST = 3.0

@@ -7,7 +7,7 @@ from mlflow.entities import Metric, RunTag
 
 from fedml_ops import figures
 from fedml_ops.privacy.accounting import round_up
-from fedml_ops.protocol.release import Spending
+from fedml_ops.protocol.charges import Spending
 from fedml_ops.search.findings import LABELS, Findings
 from fedml_ops.search.page import figure_text, page_html
 from fedml_ops.search.picture import front_png

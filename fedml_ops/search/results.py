@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from fedml_ops.display import Facts, Tabular
-from fedml_ops.protocol.release import Spending
+from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.scores import Z_95, Estimate, Interval, LossEstimate
 from fedml_ops.runs.results import RunResult
 from fedml_ops.schema import Schema

@@ -15,7 +15,7 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model import latency
 from fedml_ops.planning import recipes
-from fedml_ops.privacy.accounting import gaussian_epsilon, gaussian_mu_squared
+from fedml_ops.privacy.gaussian import gaussian_epsilon, gaussian_mu_squared
 from fedml_ops.privacy.releases import default_delta
 from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.runs.sites import Sites, open_sites

@@ -4,7 +4,7 @@ import math
 
 from fedml_ops.config.policy import Policy
 from fedml_ops.errors import InputError, RefusedError
-from fedml_ops.privacy.accounting import gaussian_mu_squared
+from fedml_ops.privacy.gaussian import gaussian_mu_squared
 from fedml_ops.protocol.release import Release
 from fedml_ops.registry.rules import Violation
 from fedml_ops.runs import preflight

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import adapter_digest, adapter_weights, spec_of
-from fedml_ops.privacy.budget import Entry
-from fedml_ops.privacy.history import History, Line, unit_of
-from fedml_ops.privacy.inheritance import epsilon_alone, model_epsilon
+from fedml_ops.privacy.history import History, unit_of
+from fedml_ops.privacy.inheritance import guarantee_of, model_epsilon
+from fedml_ops.protocol.charges import LedgerEntry
 from fedml_ops.protocol.lineage import Ancestor, Lineage, ancestors, counted
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import ModelSpec
-from fedml_ops.protocol.release import Inheritance, Inherited, SitePlan, counted_together
+from fedml_ops.protocol.release import Charge, Inheritance, SitePlan, counted_together
 from fedml_ops.site.ledger import Booking, Ledger
 
 
@@ -35,7 +35,7 @@ class GivenModel:
 
 def overlaps(
     ledger: Ledger, booking: Booking, lineage: Sequence[Ancestor], roster: Sequence[str]
-) -> list[tuple[Line, bool]]:
+) -> list[tuple[LedgerEntry, bool]]:
     """Each part of an ancestor that may have a unit of `booking`, and whether it was charged here.
 
     The ledger answers for the runs that it knows, by their accounts: a unit of another account
@@ -58,7 +58,7 @@ def overlaps(
             ):
                 plan = report.covered_plan
                 found.append(
-                    (Line(ancestor.run_id, site, plan, plan.unit, is_restored=True), False)
+                    (LedgerEntry(ancestor.run_id, site, plan, plan.unit, is_restored=True), False)
                 )
     return found
 
@@ -72,14 +72,11 @@ def inheritance(
     for line, _ in parts:
         entry = line.planned
         releases = counted_together((*line.plan.reused, *line.plan.releases))
-        split = f"{plan.unit if entry.unit == unit else entry.unit}/{line.plan.validation_share}"
+        name = plan.unit if entry.ledger_unit == unit else entry.ledger_unit
+        split = f"{name}/{line.plan.validation_share}"
         # Of a run's parts that cost the same, one stands for all.
-        shared[line.run_id, releases] = Inherited(
-            run_id=line.run_id,
-            site=line.plan.site,
-            split=split,
-            keeps_sides=entry.keeps_sides,
-            releases=releases,
+        shared[line.run_id, releases] = Charge(
+            line.run_id, line.plan.site, split, releases, entry.keeps_sides
         )
     earlier = counted(lineage, is_stand_in=booking.identity.is_cohort)
     plans = [report.covered_plan for one in earlier for report in one.reports.values()]
@@ -87,7 +84,10 @@ def inheritance(
     total = ledger.preview(booking).after if is_filtered else None
     cap, assumed = None, [one.honest_sites for one in plans]
     if total and total.certified and not total.search:
-        entries = [Line("", plan.site, plan, unit).planned, *(line.planned for line, _ in parts)]
+        entries = [
+            LedgerEntry("", plan.site, plan, unit).planned,
+            *(line.planned for line, _ in parts),
+        ]
         cap = _cap(ledger.histories(booking.identity), entries, plan.delta)
         assumed.append(total.honest_sites)
     return Inheritance(
@@ -95,14 +95,14 @@ def inheritance(
         lineage=tuple(ancestor.run_id for ancestor in lineage),
         parent_epsilon=max(map(model_epsilon, plans), default=0),
         parent_delta=max((one.delta for one in plans), default=0),
-        parent_epsilon_alone=max(map(epsilon_alone, plans), default=0),
+        parent_epsilon_alone=guarantee_of(plans).accepting(1) if plans else 0,
         honest_sites=max(assumed, default=1),
         shared=tuple(shared.values()),
         cap=cap,
     )
 
 
-def _cap(histories: Sequence[History], entries: Sequence[Entry], delta: float) -> float | None:
+def _cap(histories: Sequence[History], entries: Sequence[Charge], delta: float) -> float | None:
     budgets = [history.budget for history in histories if history.budget]
     for budget in budgets:
         if delta < budget.delta and any(budget.admission([e]) != "filter" for e in entries):
@@ -110,7 +110,7 @@ def _cap(histories: Sequence[History], entries: Sequence[Entry], delta: float) -
     return max(budget.epsilon_at(delta) for budget in budgets)
 
 
-def _require_same(booking: Booking, line: Line, signed: SitePlan) -> None:
+def _require_same(booking: Booking, line: LedgerEntry, signed: SitePlan) -> None:
     if set(counted_together(signed.releases)) != set(line.planned.releases):
         raise RefusedError(
             f"Site {booking.plan.site!r} refuses the model that it got: the ledger has other "

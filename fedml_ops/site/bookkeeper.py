@@ -8,8 +8,9 @@ from typing import Any
 from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.totals import overall
 from fedml_ops.protocol import messages
-from fedml_ops.protocol.recipe import Guarantee
-from fedml_ops.protocol.release import Release, SitePlan, Spending
+from fedml_ops.protocol.charges import Spending
+from fedml_ops.protocol.recipe import PrivacyTarget
+from fedml_ops.protocol.release import Release, SitePlan
 from fedml_ops.protocol.reports import SignedReport, SiteReport
 from fedml_ops.site.journal import Journal
 from fedml_ops.site.ledger import Booking, Ledger, Reservation
@@ -33,7 +34,7 @@ class Bookkeeper:
         self,
         run_id: str,
         run_name: str,
-        guarantee: Guarantee,
+        guarantee: PrivacyTarget,
         releases: tuple[Release, ...],
         *,
         scope: str = "",
@@ -62,7 +63,7 @@ class Bookkeeper:
         )
         return Booking(data.identity, plan, run_id, run_name, scope, data.units)
 
-    def require_privacy(self, guarantee: Guarantee, booking: Booking) -> None:
+    def require_privacy(self, guarantee: PrivacyTarget, booking: Booking) -> None:
         if guarantee.epsilon is None and not self.allow_non_private:
             self.ledger.preview(booking)  # A budget's refusal comes first: no flag lifts it.
             raise RefusedError(

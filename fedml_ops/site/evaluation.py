@@ -232,13 +232,13 @@ class SiteEvaluation:
         ):
             if plan.new_ids or line.created_at < renamed_at:
                 unsure.append(line.run_id)
-            elif data.units and line.unit_set and line.planned.unit in (unit, "record"):
+            elif data.units and line.unit_set and line.planned.ledger_unit in (unit, "record"):
                 unseen &= ~ledger.register.trained_on(
                     line.unit_set, data.fingerprints("validation")
                 )
             elif not (
                 (is_here or data.identity.is_cohort)  # So the same key split the units.
-                and line.planned.unit == unit
+                and line.planned.ledger_unit == unit
                 and line.plan.validation_share >= plan.validation_share
             ):
                 unsure.append(line.run_id)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from fedml_ops.config.data import DataConfig
 from fedml_ops.config.settings import Settings
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import LIFETIME, History, Line, unit_of
+from fedml_ops.privacy.history import History, unit_of
+from fedml_ops.protocol.charges import LIFETIME, LedgerEntry
 from fedml_ops.protocol.receipts import Receipts
 from fedml_ops.protocol.recipe import Recipe, TaskName
 from fedml_ops.protocol.release import BREACHES, SitePlan, SiteSize, uncertified
@@ -131,12 +132,14 @@ class LocalSites:
     def set_budget(self, site: str, budget: Budget, scope: str) -> None:
         self.ledger.set_budget(self.data[site].identity, budget, scope=scope)
 
-    def planned_lines(self, site: str, plans: Mapping[str, SitePlan], run_id: str) -> list[Line]:
+    def planned_lines(
+        self, site: str, plans: Mapping[str, SitePlan], run_id: str
+    ) -> list[LedgerEntry]:
         """What a run with these plans would add to the accounts of that site's data set."""
         identity, plan = self.data[site].identity, plans[site]
         unit = unit_of(self.histories(site), plan.unit, new_ids=plan.new_ids)
         same = (name for name, data in self.data.items() if data.identity is identity)
-        return [Line(run_id, name, plans[name], unit) for name in same]
+        return [LedgerEntry(run_id, name, plans[name], unit) for name in same]
 
     @cached_property
     def _public_keys(self) -> dict[str, str]:

@@ -12,11 +12,11 @@ from fedml_ops.config.federation import SiteFile
 from fedml_ops.errors import FedmlOpsError, InputError, PrivateRefusalError, RefusedError
 from fedml_ops.model.engines import Engine, checked_engine
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import LIFETIME, History, Line
+from fedml_ops.privacy.history import History
 from fedml_ops.protocol import messages
+from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.protocol.messages import Message
 from fedml_ops.protocol.recipe import Compute, ModelSpec, Recipe
-from fedml_ops.protocol.release import counted_together
 from fedml_ops.site import rules
 from fedml_ops.site.cache import site_cache
 from fedml_ops.site.local import LocalSites
@@ -148,26 +148,11 @@ def _forget_old(journals: Path) -> None:
 
 
 def _told(history: History) -> messages.AccountHistory:
-    """The same costs in fewer words, and without the runs' names."""
     return messages.AccountHistory(
         name=history.account,
-        postings=tuple(map(_posting, history.lines)),
+        entries=tuple(entry.summary() for entry in history.lines),
         budget=history.budget and astuple(history.budget),
         set_beforehand=history.set_beforehand,
         sole_run_id=history.sole_run_id,
         searches={scope: astuple(budget) for scope, budget in history.searches.items()},
-    )
-
-
-def _posting(line: Line) -> messages.Posting:
-    rest = (r for i, r in enumerate(line.plan.releases) if i not in line.positions)
-    releases = line.charged.releases + (counted_together(rest) if line.is_open else ())
-    return messages.Posting(
-        run_id=line.run_id,
-        part=line.part,
-        plan=line.plan.model_copy(update={"releases": releases}),
-        charged=len(line.charged.releases),
-        scope=line.scope,
-        unit=line.unit,
-        is_restored=line.is_restored,
     )

@@ -11,8 +11,8 @@ from typing import Any
 
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.errors import InputError
-from fedml_ops.privacy.accounting import gaussian_mu_squared
-from fedml_ops.protocol.recipe import Guarantee, ModelSpec, Phase, Prior, Sharing
+from fedml_ops.privacy.gaussian import gaussian_mu_squared
+from fedml_ops.protocol.recipe import ModelSpec, Phase, Prior, PrivacyTarget, Sharing
 from fedml_ops.protocol.release import SiteSize
 from fedml_ops.protocol.scores import Metric
 from fedml_ops.tasks import TASKS, Task
@@ -49,15 +49,15 @@ class Scale:
     """The sites' sizes, and the guarantee that each site gets."""
 
     sizes: tuple[SiteSize, ...]
-    guarantee: Guarantee
-    own: tuple[Guarantee, ...] = ()
+    guarantee: PrivacyTarget
+    own: tuple[PrivacyTarget, ...] = ()
     """Each site's own guarantee, where they differ."""
     earlier_units: int = 0
     """Those that the ancestors of a continued model were trained on, over all their runs."""
     honest_sites: int = 1
 
     @property
-    def guarantees(self) -> tuple[Guarantee, ...]:
+    def guarantees(self) -> tuple[PrivacyTarget, ...]:
         return self.own or (self.guarantee,) * len(self.sizes)
 
     @property

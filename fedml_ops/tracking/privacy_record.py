@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from fedml_ops.privacy.inheritance import epsilon_alone, model_epsilon
+from fedml_ops.privacy.inheritance import guarantee_of, model_epsilon
 from fedml_ops.privacy.totals import overall
+from fedml_ops.protocol.charges import Guarantee, Spending
 from fedml_ops.protocol.lineage import Lineage
-from fedml_ops.protocol.recipe import Guarantee, Recipe
-from fedml_ops.protocol.release import SitePlan, Spending
+from fedml_ops.protocol.recipe import PrivacyTarget, Recipe
+from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.schema import Epsilon, Schema
 
@@ -30,14 +31,10 @@ class ReleaseRow(Schema):
     delta: float
 
 
-class PrivacyRecord(Schema):
+class PrivacyRecord(Guarantee):
     """`rounds` and `epsilon` are for the reader; both follow from the sites' plans."""
 
     format_version: Literal[1, 2, 3, 4] = 4
-    epsilon: Epsilon
-    epsilon_alone: Epsilon | None = None
-    """If all other sites collude. None before format 3."""
-    delta: float
     adjacency: Literal["add or remove one unit", "replace one unit"] = "add or remove one unit"
     rounds: list[ReleaseRow]
     recipe: Recipe | None
@@ -61,7 +58,7 @@ class PrivacyRecord(Schema):
     @classmethod
     def of(
         cls,
-        guarantee: Guarantee,
+        guarantee: PrivacyTarget,
         reports: Mapping[str, SignedReport],
         reserved: Mapping[str, SitePlan],
         recipe: Recipe | None = None,
@@ -70,7 +67,8 @@ class PrivacyRecord(Schema):
         """A site that sent no report is taken to have spent all that it `reserved`."""
         rows = []
         charged = {name: signed.read().charged_plan for name, signed in reports.items()}
-        for name, plan in {**reserved, **charged}.items():
+        plans = {**reserved, **charged}
+        for name, plan in plans.items():
             rounds = {release.round for release in plan.releases}
             epsilons = {round: model_epsilon(plan, round) for round in rounds}
             rows += [
@@ -87,10 +85,9 @@ class PrivacyRecord(Schema):
                 for release in plan.releases
             ]
         replaces = guarantee.adjacency == "replace_one"
+        nothing = Guarantee(epsilon=0, delta=guarantee.delta, epsilon_alone=0)
         return cls(
-            epsilon=max((row.epsilon for row in rows), default=0),
-            epsilon_alone=max(map(epsilon_alone, {**reserved, **charged}.values()), default=0),
-            delta=max((row.delta for row in rows), default=guarantee.delta),
+            **dict(guarantee_of(plans.values()) if rows else nothing),
             adjacency="replace one unit" if replaces else "add or remove one unit",
             rounds=sorted(rows, key=lambda row: row.round),
             recipe=recipe,

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedml_ops.errors import RefusedError
-from fedml_ops.privacy.budget import Budget, Entry, total_epsilon
-from fedml_ops.privacy.history import LIFETIME, History, Line
+from fedml_ops.privacy.budget import Budget, total_epsilon
+from fedml_ops.privacy.history import History
+from fedml_ops.protocol.charges import LIFETIME, LedgerEntry
+from fedml_ops.protocol.release import Charge
 
 _LEAVE_OUT = (
     " With `data.spent_units: leave_out`, each unit has that budget, and a run goes on without "
@@ -15,7 +17,11 @@ _LEAVE_OUT = (
 
 
 def admit(
-    history: History, scope: str, line: Line, planned: Sequence[Entry] | None, apart: str | None
+    history: History,
+    scope: str,
+    line: LedgerEntry,
+    planned: Sequence[Charge] | None,
+    apart: str | None,
 ) -> bool:
     """True if the run fits only under PLD accounting. No later run is then allowed.
 
@@ -51,7 +57,9 @@ def is_first_budget(history: History, new: Budget, *, replace: bool) -> bool:
     return not in_use
 
 
-def _admit(history: History, scope: str, line: Line, planned: Sequence[Entry] | None) -> bool:
+def _admit(
+    history: History, scope: str, line: LedgerEntry, planned: Sequence[Charge] | None
+) -> bool:
     if (budget := history.budget) is None:
         return False
     entries = [*history.committed, *(planned or ())]
@@ -71,7 +79,7 @@ def _admit(history: History, scope: str, line: Line, planned: Sequence[Entry] | 
     return False
 
 
-def require_budget(histories: Sequence[History], line: Line) -> None:
+def require_budget(histories: Sequence[History], line: LedgerEntry) -> None:
     if line.plan.leaves_out and not any(history.budget for history in histories):
         raise RefusedError(
             f"Site {line.plan.site!r} is to leave out spent units, but its data has no budget to "
@@ -80,7 +88,9 @@ def require_budget(histories: Sequence[History], line: Line) -> None:
         )
 
 
-def _admit_alone(history: History, budget: Budget, line: Line, planned: Sequence[Entry]) -> bool:
+def _admit_alone(
+    history: History, budget: Budget, line: LedgerEntry, planned: Sequence[Charge]
+) -> bool:
     """It need only fit a unit that has paid nothing. `units.can_pay` judges the others."""
     admission = budget.admission(planned)
     if admission == "refused":
@@ -88,9 +98,9 @@ def _admit_alone(history: History, budget: Budget, line: Line, planned: Sequence
     return admission == "whole" and not history.is_closed
 
 
-def _require_same_unit(history: History, budget: Budget, scope: str, line: Line) -> None:
+def _require_same_unit(history: History, budget: Budget, scope: str, line: LedgerEntry) -> None:
     """A run that protects each record costs a patient of many records any amount."""
-    units = {entry.unit for entry in history.committed if entry.releases} - {"record"}
+    units = {entry.ledger_unit for entry in history.committed if entry.releases} - {"record"}
     if units and history.set_beforehand and history.spent.certified:
         column = min(units).removeprefix("group:")
         raise RefusedError(
@@ -99,7 +109,7 @@ def _require_same_unit(history: History, budget: Budget, scope: str, line: Line)
         )
 
 
-def _opening(history: History, budget: Budget, scope: str, line: Line) -> str:
+def _opening(history: History, budget: Budget, scope: str, line: LedgerEntry) -> str:
     whose = "lifetime budget" if scope == LIFETIME else f"budget for {scope}"
     return (
         f"Site {line.plan.site!r} cannot pay for this run: account {history.account!r} has a "
@@ -107,7 +117,7 @@ def _opening(history: History, budget: Budget, scope: str, line: Line) -> str:
     )
 
 
-def _refusal(history: History, budget: Budget, scope: str, line: Line) -> str:
+def _refusal(history: History, budget: Budget, scope: str, line: LedgerEntry) -> str:
     head = _opening(history, budget, scope, line)
     if any(release.sigma == 0 for release in line.plan.releases):
         return f"{head}, and a run without privacy costs ε = ∞. Turn privacy on."

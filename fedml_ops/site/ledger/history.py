@@ -7,7 +7,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import LIFETIME, History, Line
+from fedml_ops.privacy.history import History
+from fedml_ops.protocol.charges import LIFETIME, LedgerEntry
 from fedml_ops.site.ledger import tables
 from fedml_ops.site.ledger.changes import plan_of
 from fedml_ops.site.ledger.transactions import revision
@@ -21,7 +22,7 @@ class Histories:
     def __init__(self) -> None:
         self._revision: str | None = None
         self._histories: dict[tuple[int, str], History] = {}
-        self._lines: dict[int, tuple[object, Line]] = {}
+        self._lines: dict[int, tuple[object, LedgerEntry]] = {}
 
     def __call__(self, db: sa.Connection, account: int, scope: str = LIFETIME) -> History:
         """Any write in this transaction must have been recorded: see `add_change`."""
@@ -48,7 +49,7 @@ class Histories:
             is_cohort,
         )
 
-    def _read_lines(self, db: sa.Connection, account: int, scope: str) -> list[Line]:
+    def _read_lines(self, db: sa.Connection, account: int, scope: str) -> list[LedgerEntry]:
         reserved, charges = tables.reservations, tables.charges
         query = sa.select(*reserved.c["id", "revision", "active_at"]).join(tables.postings)
         query = query.where(tables.postings.c.account_id == account).order_by(reserved.c.id)
@@ -69,8 +70,8 @@ def _budget(row: sa.Row[Any]) -> Budget:
     return Budget(row.epsilon, row.delta, row.renyi_order, row.honest_sites)
 
 
-def _line(row: sa.Row[Any], positions: Iterable[int]) -> Line:
-    return Line(
+def _line(row: sa.Row[Any], positions: Iterable[int]) -> LedgerEntry:
+    return LedgerEntry(
         run_id=row.run_id,
         part=row.part,
         plan=plan_of(row),

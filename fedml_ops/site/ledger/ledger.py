@@ -13,10 +13,11 @@ import sqlalchemy as sa
 from fedml_ops.errors import PrivateRefusalError, RefusedError
 from fedml_ops.privacy import totals
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import LIFETIME, History, Line, unit_of
+from fedml_ops.privacy.history import History, unit_of
+from fedml_ops.protocol.charges import LIFETIME, LedgerEntry, Spending
 from fedml_ops.protocol.messages import Receipt
 from fedml_ops.protocol.receipts import ledger_id
-from fedml_ops.protocol.release import SIDES, Side, Spending
+from fedml_ops.protocol.release import SIDES, Side
 from fedml_ops.site.data.identity import (
     Fingerprints,
     Hashes,
@@ -193,7 +194,7 @@ class Ledger:
                 raise changed_records(site)
             withdrawals.require_ids(db, self._index(db), identity)
             booking = replace(booking, identity=identity, plan=plan)
-            line = Line(run_id, row.part, plan, row.unit, row.scope)
+            line = LedgerEntry(run_id, row.part, plan, row.unit, row.scope)
             histories = [self._named(db, name) for name in names]
             present, _ = self._present(db, booking, histories, line)
             if stored:
@@ -308,7 +309,7 @@ class Ledger:
             self._store.make(db, claimed, news)
 
     def _admit(
-        self, db: sa.Connection, identity: DataIdentity, line: Line, *, is_resumed: bool
+        self, db: sa.Connection, identity: DataIdentity, line: LedgerEntry, *, is_resumed: bool
     ) -> list[tuple[str, str]]:
         """Returns the accounts and scopes whose budget the plan closes."""
         require_budget(histories := self._paying(db, identity), line)
@@ -321,7 +322,7 @@ class Ledger:
         return closed
 
     def _present(
-        self, db: sa.Connection, booking: Booking, histories: Sequence[History], line: Line
+        self, db: sa.Connection, booking: Booking, histories: Sequence[History], line: LedgerEntry
     ) -> tuple[Presence, tuple[str, ...]]:
         """Who takes part: the accounts' members, less the withdrawn and those who cannot pay."""
         identity, present, spent = booking.identity, dict[Side, Mask](), 0
@@ -348,7 +349,7 @@ class Ledger:
         db: sa.Connection,
         booking: Booking,
         histories: Sequence[History],
-        line: Line,
+        line: LedgerEntry,
         closed: Sequence[tuple[str, str]],
         unit_set: changes.UnitSet | None,
         present: Presence,
@@ -361,7 +362,7 @@ class Ledger:
             part=line.part,
             scope=booking.scope,
             plan=plan,
-            unit=line.planned.unit,
+            unit=line.planned.ledger_unit,
             time=time.time(),
         )
         self._store.make(db, reserved, unit_set)
@@ -388,10 +389,10 @@ def changed_records(site: str) -> PrivateRefusalError:
     )
 
 
-def _line(booking: Booking, histories: Sequence[History]) -> Line:
+def _line(booking: Booking, histories: Sequence[History]) -> LedgerEntry:
     plan = booking.plan
     unit = unit_of(histories, plan.unit, new_ids=plan.new_ids)
-    return Line(booking.run_id, plan.site, plan, unit, booking.scope)
+    return LedgerEntry(booking.run_id, plan.site, plan, unit, booking.scope)
 
 
 def _holds_all(records: Fingerprints, stored: changes.UnitSet) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
-from fedml_ops.privacy.history import LIFETIME
+from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.site.data.identity import Hashes, contained, distinct, overlap_largely, stored_forms
 from fedml_ops.site.ledger import accounts, tables
 from fedml_ops.site.ledger.accounts import Index

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.budget import Budget, total_epsilon
-from fedml_ops.privacy.history import LIFETIME
+from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.protocol.messages import Receipt
 from fedml_ops.protocol.receipts import KeptReceipt
 from fedml_ops.protocol.release import SitePlan

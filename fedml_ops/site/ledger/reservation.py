@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from fedml_ops import process
 from fedml_ops.errors import RefusedError
-from fedml_ops.privacy.history import LIFETIME
+from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.protocol.release import Release, Side, SitePlan
 from fedml_ops.site.data.identity import Mask
 from fedml_ops.site.ledger import changes

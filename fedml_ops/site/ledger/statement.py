@@ -7,8 +7,8 @@ from typing import Any
 
 from fedml_ops.display import Facts, Tabular
 from fedml_ops.privacy.budget import total_epsilon
-from fedml_ops.privacy.history import History, Line
-from fedml_ops.protocol.release import Spending
+from fedml_ops.privacy.history import History
+from fedml_ops.protocol.charges import LedgerEntry, Spending
 from fedml_ops.schema import Epsilon, Schema
 
 
@@ -51,7 +51,7 @@ class Statement(Schema, Tabular):
 
 
 def make_statement(history: History) -> Statement:
-    runs: dict[str, list[Line]] = defaultdict(list)
+    runs: dict[str, list[LedgerEntry]] = defaultdict(list)
     for line in history.lines:
         if line.committed.releases:
             runs[line.run_id].append(line)
@@ -63,7 +63,7 @@ def make_statement(history: History) -> Statement:
     )
 
 
-def _run_cost(lines: list[Line], honest_sites: int) -> RunCost:
+def _run_cost(lines: list[LedgerEntry], honest_sites: int) -> RunCost:
     first = lines[0]
     return RunCost(
         run_id=first.run_id,

@@ -81,7 +81,7 @@ reservations = sa.Table(
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("active_at", sa.Double, nullable=False),
     sa.Column("site", sa.Text, nullable=False, server_default=""),
-    sa.Column("unit", sa.Text),  # see `Line.unit`
+    sa.Column("unit", sa.Text),  # see `LedgerEntry.unit`
     sa.Column("unit_set", sa.Text),  # a digest in `unit_sets`; None where they are not known
     sa.Column("is_restored", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("revision", sa.Integer, nullable=False, server_default="0"),  # counts its changes

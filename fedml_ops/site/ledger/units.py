@@ -16,9 +16,10 @@ import sqlalchemy as sa
 from numpy.typing import NDArray
 
 from fedml_ops import process
-from fedml_ops.privacy.budget import Budget, Entry
-from fedml_ops.privacy.history import History, Line
-from fedml_ops.protocol.release import SIDES, Release, Side
+from fedml_ops.privacy.budget import Budget
+from fedml_ops.privacy.history import History
+from fedml_ops.protocol.charges import LedgerEntry
+from fedml_ops.protocol.release import SIDES, Charge, Release, Side
 from fedml_ops.site.data.identity import Fingerprints, Mask, distinct
 from fedml_ops.site.ledger import changes
 from fedml_ops.site.ledger.changes import UnitSet
@@ -30,18 +31,22 @@ from fedml_ops.site.ledger.tables import charges, reservations
 class Participation:
     """A unit's part in one run."""
 
-    line: Line
+    line: LedgerEntry
     side: Side | None
     """None if the ledger does not know who was in that run."""
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> Charge:
         charged = self.line.charged
         return replace(charged, releases=_of_side(charged, self.side)) if self.side else charged
 
 
 def can_pay(
-    db: sa.Connection, histories: Sequence[History], units: Fingerprints, line: Line, side: Side
+    db: sa.Connection,
+    histories: Sequence[History],
+    units: Fingerprints,
+    line: LedgerEntry,
+    side: Side,
 ) -> Mask:
     """Which of `units` every budget of these accounts admits to one side of the run of `line`."""
     by_site = {(x.run_id, x.plan.site): x for history in histories for x in history.lines}
@@ -76,7 +81,7 @@ def at_other_sites(db: sa.Connection, booking: Booking, units: Fingerprints) -> 
 
 
 def participations(
-    db: sa.Connection, lines: Iterable[Line], unit: Fingerprints
+    db: sa.Connection, lines: Iterable[LedgerEntry], unit: Fingerprints
 ) -> list[Participation]:
     """Of one unit, in runs that have released something."""
     sets, found = cache(partial(changes.read_unit_set, db)), []
@@ -88,7 +93,7 @@ def participations(
     return [part for part in found if part.entry.releases]
 
 
-def _traceable(lines: Sequence[Line]) -> Sequence[Line]:
+def _traceable(lines: Sequence[LedgerEntry]) -> Sequence[LedgerEntry]:
     """Once ids have changed, a person has two, so the ledger cannot tell who was in any run."""
     has_changed = any(line.plan.new_ids for line in lines)
     return [replace(line, unit_set=None) for line in lines] if has_changed else lines
@@ -96,10 +101,10 @@ def _traceable(lines: Sequence[Line]) -> Sequence[Line]:
 
 def _used(
     budget: Budget,
-    lines: Sequence[Line],
+    lines: Sequence[LedgerEntry],
     sets: Callable[[str], UnitSet],
     units: Fingerprints,
-    line: Line,
+    line: LedgerEntry,
 ) -> NDArray[np.float64]:
     """Of the budget's capacity, in other runs. A unit pays the dearest part of each."""
     runs: dict[str, dict[str, NDArray[np.float64]]] = defaultdict(
@@ -107,13 +112,17 @@ def _used(
     )
     for earlier in lines:
         if earlier.run_id != line.run_id:
-            paid = _paid(budget, earlier, sets, units, line.planned.unit)
+            paid = _paid(budget, earlier, sets, units, line.planned.ledger_unit)
             runs[earlier.run_id][earlier.part] += paid
     return sum((np.max([*parts.values()], 0) for parts in runs.values()), np.zeros(units.units))
 
 
 def _paid(
-    budget: Budget, line: Line, sets: Callable[[str], UnitSet], units: Fingerprints, unit: str
+    budget: Budget,
+    line: LedgerEntry,
+    sets: Callable[[str], UnitSet],
+    units: Fingerprints,
+    unit: str,
 ) -> NDArray[np.float64]:
     """Where the ledger cannot tell who was in a run, everyone has paid for it."""
 
@@ -124,7 +133,7 @@ def _paid(
         return math.inf if was_whole else budget.price(releases)
 
     prices = [price(side) for side in SIDES]
-    if line.planned.unit != unit:
+    if line.planned.ledger_unit != unit:
         return np.full(units.units, sum(prices), float)
     paid = np.full(units.units, max(prices), float)
     if line.unit_set is None:
@@ -135,5 +144,5 @@ def _paid(
     return np.where(is_unknown, paid, sum(sides, np.zeros(units.units)))
 
 
-def _of_side(entry: Entry, side: Side) -> tuple[Release, ...]:
+def _of_side(entry: Charge, side: Side) -> tuple[Release, ...]:
     return tuple(release for release in entry.releases if release.side == side)

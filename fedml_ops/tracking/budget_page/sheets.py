@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from mlflow.entities import Run
 
 from fedml_ops.privacy.accounting import plan_epsilon
-from fedml_ops.protocol.release import Spending
+from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.signatures import is_signed
 from fedml_ops.schema import Epsilon, Schema
 from fedml_ops.tracking.store import Store
