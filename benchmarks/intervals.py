@@ -49,11 +49,13 @@ def simulate(cells: NDArray[np.float64], units: int, tries: int, seed: int = 0) 
         )
         scores = estimate_scores([counts])
         truths = {"accuracy": hits.sum(), "macro_f1": f1, "worst_recall": recall.min()}
-        ends = {name: getattr(scores, f"{name}_interval") for name in truths}
+        ends = {name: scores[name].interval for name in truths}
         row = {name: float(low <= truths[name] <= high) for name, (low, high) in ends.items()}
-        low, high = np.array(scores.recall_intervals).T
+        low, high = np.array([one.interval for one in scores.by_class["recall"]]).T
         row["recall"] = float(np.mean((low <= recall) & (recall <= high)))
-        rows.append(row | {"bias": (scores.macro_f1 or 0) - f1, "width": np.ptp(ends["macro_f1"])})
+        rows.append(
+            row | {"bias": scores["macro_f1"].value - f1, "width": np.ptp(ends["macro_f1"])}
+        )
     return {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
 
 

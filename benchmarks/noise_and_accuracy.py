@@ -54,7 +54,7 @@ def held_out_accuracy(pipeline: Pipeline, sites: LocalSites) -> tuple[float, Run
     coordinator.close()
     if last.record.scores is None:
         raise ValueError("the pipeline has no validation share")
-    return last.record.scores.accuracy, prepared.plan
+    return last.record.scores["accuracy"].value, prepared.plan
 
 
 def ranges_that_hold(rows: list[dict[str, Any]]) -> dict[str, str]:

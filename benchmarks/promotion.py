@@ -15,7 +15,7 @@ import numpy as np
 
 from fedml_ops.privacy.gaussian import gaussian_mu_squared
 from fedml_ops.privacy.releases import METRICS_CLIP
-from fedml_ops.protocol.scores import Estimate, Metric
+from fedml_ops.protocol.scores import Estimate
 from fedml_ops.tasks import CLASSIFY
 from fedml_ops.tasks.layout import CountLayout
 from fedml_ops.tasks.paired import PairedLayout, PairedScores, is_gain
@@ -29,7 +29,7 @@ class Setting:
     units: int
     """At all sites together."""
     epsilon: float
-    metric: Metric = "accuracy"
+    metric: str = "accuracy"
     classes: int = 3
     sites: int = 3
     accuracy: float = 0.7
@@ -66,7 +66,7 @@ class Setting:
             exact = CLASSIFY.counts(truth, predicted, ones, k, scales, by_class=by_class)
             values = tuple(exact + random.normal(0, each, len(exact)))
             counts = CountLayout(CLASSIFY, k, by_class, scales).counts(n, values, each)
-            return estimate_scores([counts]).estimate(self.metric)
+            return estimate_scores([counts]).get(self.metric)
 
         old, new = map(alone, answers)
         is_ahead = bool(old and new and new.beats(old, _UNPAIRED_LEAD))
@@ -87,7 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tries", type=int, default=400)
     tries = parser.parse_args().tries
-    print("| Units | ε | Metric | Equal promoted: paired | unpaired | Gain: paired | unpaired |")
+    print("| Units | ε | str | Equal promoted: paired | unpaired | Gain: paired | unpaired |")
     for setting in (
         Setting(300, 1),
         Setting(300, 3),

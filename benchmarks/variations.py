@@ -28,7 +28,7 @@ def train(pipeline: Pipeline) -> list[RoundRecord]:
 
 
 def accuracies(records: list[RoundRecord], *, lora: bool) -> list[float]:
-    return [r.scores.accuracy for r in records if r.scores and r.trained_lora == lora]
+    return [r.scores["accuracy"].value for r in records if r.scores and r.trained_lora == lora]
 
 
 def main() -> None:

@@ -36,6 +36,12 @@ def _as_it_looks(name: str) -> str:
 
 Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_as_it_looks)]
 SiteName = Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_as_it_looks)]
+
+Keyword = Annotated[
+    str, AfterValidator(lambda word: unicodedata.normalize("NFKC", word).casefold())
+]
+"""The name of a task or a metric. `tasks` knows which there are."""
+
 Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
 Probability = Annotated[float, Field(gt=0, lt=1)]

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from fedml_ops import figures
 from fedml_ops.cli import output
-from fedml_ops.comparison.doubts import SCORES
+from fedml_ops.comparison.doubts import score_titles
 from fedml_ops.comparison.results import ComparedRuns, Comparison
 from fedml_ops.runs.results import Mean, RepeatedRuns
 from fedml_ops.tasks import wording
@@ -45,7 +45,7 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
     results: dict[str, Sequence[object]] = {
         _HEADERS[n]: [_figure(n, row.metrics.get(n)) for row in rows] for n in _HEADERS
     }
-    for name in _HEADERS.keys() & SCORES:
+    for name in _HEADERS.keys() & score_titles().keys():
         results[_HEADERS[name]] = [row.estimates.get(name) for row in rows]
     drowned = {row.name for row in rows if not all(_site_is_known(row, s) for s in row.sites)}
     worst = zip(rows, results[_HEADERS["worst_site_accuracy"]], strict=True)

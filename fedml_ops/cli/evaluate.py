@@ -18,6 +18,7 @@ from fedml_ops.cli.options import (
     parsed,
     parsed_tags,
 )
+from fedml_ops.tasks import ranking_metrics
 
 if TYPE_CHECKING:
     from fedml_ops import Evaluation
@@ -75,7 +76,6 @@ def evaluate(
 
 def _show(console: Console, result: "Evaluation") -> None:
     from fedml_ops.evaluation.results import summary
-    from fedml_ops.protocol.scores import METRIC_TITLES
     from fedml_ops.tasks import wording
     from fedml_ops.tasks.paired import signed
 
@@ -87,13 +87,17 @@ def _show(console: Console, result: "Evaluation") -> None:
     else:
         rows = []
         for same in zip(*(model.standings for model in result.models), strict=True):
-            scores = (standing.scores.estimate(result.metric) for _, standing in same)
+            scores = (standing.scores.get(result.metric) for _, standing in same)
             gains = (one.difference and signed(one.difference) for _, one in same[1:])
             rows.append((same[0][0], *scores, *gains))
         gaps = [f"{m.name} less {first.name}" if others[1:] else "difference" for m in others]
-        headers = (METRIC_TITLES[result.metric], *(model.name for model in result.models), *gaps)
-        if first.standings[0][1].scores.loss is not None:
-            losses = (model.standings[0][1].scores.loss_estimate for model in result.models)
+        headers = (
+            ranking_metrics()[result.metric],
+            *(model.name for model in result.models),
+            *gaps,
+        )
+        if first.standings[0][1].scores.get("loss"):
+            losses = (model.standings[0][1].scores.get("loss") for model in result.models)
             rows.append((f"loss, {first.standings[0][0]}", *losses, *[None] * len(others)))
         console.print(output.table(headers, rows))
         console.print(f"\nEvaluation {result.run_id}", style="bold")

@@ -6,10 +6,11 @@ from rich.console import Console
 
 from fedml_ops import figures
 from fedml_ops.cli import output
-from fedml_ops.protocol.scores import METRIC_TITLES
+from fedml_ops.protocol.scores import Scored
 from fedml_ops.registry.card import headline
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.results import Promotion, Registration, Verification
+from fedml_ops.tasks import ranking_metrics
 
 _SUMMARY = {"name", "version", "run_id", "round", "epsilon", "delta", "total", "unit", "attack"}
 _SUMMARY |= {"adjacency", "samplers", "accountant", "adapter_sha256", "form", "forms"}
@@ -17,14 +18,13 @@ _SUMMARY |= {"adjacency", "samplers", "accountant", "adapter_sha256", "form", "f
 
 def summary(certificate: Certificate) -> dict[str, Any]:
     """What `--json` prints of a certificate."""
-    scores = certificate.deciding_scores
+    figures = Scored(scores=certificate.deciding_scores).figures
     return certificate.model_dump(include=_SUMMARY) | {
         "epsilon_alone": certificate.accepting(1),
         "honest_sites": certificate.honest_sites,
         "lineage": [generation.run_id for generation in certificate.lineage],
         "total_epsilon": certificate.total.epsilon,
-        "accuracy": scores.accuracy if scores else None,
-        "accuracy_interval": scores.accuracy_interval if scores else None,
+        **figures,
     }
 
 
@@ -34,13 +34,13 @@ def show_registration(console: Console, result: Registration) -> None:
         (
             f"{run.run_id[:8]} {run.name}",
             run.round,
-            run.scores and run.scores.estimate(result.metric),
+            run.scores and run.scores.get(result.metric),
             None if run.epsilon is None else figures.epsilon(run.epsilon),
             "refused" if run.reasons else "ranks lower" if place else "chosen",
         )
         for place, run in enumerate(result.runs)
     ]
-    say(output.table(("run", "round", METRIC_TITLES[result.metric], "ε", "verdict"), rows))
+    say(output.table(("run", "round", ranking_metrics()[result.metric], "ε", "verdict"), rows))
     if refused := [run for run in result.runs if run.reasons]:
         say("".join(f"\n{run.run_id[:8]}: {'; '.join(run.reasons)}." for run in refused))
     adapter = f"round {certificate.round} of run {certificate.run_id}"

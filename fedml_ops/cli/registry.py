@@ -37,8 +37,11 @@ def register(
         bool, typer.Option("--dry-run", help="Make every check, and change nothing.")
     ] = False,
     metric: Annotated[
-        Literal["accuracy", "macro_f1", "micro_f1", "worst_recall"] | None,
-        typer.Option(help="What to rank by. Default: the policy's, the search's or the runs'."),
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="What to rank by, such as macro_f1. Default: the policy's or runs'.",
+        ),
     ] = None,
     evaluation: Annotated[
         str | None,

@@ -9,7 +9,6 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from fedml_ops import figures
 from fedml_ops.cli import output
 from fedml_ops.coordinator.events import RoundRecord
-from fedml_ops.protocol.scores import Estimate
 from fedml_ops.runs.results import RunListener, RunPlan, RunResult, continuing, summary
 from fedml_ops.tasks import TASKS, wording
 
@@ -111,10 +110,10 @@ class RunView(RunListener):
         parts = [f"Round {record.round}/{rounds}".ljust(7 + 2 * len(str(rounds)))]
         if scores:
             title, loss = (
-                TASKS[self._plan.recipe.model.task].title("accuracy"),
-                scores.loss_estimate,
+                TASKS[self._plan.recipe.model.task].metric("accuracy").title,
+                scores.get("loss"),
             )
-            parts += [f"{title} {scores.estimate('accuracy')}", f"loss {loss}" if loss else ""]
+            parts += [f"{title} {scores['accuracy']}", f"loss {loss}" if loss else ""]
         parts += [f"ε {figures.epsilon(record.epsilon)}", f"{record.seconds:.1f} s"]
         parts += [
             figures.size(record.bytes_up + record.bytes_down),
@@ -128,14 +127,14 @@ class RunView(RunListener):
             rows = [
                 (
                     name,
-                    Estimate.of(site.accuracy, site.accuracy_interval),
+                    site.scores and site.scores["accuracy"],
                     figures.epsilon(site.epsilon),
                     None if site.sigma is None else f"{site.sigma:.3f}",
                 )
                 for name, site in result.sites.items()
             ]
             say()
-            say(output.table(("site", TASKS[result.task].title("accuracy"), "ε", "σ"), rows))
+            say(output.table(("site", TASKS[result.task].metric("accuracy").title, "ε", "σ"), rows))
         say(
             f"\nRun {result.run_id} ({result.name}), with the adapter of round {result.round}",
             style="bold",

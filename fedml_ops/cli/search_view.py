@@ -7,8 +7,7 @@ from rich.console import Console
 
 from fedml_ops import figures
 from fedml_ops.cli import output
-from fedml_ops.protocol.scores import Estimate
-from fedml_ops.search.config import ESTIMATED, Measure
+from fedml_ops.search.config import Measure, score_measures
 from fedml_ops.search.results import SearchListener, SearchPlan, SearchResult, Trial
 from fedml_ops.tasks import wording
 
@@ -76,7 +75,7 @@ class SearchView(SearchListener):
         if result.warning:
             say(f"warning: {result.warning}", style="yellow")
         if final := result.final:
-            accuracy = str(Estimate.of(final.accuracy, final.accuracy_interval) or "–")
+            accuracy = str(final.scores["accuracy"]) if final.scores else "–"
             if final.test_accuracy is not None:
                 accuracy = f"{accuracy}, test {figures.score(final.test_accuracy)}"
             epsilon = figures.epsilon(final.epsilon)
@@ -116,7 +115,7 @@ def _shown(objectives: tuple[Measure, ...], trial: Trial) -> list[Measure]:
 
 def _figure(trial: Trial, name: Measure) -> str:
     value = trial.measures[name]
-    if name in ESTIMATED:
+    if name in score_measures():
         return str(trial.estimate(name))
     if name == "epsilon":
         alone = trial.epsilon_alone or value

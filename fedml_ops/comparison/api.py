@@ -10,19 +10,17 @@ from typing import Any
 from mlflow.entities import Run
 
 from fedml_ops.comparison import composite, doubts
-from fedml_ops.comparison.doubts import SCORES
 from fedml_ops.comparison.results import ComparedRuns, Comparison, ScoreWeights
 from fedml_ops.comparison.summaries import Summary, noise_key, objection, summarise
 from fedml_ops.config.loading import validate
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, writing
 from fedml_ops.runs.results import Mean
+from fedml_ops.tasks import all_metrics
 from fedml_ops.tracking.lookup import experiment_runs, latest_runs, named_run, study_runs
 from fedml_ops.tracking.store import Store
 
-_METRICS = {
-    **{name: name for name in SCORES},
-    **{name: name for name in ("loss", "test_loss", "test_bleu", "test_rouge_l")},
+_COSTS = {
     "bytes": "bytes_total",
     "train_seconds": "train_seconds",
     "latency_ms": "latency_p50_ms",
@@ -133,8 +131,10 @@ def _row(
     name: str, group: _Group, keys: Sequence[str], weights: ScoreWeights, budget: float | None
 ) -> ComparedRuns:
     parts = [composite.parts(run, budget) for run in group]
+    scores = [prefix + name for prefix in ("", "test_") for name in all_metrics()]
     metrics = [
-        {ours: run.metrics.get(theirs) for ours, theirs in _METRICS.items()}
+        {name: run.metrics.get(name) for name in scores}
+        | {ours: run.metrics.get(theirs) for ours, theirs in _COSTS.items()}
         | {
             "worst_site_accuracy": min(run.sites.values(), default=None),
             "composite": composite.score(part, weights),

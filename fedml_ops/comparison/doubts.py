@@ -5,20 +5,20 @@ from statistics import fmean, pstdev
 
 from fedml_ops.comparison.results import ComparedRuns
 from fedml_ops.comparison.summaries import Summary
-from fedml_ops.protocol.scores import METRIC_TITLES, Z_95, Estimate
+from fedml_ops.protocol.scores import Z_95, Estimate
+from fedml_ops.tasks import ranking_metrics
 
-SCORES = {
-    f"{prefix}{metric}": f"{prefix.replace('_', ' ')}{title}"
-    for prefix in ("", "test_")
-    for metric, title in METRIC_TITLES.items()
-}
-"""Their titles, by their names in MLflow."""
+
+def score_titles() -> dict[str, str]:
+    """By the scores' names in MLflow."""
+    titles = ranking_metrics()
+    return titles | {f"test_{name}": f"test {title}" for name, title in titles.items()}
 
 
 def estimates(group: Sequence[Summary]) -> dict[str, Estimate]:
     """Repeats share their records, so their mean is taken to be no surer than one of them."""
     found = {}
-    for key in (*SCORES, *(f"site/{site}/accuracy" for site in group[0].sites)):
+    for key in (*score_titles(), *(f"site/{site}/accuracy" for site in group[0].sites)):
         if len(each := [e for run in group if (e := run.estimate(key))]) == len(group):
             values = [e.value for e in each]
             mean, spread = fmean(values), Z_95 * pstdev(values) / max(1, len(values) - 1) ** 0.5
@@ -40,7 +40,7 @@ def notes(
         apart = [r for r in having if not all(_alike(first, run, tag) for run in groups[r.name])]
         if apart and key in base.estimates:
             yield f"{_named(apart)}: {what} on other records than {base.name}."
-    for key, title in SCORES.items():
+    for key, title in score_titles().items():
         if (theirs := base.estimates.get(key)) and key.endswith(("accuracy", "macro_f1")):
             scored = ((row, own) for row in others if (own := row.estimates.get(key)))
             if level := [

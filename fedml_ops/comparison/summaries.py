@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from mlflow.entities import Run
 
 from fedml_ops.protocol.scores import Z_95, Estimate
+from fedml_ops.tasks import all_metrics
 from fedml_ops.tracking.names import TAG
 from fedml_ops.tracking.store import Store
 
 _SITE_ACCURACY = re.compile(r"site/([^/]+)/accuracy")
-_BY_ROUND = re.compile(
-    r"(site/[^/]+/)?(accuracy|loss|m[ai]cro_f1|worst_recall)(_noise|_low|_high)?"
-)
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,9 @@ def summarise(store: Store, run: Run) -> Summary:
     curve = history("accuracy")
     sites = {found[1]: key for key in metrics if (found := _SITE_ACCURACY.fullmatch(key))}
     if (chosen := int(metrics["chosen_round"])) != max(curve, default=chosen):
-        for key in filter(_BY_ROUND.fullmatch, list(metrics)):
+        scores = "|".join(name for name, m in all_metrics().items() if not m.public_only)
+        by_round = re.compile(rf"(site/[^/]+/)?({scores})(_noise|_low|_high)?")
+        for key in filter(by_round.fullmatch, list(metrics)):
             metrics[key] = history(key).get(chosen, math.nan)
     metrics = {key: value for key, value in metrics.items() if not math.isnan(value)}
     return Summary(

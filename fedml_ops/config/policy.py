@@ -8,8 +8,7 @@ from pydantic import Field, StringConstraints, field_validator, model_validator
 
 from fedml_ops.config.loading import flatten, read_yaml, validate
 from fedml_ops.errors import InputError
-from fedml_ops.protocol.scores import Metric
-from fedml_ops.schema import Count, Positive, Probability, Schema
+from fedml_ops.schema import Count, Keyword, Positive, Probability, Schema
 
 Form = Literal["adapter", "bundle", "merged", "int8"]
 FORMS: tuple[Form, ...] = get_args(Form)
@@ -56,7 +55,7 @@ class Policy(Schema):
     """For the site at which the model does worst."""
     max_loss: Positive | None = None
     """For a generative model, in nats a token. Its `min_accuracy` is that of tokens."""
-    metric: Metric | None = None
+    metric: Keyword | None = None
     """What ranks the runs and judges a new champion. Default: the search's, or else the runs'."""
     form: Form | None = None
     """The form to register, `adapter` by default. The two limits below are measured on it."""

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from fedml_ops.protocol.recipe import Precision, SelectionKind
 from fedml_ops.protocol.release import BatchSampler
-from fedml_ops.schema import Count, Positive, Schema
+from fedml_ops.schema import Count, Keyword, Positive, Schema
 
 MOST_ROUNDS, MOST_LOCAL_STEPS = 1000, 100_000
 Rounds = Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
@@ -16,8 +16,8 @@ Rounds = Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
 class TrainingConfig(Schema):
     """Rounds, local steps and how they are computed."""
 
-    metric: Literal["accuracy", "macro_f1", "micro_f1"] | None = None
-    """What to do well on. `macro_f1` favours rare classes. Default: accuracy, or micro-F1."""
+    metric: Keyword | None = None
+    """`accuracy`, `micro_f1` (multilabel's default), or `macro_f1`, which favours rare classes."""
     rounds: Rounds | None = None
     """Rounds in all."""
     head_rounds: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None = None

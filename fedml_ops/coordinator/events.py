@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from fedml_ops.protocol.charges import Guarantee, Spending
 from fedml_ops.protocol.release import Release, SitePlan
-from fedml_ops.protocol.scores import Metric, Scores
+from fedml_ops.protocol.scores import Scores
 from fedml_ops.schema import Schema
 from fedml_ops.tasks.scores import best_position
 
@@ -85,11 +85,12 @@ def site_figures(site: SiteRound) -> dict[str, Any]:
 
 
 def _accuracy(scores: Scores | None) -> dict[str, Any]:
-    low, high = (scores and scores.accuracy_interval) or (None, None)
-    values = {key: getattr(scores, key, None) for key in ("accuracy", "accuracy_noise")}
-    if loss := scores and scores.loss_estimate:
-        values |= {"loss": loss.figure, "loss_low": loss.low, "loss_high": loss.high}
-    return values | {"accuracy_low": low, "accuracy_high": high}
+    """With the loss, for a task that has one."""
+    figures: dict[str, Any] = dict.fromkeys(("accuracy", "accuracy_low", "accuracy_high"))
+    for name in ("accuracy", "loss"):
+        if estimate := scores and scores.get(name):
+            figures |= estimate.columns(name)
+    return figures | {"accuracy_noise": scores and scores["accuracy"].noise}
 
 
 class SiteQuote(Guarantee):
@@ -113,7 +114,7 @@ class SiteQuote(Guarantee):
         return sum(release.steps for release in self.plan.of_kind("gradient"))
 
 
-def chosen_round(rounds: Sequence[RoundRecord], metric: Metric = "accuracy") -> RoundRecord:
+def chosen_round(rounds: Sequence[RoundRecord], metric: str = "accuracy") -> RoundRecord:
     """The last round, unless another beats it on the same sites by more than the noise.
 
     A round that lacks the score of one of those sites is chosen only if all do.

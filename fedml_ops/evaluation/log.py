@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.evaluation import results
 from fedml_ops.evaluation.results import PUBLIC_FILE, Evaluation, summary
-from fedml_ops.protocol.scores import METRIC_TITLES, Estimate
+from fedml_ops.protocol.scores import Estimate
+from fedml_ops.tasks import ranking_metrics
 from fedml_ops.tracking import markdown, names, plots, privacy_record
 from fedml_ops.tracking.spreadsheet import csv_bytes
 from fedml_ops.tracking.tracked_run import TrackedRun
@@ -44,7 +45,7 @@ def log_scores(run: TrackedRun, evaluation: Evaluation) -> None:
     scores = [
         (
             f"Model {numbers[model.name]}",
-            f"{model.name}: {standing.scores.estimate(evaluation.metric)}",
+            f"{model.name}: {standing.scores.get(evaluation.metric)}",
         )
         for model in evaluation.models
         for _, standing in model.standings[:1]
@@ -56,7 +57,7 @@ def log_scores(run: TrackedRun, evaluation: Evaluation) -> None:
 
 def _png(evaluation: Evaluation) -> bytes:
     first, *others = models = evaluation.models
-    places, title = [where for where, _ in first.standings], METRIC_TITLES[evaluation.metric]
+    places, title = [where for where, _ in first.standings], ranking_metrics()[evaluation.metric]
     height = min(30, 1.4 + 0.22 * len(places) * (1 + len(models) / 2))
     figure = Figure(figsize=(10 if others else 7.2, height), layout="constrained")
     panels = figure.subplots(1, 2 if others else 1, sharey=True, squeeze=False)[0]
@@ -64,7 +65,7 @@ def _png(evaluation: Evaluation) -> bytes:
         zip(models, plots.dodges(len(models), 0.4), strict=True)
     ):
         own = [standing for _, standing in model.standings]
-        _bars(panels[0], [s.scores.estimate(evaluation.metric) for s in own], shift, position)
+        _bars(panels[0], [s.scores.get(evaluation.metric) for s in own], shift, position)
         _bars(panels[-1], [standing.difference for standing in own], shift, position)
         panels[-1].plot([], [], "o", color=f"C{position}", label=plots.literal(model.name, 28))
     panels[0].set_yticks(range(len(places)), map(plots.literal, places))

@@ -7,9 +7,10 @@ from pydantic import Field
 
 from fedml_ops.display import Facts, Tabular
 from fedml_ops.protocol.charges import Guarantee, Spending
-from fedml_ops.protocol.scores import METRIC_TITLES, Estimate, Metric, Scores
+from fedml_ops.protocol.scores import Estimate, Scores
 from fedml_ops.runs.results import ALL_SITES
 from fedml_ops.schema import Schema
+from fedml_ops.tasks import ranking_metrics
 from fedml_ops.tasks.paired import is_gain, signed
 
 PUBLIC_FILE = "public file"
@@ -55,7 +56,7 @@ class Evaluation(Guarantee, Tabular):
 
     run_id: str | None
     """None on a dry run, which has no scores."""
-    metric: Metric
+    metric: str
     total: Spending
     """What all runs on the data have cost, with this one."""
     models: tuple[EvaluatedModel, ...]
@@ -73,12 +74,9 @@ class Evaluation(Guarantee, Tabular):
         for model in self.models:
             for where, standing in model.standings:
                 row: dict[str, Any] = {"model": model.name, "site": where}
-                named = {m: standing.scores.estimate(m) for m in ("accuracy", self.metric)}
-                others = {"loss": standing.scores.loss_estimate, "difference": standing.difference}
-                for name, estimate in (*named.items(), *others.items()):
-                    if estimate:
-                        ends = {f"{name}_low": estimate.low, f"{name}_high": estimate.high}
-                        row |= {name: estimate.figure} | ends
+                named = {m: standing.scores.get(m) for m in ("accuracy", self.metric, "loss")}
+                for name, estimate in (named | {"difference": standing.difference}).items():
+                    row |= estimate.columns(name) if estimate else {}
                 yield row
 
 
@@ -89,7 +87,7 @@ def rows(evaluation: Evaluation) -> list[dict[str, Any]]:
 def summary(evaluation: Evaluation) -> Facts:
     """What the terminal, MLflow and a notebook all say of an evaluation."""
     first, *others = evaluation.models
-    title = METRIC_TITLES[evaluation.metric]
+    title = ranking_metrics()[evaluation.metric]
     for model in others:
         yield (
             "Difference",

@@ -7,10 +7,10 @@ from fedml_ops.evaluation.results import EvaluatedModel, Standing
 from fedml_ops.model.adapter import adapter_weights
 from fedml_ops.model.engines import Engine
 from fedml_ops.protocol.recipe import ModelSpec
-from fedml_ops.protocol.scores import METRIC_TITLES, Metric, PairedCounts
+from fedml_ops.protocol.scores import PairedCounts
 from fedml_ops.registry.trained import TrainedModel
 from fedml_ops.tables.records import Records
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import TASKS, ranking_metrics
 from fedml_ops.tasks.learner import Learner
 from fedml_ops.tasks.paired import PairedScores, exact_pair
 
@@ -20,7 +20,7 @@ def on_public_records(
     engine_for: Callable[[ModelSpec], Engine],
     records: Records,
     labels: Sequence[str],
-    metric: Metric,
+    metric: str,
 ) -> PairedScores:
     given = [
         Learner(engine_for(model.spec), records).answers(adapter_weights(model.adapter), labels)
@@ -52,10 +52,10 @@ def outliers(models: Sequence[EvaluatedModel], counts: Mapping[str, PairedCounts
         z = NormalDist().inv_cdf(1 - 0.05 / len(counts) / len(models))
         pair = PairedScores([own]), PairedScores([c for s, c in counts.items() if s != site])
         for position, model in enumerate(models):
-            here, rest = (scores.scores(position).estimate(own.metric) for scores in pair)
+            here, rest = (scores.scores(position).get(own.metric) for scores in pair)
             if here and rest and rest.beats(here, z):
                 yield (
-                    f"{model.name} does worse at {site}: {METRIC_TITLES[own.metric]} {here}, "
+                    f"{model.name} does worse at {site}: {ranking_metrics()[own.metric]} {here}, "
                     f"against {rest} at the other sites"
                 )
 

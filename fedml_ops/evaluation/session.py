@@ -22,7 +22,6 @@ from fedml_ops.protocol.messages import OpenEvaluation, Transport
 from fedml_ops.protocol.receipts import Receipts
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.reports import authentic
-from fedml_ops.protocol.scores import METRIC_TITLES, Metric
 from fedml_ops.registry.evaluations import doubts, released
 from fedml_ops.registry.rules import Violation
 from fedml_ops.registry.trained import TrainedModel
@@ -63,7 +62,7 @@ class EvaluationSession:
                 "compare. Evaluate each alone, or compare their runs' BLEU on a public test set."
             )
         scale, compute = recipes.scale_of(pipeline, sites.sizes), recipes.compute_of(pipeline)
-        metric = pipeline.training.metric or TASKS[pipeline.task].metrics[0]
+        metric = pipeline.training.metric or TASKS[pipeline.task].metrics[0].name
 
         @cache
         def engine_for(spec: ModelSpec) -> Engine:
@@ -100,7 +99,7 @@ class EvaluationSession:
         self._coordinator = EvaluationCoordinator(transport, requests, adapters, receipts)
         self.plan = earlier or self._priced(metric, told, policy)
 
-    def _priced(self, metric: Metric, told: list[str], policy: Policy | None) -> Evaluation:
+    def _priced(self, metric: str, told: list[str], policy: Policy | None) -> Evaluation:
         models, quotes = self._models, self._coordinator.quote()
         titles, unsure = (
             Counter(m.title for m in models),
@@ -133,7 +132,7 @@ class EvaluationSession:
         if plan.metric == "accuracy" and policy.metric not in (None, "accuracy"):
             wanted = "macro_f1" if policy.metric == "worst_recall" else policy.metric
             yield (
-                f"the policy goes by {METRIC_TITLES[policy.metric or 'accuracy']}, which accuracy "
+                f"the policy goes by {policy.metric}, which accuracy "
                 f"does not give (set training.metric: {wanted})"
             )
         for site in self._sites.sizes if policy.site_keys else ():

@@ -87,7 +87,8 @@ def projection(records: Sequence[RoundRecord], last_round: int) -> tuple[float, 
     The trend is a line in the logarithm of the round, which never falls. Learning slows faster
     than that, so it errs on the high side. None until a third of the rounds have been scored.
     """
-    scored = [(r.round, r.scores.accuracy, r.scores.accuracy_noise) for r in records if r.scores]
+    by_round = {record.round: record.scores["accuracy"] for record in records if record.scores}
+    scored = [(round, accuracy.value, accuracy.noise) for round, accuracy in by_round.items()]
     if len(scored) < max(_LEAST_TREND_ROUNDS, last_round / 3):
         return None
     rounds, accuracies, noises = np.array(scored).T

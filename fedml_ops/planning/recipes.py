@@ -57,7 +57,7 @@ def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width:
     """`width` is the length of the centre that is still to be found, or 0."""
     training = pipeline.training
     task = TASKS[pipeline.task]
-    metric = training.metric or task.metrics[0]
+    metric = training.metric or task.metrics[0].name
     prior = defaults.prior(task, metric, scale)
     histogram = pipeline.privacy.histogram_share if pipeline.privacy else None
     if histogram is None:

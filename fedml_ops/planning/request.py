@@ -1,7 +1,7 @@
 """A requirements file. It holds public facts only."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -11,7 +11,7 @@ from fedml_ops.config.requirements import Requirements
 from fedml_ops.config.training import Rounds
 from fedml_ops.protocol.recipe import SiteSettings, TaskName
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler
-from fedml_ops.schema import Count, Name, SiteName
+from fedml_ops.schema import Count, Keyword, Name, SiteName
 from fedml_ops.tasks import TASKS
 
 Units = Annotated[int, Field(ge=2, le=10**9)]
@@ -26,7 +26,7 @@ class PlanRequest(Requirements):
     """Each site's number of units, as a list or by name."""
     task: TaskName = "classify"
     """Copied into the pipeline."""
-    metric: Literal["accuracy", "macro_f1", "micro_f1"] | None = None
+    metric: Keyword | None = None
     """As `training.metric`."""
     data: DataConfig = DataConfig(synthetic="vitals")
     """Copied into the pipeline, and never opened. Default: a synthetic stand-in."""

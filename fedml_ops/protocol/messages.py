@@ -22,7 +22,6 @@ from fedml_ops.protocol.masking import KeyOffer
 from fedml_ops.protocol.recipe import Compute, PrivacyTarget, Recipe, Sharing, TaskName
 from fedml_ops.protocol.release import Release, SitePlan, SiteSize
 from fedml_ops.protocol.reports import SignedReport
-from fedml_ops.protocol.scores import Metric
 from fedml_ops.schema import Count, Positive, Probability, Schema
 
 Weights = dict[str, NDArray[np.float32]]
@@ -131,7 +130,7 @@ class OpenEvaluation(AboutARun):
         Field(min_length=1, max_length=MOST_MODELS),
     ]
     labels: tuple[str, ...]
-    metric: Metric
+    metric: str
     guarantee: PrivacyTarget
     compute: Compute
     sharing: Sharing | None = None

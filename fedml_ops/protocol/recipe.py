@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler, require_analysis
-from fedml_ops.protocol.scores import Metric
 from fedml_ops.schema import Count, Delta, Positive, Probability, Schema, TargetEpsilon
 
 TaskName = Literal["classify", "multilabel", "generate"]
@@ -239,7 +238,7 @@ class Recipe(Schema):
     selection: Selection = Selection()
     per_site: dict[str, SiteSettings] = Field(default_factory=dict)
     """Exceptions to `guarantee` and `phases`, which `for_site` applies."""
-    metric: Metric = "accuracy"
+    metric: str = "accuracy"
     prior: Prior | None = None
     class_counts: Literal["last_round", "every_round"] | None = None
     """When validation counts are by class. None, from before 0.3.0, is every round."""

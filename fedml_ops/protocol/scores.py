@@ -2,25 +2,30 @@
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, Literal, TypeVar
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from fedml_ops.protocol.masking import MaskedShare, unmasked
 from fedml_ops.schema import Schema
 
 Z_95 = 1.96
 _DROWNED = 2 / 3
-"""An interval this wide says next to nothing."""
+"""A score counts as unknown once its interval covers this share of its range."""
+
+_DETAILS = ("_interval", "_intervals", "_noise", "_span")
+
 
 MOST_LOSS = 8.0
 """In nats a token. A record with a higher loss counts as this in what a site releases."""
 
-Metric = Literal["accuracy", "macro_f1", "micro_f1", "worst_recall"]
-METRIC_TITLES: dict[Metric, str] = {
-    "accuracy": "accuracy",
-    "macro_f1": "macro-F1",
-    "micro_f1": "micro-F1",
-    "worst_recall": "worst recall",
-}
 Interval = tuple[float, float]
 Scales = tuple[float, float, float]
 FIRST_SCALES: Scales = (math.sqrt(2), 1, 1)
@@ -52,7 +57,7 @@ class PairedCounts(Schema):
 
     models: tuple[str, ...]
     """The SHA-256 of each adapter. Each of the others is paired with the first."""
-    metric: Metric
+    metric: str
     classes: int
     most_flags: int
     values: tuple[float, ...]
@@ -85,6 +90,10 @@ class Estimate(Schema):
     value: float
     low: float
     high: float
+    noise: float = Field(default=0, exclude=True)
+    """The standard deviation that privacy noise alone adds."""
+    span: float = Field(default=1, exclude=True)
+    """The width of the score's range."""
 
     @property
     def interval(self) -> Interval:
@@ -92,7 +101,7 @@ class Estimate(Schema):
 
     @property
     def is_known(self) -> bool:
-        return self.high - self.low < _DROWNED
+        return self.high - self.low < _DROWNED * self.span
 
     @property
     def figure(self) -> float:
@@ -112,65 +121,114 @@ class Estimate(Schema):
         value = f"{self.value:.3f}" if self.is_known else "unknown"
         return value if self.low == self.high else f"{value} [{self.low:.3f}, {self.high:.3f}]"
 
+    def columns(self, name: str) -> dict[str, float]:
+        """For a table of numbers. A score that is unknown is NaN, except for accuracy."""
+        score, slash, label = name.partition("/")
+        value = self.value if score.endswith("accuracy") else self.figure
+        figures = {"": value, "_low": self.low, "_high": self.high}
+        return {f"{score}{end}{slash}{label}": figure for end, figure in figures.items()}
+
     @classmethod
-    def of(cls, value: float | None, interval: Interval | None) -> "Estimate | None":
-        """A score that was stored without an interval has one of no width."""
-        if value is None:
-            return None
+    def of(cls, value: float, interval: Interval | None = None, **more: float) -> "Estimate":
+        """A score without an interval has one of no width."""
         low, high = interval or (value, value)
-        return cls(value=value, low=low, high=high)
-
-
-class LossEstimate(Estimate):
-    """Lower is better."""
-
-    @property
-    def is_known(self) -> bool:
-        return self.high - self.low < _DROWNED * MOST_LOSS
+        return cls(value=value, low=low, high=high, **more)
 
 
 class Scores(Schema):
-    """Each `_noise` is the standard deviation that privacy noise alone adds.
+    """Estimates by the name of their metric. Every task has `accuracy`.
 
-    A round that released no counts by class has accuracy alone. Scores that were stored before
-    certificates had format 3 have no intervals.
+    They are stored flat, as `NAME`, `NAME_interval` and `NAME_noise`. Scores that were stored
+    before certificates had format 3 have no intervals.
     """
 
-    accuracy: float
-    """With several labels a record: the share of records whose labels are all right.
-    For a generative model: that of the targets' tokens."""
-    accuracy_noise: float
-    macro_f1: float | None = None
-    recall: tuple[float, ...] = ()
-    recall_noise: tuple[float, ...] = ()
-    majority_share: float | None = None
-    micro_f1: float | None = None
-    worst_recall: float | None = None
-    precision: tuple[float, ...] = ()
-    accuracy_interval: Interval | None = None
-    macro_f1_interval: Interval | None = None
-    micro_f1_interval: Interval | None = None
-    worst_recall_interval: Interval | None = None
-    recall_intervals: tuple[Interval, ...] = ()
-    precision_intervals: tuple[Interval, ...] = ()
-    loss: float | None = None
-    """This and the rest are a generative model's. It is in nats a target token."""
-    loss_noise: float = 0
-    loss_interval: Interval | None = None
-    bleu: float | None = None
-    """From 0 to 100, as is `rouge_l`. Both are known on public records alone."""
-    rouge_l: float | None = None
+    metrics: dict[str, Estimate]
+    by_class: dict[str, tuple[Estimate, ...]] = Field(default_factory=dict)
+    """`recall` and `precision`, in the order of the labels, if the counts were by class."""
+
+    def __getitem__(self, metric: str) -> Estimate:
+        return self.metrics[metric]
+
+    def get(self, metric: str) -> Estimate | None:
+        return self.metrics.get(metric)
+
+    def of_classes(self, kind: str, labels: Sequence[str]) -> dict[str, Estimate]:
+        return dict(zip(labels, self.by_class.get(kind, ()), strict=False))
+
+    def noise(self, metric: str) -> float:
+        """The noise of the noisiest class stands in for that of a score over classes."""
+        recalls = self.by_class.get("recall", ())
+        return self[metric].noise or max((recall.noise for recall in recalls), default=0)
+
+    @model_serializer
+    def _flat(self) -> dict[str, Any]:
+        flat: dict[str, Any] = {}
+        for name, one in self.metrics.items():
+            flat |= {name: one.value}
+            flat |= {f"{name}_interval": one.interval} if one.low < one.high else {}
+            flat |= {f"{name}_noise": one.noise} if one.noise else {}
+            flat |= {f"{name}_span": one.span} if one.span != 1 else {}
+        for name, each in self.by_class.items():
+            flat[name] = tuple(one.value for one in each)
+            flat[f"{name}_intervals"] = tuple(one.interval for one in each)
+            flat[f"{name}_noise"] = tuple(one.noise for one in each)
+        return flat
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_flat(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict) or "metrics" in stored:
+            return stored
+        flat: dict[str, Any] = {
+            "loss_span": MOST_LOSS
+        } | stored  # Earlier releases did not store it.
+        metrics, by_class = {}, {}
+        for name, value in flat.items():
+            interval, noise = flat.get(f"{name}_interval"), flat.get(f"{name}_noise")
+            if value in (None, [], ()) or name.endswith(_DETAILS):
+                continue
+            if isinstance(value, list | tuple):
+                each = zip_longest(value, flat.get(f"{name}_intervals", ()), noise or ())
+                by_class[name] = [Estimate.of(v, ends, noise=n or 0) for v, ends, n in each]
+            else:
+                span = flat.get(f"{name}_span", 1)
+                metrics[name] = Estimate.of(value, interval, noise=noise or 0, span=span)
+        return {"metrics": metrics, "by_class": by_class}
+
+
+class Scored(Schema):
+    """A result with `scores`. Its `figures` are attributes too, and keys of its JSON."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    scores: Scores | None = None
 
     @property
-    def loss_estimate(self) -> Estimate | None:
-        return LossEstimate.of(self.loss, self.loss_interval)
+    def figures(self) -> dict[str, Any]:
+        accuracy = self.scores and self.scores["accuracy"]
+        return {
+            "accuracy": accuracy and accuracy.value,
+            "accuracy_noise": accuracy and accuracy.noise,
+            "accuracy_interval": accuracy and accuracy.interval,
+        }
 
-    def estimate(self, metric: Metric) -> Estimate | None:
-        return Estimate.of(getattr(self, metric), getattr(self, f"{metric}_interval"))
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name != "scores" and name in self.figures:
+            return self.figures[name]
+        raise AttributeError(f"{type(self).__name__} has no {name!r}")
 
-    def by_class(self, kind: Literal["recall", "precision"]) -> list[Estimate]:
-        values = getattr(self, kind)
-        intervals = getattr(self, f"{kind}_intervals") or [(value, value) for value in values]
-        return [
-            Estimate(value=v, low=a, high=b) for v, (a, b) in zip(values, intervals, strict=True)
-        ]
+    @model_serializer(mode="wrap")
+    def _with_figures(self, fields: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return self.figures | fields(self)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, stored: Any) -> Any:
+        """Earlier releases stored some results with their figures alone."""
+        if not isinstance(stored, dict):
+            return stored
+        for prefix in ("", "test_"):
+            if stored.get(f"{prefix}accuracy") is not None and not stored.get(f"{prefix}scores"):
+                keys = ("accuracy", "accuracy_noise", "accuracy_interval", "macro_f1")
+                stored = stored | {f"{prefix}scores": {k: stored.get(prefix + k) for k in keys}}
+        return stored

@@ -108,14 +108,13 @@ def _scores(c: Certificate) -> list[str]:
     if (scores := c.deciding_scores) is None:
         return []
     rows = list(wording.score_facts("Overall", scores, TASKS[c.task]))
-    by_class = zip(c.labels, scores.by_class("recall"), strict=False)
-    precisions = dict(zip(c.labels, scores.by_class("precision"), strict=False))
-    classes = [(label, recall, precisions.get(label, "")) for label, recall in by_class]
+    recalls, precisions = (scores.of_classes(kind, c.labels) for kind in ("recall", "precision"))
+    classes = [(label, recall, precisions.get(label, "")) for label, recall in recalls.items()]
     source = "a public file" if c.public_validation else "the sites' validation units"
     parts = [
         "## Scores",
         f"On {source}. The model was chosen by them, so they may be slightly high.",
-        scores.accuracy_interval and markdown.text(wording.INTERVALS),
+        markdown.text(wording.INTERVALS),
         markdown.table(("Score", "Value"), rows),
         classes and markdown.table(("Label", "Recall", "Precision"), classes),
         markdown.text(wording.missed_classes(scores, c.labels) or ""),
@@ -137,7 +136,7 @@ def _forms(c: Certificate) -> list[str]:
     timed = "ms for one text" if task.has_classes else "ms to the first token"
     return [
         "## Forms",
-        markdown.table(("Form", "MB", timed, f"Public {task.title('accuracy')}"), rows),
+        markdown.table(("Form", "MB", timed, f"Public {task.metric('accuracy').title}"), rows),
     ]
 
 

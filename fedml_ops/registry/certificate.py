@@ -3,6 +3,8 @@
 from datetime import datetime
 from typing import TYPE_CHECKING, Literal
 
+from pydantic import ConfigDict
+
 from fedml_ops import figures
 from fedml_ops.config.policy import Form, Policy
 from fedml_ops.privacy.inheritance import dearest_inherited
@@ -84,7 +86,12 @@ class PretrainedModel(Schema):
 
 
 class Measurement(Schema):
-    """One form of a model, measured on the machine that packaged it."""
+    """One form of a model, measured on the machine that packaged it.
+
+    Its further keys are the task's other trainable metrics, on the same records as `accuracy`.
+    """
+
+    model_config = ConfigDict(extra="allow")
 
     size_mb: float
     """All that is needed to predict, the base model included."""
@@ -93,8 +100,6 @@ class Measurement(Schema):
     accuracy: float | None
     """On public records, if there were any."""
     records: int
-    macro_f1: float | None = None
-    micro_f1: float | None = None
 
 
 class Certificate(Claim):

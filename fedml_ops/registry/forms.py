@@ -145,13 +145,14 @@ def measure(folder: Path, public: Records | None) -> Measurement:
     if public and isinstance(predictor, Writer):
         public = public.spaced(_MOST_WRITTEN)
     scores = public and exact_scores(predictor, public)
+    trainable = (metric for metric in task_of(predictor).metrics if metric.is_trainable)
     size = size_in_bytes(folder)
     if predictor.manifest["form"] == "adapter":
         size += predictor.manifest["base_model"]["bytes"]
     return Measurement(
         size_mb=round(size / 1e6, 3),
         latency_ms=round(statistics.median(times[_WARM_UP:]), 3),
-        **{key: getattr(scores, key, None) for key in ("accuracy", "macro_f1", "micro_f1")},
+        **{m.name: scores[m.name].value if scores else None for m in trainable},
         records=len(public.texts) if public else 0,
     )
 

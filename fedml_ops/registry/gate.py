@@ -16,7 +16,7 @@ from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.protocol.release import BREACHES
 from fedml_ops.protocol.reports import Logits
-from fedml_ops.protocol.scores import Metric, Scores
+from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry import forms, public, rules
 from fedml_ops.registry.certificate import Account, PublicScores
 from fedml_ops.registry.evidence import Evidence, examine
@@ -48,22 +48,19 @@ class Candidate:
         scored = self.public_validation
         return scored.scores if scored else self.evidence.scores(self.round)
 
-    def at_least(self, metric: Metric) -> float:
+    def at_least(self, metric: str) -> float:
         scores, z = self.scores, rules.margin(self.evidence, self.round)
-        estimate = scores and scores.estimate(metric)
+        estimate = scores and scores.get(metric)
         return least(scores, estimate, z) if scores and estimate else -math.inf
 
     @property
     def verdict(self) -> Verdict:
-        scores = self.scores
         return Verdict(
             run_id=self.run.id,
             name=self.run.name,
             epsilon=self.evidence.guarantee.epsilon,
             round=self.round,
-            accuracy=scores.accuracy if scores else None,
-            accuracy_noise=scores.accuracy_noise if scores else None,
-            scores=scores,
+            scores=self.scores,
             reasons=tuple(violation.reason for violation in self.violations),
         )
 
@@ -74,7 +71,7 @@ class Gate:
     ledger: LedgerSnapshot
     public_validation: Place | None = None
     """A public file on which to score each run's own choice of round, in place of the counts."""
-    metric: Metric = "accuracy"
+    metric: str = "accuracy"
     revoked: RevokedRuns = field(default_factory=RevokedRuns)
 
     def judge(self, run: StoredRun) -> Candidate:

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 
 from mlflow.entities import Run
 
-from fedml_ops.protocol.scores import METRIC_TITLES, Metric
 from fedml_ops.registry.gate import Candidate
+from fedml_ops.tasks import ranking_metrics
 from fedml_ops.tracking.names import PARENT, TAG
 from fedml_ops.tracking.store import Store
 
 
 @dataclass(frozen=True)
 class Merit:
-    metric: Metric
+    metric: str
     first: dict[str, tuple[bool, float]] = field(default_factory=dict)
-    """By a search's run: whether it is on the front, and then an objective that is no `Metric`."""
+    """By a search's run: whether it is on the front, and then an objective that is no `str`."""
 
     def __call__(self, candidate: Candidate) -> tuple[object, ...]:
         """Higher is better: the score that it has at least, then its accuracy, then a lower ε."""
@@ -29,7 +29,9 @@ class Merit:
     def of_runs(cls, runs: Sequence[Run]) -> "Merit":
         """The metric that the latest of them was trained for."""
         trained_for = runs[-1].data.params.get("training.metric")
-        return cls(next((metric for metric in METRIC_TITLES if metric == trained_for), "accuracy"))
+        return cls(
+            next((metric for metric in ranking_metrics() if metric == trained_for), "accuracy")
+        )
 
     @classmethod
     def of_study(cls, store: Store, runs: Sequence[Run]) -> "Merit":
@@ -38,7 +40,7 @@ class Merit:
         if (id := runs[-1].data.tags.get(PARENT)) and (parent := store.find_run(id)):
             with suppress(KeyError, ValueError):
                 objectives = json.loads(parent.data.params["objectives"])
-        scores = (metric for name in objectives for metric in METRIC_TITLES if metric == name)
+        scores = (metric for name in objectives for metric in ranking_metrics() if metric == name)
         metric, objective = next(scores, cls.of_runs(runs).metric), objectives[0]
 
         def first(run: Run) -> tuple[bool, float]:

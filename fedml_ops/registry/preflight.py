@@ -10,12 +10,13 @@ from fedml_ops.model.adapter import spec_of
 from fedml_ops.protocol.lineage import Lineage, ancestors
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.reports import Logits, SignedReport, SiteReport
-from fedml_ops.protocol.scores import Scores
+from fedml_ops.protocol.scores import Estimate, Scores
 from fedml_ops.registry import forms, rules
 from fedml_ops.registry.certificate import Account
 from fedml_ops.registry.evidence import Evidence, inherited_obstacles, obstacles
 from fedml_ops.registry.rules import Violation
 from fedml_ops.serving.runtime import COLUMNS
+from fedml_ops.tasks import TASKS
 
 
 def plan_violations(
@@ -64,9 +65,10 @@ def _score_violations(
     labels, last = recipe.model.labels, recipe.rounds
     scores = evidence.scores(last)
     if has_public_validation:
-        perfect = dict.fromkeys(("accuracy", "macro_f1", "micro_f1"), 1)
-        classes = {"recall": (1,) * len(labels), "recall_noise": (0,) * len(labels)}
-        own = perfect | classes if labels else {"accuracy": 1, "loss": 0}
-        scores = Scores.model_validate(own | {"accuracy_noise": 0})
+        metrics = TASKS[recipe.model.task].metrics
+        scores = Scores(
+            metrics={m.name: Estimate.of(0 if m.lower_is_better else m.span) for m in metrics},
+            by_class={"recall": (Estimate.of(1),) * len(labels)},
+        )
     for violation in rules.score_violations(policy, evidence, last, scores, labels):
         yield f"even if it is never wrong, {violation.reason}" if scores else violation.reason

@@ -7,7 +7,7 @@ from pathlib import Path
 from fedml_ops.config.frames import Place
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model.adapter import spec_of
-from fedml_ops.protocol.scores import METRIC_TITLES, Estimate, Metric
+from fedml_ops.protocol.scores import Estimate
 from fedml_ops.registry import files, forms, public
 from fedml_ops.registry.certificate import Account
 from fedml_ops.registry.evaluations import SignedEvaluation
@@ -16,7 +16,7 @@ from fedml_ops.registry.gate import Candidate, Gate
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions
 from fedml_ops.spelling import label_key
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import TASKS, ranking_metrics
 from fedml_ops.tasks.base import Labels
 from fedml_ops.tasks.paired import PairedScores, exact_pair, is_gain, signed
 
@@ -65,7 +65,7 @@ def challenge(
             paired = _on_public_file(folder, new, gate.public_validation, metric)
             return _by_pair(paired, 0, 1, metric, holder)
     scores = (
-        each and each.estimate(metric) for each in (evidence.scores(certificate.round), new.scores)
+        each and each.get(metric) for each in (evidence.scores(certificate.round), new.scores)
     )
     theirs, ours = scores
     if not (theirs and ours):
@@ -74,7 +74,7 @@ def challenge(
 
 
 def _by_evaluation(
-    evaluation: SignedEvaluation, pair: tuple[str, str], metric: Metric, holder: str
+    evaluation: SignedEvaluation, pair: tuple[str, str], metric: str, holder: str
 ) -> tuple[bool, str]:
     name, models = f"evaluation {evaluation.run_id[:8]}", evaluation.models
     if pair[1] not in models:
@@ -87,9 +87,9 @@ def _by_evaluation(
             f"{name} does not pair {holder} with the adapter of this run and round; give "
             "`evaluate` the champion first, and then this run"
         )
-    if evaluation.scores.scores(0).estimate(metric) is None:
+    if evaluation.scores.scores(0).get(metric) is None:
         return False, (
-            f"{name} did not measure {METRIC_TITLES[metric]}; set training.metric for it, or give "
+            f"{name} did not measure {metric}; set training.metric for it, or give "
             "--metric accuracy"
         )
     old, new = map(models.index, pair)
@@ -98,10 +98,10 @@ def _by_evaluation(
 
 
 def _by_pair(
-    paired: PairedScores, old: int, new: int, metric: Metric, holder: str
+    paired: PairedScores, old: int, new: int, metric: str, holder: str
 ) -> tuple[bool, str]:
     """One of the two is the first model."""
-    theirs, ours = (paired.scores(model).estimate(metric) for model in (old, new))
+    theirs, ours = (paired.scores(model).get(metric) for model in (old, new))
     if not (theirs and ours):
         raise ValueError(f"{metric} was not measured")
     if (difference := paired.difference(max(old, new), metric)) is None:
@@ -113,10 +113,10 @@ def _by_pair(
 
 
 def _verdict(
-    is_better: bool, metric: Metric, ours: Estimate, theirs: Estimate, holder: str
+    is_better: bool, metric: str, ours: Estimate, theirs: Estimate, holder: str
 ) -> tuple[bool, str]:
     verb = "beats" if is_better else "does not clearly beat"
-    return is_better, f"its {METRIC_TITLES[metric]}, {ours}, {verb} the {theirs} of {holder}"
+    return is_better, f"its {ranking_metrics()[metric]}, {ours}, {verb} the {theirs} of {holder}"
 
 
 def data_of(evidence: Evidence, accounts: Sequence[Account]) -> frozenset[str]:
@@ -134,7 +134,7 @@ def data_of(evidence: Evidence, accounts: Sequence[Account]) -> frozenset[str]:
     return frozenset([account.name for account in accounts] or signed)
 
 
-def _on_public_file(champion: Path, new: Candidate, place: Place, metric: Metric) -> PairedScores:
+def _on_public_file(champion: Path, new: Candidate, place: Place, metric: str) -> PairedScores:
     spec = spec_of(new.adapter)
     task, classes = TASKS[spec.task], len(spec.labels)
     columns = public.columns_of(public.logged_pipeline(new.run), spec)

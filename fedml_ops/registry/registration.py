@@ -12,7 +12,6 @@ from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model.adapter import spec_of
-from fedml_ops.protocol.scores import METRIC_TITLES, Metric
 from fedml_ops.registry import files, rules, totals
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.certification import Certifier
@@ -26,7 +25,7 @@ from fedml_ops.registry.results import Registration, Verdict
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions, log_forms
 from fedml_ops.site.ledger import open_ledger
-from fedml_ops.tasks import wording
+from fedml_ops.tasks import ranking_metrics, wording
 from fedml_ops.tracking import budget_page
 from fedml_ops.tracking.lookup import experiment_runs, named_run, study_runs
 from fedml_ops.tracking.names import KIND, TAG
@@ -45,7 +44,7 @@ def register(
     public_validation: Table | None = None,
     promote: bool = False,
     dry_run: bool = False,
-    metric: Metric | None = None,
+    metric: str | None = None,
     evaluation: str | None = None,
     allow_withdrawn: bool = False,
 ) -> Registration:
@@ -89,8 +88,8 @@ def register(
         raise InputError(
             f"The experiment {experiment!r} has no runs. Start one with `fedml-ops run`."
         )
-    if metric not in (None, *METRIC_TITLES):
-        raise InputError(f"--metric must be one of {', '.join(METRIC_TITLES)}, not {metric!r}.")
+    if metric not in (None, *ranking_metrics()):
+        raise InputError(f"--metric must be one of {', '.join(ranking_metrics())}, not {metric!r}.")
     signed = None if evaluation is None else read_evaluation(store, evaluation, limits)
     if stated := metric or limits.metric:
         merit = Merit(stated)
@@ -223,12 +222,12 @@ def _refusal(verdicts: Sequence[Verdict]) -> str:
 
 
 def _notes(
-    passing: Sequence[Candidate], policy: Policy, certificate: Certificate, metric: Metric
+    passing: Sequence[Candidate], policy: Policy, certificate: Certificate, metric: str
 ) -> Iterator[str]:
     chosen = passing[0]
-    if (score := chosen.scores and chosen.scores.estimate(metric)) and not score.is_known:
+    if (score := chosen.scores and chosen.scores.get(metric)) and not score.is_known:
         yield (
-            f"Its {METRIC_TITLES[metric]} is unknown, since noise has drowned it, so that says "
+            f"Its {ranking_metrics()[metric]} is unknown, since noise has drowned it, so that says "
             "little of which run is best. --public-validation FILE measures it exactly."
         )
     if warning := wording.missed_classes(certificate.deciding_scores, certificate.labels):

@@ -5,23 +5,20 @@ from typing import Any
 
 from fedml_ops.config.policy import Policy
 from fedml_ops.display import Facts, Tabular
-from fedml_ops.protocol.scores import Metric, Scores
+from fedml_ops.protocol.scores import Scored
 from fedml_ops.registry.card import headline
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.schema import Epsilon, Schema
 from fedml_ops.tracking.model_version import ModelVersion
 
 
-class Verdict(Schema):
+class Verdict(Scored):
     """What the gate found for one run. A figure is None if the run's records did not give it."""
 
     run_id: str
     name: str
     epsilon: Epsilon | None = None
     round: int | None = None
-    accuracy: float | None = None
-    accuracy_noise: float | None = None
-    scores: Scores | None = None
     reasons: tuple[str, ...] = ()
     """Why it fails; empty if nothing was found against it."""
 
@@ -46,7 +43,7 @@ class Registration(Promotion, Tabular):
     version: int | None
     """None on a dry run, unless the version exists."""
     created: bool
-    metric: Metric = "accuracy"
+    metric: str = "accuracy"
     """That the runs were ranked by, and that judged the champion."""
     certificate: Certificate
     certificate_sha256: str | None

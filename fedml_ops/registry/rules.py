@@ -10,11 +10,12 @@ from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.totals import is_void, uncovered
 from fedml_ops.protocol.charges import Spending
-from fedml_ops.protocol.scores import METRIC_TITLES, Z_95, Estimate, Metric, Scores
+from fedml_ops.protocol.scores import Z_95, Estimate, Scores
 from fedml_ops.registry import totals
 from fedml_ops.registry.certificate import Account, Certificate, Measurement
 from fedml_ops.registry.evidence import Evidence
 from fedml_ops.schema import LEAST_DELTA
+from fedml_ops.tasks import ranking_metrics
 from fedml_ops.tasks.scores import least
 
 RECORD_ANCESTOR = "an ancestor protected only single records, so its ε does not hold for patients"
@@ -116,8 +117,8 @@ def score_violations(
         )
     elif scores:
         for metric, lowest in _minimums(policy).items():
-            what = f"its {METRIC_TITLES[metric]}"
-            yield from _unproven(what, scores, scores.estimate(metric), z, lowest, f"min_{metric}")
+            what = f"its {ranking_metrics()[metric]}"
+            yield from _unproven(what, scores, scores.get(metric), z, lowest, f"min_{metric}")
         yield from _recall_violations(policy, scores, z, labels)
         yield from _loss_violations(policy, scores, z)
     elif _minimums(policy) or policy.min_recall or policy.max_loss:
@@ -134,7 +135,7 @@ def score_violations(
             for violation in _unproven(
                 f"its accuracy at site {site!r}",
                 own,
-                own.estimate("accuracy"),
+                own["accuracy"],
                 z,
                 lowest,
                 "min_site_accuracy",
@@ -149,14 +150,14 @@ def _misfits(policy: Policy, labels: Sequence[str]) -> list[str]:
 
 
 def _loss_violations(policy: Policy, scores: Scores, z: float) -> Iterator[Violation]:
-    limit, loss = policy.max_loss, scores.loss_estimate
-    if limit and loss and (sure := loss.high + (z - Z_95) * scores.loss_noise) > limit:
+    limit, loss = policy.max_loss, scores.get("loss")
+    if limit and loss and (sure := loss.high + (z - Z_95) * loss.noise) > limit:
         verdict = "above" if loss.is_known and loss.value > limit else "not surely below"
         yield Violation(f"its loss is {loss}, {verdict} max_loss = {limit:g}", 1 - limit / sure)
 
 
-def _minimums(policy: Policy) -> dict[Metric, float]:
-    return {m: lowest for m in METRIC_TITLES if (lowest := getattr(policy, f"min_{m}", None))}
+def _minimums(policy: Policy) -> dict[str, float]:
+    return {m: lowest for m in ranking_metrics() if (lowest := getattr(policy, f"min_{m}", None))}
 
 
 def cost_violations(policy: Policy, form: Form, measured: Measurement) -> Iterator[Violation]:
@@ -179,15 +180,11 @@ def certificate_violations(
         yield Violation(f"it is packaged as {form}, and the policy's form is {policy.form}")
     yield from cost_violations(policy, form, forms[form])
     for metric, lowest in _minimums(policy).items():
-        exact, served = (getattr(forms[each], metric) for each in ("adapter", form))
-        if (
-            scores
-            and (own := scores.estimate(metric))
-            and None not in (exact, served)
-            and served < exact
-        ):
+        exact, served = (getattr(forms[each], metric, None) for each in ("adapter", form))
+        own = scores and scores.get(metric)
+        if scores and own and exact is not None and served is not None and served < exact:
             loss, z = exact - served, margin(evidence, round)
-            what = f"less the {loss:.3f} that it loses as {form}, its {METRIC_TITLES[metric]}"
+            what = f"less the {loss:.3f} that it loses as {form}, its {ranking_metrics()[metric]}"
             left = Estimate(value=own.value - loss, low=own.low - loss, high=own.high - loss)
             yield from _unproven(what, scores, left, z, lowest, f"min_{metric}")
 
@@ -300,12 +297,11 @@ def _recall_violations(
 ) -> Iterator[Violation]:
     wanted = policy.min_recall
     by_label = wanted if isinstance(wanted, dict) else dict.fromkeys(labels, wanted or 0.0)
-    recalls = dict(zip(labels, scores.by_class("recall"), strict=False))
-    noises = dict(zip(labels, scores.recall_noise, strict=False))
+    recalls = scores.of_classes("recall", labels)
     for label, lowest in by_label.items():
         if label in labels:
             what, recall = f"its recall of {label!r}", recalls.get(label)
-            yield from _unproven(what, scores, recall, z, lowest, "min_recall", noises.get(label))
+            yield from _unproven(what, scores, recall, z, lowest, "min_recall")
         else:
             yield Violation(f"min_recall names {label!r}, and its labels are {', '.join(labels)}")
 
@@ -328,11 +324,10 @@ def _unproven(
     z: float,
     lowest: float,
     key: str,
-    noise: float | None = None,
 ) -> Iterator[Violation]:
     if lowest and estimate is None:
         yield Violation(f"{what} is known for the last round only")
-    elif lowest and estimate and (sure := least(scores, estimate, z, noise)) < lowest:
+    elif lowest and estimate and (sure := least(scores, estimate, z)) < lowest:
         verdict = "below" if estimate.is_known and estimate.value < lowest else "not surely above"
         gap = 1 - max(0.0, sure) / lowest
         yield Violation(f"{what} is {estimate}, {verdict} {key} = {lowest:g}", gap)

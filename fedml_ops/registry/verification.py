@@ -82,6 +82,8 @@ def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidenc
     total = totals.total(evidence, certificate.accounts)
     if not (is_old and _covers(certificate.total, total)):
         derived["total"] = total.model_dump(exclude={"reason", "is_void"})
+    if stated["scores"] and derived["scores"]:  # It must state no score beyond the derived ones.
+        derived["scores"] = dict.fromkeys(stated["scores"]) | derived["scores"]
     for key, claimed, found in _differences(stated, derived):
         raise RefusedError(
             f"its certificate gives {key} as {claimed}, but its records give {found}"

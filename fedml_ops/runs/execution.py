@@ -18,7 +18,7 @@ from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.privacy.inheritance import model_epsilon
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.release import SitePlan
-from fedml_ops.protocol.scores import Metric, Scores
+from fedml_ops.protocol.scores import Scores
 from fedml_ops.runs import public_scores
 from fedml_ops.runs.checkpoint import Checkpoint, RoundStore
 from fedml_ops.runs.log import RunLog
@@ -38,7 +38,7 @@ def execute(
     stop_after: Callable[[Round], bool] = lambda round: False,
     measure_speed: Callable[[Engine, Weights], latency.Speed] = latency.measure_speed,
     checkpoint: Checkpoint | None = None,
-    metric: Metric | None = None,
+    metric: str | None = None,
 ) -> RunResult:
     """Trains until the last round, or until `stop_after` says so, and logs to `run`.
 
@@ -139,15 +139,11 @@ def _result(
     peaks = [site.peak_memory_mb or 0 for record in records for site in record.sites.values()]
     peaks.append(records[-1].peak_memory_mb if run.clock else process.peak_memory_mb())
 
-    def fields(scores: Scores | None, *names: str, prefix: str = "") -> dict[str, Any]:
-        return {prefix + name: getattr(scores, name, None) for name in names}
-
-    accuracy = ("accuracy", "accuracy_noise", "accuracy_interval")
     sites = {
         name: SiteResult(
             epsilon=model_epsilon(plan),
             sigma=plan.last_sigma,
-            **fields(chosen.sites[name].scores, *accuracy),
+            scores=chosen.sites[name].scores,
         )
         for name, plan in spent.items()
     }
@@ -162,10 +158,6 @@ def _result(
         round=chosen.round,
         scores=chosen.scores,
         test_scores=test,
-        **fields(chosen.scores, *accuracy, "macro_f1", "micro_f1", "loss"),
-        **fields(
-            test, "accuracy", "macro_f1", "micro_f1", "loss", "bleu", "rouge_l", prefix="test_"
-        ),
         bytes=sum(record.bytes_up + record.bytes_down for record in records),
         train_seconds=round(sum(record.seconds for record in records), 1),
         latency_p50_ms=speed["latency_p50_ms"],

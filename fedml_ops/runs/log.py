@@ -164,7 +164,7 @@ class RunLog:
 
     def plots(self, rounds: Sequence[RoundRecord], result: RunResult) -> None:
         files = plots.run_plots(rounds)
-        if (scores := result.test_scores or result.scores) and scores.recall:
+        if (scores := result.test_scores or result.scores) and scores.by_class:
             source = "the public test set" if result.test_scores else "validation"
             files["classes.png"] = class_plots.classes_png(scores, self._labels, source)
         self._run.log_files(files, "plots")
@@ -184,7 +184,7 @@ class RunLog:
             _SAMPLES, samples.table(written.prompts, written.outputs, written.references)
         )
         if on_validation:
-            self._run.log_metrics(on_validation.model_dump(include={"bleu", "rouge_l"}))
+            self._run.log_metrics({name: on_validation[name].value for name in ("bleu", "rouge_l")})
 
     def scored_on(self, pipeline: Pipeline, reports: Mapping[str, SiteReport]) -> None:
         """Tags that are equal for runs that were scored on the same records, by public facts."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fedml_ops.model.engines import Engine
 from fedml_ops.model.engines.decoder import DecoderEngine
 from fedml_ops.protocol.messages import Weights
-from fedml_ops.protocol.scores import Scores
+from fedml_ops.protocol.scores import Estimate, Scores
 from fedml_ops.runs.log import RunLog
 from fedml_ops.tables.records import Dataset, Records
 from fedml_ops.tasks import LABEL_TASKS, TASKS
@@ -30,7 +30,8 @@ def final_scores(engine: Engine, weights: Weights, dataset: Dataset, log: RunLog
     scores = TASKS[engine.spec.task].exact_scores(scored.labels, predicted, len(labels))
     if isinstance(engine, DecoderEngine):
         written = Writings.of(engine, tensors, public)
-        scores = scores.model_copy(update={"bleu": written.bleu, "rouge_l": written.rouge_l})
+        exact = {"bleu": Estimate.of(written.bleu), "rouge_l": Estimate.of(written.rouge_l)}
+        scores = Scores(metrics=scores.metrics | exact)
         log.writings(written, None if dataset.public_test else scores)
     else:
         confusion = LABEL_TASKS[engine.spec.task].confusion(public.labels, predicted, labels)

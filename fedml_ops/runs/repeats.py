@@ -12,21 +12,13 @@ from fedml_ops.protocol.charges import weakest
 from fedml_ops.runs.naming import Labelling, load_for_run
 from fedml_ops.runs.results import Mean, RepeatedRuns, RunListener, RunResult
 from fedml_ops.runs.sites import open_sites
+from fedml_ops.tasks import all_metrics
 
 if TYPE_CHECKING:
     from fedml_ops.runs.preparation import PreparedRun
 
 MOST_REPEATS = 1000
-_AVERAGED: tuple[str, ...] = (
-    "accuracy",
-    "macro_f1",
-    "micro_f1",
-    "test_accuracy",
-    "test_macro_f1",
-    "test_micro_f1",
-)
-_AVERAGED += ("loss", "test_loss", "test_bleu", "test_rouge_l")
-_AVERAGED += ("bytes", "train_seconds", "latency_p50_ms")
+_COSTS = ("bytes", "train_seconds", "latency_p50_ms")
 
 
 def run_repeats(
@@ -82,7 +74,8 @@ def run_repeats(
                 runs.append(execute(prepared, tracked, listener))
         finally:
             budget_page.refresh(store)
-    columns = {name: [getattr(run, name) for run in runs] for name in _AVERAGED}
+    names = (*(prefix + name for prefix in ("", "test_") for name in all_metrics()), *_COSTS)
+    columns = {name: [getattr(run, name) for run in runs] for name in names}
     return RepeatedRuns(
         runs=tuple(runs),
         means={name: Mean.of(values) for name, values in columns.items() if None not in values},

@@ -13,9 +13,9 @@ from fedml_ops.display import Facts, Tabular
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.protocol.charges import Guarantee, Spending, weakest
 from fedml_ops.protocol.recipe import Recipe, TaskName
-from fedml_ops.protocol.scores import Interval, Scores
+from fedml_ops.protocol.scores import Scored, Scores
 from fedml_ops.schema import Epsilon, Schema
-from fedml_ops.tasks import TASKS, wording
+from fedml_ops.tasks import TASKS, all_metrics, wording
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -68,17 +68,15 @@ class RunPlan(Guarantee, Tabular):
             yield {"site": name, **site.plan.size.model_dump(), **costs, **totals}
 
 
-class SiteResult(Schema):
+class SiteResult(Scored):
     epsilon: Epsilon
     sigma: float | None
-    accuracy: float | None
-    accuracy_noise: float | None = None
-    accuracy_interval: Interval | None = None
 
 
-class RunResult(Guarantee, Tabular):
-    """A finished run. Accuracy is that of the chosen round; ε covers every round.
+class RunResult(Guarantee, Scored, Tabular):
+    """A finished run. Its scores are those of the chosen round; ε covers every round.
 
+    Each score is an attribute too, such as `macro_f1` or `test_accuracy`.
     `to_frame` has a row for each round, for all sites together and for each.
     """
 
@@ -87,10 +85,6 @@ class RunResult(Guarantee, Tabular):
     """What all runs so far have cost: see `privacy.totals`."""
     round: int
     """The round whose adapter is the result."""
-    accuracy: float | None
-    accuracy_noise: float | None
-    macro_f1: float | None
-    test_accuracy: float | None
     bytes: int
     train_seconds: float
     latency_p50_ms: float
@@ -104,24 +98,21 @@ class RunResult(Guarantee, Tabular):
     """Of its page in MLflow."""
     task: TaskName = "classify"
     labels: tuple[str, ...] = ()
-    accuracy_interval: Interval | None = None
-    """At 95%, from privacy noise and sampling together."""
-    micro_f1: float | None = None
-    test_macro_f1: float | None = None
-    test_micro_f1: float | None = None
-    loss: float | None = None
-    """This and the next three are a generative model's, whose accuracy is that of tokens."""
-    test_loss: float | None = None
-    test_bleu: float | None = None
-    test_rouge_l: float | None = None
-    scores: Scores | None = None
-    """All of the chosen round's, with their intervals, and by class in the order of `labels`."""
     test_scores: Scores | None = None
     parent: str | None = None
     """The model that it continues. `epsilon` includes that model's releases."""
     run_epsilon: Epsilon = 0
     """Of this run's own releases."""
     rounds: tuple[RoundRecord, ...] = Field(default=(), exclude=True, repr=False)
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        figures = super().figures
+        for prefix, scores in (("", self.scores), ("test_", self.test_scores)):
+            for name in all_metrics():
+                estimate = scores and scores.get(name)
+                figures[prefix + name] = estimate and estimate.value
+        return figures
 
     def _facts(self) -> Facts:
         yield "Run", f"{self.name} ({self.run_id}), with the adapter of round {self.round}"
@@ -136,7 +127,9 @@ class RunResult(Guarantee, Tabular):
     def _shown_frame(self) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.DataFrame({"site": name} | dict(site) for name, site in self.sites.items())
+        return pd.DataFrame(
+            {"site": n} | s.model_dump(exclude={"scores"}) for n, s in self.sites.items()
+        )
 
 
 def continuing(parent: str | None, run_epsilon: float) -> str | None:
@@ -216,4 +209,6 @@ class RepeatedRuns(Guarantee, Tabular):
         yield "All runs on the data", self.total.epsilon and self.total
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        return (run.model_dump(include={"run_id", "epsilon", *self.means}) for run in self.runs)
+        return (
+            {k: getattr(run, k) for k in ("run_id", "epsilon", *self.means)} for run in self.runs
+        )

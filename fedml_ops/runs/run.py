@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
 from fedml_ops.config.policy import PolicySource, load_policy
 from fedml_ops.config.settings import Settings
-from fedml_ops.protocol.scores import Metric
 from fedml_ops.runs.checkpoint import (
     Checkpoint,
     Setup,
@@ -152,7 +151,7 @@ def carry_out(
     checkpoint: Checkpoint,
     listener: RunListener,
     *,
-    metric: Metric | None = None,
+    metric: str | None = None,
     command: str | None = None,
     keep: Callable[[RunResult], None] = lambda result: None,
 ) -> RunResult:

@@ -2,60 +2,47 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from fedml_ops.protocol.scores import METRIC_TITLES
-from fedml_ops.schema import Count, Delta, Name, OneOrMany, Positive, Schema, TargetEpsilon
+from fedml_ops.schema import Count, Delta, Keyword, Name, OneOrMany, Positive, Schema, TargetEpsilon
+from fedml_ops.spelling import suggestion
+from fedml_ops.tasks import all_metrics
+from fedml_ops.tasks.base import Metric
 
-Measure = Literal[
-    "accuracy",
-    "macro_f1",
-    "micro_f1",
-    "worst_recall",
-    "worst_site_accuracy",
-    "loss",
-    "epsilon",
-    "bytes",
-    "train_seconds",
-    "latency_ms",
-    "memory_mb",
-]
-"""What is known of a trial. The scores are validation scores: the test set is never one of them."""
+Measure = str
+"""What is known of a trial: one of `COSTS`, or a validation score. Never a test score."""
 
-SCORES: tuple[Measure, ...] = (*METRIC_TITLES, "worst_site_accuracy")
-"""The measures of which more is better. The others are costs."""
-ESTIMATED: tuple[Measure, ...] = (*SCORES, "loss")
-"""Those that come from validation records, with an interval."""
+COSTS = {
+    "epsilon": "ε of the model",
+    "bytes": "bytes sent and received",
+    "train_seconds": "training time (s)",
+    "latency_ms": "latency (ms)",
+    "memory_mb": "peak memory (MB)",
+}
+WORST_SITE = Metric("worst_site_accuracy", "accuracy at the worst site")
 
 
-class AtLeast(Schema):
-    min: Annotated[float, Field(gt=0, le=1)]
+def score_measures() -> dict[Measure, Metric]:
+    """The measures that come from validation records, and so have an interval."""
+    metrics = (*all_metrics().values(), WORST_SITE)
+    return {metric.name: metric for metric in metrics if not metric.public_only}
+
+
+def is_maximised(measure: Measure) -> bool:
+    return measure not in COSTS and not score_measures()[measure].lower_is_better
+
+
+def title(measure: Measure) -> str:
+    return COSTS.get(measure) or f"validation {score_measures()[measure].title}"
+
+
+class Bound(Schema):
+    """A limit that a trial must meet to be on the front."""
+
+    min: Annotated[float, Field(gt=0, le=1)] | None = None
     """The lowest score to accept."""
-
-
-class AtMost(Schema):
-    max: Positive
-    """The highest cost to accept."""
-
-
-class Constraints(Schema):
-    """Bounds that a trial must meet to be on the front."""
-
-    accuracy: AtLeast | None = None
-    macro_f1: AtLeast | None = None
-    micro_f1: AtLeast | None = None
-    worst_recall: AtLeast | None = None
-    worst_site_accuracy: AtLeast | None = None
-    loss: AtMost | None = None
-    epsilon: AtMost | None = None
-    bytes: AtMost | None = None
-    train_seconds: AtMost | None = None
-    latency_ms: AtMost | None = None
-    memory_mb: AtMost | None = None
-
-    def bounds(self) -> dict[Any, float]:
-        """By measure: the least for a score, and the most for a cost."""
-        return {name: b.min if isinstance(b, AtLeast) else b.max for name, b in self if b}
+    max: Positive | None = None
+    """The highest loss or cost to accept."""
 
 
 class SearchBudget(Schema):
@@ -99,12 +86,13 @@ class SearchConfig(Schema):
     trials: Annotated[int, Field(ge=1, le=10_000)] = 20
     """How many trials to train, if the budget lasts. Raise it to continue a study."""
     budget: SearchBudget
-    objectives: Annotated[tuple[Measure, ...], OneOrMany, Field(min_length=1)] = (
+    objectives: Annotated[tuple[Keyword, ...], OneOrMany, Field(min_length=1)] = (
         "accuracy",
         "epsilon",
     )
     """The first decides which member of the front is recommended."""
-    constraints: Constraints = Constraints()
+    constraints: dict[Keyword, Bound] = Field(default_factory=dict)
+    """By measure: `{min: …}` for a score, and `{max: …}` for a loss or a cost."""
     space: Annotated[dict[str, Any], Field(min_length=1)]
     """By the pipeline's dotted key: `{low: …, high: …, log: …}`, or a list of choices."""
     stand_in: dict[str, Any] | None = None
@@ -115,6 +103,23 @@ class SearchConfig(Schema):
     """Stop a trial that can no longer reach the front."""
     seed: Annotated[int, Field(ge=0)] = 0
     """For the sampler. Never noise."""
+
+    @property
+    def bounds(self) -> dict[Measure, float]:
+        return {name: bound.min or bound.max or 0 for name, bound in self.constraints.items()}
+
+    @field_validator("objectives", "constraints")
+    @classmethod
+    def _names_measures(cls, given: Any) -> Any:
+        known = [*score_measures(), *COSTS]
+        for name in given:
+            if name not in known:
+                choices = suggestion(name, known) or f" Choose from {', '.join(known)}."
+                raise ValueError(f"{name!r} is no measure.{choices.removesuffix('.')}")
+            key = "min" if is_maximised(name) else "max"
+            if isinstance(given, dict) and given[name].model_fields_set != {key}:
+                raise ValueError(f"write {name}: {{{key}: …}}")
+        return given
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:

@@ -11,10 +11,9 @@ from fedml_ops.config.loading import flatten, read_source, validate, with_overri
 from fedml_ops.config.pipeline import Pipeline, PrivacyConfig, load_pipeline
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.errors import InputError
-from fedml_ops.protocol.scores import METRIC_TITLES, Metric
-from fedml_ops.search.config import ESTIMATED, Measure, SearchConfig
+from fedml_ops.search.config import COSTS, WORST_SITE, Measure, SearchConfig
 from fedml_ops.search.space import EPSILON, Choices, Dimension, Space, read_space
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import TASKS, ranking_metrics
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
@@ -50,20 +49,21 @@ class Definition:
     @property
     def measures(self) -> set[Measure]:
         """Those that are an objective or have a constraint."""
-        return {*self.config.objectives, *self.config.constraints.bounds()}
+        return {*self.config.objectives, *self.config.bounds}
 
     @property
-    def metric(self) -> Metric | None:
+    def metric(self) -> str | None:
         """A score by class that it goes by. Each run's result must be a round that has it."""
         wanted = (*self.config.objectives, *self.measures)
-        return next((m for name in wanted for m in METRIC_TITLES if name == m != "accuracy"), None)
+        return next(
+            (m for name in wanted for m in ranking_metrics() if name == m != "accuracy"), None
+        )
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for trials to be compared. Folders may differ by machine."""
-        config = self.config.model_dump(
-            mode="json", include={"budget", "objectives", "constraints"}
-        )
-        identity = flatten(config)
+        identity = flatten(self.config.model_dump(mode="json", include={"budget", "objectives"}))
+        for name, bound in self.config.constraints.items():
+            identity |= flatten(bound.model_dump(exclude_none=True), f"constraints.{name}.")
         if self.config.budget.honest_sites == 1:  # Earlier studies lack the key.
             del identity["budget.honest_sites"]
         for key, dimension in self.space.items():
@@ -181,8 +181,8 @@ def _on_stand_in(
 def _require_scores(definition: Definition, origin: str) -> None:
     data = definition.trial_pipeline.data
     task = TASKS[definition.trial_pipeline.task]
-    for measure in sorted(definition.measures & set(ESTIMATED)):
-        if not measure.endswith("accuracy") and (measure == "loss") == task.has_classes:
+    for measure in sorted(definition.measures - COSTS.keys()):
+        if measure not in (WORST_SITE.name, *(metric.name for metric in task.metrics)):
             raise InputError(f"{origin}: `task: {task.name}` has no {measure}. Go by accuracy.")
         is_public_enough = data.public_validation and measure != "worst_site_accuracy"
         if not (data.validation_share or is_public_enough):

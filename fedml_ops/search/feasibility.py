@@ -10,7 +10,7 @@ from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.runs.preflight import least_traffic
 from fedml_ops.runs.preparation import PreparedRun, prepare
-from fedml_ops.search.config import ESTIMATED, Measure
+from fedml_ops.search.config import COSTS, Measure
 from fedml_ops.search.sampler import propose
 from fedml_ops.search.session import Session
 from fedml_ops.search.space import EPSILON, Choices, Dimension, Params
@@ -35,7 +35,7 @@ class BrokenConstraint:
 
 def broken_constraints(session: Session, prepared: PreparedRun) -> list[BrokenConstraint]:
     """Those on costs that the trial will break, however its training goes."""
-    plan, limits = prepared.plan, session.config.constraints.bounds()
+    plan, limits = prepared.plan, session.config.bounds
     least: dict[Measure, float] = {}
     if "epsilon" in limits and plan.epsilon > round_up(limits["epsilon"]):
         least["epsilon"] = plan.epsilon
@@ -58,7 +58,7 @@ def require_feasible(session: Session) -> None:
     time for as long as that comes nearer, which finds the cheapest where costs grow with each key.
     """
     definition, pace = session.definition, session.pace([])
-    has_cost_limits = bool(session.config.constraints.bounds().keys() - set(ESTIMATED))
+    has_cost_limits = bool(session.config.bounds.keys() & COSTS.keys())
     if session.records() or not (has_cost_limits and pace.fits):
         return
     space = dict(definition.space)

@@ -9,23 +9,10 @@ from typing import Any
 import optuna
 
 from fedml_ops.search import front
-from fedml_ops.search.config import ESTIMATED, Measure
+from fedml_ops.search.config import COSTS, Measure, score_measures
 from fedml_ops.search.results import SearchResult, Trial
 from fedml_ops.search.space import Space
 
-LABELS: dict[Measure, str] = {
-    "accuracy": "validation accuracy",
-    "macro_f1": "validation macro-F1",
-    "micro_f1": "validation micro-F1",
-    "worst_recall": "recall of the worst class",
-    "worst_site_accuracy": "accuracy at the worst site",
-    "loss": "validation loss",
-    "epsilon": "ε of the model",
-    "bytes": "bytes sent and received",
-    "train_seconds": "training time (s)",
-    "latency_ms": "latency (ms)",
-    "memory_mb": "peak memory (MB)",
-}
 _LEAST_FOR_IMPORTANCE = 4
 
 
@@ -88,7 +75,7 @@ class Findings:
                 "front": trial in result.front,
                 "recommended": trial == result.recommended,
                 **{key: shown(value) for key, value in trial.params.items()},
-                **{name: trial.measures.get(name) for name in LABELS if name != "loss"},
+                **{name: trial.measures.get(name) for name in (*score_measures(), *COSTS)},
                 "search_epsilon_so_far": trial.epsilon_spent,
                 "search_epsilon": result.spent.epsilon,
                 "search_epsilon_is": self.cost_is,
@@ -98,10 +85,9 @@ class Findings:
                 "epsilon_alone": trial.epsilon_alone,
                 **{
                     f"{name}_{end}": trial.intervals[name][at] if name in trial.intervals else None
-                    for name in ESTIMATED
+                    for name in score_measures()
                     for at, end in enumerate(("low", "high"))
                 },
-                "loss": trial.measures.get("loss"),
             }
             for trial in trials
         ]

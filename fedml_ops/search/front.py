@@ -9,7 +9,7 @@ import numpy as np
 import optuna
 from optuna.study import StudyDirection
 
-from fedml_ops.search.config import ESTIMATED, SCORES, Constraints, Measure
+from fedml_ops.search.config import Measure, is_maximised, score_measures
 from fedml_ops.search.results import Trial
 
 Measures = Mapping[Measure, float]
@@ -21,18 +21,20 @@ _SAME_TRAFFIC = 0.002
 
 def loss(measure: Measure, value: float) -> float:
     """`value` on a scale where less is better. Costs differ by factors, so they are logarithms."""
-    return -value if measure in SCORES else math.log(max(value, 1e-9))
+    return -value if is_maximised(measure) else math.log(max(value, 1e-9))
 
 
 def directions(objectives: Sequence[Measure]) -> list[StudyDirection]:
-    return [StudyDirection.MAXIMIZE if m in SCORES else StudyDirection.MINIMIZE for m in objectives]
+    return [
+        StudyDirection.MAXIMIZE if is_maximised(m) else StudyDirection.MINIMIZE for m in objectives
+    ]
 
 
-def violations(constraints: Constraints, measures: Measures) -> dict[str, float]:
+def violations(bounds: Measures, measures: Measures) -> dict[str, float]:
     """For each constraint on one of `measures`, a number that is above 0 if it is broken."""
     return {
         name: loss(name, measures[name]) - loss(name, bound)
-        for name, bound in constraints.bounds().items()
+        for name, bound in bounds.items()
         if name in measures
     }
 
@@ -96,7 +98,7 @@ def recommend(front: Sequence[Trial], objectives: Sequence[Measure]) -> Trial | 
     if not front:
         return None
     best, *others = front
-    if objectives[0] not in ESTIMATED or len(objectives) == 1:
+    if objectives[0] not in score_measures() or len(objectives) == 1:
         return best
 
     def is_level(trial: Trial) -> bool:

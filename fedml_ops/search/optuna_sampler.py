@@ -107,4 +107,4 @@ class OptunaProposer:
     def _outcome(self, record: TrialRecord) -> tuple[list[float], dict[str, float]]:
         config, measures = self._definition.config, record.outlook
         values = [measures[name] for name in config.objectives]
-        return values, front.violations(config.constraints, measures)
+        return values, front.violations(config.bounds, measures)

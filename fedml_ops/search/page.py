@@ -8,8 +8,8 @@ from plotly.offline import get_plotlyjs
 
 from fedml_ops import figures
 from fedml_ops.privacy.accounting import round_up
-from fedml_ops.search.config import ESTIMATED, Measure
-from fedml_ops.search.findings import LABELS, Findings, error_bars, shown
+from fedml_ops.search.config import Measure, score_measures, title
+from fedml_ops.search.findings import Findings, error_bars, shown
 from fedml_ops.search.picture import STYLES
 from fedml_ops.search.results import Trial
 
@@ -44,11 +44,11 @@ def page_html(findings: Findings, summary: Sequence[str], url: RunUrl) -> bytes:
     result = findings.result
     fronts = [_front(findings, x, y, url) for x, y in findings.panels]
     progress = [_hypervolume(findings), _budget(findings), _importance(findings)]
-    title = escape(f"Search {result.study}")
+    heading = escape(f"Search {result.study}")
     return f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><title>{title}</title>
+<html lang="en"><head><meta charset="utf-8"><title>{heading}</title>
 <style>{_STYLE}</style><script>{get_plotlyjs()}</script></head>
-<body><main><h1>{title}</h1>
+<body><main><h1>{heading}</h1>
 {"".join(f"<p>{escape(line)}</p>" for line in summary)}
 <h2>Front</h2><p>Bars are 95% intervals, from privacy noise and sampling. A trial can be on
 the front of all objectives and yet look beaten in a plot of two.
@@ -62,7 +62,7 @@ def figure_text(measure: Measure, trial: Trial) -> str:
     if measure not in trial.measures:
         return ""
     value = trial.measures[measure]
-    if measure in ESTIMATED:
+    if measure in score_measures():
         return str(trial.estimate(measure))
     return f"{round_up(value, 3):.3f}" if measure == "epsilon" else f"{value:,.10g}"
 
@@ -89,7 +89,7 @@ def _figure(title: str, x: str, y: str) -> go.Figure:
 
 
 def _front(findings: Findings, x: Measure | None, y: Measure, url: RunUrl) -> go.Figure:
-    figure = _figure("", LABELS[x] if x else "trial", LABELS[y])
+    figure = _figure("", title(x) if x else "trial", title(y))
     for name, trials in findings.groups.items():
         marker, colour, size = STYLES[name]
         bars = {
@@ -97,7 +97,7 @@ def _front(findings: Findings, x: Measure | None, y: Measure, url: RunUrl) -> go
                 zip(("arrayminus", "array"), error_bars(trials, measure), strict=True), thickness=1
             )
             for axis, measure in (("x", x), ("y", y))
-            if measure in ESTIMATED
+            if measure in score_measures()
         }
         figure.add_scatter(
             x=[trial.measures[x] if x else trial.number for trial in trials],
@@ -110,7 +110,7 @@ def _front(findings: Findings, x: Measure | None, y: Measure, url: RunUrl) -> go
             customdata=[url(trial.run_id or "") for trial in trials],
             **bars,
         )
-    if x and x not in ESTIMATED:
+    if x and x not in score_measures():
         figure.update_xaxes(type="log", tickformat="~s" if x == "bytes" else "~g")
     return figure
 
@@ -118,7 +118,7 @@ def _front(findings: Findings, x: Measure | None, y: Measure, url: RunUrl) -> go
 def _hover(findings: Findings, trial: Trial) -> str:
     lines = [f"trial {trial.number}"]
     lines += [f"{key}: {shown(value)}" for key, value in trial.params.items()]
-    lines += [f"{LABELS[name]}: {figure_text(name, trial)}" for name in trial.values]
+    lines += [f"{title(name)}: {figure_text(name, trial)}" for name in trial.values]
     lines.append(f"ε of the whole search: {findings.result.spent.epsilon:g}")
     return "<br>".join(escape(line, quote=False) for line in lines)
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedml_ops.coordinator.events import RoundRecord
-from fedml_ops.protocol.scores import METRIC_TITLES, Z_95, Estimate
+from fedml_ops.protocol.scores import Z_95, Estimate
 from fedml_ops.runs.results import RunPlan
 from fedml_ops.search import front
-from fedml_ops.search.config import SCORES, Measure, SearchConfig
+from fedml_ops.search.config import WORST_SITE, Measure, SearchConfig, is_maximised, score_measures
 from fedml_ops.search.record import TrialRecord
 
 _LEAST_CURVES = 3
@@ -17,19 +17,16 @@ _LEAST_CURVES = 3
 
 def estimates_of(round: RoundRecord) -> dict[Measure, Estimate]:
     """Those that the round released."""
-    overall = {metric: round.scores and round.scores.estimate(metric) for metric in METRIC_TITLES}
-    found: dict[Measure, Estimate] = {name: each for name, each in overall.items() if each}
-    if round.scores and (loss := round.scores.loss_estimate):
-        found["loss"] = loss
-    by_site = (site.scores.estimate("accuracy") for site in round.sites.values() if site.scores)
-    if sites := [each for each in by_site if each]:
-        ends = {end: min(getattr(site, end) for site in sites) for end in Estimate.model_fields}
-        found["worst_site_accuracy"] = Estimate(**ends)
+    released = round.scores.metrics if round.scores else {}
+    found = {name: released[name] for name in score_measures() if name in released}
+    if sites := [site.scores["accuracy"] for site in round.sites.values() if site.scores]:
+        ends = {end: min(getattr(site, end) for site in sites) for end in ("value", "low", "high")}
+        found[WORST_SITE.name] = Estimate(**ends, noise=max(site.noise for site in sites))
     return found
 
 
 def scores_of(round: RoundRecord) -> dict[Measure, float]:
-    return {name: e.value for name, e in estimates_of(round).items() if name in SCORES}
+    return {name: e.value for name, e in estimates_of(round).items() if is_maximised(name)}
 
 
 def planned_costs(plan: RunPlan, rounds: Sequence[RoundRecord]) -> dict[Measure, float]:
@@ -64,10 +61,10 @@ def reason_to_stop(
     if is_last_phase and 2 * done >= total:
         outlook |= _best_case(rounds, done / total, others)
 
-    for name, excess in front.violations(config.constraints, outlook).items():
+    for name, excess in front.violations(config.bounds, outlook).items():
         if excess > 0:
             return f"it cannot meet the constraint on {name}"
-    if outlook.keys() >= set(config.objectives) and not set(SCORES).isdisjoint(config.objectives):
+    if outlook.keys() >= set(config.objectives) and any(map(is_maximised, config.objectives)):
         for other in others:
             if other.feasible and front.dominates(other.measures, outlook, config.objectives):
                 return f"it cannot catch up with trial {other.number}"
@@ -87,9 +84,8 @@ def _best_case(
         return {}
     gains = [curve[-1] - curve[max(0, int(progress * len(curve)) - 1)] for curve in curves]
     gain = max(0.0, float(np.quantile(gains, 0.75)))
-    site_noise = max((s.scores.accuracy_noise for s in round.sites.values() if s.scores), default=0)
-    noise: dict[Measure, float] = dict.fromkeys(SCORES, max(round.scores.recall_noise, default=0))
-    noise |= {"accuracy": round.scores.accuracy_noise, "worst_site_accuracy": site_noise}
+    noise = {name: e.noise for name, e in estimates_of(round).items()}
+    noise |= {name: round.scores.noise(name) for name in round.scores.metrics}
     so_far = [scores_of(earlier) for earlier in rounds]
     return {
         name: max(value + gain + Z_95 * noise[name], *(s.get(name, 0) for s in so_far))

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from fedml_ops.schema import Schema
-from fedml_ops.search.config import SCORES, Measure
+from fedml_ops.search.config import Measure, is_maximised, score_measures
 from fedml_ops.search.results import Trial
 
 
@@ -31,7 +31,8 @@ class TrialRecord(Trial):
     @property
     def outlook(self) -> dict[Measure, float]:
         """For a sampler. A stopped trial has no counts by class, and is taken to have scored 0."""
-        return dict.fromkeys(SCORES, 0.0) | self.measures | self.planned_costs
+        unscored = dict.fromkeys(filter(is_maximised, score_measures()), 0.0)
+        return unscored | self.measures | self.planned_costs
 
     def public(self) -> Trial:
         return Trial(**self.model_dump(include=set(Trial.model_fields)))

@@ -8,7 +8,8 @@ from mlflow.entities import Metric, RunTag
 from fedml_ops import figures
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.protocol.charges import Spending
-from fedml_ops.search.findings import LABELS, Findings
+from fedml_ops.search.config import title
+from fedml_ops.search.findings import Findings
 from fedml_ops.search.page import figure_text, page_html
 from fedml_ops.search.picture import front_png
 from fedml_ops.search.results import SearchResult
@@ -77,11 +78,11 @@ def _description(session: Session, result: SearchResult) -> str:
     )
     pages = [("Front", parent.path("front.html")), ("Trials", trials)]
     if winner:
-        values = ", ".join(f"{LABELS[name]} {figure_text(name, winner)}" for name in winner.values)
+        values = ", ".join(f"{title(name)} {figure_text(name, winner)}" for name in winner.values)
         facts.insert(0, ("Recommended", f"trial {winner.number}: {values}"))
-    for title, run in (("Recommended run", winner), ("Final run", result.final)):
+    for name, run in (("Recommended run", winner), ("Final run", result.final)):
         if run and run.run_id:
-            pages.append((title, links.run(parent.experiment_id, run.run_id)))
+            pages.append((name, links.run(parent.experiment_id, run.run_id)))
     if budget := budget_page.page_path(session.store):
         pages.append(("Privacy budget today", budget))
     return markdown.description(facts, pages)

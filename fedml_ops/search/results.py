@@ -7,10 +7,10 @@ from pydantic import Field
 
 from fedml_ops.display import Facts, Tabular
 from fedml_ops.protocol.charges import Spending
-from fedml_ops.protocol.scores import Z_95, Estimate, Interval, LossEstimate
+from fedml_ops.protocol.scores import Z_95, Estimate, Interval
 from fedml_ops.runs.results import RunResult
 from fedml_ops.schema import Schema
-from fedml_ops.search.config import Measure
+from fedml_ops.search.config import Measure, score_measures
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,7 +48,8 @@ class Trial(Schema):
         value = self.measures[measure]
         noise = Z_95 * (self.accuracy_noise or 0) if measure == "accuracy" else 0
         low, high = self.intervals.get(measure, (value - noise, value + noise))
-        return (LossEstimate if measure == "loss" else Estimate)(value=value, low=low, high=high)
+        span = score_measures()[measure].span if measure in score_measures() else 1
+        return Estimate(value=value, low=low, high=high, span=span)
 
     @property
     def known_measures(self) -> dict[str, float]:

@@ -85,7 +85,7 @@ def _observation(
             state=TrialState.RUNNING, params=params, distributions=distributions
         )
     measures = _measures(space, record, records)
-    constraints = front.violations(config.constraints, measures)
+    constraints = front.violations(config.bounds, measures)
     if has_misses:
         constraints["runs"] = -1.0 if record.measures else 1.0
     return optuna.create_trial(

@@ -66,7 +66,7 @@ class Session:
     @property
     def most_epsilon(self) -> float:
         """For any one model."""
-        budget, bound = self.config.budget, self.config.constraints.epsilon
+        budget = self.config.budget
         policy = self.definition.policy
         planned = self.definition.pipeline.honest_sites
 
@@ -77,7 +77,7 @@ class Session:
             return 0.999 * gaussian_epsilon(mu_squared, self.delta)
 
         limits = [asked(each.epsilon, each.honest_sites) for each in (budget, policy) if each]
-        return min(*limits, bound.max if bound else math.inf)
+        return min(*limits, self.config.bounds.get("epsilon", math.inf))
 
     @cached_property
     def store(self) -> Store:

@@ -182,7 +182,7 @@ class Study:
             values = None
             if record.state == "finished":
                 trial = optuna.Trial(self._study, id)
-                for name, excess in front.violations(config.constraints, record.measures).items():
+                for name, excess in front.violations(config.bounds, record.measures).items():
                     trial.set_constraint(name, excess)
                 values = [record.values[name] for name in config.objectives]
             if record.state != "running":

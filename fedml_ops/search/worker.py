@@ -228,7 +228,7 @@ class _Watcher(RunListener):
             "latency_ms": round(result.latency_p50_ms, 2),
             "memory_mb": result.peak_memory_mb,
         }
-        excess = max(front.violations(config.constraints, measures).values(), default=0)
+        excess = max(front.violations(config.bounds, measures).values(), default=0)
         changes = {
             "state": "finished",
             "values": {name: measures[name] for name in config.objectives if name in measures},
@@ -237,7 +237,7 @@ class _Watcher(RunListener):
             "epsilon_alone": result.epsilon_alone,
             "accuracy_noise": result.accuracy_noise,
             "feasible": excess <= 0,
-            "curve": tuple(round.scores.accuracy for round in rounds if round.scores),
+            "curve": tuple(round.scores["accuracy"].value for round in rounds if round.scores),
         }
         if self._reason:
             changes |= {

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedml_ops.config.data import RecordKeys
 from fedml_ops.protocol.recipe import TaskName
-from fedml_ops.protocol.scores import METRIC_TITLES, Metric, Scales, Scores
+from fedml_ops.protocol.scores import Scales, Scores
 from fedml_ops.serving.answers import ANSWERS, Answers
 
 Label = int | tuple[int, ...] | str
@@ -17,6 +18,23 @@ Label = int | tuple[int, ...] | str
 Labels = NDArray[Any]
 """A row for each record."""
 Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One score of a task. Its name is the key in `Scores`, in MLflow and in a search."""
+
+    name: str
+    title: str
+    lower_is_better: bool = False
+    span: float = 1
+    """Its values lie from 0 to this."""
+    is_headline: bool = True
+    """Summaries show it."""
+    is_trainable: bool = True
+    """It can be `training.metric`."""
+    public_only: bool = False
+    """It is computed exactly, on public records alone, and so has no interval."""
 
 
 class Task(ABC):
@@ -28,7 +46,7 @@ class Task(ABC):
     has_classes: bool
     """Whether its labels are a declared list."""
     metrics: tuple[Metric, ...]
-    """Those to show. The first is the default to go by."""
+    """The first is the default to go by. One of them is `accuracy`."""
     counts_labels: bool
     """Whether training needs the labels' counts, whatever its metric."""
     counts_units: bool
@@ -40,8 +58,8 @@ class Task(ABC):
     def answers(self) -> Answers:
         return ANSWERS[self.name]
 
-    def title(self, metric: Metric) -> str:
-        return METRIC_TITLES[metric]
+    def metric(self, name: str) -> Metric:
+        return next(metric for metric in self.metrics if metric.name == name)
 
     @abstractmethod
     def purpose(self, labels: str, *, pairs: bool) -> str:

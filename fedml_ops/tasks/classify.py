@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from fedml_ops.errors import InputError
 from fedml_ops.protocol.scores import Scales, Scores
 from fedml_ops.spelling import NameList
 from fedml_ops.tasks.base import Floats, Label, Labels
-from fedml_ops.tasks.labelling import LabelTask, Table
+from fedml_ops.tasks.labelling import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask, Table
 from fedml_ops.tasks.labels import LabelError, LabelMatcher, split_names
 
 _SEVERAL = "If a record can have several labels, set `task: multilabel`."
@@ -20,7 +21,7 @@ _SEVERAL = "If a record can have several labels, set `task: multilabel`."
 class Classify(LabelTask):
     name = "classify"
     gives = "one"
-    metrics = ("accuracy", "macro_f1")
+    metrics = (ACCURACY, MACRO_F1, replace(MICRO_F1, is_headline=False), WORST_RECALL)
     counts_labels, counts_units = False, True
 
     def label_columns(
@@ -83,7 +84,8 @@ class Classify(LabelTask):
         return 1 / classes
 
     def majority_accuracy(self, scores: Scores) -> float | None:
-        return scores.majority_share
+        share = scores.get("majority_share")
+        return share.value if share else None
 
     def confusion(self, labels: Labels, predicted: Labels, names: Sequence[str]) -> Table:
         cells = np.bincount(labels * len(names) + predicted, minlength=len(names) ** 2)

@@ -14,7 +14,6 @@ from fedml_ops.errors import InputError
 from fedml_ops.privacy.gaussian import gaussian_mu_squared
 from fedml_ops.protocol.recipe import ModelSpec, Phase, Prior, PrivacyTarget, Sharing
 from fedml_ops.protocol.release import SiteSize
-from fedml_ops.protocol.scores import Metric
 from fedml_ops.tasks import TASKS, Task
 
 LABEL_PRIOR = 10.0
@@ -103,7 +102,7 @@ def rank(pipeline: Pipeline) -> int:
     return 4 if pipeline.model.head == "stock" else 0
 
 
-def prior(task: Task, metric: Metric, scale: Scale) -> Prior | None:
+def prior(task: Task, metric: str, scale: Scale) -> Prior | None:
     """Noise and few steps leave rare classes further below their thresholds, and they move on."""
     if task.counts_labels:
         shift = min(0.42 + 7 * math.sqrt(scale.noise), 0.75) + 0.08 * (metric == "macro_f1")

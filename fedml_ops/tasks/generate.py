@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedml_ops.config.data import TARGET, RecordKeys
-from fedml_ops.protocol.scores import Metric, Scales, Scores
+from fedml_ops.protocol.scores import MOST_LOSS, Scales, Scores
 from fedml_ops.tasks import tokens
-from fedml_ops.tasks.base import Floats, Label, Labels, Task
+from fedml_ops.tasks.base import Floats, Label, Labels, Metric, Task
 from fedml_ops.tasks.labels import LabelError
 
 
@@ -18,11 +18,13 @@ class Generate(Task):
 
     name = "generate"
     column_key = "target"
-    metrics = ("accuracy",)
+    metrics = (
+        Metric("accuracy", "token accuracy"),
+        Metric("loss", "loss", lower_is_better=True, span=MOST_LOSS, is_trainable=False),
+        Metric("bleu", "BLEU", span=100, is_trainable=False, public_only=True),
+        Metric("rouge_l", "ROUGE-L", span=100, is_trainable=False, public_only=True),
+    )
     counts_labels, counts_units, has_classes = False, False, False
-
-    def title(self, metric: Metric) -> str:
-        return f"token {super().title(metric)}"
 
     def purpose(self, labels: str, *, pairs: bool) -> str:
         return "Writes a text for a prompt"

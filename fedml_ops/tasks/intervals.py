@@ -2,12 +2,11 @@
 
 import math
 from statistics import NormalDist
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedml_ops.protocol.scores import Z_95, Estimate
+from fedml_ops.protocol.scores import Z_95, Estimate, Scores
 
 Floats = NDArray[np.float64]
 
@@ -22,7 +21,7 @@ def share(hits: float, total: float, noise: float) -> Estimate:
     ends = _roots(
         total**2 + z * total, observed * total + z * total / 2, observed**2 - z * noise**2
     )
-    return _estimate(hits / total, *ends)
+    return _estimate(hits / total, *ends, noise=noise / total)
 
 
 def ratio(
@@ -52,12 +51,18 @@ def ratio(
     return _estimate(value, *ends)
 
 
-def ratio_noise(hits: float, misses: float, hit_noise: float, miss_noise: float) -> float:
-    """The deviation that the noise alone adds to `ratio`."""
-    hits, misses = max(hits, 0), max(misses, 0)
-    share = hits / max(hits + misses, 1e-9)
-    spread = math.hypot((1 - share) * hit_noise, share * miss_noise)
-    return spread / max(hits + misses, math.hypot(hit_noise, miss_noise), 1e-9)
+def noised_ratio(hits: float, misses: float, noises: tuple[float, float]) -> Estimate:
+    """`ratio`, with the deviation that the noise alone adds to it."""
+    estimate = ratio(hits, misses, *noises)
+    spread = math.hypot((1 - estimate.value) * noises[0], estimate.value * noises[1])
+    total = max(max(hits, 0) + max(misses, 0), math.hypot(*noises), 1e-9)
+    return estimate.model_copy(update={"noise": float(spread / total)})
+
+
+def scaled(share: Estimate, span: float) -> Estimate:
+    """From a share of a range to the score in that range."""
+    value, low, high, noise = (span * x for x in (share.value, *share.interval, share.noise))
+    return Estimate(value=value, low=low, high=high, noise=noise, span=span)
 
 
 def mean_of_ratios(
@@ -107,19 +112,20 @@ def _roots(a: float, b: float, c: float) -> tuple[float, float]:
     return (b - spread) / a, (b + spread) / a
 
 
-def _estimate(*figures: float) -> Estimate:
+def _estimate(*figures: float, noise: float = 0) -> Estimate:
     value, low, high = np.clip(np.array(figures), 0, 1).round(12).tolist()
-    return Estimate(value=value, low=min(low, value), high=max(high, value))
+    return Estimate(value=value, low=min(low, value), high=max(high, value), noise=noise)
 
 
 def class_scores(
+    accuracy: Estimate,
     hits: Floats,
     misses: Floats,
     alarms: Floats,
     hit_noise: float,
     noise: float,
     units: float,
-) -> dict[str, Any]:
+) -> Scores:
     def ratios(others: Floats, **options: float) -> list[Estimate]:
         pairs = zip(hits.tolist(), others.tolist(), strict=True)
         return [ratio(*pair, hit_noise, noise, **options) for pair in pairs]
@@ -138,20 +144,11 @@ def class_scores(
     worst = Estimate(value=min(occurring, default=0), low=min(r.low for r in recall), high=high)
     values = np.array([r.value for r in recall])
     spread = np.hypot((1 - values) * hit_noise, values * noise)
-    return {
-        **named("macro_f1", macro),
-        **named("micro_f1", micro),
-        **named("worst_recall", worst),
-        "recall": tuple(values),
-        "recall_noise": tuple(
-            np.minimum(1, spread / (hits.clip(min=0) + misses.clip(min=0)).clip(min=1e-9))
-        ),
-        "recall_intervals": tuple(r.interval for r in recall),
-        "precision": tuple(p.value for p in precision),
-        "precision_intervals": tuple(p.interval for p in precision),
-        "majority_share": float(np.clip(support.max() / units, 0, 1)),
-    }
-
-
-def named(name: str, estimate: Estimate) -> dict[str, Any]:
-    return {name: estimate.value, f"{name}_interval": estimate.interval}
+    noises = np.minimum(1, spread / (hits.clip(min=0) + misses.clip(min=0)).clip(min=1e-9)).tolist()
+    recall = [r.model_copy(update={"noise": n}) for r, n in zip(recall, noises, strict=True)]
+    majority = Estimate.of(float(np.clip(support.max() / units, 0, 1)))
+    metrics = {"accuracy": accuracy, "macro_f1": macro, "micro_f1": micro, "worst_recall": worst}
+    return Scores(
+        metrics=metrics | {"majority_share": majority},
+        by_class={"recall": tuple(recall), "precision": tuple(precision)},
+    )

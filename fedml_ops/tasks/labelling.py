@@ -9,11 +9,15 @@ from numpy.typing import NDArray
 from fedml_ops.config.data import RecordKeys
 from fedml_ops.privacy.releases import METRICS_CLIP
 from fedml_ops.protocol.scores import Counts, Scales, Scores
-from fedml_ops.tasks.base import Floats, Labels, Task
+from fedml_ops.tasks.base import Floats, Labels, Metric, Task
 from fedml_ops.tasks.scores import estimate_scores
 
 Table = tuple[Sequence[str], NDArray[np.int64]]
 """The names of the columns, and a row of counts for each label."""
+
+ACCURACY, MACRO_F1 = Metric("accuracy", "accuracy"), Metric("macro_f1", "macro-F1")
+MICRO_F1 = Metric("micro_f1", "micro-F1")
+WORST_RECALL = Metric("worst_recall", "worst recall", is_headline=False, is_trainable=False)
 
 
 class LabelTask(Task):

@@ -12,7 +12,7 @@ from fedml_ops.errors import InputError
 from fedml_ops.protocol.scores import Scales, Scores
 from fedml_ops.spelling import label_key, quoted
 from fedml_ops.tasks.base import Floats, Label, Labels
-from fedml_ops.tasks.labelling import LabelTask, Table
+from fedml_ops.tasks.labelling import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask, Table
 from fedml_ops.tasks.labels import LabelError, LabelMatcher, split_names
 
 FULLY_COUNTED = 8
@@ -25,7 +25,7 @@ _FLAGS |= dict.fromkeys(("0", "false", "no", "n", ""), False)
 class Multilabel(LabelTask):
     name = "multilabel"
     gives = "any number"
-    metrics = ("micro_f1", "macro_f1", "accuracy")
+    metrics = (MICRO_F1, MACRO_F1, ACCURACY, WORST_RECALL)
     counts_labels, counts_units = True, False
     on_repeats = (
         "had the text of an earlier row with other labels, and counted as a record of its own. To "

@@ -5,13 +5,12 @@ Their first count was right less wrong answers, over the declared number of unit
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from fedml_ops.protocol.scores import MOST_LOSS, Counts, Estimate, Scores
 from fedml_ops.tasks import intervals, tokens
-from fedml_ops.tasks.intervals import class_scores, named
+from fedml_ops.tasks.intervals import class_scores
 
 
 def estimate_old_scores(counts: Sequence[Counts]) -> Scores:
@@ -26,23 +25,17 @@ def estimate_old_scores(counts: Sequence[Counts]) -> Scores:
     accuracy = intervals.share((units + lead) / 2, units, right_noise)
     if not present:  # Each absent unit counted as half right, so the truth lies further out.
         low, high = accuracy.low * (accuracy.low > 0.5), accuracy.high if accuracy.high < 0.5 else 1
-        accuracy = Estimate(value=accuracy.value, low=low, high=high)
-    fields = named("accuracy", accuracy) | {"accuracy_noise": right_noise / units}
+        accuracy = accuracy.model_copy(update={"low": low, "high": high})
     if counts[0].of_tokens:
-        fields |= _loss(by_class[0] / scales[1], noise / scales[1], units, present)
-    elif by_class:
-        hits, misses, alarms = np.reshape(by_class, (3, -1)) / np.c_[[*scales[1:], scales[2]]]
-        fields |= class_scores(hits, misses, alarms, noise / scales[1], noise / scales[2], units)
-    return Scores(**fields)
-
-
-def _loss(
-    lead: float, noise: float, units: float, present: tuple[float, float] | None
-) -> dict[str, Any]:
-    noise = math.hypot(noise, (present[1] if present else 0) * min(abs(lead) / units, 1))
-    loss = tokens.loss(lead, units, noise)
-    loss = loss if present else Estimate(value=loss.value, low=0, high=MOST_LOSS)
-    return named("loss", loss) | {"loss_noise": MOST_LOSS * noise / units / 2}
+        lead, noise = by_class[0] / scales[1], noise / scales[1]
+        noise = math.hypot(noise, (present[1] if present else 0) * min(abs(lead) / units, 1))
+        loss = tokens.loss(lead, units, noise)
+        loss = loss if present else loss.model_copy(update={"low": 0, "high": MOST_LOSS})
+        return Scores(metrics={"accuracy": accuracy, "loss": loss})
+    if not by_class:
+        return Scores(metrics={"accuracy": accuracy})
+    hits, misses, alarms = np.reshape(by_class, (3, -1)) / np.c_[[*scales[1:], scales[2]]]
+    return class_scores(accuracy, hits, misses, alarms, noise / scales[1], noise / scales[2], units)
 
 
 def _present(counts: Sequence[Counts]) -> tuple[float, float] | None:
@@ -70,8 +63,13 @@ def as_first_certified(counts: Sequence[Counts]) -> Scores:
     hits, misses, alarms = np.sum([c.values[1:] for c in counts], 0).clip(min=0).reshape(3, -1)
     support, mentions = (hits + misses).clip(min=1e-9), 2 * hits + misses + alarms
     f1 = 2 * hits[mentions > 0] / mentions[mentions > 0]
-    return Scores(
-        **scores.model_dump(include={"accuracy", "accuracy_noise", "recall", "recall_noise"}),
-        macro_f1=f1.mean() if f1.size else 0,
-        majority_share=support.max() / support.sum(),
+    accuracy, *recalls = (
+        Estimate.of(one.value, noise=one.noise)
+        for one in (scores["accuracy"], *scores.by_class["recall"])
     )
+    plain = {
+        "macro_f1": f1.mean() if f1.size else 0,
+        "majority_share": support.max() / support.sum(),
+    }
+    metrics = {"accuracy": accuracy} | {name: Estimate.of(value) for name, value in plain.items()}
+    return Scores(metrics=metrics, by_class={"recall": tuple(recalls)})

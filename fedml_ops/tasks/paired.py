@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedml_ops.privacy.releases import METRICS_CLIP
-from fedml_ops.protocol.scores import Z_95, Estimate, Metric, PairedCounts, Scores
+from fedml_ops.protocol.scores import Z_95, Estimate, PairedCounts, Scores
 from fedml_ops.tasks import intervals, tokens
 from fedml_ops.tasks.base import Floats, Labels, Task
-from fedml_ops.tasks.intervals import class_scores, named
+from fedml_ops.tasks.intervals import class_scores
 
 Flags = NDArray[np.bool_]
 """A row for each record, and a column for each label."""
@@ -38,7 +38,7 @@ class PairedLayout:
     """
 
     models: int
-    metric: Metric
+    metric: str
     classes: int
     most_flags: int
 
@@ -120,20 +120,20 @@ class PairedScores:
         hits, misses = right + (split + sign * lead) / 2, wrong + (split - sign * lead) / 2
         accuracy, units = intervals.ratio(hits, misses, noise, noise), max(self.units, 1)
         spread = noise * math.hypot(accuracy.value, 1 - accuracy.value) / units
-        fields = named("accuracy", accuracy) | {"accuracy_noise": spread}
+        metrics = {"accuracy": accuracy.model_copy(update={"noise": spread})}
         if self._layout.by_class:
             cells, noises = self._cells(model)
             outcomes = _outcomes(2 if model else 1)
             each = math.hypot(*noises[outcomes[0], 0])
             hits, misses, alarms = (cells[rows].sum(0) for rows in outcomes)
-            fields |= class_scores(hits, misses, alarms, each, each, units)
+            return class_scores(metrics["accuracy"], hits, misses, alarms, each, each, units)
         if not self._layout.classes:
             lead = self._pair(model)[5 if model else 4]
             doubt = math.hypot(*self._noise[:3]) * min(abs(lead) / units, 1)
-            fields |= named("loss", tokens.loss(lead, units, math.hypot(self._noise[4], doubt)))
-        return Scores(**fields)
+            metrics["loss"] = tokens.loss(lead, units, math.hypot(self._noise[4], doubt))
+        return Scores(metrics=metrics)
 
-    def difference(self, model: int, metric: Metric | None = None) -> Estimate | None:
+    def difference(self, model: int, metric: str | None = None) -> Estimate | None:
         """That model's score less the first's. None for a metric whose counts are not paired."""
         metric = metric or self.metric
         if metric == "accuracy":
@@ -200,7 +200,7 @@ def _around(value: float, deviation: float) -> Estimate:
 
 
 def exact_pair(
-    task: Task, labels: Labels, given: Sequence[Labels], metric: Metric, classes: int
+    task: Task, labels: Labels, given: Sequence[Labels], metric: str, classes: int
 ) -> PairedScores:
     """For public records only, each its own unit."""
     layout = PairedLayout(len(given), metric, classes, task.most_flags(classes))

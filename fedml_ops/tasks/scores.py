@@ -6,9 +6,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from fedml_ops.protocol.scores import Z_95, Counts, Estimate, Metric, Scores
-from fedml_ops.tasks import intervals, tokens
-from fedml_ops.tasks.intervals import class_scores, named
+from fedml_ops.protocol.scores import MOST_LOSS, Z_95, Counts, Estimate, Scores
+from fedml_ops.tasks import intervals
+from fedml_ops.tasks.intervals import class_scores
 from fedml_ops.tasks.old_scores import estimate_old_scores
 
 
@@ -19,21 +19,21 @@ def estimate_scores(counts: Sequence[Counts]) -> Scores:
     scales, noise = counts[0].scales, math.hypot(*(part.noise for part in counts))
     values, noises = np.sum([part.values for part in counts], axis=0), noise / np.array(scales)
     right, wrong = ([(value / scales[0], noises[0])] for value in values[:2])
-    rest, fields = values[2:], {}
-    if counts[0].of_tokens:
-        fields = tokens.loss_fields(rest[0] / scales[1], rest[1] / scales[1], noises[1])
-    elif len(rest):
+    if len(rest := values[2:]) and not counts[0].of_tokens:
         hits, misses, alarms = rest.reshape(3, -1) / np.c_[[*scales[1:], scales[2]]]
         if counts[0].attendance == "counted_by_class":
             right.append((hits.sum(), math.sqrt(len(hits)) * noises[1]))
             wrong += [(x.sum(), math.sqrt(len(hits)) * noises[2]) for x in (misses, alarms)]
     (right_count, right_noise), (wrong_count, wrong_noise) = _pooled(right), _pooled(wrong)
-    if len(rest) and not counts[0].of_tokens:
-        units = max(right_count + wrong_count, 1)
-        fields = class_scores(hits, misses, alarms, noises[1], noises[2], units)
-    accuracy = intervals.ratio(right_count, wrong_count, right_noise, wrong_noise)
-    spread = intervals.ratio_noise(right_count, wrong_count, right_noise, wrong_noise)
-    return Scores(**named("accuracy", accuracy), accuracy_noise=spread, **fields)
+    accuracy = intervals.noised_ratio(right_count, wrong_count, (right_noise, wrong_noise))
+    if counts[0].of_tokens:
+        loss, lack = rest / scales[1]
+        share = intervals.noised_ratio(loss, lack, (noises[1], noises[1]))
+        return Scores(metrics={"accuracy": accuracy, "loss": intervals.scaled(share, MOST_LOSS)})
+    if not len(rest):
+        return Scores(metrics={"accuracy": accuracy})
+    units = max(right_count + wrong_count, 1)
+    return class_scores(accuracy, hits, misses, alarms, noises[1], noises[2], units)
 
 
 def _pooled(measures: Sequence[tuple[float, float]]) -> tuple[float, float]:
@@ -44,7 +44,7 @@ def _pooled(measures: Sequence[tuple[float, float]]) -> tuple[float, float]:
     return float(np.average(values, weights=noises**-2)), float((noises**-2).sum() ** -0.5)
 
 
-def best_position(rounds: Sequence[Scores], metric: Metric = "accuracy") -> int:
+def best_position(rounds: Sequence[Scores], metric: str = "accuracy") -> int:
     """That of the last scores, unless earlier ones beat them by more than the noise.
 
     The bar rises with the number of rounds, so that noise alone clears it in one run of twenty.
@@ -54,22 +54,18 @@ def best_position(rounds: Sequence[Scores], metric: Metric = "accuracy") -> int:
     z = NormalDist().inv_cdf(1 - 0.05 / max(1, len(earlier)))
     best, best_lead = len(earlier), 0.0
     for position, scores in reversed(list(enumerate(earlier))):
-        if (own := scores.estimate(metric)) and (final := last.estimate(metric)):
-            noise = math.hypot(_noise(scores, metric), _noise(last, metric))
+        if (own := scores.get(metric)) and (final := last.get(metric)):
+            noise = math.hypot(scores.noise(metric), last.noise(metric))
             if (lead := own.value - final.value - z * noise) > best_lead and own.low > 0:
                 best, best_lead = position, lead
     return best
 
 
-def _noise(scores: Scores, metric: Metric) -> float:
-    """That of the noisiest class stands for F1's."""
-    return scores.accuracy_noise if metric == "accuracy" else max(scores.recall_noise)
-
-
-def least(scores: Scores, estimate: Estimate, z: float, noise: float | None = None) -> float:
+def least(scores: Scores, estimate: Estimate, z: float) -> float:
     """What a score is at least: the end of its interval, with `z` deviations of the noise."""
-    noise = scores.accuracy_noise if noise is None else noise
-    return estimate.low - (z - Z_95 if scores.accuracy_interval else z) * noise
+    accuracy = scores["accuracy"]
+    in_interval = Z_95 if accuracy.low < accuracy.high else 0
+    return estimate.low - (z - in_interval) * (estimate.noise or accuracy.noise)
 
 
 def label_shares(counts: intervals.Floats, noise: float, units: int) -> intervals.Floats:

@@ -3,8 +3,6 @@
 Each is a mean over a record's target, then over a unit's records, and then over units.
 """
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,23 +29,12 @@ def counts(outputs: NDArray[np.floating], shares: Floats) -> Floats:
     )
 
 
-def loss_fields(loss: float, rest: float, noise: float) -> dict[str, Any]:
-    """Those of `Scores`, from the sums of the units' shares of `MOST_LOSS` and of what is left."""
-    share = intervals.ratio(loss, rest, noise, noise)
-    return {
-        "loss": MOST_LOSS * share.value,
-        "loss_interval": (MOST_LOSS * share.low, MOST_LOSS * share.high),
-        "loss_noise": MOST_LOSS * intervals.ratio_noise(loss, rest, noise, noise),
-    }
-
-
 def loss(lead: float, units: float, noise: float) -> Estimate:
     """From the sum of the units' losses, each from −1 to 1.
 
     No numbers from 0 to 1 vary more than a coin with their mean does, so the interval is a share's.
     """
-    share = intervals.share((units + lead) / 2, units, noise / 2)
-    return Estimate(**{end: MOST_LOSS * figure for end, figure in share})
+    return intervals.scaled(intervals.share((units + lead) / 2, units, noise / 2), MOST_LOSS)
 
 
 def exact_scores(outputs: NDArray[np.floating]) -> Scores:
@@ -56,10 +43,5 @@ def exact_scores(outputs: NDArray[np.floating]) -> Scores:
     accuracy = intervals.share(accuracies.sum(), count, 0)
     mean = float(np.nan_to_num(outputs[:, 0], nan=MOST_LOSS, posinf=1e9).mean(dtype=np.float64))
     down, up = loss((2 * shares - 1).sum(), count, 0).errors
-    return Scores(
-        accuracy=accuracy.value,
-        accuracy_noise=0,
-        accuracy_interval=accuracy.interval,
-        loss=mean,
-        loss_interval=(mean - down, mean + up),
-    )
+    exact = Estimate.of(mean, (mean - down, mean + up), span=MOST_LOSS)
+    return Scores(metrics={"accuracy": accuracy, "loss": exact})

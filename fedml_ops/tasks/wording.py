@@ -13,22 +13,18 @@ _HARDLY_EVER, _AT_BEST = 0.2, 0.5
 
 
 def score_facts(title: str, scores: Scores | None, task: Task) -> Facts:
-    if scores is None:
-        return
     for metric in task.metrics:
-        if estimate := scores.estimate(metric):
-            majority = task.majority_accuracy(scores) if metric == "accuracy" else None
-            baseline = f", against {majority:.3f} for the commonest label" if majority else ""
-            yield f"{title} {task.title(metric)}", f"{estimate}{baseline}"
-    if loss := scores.loss_estimate:
-        yield f"{title} loss", str(loss)
-    if scores.bleu is not None:
-        yield f"{title} BLEU", f"{scores.bleu:.1f}, and ROUGE-L {scores.rouge_l:.1f}"
+        if not (metric.is_headline and scores and (estimate := scores.get(metric.name))):
+            continue
+        text = f"{estimate.value:.1f}" if metric.public_only else str(estimate)
+        if metric.name == "accuracy" and (majority := task.majority_accuracy(scores)):
+            text += f", against {majority:.3f} for the commonest label"
+        yield f"{title} {metric.title}", text
 
 
 def weakest_classes(scores: Scores | None, labels: Sequence[str]) -> str:
     """The classes whose recall is not known, and then the lowest recalls that are."""
-    recalls = dict(zip(labels, scores.by_class("recall"), strict=False)) if scores else {}
+    recalls = scores.of_classes("recall", labels) if scores else {}
     known = sorted((k for k in recalls if recalls[k].is_known), key=lambda k: recalls[k].value)
     unknown = [label for label in recalls if not recalls[label].is_known]
     parts = [f"unknown for {_listed(unknown)} (too few validation units)"] * bool(unknown)
@@ -37,7 +33,7 @@ def weakest_classes(scores: Scores | None, labels: Sequence[str]) -> str:
 
 def missed_classes(scores: Scores | None, labels: Sequence[str]) -> str | None:
     """A warning, if any class is hardly ever found."""
-    recalls = zip(labels, scores.by_class("recall"), strict=False) if scores else ()
+    recalls = scores.of_classes("recall", labels).items() if scores else ()
     missed = [label for label, r in recalls if r.value < _HARDLY_EVER and r.high < _AT_BEST]
     if not missed:
         return None

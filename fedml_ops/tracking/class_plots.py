@@ -15,10 +15,10 @@ _MOST_CLASSES, _MOST_NUMBERED = 30, 250
 
 def classes_png(scores: Scores, labels: Sequence[str], source: str) -> bytes:
     """The weakest first. A score that is unknown has its interval and no point."""
-    recalls = scores.by_class("recall")
+    recalls = scores.by_class["recall"]
     order = sorted(range(len(labels)), key=lambda at: recalls[at].high)[:_MOST_CLASSES]
     axes = Figure(figsize=(7.2, 1.5 + 0.3 * len(order)), layout="constrained").add_subplot()
-    series = {"recall": recalls, "precision": scores.by_class("precision")}
+    series = {"recall": recalls, "precision": scores.by_class["precision"]}
     for index, (kind, estimates) in enumerate(series.items()):
         y, shown = np.arange(len(order)) + 0.3 * index - 0.15, [estimates[at] for at in order]
         axes.hlines(y, *np.array([e.interval for e in shown]).T, color=f"C{index}", linewidth=1)

@@ -6,15 +6,14 @@ import re
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModel, LoggedModelOutput, Metric, Run
 
+from fedml_ops.tasks import all_metrics
 from fedml_ops.tracking.names import DESCRIPTION, TAG
 
 _PARAMS = {"privacy.epsilon", "privacy.delta", "model.name", "model.rank"}
 _PARAMS |= {"training.rounds", "training.batch_size", "training.sampler"}
 _PROVENANCE = ("mlflow.user", "mlflow.source.name", "mlflow.source.type")
 _UNCERTIFIED = "A run's adapter, uncertified. `fedml-ops register` judges it and packages it."
-_OF_THE_ROUND = ("accuracy", "accuracy_low", "accuracy_high", "macro_f1", "micro_f1", "loss")
-_OF_THE_TEST = ("test_accuracy", "test_macro_f1", "test_loss", "test_bleu")
-_OF_THE_RUN = ("epsilon", *_OF_THE_TEST, "latency_p50_ms", "bytes_total")
+_OF_THE_RUN = ("epsilon", "latency_p50_ms", "bytes_total")
 
 
 def begin_adapter(client: MlflowClient, run_id: str) -> LoggedModel:
@@ -58,9 +57,11 @@ def create(client: MlflowClient, run: Run, name: str, form: str, about: str) -> 
 def link(client: MlflowClient, run: Run, model: LoggedModel, round: int) -> None:
     """Gives the model the run's own points, which the run therefore does not get twice."""
     id, metrics = run.info.run_id, []
-    for key in run.data.metrics.keys() & {*_OF_THE_ROUND, *_OF_THE_RUN}:
+    scores = [name for name, metric in all_metrics().items() if metric.is_headline]
+    by_round = {*scores, "accuracy_low", "accuracy_high"}
+    for key in run.data.metrics.keys() & {*by_round, *_OF_THE_RUN, *(f"test_{s}" for s in scores)}:
         points = sorted(client.get_metric_history(id, key), key=lambda point: point.step)
-        for point in [p for p in points if key in _OF_THE_RUN or p.step == round][-1:]:
+        for point in [p for p in points if key not in by_round or p.step == round][-1:]:
             metrics.append(Metric(key, point.value, point.timestamp, point.step, model.model_id))
     client.log_batch(id, metrics)
     outputs = run.outputs.model_outputs if run.outputs else []

@@ -4,7 +4,8 @@ import hashlib
 import re
 
 from fedml_ops.coordinator.events import RoundRecord, round_figures, site_figures
-from fedml_ops.protocol.scores import METRIC_TITLES, Estimate, Scores
+from fedml_ops.protocol.scores import Scores
+from fedml_ops.tasks import all_metrics
 
 FORMAT_VERSION = 1
 TAG = "fedml_ops."
@@ -33,23 +34,14 @@ def round_metrics(record: RoundRecord, labels: tuple[str, ...]) -> dict[str, flo
 
 
 def score_metrics(scores: Scores, labels: tuple[str, ...], prefix: str = "") -> dict[str, float]:
-    """Each with the ends of its interval. One that is unknown is NaN, except for accuracy."""
-    named: dict[str, Estimate | None] = {
-        metric: scores.estimate(metric) for metric in METRIC_TITLES
-    }
-    named["loss"] = scores.loss_estimate
-    for kind in ("recall", "precision"):
-        by_label = zip(labels, scores.by_class(kind), strict=False)
-        named |= {f"{kind}/{key_part(label)}": estimate for label, estimate in by_label}
-    written = scores.model_dump(include={"bleu", "rouge_l"}, exclude_none=True)
-    metrics = {prefix + name: value for name, value in written.items()}
-    for name, estimate in named.items():
-        if estimate:
-            score, slash, label = name.partition("/")
-            value = estimate.value if name == "accuracy" else estimate.figure
-            for end, figure in (("", value), ("_low", estimate.low), ("_high", estimate.high)):
-                metrics[f"{prefix}{score}{end}{slash}{label}"] = figure
-    return metrics
+    metrics: dict[str, float] = {}
+    for name, metric in all_metrics().items():
+        if estimate := scores.get(name):
+            metrics |= {name: estimate.value} if metric.public_only else estimate.columns(name)
+    for kind in scores.by_class:
+        for label, estimate in scores.of_classes(kind, labels).items():
+            metrics |= estimate.columns(f"{kind}/{key_part(label)}")
+    return {prefix + name: value for name, value in metrics.items()}
 
 
 def round_folder(round: int) -> str:

@@ -23,7 +23,7 @@ def run_plots(rounds: Sequence[RoundRecord]) -> dict[str, bytes]:
     is_scored, is_private = rounds[-1].scores is not None, math.isfinite(rounds[-1].epsilon)
     wanted = {
         "accuracy.png": (_accuracy, is_scored),
-        "loss.png": (_loss, any(r.scores and r.scores.loss_estimate for r in rounds)),
+        "loss.png": (_loss, any(r.scores and r.scores.get("loss") for r in rounds)),
         "epsilon.png": (_epsilon, is_private),
         "time.png": (_time, True),
         "accuracy_vs_epsilon.png": (_accuracy_against_epsilon, is_scored and is_private),
@@ -66,7 +66,7 @@ def dodges(count: int, width: float) -> list[float]:
 
 def _accuracy(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
     def with_errors(site: SiteRound) -> tuple[float, ...] | None:
-        estimate = site.scores and site.scores.estimate("accuracy")
+        estimate = site.scores and site.scores["accuracy"]
         return (estimate.value, *estimate.errors) if estimate else None
 
     _by_site(axes, rounds, with_errors)
@@ -77,11 +77,11 @@ def _accuracy(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
 
 def _loss(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
     def with_errors(site: SiteRound) -> tuple[float, ...] | None:
-        estimate = site.scores and site.scores.loss_estimate
+        estimate = site.scores and site.scores.get("loss")
         return (estimate.value, *estimate.errors) if estimate else None
 
     _by_site(axes, rounds, with_errors)
-    _overall(axes, [(r.round, r.scores.loss_estimate) for r in rounds if r.scores])
+    _overall(axes, [(r.round, r.scores.get("loss")) for r in rounds if r.scores])
     axes.set(title="Validation loss by round, with 95% intervals", ylabel="nats a token", ylim=0)
 
 
@@ -110,8 +110,8 @@ def _time(axes: Axes, rounds: Sequence[RoundRecord]) -> None:
 def _overall_accuracy(
     axes: Axes, rounds: Sequence[RoundRecord], position: Callable[[RoundRecord], float]
 ) -> None:
-    _overall(axes, [(position(r), r.scores.estimate("accuracy")) for r in rounds if r.scores])
-    of_tokens = any(r.scores and r.scores.loss_estimate for r in rounds)
+    _overall(axes, [(position(r), r.scores["accuracy"]) for r in rounds if r.scores])
+    of_tokens = any(r.scores and r.scores.get("loss") for r in rounds)
     axes.set(ylabel="token accuracy" if of_tokens else "accuracy")
 
 
