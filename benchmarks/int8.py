@@ -22,7 +22,7 @@ from fedml_ops.model.layers import TEXT_ENCODER
 from fedml_ops.registry import files, forms, public
 from fedml_ops.serving import Predictor, Writer
 from fedml_ops.tables.records import Text
-from fedml_ops.tasks import CLASSIFY
+from fedml_ops.tasks import label_task
 
 FORMS: tuple[Form, ...] = ("adapter", "int8")
 TURN = 25
@@ -58,7 +58,7 @@ def compare(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, f
     predictors = {form: forms.load_predictor(scratch / form / files.PAYLOAD) for form in FORMS}
     columns = forms.Columns(("sentence",), "label")
     file = Place(options.data / "sst2/dev.csv")
-    test = public.read(file, columns, exports["adapter"].labels, CLASSIFY)
+    test = public.read(file, columns, exports["adapter"].labels, label_task("classify"))
     texts, labels = test.texts[: options.sentences], test.labels[: options.sentences]
     answers: dict[Form, list[tuple[int, float]]] = {form: [] for form in FORMS}
     for start in range(0, len(texts), TURN):

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from fedml_ops.privacy.gaussian import gaussian_mu_squared
 from fedml_ops.privacy.releases import LAST_ROUND_SHARE, METRICS_CLIP
 from fedml_ops.protocol.scores import Counts
-from fedml_ops.tasks import CLASSIFY
+from fedml_ops.tasks import label_task
+from fedml_ops.tasks.base import CountLayout
 from fedml_ops.tasks.scores import estimate_scores
 
 NOISE = METRICS_CLIP * math.sqrt(4 / gaussian_mu_squared(3, 1e-5) / LAST_ROUND_SHARE["last_round"])
@@ -33,18 +34,18 @@ def population(classes: int, accuracy: float, *, skewed: bool) -> NDArray[np.flo
 
 def simulate(cells: NDArray[np.float64], units: int, tries: int, seed: int = 0) -> dict[str, float]:
     random, classes = np.random.default_rng(seed), len(cells)
-    hits, scales = np.diag(cells), CLASSIFY.scales(classes, by_class=True)
+    hits, layout = np.diag(cells), CountLayout(label_task("classify"), classes, by_class=True)
     recall, f1 = hits / cells.sum(1), np.mean(2 * hits / (cells.sum(0) + cells.sum(1)))
     rows = []
     for _ in range(tries):
         labels, predicted = np.divmod(random.choice(cells.size, units, p=cells.ravel()), classes)
-        values = CLASSIFY.counts(labels, predicted, np.ones(units), classes, scales)
+        values = layout.task.counts(labels, predicted, np.ones(units), layout)
         values += random.normal(0, NOISE, len(values))
         counts = Counts(
             units=units,
             values=tuple(values),
             noise=NOISE,
-            scales=scales,
+            scales=layout.scales,
             attendance="counted_by_class",
         )
         scores = estimate_scores([counts])

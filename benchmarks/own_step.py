@@ -11,7 +11,6 @@ import numpy as np
 from fedml_ops.config.pipeline import ModelConfig, load_pipeline
 from fedml_ops.model.backbone import load_backbone
 from fedml_ops.model.engines import make_engine
-from fedml_ops.model.layers import LANGUAGE_MODEL, model_config
 from fedml_ops.model.spec import resolve_model
 from fedml_ops.privacy.noise import Mechanism, Randomness
 from fedml_ops.protocol.recipe import Compute, Phase
@@ -19,7 +18,8 @@ from fedml_ops.protocol.release import Release
 from fedml_ops.site.cache import ActivationCache
 from fedml_ops.site.trainer import LocalTrainer
 from fedml_ops.tables.records import Records
-from fedml_ops.tasks import defaults
+from fedml_ops.tasks import task_named, task_of
+from fedml_ops.tasks.generate.task import LANGUAGE_MODEL
 from fedml_ops.tasks.learner import Learner
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
@@ -52,18 +52,35 @@ def learner_for(
     For records with targets, the adapter that `task: generate` makes by default.
     """
     is_causal = records.labels.dtype == object
-    backbone = load_backbone(model, device="cpu", causal=is_causal)
+    backbone = load_backbone(model, device="cpu", head="causal" if is_causal else "centred")
     if is_causal:
         pipeline = load_pipeline(
             {"task": "generate", "data": {"synthetic": "vitals"}, "privacy": "off"}
         )
-        config, rank = model_config(pipeline), defaults.rank(pipeline)
-        spec = resolve_model(config, backbone, labels=(), pairs=False, rank=rank, task="generate")
+        config = task_of(pipeline).model_config(pipeline)
+        spec = resolve_model(
+            config,
+            backbone,
+            labels=(),
+            pairs=False,
+            task="generate",
+            head="causal",
+        )
     else:
         labels = tuple(map(str, range(records.labels.max() + 1)))
         config = ModelConfig(layers=layers, train_a=True)
-        spec = resolve_model(config, backbone, labels=labels, pairs=False, rank=4)
-    return Learner(make_engine(backbone, spec, compute or Compute(), cache), records)
+        spec = resolve_model(
+            config.model_copy(update={"rank": 4}),
+            backbone,
+            labels=labels,
+            pairs=False,
+            task="classify",
+            head=config.head,
+        )
+    return Learner(
+        make_engine(backbone, spec, compute or Compute(), task_named(spec.task).loss, cache),
+        records,
+    )
 
 
 def own_step(learner: Learner, *, private: bool = True) -> Callable[[], object]:

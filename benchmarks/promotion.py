@@ -16,8 +16,8 @@ import numpy as np
 from fedml_ops.privacy.gaussian import gaussian_mu_squared
 from fedml_ops.privacy.releases import METRICS_CLIP
 from fedml_ops.protocol.scores import Estimate
-from fedml_ops.tasks import CLASSIFY
-from fedml_ops.tasks.layout import CountLayout
+from fedml_ops.tasks import label_task
+from fedml_ops.tasks.base import CountLayout
 from fedml_ops.tasks.paired import PairedLayout, PairedScores, is_gain
 from fedml_ops.tasks.scores import estimate_scores
 
@@ -54,18 +54,18 @@ class Setting:
         answers = [np.where(right, truth, mistake) for right in is_right]
         noise = METRICS_CLIP * math.sqrt(self.sites / gaussian_mu_squared(self.epsilon, 1e-5))
 
-        layout = PairedLayout(2, self.metric, k, CLASSIFY.most_flags(k))
-        flags = [CLASSIFY.flags(labels, k) for labels in (truth, *answers)]
+        layout = PairedLayout(2, self.metric, k, label_task("classify").most_flags(k))
+        flags = [label_task("classify").flags(labels, k) for labels in (truth, *answers)]
         exact = layout.count(flags[0], flags[1:], ones, bounded=True)
         counts = layout.counts(["", ""], exact + random.normal(0, noise, len(exact)), noise)
         difference = PairedScores([counts]).difference(1)
 
         def alone(predicted: np.ndarray) -> Estimate | None:
             by_class, each = self.metric != "accuracy", noise * math.sqrt(2)
-            scales = CLASSIFY.scales(k, by_class=by_class)
-            exact = CLASSIFY.counts(truth, predicted, ones, k, scales, by_class=by_class)
+            layout = CountLayout(label_task("classify"), k, by_class)
+            exact = layout.task.counts(truth, predicted, ones, layout)
             values = tuple(exact + random.normal(0, each, len(exact)))
-            counts = CountLayout(CLASSIFY, k, by_class, scales).counts(n, values, each)
+            counts = layout.counts(n, values, each)
             return estimate_scores([counts]).get(self.metric)
 
         old, new = map(alone, answers)

@@ -8,7 +8,7 @@ from fedml_ops.auditing.results import AuditResult
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.runs.sites import local_sites
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import task_of
 
 if TYPE_CHECKING:
     from fedml_ops.runs.preparation import PreparedRun
@@ -57,7 +57,7 @@ def audit(
             "files. Use `synthetic: vitals`, or stand-in files with `data.public: true`."
         )
     loaded = loaded.with_overrides({"data.public": True})
-    if TASKS[loaded.task].has_classes:
+    if task_of(loaded).audit == "membership":
         return _membership(loaded, canaries, guesses, runs, on_round)
     if (canaries, guesses, runs) != (_CANARIES, None, _RUNS):
         raise InputError(

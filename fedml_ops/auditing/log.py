@@ -38,7 +38,7 @@ def log_extraction(
     run: TrackedRun, pipeline: Pipeline, result: AuditResult, attempts: Sequence[Attempt]
 ) -> None:
     _log(run, pipeline, result, ("What the model wrote", run.path("secrets.json")))
-    run.log_table("secrets.json", {"columns": Attempt._fields, "data": attempts})
+    run.log_table("secrets.json", [attempt._asdict() for attempt in attempts])
 
 
 def _log(run: TrackedRun, pipeline: Pipeline, result: AuditResult, link: tuple[str, str]) -> None:

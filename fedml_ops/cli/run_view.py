@@ -9,8 +9,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from fedml_ops import figures
 from fedml_ops.cli import output
 from fedml_ops.coordinator.events import RoundRecord
+from fedml_ops.model.adapter import trained_parts
 from fedml_ops.runs.results import RunListener, RunPlan, RunResult, continuing, summary
-from fedml_ops.tasks import TASKS, wording
+from fedml_ops.tasks import task_named, wording
 
 _MOST_SITES = 20
 
@@ -43,8 +44,7 @@ class RunView(RunListener):
 
     def on_plan(self, plan: RunPlan) -> None:
         self._plan, say, model = plan, self._console.print, plan.recipe.model
-        lora = f"LoRA rank {model.rank}" + " and the head" * bool(model.labels)
-        adapter = lora if model.rank else "the head alone"
+        adapter = trained_parts(model)
         say(f"Plan for {plan.name}" + ", as when the run began" * self._resumes, style="bold")
         say(
             f"{model.name}, {adapter}: {plan.trained_parameters:,} of "
@@ -110,7 +110,7 @@ class RunView(RunListener):
         parts = [f"Round {record.round}/{rounds}".ljust(7 + 2 * len(str(rounds)))]
         if scores:
             title, loss = (
-                TASKS[self._plan.recipe.model.task].metric("accuracy").title,
+                task_named(self._plan.recipe.model.task).metric("accuracy").title,
                 scores.get("loss"),
             )
             parts += [f"{title} {scores['accuracy']}", f"loss {loss}" if loss else ""]
@@ -134,7 +134,11 @@ class RunView(RunListener):
                 for name, site in result.sites.items()
             ]
             say()
-            say(output.table(("site", TASKS[result.task].metric("accuracy").title, "ε", "σ"), rows))
+            say(
+                output.table(
+                    ("site", task_named(result.task).metric("accuracy").title, "ε", "σ"), rows
+                )
+            )
         say(
             f"\nRun {result.run_id} ({result.name}), with the adapter of round {result.round}",
             style="bold",

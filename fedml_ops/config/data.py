@@ -28,7 +28,9 @@ Column = Annotated[str, Field(min_length=1)]
 
 MOST_SITES, MOST_LABELS = 1000, 1000
 PUBLIC_FILES = ("public_validation", "public_test", "public_text")
-TARGET, NO_GROUP = "target", "none"
+
+NO_GROUP = "none"
+
 _KEPT = "\0"
 
 

@@ -9,9 +9,8 @@ from pydantic import AfterValidator, Field, model_validator
 from fedml_ops.config.data import DataConfig, Locations, RecordKeys, is_s3, listed
 from fedml_ops.config.loading import read_yaml, validate
 from fedml_ops.config.policy import PublicKey
-from fedml_ops.config.tasks import misfits
-from fedml_ops.protocol.recipe import TaskName
-from fedml_ops.schema import Count, OneOrMany, Positive, Probability, Schema, SiteName
+from fedml_ops.protocol.recipe import DEFAULT_TASK
+from fedml_ops.schema import Count, Keyword, OneOrMany, Positive, Probability, Schema, SiteName
 
 SITES_ADDRESS, CONTROL_ADDRESS = "127.0.0.1:9092", "127.0.0.1:9093"
 
@@ -71,7 +70,7 @@ class SiteFile(Schema):
     """The link's `--listen` address."""
     keys: Path = Path()
     """The folder with `ca.crt` and `site.key`. Default: that of this file."""
-    task: TaskName = "classify"
+    task: Keyword = DEFAULT_TASK
     """As in the pipeline."""
     data: SiteRecords
     budget: SiteBudget
@@ -93,12 +92,6 @@ class SiteFile(Schema):
     def _names_no_other_site(self) -> Self:
         if isinstance(self.data.id, dict) and self.data.id.keys() != {self.name}:
             raise ValueError("data.id names another site; give the account's name alone")
-        return self
-
-    @model_validator(mode="after")
-    def _fits_its_task(self) -> Self:
-        for misfit in misfits(self):
-            raise ValueError(misfit)
         return self
 
     @model_validator(mode="after")

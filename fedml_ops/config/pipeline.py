@@ -12,14 +12,14 @@ from fedml_ops.config.frames import Frames, is_placeholder, without_tables
 from fedml_ops.config.loading import read_source, read_yaml, validate, with_overrides
 from fedml_ops.config.moves import moved
 from fedml_ops.config.requirements import Requirements
-from fedml_ops.config.tasks import misfits
 from fedml_ops.config.training import TrainingConfig
-from fedml_ops.protocol.recipe import LongText, SiteSettings, TaskName
+from fedml_ops.protocol.recipe import DEFAULT_TASK, LongText, SiteSettings
 from fedml_ops.protocol.release import Accountant, Adjacency, require_analysis
 from fedml_ops.schema import (
     Clip,
     Count,
     Delta,
+    Keyword,
     Name,
     OneOrMany,
     Positive,
@@ -110,8 +110,8 @@ class Pipeline(Schema):
     """The MLflow experiment. Default: the file's name."""
     seed: Annotated[int, Field(ge=0)] = 0
     """For public choices: the partition, the cohort, starting weights and sites. Never noise."""
-    task: TaskName = "classify"
-    """One label for each record, `multilabel` for any number, or `generate` for a text."""
+    task: Keyword = DEFAULT_TASK
+    """`classify` for one label a record, `multilabel` for any number, or `generate` for a text."""
     data: DataConfig
     model: ModelConfig = ModelConfig()
     training: TrainingConfig = TrainingConfig()
@@ -125,10 +125,6 @@ class Pipeline(Schema):
 
     @model_validator(mode="after")
     def _names_its_sites(self) -> Self:
-        if self.data.synthetic and self.task == "multilabel":
-            raise ValueError(
-                "the vitals cohort has one label a record; remove `task`, or give files"
-            )
         if self.federation and any(map(is_placeholder, self.data.private_files)):
             raise ValueError(
                 "with `federation`, each site reads its own file; give that file's name"
@@ -139,12 +135,6 @@ class Pipeline(Schema):
             )
         if self.federation and (self.federation.min_sites or 0) > len(self.data.sites):
             raise ValueError(f"federation.min_sites is above the {len(self.data.sites)} sites")
-        return self
-
-    @model_validator(mode="after")
-    def _fits_its_task(self) -> Self:
-        for misfit in misfits(self):
-            raise ValueError(misfit)
         return self
 
     @model_validator(mode="after")

@@ -28,9 +28,8 @@ from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Release, SitePlan
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.protocol.scores import Counts, Scores
-from fedml_ops.tasks import LABEL_TASKS
+from fedml_ops.tasks import count_layout, label_task
 from fedml_ops.tasks.intervals import Floats
-from fedml_ops.tasks.layout import CountLayout
 from fedml_ops.tasks.scores import estimate_scores, label_shares
 
 Update = NDArray[np.float32]
@@ -213,7 +212,7 @@ class Coordinator:
         answers = self._ask(messages.Histogram(run_id=run_id), list(state.schedule), None)
         counts = replies.vectors(answers, "counts", labels)
         if (prior := self._recipe.prior) and (shares := self._label_shares(answers)) is not None:
-            state.log_prior = tuple(LABEL_TASKS[self._recipe.model.task].log_prior(shares))
+            state.log_prior = tuple(label_task(self._recipe.model.task).log_prior(shares))
             shift = np.multiply(prior.at_starts(labels), state.log_prior)
             state.weights = head.with_bias(state.weights, shift)
         if self._recipe.selection.kind == "labels":
@@ -330,7 +329,7 @@ class Coordinator:
         )
 
     def _counts(self, round: int, answers: Mapping[str, Message]) -> dict[str, Counts]:
-        layout = CountLayout.of(self._recipe, round, own=True)
+        layout = count_layout(self._recipe, round, own=True)
         values = replies.vectors(answers, "counts", layout.size)
         return {
             name: layout.counts(

@@ -19,8 +19,8 @@ from fedml_ops.protocol.masking import CHECK_WORDS, unmasked
 from fedml_ops.protocol.messages import Message
 from fedml_ops.protocol.release import Release
 from fedml_ops.protocol.scores import Counts, Scores
+from fedml_ops.tasks import count_layout, label_task
 from fedml_ops.tasks.intervals import Floats
-from fedml_ops.tasks.layout import CountLayout, histogram_scale
 from fedml_ops.tasks.scores import estimate_scores, label_shares
 
 
@@ -37,7 +37,10 @@ class MaskedCoordinator(Coordinator):
 
     def _label_shares(self, answers: Mapping[str, Message]) -> Floats:
         model, release = self._recipe.model, self._release("histogram", 0)
-        scale, units = histogram_scale(model), sum(self._units.values())
+        scale, units = (
+            label_task(model.task).histogram_scale(len(model.labels)),
+            sum(self._units.values()),
+        )
         counts = self._sum(answers, release, len(model.labels)) / scale
         return label_shares(counts, self._noise(release) / scale, units)
 
@@ -83,7 +86,7 @@ class MaskedCoordinator(Coordinator):
             return super()._overall(round, answers, own)
         if lost := tuple(name for name, answer in answers.items() if "lost" in answer.arrays):
             return None, lost
-        layout, release = CountLayout.of(self._recipe, round), self._release("metrics_sum", round)
+        layout, release = count_layout(self._recipe, round), self._release("metrics_sum", round)
         counts = layout.counts(
             sum(plan.size.validation for plan in self.plans.values()),
             self._sum(answers, release, layout.size),

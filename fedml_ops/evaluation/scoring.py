@@ -10,7 +10,7 @@ from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.scores import PairedCounts
 from fedml_ops.registry.trained import TrainedModel
 from fedml_ops.tables.records import Records
-from fedml_ops.tasks import TASKS, ranking_metrics
+from fedml_ops.tasks import ranking_metrics, task_named
 from fedml_ops.tasks.learner import Learner
 from fedml_ops.tasks.paired import PairedScores, exact_pair
 
@@ -26,7 +26,7 @@ def on_public_records(
         Learner(engine_for(model.spec), records).answers(adapter_weights(model.adapter), labels)
         for model in models
     ]
-    return exact_pair(TASKS[models[0].spec.task], records.labels, given, metric, len(labels))
+    return exact_pair(task_named(models[0].spec.task), records.labels, given, metric, len(labels))
 
 
 def standings(

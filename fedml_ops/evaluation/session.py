@@ -13,7 +13,7 @@ from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.evaluation import log, scoring
 from fedml_ops.evaluation.results import EvaluatedModel, Evaluation
 from fedml_ops.model.backbone import backbone_of
-from fedml_ops.model.continuation import label_positions
+from fedml_ops.model.continuation import counts_alike, label_positions
 from fedml_ops.model.engines import Engine, checked_engine
 from fedml_ops.planning import recipes
 from fedml_ops.privacy.totals import overall
@@ -29,7 +29,7 @@ from fedml_ops.runs.checkpoint import Checkpoint, simulated_journals
 from fedml_ops.runs.preflight import refuse
 from fedml_ops.runs.preparation import simulation
 from fedml_ops.runs.sites import RemoteSites, Sites
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import task_named, task_of
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.tracked_run import TrackedRun
 
@@ -56,18 +56,20 @@ class EvaluationSession:
         for model in models:
             pairs = len(data.text) == 2
             label_positions(model.spec, dataset.labels, pipeline.task, pairs=pairs, who=model.title)
-        if not all(model.spec.counts_alike(models[0].spec) for model in models):
+        if not all(counts_alike(model.spec, models[0].spec) for model in models):
             raise InputError(
                 "The models have different tokenizers, so their scores for each token do not "
                 "compare. Evaluate each alone, or compare their runs' BLEU on a public test set."
             )
         scale, compute = recipes.scale_of(pipeline, sites.sizes), recipes.compute_of(pipeline)
-        metric = pipeline.training.metric or TASKS[pipeline.task].metrics[0].name
+        metric = pipeline.training.metric or task_of(pipeline).metrics[0].name
 
         @cache
         def engine_for(spec: ModelSpec) -> Engine:
             backbone = backbone_of(spec, compute.device)
-            return checked_engine(backbone, spec, compute, sites.cache, lora=False)
+            return checked_engine(
+                backbone, spec, compute, task_named(spec.task).loss, sites.cache, lora=False
+            )
 
         self._engine_for, self._guarantee = engine_for, scale.guarantee
         if isinstance(sites, RemoteSites):

@@ -91,3 +91,10 @@ def _description(spec: ModelSpec) -> dict[str, Any]:
 
 def _json(document: Mapping[str, Any]) -> bytes:
     return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
+
+
+def trained_parts(spec: ModelSpec) -> str:
+    """In words."""
+    if not spec.rank:
+        return "the head alone"
+    return f"LoRA rank {spec.rank}" + ("" if spec.head == "causal" else " and the head")

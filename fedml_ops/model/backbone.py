@@ -16,7 +16,7 @@ from torch import nn
 from fedml_ops.config.moves import moved
 from fedml_ops.errors import InputError, cause_of
 from fedml_ops.model.architectures import BY_MODEL_TYPE, DECODERS, Architecture, DecoderParts
-from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.protocol.recipe import Head, ModelSpec
 from fedml_ops.serving.hub import from_hub, snapshot
 from fedml_ops.serving.networks import MANIFEST, weights_sha256
 
@@ -152,11 +152,11 @@ def load_backbone(
     name: str,
     *,
     revision: str | None = None,
-    stock_classes: int = 0,
-    causal: bool = False,
+    head: Head = "centred",
+    classes: int = 0,
     device: str = "auto",
 ) -> Backbone:
-    """Loads a model from the hub or a folder; with `stock_classes`, under its own head.
+    """Loads a model from the hub or a folder; a `stock` head is made for so many `classes`.
 
     Raises:
         InputError: The model cannot be had whole. There is no fallback.
@@ -172,18 +172,16 @@ def load_backbone(
     if files and _was_trained_here(folder):
         raise _trained_model(name)
     edition = tuple(file.stat().st_mtime_ns for file in files)
-    return _load(name, revision, stock_classes, causal, device, edition)
-
-
-def under(spec: ModelSpec) -> dict[str, Any]:
-    """The arguments of `load_backbone` for that model's head."""
-    classes = len(spec.labels) if spec.head == "stock" else 0
-    return {"stock_classes": classes, "causal": spec.head == "causal"}
+    return _load(
+        name, revision, classes if head == "stock" else 0, head == "causal", device, edition
+    )
 
 
 def backbone_of(spec: ModelSpec, device: str) -> Backbone:
     """Raises `InputError` unless it is still the one that the model was trained on."""
-    backbone = load_backbone(spec.name, revision=spec.revision, device=device, **under(spec))
+    backbone = load_backbone(
+        spec.name, revision=spec.revision, device=device, head=spec.head, classes=len(spec.labels)
+    )
     if changed := backbone.differences(spec):
         raise InputError(
             f"The base model {spec.name!r} has changed since training, in its "

@@ -125,3 +125,8 @@ def _by_label(weights: Weights, spec: ModelSpec) -> set[str]:
     names = [n for n, w in weights.items() if not is_lora(n) and len(w) == len(spec.labels)]
     last = max(names, key=lambda name: ("classifier" in name and "pre_" not in name, name))
     return {name for name in names if name.rpartition(".")[0] == last.rpartition(".")[0]}
+
+
+def counts_alike(one: ModelSpec, other: ModelSpec) -> bool:
+    """A decoder's scores are of tokens, so they depend on its tokenizer."""
+    return one.head != "causal" or one.tokenizer_sha256 == other.tokenizer_sha256

@@ -1,30 +1,16 @@
 """The model that a pipeline makes of a backbone's layers. It imports no torch."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from fedml_ops.config.pipeline import ModelConfig, Pipeline
+from fedml_ops.config.pipeline import ModelConfig
 from fedml_ops.errors import InputError
-from fedml_ops.model.architectures import ROLES
-from fedml_ops.protocol.recipe import ModelSpec, TaskName
+from fedml_ops.protocol.recipe import Head, ModelSpec
 
 TEXT_ENCODER = "intfloat/e5-base-v2"
 """On medical sentences it is 2 to 7 points ahead of RoBERTa, DistilBERT and MiniLM."""
 PAIR_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 """It is pretrained on pairs, and on QNLI 9 points ahead of a sentence encoder."""
-LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-"""It follows instructions, has the Apache-2.0 licence, and is small enough to train on a CPU."""
 _MANY_CLASSES = 10
-_CAUSAL_DEFAULTS = {"layers": "all", "modules": ROLES, "max_length": 512}
-"""With no head to train, LoRA does all the work, and the top layers alone do badly."""
-
-
-def model_config(pipeline: Pipeline) -> ModelConfig:
-    """Its `model` section, with the model's name and the other defaults of its task."""
-    config, is_causal = pipeline.model, pipeline.task == "generate"
-    encoder = PAIR_ENCODER if len(pipeline.data.text) == 2 else TEXT_ENCODER
-    usual = {k: v for k, v in _CAUSAL_DEFAULTS.items() if k not in config.model_fields_set}
-    name = config.name or (LANGUAGE_MODEL if is_causal else encoder)
-    return config.model_copy(update={"name": name, **(usual if is_causal else {})})
 
 
 class _Pooling(NamedTuple):
@@ -51,11 +37,11 @@ def outline(
     *,
     labels: tuple[str, ...],
     pairs: bool,
-    rank: int,
-    task: TaskName,
+    task: str,
+    head: Head,
 ) -> ModelSpec:
     """The model as far as its depth decides it: no fingerprint, and module names for paths."""
-    head: Literal["centred", "stock", "causal"] = "causal" if task == "generate" else config.head
+    rank = config.rank or 0
     pooled, first_token = (
         _pooled(config, name, depth, len(labels)) if head == "centred" else ((), False)
     )

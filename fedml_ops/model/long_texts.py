@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from tokenizers import Tokenizer
 
 from fedml_ops.config.pipeline import ModelConfig
-from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.protocol.recipe import ChatFormat, Head, ModelSpec
 from fedml_ops.serving.prompts import Encoded, Prompter
 from fedml_ops.serving.windows import windows
 from fedml_ops.tables.records import Records, Text, text_batches
@@ -71,3 +71,14 @@ def long_record_notes(records: Records, prompter: Prompter) -> list[str]:
         f"{targets:,} {found} the end of their target. Raise model.max_length.": targets,
     }
     return [note for note, count in notes.items() if count]
+
+
+def notes_without_model(
+    records: Records, config: ModelConfig, head: Head, tokenizer: Tokenizer, window: int
+) -> list[str]:
+    """For `check`, which loads no model. A chat template's few tokens are then not counted."""
+    if head != "causal":
+        return long_text_notes(records.texts, tokenizer, config, window)
+    plain = ChatFormat(opening="", before_system="", end=tokenizer.id_to_token(0))
+    length = min(config.max_length, window)
+    return long_record_notes(records, Prompter(tokenizer.to_str(), dict(plain), length))

@@ -10,7 +10,7 @@ from fedml_ops.model.architectures import DECODER_NAMES, OTHER_NAMES, ROLES
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.chat_format import chat_format
 from fedml_ops.model.layers import outline
-from fedml_ops.protocol.recipe import ModelSpec, TaskName
+from fedml_ops.protocol.recipe import Head, ModelSpec
 from fedml_ops.serving.prompts import PROMPT_SHARE
 
 
@@ -20,19 +20,19 @@ def resolve_model(
     *,
     labels: tuple[str, ...],
     pairs: bool,
-    rank: int,
-    task: TaskName = "classify",
+    task: str,
+    head: Head,
 ) -> ModelSpec:
     """Raises `InputError` for a module or layer that the model lacks or never uses."""
     spec = outline(
-        config, backbone.name, backbone.depth, labels=labels, pairs=pairs, rank=rank, task=task
+        config, backbone.name, backbone.depth, labels=labels, pairs=pairs, task=task, head=head
     )
     if config.long_text != "start" and not hasattr(backbone.tokenizer, "backend_tokenizer"):
         raise InputError(f"model.long_text: the tokenizer of {backbone.name!r} allows only start.")
     linears = _linear_modules(backbone)
     is_shared = len(set(linears.values())) < backbone.depth  # ALBERT runs one layer many times.
     adapted = [path for path, layer in linears.items() if is_shared or layer in spec.layers]
-    targets = _targets(config, backbone, adapted) if rank else (list(linears)[-1],)
+    targets = _targets(config, backbone, adapted) if spec.rank else (list(linears)[-1],)
     spec = spec.model_copy(
         update={
             "revision": backbone.revision,
@@ -112,3 +112,15 @@ def _targets(config: ModelConfig, backbone: Backbone, linears: list[str]) -> tup
             )
     targets = {path for module in config.modules for path in named(module)}
     return tuple(path for path in linears if path in targets)
+
+
+def has_parts(backbone: Backbone, spec: ModelSpec) -> bool:
+    """Whether the backbone has every module, layer and token that `spec` names."""
+    is_causal = spec.head == "causal"
+    return (
+        set(spec.targets) <= backbone.linear_modules.keys()
+        and spec.chat_format == (chat_format(backbone.tokenizer, spec.name) if is_causal else None)
+        and spec.new_modules == new_modules(backbone, spec.head)
+        and spec.max_length <= backbone.window
+        and all(0 <= layer <= backbone.depth for layer in (*spec.pool_layers, *spec.layers))
+    )

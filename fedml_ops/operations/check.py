@@ -11,17 +11,16 @@ from tokenizers import Tokenizer
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
 from fedml_ops.display import Facts, Tabular
 from fedml_ops.errors import InputError
-from fedml_ops.model.layers import model_config
-from fedml_ops.model.long_texts import long_record_notes, long_text_notes, possibly_long
+from fedml_ops.model.long_texts import (
+    notes_without_model,
+    possibly_long,
+)
+from fedml_ops.model.shape import model_file
 from fedml_ops.planning import recipes
-from fedml_ops.planning.shape import model_file
-from fedml_ops.protocol.recipe import ChatFormat
 from fedml_ops.runs.sites import local_sites
 from fedml_ops.schema import Schema
-from fedml_ops.serving.prompts import Prompter
 from fedml_ops.tables.records import Dataset, FileContent, Split
-from fedml_ops.tasks import TASKS, Task
-from fedml_ops.tasks.base import Labels
+from fedml_ops.tasks import Task, task_of
 
 _USUAL_WINDOW = 512
 
@@ -90,7 +89,7 @@ def check(
     """
     loaded = load_pipeline(pipeline, overrides, data_folder)
     sites = local_sites(loaded if site is None else _alone(loaded, site))
-    dataset, task = sites.dataset, TASKS[loaded.task]
+    dataset, task = sites.dataset, task_of(loaded)
     sizes = sites.sizes
     warnings = recipes.guarantee_warnings(recipes.scale_of(loaded, sizes)) if site is None else []
     by_site = {name: _site(data, dataset.labels, task) for name, data in dataset.sites.items()}
@@ -118,17 +117,14 @@ def _alone(pipeline: Pipeline, site: str) -> Pipeline:
     return pipeline.with_overrides({"data.sites": {site: sites[site]}, "federation": None})
 
 
-def _counts(found: Labels, labels: Sequence[str], task: Task) -> dict[str, int]:
-    counts = task.tally(found, np.ones(len(found)), len(labels))
-    return dict(zip(labels, counts.astype(int).tolist(), strict=True))
-
-
 def _site(data: Split, labels: Sequence[str], task: Task) -> SiteReading:
     return SiteReading(
         rows=len(data.train) + len(data.validation),
         train_units=data.train.units,
         validation_units=data.validation.units,
-        labels=_counts(np.concatenate([data.train.labels, data.validation.labels]), labels, task),
+        labels=task.label_counts(
+            np.concatenate([data.train.labels, data.validation.labels]), labels
+        ),
     )
 
 
@@ -138,7 +134,7 @@ def _file(file: FileContent, labels: Sequence[str], task: Task, show: int) -> Fi
         path=file.path,
         form=file.form,
         rows=len(file.texts),
-        labels={} if found is None else _counts(found, labels, task),
+        labels={} if found is None else task.label_counts(found, labels),
         first_rows=tuple(
             text if found is None else (*text, task.answers.name(found[row], labels))
             for row, text in enumerate(file.texts[:show])
@@ -147,11 +143,10 @@ def _file(file: FileContent, labels: Sequence[str], task: Task, show: int) -> Fi
 
 
 def _long_texts(pipeline: Pipeline, dataset: Dataset) -> list[str]:
-    model, records = model_config(pipeline), dataset.records
-    is_causal, name = not TASKS[pipeline.task].has_classes, str(model.name)
-    texts = records.texts
-    if is_causal:
-        texts = [(*text, target) for text, target in zip(texts, records.labels, strict=True)]
+    task, records = task_of(pipeline), dataset.records
+    model = task.model_config(pipeline)
+    name = str(model.name)
+    texts = [(*text, str(label)) for text, label in zip(records.texts, records.labels, strict=True)]
     if not possibly_long(texts, min(model.max_length, _USUAL_WINDOW) - len(model.prompt or "")):
         return []
     if model.start_from and not pipeline.model.name:  # `run --dry-run` has the parent's tokenizer.
@@ -164,9 +159,4 @@ def _long_texts(pipeline: Pipeline, dataset: Dataset) -> list[str]:
     # RoBERTa's family keeps two positions for padding.
     window = config.get("max_position_embeddings") or config.get("n_positions", _USUAL_WINDOW)
     window -= 2 * ("roberta" in config.get("model_type", ""))
-    if not is_causal:
-        return long_text_notes(texts, tokenizer, model, window)
-    # Only transformers can read a chat template, whose few tokens `run --dry-run` counts too.
-    plain = ChatFormat(opening="", before_system="", end=tokenizer.id_to_token(0))
-    prompter = Prompter(tokenizer.to_str(), dict(plain), min(model.max_length, window))
-    return long_record_notes(records, prompter)
+    return notes_without_model(records, model, task.head(model), tokenizer, window)

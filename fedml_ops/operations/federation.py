@@ -8,6 +8,7 @@ from fedml_ops.config.federation import CONTROL_ADDRESS, SITES_ADDRESS, load_sit
 from fedml_ops.config.settings import Settings
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.site.local import LocalSites
+from fedml_ops.tasks import task_of
 from fedml_ops.transport import flower
 from fedml_ops.transport.flower import credentials
 
@@ -58,7 +59,7 @@ def serve_site(
 
     node = Node(file.coordinator, file.keys, log)
     local = LocalSites(
-        file.data_config, settings, task=file.task, sites_per_person=file.sites_per_person
+        file.data_config, settings, task=task_of(file), sites_per_person=file.sites_per_person
     )
     size = local.sizes[file.name]
     log(f"Site {file.name}: {size.train:,} units for training, {size.validation:,} for validation.")

@@ -22,7 +22,7 @@ from fedml_ops.privacy.attacks import TradeOff
 from fedml_ops.privacy.gaussian import gaussian_epsilon, gaussian_mu_squared
 from fedml_ops.privacy.inheritance import model_guarantee
 from fedml_ops.protocol.release import BREACHES, uncertified
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import task_named
 from fedml_ops.tracking import plots
 from fedml_ops.tracking.attack_plots import _axes
 
@@ -56,8 +56,8 @@ def plan(
     candidate = first_candidate(request, folder).within_memory().within_goals()
     plans, spec = list(candidate.plans.values()), candidate.recipe.model
 
-    earlier = outcomes.comparable(Settings.load().home, outcomes.task_of(candidate.pipeline, spec))
-    curve = Forecast(TASKS[spec.task].chance(len(spec.labels)), earlier)
+    earlier = outcomes.comparable(Settings.load().home, outcomes.kind_of(candidate.pipeline, spec))
+    curve = Forecast(task_named(spec.task).chance(len(spec.labels)), earlier)
     accuracy = curve.accuracy(forecast.total_noise(plans))
     low, high = curve.range(forecast.total_noise(plans))
     # An easy task's accuracy can show that a target is out of reach, but not that it is within.

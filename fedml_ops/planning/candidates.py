@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedml_ops.config.data import VITALS_LABELS, refuse_unused_keys
+from fedml_ops.config.data import refuse_unused_keys
 from fedml_ops.config.loading import validate, with_overrides
 from fedml_ops.config.pipeline import Pipeline, locate_paths
 from fedml_ops.config.requirements import Requirements
 from fedml_ops.errors import InputError
-from fedml_ops.model import layers
-from fedml_ops.planning import forecast, goals, recipes, shape, site_plans
-from fedml_ops.planning.costs import Costs
+from fedml_ops.model import layers, shape
+from fedml_ops.model.costs import Costs
+from fedml_ops.planning import forecast, goals, recipes, site_plans
 from fedml_ops.planning.forecast import Forecast
 from fedml_ops.planning.proposal import SamplerOption
 from fedml_ops.planning.request import PlanRequest
@@ -23,7 +23,7 @@ from fedml_ops.privacy.attacks import TradeOff
 from fedml_ops.privacy.releases import default_delta, usual_cap
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import ACCOUNTANTS, BatchSampler, SitePlan, SiteSize
-from fedml_ops.tasks import TASKS, defaults
+from fedml_ops.tasks import defaults, task_of
 
 _LEAST_MICRO_BATCH_TOKENS = 64
 _COMPARED_BATCH_SHARE = 0.1
@@ -78,13 +78,19 @@ class CandidatePipeline:
     @cached_property
     def costs(self) -> Costs:
         pipeline, data = self.pipeline, self.pipeline.data
-        model = layers.model_config(pipeline)
+        model = (task := task_of(pipeline)).model_config(pipeline)
         pairs, name = len(data.text) == 2, str(model.name)
         encoder = shape.KNOWN.get(name) or shape.read_shape(name, model.revision)
-        labels = VITALS_LABELS if data.synthetic else tuple(label.strip() for label in data.labels)
-        labels, rank = labels if TASKS[pipeline.task].has_classes else (), defaults.rank(pipeline)
+        if (labels := task.declared_labels(data)) is None:
+            raise InputError("data.labels is needed, since the files are not opened. List them.")
         spec = layers.outline(
-            model, name, encoder.depth, labels=labels, pairs=pairs, rank=rank, task=pipeline.task
+            model,
+            name,
+            encoder.depth,
+            labels=labels,
+            pairs=pairs,
+            task=task.name,
+            head=task.head(model),
         )
         width = 0 if data.public_text else encoder.width * spec.pooled_vectors
         recipe = recipes.recipe_of(pipeline, spec, self.scale, width)

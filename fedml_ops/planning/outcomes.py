@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
+from pydantic import ValidationError, field_validator
 
 from fedml_ops.config.pipeline import Pipeline
-from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.protocol.recipe import DEFAULT_TASK, ModelSpec
 from fedml_ops.schema import Schema
 
 _FILE = "outcomes.jsonl"
@@ -28,10 +28,16 @@ class Outcome(Schema):
     error: float
     """The standard deviation of `accuracy`, from privacy noise and from the number of units."""
 
+    @field_validator("task")
+    @classmethod
+    def _upgraded(cls, stored: str) -> str:
+        """Earlier releases called the default task `files`."""
+        return stored.replace(', "files", ', f', "{DEFAULT_TASK}", ', 1)
 
-def task_of(pipeline: Pipeline, model: ModelSpec) -> str:
+
+def kind_of(pipeline: Pipeline, model: ModelSpec) -> str:
     """Runs are comparable if this is the same."""
-    data = pipeline.data.synthetic or {"classify": "files"}.get(model.task, model.task)
+    data = pipeline.data.synthetic or model.task
     return json.dumps(
         [pipeline.name, data, model.name, model.head, model.pool_layers, model.labels]
     )

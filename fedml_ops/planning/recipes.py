@@ -15,7 +15,7 @@ from fedml_ops.protocol.recipe import (
     Selection,
 )
 from fedml_ops.protocol.release import BREACHES, SiteSize, uncertified
-from fedml_ops.tasks import TASKS, defaults
+from fedml_ops.tasks import defaults, task_of
 
 _HISTOGRAM_SHARE = 0.05
 
@@ -56,9 +56,9 @@ def compute_of(pipeline: Pipeline) -> Compute:
 def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width: int) -> Recipe:
     """`width` is the length of the centre that is still to be found, or 0."""
     training = pipeline.training
-    task = TASKS[pipeline.task]
+    task = task_of(pipeline)
     metric = training.metric or task.metrics[0].name
-    prior = defaults.prior(task, metric, scale)
+    prior = task.prior(metric, scale)
     histogram = pipeline.privacy.histogram_share if pipeline.privacy else None
     if histogram is None:
         histogram = _HISTOGRAM_SHARE if prior or training.site_selection == "labels" else 0.0
@@ -76,7 +76,7 @@ def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width:
         centre_radii=radii,
         centre_share=centre * (1 - histogram),
         histogram_share=histogram,
-        phases=defaults.phases(pipeline, spec, scale, (1 - centre) * (1 - histogram)),
+        phases=task.phases(pipeline, spec, scale, (1 - centre) * (1 - histogram)),
         compression=Compression(bits=training.update_bits, top_k=training.top_k),
         selection=Selection(
             kind=training.site_selection, fraction=training.site_fraction, seed=pipeline.seed

@@ -9,10 +9,9 @@ from fedml_ops.config.data import MOST_SITES, DataConfig
 from fedml_ops.config.pipeline import ModelConfig
 from fedml_ops.config.requirements import Requirements
 from fedml_ops.config.training import Rounds
-from fedml_ops.protocol.recipe import SiteSettings, TaskName
+from fedml_ops.protocol.recipe import DEFAULT_TASK, SiteSettings
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler
 from fedml_ops.schema import Count, Keyword, Name, SiteName
-from fedml_ops.tasks import TASKS
 
 Units = Annotated[int, Field(ge=2, le=10**9)]
 
@@ -24,7 +23,7 @@ class PlanRequest(Requirements):
     """The pipeline's name. Earlier runs of that name inform the forecast."""
     records: Annotated[dict[SiteName, Units], Field(min_length=1, max_length=MOST_SITES)]
     """Each site's number of units, as a list or by name."""
-    task: TaskName = "classify"
+    task: Keyword = DEFAULT_TASK
     """Copied into the pipeline."""
     metric: Keyword | None = None
     """As `training.metric`."""
@@ -86,8 +85,6 @@ class PlanRequest(Requirements):
             raise ValueError("shared noise needs poisson batches; remove max_batch_size")
         if self.model.start_from:
             raise ValueError("a plan is for a first model; `run --dry-run` prices a continued one")
-        if TASKS[self.task].has_classes and not (data.synthetic or data.labels):
-            raise ValueError("data.labels is needed, since the files are not opened")
         if self.sampler == "poisson" and self.max_batch_size:
             raise ValueError("a poisson batch has no limit; remove sampler or max_batch_size")
         return self

@@ -19,7 +19,7 @@ from fedml_ops.errors import FedmlOpsError
 from fedml_ops.protocol.charges import LedgerEntry, Spending
 from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.masking import KeyOffer
-from fedml_ops.protocol.recipe import Compute, PrivacyTarget, Recipe, Sharing, TaskName
+from fedml_ops.protocol.recipe import DEFAULT_TASK, Compute, PrivacyTarget, Recipe, Sharing
 from fedml_ops.protocol.release import Release, SitePlan, SiteSize
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.schema import Count, Positive, Probability, Schema
@@ -65,7 +65,7 @@ class Describe(Request):
     grouped: bool
     validation_share: float
     exact_metrics: bool
-    task: TaskName = "classify"
+    task: str = DEFAULT_TASK
 
 
 class Described(Schema):

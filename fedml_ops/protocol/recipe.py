@@ -8,7 +8,8 @@ from pydantic import Field, model_validator
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler, require_analysis
 from fedml_ops.schema import Count, Delta, Positive, Probability, Schema, TargetEpsilon
 
-TaskName = Literal["classify", "multilabel", "generate"]
+DEFAULT_TASK = "classify"
+Head = Literal["centred", "stock", "causal"]
 LongText = Literal["start", "ends", "chunks"]
 SelectionKind = Literal["all", "random", "size", "labels"]
 Precision = Literal["auto", "fp32", "mixed", "int8", "bf16"]
@@ -48,7 +49,7 @@ class ModelSpec(Schema):
     long_text: LongText = "start"
     max_chunks: Annotated[int, Field(ge=1, le=64)] = 1
     """The most windows of `max_length` tokens that one text is read in."""
-    head: Literal["centred", "stock", "causal"]
+    head: Head
     """`causal` is a language model's own, frozen, over its vocabulary."""
     pool_layers: tuple[int, ...]
     """Ascending positions in the model's hidden states; empty for the stock head."""
@@ -69,17 +70,11 @@ class ModelSpec(Schema):
     config_sha256: str | None = None
     """Of the encoder's settings. This and the next are None in an adapter of format 1."""
     tokenizer_sha256: str | None = None
-    task: TaskName = "classify"
+    task: str = DEFAULT_TASK
     chat_format: ChatFormat | None = None
     """This and the next are for a causal head alone."""
     transposed: bool = False
     """The adapted modules keep their weights as [inputs, outputs], as GPT-2's do."""
-
-    @model_validator(mode="after")
-    def _has_its_tasks_head(self) -> Self:
-        if (self.head == "causal") != (self.task == "generate"):
-            raise ValueError(f"a {self.head} head cannot {self.task}")
-        return self
 
     @property
     def pins(self) -> dict[str, str]:
@@ -91,10 +86,6 @@ class ModelSpec(Schema):
     def unpinned(self) -> Self:
         """As format 1 describes the same model."""
         return self.model_copy(update={"config_sha256": None, "tokenizer_sha256": None})
-
-    def counts_alike(self, other: "ModelSpec") -> bool:
-        """A generative model's scores are of tokens, so they depend on its tokenizer."""
-        return self.head != "causal" or self.tokenizer_sha256 == other.tokenizer_sha256
 
     @property
     def usual_tokens(self) -> int:
@@ -248,9 +239,6 @@ class Recipe(Schema):
     def _has_an_analysis(self) -> Self:
         for phase in self.phases:
             require_analysis(phase.sampler, self.guarantee.accountant)
-        has_head_work = self.histogram_share or self.centre_radii or self.metric != "accuracy"
-        if self.model.head == "causal" and (has_head_work or not all(p.lora for p in self.phases)):
-            raise ValueError("a causal model has no labels to count and no head to train")
         return self
 
     def for_site(self, name: str) -> Self:

@@ -8,7 +8,7 @@ from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.privacy.inheritance import model_epsilon
 from fedml_ops.protocol.release import Release, counted_together
 from fedml_ops.registry.certificate import Certificate
-from fedml_ops.tasks import TASKS, wording
+from fedml_ops.tasks import task_named, wording
 from fedml_ops.tracking import markdown
 
 _LEFT_OUT = ", since the sites leave out each unit that cannot afford a run"
@@ -40,7 +40,7 @@ def headline(c: Certificate) -> Facts:
     yield "Accounting", f"{c.accountant.upper()}; {' and '.join(c.samplers)} batches; {c.adjacency}"
     yield "Membership attack", f"finds at most {attack:.2%} of members at 1% false alarms{_if(c)}"
     yield from wording.score_facts(
-        "Public" if c.public_validation else "Validation", scores, TASKS[c.task]
+        "Public" if c.public_validation else "Validation", scores, task_named(c.task)
     )
     yield "Lowest recall", wording.weakest_classes(scores, c.labels)
     limits = c.policy.model_dump(exclude_defaults=True, exclude={"site_keys"})
@@ -56,7 +56,7 @@ def _if(c: Certificate) -> str:
 def _summary(c: Certificate) -> list[str]:
     return [
         f"# {markdown.text(c.name)}" + (f", version {c.version}" if c.version else ""),
-        f"{TASKS[c.task].purpose(markdown.text(', '.join(c.labels)), pairs=c.pairs)}. "
+        f"{task_named(c.task).purpose(markdown.text(', '.join(c.labels)), pairs=c.pairs)}. "
         f"It is the adapter of round {c.round} of run "
         f"{c.run_id}, trained by {len(c.sites)} site(s) on top of "
         f"{markdown.text(c.base_model.name)}. `fedml-ops verify` rechecks it from "
@@ -107,7 +107,7 @@ def _total(c: Certificate) -> str:
 def _scores(c: Certificate) -> list[str]:
     if (scores := c.deciding_scores) is None:
         return []
-    rows = list(wording.score_facts("Overall", scores, TASKS[c.task]))
+    rows = list(wording.score_facts("Overall", scores, task_named(c.task)))
     recalls, precisions = (scores.of_classes(kind, c.labels) for kind in ("recall", "precision"))
     classes = [(label, recall, precisions.get(label, "")) for label, recall in recalls.items()]
     source = "a public file" if c.public_validation else "the sites' validation units"
@@ -132,8 +132,8 @@ def _forms(c: Certificate) -> list[str]:
         )
         for form, m in c.forms.items()
     ]
-    task = TASKS[c.task]
-    timed = "ms for one text" if task.has_classes else "ms to the first token"
+    task = task_named(c.task)
+    timed = task.latency_title
     return [
         "## Forms",
         markdown.table(("Form", "MB", timed, f"Public {task.metric('accuracy').title}"), rows),

@@ -10,7 +10,7 @@ from fedml_ops.config.policy import Form, Policy
 from fedml_ops.privacy.inheritance import dearest_inherited
 from fedml_ops.protocol.charges import Guarantee, Spending
 from fedml_ops.protocol.lineage import Lineage, ancestors, counted
-from fedml_ops.protocol.recipe import TaskName
+from fedml_ops.protocol.recipe import DEFAULT_TASK
 from fedml_ops.protocol.release import (
     AS_PLANNED,
     Charge,
@@ -116,7 +116,7 @@ class Certificate(Claim):
     assumptions: tuple[str, ...]
     labels: tuple[str, ...]
     pairs: bool
-    task: TaskName = "classify"
+    task: str = DEFAULT_TASK
     base_model: PretrainedModel
     public_validation: PublicScores | None
     policy: Policy

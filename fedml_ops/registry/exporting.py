@@ -13,7 +13,7 @@ from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.locations import opened
 from fedml_ops.registry.verification import check
 from fedml_ops.registry.versions import log_forms
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import task_named
 from fedml_ops.tracking.lookup import named_run
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.stored_run import StoredRun
@@ -45,8 +45,8 @@ def export(
         certificate, _ = check(source, identity)
         adapter = files.read_adapter(source / files.PAYLOAD / "adapter")
         spec, columns = spec_of(adapter), forms.trained_columns(source / files.PAYLOAD)
-        if form == "int8" and spec.chat_format:
-            raise InputError(f"--form: {forms.NO_INT8}.")
+        if lack := forms.missing_form(task_named(spec.task), form):
+            raise InputError(f"--form: {lack}.")
         store = Store(Settings.load()) if identity else None
         try:
             runs = [StoredRun.of(store, named_run(store, certificate.run_id))] if store else []
@@ -55,7 +55,10 @@ def export(
         records = None
         if public_test is not None:
             records = public.read(
-                table_or_path(public_test, "public_test"), columns, spec.labels, TASKS[spec.task]
+                table_or_path(public_test, "public_test"),
+                columns,
+                spec.labels,
+                task_named(spec.task),
             )
         elif runs:
             records = public.held_out(public.logged_pipeline(runs[0]), spec)

@@ -10,8 +10,8 @@ import safetensors.numpy
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.registry.certificate import Certificate
-from fedml_ops.serving.manifest import FORMAT_VERSION
-from fedml_ops.serving.networks import MANIFEST
+from fedml_ops.serving import manifest as serving_manifest
+from fedml_ops.serving.networks import MANIFEST, ModelError
 
 CERTIFICATE, CARD = "certificate.json", "MODEL_CARD.md"
 PAYLOAD = Path("data", "classifier")
@@ -31,12 +31,10 @@ def read_adapter(folder: Path) -> dict[str, bytes]:
 def read_manifest(payload: Path) -> dict[str, Any]:
     """Raises `RefusedError` unless it is sound, and every weight is stored somewhere."""
     try:
-        manifest: dict[str, Any] = {"task": "classify"} | json.loads(
-            (payload / MANIFEST).read_bytes()
-        )
-        if manifest["format_version"] not in range(1, FORMAT_VERSION + 1):
-            raise RefusedError(f"its {MANIFEST} has a later format; upgrade fedml-ops")
+        manifest = serving_manifest.read_manifest(payload)
         drawn = manifest["base_model"]["untrained"] if manifest["head"] == "stock" else []
+    except ModelError:
+        raise RefusedError(f"its {MANIFEST} has a later format; upgrade fedml-ops") from None
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         raise RefusedError(f"its {MANIFEST} is damaged") from None
     spec_of(read_adapter(payload / "adapter"))

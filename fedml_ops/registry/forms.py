@@ -8,30 +8,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedml_ops.config.moves import moved
 from fedml_ops.config.policy import Form
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model.adapter import spec_of
-from fedml_ops.protocol.recipe import ChatFormat, ModelSpec
 from fedml_ops.protocol.reports import Logits
 from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry.certificate import Measurement
 from fedml_ops.registry.files import read_manifest, size_in_bytes
 from fedml_ops.serving import Predictor, Writer, load
-from fedml_ops.serving.manifest import FORMAT_VERSION, OtherOutputsError, agree
+from fedml_ops.serving.manifest import OtherOutputsError, agree
 from fedml_ops.serving.networks import CONFIG, MANIFEST, TOKENIZER, ModelError, base_model
 from fedml_ops.tables.records import Records
-from fedml_ops.tasks import TASKS, Task
+from fedml_ops.tasks import Task, task_named
 
-if TYPE_CHECKING:
-    from fedml_ops.model.backbone import Backbone
-
-NO_INT8 = "a generative model has no int8 form; choose adapter, bundle or merged"
 _WARM_UP, _TIMED = 3, 20
-_MOST_WRITTEN = 256
-"""A generative form is measured on at most this many records, evenly spaced."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +46,7 @@ def write_adapter_form(
         RefusedError: The model cannot be served, or would not answer as it did at the sites.
     """
     from fedml_ops.model.backbone import NO_TOKENIZER_FILE, backbone_of
+    from fedml_ops.model.exporting import manifest_of
     from fedml_ops.model.probe import probe_texts
 
     spec = spec_of(adapter)
@@ -66,16 +60,19 @@ def write_adapter_form(
         (folder / "adapter" / name).write_bytes(content)
     (folder / TOKENIZER).write_bytes(backbone.tokenizer_json.encode())
     backbone.model.config.to_json_file(folder / CONFIG)
-    manifest = _manifest(spec, backbone) | {"trained_columns": asdict(columns)}
+    manifest = manifest_of(spec, backbone) | {"trained_columns": asdict(columns)}
+    manifest["problem_type"] = task_named(spec.task).problem_type
     manifest["probe"] = {"texts": probe_texts(spec), "logits": logits[0]} if logits else None
     _declare(folder, manifest, "adapter")
 
 
 def convert(source: Path, form: Form, folder: Path) -> None:
     """Writes the model in `source` to the new `folder`, with the same tokenizer and config."""
+    from fedml_ops.model import exporting
+
     manifest = read_manifest(source)
-    if form == "int8" and manifest["head"] == "causal":
-        raise RefusedError(NO_INT8)
+    if lack := missing_form(task_named(manifest["task"]), form):
+        raise RefusedError(lack)
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("base", "merged", "model.onnx"))
     _declare(folder, manifest, "adapter")
     if form == "bundle":
@@ -84,38 +81,20 @@ def convert(source: Path, form: Form, folder: Path) -> None:
             model = base_model(folder, manifest | {"form": "adapter", "base_model": base})
         model.save_pretrained(folder / "base")
     elif form == "merged":
-        from fedml_ops.model.backbone import TRAINED_MARK
-
-        merged = _merged(folder)
-        if isinstance(merged, Writer):
-            _save_for_pipelines(merged, folder / "merged")
-        model = merged.model if isinstance(merged, Writer) else merged.network.encoder
-        setattr(model.config, TRAINED_MARK, True)
-        model.save_pretrained(folder / "merged")
+        exporting.save_merged(load_predictor(folder), folder / "merged")
     elif form == "int8":
         with _explaining_faults():
-            from fedml_ops.registry.int8 import write_int8
+            from fedml_ops.model.int8 import write_int8
 
-            write_int8(_merged(folder), folder / "model.onnx")
+            exporting.merged(predictor := load_predictor(folder))
+            write_int8(predictor, folder / "model.onnx")
     _declare(folder, manifest, form)
 
 
-def _save_for_pipelines(writer: Writer, folder: Path) -> None:
-    """With these, `transformers.pipeline` prompts and stops the model as in training."""
-    import transformers
-
-    from fedml_ops.model.chat_format import chat_template
-
-    around, end = ChatFormat(**writer.manifest["chat_format"]), writer.prompter.end
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=writer.prompter.tokenizer,
-        eos_token=around.end,
-        chat_template=chat_template(around),
-    )
-    tokenizer.save_pretrained(folder)
-    writer.model.generation_config = transformers.GenerationConfig(
-        eos_token_id=end, pad_token_id=end
-    )
+def missing_form(task: Task, form: Form) -> str | None:
+    """Why the task's models cannot take that form, as a clause."""
+    lack = f"`task: {task.name}` has no {form} form; choose from {', '.join(task.forms)}"
+    return None if form in task.forms else lack
 
 
 def _declare(folder: Path, manifest: dict[str, Any], form: Form) -> None:
@@ -135,17 +114,15 @@ def load_predictor(folder: Path) -> Predictor | Writer:
         return load(folder, moved(base["name"]))
 
 
-def measure(folder: Path, public: Records | None) -> Measurement:
+def measure(predictor: Predictor | Writer, folder: Path, public: Records | None) -> Measurement:
     """Accuracy is exact, so `public` must never hold private records."""
     from fedml_ops.model.corpus import invented_texts
 
-    predictor = load_predictor(folder)
     texts = invented_texts(_WARM_UP + _TIMED, pairs=predictor.manifest["pairs"])
     times = [_latency_ms(predictor, text) for text in texts]
-    if public and isinstance(predictor, Writer):
-        public = public.spaced(_MOST_WRITTEN)
+    public = public and public.spaced(task_served(predictor).most_measured or len(public))
     scores = public and exact_scores(predictor, public)
-    trainable = (metric for metric in task_of(predictor).metrics if metric.is_trainable)
+    trainable = (metric for metric in task_served(predictor).metrics if metric.is_trainable)
     size = size_in_bytes(folder)
     if predictor.manifest["form"] == "adapter":
         size += predictor.manifest["base_model"]["bytes"]
@@ -157,13 +134,13 @@ def measure(folder: Path, public: Records | None) -> Measurement:
     )
 
 
-def task_of(predictor: Predictor | Writer) -> Task:
-    return TASKS[predictor.manifest.get("task", "classify")]
+def task_served(predictor: Predictor | Writer) -> Task:
+    return task_named(predictor.manifest["task"])
 
 
 def exact_scores(predictor: Predictor | Writer, public: Records) -> Scores:
     predicted = predictor.outcomes(public.texts, public.labels)
-    return task_of(predictor).exact_scores(public.labels, predicted, len(predictor.labels))
+    return task_served(predictor).exact_scores(public.labels, predicted, len(predictor.labels))
 
 
 def _latency_ms(predictor: Predictor | Writer, text: tuple[str, ...]) -> float:
@@ -171,49 +148,6 @@ def _latency_ms(predictor: Predictor | Writer, text: tuple[str, ...]) -> float:
     start = time.perf_counter()
     predictor.logits([text])
     return 1000 * (time.perf_counter() - start)
-
-
-def _reading(spec: ModelSpec, backbone: "Backbone") -> dict[str, Any]:
-    """How texts become tokens, and which layers they pass."""
-    from fedml_ops.model.corpus import Corpus, invented_texts, unlabelled
-
-    if spec.chat_format:
-        return spec.model_dump(include={"chat_format"})
-    tokenizer = backbone.tokenizer
-    corpus = Corpus.of(unlabelled(invented_texts(1, pairs=spec.pairs)), tokenizer, spec)
-    prompt = tokenizer(f" {spec.prompt}", add_special_tokens=False) if spec.prompt else {}
-    known = backbone.architecture if spec.head == "centred" else None
-    return {
-        "segments": len(corpus.tokens) > 1,
-        "prompt_ids": prompt.get("input_ids", []),
-        "mask_from_end": corpus.mask_from_end,
-        "layers_module": known.layers if known else None,
-    }
-
-
-def _manifest(spec: ModelSpec, backbone: "Backbone") -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        **spec.model_dump(include={"labels", "pairs", "max_length", "head", "pool_layers"}),
-        **spec.model_dump(include={"pool_first_token", "long_text", "max_chunks", "task"}),
-        **_reading(spec, backbone),
-        "base_model": {
-            "name": spec.name,
-            "revision": spec.revision,
-            "sha256": spec.fingerprint,
-            "untrained": sorted(backbone.untrained),
-            "bytes": sum(weight.nbytes for weight in backbone.model.parameters()),
-        },
-    }
-
-
-def _merged(folder: Path) -> Any:
-    predictor: Any = load_predictor(folder)
-    if isinstance(predictor, Writer):
-        predictor.model = predictor.model.merge_and_unload()
-    else:
-        predictor.network.encoder = predictor.network.encoder.merge_and_unload()
-    return predictor
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from fedml_ops.config.frames import Place
 from fedml_ops.config.policy import Policy
 from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import spec_of
+from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.release import BREACHES
 from fedml_ops.protocol.reports import Logits
 from fedml_ops.protocol.scores import Scores
@@ -87,33 +88,33 @@ class Gate:
             *_partition_violations(run, evidence),
             *rules.run_violations(self.policy, evidence, accounts),
         )
-        labels, round, scored = spec_of(result).labels, rounds[-1], None
+        spec, round, scored = spec_of(result), rounds[-1], None
         if self.public_validation is None and any(map(evidence.scores, evidence.adapters)):
-            round = self._best_round(evidence, labels)
+            round = self._best_round(evidence, spec)
         adapter = run.adapter(f"{round_folder(round)}/adapter")
         if round not in evidence.rounds_of(adapter):
             raise RefusedError(
                 f"the adapter of round {round} was swapped or removed: no site signed its hash"
             )
         if self.public_validation is None:
-            violations += self._score_violations(evidence, round, evidence.scores(round), labels)
+            violations += self._score_violations(evidence, round, evidence.scores(round), spec)
         elif not violations:
             scored = _scored(run, adapter, evidence.logits(round), self.public_validation)
-            violations += self._score_violations(evidence, round, scored.scores, labels)
+            violations += self._score_violations(evidence, round, scored.scores, spec)
         return Candidate(run, evidence, accounts, round, adapter, scored, violations)
 
-    def _best_round(self, evidence: Evidence, labels: tuple[str, ...]) -> int:
+    def _best_round(self, evidence: Evidence, spec: ModelSpec) -> int:
         """The last that passes, unless another beats it by more than noise; or the nearest miss."""
         scores = {round: found for round in evidence.adapters if (found := evidence.scores(round))}
-        violations = {r: self._score_violations(evidence, r, scores[r], labels) for r in scores}
+        violations = {r: self._score_violations(evidence, r, scores[r], spec) for r in scores}
         if passing := [round for round in scores if not violations[round]]:
             return passing[best_position([scores[round] for round in passing], self.metric)]
         return min(reversed(violations), key=lambda round: rules.distance(violations[round]))
 
     def _score_violations(
-        self, evidence: Evidence, round: int, scores: Scores | None, labels: tuple[str, ...]
+        self, evidence: Evidence, round: int, scores: Scores | None, spec: ModelSpec
     ) -> tuple[Violation, ...]:
-        return tuple(rules.score_violations(self.policy, evidence, round, scores, labels))
+        return tuple(rules.score_violations(self.policy, evidence, round, scores, spec))
 
 
 def _evidence(run: StoredRun) -> Evidence:

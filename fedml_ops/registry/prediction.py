@@ -20,7 +20,9 @@ from fedml_ops.serving.runtime import COLUMNS
 from fedml_ops.tables import frames
 from fedml_ops.tables.reading import read_cells
 from fedml_ops.tables.source import Row, Source
-from fedml_ops.tasks.chats import chat_of, chat_source
+from fedml_ops.tasks import task_named
+from fedml_ops.tasks.base import Task
+from fedml_ops.tasks.examples import parse_record, whole_records
 from fedml_ops.tracking.spreadsheet import as_text
 
 if TYPE_CHECKING:
@@ -97,7 +99,9 @@ def predict(
         answered = []
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             part = rows[start : start + _ROWS_AT_ONCE]
-            answers = predictor.answers([_input(source, *row) for row in part])
+            answers = predictor.answers(
+                [_input(source, forms.task_served(predictor), *row) for row in part]
+            )
             for (number, cells), answer in zip(part, answers, strict=True):
                 if answer[0] is None:
                     source.note("got no prediction, for an empty text", number)
@@ -154,13 +158,15 @@ def _sources(path: Path, given: tuple[str, ...], payload: Path) -> Iterator[Sour
         )
     for columns in [given] if given else [trained.text, COLUMNS[: len(trained.text)]]:
         yield Source(path, columns, whole_rows=True)
-    if manifest["head"] == "causal" and not given:
-        yield chat_source(Source(path, (), whole_rows=True))
+    if (format := task_named(manifest["task"]).record_format) and not given:
+        yield whole_records(Source(path, (), whole_rows=True), format)
 
 
-def _input(source: Source, number: int, cells: Sequence[str]) -> Sequence[str]:
-    """A chat's last reply, if it has one, is not shown to the model."""
-    return chat_of(source, number, cells[0])[0] if source.holds_chats else cells[: len(source.text)]
+def _input(source: Source, task: Task, number: int, cells: Sequence[str]) -> Sequence[str]:
+    """A record's own label, such as a chat's last reply, is not shown to the model."""
+    if source.holds_json and task.record_format:
+        return parse_record(source, task.record_format, number, cells[0])[0]
+    return cells[: len(source.text)]
 
 
 def _first_readable(sources: Sequence[Source]) -> tuple[Source, list[Row]]:

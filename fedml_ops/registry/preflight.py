@@ -16,7 +16,7 @@ from fedml_ops.registry.certificate import Account
 from fedml_ops.registry.evidence import Evidence, inherited_obstacles, obstacles
 from fedml_ops.registry.rules import Violation
 from fedml_ops.serving.runtime import COLUMNS
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import task_named
 
 
 def plan_violations(
@@ -52,7 +52,7 @@ def package_violations(
         try:
             forms.write_adapter_form(adapter, [logits], source, columns)
             forms.convert(source, form, folder)
-            measured = forms.measure(folder, None)
+            measured = forms.measure(forms.load_predictor(folder), folder, None)
         except RefusedError as error:
             return [Violation(str(error))]
     return list(rules.cost_violations(policy, form, measured))
@@ -65,10 +65,10 @@ def _score_violations(
     labels, last = recipe.model.labels, recipe.rounds
     scores = evidence.scores(last)
     if has_public_validation:
-        metrics = TASKS[recipe.model.task].metrics
+        metrics = task_named(recipe.model.task).metrics
         scores = Scores(
             metrics={m.name: Estimate.of(0 if m.lower_is_better else m.span) for m in metrics},
             by_class={"recall": (Estimate.of(1),) * len(labels)},
         )
-    for violation in rules.score_violations(policy, evidence, last, scores, labels):
+    for violation in rules.score_violations(policy, evidence, last, scores, recipe.model):
         yield f"even if it is never wrong, {violation.reason}" if scores else violation.reason

@@ -7,6 +7,7 @@ from pathlib import Path
 from fedml_ops.config.frames import Place
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model.adapter import spec_of
+from fedml_ops.model.continuation import counts_alike
 from fedml_ops.protocol.scores import Estimate
 from fedml_ops.registry import files, forms, public
 from fedml_ops.registry.certificate import Account
@@ -16,7 +17,7 @@ from fedml_ops.registry.gate import Candidate, Gate
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions
 from fedml_ops.spelling import label_key
-from fedml_ops.tasks import TASKS, ranking_metrics
+from fedml_ops.tasks import ranking_metrics, task_named
 from fedml_ops.tasks.base import Labels
 from fedml_ops.tasks.paired import PairedScores, exact_pair, is_gain, signed
 
@@ -48,7 +49,7 @@ def challenge(
             advice = _EVALUATE if old < own else _OVERRULE
             return False, f"{holder} has another task, so their scores do not compare{advice}"
         its_spec = spec_of(files.read_adapter(folder / files.PAYLOAD / "adapter"))
-        if not spec.counts_alike(its_spec):
+        if not counts_alike(spec, its_spec):
             return False, f"{holder} has other tokens, so their scores do not compare{_OVERRULE}"
         if not shares_records and data_of(evidence, accounts) != data_of(
             new.evidence, new.accounts
@@ -136,7 +137,7 @@ def data_of(evidence: Evidence, accounts: Sequence[Account]) -> frozenset[str]:
 
 def _on_public_file(champion: Path, new: Candidate, place: Place, metric: str) -> PairedScores:
     spec = spec_of(new.adapter)
-    task, classes = TASKS[spec.task], len(spec.labels)
+    task, classes = task_named(spec.task), len(spec.labels)
     columns = public.columns_of(public.logged_pipeline(new.run), spec)
     records = public.read(place, columns, spec.labels, task)
     positions = {label_key(label): at for at, label in enumerate(spec.labels)}

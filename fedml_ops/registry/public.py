@@ -14,7 +14,7 @@ from fedml_ops.errors import InputError
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.registry.certificate import PublicScores
 from fedml_ops.registry.files import sha256
-from fedml_ops.registry.forms import Columns, exact_scores, task_of
+from fedml_ops.registry.forms import Columns, exact_scores, task_served
 from fedml_ops.serving import Predictor, Writer
 from fedml_ops.serving.runtime import COLUMNS
 from fedml_ops.site.data.dataset import load_dataset
@@ -24,7 +24,7 @@ from fedml_ops.site.ledger import open_ledger
 from fedml_ops.site.ledger.recognition import PrivateRecords
 from fedml_ops.tables.records import Records
 from fedml_ops.tables.source import Source
-from fedml_ops.tasks import TASKS, Task
+from fedml_ops.tasks import Task, task_named
 from fedml_ops.tasks.examples import read_labelled
 from fedml_ops.tracking.stored_run import StoredRun
 
@@ -39,7 +39,7 @@ def logged_pipeline(run: StoredRun) -> Pipeline | None:
 
 
 def columns_of(pipeline: Pipeline | None, spec: ModelSpec) -> Columns:
-    task = TASKS[spec.task]
+    task = task_named(spec.task)
     if pipeline and len(pipeline.data.text) == 1 + spec.pairs:
         data = pipeline.data
         return Columns(data.text, task.column(data), data.label_separator)
@@ -69,19 +69,19 @@ def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:
                     Place(Path(moved(path))),
                     columns_of(pipeline, spec),
                     spec.labels,
-                    TASKS[spec.task],
+                    task_named(spec.task),
                     data.encoding,
                 )
     if data.synthetic and not data.public_test:
         alone = data.model_copy(update={"public_validation": None, "public_text": None})
         return load_dataset(
-            alone, seed=pipeline.seed, key=PUBLIC_KEY, task=TASKS[spec.task]
+            alone, seed=pipeline.seed, key=PUBLIC_KEY, task=task_named(spec.task)
         ).public_test
     return None
 
 
 def score(predictor: Predictor | Writer, place: Place, columns: Columns) -> PublicScores:
-    records = read(place, columns, tuple(predictor.labels), task_of(predictor))
+    records = read(place, columns, tuple(predictor.labels), task_served(predictor))
     scores = exact_scores(predictor, records)
     content = json.dumps([records.texts, records.labels.tolist()]).encode()
     digest = sha256(place.path) if place.table is None else hashlib.sha256(content).hexdigest()

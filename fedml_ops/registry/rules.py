@@ -10,12 +10,14 @@ from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.totals import is_void, uncovered
 from fedml_ops.protocol.charges import Spending
+from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.scores import Z_95, Estimate, Scores
 from fedml_ops.registry import totals
 from fedml_ops.registry.certificate import Account, Certificate, Measurement
 from fedml_ops.registry.evidence import Evidence
 from fedml_ops.schema import LEAST_DELTA
-from fedml_ops.tasks import ranking_metrics
+from fedml_ops.tasks import ranking_metrics, task_named
+from fedml_ops.tasks.base import Task
 from fedml_ops.tasks.scores import least
 
 RECORD_ANCESTOR = "an ancestor protected only single records, so its ε does not hold for patients"
@@ -104,13 +106,16 @@ def _unsound_claims(policy: Policy, evidence: Evidence) -> Iterator[Violation]:
 
 
 def score_violations(
-    policy: Policy, evidence: Evidence, round: int, scores: Scores | None, labels: Sequence[str]
+    policy: Policy,
+    evidence: Evidence,
+    round: int,
+    scores: Scores | None,
+    model: ModelSpec | Certificate,
 ) -> Iterator[Violation]:
     """What rules out one round, whose overall scores are `scores`."""
     z = margin(evidence, round)
-    if misfits := _misfits(policy, labels):
-        kind = "generative model" if not labels else "classifier"
-        yield Violation(f"it is a {kind}, which has no score for the policy's {misfits[0]}")
+    if misfits := _misfits(policy, task_named(model.task)):
+        yield Violation(f"`task: {model.task}` has no score for the policy's {misfits[0]}")
     elif scores is None and (unscored := evidence.unscored(round)):
         yield Violation(
             f"site {unscored[0]!r} signed no score of round {round}, which is no candidate"
@@ -119,7 +124,7 @@ def score_violations(
         for metric, lowest in _minimums(policy).items():
             what = f"its {ranking_metrics()[metric]}"
             yield from _unproven(what, scores, scores.get(metric), z, lowest, f"min_{metric}")
-        yield from _recall_violations(policy, scores, z, labels)
+        yield from _recall_violations(policy, scores, z, model.labels)
         yield from _loss_violations(policy, scores, z)
     elif _minimums(policy) or policy.min_recall or policy.max_loss:
         yield Violation("no site signed validation counts; give --public-validation to score it")
@@ -144,9 +149,13 @@ def score_violations(
         yield from sorted(violations, key=lambda violation: violation.gap)[-1:]
 
 
-def _misfits(policy: Policy, labels: Sequence[str]) -> list[str]:
-    keys = ("max_loss",) if labels else ("min_macro_f1", "min_micro_f1", "min_recall")
-    return [key for key in keys if getattr(policy, key)]
+def _misfits(policy: Policy, task: Task) -> list[str]:
+    """The policy's limits on metrics that the task lacks."""
+    limited = {f"min_{name}": name for name in _minimums(policy)}
+    limited |= {"min_recall": "worst_recall"} if policy.min_recall else {}
+    limited |= {"max_loss": "loss"} if policy.max_loss else {}
+    known = {metric.name for metric in task.metrics}
+    return [key for key, metric in limited.items() if metric not in known]
 
 
 def _loss_violations(policy: Policy, scores: Scores, z: float) -> Iterator[Violation]:
@@ -175,7 +184,7 @@ def certificate_violations(
     scores = public.scores if public else evidence.scores(round)
     form, forms = certificate.form, certificate.forms
     yield from run_violations(policy, evidence, certificate.accounts)
-    yield from score_violations(policy, evidence, round, scores, certificate.labels)
+    yield from score_violations(policy, evidence, round, scores, certificate)
     if policy.form not in (None, form):
         yield Violation(f"it is packaged as {form}, and the policy's form is {policy.form}")
     yield from cost_violations(policy, form, forms[form])

@@ -23,6 +23,7 @@ from fedml_ops.registry.locations import Identity, opened
 from fedml_ops.registry.results import Verification
 from fedml_ops.serving.manifest import agree
 from fedml_ops.serving.networks import MANIFEST, TOKENIZER
+from fedml_ops.tasks import task_named
 
 _TOLERANCE = 2e-4
 """ε is rounded up at the fourth decimal, where two machines may differ by one."""
@@ -122,9 +123,10 @@ def _check_description(folder: Path, certificate: Certificate, adapter: dict[str
         include={"max_length", "long_text", "max_chunks", "head", "pool_layers", "pool_first_token"}
     )
     served |= spec.model_dump(include={"chat_format"}, exclude_none=True)
+    problem_type = task_named(spec.task).problem_type
     for source, stated, derived in (
         ("certificate", certificate.model_dump(), signed),
-        (MANIFEST, manifest, served | {"form": certificate.form}),
+        (MANIFEST, manifest, served | {"form": certificate.form, "problem_type": problem_type}),
     ):
         for key, claimed, found in _differences(stated, derived):
             raise RefusedError(f"its {source} gives {key} as {claimed}, but it is {found}")

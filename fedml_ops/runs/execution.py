@@ -19,11 +19,11 @@ from fedml_ops.privacy.inheritance import model_epsilon
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.scores import Scores
-from fedml_ops.runs import public_scores
 from fedml_ops.runs.checkpoint import Checkpoint, RoundStore
 from fedml_ops.runs.log import RunLog
 from fedml_ops.runs.preparation import PreparedRun
 from fedml_ops.runs.results import RunListener, RunResult, SiteResult
+from fedml_ops.tasks.learner import PublicScorer
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.tracked_run import TrackedRun
 
@@ -56,11 +56,8 @@ def execute(
     run.begin_adapter()
     run.outlast_outages(listener.on_warning)
     engine.on_progress = listener.on_records
-    score_publicly = (
-        public_scores.scorer(engine, dataset.public_validation)
-        if dataset.public_validation
-        else None
-    )
+    validation = dataset.public_validation
+    score_publicly = PublicScorer(engine, validation).scores if validation else None
     with tempfile.TemporaryDirectory() as scratch:
         kept = checkpoint.rounds if checkpoint else RoundStore(Path(scratch))
         records = kept.records()
@@ -91,7 +88,11 @@ def execute(
         chosen = chosen_round(records, metric or prepared.plan.recipe.metric)
         weights = kept.weights(chosen.round)
 
-    test = public_scores.final_scores(engine, weights, dataset, log)
+    test = None
+    if public := dataset.public_test or validation:
+        found = PublicScorer(engine, public).result(weights)
+        log.public_result(found, is_test=bool(dataset.public_test))
+        test = found.scores if dataset.public_test else None
     speed = dataclasses.asdict(measure_speed(engine, weights))
     reports = {name: report.read() for name, report in spending.sites.items()}
     spent = {**coordinator.plans, **{name: r.charged_plan for name, r in reports.items()}}

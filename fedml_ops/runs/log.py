@@ -15,16 +15,14 @@ from fedml_ops.config.loading import flatten
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.coordinator.events import RoundRecord
-from fedml_ops.model.layers import model_config
+from fedml_ops.model.adapter import trained_parts
 from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.reports import SignedReport, SiteReport
-from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry.files import sha256
 from fedml_ops.runs.results import RunPlan, RunResult, summary
-from fedml_ops.tasks import TASKS
-from fedml_ops.tasks.labelling import Table
-from fedml_ops.tasks.references import Writings
+from fedml_ops.tasks import task_named, task_of
+from fedml_ops.tasks.base import PublicResult
 from fedml_ops.tracking import (
     budget_page,
     class_plots,
@@ -33,7 +31,6 @@ from fedml_ops.tracking import (
     names,
     plots,
     privacy_record,
-    samples,
 )
 from fedml_ops.tracking.inputs import dataset_inputs
 from fedml_ops.tracking.links import run as run_page
@@ -49,7 +46,8 @@ _LIBRARIES = ("fedml-ops", "torch", "transformers", "peft", "opacus", "dp-accoun
 class RunLog:
     def __init__(self, run: TrackedRun, plan: RunPlan, lineage: Lineage) -> None:
         self._run, self._plan, self._lineage = run, plan, lineage
-        self._labels, self._task = plan.recipe.model.labels, TASKS[plan.recipe.model.task]
+        self._labels, self._task = plan.recipe.model.labels, task_named(plan.recipe.model.task)
+        self._pages = {"Plots": "plots/time.png", "Releases": privacy_record.FILE}
         self._budget_page = budget_page.page_path(run.store)  # Now, since the store may go down.
         parent = run.store.find_run(lineage[-1].run_id) if lineage else None
         self._parent_page = parent and run_page(parent.info.experiment_id, parent.info.run_id)
@@ -57,8 +55,7 @@ class RunLog:
     @property
     def _training(self) -> tuple[str, str]:
         model, sites = self._plan.recipe.model, list(self._plan.sites)
-        parts = [f"LoRA rank {model.rank}"] * bool(model.rank) + ["a head"] * bool(model.labels)
-        trained = " and ".join(parts)
+        trained = trained_parts(model)
         where = ", ".join(sites) if len(sites) <= _MOST_NAMED_SITES else f"{len(sites)} sites"
         unit = self._plan.sites[sites[0]].plan.unit.removeprefix("group:")
         return "Trains", f"{trained} on {model.name} at {where}; the unit is each {unit}"
@@ -152,11 +149,7 @@ class RunLog:
         self._run.log_metrics(metrics)
         self._run.log_adapter(adapter, result.round)
         facts = summary(result, f", when this run ended at {self._run.moment}")
-        pages = {"Plots": "plots/time.png", "Releases": privacy_record.FILE}
-        if result.accuracy is not None:
-            pages["Plots"] = "plots/accuracy.png"
-        if result.test_bleu is not None:
-            pages["Sample outputs"] = _SAMPLES
+        pages = self._pages | ({"Plots": "plots/accuracy.png"} if result.scores else {})
         links = [(title, self._run.path(artifact)) for title, artifact in pages.items()]
         links += [("Parent", self._parent_page)] if self._parent_page else []
         links += [("Privacy budget today", self._budget_page)] if self._budget_page else []
@@ -169,22 +162,18 @@ class RunLog:
             files["classes.png"] = class_plots.classes_png(scores, self._labels, source)
         self._run.log_files(files, "plots")
 
-    def confusion(self, table: Table, source: str) -> None:
-        """Of public records only."""
-        self._run.log_files(
-            {
-                "confusion.csv": class_plots.confusion_csv(table, self._labels),
-                "plots/confusion.png": class_plots.confusion_png(table, self._labels, source),
-            }
-        )
-
-    def writings(self, written: Writings, on_validation: Scores | None) -> None:
-        """Of public prompts only."""
-        self._run.log_table(
-            _SAMPLES, samples.table(written.prompts, written.outputs, written.references)
-        )
-        if on_validation:
-            self._run.log_metrics({name: on_validation[name].value for name in ("bleu", "rouge_l")})
+    def public_result(self, result: PublicResult, *, is_test: bool) -> None:
+        if table := result.confusion:
+            source = f"the public {'test' if is_test else 'validation'} set"
+            files = {"confusion.csv": class_plots.confusion_csv(table, self._labels)}
+            files["plots/confusion.png"] = class_plots.confusion_png(table, self._labels, source)
+            self._run.log_files(files)
+        if rows := result.samples:
+            self._run.log_table(_SAMPLES, rows)
+            self._pages["Sample outputs"] = _SAMPLES
+        if not is_test:
+            exact = (metric.name for metric in self._task.metrics if metric.public_only)
+            self._run.log_metrics({name: result.scores[name].value for name in exact})
 
     def scored_on(self, pipeline: Pipeline, reports: Mapping[str, SiteReport]) -> None:
         """Tags that are equal for runs that were scored on the same records, by public facts."""
@@ -236,7 +225,8 @@ def _params(pipeline: Pipeline, plan: RunPlan) -> dict[str, Any]:
     derived["data.labels"] = list(recipe.model.labels)
     stated = pipeline.requirements.model_dump(exclude_unset=True)
     given = flatten(pipeline.to_config(defaults=True) | {"requirements": stated})
-    if not recipe.model.labels:
-        usual = model_config(pipeline).model_dump(mode="json", exclude={"name"})
-        given |= flatten({"model": usual | {"head": recipe.model.head}})
+    usual = (
+        task_of(pipeline).model_config(pipeline).model_dump(mode="json", exclude={"name", "rank"})
+    )
+    given |= flatten({"model": usual | {"head": recipe.model.head}})
     return {k: derived.get(k, v) if v is None or v == [] else v for k, v in given.items()}

@@ -11,7 +11,7 @@ from fedml_ops.planning.forecast import Forecast
 from fedml_ops.planning.outcomes import Outcome
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.runs.results import RunPlan, RunResult
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import task_named
 
 
 class RequirementMonitor:
@@ -23,7 +23,7 @@ class RequirementMonitor:
         self._requirements, self._recipe, self._task = requirements, plan.recipe, task
         self._plans = [site.plan for site in plan.sites.values()]
         model = plan.recipe.model
-        self._earlier, self._chance = earlier, TASKS[model.task].chance(len(model.labels))
+        self._earlier, self._chance = earlier, task_named(model.task).chance(len(model.labels))
         self._has_warned_of_trend = False
         self.warnings = self._before()
         """All that it has warned of. None of it is private."""

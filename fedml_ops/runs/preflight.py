@@ -19,7 +19,7 @@ from fedml_ops.registry.certificate import Account
 from fedml_ops.registry.rules import Violation
 from fedml_ops.runs.preparation import PreparedRun
 from fedml_ops.site.ledger import open_ledger
-from fedml_ops.tasks.layout import CountLayout
+from fedml_ops.tasks import count_layout
 
 
 def require_policy(policy: Policy, prepared: PreparedRun, *, repeats: int = 1) -> None:
@@ -79,11 +79,11 @@ def _report(prepared: PreparedRun, site: str) -> SiteReport:
         plan=plan,
         charged=tuple(range(len(plan.releases))),
         counts={
-            r.round: CountLayout.of(recipe, r.round, own=True).flawless(units, r.deviation)
+            r.round: count_layout(recipe, r.round, own=True).flawless(units, r.deviation)
             for r in plan.of_kind("metrics")
         },
         summed_counts={
-            r.round: CountLayout.of(recipe, r.round).flawless(units, r.deviation)
+            r.round: count_layout(recipe, r.round).flawless(units, r.deviation)
             for r in plan.of_kind("metrics_sum")
         },
         adapters={},

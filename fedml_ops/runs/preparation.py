@@ -21,12 +21,11 @@ from fedml_ops.model.continuation import (
     continued_spec,
     label_positions,
 )
+from fedml_ops.model.costs import Costs
 from fedml_ops.model.engines import Engine, checked_engine
-from fedml_ops.model.layers import model_config
+from fedml_ops.model.shape import Shape
 from fedml_ops.model.spec import resolve_model
 from fedml_ops.planning import outcomes, recipes
-from fedml_ops.planning.costs import Costs
-from fedml_ops.planning.shape import Shape
 from fedml_ops.privacy import totals
 from fedml_ops.protocol.charges import LedgerEntry, weakest
 from fedml_ops.protocol.messages import Transport, Weights
@@ -38,7 +37,7 @@ from fedml_ops.runs.results import RunPlan
 from fedml_ops.runs.sites import RemoteSites, Sites
 from fedml_ops.site.local import LocalSites
 from fedml_ops.site.site_data import SiteData
-from fedml_ops.tasks import defaults
+from fedml_ops.tasks import task_of
 from fedml_ops.tasks.start import starting_weights
 from fedml_ops.transport.local import LocalTransport
 
@@ -162,7 +161,7 @@ def prepare(
         warnings=tuple(dict.fromkeys(warnings)),
         total=totals.overall({name: quote.after for name, quote in quotes.items()}),
     )
-    task = outcomes.task_of(pipeline, engine.spec)
+    task = outcomes.kind_of(pipeline, engine.spec)
     comparable = outcomes.comparable(sites.settings.home, task)
     monitor = RequirementMonitor(pipeline.requirements, plan, task, comparable)
     plan = plan.model_copy(update={"warnings": (*plan.warnings, *monitor.warnings)})
@@ -202,29 +201,28 @@ def _planned_memory(recipe: Recipe, engine: Engine, sites: Sites) -> PlannedMemo
 def _engine(
     pipeline: Pipeline, sites: Sites, parent: ModelSpec | None, earlier: ModelSpec | None
 ) -> Engine:
+    task, pairs = task_of(pipeline), len(pipeline.data.text) == 2
     if parent:
-        pairs = len(pipeline.data.text) == 2
         label_positions(
             parent, sites.dataset.labels, pipeline.task, pairs=pairs, who="model.start_from"
         )
         pipeline = pipeline.model_copy(update={"model": continued_config(pipeline.model, parent)})
-    config, labels = model_config(pipeline), sites.dataset.labels
-    pairs, compute = len(pipeline.data.text) == 2, recipes.compute_of(pipeline)
+    config, labels = task.model_config(pipeline), sites.dataset.labels
+    kind, compute = task.head(config), recipes.compute_of(pipeline)
     backbone = load_backbone(
         str(config.name),
         revision=config.revision,
-        stock_classes=len(labels) if config.head == "stock" else 0,
-        causal=pipeline.task == "generate",
+        head=kind,
+        classes=len(labels),
         device=compute.device,
     )
-    rank = defaults.rank(pipeline)
-    spec = resolve_model(
-        config, backbone, labels=labels, pairs=pairs, rank=rank, task=pipeline.task
-    )
+    spec = resolve_model(config, backbone, labels=labels, pairs=pairs, task=task.name, head=kind)
     spec = continued_spec(spec, config, parent) if parent else spec
     if earlier not in (None, spec, spec.unpinned()):
         raise InputError(
             f"The model {spec.name} is not what this run began with. Restore its weights, config "
             "and tokenizer, or start a new run."
         )
-    return checked_engine(backbone, earlier or spec, compute, sites.cache, lora=rank > 0)
+    return checked_engine(
+        backbone, earlier or spec, compute, task.loss, sites.cache, lora=spec.rank > 0
+    )

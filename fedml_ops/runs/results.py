@@ -12,10 +12,10 @@ from fedml_ops.coordinator.events import RoundRecord, SiteQuote, round_figures, 
 from fedml_ops.display import Facts, Tabular
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.protocol.charges import Guarantee, Spending, weakest
-from fedml_ops.protocol.recipe import Recipe, TaskName
+from fedml_ops.protocol.recipe import DEFAULT_TASK, Recipe
 from fedml_ops.protocol.scores import Scored, Scores
 from fedml_ops.schema import Epsilon, Schema
-from fedml_ops.tasks import TASKS, all_metrics, wording
+from fedml_ops.tasks import all_metrics, task_named, wording
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -96,7 +96,7 @@ class RunResult(Guarantee, Scored, Tabular):
     name: str = ""
     url: str | None = None
     """Of its page in MLflow."""
-    task: TaskName = "classify"
+    task: str = DEFAULT_TASK
     labels: tuple[str, ...] = ()
     test_scores: Scores | None = None
     parent: str | None = None
@@ -139,7 +139,7 @@ def continuing(parent: str | None, run_epsilon: float) -> str | None:
 
 def summary(result: RunResult, total_taken: str = "") -> Facts:
     """What the terminal, MLflow and a notebook all say of a finished run."""
-    task, finest = TASKS[result.task], result.test_scores or result.scores
+    task, finest = task_named(result.task), result.test_scores or result.scores
     yield from wording.score_facts("Validation", result.scores, task)
     yield from wording.score_facts("Test", result.test_scores, task)
     yield "Lowest recall", wording.weakest_classes(finest, result.labels)

@@ -17,14 +17,14 @@ from fedml_ops.errors import InputError
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Message
 from fedml_ops.protocol.receipts import Receipts, ledger_id
-from fedml_ops.protocol.recipe import TaskName
 from fedml_ops.protocol.release import SiteSize
 from fedml_ops.site.cache import ActivationCache, site_cache
 from fedml_ops.site.data.dataset import load_public
 from fedml_ops.site.ledger import open_ledger
 from fedml_ops.site.ledger.recognition import PrivateRecords
 from fedml_ops.site.local import LocalSites
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import task_of
+from fedml_ops.tasks.base import Task
 from fedml_ops.transport import flower
 
 
@@ -36,7 +36,7 @@ class RemoteSites(RemoteAccounts):
     def __init__(
         self,
         data: DataConfig,
-        task: TaskName,
+        task: Task,
         config: FederationConfig,
         settings: Settings,
         sizes: Mapping[str, SiteSize] | None = None,
@@ -45,7 +45,7 @@ class RemoteSites(RemoteAccounts):
         from fedml_ops.transport.flower.transport import FlowerTransport
 
         self.settings, self._data, self._task = settings, data, task
-        self.dataset = load_public(data, TASKS[task], PrivateRecords(open_ledger(settings)))
+        self.dataset = load_public(data, task, PrivateRecords(open_ledger(settings)))
         self.notes, self.transport = list(self.dataset.notes), FlowerTransport(config)
         self._channel = Channel(self.transport, ReceiptKeeper(Receipts(settings.home, real=True)))
         self.sizes = sizes or {name: site.size for name, site in self._described.items()}
@@ -80,7 +80,7 @@ class RemoteSites(RemoteAccounts):
                     grouped=data.group_column is not None,
                     validation_share=data.validation_share,
                     exact_metrics=data.public,
-                    task=self._task,
+                    task=self._task.name,
                 )
             )
             for name, files in data.site_files.items()
@@ -100,11 +100,11 @@ def open_sites(
     stands_in_for: Sites | None = None,
 ) -> Sites:
     if pipeline.federation:
-        return RemoteSites(pipeline.data, pipeline.task, pipeline.federation, settings, sizes)
+        return RemoteSites(pipeline.data, task_of(pipeline), pipeline.federation, settings, sizes)
     return LocalSites(
         pipeline.data,
         settings,
-        task=pipeline.task,
+        task=task_of(pipeline),
         seed=pipeline.seed,
         sites_per_person=pipeline.sites_per_person,
         cohort_account=cohort_account,

@@ -13,7 +13,7 @@ from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.errors import InputError
 from fedml_ops.search.config import COSTS, WORST_SITE, Measure, SearchConfig
 from fedml_ops.search.space import EPSILON, Choices, Dimension, Space, read_space
-from fedml_ops.tasks import TASKS, ranking_metrics
+from fedml_ops.tasks import ranking_metrics, task_of
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
@@ -180,7 +180,7 @@ def _on_stand_in(
 
 def _require_scores(definition: Definition, origin: str) -> None:
     data = definition.trial_pipeline.data
-    task = TASKS[definition.trial_pipeline.task]
+    task = task_of(definition.trial_pipeline)
     for measure in sorted(definition.measures - COSTS.keys()):
         if measure not in (WORST_SITE.name, *(metric.name for metric in task.metrics)):
             raise InputError(f"{origin}: `task: {task.name}` has no {measure}. Go by accuracy.")

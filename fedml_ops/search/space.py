@@ -13,6 +13,7 @@ from fedml_ops.config.loading import flatten, validate, with_overrides
 from fedml_ops.config.pipeline import Pipeline, locate_paths
 from fedml_ops.errors import InputError
 from fedml_ops.search.config import Range
+from fedml_ops.tasks import task_of
 
 EPSILON = "privacy.epsilon"
 _PRIVACY_KEYS = (EPSILON, "privacy.clip", "privacy.centre_share")
@@ -152,6 +153,7 @@ def _dimension(key: str, values: Any, pipeline: Pipeline, origin: str, folder: P
     def typed(value: Any) -> Any:
         config = with_overrides(pipeline.to_config(), {key: value})
         changed = validate(Pipeline, config, f"{origin}: space")
+        task_of(changed)
         checked = flatten(changed.to_config()) | locate_paths(changed, folder)
         if key not in checked:
             raise InputError(f"{where}: {value!r} is not a value. List numbers or words.")

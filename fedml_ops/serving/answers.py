@@ -1,4 +1,4 @@
-"""From logits to what a model answers, for each task."""
+"""From logits to what a model answers."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -17,15 +17,10 @@ class Answers(Protocol):
 
 
 class LabelAnswers(Answers, Protocol):
-    problem_type: str
-    """As transformers calls it."""
-
     def probabilities(self, logits: Floats) -> Floats: ...
 
 
 class OneLabel:
-    problem_type = "single_label_classification"
-
     def probabilities(self, logits: Floats) -> Floats:
         odds = np.exp(logits - logits.max(1, keepdims=True))
         return odds / odds.sum(1, keepdims=True)
@@ -39,8 +34,6 @@ class OneLabel:
 
 class SeveralLabels:
     """Each label's threshold is part of its bias, so all are at a probability of a half."""
-
-    problem_type = "multi_label_classification"
 
     def probabilities(self, logits: Floats) -> Floats:
         return (1 + np.tanh(logits / 2)) / 2
@@ -63,5 +56,9 @@ class Texts:
         return str(decision)
 
 
-LABEL_ANSWERS: dict[str, LabelAnswers] = {"classify": OneLabel(), "multilabel": SeveralLabels()}
-ANSWERS: dict[str, Answers] = {**LABEL_ANSWERS, "generate": Texts()}
+LABEL_ANSWERS: dict[str, LabelAnswers] = {
+    "single_label_classification": OneLabel(),
+    "multi_label_classification": SeveralLabels(),
+}
+ANSWERS: dict[str, Answers] = {**LABEL_ANSWERS, "text_generation": Texts()}
+"""By problem type, as `transformers` calls it."""

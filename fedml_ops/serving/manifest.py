@@ -11,6 +11,13 @@ from .networks import MANIFEST, ModelError
 
 FORMAT_VERSION = 3
 
+_EARLIER_PROBLEM_TYPES = {
+    "classify": "single_label_classification",
+    "multilabel": "multi_label_classification",
+    "generate": "text_generation",
+}
+"""Before release 0.4.0, a manifest named only its task."""
+
 
 class OtherOutputsError(ModelError):
     """It loads, but does not answer as it did in training."""
@@ -21,6 +28,9 @@ def read_manifest(folder: Path, base_model: str | None = None) -> dict[str, Any]
     manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
     if manifest["format_version"] > FORMAT_VERSION:
         raise ModelError("The model was packaged by a later release. Upgrade fedml-ops.")
+    manifest.setdefault("task", "classify")
+    if "problem_type" not in manifest:
+        manifest["problem_type"] = _EARLIER_PROBLEM_TYPES[manifest["task"]]
     manifest["base_model"]["name"] = base_model or manifest["base_model"]["name"]
     return manifest
 

@@ -38,7 +38,7 @@ class Predictor:
         if manifest["head"] == "causal":
             raise ModelError("The model writes text, and has no labels. Load it with Writer.")
         self.labels: list[str] = manifest["labels"]
-        self.task = LABEL_ANSWERS[manifest.get("task", "classify")]
+        self.task = LABEL_ANSWERS[manifest["problem_type"]]
         self.columns = COLUMNS[: 1 + manifest["pairs"]]
         self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
         self._tokenizer.no_padding()
@@ -109,6 +109,20 @@ class Predictor:
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         """MLflow's entry: a data frame of `columns` in, one of `outputs` out."""
         return answered(model_input[list(self.columns)], self.answers, self.outputs)
+
+    def mlflow_interface(self, examples: Sequence[Sequence[str]]) -> dict[str, Any]:
+        """The arguments of `mlflow.pyfunc.save_model` that describe `predict`."""
+        import pandas as pd
+        from mlflow.models import ModelSignature
+        from mlflow.types import ColSpec, Schema
+
+        label, *probabilities = self.outputs
+        texts = [ColSpec("string", name) for name in self.columns]
+        answers = [ColSpec("string", label), *(ColSpec("double", name) for name in probabilities)]
+        return {
+            "signature": ModelSignature(Schema([*texts]), Schema([*answers])),
+            "input_example": pd.DataFrame(examples, columns=self.columns),
+        }
 
 
 def answered(frame: Any, answer: Callable[[Any], list[list[Any]]], outputs: list[str]) -> Any:

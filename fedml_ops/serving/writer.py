@@ -61,6 +61,23 @@ class Writer:
         replies = [self.chat((params or {}) | request) for request in requests]
         return replies[0] if len(replies) == 1 else replies
 
+    def mlflow_interface(self, examples: Sequence[Sequence[str]]) -> dict[str, Any]:
+        """MLflow's chat interface, with a column of prompts as the other way to ask."""
+        from mlflow.models import ModelSignature
+        from mlflow.types import ColSpec, Schema
+        from mlflow.types.llm import CHAT_MODEL_INPUT_SCHEMA, CHAT_MODEL_OUTPUT_SCHEMA
+
+        chat = [
+            ColSpec.from_json_dict(**c | {"required": False})
+            for c in CHAT_MODEL_INPUT_SCHEMA.to_dict()
+        ]
+        inputs = Schema([*chat, ColSpec("string", "text", required=False)])
+        return {
+            "signature": ModelSignature(inputs, CHAT_MODEL_OUTPUT_SCHEMA),
+            "input_example": {"messages": [{"role": "user", "content": "Hello."}], "max_tokens": 8},
+            "metadata": {"task": "llm/v1/chat"},
+        }
+
     def chat(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """Reads `messages`, `max_tokens`, `temperature` and `stop`, as OpenAI's API has them."""
         messages = list(request.get("messages", ()))

@@ -30,7 +30,7 @@ from fedml_ops.site.ledger import Booking, Reservation
 from fedml_ops.site.masks import Masks
 from fedml_ops.site.run import require_shapes
 from fedml_ops.tables.records import Records
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import task_named
 from fedml_ops.tasks.base import Floats, Labels
 from fedml_ops.tasks.learner import Learner
 from fedml_ops.tasks.paired import PairedLayout
@@ -60,6 +60,7 @@ class SiteEvaluation:
         ]
         recipes = [self._recipe(model) for model in self._models]
         for recipe in recipes:
+            task_named(recipe.model.task).check_recipe(recipe)
             if number := out_of_range(recipe, (), trains=False):
                 raise RefusedError(f"Site {data.name!r} refuses {number}.")
         self._lineage = list({a.run_id: a for m in self._models for a in m.lineage}.values())
@@ -152,7 +153,7 @@ class SiteEvaluation:
             reservation.plan.releases[position],
             self._journal,
         )
-        task, classes = TASKS[self._models[0].spec.task], len(request.labels)
+        task, classes = task_named(self._models[0].spec.task), len(request.labels)
         layout = PairedLayout(len(self._models), request.metric, classes, task.most_flags(classes))
         if position not in journal.answered:
             journal.put(str(position), {"counts": self._release(reservation, position, layout)})
@@ -169,7 +170,9 @@ class SiteEvaluation:
         records, answers, site = self._records, self.answers, reservation.plan.site
         if position in reservation.charged:
             raise RefusedError(f"Site {site!r} paid for its scores and lost them.", resumable=False)
-        truth = TASKS[self._models[0].spec.task].flags(records.labels, layout.classes)
+        truth = task_named(self._models[0].spec.task).comparable(
+            records.labels, range(layout.classes), layout.classes
+        )
         seed = self._request.guarantee.repeatable_seed
         randomness = (
             Randomness() if seed is None else Randomness.repeatable(seed, site, "paired", position)

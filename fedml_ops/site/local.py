@@ -12,7 +12,7 @@ from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.history import History, unit_of
 from fedml_ops.protocol.charges import LIFETIME, LedgerEntry
 from fedml_ops.protocol.receipts import Receipts
-from fedml_ops.protocol.recipe import Recipe, TaskName
+from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import BREACHES, SitePlan, SiteSize, uncertified
 from fedml_ops.site.cache import ActivationCache, site_cache
 from fedml_ops.site.data.dataset import load_dataset
@@ -21,7 +21,7 @@ from fedml_ops.site.ledger import DataIdentity, Ledger, open_ledger
 from fedml_ops.site.ledger.recognition import PrivateRecords
 from fedml_ops.site.signing import site_key
 from fedml_ops.site.site_data import SiteData
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks.base import Task
 
 if TYPE_CHECKING:
     from fedml_ops.model.engines import Engine
@@ -41,7 +41,7 @@ class LocalSites:
         config: DataConfig,
         settings: Settings,
         *,
-        task: TaskName = "classify",
+        task: Task,
         seed: int = 0,
         sites_per_person: int = 1,
         cohort_account: str | None = None,
@@ -60,7 +60,7 @@ class LocalSites:
             seed=seed,
             key=self.ledger.key,
             recognise=private,
-            task=TASKS[task],
+            task=task,
             sites_per_person=sites_per_person,
         )
         if not config.is_stand_in:

@@ -14,8 +14,8 @@ from fedml_ops.privacy.noise import Mechanism, Randomness, grid
 from fedml_ops.protocol.masking import MaskedShare, Words
 from fedml_ops.site.masks import Masks
 from fedml_ops.site.run import KEPT_DIGITS, SiteRun
+from fedml_ops.tasks import count_layout
 from fedml_ops.tasks.base import Floats, Labels
-from fedml_ops.tasks.layout import CountLayout
 
 
 class MaskedRun(SiteRun):
@@ -64,7 +64,7 @@ class MaskedRun(SiteRun):
         own = super()._scores(round, predicted)
         if not self._recipe.sums_scores:
             return own
-        layout = CountLayout.of(self._recipe, round)
+        layout = count_layout(self._recipe, round)
         share = self._share(
             "metrics_sum", round, 0, lambda m: self._count_sum(m, layout, predicted)
         )

@@ -6,12 +6,12 @@ from pathlib import Path
 from fedml_ops.config.data import file_names
 from fedml_ops.config.federation import SiteFile
 from fedml_ops.errors import RefusedError
-from fedml_ops.model.backbone import Backbone, load_backbone, under
-from fedml_ops.model.chat_format import chat_format
-from fedml_ops.model.spec import new_modules
+from fedml_ops.model.backbone import Backbone, load_backbone
+from fedml_ops.model.spec import has_parts
 from fedml_ops.protocol.messages import Describe, OpenEvaluation
 from fedml_ops.protocol.recipe import ModelSpec, Recipe, Sharing
 from fedml_ops.spelling import canonical
+from fedml_ops.tasks import task_of
 
 
 def check_terms(site: SiteFile, terms: Describe) -> None:
@@ -70,10 +70,12 @@ def check_roster(site: SiteFile, sharing: Sharing | None, roster: Sequence[str])
 
 def allowed_backbones(site: SiteFile, spec: ModelSpec | None = None) -> Iterator[Backbone]:
     """Loads the site's own models in turn. A name from the coordinator only sets their order."""
-    head = under(spec) if spec else {"causal": site.task == "generate"}
+    head, classes = (spec.head, len(spec.labels)) if spec else (task_of(site).heads[0], 0)
     for entry in sorted(site.models, key=lambda entry: not spec or not entry.startswith(spec.name)):
         name, _, revision = (entry, "", "") if Path(entry).is_absolute() else entry.partition("@")
-        yield load_backbone(name, revision=revision or None, device=site.device, **head)
+        yield load_backbone(
+            name, revision=revision or None, device=site.device, head=head, classes=classes
+        )
 
 
 def backbone_for(site: SiteFile, spec: ModelSpec) -> Backbone:
@@ -81,24 +83,13 @@ def backbone_for(site: SiteFile, spec: ModelSpec) -> Backbone:
     nearest = ["weights"]
     for backbone in allowed_backbones(site, spec):
         if not (differences := backbone.differences(spec)):
-            if not _has_parts(backbone, spec):
+            if not has_parts(backbone, spec):
                 raise refusal(site, "modules, layers or a length that the model does not have")
             return backbone
         nearest = nearest if "weights" in differences else differences
     names = ", ".join(Path(m).name if Path(m).is_absolute() else m for m in site.models)
     what = "weights are not those" if "weights" in nearest else f"{nearest[0]} is not that"
     raise refusal(site, f"the model {spec.name!r}: its {what} of {names}")
-
-
-def _has_parts(backbone: Backbone, spec: ModelSpec) -> bool:
-    is_causal = spec.head == "causal"
-    return (
-        set(spec.targets) <= backbone.linear_modules.keys()
-        and spec.chat_format == (chat_format(backbone.tokenizer, spec.name) if is_causal else None)
-        and spec.new_modules == new_modules(backbone, spec.head)
-        and spec.max_length <= backbone.window
-        and all(0 <= layer <= backbone.depth for layer in (*spec.pool_layers, *spec.layers))
-    )
 
 
 def refusal(site: SiteFile, what: str) -> RefusedError:

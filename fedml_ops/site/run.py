@@ -24,9 +24,8 @@ from fedml_ops.site.journal import RunJournal
 from fedml_ops.site.ledger import Reservation
 from fedml_ops.site.site_data import SiteData
 from fedml_ops.site.trainer import LocalTrainer
-from fedml_ops.tasks import LABEL_TASKS
-from fedml_ops.tasks.base import Floats, Labels
-from fedml_ops.tasks.layout import CountLayout, histogram_scale
+from fedml_ops.tasks import count_layout, label_task
+from fedml_ops.tasks.base import CountLayout, Floats, Labels
 from fedml_ops.tasks.learner import Learner, invented_pace
 
 KEPT_DIGITS = 16
@@ -75,7 +74,9 @@ class SiteRun:
 
     def count_labels(self) -> Arrays:
         def release(mechanism: Mechanism) -> Arrays:
-            scale = histogram_scale(self._recipe.model)
+            scale = label_task(self._recipe.model.task).histogram_scale(
+                len(self._recipe.model.labels)
+            )
             counts, noise = self._label_sum(mechanism) / scale, mechanism.release.deviation / scale
             self.journal.histogram = Counts(
                 units=self._plan.size.train, values=tuple(counts), noise=noise
@@ -137,7 +138,7 @@ class SiteRun:
 
     def _scores(self, round: int, predicted: Labels) -> Arrays:
         def release(mechanism: Mechanism) -> Arrays:
-            layout = CountLayout.of(self._recipe, round, own=True)
+            layout = count_layout(self._recipe, round, own=True)
             counts = self._count_sum(mechanism, layout, predicted)
             noise = mechanism.release.deviation
             self.journal.counts[round] = layout.counts(self._plan.size.validation, counts, noise)
@@ -150,9 +151,7 @@ class SiteRun:
 
     def _label_sum(self, mechanism: Mechanism) -> Floats:
         records, model = self._split.train, self._recipe.model
-        tally = partial(
-            LABEL_TASKS[model.task].histogram, records.labels, classes=len(model.labels)
-        )
+        tally = partial(label_task(model.task).histogram, records.labels, classes=len(model.labels))
         return mechanism.step(records.units, lambda units, _: tally(records.shares_of(units))[0])
 
     def _centre_sum(self, mechanism: Mechanism) -> Floats:
@@ -165,7 +164,9 @@ class SiteRun:
     def _count_sum(self, mechanism: Mechanism, layout: CountLayout, predicted: Labels) -> Floats:
         """A unit's counts have a norm within the clip by construction."""
         records, is_noised = self._split.validation, mechanism.release.deviation > 0
-        count = partial(layout.count, records.labels, predicted, bounded=is_noised)
+        count = partial(
+            layout.task.counts, records.labels, predicted, layout=layout, bounded=is_noised
+        )
         return mechanism.step(records.units, lambda units, _: count(records.shares_of(units)))
 
     def _is_due(self, position: int) -> bool:

@@ -21,6 +21,7 @@ from fedml_ops.site import rules
 from fedml_ops.site.cache import site_cache
 from fedml_ops.site.local import LocalSites
 from fedml_ops.tables.records import Records
+from fedml_ops.tasks import task_named
 
 _IDLE_SECONDS = 3600
 """A run that has asked nothing for this long gives its budget back, until it asks again."""
@@ -116,7 +117,9 @@ class SiteServer:
 
     def _make_engine(self, spec: ModelSpec, compute: Compute, lora: bool) -> Engine:
         backbone = rules.backbone_for(self._file, spec)
-        engine = checked_engine(backbone, spec, compute, self._cache, lora=lora)
+        engine = checked_engine(
+            backbone, spec, compute, task_named(spec.task).loss, self._cache, lora=lora
+        )
         split = self._data.split
         for note in engine.long_text_notes(Records.together([split.train, split.validation])):
             self._say(note)

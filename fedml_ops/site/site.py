@@ -27,6 +27,7 @@ from fedml_ops.site.masks import Masks, PinnedKeys
 from fedml_ops.site.run import SiteRun
 from fedml_ops.site.signing import SigningKey
 from fedml_ops.site.site_data import SiteData
+from fedml_ops.tasks import task_named
 
 _MOST_OPEN_RUNS = 8
 
@@ -238,6 +239,7 @@ class Site:
         data = self._data
         recipe = request.recipe.for_site(data.name)
         guarantee = recipe.guarantee
+        task_named(recipe.model.task).check_recipe(recipe)
         if number := out_of_range(recipe, request.reused):
             raise RefusedError(f"Site {data.name!r} refuses {number}.")
         if data.config.round_sizes_to > 1 and any(p.sampler != "poisson" for p in recipe.phases):

@@ -40,7 +40,7 @@ def read_json(source: Source, lines: Sequence[str]) -> Iterator[Row]:
             if sum(_fold_key(name) == key for name, _ in pairs) > 1:
                 raise source.error("this key appears twice. Remove one.", number, column)
         wanted = [_without_surrogates(fields.get(key)) for key in keys]
-        wanted[0] = _plain(wanted[0]) if source.holds_chats else wanted[0]
+        wanted[0] = _plain(wanted[0]) if source.holds_json else wanted[0]
         whole = [_without_surrogates(_cell(value)) for value in map(dict(pairs).get, source.header)]
         yield source.typed_row(number, wanted, whole)
 
@@ -81,7 +81,7 @@ def _records(source: Source, value: Any) -> list[Any]:
     if not isinstance(value, tuple):
         return [value]
     fields = dict(value)
-    if source.holds_chats and _has_columns(source, fields):
+    if source.holds_json and _has_columns(source, fields):
         return [value]
     if isinstance(fields.get("columns"), list) and isinstance(rows := fields.get("data"), list):
         return (

@@ -41,7 +41,7 @@ class Source:
     """With a column for each label: those after `label`."""
     label_key: str = "label"
     """The key of `data` that gave `label`."""
-    holds_chats: bool = False
+    holds_json: bool = False
     """The label's cell is a list of objects, which a format that has types gives as JSON."""
     header: list[str] = field(default_factory=list, init=False)
     names: Sequence[str] = field(default=(), init=False)
@@ -96,7 +96,7 @@ class Source:
         """The wanted values of a format that has types, as a text file would hold them."""
         cells = []
         for column, value in zip(self.columns, values, strict=True):
-            if self.holds_chats and column == self.label and not isinstance(value, str):
+            if self.holds_json and column == self.label and not isinstance(value, str):
                 cells.append(json.dumps(value, default=_listed))
                 continue
             is_list = column == self.label and isinstance(value, _LISTS)

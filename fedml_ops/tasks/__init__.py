@@ -1,17 +1,54 @@
-"""What is learned. Each task is one module, and all others go by `Task`."""
+"""What is learned. To add a task, subclass `Task` and list it in `TASKS`."""
 
-from fedml_ops.protocol.recipe import TaskName
-from fedml_ops.tasks.base import Metric, Task
-from fedml_ops.tasks.classify import Classify
-from fedml_ops.tasks.generate import Generate
-from fedml_ops.tasks.labelling import LabelTask
-from fedml_ops.tasks.multilabel import Multilabel
+from fedml_ops.config.federation import SiteFile
+from fedml_ops.config.loading import flatten
+from fedml_ops.config.pipeline import Pipeline
+from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.protocol.recipe import Recipe
+from fedml_ops.spelling import suggestion
+from fedml_ops.tasks.base import CountLayout, Metric, Task
+from fedml_ops.tasks.generate.task import Generate
+from fedml_ops.tasks.labels.classify import Classify
+from fedml_ops.tasks.labels.multilabel import Multilabel
+from fedml_ops.tasks.labels.task import LabelTask
 
-__all__ = ["CLASSIFY", "LABEL_TASKS", "TASKS", "Task"]
+__all__ = ["TASKS", "LabelTask", "Task"]
 
-CLASSIFY = Classify()
-LABEL_TASKS: dict[TaskName, LabelTask] = {"classify": CLASSIFY, "multilabel": Multilabel()}
-TASKS: dict[TaskName, Task] = {**LABEL_TASKS, "generate": Generate()}
+TASKS: dict[str, Task] = {task.name: task for task in (Classify(), Multilabel(), Generate())}
+
+
+def task_named(name: str) -> Task:
+    if name not in TASKS:
+        hint = suggestion(name, TASKS) or f" Choose from {', '.join(TASKS)}."
+        raise InputError(f"task: there is no task {name!r}.{hint}")
+    return TASKS[name]
+
+
+def task_of(config: Pipeline | SiteFile) -> Task:
+    """Raises `InputError` if the file sets a key that its task cannot use."""
+    task, stated = task_named(config.task), flatten(config.model_dump(exclude_defaults=True))
+    for misfit in task.misfits(stated):
+        raise InputError(f"{misfit}.")
+    trainable = [metric.name for metric in task.metrics if metric.is_trainable]
+    if (metric := stated.get("training.metric")) not in (None, *trainable):
+        raise InputError(
+            f"training.metric cannot be {metric} for `task: {task.name}`. Choose from "
+            f"{', '.join(trainable)}."
+        )
+    return task
+
+
+def label_task(name: str) -> LabelTask:
+    """For work that only a task with labels asks for: histograms, skewed partitions, canaries."""
+    if not isinstance(task := task_named(name), LabelTask):
+        raise RefusedError(f"`task: {name}` has no labels.")
+    return task
+
+
+def count_layout(recipe: Recipe, round: int, *, own: bool = False) -> CountLayout:
+    """Where the scores are a masked sum, a site's `own` counts give its accuracy alone."""
+    by_class = recipe.counts_classes(round) and not (own and recipe.sums_scores)
+    return CountLayout(task_named(recipe.model.task), len(recipe.model.labels), by_class)
 
 
 def all_metrics() -> dict[str, Metric]:

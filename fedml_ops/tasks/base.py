@@ -1,23 +1,42 @@
-"""What a task decides. Its loss is in `model`, and its answers in `serving.answers`."""
+"""What a task decides. No code outside `tasks` asks which task it has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedml_ops.config.data import RecordKeys
-from fedml_ops.protocol.recipe import TaskName
-from fedml_ops.protocol.scores import Scales, Scores
+from fedml_ops.config.data import DataConfig, RecordKeys
+from fedml_ops.config.pipeline import ModelConfig, Pipeline
+from fedml_ops.config.policy import FORMS, Form
+from fedml_ops.errors import RefusedError
+from fedml_ops.protocol.recipe import Head, ModelSpec, Phase, Prior, Recipe
+from fedml_ops.protocol.scores import Counts, Scales, Scores
 from fedml_ops.serving.answers import ANSWERS, Answers
+from fedml_ops.tasks.defaults import Scale
+
+if TYPE_CHECKING:
+    from fedml_ops.model.engines.base import Engine, Tensors
+    from fedml_ops.model.engines.encoder import Loss
+    from fedml_ops.tables.records import Records
 
 Label = int | tuple[int, ...] | str
 """One record's: by position in the declared labels, or the text to write."""
 Labels = NDArray[Any]
 """A row for each record."""
 Floats = NDArray[np.float64]
+Confusion = tuple[Sequence[str], NDArray[np.int64]]
+"""The names of the columns, and a row of counts for each label."""
+
+
+class LabelError(ValueError):
+    """What is wrong with a row's label, in the label column at this position."""
+
+    def __init__(self, problem: str, column: int = 0) -> None:
+        super().__init__(problem)
+        self.column = column
 
 
 @dataclass(frozen=True)
@@ -37,26 +56,57 @@ class Metric:
     """It is computed exactly, on public records alone, and so has no interval."""
 
 
+@dataclass(frozen=True)
+class RecordFormat:
+    """A column in which each cell holds a whole record as JSON, such as a chat."""
+
+    column: str
+    noun: str
+    parse: Callable[[str], tuple[tuple[str, ...], str | None]]
+    """Gives the text, and the label if the record has one. Raises `ValueError` with the fix."""
+    unlabelled: str
+    """What is wrong with a training record that has no label."""
+
+
+@dataclass(frozen=True)
+class PublicResult:
+    """How a model does on public records. Nothing in it is noised."""
+
+    scores: Scores
+    confusion: Confusion | None = None
+    samples: Sequence[Mapping[str, str]] = ()
+    """Rows that show what it answered."""
+
+
 class Task(ABC):
     """In sums over records, `shares` divides each unit's weight of 1 among its records."""
 
-    name: TaskName
-    column_key: str
-    """The key of `data` that names the column to learn."""
-    has_classes: bool
-    """Whether its labels are a declared list."""
+    name: str
     metrics: tuple[Metric, ...]
     """The first is the default to go by. One of them is `accuracy`."""
-    counts_labels: bool
-    """Whether training needs the labels' counts, whatever its metric."""
-    counts_units: bool
-    """Whether the classes' counts add up to the number of units."""
+    column_key: str
+    """The key of `data` that names the column to learn."""
+    problem_type: str
+    """How a packaged model turns its logits into answers: a key of `serving.ANSWERS`."""
+    heads: tuple[Head, ...]
+    """Those that it can train. The first is the default."""
+    audit: Literal["membership", "extraction"]
+    latency_title = "ms for one text"
+    forms: tuple[Form, ...] = FORMS
+    loss: "Loss | None" = None
+    """An encoder's objective. A decoder always learns the tokens of its target."""
+    record_format: RecordFormat | None = None
+    """Read where a file lacks the usual columns."""
     on_repeats: str | None = None
     """A note on rows that repeat a text with other labels."""
+    most_scored: int | None = None
+    """Of more public records than this, evenly spaced ones are scored."""
 
-    @property
-    def answers(self) -> Answers:
-        return ANSWERS[self.name]
+    most_measured: int | None = None
+    """The same, for each packaged form."""
+
+    cohort_test_records = 600
+    """The size of the synthetic cohort's public test set."""
 
     def metric(self, name: str) -> Metric:
         return next(metric for metric in self.metrics if metric.name == name)
@@ -65,15 +115,49 @@ class Task(ABC):
     def purpose(self, labels: str, *, pairs: bool) -> str:
         """What a model does, in words."""
 
+    # Config
+
+    @abstractmethod
+    def misfits(self, stated: Mapping[str, Any]) -> Iterator[str]:
+        """What it cannot use of a file's dotted keys that are not at their defaults, as clauses."""
+
+    @abstractmethod
+    def declared_labels(self, data: DataConfig) -> tuple[str, ...] | None:
+        """The model's labels. None if it needs some, and `data` lists none."""
+
+    @abstractmethod
+    def model_config(self, pipeline: Pipeline) -> ModelConfig:
+        """The pipeline's `model` section, with its name, its rank and any other defaults."""
+
+    def head(self, config: ModelConfig) -> Head:
+        return config.head if config.head in self.heads else self.heads[0]
+
+    @abstractmethod
+    def phases(
+        self, pipeline: Pipeline, spec: ModelSpec, scale: Scale, share: float
+    ) -> tuple[Phase, ...]:
+        """The rounds of training, which together have `share` of the budget."""
+
+    def prior(self, metric: str, scale: Scale) -> Prior | None:
+        """How the labels' released counts move the head's bias, if they do."""
+        return None
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        """Raises `RefusedError` for a recipe that no pipeline of this task compiles to."""
+        if recipe.model.head not in self.heads:
+            raise RefusedError(f"A {recipe.model.head} head cannot {self.name}.")
+
+    # Examples
+
     @abstractmethod
     def column(self, keys: RecordKeys) -> str | tuple[str, ...]:
         """What `column_key` is set to."""
 
-    @abstractmethod
     def label_columns(
         self, given: str | tuple[str, ...], labels: Sequence[str]
     ) -> list[tuple[str, ...]]:
         """The sets of columns that may hold the labels, in the order in which to try them."""
+        return [(given,) if isinstance(given, str) else given]
 
     @abstractmethod
     def label_reader(
@@ -89,32 +173,18 @@ class Task(ABC):
     def array(self, labels: Sequence[Any], classes: int) -> Labels: ...
 
     @abstractmethod
-    def tally(self, labels: Labels, shares: Floats, classes: int) -> Floats:
-        """The sum of the records' shares, by label."""
+    def cohort_labels(self, acuities: NDArray[np.int64], notes: Iterable[str]) -> Labels:
+        """What it learns of each patient in the synthetic cohort."""
 
-    @abstractmethod
-    def flags(self, labels: Labels, classes: int) -> NDArray[np.bool_]:
-        """A column for each label."""
+    def label_counts(self, labels: Labels, names: Sequence[str]) -> dict[str, int]:
+        """Exact, for the data's owner."""
+        return {}
 
-    @abstractmethod
-    def most_flags(self, classes: int) -> int:
-        """How many labels, true or predicted by either of two models, count in full."""
+    # Scores
 
-    @abstractmethod
-    def strata(self, labels: Labels) -> NDArray[np.int64]:
-        """One class for each record, by which a skewed partition divides them."""
-
-    @abstractmethod
-    def chance(self, classes: int) -> float:
-        """The accuracy of guessing."""
-
-    @abstractmethod
-    def majority_accuracy(self, scores: Scores) -> float | None:
-        """Of always giving the commonest answer, if the counts tell."""
-
-    @abstractmethod
-    def comparable(self, predicted: Labels, order: Sequence[int], classes: int) -> Labels:
-        """For `PairedLayout`, from a model whose labels have this `order` among `classes`."""
+    @property
+    def answers(self) -> Answers:
+        return ANSWERS[self.problem_type]
 
     @abstractmethod
     def scales(self, classes: int, *, by_class: bool) -> Scales: ...
@@ -125,14 +195,67 @@ class Task(ABC):
         labels: Labels,
         predicted: Labels,
         shares: Floats,
-        classes: int,
-        scales: Scales,
+        layout: "CountLayout",
         *,
-        by_class: bool = True,
         bounded: bool = True,
     ) -> Floats:
-        """The values of `Counts`. With its own `scales`, a unit adds at most `METRICS_CLIP`."""
+        """The values of `Counts`. A unit adds a norm of at most `METRICS_CLIP` to them."""
+
+    @abstractmethod
+    def flawless_counts(self, units: int, layout: "CountLayout") -> Floats:
+        """Of a model that is never wrong, with every class as large as it could be."""
+
+    @abstractmethod
+    def count_format(self, *, by_class: bool) -> dict[str, Any]:
+        """The fields of `Counts` that say how to read its values."""
 
     @abstractmethod
     def exact_scores(self, labels: Labels, predicted: Labels, classes: int) -> Scores:
         """For public records only, each its own unit."""
+
+    @abstractmethod
+    def public_result(
+        self, engine: "Engine", weights: "Tensors", public: "Records", predicted: Labels
+    ) -> PublicResult:
+        """`predicted` are the answers to `public.spaced(most_scored)`."""
+
+    def chance(self, classes: int) -> float:
+        """The accuracy of guessing."""
+        return 0
+
+    def majority_accuracy(self, scores: Scores) -> float | None:
+        """Of always giving the commonest answer, if the counts tell."""
+        return None
+
+    def comparable(self, predicted: Labels, order: Sequence[int], classes: int) -> Labels:
+        """For `PairedLayout`, from a model whose labels have this `order` among `classes`."""
+        return predicted
+
+    def most_flags(self, classes: int) -> int:
+        """How many labels, true or predicted by either of two models, count in full."""
+        return 0
+
+
+@dataclass(frozen=True)
+class CountLayout:
+    """The layout of a round's validation counts, on which a site and its coordinator must agree."""
+
+    task: Task
+    classes: int
+    by_class: bool
+
+    @property
+    def scales(self) -> Scales:
+        return self.task.scales(self.classes, by_class=self.by_class)
+
+    @property
+    def size(self) -> int:
+        return len(self.task.flawless_counts(0, self))
+
+    def counts(self, units: int, values: Sequence[float] | Floats, noise: float) -> Counts:
+        fields = self.task.count_format(by_class=self.by_class)
+        return Counts(units=units, values=tuple(values), noise=noise, scales=self.scales, **fields)
+
+    def flawless(self, units: int, noise: float) -> Counts:
+        counts = self.counts(units, self.task.flawless_counts(units, self), noise)
+        return counts.model_copy(update={"attendance": "counted"})

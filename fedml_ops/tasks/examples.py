@@ -8,7 +8,9 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from fedml_ops.config.data import TARGET, DataConfig
+import numpy as np
+
+from fedml_ops.config.data import DataConfig
 from fedml_ops.errors import InputError
 from fedml_ops.spelling import canonical, fold, quoted
 from fedml_ops.tables.columns import NoSuchColumnError
@@ -16,11 +18,9 @@ from fedml_ops.tables.limits import MAX_TEXT_CHARACTERS
 from fedml_ops.tables.reading import read_cells
 from fedml_ops.tables.records import Text
 from fedml_ops.tables.source import Source
-from fedml_ops.tasks import CLASSIFY, Task
-from fedml_ops.tasks.base import Label, Labels
-from fedml_ops.tasks.chats import MESSAGES, chat_of, chat_source
-from fedml_ops.tasks.labelling import LabelTask
-from fedml_ops.tasks.labels import LabelError
+from fedml_ops.tasks import Task
+from fedml_ops.tasks.base import Label, LabelError, Labels, RecordFormat
+from fedml_ops.tasks.labels.task import LabelTask
 
 _LOST_ID = re.compile(r"na|n/a|nan|null|none|-?inf|#n/a|#[a-z/0]+[!?]|-?[0-9][.,][0-9]+e\+[0-9]+")
 """What programs write for an absent value or an error, and how spreadsheets round a long id."""
@@ -36,12 +36,12 @@ class Examples:
     labels: list[Label] = field(default_factory=list)
     groups: list[str] = field(default_factory=list)
     form: str = ""
-    task: Task = CLASSIFY
+    task: Task | None = None
     classes: int = 0
 
     @property
     def label_array(self) -> Labels:
-        return self.task.array(self.labels, self.classes)
+        return self.task.array(self.labels, self.classes) if self.task else np.zeros(0)
 
     @classmethod
     def together(cls, parts: Sequence["Examples"]) -> "Examples":
@@ -71,31 +71,49 @@ def read_labelled(
         except NoSuchColumnError as error:
             faults.append(error)
     others = " Nor is there a 0/1 column for every one of data.labels." * (len(faults) > 1)
-    if label == TARGET and not task.has_classes:
-        others = f" For chats, name their key {MESSAGES!r}."
+    if (format := task.record_format) and label == task.column_key:
+        others = f" For {format.noun}s, name their key {format.column!r}."
         with suppress(NoSuchColumnError):
-            return (attempt := chat_source(source)), _read_chats(attempt, task)
+            attempt = whole_records(source, format)
+            return attempt, _read_whole_records(attempt, task, format)
     raise InputError(f"{faults[0]}{others}")
 
 
-def _read_chats(source: Source, task: Task) -> Examples:
+def whole_records(source: Source, format: RecordFormat) -> Source:
+    return replace(source, text=(), label=format.column, holds_json=True)
+
+
+def parse_record(
+    source: Source, format: RecordFormat, number: int, cell: str
+) -> tuple[Text, str | None]:
+    try:
+        text, label = format.parse(cell)
+        if sum(map(len, (*text, label or ""))) > MAX_TEXT_CHARACTERS:
+            limit = f"{MAX_TEXT_CHARACTERS:,} characters"
+            raise ValueError(f"the {format.noun} has over {limit}. Shorten it.")
+    except ValueError as error:
+        raise source.error(str(error), number, format.column) from None
+    return text, label
+
+
+def _read_whole_records(source: Source, task: Task, format: RecordFormat) -> Examples:
     rows = Examples(task=task)
     for number, cells in read_cells(source):
-        prompt, reply = chat_of(source, number, cells[0])
-        if reply is None:
-            problem = "the chat does not end with the assistant's reply, which is what is learned."
-            raise source.error(f"{problem} Add it, or remove the row.", number, MESSAGES)
-        rows.texts.append(prompt)
-        rows.labels.append(reply)
+        text, label = parse_record(source, format, number, cells[0])
+        if label is None:
+            problem = f"the {format.noun} {format.unlabelled}. Add it, or remove the row."
+            raise source.error(problem, number, format.column)
+        rows.texts.append(text)
+        rows.labels.append(label)
         if source.group:
             rows.groups.append(_group(source, number, cells[-1]))
     if not rows.texts:
-        raise source.error("the file holds no chats.")
+        raise source.error(f"the file holds no {format.noun}s.")
     rows.form = " ".join(source.form)
     return rows
 
 
-def read_rows(source: Source, task: Task = CLASSIFY, separator: str | None = None) -> Examples:
+def read_rows(source: Source, task: Task | None = None, separator: str | None = None) -> Examples:
     """Every row of `source` that has its text. The others are counted in `source.notes()`.
 
     Raises:
@@ -103,9 +121,9 @@ def read_rows(source: Source, task: Task = CLASSIFY, separator: str | None = Non
             `source.labels`, a group value is missing, or a text is too long.
     """
     rows, width, number = Examples(task=task, classes=len(source.labels)), len(source.text), 0
-    columns = (source.label, *source.more_labels) if source.label else ()
+    columns = (source.label, *source.more_labels) if task and source.label else ()
     first_labels: dict[Text, Label] = {}
-    if columns:
+    if task and columns:
         read = task.label_reader(
             source.labels, separator, columns, lambda event: source.note(event, number)
         )
@@ -137,7 +155,7 @@ def read_rows(source: Source, task: Task = CLASSIFY, separator: str | None = Non
             rows.labels.append(label(cells))
         if source.group:
             rows.groups.append(_group(source, number, cells[-1]))
-        if columns and task.on_repeats:
+        if task and columns and task.on_repeats:
             record = (*text, *rows.groups[-1:])
             if first_labels.setdefault(record, rows.labels[-1]) != rows.labels[-1]:
                 source.note(task.on_repeats, number)

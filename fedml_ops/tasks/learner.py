@@ -17,9 +17,10 @@ from fedml_ops.model.engines import Engine
 from fedml_ops.model.engines.base import Tensors
 from fedml_ops.model.engines.encoder import EncoderEngine
 from fedml_ops.protocol.messages import Weights
+from fedml_ops.protocol.scores import Scores
 from fedml_ops.tables.records import Records
-from fedml_ops.tasks import TASKS
-from fedml_ops.tasks.base import Labels
+from fedml_ops.tasks import task_named
+from fedml_ops.tasks.base import Labels, PublicResult
 
 _UNITS_AT_ONCE = 1024
 RECORDS_A_STEP = 8
@@ -78,14 +79,14 @@ class Learner:
             logits = self._head_inputs(weights) @ weights[head.WEIGHT].T
         else:
             logits = self.engine.outputs(self.corpus, weights)
-        return TASKS[self.engine.spec.task].answers.decide(logits.cpu().numpy())
+        return task_named(self.engine.spec.task).answers.decide(logits.cpu().numpy())
 
     def answers(self, weights: Weights, labels: Sequence[str]) -> Labels:
         """See `Task.comparable`. `labels` include the model's own."""
         spec = self.engine.spec
         order = label_positions(spec, labels, spec.task, pairs=spec.pairs, who="A model")
         predicted = self.predict(self.engine.tensors(weights))
-        return TASKS[spec.task].comparable(predicted, order, len(labels))
+        return task_named(spec.task).comparable(predicted, order, len(labels))
 
     @property
     def _encoder(self) -> EncoderEngine:
@@ -150,3 +151,21 @@ def invented_pace(engine: Engine, *, lora: bool) -> tuple[float, float]:
         first, later = seconds_each(1), seconds_each(100 if trained == [head.WEIGHT] else 1)
         paces[lora] = max(0.0, first - later), later
     return paces[lora]
+
+
+class PublicScorer:
+    """Exact scores, so it must never be given a site's records."""
+
+    def __init__(self, engine: Engine, public: Records) -> None:
+        self._engine, self._public, self._task = engine, public, task_named(engine.spec.task)
+        self._learner = Learner(engine, public.spaced(self._task.most_scored or len(public)))
+
+    def scores(self, weights: Weights) -> Scores:
+        predicted = self._learner.predict(self._engine.tensors(weights))
+        labels, classes = self._learner.records.labels, len(self._engine.spec.labels)
+        return self._task.exact_scores(labels, predicted, classes)
+
+    def result(self, weights: Weights) -> PublicResult:
+        tensors = self._engine.tensors(weights)
+        predicted = self._learner.predict(tensors)
+        return self._task.public_result(self._engine, tensors, self._public, predicted)

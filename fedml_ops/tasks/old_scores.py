@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedml_ops.protocol.scores import MOST_LOSS, Counts, Estimate, Scores
-from fedml_ops.tasks import intervals, tokens
+from fedml_ops.tasks import intervals
+from fedml_ops.tasks.generate import tokens
 from fedml_ops.tasks.intervals import class_scores
 
 

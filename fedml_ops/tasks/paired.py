@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from fedml_ops.privacy.releases import METRICS_CLIP
 from fedml_ops.protocol.scores import Z_95, Estimate, PairedCounts, Scores
-from fedml_ops.tasks import intervals, tokens
+from fedml_ops.tasks import intervals
 from fedml_ops.tasks.base import Floats, Labels, Task
+from fedml_ops.tasks.generate import tokens
 from fedml_ops.tasks.intervals import class_scores
 
 Flags = NDArray[np.bool_]
@@ -204,5 +205,6 @@ def exact_pair(
 ) -> PairedScores:
     """For public records only, each its own unit."""
     layout = PairedLayout(len(given), metric, classes, task.most_flags(classes))
-    values = layout.count(task.flags(labels, classes), given, np.ones(len(labels)), bounded=False)
+    truth = task.comparable(labels, range(classes), classes)
+    values = layout.count(truth, given, np.ones(len(labels)), bounded=False)
     return PairedScores([layout.counts([""] * len(given), values, 0)])

@@ -12,7 +12,6 @@ from fedml_ops.model.engines.decoder import DecoderEngine
 from fedml_ops.model.engines.encoder import EncoderEngine
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.tables.records import Text
-from fedml_ops.tasks import defaults
 
 
 def starting_weights(engine: Engine, seed: int, public_text: Sequence[Text] | None) -> Weights:
@@ -32,5 +31,9 @@ def starting_weights(engine: Engine, seed: int, public_text: Sequence[Text] | No
     if not spec.pairs:
         names = features([(label.replace("_", " "),) for label in spec.labels])
         directions = functional.normalize(names - names.mean(0), dim=1)
-        weights[head.WEIGHT][:, :-1] = defaults.LABEL_PRIOR * directions.numpy()
+        weights[head.WEIGHT][:, :-1] = LABEL_PRIOR * directions.numpy()
     return weights
+
+
+LABEL_PRIOR = 10.0
+"""The length of each class's starting weights, which point at the features of its name."""

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fedml_ops.protocol.scores import Scores
-from fedml_ops.tasks.labelling import Table
+from fedml_ops.tasks.base import Confusion
 from fedml_ops.tracking import plots
 from fedml_ops.tracking.spreadsheet import csv_bytes
 
@@ -32,13 +32,13 @@ def classes_png(scores: Scores, labels: Sequence[str], source: str) -> bytes:
     return plots.png(axes)
 
 
-def confusion_csv(table: Table, labels: Sequence[str]) -> bytes:
+def confusion_csv(table: Confusion, labels: Sequence[str]) -> bytes:
     columns = ("label", *table[0])
     rows = zip(labels, table[1].tolist(), strict=True)
     return csv_bytes(columns, (dict(zip(columns, (name, *r), strict=True)) for name, r in rows))
 
 
-def confusion_png(table: Table, labels: Sequence[str], source: str) -> bytes:
+def confusion_png(table: Confusion, labels: Sequence[str], source: str) -> bytes:
     """Shaded by each row's shares."""
     columns, cells = table
     height = min(10, 2.5 + 0.3 * len(labels))

@@ -111,8 +111,7 @@ def _overall_accuracy(
     axes: Axes, rounds: Sequence[RoundRecord], position: Callable[[RoundRecord], float]
 ) -> None:
     _overall(axes, [(position(r), r.scores["accuracy"]) for r in rounds if r.scores])
-    of_tokens = any(r.scores and r.scores.get("loss") for r in rounds)
-    axes.set(ylabel="token accuracy" if of_tokens else "accuracy")
+    axes.set(ylabel="accuracy")
 
 
 def _overall(axes: Axes, scored: Sequence[tuple[float, Estimate | None]]) -> None:

@@ -156,8 +156,9 @@ class TrackedRun:
         """Stores artifacts, by their paths within `folder`."""
         self._write(Write(self.id, files=dict(files), folder=folder))
 
-    def log_table(self, name: str, table: Mapping[str, Any]) -> None:
+    def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """As `mlflow.log_table`, so that the UI shows it as one. A run can have only one."""
+        table = {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
         listed = {MLFLOW_LOGGED_ARTIFACTS: json.dumps([{"path": name, "type": "table"}])}
         self._write(Write(self.id, tags=listed, files={name: json.dumps(table).encode()}))
 

@@ -4,9 +4,11 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedml_ops.model.backbone import Backbone
@@ -14,18 +16,30 @@ from fedml_ops.model.classifier import Classifier
 from fedml_ops.model.corpus import Corpus, Rows, invented_texts, unlabelled
 from fedml_ops.model.engines.base import INVENTED_RECORDS, Engine, Tensors
 from fedml_ops.model.long_texts import long_text_notes
-from fedml_ops.model.losses import LOSSES
 from fedml_ops.model.probe import Probe
 from fedml_ops.protocol.recipe import Compute, ModelSpec
 from fedml_ops.tables.records import Records, Text
 
 
+class Loss(Protocol):
+    """A task's objective."""
+
+    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """One for each record."""
+
+    def errors(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The gradient of each record's loss by its logits."""
+
+    def any_labels(self, records: int, classes: int) -> NDArray[Any]:
+        """For invented records."""
+
+
 class EncoderEngine(Engine):
     network: Classifier
 
-    def __init__(self, backbone: Backbone, spec: ModelSpec, compute: Compute) -> None:
+    def __init__(self, backbone: Backbone, spec: ModelSpec, compute: Compute, loss: Loss) -> None:
         super().__init__(backbone, spec, compute, Classifier(backbone, spec))
-        self.loss = LOSSES[spec.task]
+        self.loss = loss
 
     def corpus(self, records: Records) -> Corpus:
         return Corpus.of(records, self.backbone.tokenizer, self.spec)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines.base import Cache, Tensors
-from fedml_ops.model.engines.encoder import EncoderEngine
+from fedml_ops.model.engines.encoder import EncoderEngine, Loss
 from fedml_ops.model.engines.heads import centred_logits, stock_logits
 from fedml_ops.model.engines.packed_encoder import PackedEncoder
 from fedml_ops.model.engines.passes import Pass
@@ -23,9 +23,9 @@ class FastEncoder(Rounding, EncoderEngine):
     name = "fast"
 
     def __init__(
-        self, backbone: Backbone, spec: ModelSpec, compute: Compute, cache: Cache | None
+        self, backbone: Backbone, spec: ModelSpec, compute: Compute, loss: Loss, cache: Cache | None
     ) -> None:
-        super().__init__(backbone, spec, compute)
+        super().__init__(backbone, spec, compute, loss)
         self._choose_arithmetic(compute.precision)
         self._training.cache = (
             cache  # Only now, or it would answer for the kernels that are checked.

@@ -16,10 +16,9 @@ from fedml_ops.site.data.overlap import Recogniser
 from fedml_ops.site.data.partition import partition, sample
 from fedml_ops.site.data.units import PUBLIC_KEY, group_units, record_units, split
 from fedml_ops.tables.records import Dataset, FileContent, Records
-from fedml_ops.tasks import CLASSIFY, Task
+from fedml_ops.tasks import Task, label_task
 from fedml_ops.tasks.examples import Examples, label_names, read_labelled, read_rows, source_of
-from fedml_ops.tasks.labelling import LabelTask
-from fedml_ops.tasks.labels import index_labels, undeclared_labels
+from fedml_ops.tasks.labels.names import undeclared_labels
 
 
 def load_dataset(
@@ -28,7 +27,7 @@ def load_dataset(
     seed: int,
     key: bytes,
     recognise: Recogniser | None = None,
-    task: Task = CLASSIFY,
+    task: Task,
     sites_per_person: int = 1,
 ) -> Dataset:
     """Read, partition and split the data. Every site has at least one training unit.
@@ -52,12 +51,10 @@ def load_dataset(
 def load_public(config: DataConfig, task: Task, recognise: Recogniser) -> Dataset:
     """The labels and the public files alone, for a coordinator whose sites are elsewhere."""
     refuse_unused_keys(config)
-    if task.has_classes and not config.labels:
+    if (labels := task.declared_labels(config)) is None:
         raise InputError("data.labels: list every label, in the order of the sites' own files.")
-    if config.labels:
-        index_labels(config.labels)
     notes: list[str] = []
-    dataset = Dataset(labels=tuple(label.strip() for label in config.labels), sites={})
+    dataset = Dataset(labels=labels, sites={})
     with s3.local_copies(config.model_copy(update={"sites": {}})) as (local, with_urls):
         dataset = _with_public_files(dataset, local, task, {}, recognise, notes)
     return _named(replace(dataset, notes=tuple(notes)), with_urls)
@@ -77,24 +74,28 @@ def _load(
     sites_per_person: int,
 ) -> Dataset:
     notes: list[str] = []
+    if (labels := task.declared_labels(config)) is None:
+        found = label_names(config, config.private_files, label_task(task.name))
+        raise InputError(undeclared_labels(found))
     files = {} if config.synthetic else _read_files(config, task, recognise, notes)
     overlap.refuse_split_patients(config, files, sites_per_person)
     contents = tuple(_content(path, rows, is_public=False) for path, rows in files.items())
-    dataset = Dataset(tuple(label.strip() for label in config.labels), sites={}, files=contents)
+    dataset = Dataset(labels, sites={}, files=contents)
     if config.synthetic:
         dataset = vitals.cohort(
             sites=config.partition.sites,
             records_per_site=config.records_per_site,
             validation_share=config.validation_share,
             seed=seed,
-            with_notes=not task.has_classes,
+            task=task,
+            labels=labels,
         )
     private = {} if config.public else files
     dataset = _with_public_files(dataset, config, task, private, recognise, notes)
     if not config.synthetic:
         if config.group_column and private:
             files = {path: _own_notes(rows, dataset) for path, rows in files.items()}
-        sites = _own_sites(config, files, notes) or _pooled_sites(config, files, seed, notes)
+        sites = _own_sites(config, files, notes) or _pooled_sites(config, task, files, seed, notes)
         share, key = config.validation_share, PUBLIC_KEY if config.public else key
         splits = {name: split(records, share=share, key=key) for name, records in sites.items()}
         dataset = replace(dataset, sites=splits)
@@ -134,10 +135,6 @@ def _read_files(
 ) -> dict[Path, Examples]:
     paths = config.private_files
     overlap.refuse_repeated_files(paths, config.frames)
-    if isinstance(task, LabelTask) and not config.labels:
-        raise InputError(undeclared_labels(label_names(config, paths, task)))
-    if config.labels:
-        index_labels(config.labels)
     files = {}
     for path in paths:
         source = source_of(config, path, group=config.group_column, labels=config.labels)
@@ -180,14 +177,14 @@ def _joined(paths: Sequence[Path], files: Mapping[Path, Examples], notes: list[s
 
 
 def _pooled_sites(
-    config: DataConfig, files: Mapping[Path, Examples], seed: int, notes: list[str]
+    config: DataConfig, task: Task, files: Mapping[Path, Examples], seed: int, notes: list[str]
 ) -> dict[str, Records]:
     pooled = Examples.together(list(files.values()))
     records = _units(config, pooled, ", ".join(map(str, files)), notes)
     rng = np.random.default_rng(seed)
     if config.sample is not None:
         records = sample(records, config.sample, rng)
-    sites = partition(records, config.partition, rng, pooled.task)
+    sites = partition(records, config.partition, rng, task)
     return {f"site-{number}": site for number, site in enumerate(sites, start=1)}
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedml_ops.config.data import Partition
 from fedml_ops.errors import InputError
 from fedml_ops.tables.records import Records
-from fedml_ops.tasks import CLASSIFY, Task
+from fedml_ops.tasks import Task, label_task
 
 SizeRule = Literal["iid", "linear", "square", "exponential"]
 
@@ -40,7 +40,7 @@ def partition_sizes(kind: SizeRule, units: int, sites: int) -> list[int]:
 
 
 def partition(
-    records: Records, config: Partition, rng: np.random.Generator, task: Task = CLASSIFY
+    records: Records, config: Partition, rng: np.random.Generator, task: Task
 ) -> list[Records]:
     """Each site's records. Every unit goes whole to one site, and keeps its place in the order.
 
@@ -85,8 +85,8 @@ def _members(values: NDArray[np.int64]) -> list[NDArray[np.int64]]:
 def _commonest_labels(records: Records, task: Task) -> NDArray[np.int64]:
     """Each unit's commonest label; of equally common ones, the first declared."""
     if records.units == len(records):
-        return task.strata(records.labels)
-    labels = task.strata(records.labels).tolist()
+        return label_task(task.name).strata(records.labels)
+    labels = label_task(task.name).strata(records.labels).tolist()
     units = (sorted(labels[start:end]) for start, end in pairwise(records.offsets.tolist()))
     return np.array([Counter(unit).most_common(1)[0][0] for unit in units], dtype=np.int64)
 

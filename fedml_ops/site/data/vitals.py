@@ -12,8 +12,7 @@ from fedml_ops.errors import InputError
 from fedml_ops.site.data.units import record_units
 from fedml_ops.tables.limits import MAX_ROWS
 from fedml_ops.tables.records import Dataset, Records, Split
-
-TEST_RECORDS, TEST_NOTES = 600, 100
+from fedml_ops.tasks.base import Task
 
 SENTENCE = (
     "Heart rate {:.0f} bpm, blood pressure {:.0f}/{:.0f} mmHg, temperature {:.1f} °C, "
@@ -47,13 +46,14 @@ def cohort(
     records_per_site: int | Mapping[str, int],
     validation_share: float,
     seed: int,
-    with_notes: bool = False,
+    task: Task,
+    labels: tuple[str, ...],
 ) -> Dataset:
     """The sites, and a separately drawn public test set in their overall class mix.
 
     A site's records do not depend on how many sites there are. Each cohort has a fresh ledger
     account, so no unit has a side to keep, and the validation share is met exactly. Sizes by
-    name take the place of `sites`. `with_notes`, a triage note takes the place of each label.
+    name take the place of `sites`.
     """
     if isinstance(records_per_site, int):
         records_per_site = dict.fromkeys(_site_shares(sites), records_per_site)
@@ -65,32 +65,28 @@ def cohort(
         )
     shares = dict(zip(records_per_site, _site_shares(sites).values(), strict=True))
     test_rng, *site_rngs = np.random.default_rng(seed).spawn(1 + sites)
-    drawn = partial(draw, with_notes=with_notes)
+    drawn = partial(draw, task=task)
     return Dataset(
-        labels=() if with_notes else VITALS_LABELS,
+        labels=labels,
         sites={
             name: _split_exactly(drawn(records_per_site[name], shares[name], rng), validation_share)
             for name, rng in zip(shares, site_rngs, strict=True)
         },
         public_test=drawn(
-            TEST_NOTES if with_notes else TEST_RECORDS,
+            task.cohort_test_records,
             np.mean(list(shares.values()), axis=0).tolist(),
             test_rng,
         ),
     )
 
 
-def draw(
-    records: int, shares: Sequence[float], rng: np.random.Generator, *, with_notes: bool = False
-) -> Records:
+def draw(records: int, shares: Sequence[float], rng: np.random.Generator, task: Task) -> Records:
     """Records in random order, with each class as near to its share as whole numbers allow."""
     labels = rng.permutation(np.repeat(np.arange(len(VITALS_LABELS)), _apportion(records, shares)))
     readings = rng.normal(MEANS[labels], DEVIATIONS[labels])
     readings[:, -1] = readings[:, -1].clip(*SATURATION_RANGE)
     texts = [(SENTENCE.format(*row),) for row in readings.tolist()]
-    if with_notes:
-        return record_units(texts, np.array([*map(_note, labels, readings)], object))
-    return record_units(texts, labels)
+    return record_units(texts, task.cohort_labels(labels, map(_note, labels, readings)))
 
 
 def _note(label: int, readings: NDArray[np.float64]) -> str:

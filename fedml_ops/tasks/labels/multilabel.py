@@ -1,19 +1,22 @@
 """Any number of labels for a text or a pair of texts, or none."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.errors import InputError
-from fedml_ops.protocol.scores import Scales, Scores
+from fedml_ops.protocol.recipe import Prior
+from fedml_ops.protocol.scores import Scales
 from fedml_ops.spelling import label_key, quoted
-from fedml_ops.tasks.base import Floats, Label, Labels
-from fedml_ops.tasks.labelling import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask, Table
-from fedml_ops.tasks.labels import LabelError, LabelMatcher, split_names
+from fedml_ops.tasks.base import Confusion, Floats, Label, LabelError, Labels
+from fedml_ops.tasks.defaults import Scale
+from fedml_ops.tasks.labels.names import LabelMatcher, split_names
+from fedml_ops.tasks.labels.task import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask
 
 FULLY_COUNTED = 8
 """A record with more labels than this, true or predicted, weighs less in released counts."""
@@ -22,15 +25,51 @@ _FLAGS = dict.fromkeys(("1", "true", "yes", "y", "x"), True)
 _FLAGS |= dict.fromkeys(("0", "false", "no", "n", ""), False)
 
 
+_RARE_LABELS_CLIP = 0.6
+"""With sigmoids, only the records that have a rare label have large gradients for it."""
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class BinaryCrossEntropy:
+    """Summed over the labels."""
+
+    def losses(self, logits: "Tensor", labels: "Tensor") -> "Tensor":
+        return (logits.logaddexp(logits.new_zeros(())) - logits * labels).sum(1)
+
+    def errors(self, logits: "Tensor", labels: "Tensor") -> "Tensor":
+        return logits.sigmoid() - labels.to(logits.dtype)
+
+    def any_labels(self, records: int, classes: int) -> Labels:
+        return np.zeros((records, classes), bool)
+
+
 class Multilabel(LabelTask):
     name = "multilabel"
     gives = "any number"
     metrics = (MICRO_F1, MACRO_F1, ACCURACY, WORST_RECALL)
-    counts_labels, counts_units = True, False
+    problem_type = "multi_label_classification"
+    loss = BinaryCrossEntropy()
+    counts_units = False
     on_repeats = (
         "had the text of an earlier row with other labels, and counted as a record of its own. To "
         "give a text several labels, write them in one row"
     )
+
+    def misfits(self, stated: Mapping[str, Any]) -> Iterator[str]:
+        yield from super().misfits(stated)
+        if "data.synthetic" in stated:
+            yield "the vitals cohort has one label a record; remove `task`, or give files"
+
+    def head_clip(self, pipeline: Pipeline) -> float:
+        favours_rare = pipeline.training.metric == "macro_f1"
+        return _RARE_LABELS_CLIP if favours_rare else super().head_clip(pipeline)
+
+    def prior(self, metric: str, scale: Scale) -> Prior:
+        """More noise leaves rare labels further below their thresholds, so those move more."""
+        shift = min(0.42 + 7 * math.sqrt(scale.noise), 0.75)
+        return Prior(at_start=1, at_end=-(shift + 0.08 if metric == "macro_f1" else shift))
 
     def label_columns(
         self, given: str | tuple[str, ...], labels: Sequence[str]
@@ -122,10 +161,7 @@ class Multilabel(LabelTask):
     def chance(self, classes: int) -> float:
         return 0.5**classes
 
-    def majority_accuracy(self, scores: Scores) -> float | None:
-        return None
-
-    def confusion(self, labels: Labels, predicted: Labels, names: Sequence[str]) -> Table:
+    def confusion(self, labels: Labels, predicted: Labels, names: Sequence[str]) -> Confusion:
         ones = np.ones(len(labels))
         outcomes = self._outcomes(labels, predicted, ones, len(names), bounded=False)[1]
         columns = ("true positives", "false negatives", "false positives", "true negatives")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedml_ops.planning.shape import Shape
+from fedml_ops.model.shape import Shape
 from fedml_ops.protocol.recipe import TARGETS_AT_ONCE, Recipe
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.serving import writing

@@ -3,28 +3,32 @@
 Nothing here is noised, so it must never be given a site's records.
 """
 
+import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
+from typing import TYPE_CHECKING
 
-from fedml_ops.model.engines.base import Tensors
-from fedml_ops.model.engines.decoder import DecoderEngine
-from fedml_ops.tables.records import Records, Text
+if TYPE_CHECKING:
+    from fedml_ops.model.engines.base import Tensors
+    from fedml_ops.model.engines.decoder import DecoderEngine
+    from fedml_ops.tables.records import Records
 
+_MOST_SAMPLES = 50
 MOST_PROMPTS = 1000
 """Of a larger file, evenly spaced ones are written for."""
 
 
 @dataclass(frozen=True)
 class Writings:
-    prompts: list[Text]
+    prompts: list[tuple[str, ...]]
     outputs: list[str]
     references: list[list[str]]
     """For each prompt, the targets of all rows that have it."""
 
     @classmethod
-    def of(cls, engine: DecoderEngine, weights: Tensors, public: Records) -> "Writings":
+    def of(cls, engine: "DecoderEngine", weights: "Tensors", public: "Records") -> "Writings":
         """A model that does not stop is stopped at the length of the longest target."""
         by_prompt = defaultdict(list)
         for prompt, target in zip(public.texts, public.labels, strict=True):
@@ -34,6 +38,13 @@ class Writings:
         return cls(
             prompts, engine.write(prompts, weights, longest), [by_prompt[p] for p in prompts]
         )
+
+    @property
+    def samples(self) -> list[dict[str, str]]:
+        """Evenly spaced."""
+        each = zip(self.prompts, self.outputs, self.references, strict=True)
+        rows = [{"prompt": "\n".join(p), "output": o, "target": r[0]} for p, o, r in each]
+        return rows[:: math.ceil(len(rows) / _MOST_SAMPLES)]
 
     @property
     def bleu(self) -> float:

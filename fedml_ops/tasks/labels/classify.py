@@ -3,33 +3,58 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedml_ops.errors import InputError
+from fedml_ops.protocol.recipe import Prior
 from fedml_ops.protocol.scores import Scales, Scores
 from fedml_ops.spelling import NameList
-from fedml_ops.tasks.base import Floats, Label, Labels
-from fedml_ops.tasks.labelling import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask, Table
-from fedml_ops.tasks.labels import LabelError, LabelMatcher, split_names
+from fedml_ops.tasks.base import Confusion, Floats, Label, LabelError, Labels
+from fedml_ops.tasks.defaults import Scale
+from fedml_ops.tasks.labels.names import LabelMatcher, split_names
+from fedml_ops.tasks.labels.task import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask
 
 _SEVERAL = "If a record can have several labels, set `task: multilabel`."
+
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class CrossEntropy:
+    def losses(self, logits: "Tensor", labels: "Tensor") -> "Tensor":
+        return -logits.log_softmax(1).gather(1, labels[:, None])[:, 0]
+
+    def errors(self, logits: "Tensor", labels: "Tensor") -> "Tensor":
+        return logits.softmax(1) - logits.new_zeros(logits.shape).scatter(1, labels[:, None], 1)
+
+    def any_labels(self, records: int, classes: int) -> Labels:
+        return np.zeros(records, np.int64)
 
 
 class Classify(LabelTask):
     name = "classify"
     gives = "one"
     metrics = (ACCURACY, MACRO_F1, replace(MICRO_F1, is_headline=False), WORST_RECALL)
-    counts_labels, counts_units = False, True
+    problem_type = "single_label_classification"
+    loss = CrossEntropy()
+    counts_units = True
+
+    def prior(self, metric: str, scale: Scale) -> Prior | None:
+        """More noise leaves rare classes further below their thresholds, so those move more."""
+        if metric != "macro_f1":
+            return None
+        return Prior(at_start=0.5, at_end=-min(max(18 * math.sqrt(scale.noise), 0.3), 0.55))
 
     def label_columns(
         self, given: str | tuple[str, ...], labels: Sequence[str]
     ) -> list[tuple[str, ...]]:
         if not isinstance(given, str) and len(given) > 1:
             raise InputError(f"data.label names {len(given)} columns. Name one. {_SEVERAL}")
-        return [(given,) if isinstance(given, str) else given]
+        return super().label_columns(given, labels)
 
     def label_reader(
         self,
@@ -87,7 +112,7 @@ class Classify(LabelTask):
         share = scores.get("majority_share")
         return share.value if share else None
 
-    def confusion(self, labels: Labels, predicted: Labels, names: Sequence[str]) -> Table:
+    def confusion(self, labels: Labels, predicted: Labels, names: Sequence[str]) -> Confusion:
         cells = np.bincount(labels * len(names) + predicted, minlength=len(names) ** 2)
         return [f"predicted {name}" for name in names], cells.reshape(len(names), -1)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from fedml_ops.config.data import MOST_LABELS
 from fedml_ops.errors import InputError
 from fedml_ops.spelling import NameList, is_name, label_key, quoted, suggestion
+from fedml_ops.tasks.base import LabelError
 
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,;|][^,;|]*)""")
 
@@ -30,14 +31,6 @@ def index_labels(labels: Sequence[str]) -> dict[str, int]:
                 "case, spaces and a zero fraction are ignored. Remove one."
             )
     return index
-
-
-class LabelError(ValueError):
-    """What is wrong with a row's label, in the label column at this position."""
-
-    def __init__(self, problem: str, column: int = 0) -> None:
-        super().__init__(problem)
-        self.column = column
 
 
 class LabelMatcher:

@@ -1,0 +1,97 @@
+"""What a packaged encoder or decoder needs beside its adapter."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import transformers.pytorch_utils
+
+from fedml_ops.model.backbone import TRAINED_MARK, Backbone
+from fedml_ops.model.chat_format import chat_template
+from fedml_ops.model.corpus import Corpus, invented_texts, unlabelled
+from fedml_ops.protocol.recipe import ChatFormat, ModelSpec
+from fedml_ops.serving import Predictor, Writer, runtime
+from fedml_ops.serving.manifest import FORMAT_VERSION
+
+
+def manifest_of(spec: ModelSpec, backbone: Backbone) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        **spec.model_dump(include={"labels", "pairs", "max_length", "head", "pool_layers"}),
+        **spec.model_dump(include={"pool_first_token", "long_text", "max_chunks", "task"}),
+        **_reading(spec, backbone),
+        "base_model": {
+            "name": spec.name,
+            "revision": spec.revision,
+            "sha256": spec.fingerprint,
+            "untrained": sorted(backbone.untrained),
+            "bytes": sum(weight.nbytes for weight in backbone.model.parameters()),
+        },
+    }
+
+
+def _reading(spec: ModelSpec, backbone: Backbone) -> dict[str, Any]:
+    """How texts become tokens, and which layers they pass."""
+    if spec.chat_format:
+        return spec.model_dump(include={"chat_format"})
+    tokenizer = backbone.tokenizer
+    corpus = Corpus.of(unlabelled(invented_texts(1, pairs=spec.pairs)), tokenizer, spec)
+    prompt = tokenizer(f" {spec.prompt}", add_special_tokens=False) if spec.prompt else {}
+    known = backbone.architecture if spec.head == "centred" else None
+    return {
+        "segments": len(corpus.tokens) > 1,
+        "prompt_ids": prompt.get("input_ids", []),
+        "mask_from_end": corpus.mask_from_end,
+        "layers_module": known.layers if known else None,
+    }
+
+
+def _save_for_pipelines(writer: Writer, folder: Path) -> None:
+    """With these, `transformers.pipeline` prompts and stops the model as in training."""
+    around, end = ChatFormat(**writer.manifest["chat_format"]), writer.prompter.end
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=writer.prompter.tokenizer,
+        eos_token=around.end,
+        chat_template=chat_template(around),
+    )
+    tokenizer.save_pretrained(folder)
+    writer.model.generation_config = transformers.GenerationConfig(
+        eos_token_id=end, pad_token_id=end
+    )
+
+
+def merged(predictor: Any) -> Any:
+    """Folds the predictor's adapter into its weights, and returns the `transformers` model."""
+    if isinstance(predictor, Writer):
+        predictor.model = predictor.model.merge_and_unload()
+        return predictor.model
+    predictor.network.encoder = predictor.network.encoder.merge_and_unload()
+    return predictor.network.encoder
+
+
+def save_merged(predictor: Predictor | Writer, folder: Path) -> None:
+    model = merged(predictor)
+    if isinstance(predictor, Writer):
+        _save_for_pipelines(predictor, folder)
+    setattr(model.config, TRAINED_MARK, True)
+    model.save_pretrained(folder)
+
+
+def add_pipeline_files(predictor: Predictor | Writer, folder: Path, loader: str) -> None:
+    """Lets `transformers.pipeline` run an encoder's package. A decoder needs the merged form."""
+    if isinstance(predictor, Writer):
+        return
+    module = "modeling_fedml_ops"
+    shutil.copy(Path(runtime.__file__).with_name("for_transformers.py"), folder / f"{module}.py")
+    auto = "AutoModelForSequenceClassification"
+    pipeline = {"impl": f"{module}.PackagedPipeline", "pt": [auto]}
+    config = {
+        "model_type": "fedml_ops",
+        "runtime": loader,
+        "auto_map": {"AutoConfig": f"{module}.PackagedConfig", auto: f"{module}.PackagedModel"},
+        "custom_pipelines": {"text-classification": pipeline},
+        "problem_type": predictor.manifest["problem_type"],
+        "id2label": dict(enumerate(predictor.labels)),
+    }
+    (folder / "config.json").write_text(json.dumps(config, indent=1))

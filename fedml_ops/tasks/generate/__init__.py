@@ -1,0 +1,1 @@
+"""`task: generate`: a text for a prompt."""
