@@ -10,8 +10,10 @@ from fedml_ops.auditing.secrets import Attempt
 from fedml_ops.config.loading import flatten
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.privacy.attacks import TradeOff
-from fedml_ops.tracking import markdown
-from fedml_ops.tracking.attack_plots import Curve, roc_plot
+from fedml_ops.reporting import markdown
+from fedml_ops.reporting.charts import attack_plot, curve
+from fedml_ops.reporting.png import png
+from fedml_ops.reporting.spreadsheet import csv_bytes
 from fedml_ops.tracking.tracked_run import TrackedRun
 
 _METRICS = {"epsilon_lower", "epsilon_claimed", "epsilon_detectable", "correct", "auc"}
@@ -20,18 +22,21 @@ _PARAMS = {"canaries", "guesses", "runs", "confidence", "delta", "adjacency", "r
 
 
 def log_membership(
-    run: TrackedRun, pipeline: Pipeline, result: AuditResult, roc: Curve, allowed: TradeOff
+    run: TrackedRun,
+    pipeline: Pipeline,
+    result: AuditResult,
+    roc: Sequence[tuple[float, float]],
+    allowed: TradeOff,
 ) -> None:
     _log(run, pipeline, result, ("The attack's curve", run.path("plots/roc.png")))
     rates = np.geomspace(2 / result.canaries, 1, 60).tolist()
-    limit = [(rate, allowed.true_positive_rate(rate)) for rate in rates]
-    rows = "".join(f"{false:.6g},{true:.6g}\n" for false, true in roc)
-    run.log_files(
-        {
-            "roc.csv": f"false_positive_rate,true_positive_rate\n{rows}".encode(),
-            "plots/roc.png": roc_plot(roc, limit, _title(result)),
-        }
+    limit = curve(
+        "most allowed", [(x, allowed.true_positive_rate(x)) for x in rates], kind="dashed"
     )
+    title = f"Measured ε ≥ {result.epsilon_lower:.2f}, claimed ε ≤ {result.epsilon_claimed:.2f}"
+    rows = [{"false_positive_rate": false, "true_positive_rate": true} for false, true in roc]
+    chart = attack_plot(title, limit, curve("this attack", roc))
+    run.log_files({"roc.csv": csv_bytes(rows), "plots/roc.png": png(chart)})
 
 
 def log_extraction(
@@ -48,22 +53,10 @@ def _log(run: TrackedRun, pipeline: Pipeline, result: AuditResult, link: tuple[s
     )
     run.log_metrics(result.model_dump(include=_METRICS, exclude_none=True))
     run.log_tags({"kind": "audit", "claim": claim})
-    facts = [
-        ("Result", _title(result)),
-        ("Secrets", result.repeats and result.extraction),
-        ("Claim", claim),
-    ]
-    run.describe(markdown.description(facts, [link]))
+    run.describe(markdown.description(result.report(), [link]))
     run.log_files(
         {
             "pipeline.yaml": yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode(),
             "audit.json": result.model_dump_json(indent=1).encode(),
         }
-    )
-
-
-def _title(result: AuditResult) -> str:
-    return (
-        f"Audit: ε ≥ {result.epsilon_lower:.2f} with {result.confidence:.0%} confidence, "
-        f"against a claim of {result.epsilon_claimed:.2f}"
     )

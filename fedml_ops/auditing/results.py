@@ -2,12 +2,13 @@
 
 from typing import Any, Literal
 
-from fedml_ops.display import Tabular
 from fedml_ops.protocol.release import Adjacency
+from fedml_ops.reporting import figures
+from fedml_ops.reporting.report import Paragraph, Report, Result, heading
 from fedml_ops.schema import Epsilon, Schema
 
 
-class AuditResult(Schema, Tabular):
+class AuditResult(Schema, Result):
     """An audit can refute a claim. It can never confirm one."""
 
     format_version: Literal[1] = 1
@@ -41,6 +42,32 @@ class AuditResult(Schema, Tabular):
             f"{self.extracted} of {self.canaries} secrets extracted, each repeated {self.repeats} "
             f"times in one unit; {self.extracted_without_privacy} without privacy"
         )
+
+    def report(self) -> Report:
+        relation = ", for replacing one unit" if self.adjacency == "replace_one" else ""
+        guessed = (
+            f"{self.correct:,} of {self.guesses:,} guesses right, among {self.canaries:,} canaries"
+        )
+        yield heading(f"Audit {self.run_id}")
+        yield (
+            "Claimed",
+            f"ε ≤ {figures.epsilon(self.epsilon_claimed)} at δ = {self.delta:g}{relation}",
+        )
+        yield "Measured", f"ε ≥ {self.epsilon_lower:.3f}, with {self.confidence:.0%} confidence"
+        yield "Attack", f"{self.extraction if self.repeats else guessed}; AUC {self.auc:.3f}"
+        yield "Claim", "refuted" if self.refuted else "not refuted. An audit can never confirm one."
+        if self.extracted_without_privacy == 0:
+            yield Paragraph(
+                "no secret was extracted without privacy either, so this audit shows little. Raise "
+                "--repeats.",
+                "warning",
+            )
+        elif not self.refuted and self.epsilon_detectable <= self.epsilon_claimed:
+            yield Paragraph(
+                f"even a perfect attack would show only ε ≥ {self.epsilon_detectable:.2f}, so this "
+                "audit could not have failed. Add canaries, or --set privacy.epsilon=1.",
+                "warning",
+            )
 
     def _rows(self) -> list[dict[str, Any]]:
         return [self.model_dump(exclude={"format_version"}, exclude_none=True)]

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 import fedml_ops
-from fedml_ops import figures
 from fedml_ops.cli import output
 from fedml_ops.cli.options import DataFolder, Json, Overrides, parsed
 from fedml_ops.errors import FedmlOpsError
+from fedml_ops.reporting import figures, terminal
 
 
 def audit(
@@ -28,7 +28,7 @@ def audit(
     """Measure leakage with canaries or secrets, and fail if it is above the claimed ε."""
     from rich.progress import Progress
 
-    console = output.console(as_json=as_json)
+    console = terminal.console(as_json=as_json)
     hidden = not console.is_terminal
     with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
         task = bar.add_task("Training with canaries", total=None)
@@ -44,33 +44,9 @@ def audit(
             on_round=lambda done, total: bar.update(task, completed=done, total=total),
         )
 
-    say, claim = console.print, figures.epsilon(result.epsilon_claimed)
-    relation = ", for replacing one unit" * (result.adjacency == "replace_one")
-    say(f"Audit {result.run_id}", style="bold")
-    say(f"Claimed   ε ≤ {claim} at δ = {result.delta:g}{relation}")
-    say(f"Measured  ε ≥ {result.epsilon_lower:.3f}, with {result.confidence:.0%} confidence")
-    guessed = f"{result.correct:,} of {result.guesses:,} guesses right"
-    found = (
-        result.extraction if result.repeats else f"{guessed}, among {result.canaries:,} canaries"
-    )
-    say(f"Attack    {found}; AUC {result.auc:.3f}")
-    if as_json:
-        output.print_json(result.model_dump())
+    output.show(result, as_json)
     if result.refuted:
         raise FedmlOpsError(
-            f"The audit refutes the claim of ε ≤ {claim}. Do not train on private data with this "
-            "installation until the cause is found."
-        )
-    say("\nThe claim was not refuted. An audit can never confirm one.")
-    if result.extracted_without_privacy == 0:
-        say(
-            "warning: no secret was extracted without privacy either, so this audit shows little. "
-            "Raise --repeats.",
-            style="yellow",
-        )
-    elif result.epsilon_detectable <= result.epsilon_claimed:
-        say(
-            f"warning: even a perfect attack would show only ε ≥ {result.epsilon_detectable:.2f}, "
-            "so this audit could not have failed. Add canaries, or --set privacy.epsilon=1.",
-            style="yellow",
+            f"The audit refutes the claim of ε ≤ {figures.epsilon(result.epsilon_claimed)}. Do not "
+            "train on private data with this installation until the cause is found."
         )

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import fedml_ops
-from fedml_ops import figures
 from fedml_ops.cli import output
 from fedml_ops.cli.options import DataFolder, Json
+from fedml_ops.reporting.report import Paragraph, heading
 
 if TYPE_CHECKING:
-    from fedml_ops import Statement, Usage
+    from fedml_ops import Statement
 
 Target = Annotated[str, typer.Argument(help="A pipeline file, or an account's name (data.id).")]
 
@@ -33,7 +33,7 @@ def every_account(
     if unit is not None or site is not None:
         if html or context.invoked_subcommand:
             raise fedml_ops.InputError("Give `budget --unit` and `--site` nothing else but --json.")
-        _print_usage(fedml_ops.usage(unit=unit, site=site), as_json)
+        output.show(fedml_ops.usage(unit=unit, site=site), as_json)
         return
     if context.invoked_subcommand is not None and html:
         raise fedml_ops.InputError(
@@ -77,28 +77,6 @@ def set_limit(
     _print(statements, as_json)
 
 
-def _print_usage(usage: "Usage", as_json: bool) -> None:
-    from fedml_ops.operations.withdrawal import summary
-
-    if as_json:
-        output.print_json(usage.model_dump())
-        return
-    console = output.console(as_json=False)
-    rows = [
-        (
-            f"{r.name} {r.run_id[:8]}",
-            f"{r.started:%Y-%m-%d %H:%M}",
-            r.site,
-            r.side or "unknown",
-            figures.epsilon(r.epsilon),
-        )
-        for r in usage.runs
-    ]
-    console.print(output.table(("run", "started (UTC)", "site", "side", "ε"), rows))
-    console.print()
-    output.facts(console, summary(usage))
-
-
 def _print(statements: "list[Statement]", as_json: bool, *, together: bool = True) -> None:
     from fedml_ops.privacy.totals import overall
 
@@ -108,30 +86,7 @@ def _print(statements: "list[Statement]", as_json: bool, *, together: bool = Tru
         accounts = [statement.model_dump() for statement in statements]
         output.print_json({"accounts": accounts, "total": total and total.model_dump()})
         return
-    say = output.console(as_json=False).print
-    if not statements:
-        say("Nothing has been spent.")
-    for statement in statements:
-        say(f"Account {statement.account}", style="bold")
-        say(f"Spent: {statement.spent}")
-        if statement.left:
-            say(f"Left:  {statement.left}")
-        if statement.spent.limit and not statement.spent.certified:
-            say("The limit binds every later run, and what was spent counts against it.")
-        rows = [
-            (
-                f"{run.name} {run.run_id[:8]}" + (" (running)" if run.running else ""),
-                f"{run.started:%Y-%m-%d %H:%M}",
-                site,
-                run.unit,
-                figures.epsilon(epsilon),
-                f"{run.delta:g}",
-            )
-            for run in statement.runs
-            for site, epsilon in run.sites.items()
-        ]
-        if rows:
-            say(output.table(("run", "started (UTC)", "site", "unit", "ε", "δ"), rows))
-        say()
+    blocks = [block for statement in statements for block in statement.report()]
     if total and len(costs) > 1:
-        say(f"All runs on the data {total}", style="bold")
+        blocks.append(heading(f"All runs on the data {total}"))
+    output.say(blocks or [Paragraph("Nothing has been spent.")], as_json)

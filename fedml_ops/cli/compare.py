@@ -8,6 +8,7 @@ import typer
 import fedml_ops
 from fedml_ops.cli import output
 from fedml_ops.cli.options import Json
+from fedml_ops.reporting.report import Paragraph
 
 
 def compare(
@@ -38,8 +39,6 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Show runs side by side, with means and intervals over repeats. Default: the latest ten."""
-    from fedml_ops.cli import compare_view
-
     pairs = [weight.partition("=") for weight in weights or ()]
     comparison = fedml_ops.compare(
         runs or (),
@@ -50,9 +49,6 @@ def compare(
         budget=budget,
         output=folder,
     )
-    console = output.console(as_json=as_json)
-    compare_view.show_comparison(console, comparison)
+    output.show(comparison, as_json)
     if folder:
-        console.print(f"\nWrote comparison.csv and the plots to {folder}.")
-    if as_json:
-        output.print_json(comparison.model_dump())
+        output.say([Paragraph(f"\nWrote comparison.csv and the plots to {folder}.")], as_json)

@@ -1,10 +1,9 @@
 """`fedml-ops evaluate`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-from rich.console import Console
 
 import fedml_ops
 from fedml_ops.cli import output
@@ -18,10 +17,7 @@ from fedml_ops.cli.options import (
     parsed,
     parsed_tags,
 )
-from fedml_ops.tasks import ranking_metrics
-
-if TYPE_CHECKING:
-    from fedml_ops import Evaluation
+from fedml_ops.reporting import terminal
 
 
 def evaluate(
@@ -53,7 +49,7 @@ def evaluate(
         )
     if resume is None and pipeline is None:
         raise fedml_ops.InputError("Name a pipeline file, and then the models to score.")
-    console = output.console(as_json=as_json)
+    console = terminal.console(as_json=as_json)
     with console.status("Scoring"):
         if pipeline is None:
             result = fedml_ops.resume_evaluation(resume or "", overrides=parsed(overrides))
@@ -69,42 +65,4 @@ def evaluate(
                 run_name=name,
                 tags=parsed_tags(tags),
             )
-    _show(console, result)
-    if as_json:
-        output.print_json(result.model_dump())
-
-
-def _show(console: Console, result: "Evaluation") -> None:
-    from fedml_ops.evaluation.results import summary
-    from fedml_ops.tasks import wording
-    from fedml_ops.tasks.paired import signed
-
-    for warning in result.warnings:
-        console.print(f"warning: {warning}", style="yellow")
-    first, *others = result.models
-    if result.run_id is None:
-        console.print(f"Would score {', '.join(m.name for m in result.models)}", style="bold")
-    else:
-        rows = []
-        for same in zip(*(model.standings for model in result.models), strict=True):
-            scores = (standing.scores.get(result.metric) for _, standing in same)
-            gains = (one.difference and signed(one.difference) for _, one in same[1:])
-            rows.append((same[0][0], *scores, *gains))
-        gaps = [f"{m.name} less {first.name}" if others[1:] else "difference" for m in others]
-        headers = (
-            ranking_metrics()[result.metric],
-            *(model.name for model in result.models),
-            *gaps,
-        )
-        if first.standings[0][1].scores.get("loss"):
-            losses = (model.standings[0][1].scores.get("loss") for model in result.models)
-            rows.append((f"loss, {first.standings[0][0]}", *losses, *[None] * len(others)))
-        console.print(output.table(headers, rows))
-        console.print(f"\nEvaluation {result.run_id}", style="bold")
-    output.facts(console, summary(result))
-    if result.run_id:
-        console.print(wording.INTERVALS, style="dim")
-    if result.run_id and result.epsilon and others:
-        apart = "A difference is estimated by itself, so it may not equal the gap between scores."
-        console.print(apart, style="dim")
-    output.link(console, result.url)
+    output.show(result, as_json)

@@ -39,21 +39,7 @@ def repair(
 ) -> None:
     """Charge again what the ledger has lost, from its journal and the signed reports."""
     result = fedml_ops.repair_ledger(backup, reports=reports or (), sites=site or ())
-    if as_json:
-        output.print_json(result.model_dump())
-        return
-    say = output.console(as_json=False).print
-    say(f"Started from {result.start}.")
-    say(
-        f"Charged again: {result.from_journal:,} release(s) from the journal, and "
-        f"{result.from_reports:,} from reports and receipts."
-    )
-    if result.set_aside:
-        say(f"What it replaced is kept as {result.set_aside}.")
-    for statement in result.accounts:
-        say(f"Account {statement.account}: {statement.spent}")
-    for note in result.notes:
-        say(f"note: {note}", style="yellow")
+    output.show(result, as_json)
 
 
 def new_site(

@@ -1,6 +1,7 @@
 """`fedml-ops plan`"""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,32 @@ import typer
 import fedml_ops
 from fedml_ops.cli import output
 from fedml_ops.cli.options import Json, parsed
+from fedml_ops.reporting.report import Paragraph
+
+_GOALS: dict[str, dict[str, tuple[str, str | None]]] = {
+    "Someone could tell who took part (limit their advantage over guessing)": {
+        "max_advantage": ("The largest advantage", "0.1"),
+    },
+    "Someone could pick out a few who took part, with confidence": {
+        "at_fpr": ("The share of others that they may accuse wrongly", "0.01"),
+        "max_tpr": ("The largest share of participants that they may find", "0.05"),
+    },
+    "Someone could reconstruct a record": {
+        "prior": ("The chance that a blind guess at a record is right", "0.0001"),
+        "max_reconstruction": ("The largest chance of reconstructing it", "0.1"),
+    },
+    "A regulation or policy states ε": {
+        "epsilon": ("ε", None),
+        "source": ("Its name", ""),
+    },
+}
+_GOAL_KEYS = {"max_advantage", "max_tpr", "max_reconstruction", "epsilon"}
+_FACTS = {
+    "records": ("Records at each site, such as 1000,4000", None),
+    "memory_mb": ("Memory at each site in MB (Enter for no limit)", ""),
+    "rounds": ("Rounds (Enter to have them chosen)", ""),
+    "target_accuracy": ("The accuracy that you need, such as 0.9 (Enter for none)", ""),
+}
 
 
 def _value(metavar: str, help: str) -> Any:
@@ -62,10 +89,8 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Turn what you fear and what your machines can hold into ε, σ and a pipeline."""
-    from fedml_ops.cli import plan_view
-
     flags = {
-        "records": plan_view.listed(records),
+        "records": _listed(records),
         "max_advantage": max_advantage,
         "max_tpr": max_tpr,
         "at_fpr": at_fpr,
@@ -73,7 +98,7 @@ def plan(
         "prior": prior,
         "epsilon": epsilon,
         "delta": delta,
-        "memory_mb": plan_view.listed(memory_mb),
+        "memory_mb": _listed(memory_mb),
         "rounds": rounds,
         "target_accuracy": target_accuracy,
         "batch_size": batch_size,
@@ -82,15 +107,50 @@ def plan(
     }
     values = {key: value for key, value in flags.items() if value is not None}
     values |= parsed(overrides)
-    is_at_terminal = sys.stdin.isatty() and not as_json and not plan_view.is_complete(values)
+    is_at_terminal = sys.stdin.isatty() and not as_json and not _is_complete(values)
     if requirements is None and (ask or is_at_terminal):
-        values = plan_view.ask(values)
-        target = target or plan_view.ask_for_output()
+        values = _ask(values)
+        target = target or _ask_for_output()
 
     proposal = fedml_ops.plan(
         requirements, overrides=values, compare_samplers=compare_samplers, output=target
     )
-    if as_json:
-        output.print_json(proposal.model_dump())
-    else:
-        plan_view.show(proposal, target)
+    output.show(proposal, as_json)
+    advice = "Add --output planned.yaml for the pipeline file and a plot of the attack curve."
+    if target:
+        advice = f"Wrote {target} and {target.with_suffix('.png')}. Next: fedml-ops run {target}"
+    output.say([Paragraph(f"\n{advice}")], as_json)
+
+
+def _listed(text: str | None) -> list[str] | None:
+    return None if text is None else [part.strip() for part in text.split(",")]
+
+
+def _is_complete(values: Mapping[str, Any]) -> bool:
+    return "records" in values and bool(values.keys() & _GOAL_KEYS)
+
+
+def _ask(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, with the answers to questions about the rest. They are asked on stderr."""
+    questions: dict[str, tuple[str, str | None]] = {}
+    if not given.keys() & _GOAL_KEYS:
+        choices = {str(number): goal for number, goal in enumerate(_GOALS, 1)}
+        menu = "".join(f"  {number}. {goal}\n" for number, goal in choices.items())
+        typer.echo(f"What must the run guard against?\n{menu}", err=True, nl=False)
+        while (choice := _prompt(f"Choose 1 to {len(choices)}", "1")) not in choices:
+            pass
+        questions |= _GOALS[choices[choice]]
+    values = dict(given)
+    for key, (question, default) in (questions | _FACTS).items():
+        if key not in given and (answer := _prompt(question, default)):
+            values[key] = _listed(answer) if key in ("records", "memory_mb") else answer
+    return values
+
+
+def _ask_for_output() -> Path | None:
+    answer = _prompt("A file for the pipeline, such as planned.yaml (Enter for none)", "")
+    return Path(answer) if answer else None
+
+
+def _prompt(question: str, default: str | None) -> str:
+    return str(typer.prompt(question, default, show_default=bool(default), err=True)).strip()

@@ -1,7 +1,7 @@
 """`fedml-ops register`, `verify` and `export`"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -9,6 +9,20 @@ import fedml_ops
 from fedml_ops.cli import output
 from fedml_ops.cli.options import Json, Model
 from fedml_ops.errors import InputError
+from fedml_ops.reporting.report import heading
+
+_SUMMARY = {
+    "name",
+    "version",
+    "run_id",
+    "round",
+    "epsilon",
+    "delta",
+    "honest_sites",
+    "total",
+    "unit",
+}
+_SUMMARY |= {"attack", "adjacency", "samplers", "accountant", "adapter_sha256", "form", "forms"}
 
 
 def register(
@@ -54,9 +68,6 @@ def register(
     as_json: Json = False,
 ) -> None:
     """Register the best run that meets a policy, and make it champion if it is better."""
-    from fedml_ops.cli import model_view
-
-    console = output.console(as_json=as_json)
     if rollback:
         if experiment or study or run or public_validation or promote or metric or evaluation:
             raise InputError(
@@ -65,9 +76,7 @@ def register(
         promotion = fedml_ops.rollback(
             name, policy=policy, dry_run=dry_run, allow_withdrawn=allow_withdrawn
         )
-        model_view.show_promotion(console, promotion)
-        output.link(console, promotion.url)
-        summary = promotion.model_dump()
+        output.show(promotion, as_json)
     elif policy is None:
         raise InputError("Give --policy FILE. `fedml-ops init` writes examples to policies/.")
     else:
@@ -84,12 +93,8 @@ def register(
             dry_run=dry_run,
             allow_withdrawn=allow_withdrawn,
         )
-        model_view.show_registration(console, result)
-        summary = model_view.summary(result.certificate) | result.model_dump(
-            exclude={"certificate"}
-        )
-    if as_json:
-        output.print_json(summary)
+        facts = result.model_dump(exclude={"certificate"})
+        output.show(result, as_json, _summary(result.certificate) | facts)
 
 
 def verify(
@@ -100,18 +105,10 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Recompute a model's guarantee from its certificate, without the data or the ledger."""
-    from fedml_ops.cli import model_view
-
     result = fedml_ops.verify(model, policy=policy)
-    pinned = policy is not None and bool(result.policy.site_keys)
-    model_view.show_verification(output.console(as_json=as_json), result, keys_pinned=pinned)
-    if as_json:
-        facts: dict[str, object] = {
-            "certificate_sha256": result.certificate_sha256,
-            "keys_pinned": pinned,
-        }
-        facts |= {"notes": result.notes}
-        output.print_json({"verified": True} | model_view.summary(result.certificate) | facts)
+    facts = result.model_dump(include={"certificate_sha256", "notes"})
+    facts |= {"verified": True, "keys_pinned": result.keys_pinned}
+    output.show(result, as_json, _summary(result.certificate) | facts)
 
 
 def export(
@@ -128,11 +125,21 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a model to a folder: with its base model, merged, or as int8 ONNX."""
-    from fedml_ops.cli import model_view
+    from fedml_ops.registry.card import forms_table
 
     certificate = fedml_ops.export(model, folder, form=form, public_test=public_test)
-    console = output.console(as_json=as_json)
-    console.print(f"Wrote {model} to {folder} as {form}\n", style="bold")
-    model_view.show_forms(console, certificate)
+    output.say([heading(f"Wrote {model} to {folder} as {form}"), forms_table(certificate)], as_json)
     if as_json:
-        output.print_json(model_view.summary(certificate) | {"folder": folder})
+        output.print_json(_summary(certificate) | {"folder": folder})
+
+
+def _summary(certificate: "fedml_ops.Certificate") -> dict[str, Any]:
+    """What `--json` prints of a certificate."""
+    from fedml_ops.protocol.scores import Scored
+
+    return certificate.model_dump(include=_SUMMARY) | {
+        "epsilon_alone": certificate.accepting(1),
+        "lineage": [generation.run_id for generation in certificate.lineage],
+        "total_epsilon": certificate.total.epsilon,
+        **Scored(scores=certificate.deciding_scores).flat_scores,
+    }

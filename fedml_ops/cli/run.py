@@ -17,6 +17,8 @@ from fedml_ops.cli.options import (
     parsed,
     parsed_tags,
 )
+from fedml_ops.reporting import terminal
+from fedml_ops.reporting.report import Result
 
 
 def run(
@@ -43,8 +45,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Train one model across the sites, and track it in MLflow."""
-    from fedml_ops.cli.compare_view import repeats_summary, show_repeats
-    from fedml_ops.cli.run_view import RunView, plan_summary
+    from fedml_ops.cli.progress import RunProgress
 
     values = parsed(overrides)
     if dry_run and repeats is not None:
@@ -58,23 +59,31 @@ def run(
     options: dict[str, Any] = {"overrides": values, "data_folder": data, "policy": policy}
     options["allow_non_private"] = allow_non_private
     labels: dict[str, Any] = {"run_name": name, "tags": parsed_tags(tags)}
-    console = output.console(as_json=as_json)
-    with RunView(console, resumes=resume is not None) as view:
+    result: Result
+    document = None
+    with RunProgress(terminal.console(as_json=as_json), resumes=resume is not None) as listener:
         if pipeline is None:
-            result = fedml_ops.resume(resume or "", overrides=values, listener=view)
-            view.show_result(result)
-            summary = result.model_dump()
+            result = fedml_ops.resume(resume or "", overrides=values, listener=listener)
         elif dry_run:
-            plan = fedml_ops.dry_run(pipeline, **options)
-            view.on_plan(plan)
-            summary = plan_summary(plan)
+            result = fedml_ops.dry_run(pipeline, **options)
+            document = _plan_json(result)
         elif repeats is not None:
-            repeated = fedml_ops.run_repeats(pipeline, repeats, **options, **labels, listener=view)
-            show_repeats(console, repeated)
-            summary = repeats_summary(repeated)
+            result = fedml_ops.run_repeats(
+                pipeline, repeats, **options, **labels, listener=listener
+            )
+            means = {name: mean.value for name, mean in result.means.items()}
+            document = result.runs[-1].model_dump() | means | result.model_dump()
         else:
-            result = fedml_ops.run(pipeline, **options, **labels, listener=view)
-            view.show_result(result)
-            summary = result.model_dump()
-    if as_json:
-        output.print_json(summary)
+            result = fedml_ops.run(pipeline, **options, **labels, listener=listener)
+    output.show(result, as_json, document)
+
+
+def _plan_json(plan: "fedml_ops.RunPlan") -> dict[str, Any]:
+    sites = {
+        name: site.model_dump(exclude={"plan"})
+        | {"sigma": site.plan.last_sigma, "steps": site.steps, "units": site.plan.size.model_dump()}
+        for name, site in plan.sites.items()
+    }
+    facts = plan.model_dump(include={*dict(plan.guarantee), "parent", "total", "warnings"})
+    facts |= {"run_id": None, "run_epsilon": plan.run_epsilon, "rounds": plan.recipe.rounds}
+    return facts | {"sites": sites}

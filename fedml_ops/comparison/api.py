@@ -10,6 +10,7 @@ from typing import Any
 from mlflow.entities import Run
 
 from fedml_ops.comparison import composite, doubts
+from fedml_ops.comparison.presentation import comparison_files
 from fedml_ops.comparison.results import ComparedRuns, Comparison, ScoreWeights
 from fedml_ops.comparison.summaries import Summary, noise_key, objection, summarise
 from fedml_ops.config.loading import validate
@@ -178,8 +179,6 @@ def _with_deltas(row: ComparedRuns, base: ComparedRuns) -> ComparedRuns:
 
 
 def _write(comparison: Comparison, groups: Mapping[str, _Group], folder: Path) -> None:
-    from fedml_ops.comparison.files import comparison_files
-
     curves = {
         name: {
             round: statistics.mean(run.curve[round] for run in group if round in run.curve)

@@ -1,17 +1,14 @@
 """What `compare` returns."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from fedml_ops.display import Facts, Tabular
 from fedml_ops.protocol.scores import Estimate
+from fedml_ops.reporting.report import Report, Result
 from fedml_ops.runs.results import Mean
 from fedml_ops.schema import Epsilon, Schema
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Weight = Annotated[float, Field(ge=0)]
 
@@ -67,7 +64,7 @@ class ComparedRuns(Schema):
     """Its metrics and ε, less the baseline's."""
 
 
-class Comparison(Schema, Tabular):
+class Comparison(Schema, Result):
     """Runs side by side, with repeats in one row."""
 
     rows: tuple[ComparedRuns, ...]
@@ -79,16 +76,13 @@ class Comparison(Schema, Tabular):
     notes: tuple[str, ...] = ()
     """Where a difference from the baseline says less than it seems to."""
 
-    def _facts(self) -> Facts:
-        return (("Note", note) for note in self.notes)
+    def report(self) -> Report:
+        from fedml_ops.comparison.presentation import comparison_report
+
+        return comparison_report(self)
 
     def _rows(self) -> Iterator[dict[str, object]]:
         return map(flat, self.rows)
-
-    def _shown_frame(self) -> "pd.DataFrame":
-        return self.to_frame().filter(
-            regex=r"^(?!site/|composite/|delta/|run_ids|.*_is_|.*_f1_(low|high)|public_d)"
-        )
 
 
 def flat(row: ComparedRuns) -> dict[str, object]:

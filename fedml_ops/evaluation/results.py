@@ -1,23 +1,24 @@
 """What `evaluate` returns. All of it is public or was released by a charged mechanism."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic import Field
 
-from fedml_ops.display import Facts, Tabular
 from fedml_ops.protocol.charges import Guarantee, Spending
 from fedml_ops.protocol.scores import Estimate, Scores
+from fedml_ops.reporting.charts import Plot, by_row
+from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_warnings, heading
 from fedml_ops.runs.results import ALL_SITES
 from fedml_ops.schema import Schema
-from fedml_ops.tasks import ranking_metrics
+from fedml_ops.tasks import all_metrics, wording
 from fedml_ops.tasks.paired import is_gain, signed
 
 PUBLIC_FILE = "public file"
 
 
-class Standing(Schema):
-    """One model on one set of units."""
+class ModelScores(Schema):
+    """Those of one model on one set of units."""
 
     scores: Scores
     difference: Estimate | None
@@ -27,28 +28,28 @@ class Standing(Schema):
 class EvaluatedModel(Schema):
     name: str
     run_id: str
-    overall: Standing | None = None
+    overall: ModelScores | None = None
     """At all sites together."""
-    sites: dict[str, Standing] = Field(default_factory=dict)
-    public: Standing | None = None
+    sites: dict[str, ModelScores] = Field(default_factory=dict)
+    public: ModelScores | None = None
     """On `data.public_validation`, or else on the public test set."""
 
     @property
-    def standings(self) -> list[tuple[str, Standing]]:
+    def by_place(self) -> list[tuple[str, ModelScores]]:
         every = ((ALL_SITES, self.overall), *self.sites.items(), (PUBLIC_FILE, self.public))
-        return [(where, standing) for where, standing in every if standing]
+        return [(where, scored) for where, scored in every if scored]
 
     @property
     def verdict(self) -> str | None:
         """Against the first model."""
-        standing = self.overall or self.public
-        if standing is None or (difference := standing.difference) is None:
+        scored = self.overall or self.public
+        if scored is None or (difference := scored.difference) is None:
             return None
         word = "better" if is_gain(difference) else "worse" if difference.high < 0 else None
         return f"{signed(difference)}: {word or 'no clear difference'}"
 
 
-class Evaluation(Guarantee, Tabular):
+class Evaluation(Guarantee, Result):
     """Its ε is that of this release, for each unit that it scores, and 0 on public data.
 
     `to_frame` has a row for each model, at all sites together and at each.
@@ -66,34 +67,60 @@ class Evaluation(Guarantee, Tabular):
     """For the data's owner. They may count private rows, so they are never logged."""
     url: str | None = None
 
-    def _facts(self) -> Facts:
-        yield from summary(self)
-        yield from (("Warning", warning) for warning in self.warnings)
+    def report(self) -> Report:
+        (first, *others), title = self.models, all_metrics()[self.metric].title
+        yield from as_warnings(self.warnings)
+        if self.run_id is None:
+            yield heading(f"Would score {', '.join(model.name for model in self.models)}")
+        else:
+            yield self._table(title)
+            yield heading(f"Evaluation {self.run_id}")
+        for model in others:
+            verdict = model.verdict
+            yield "Difference", verdict and f"{model.name} less {first.name}, {title} {verdict}"
+        yield from (("Stands out", note) for note in self.notes)
+        yield (
+            "This evaluation",
+            self.in_words() if self.epsilon else "exact and free, on public data",
+        )
+        yield "All runs on the data", self.total.epsilon and self.total
+        if self.run_id:
+            yield wording.INTERVALS
+        if self.run_id and self.epsilon and others:
+            apart = (
+                "A difference is estimated by itself, so it may not equal the gap between scores."
+            )
+            yield Paragraph(apart, "aside")
+
+    def charts(self) -> list[Plot]:
+        places, title = (
+            [place for place, _ in self.models[0].by_place],
+            all_metrics()[self.metric].title,
+        )
+        each = {model.name: [scored for _, scored in model.by_place] for model in self.models}
+        scores = {name: [one.scores.get(self.metric) for one in own] for name, own in each.items()}
+        gains = {name: [one.difference for one in own] for name, own in each.items()}
+        charts = [by_row(f"{title}, with 95% intervals", places, scores)]
+        if len(each) > 1:
+            charts.append(by_row("gain over the first model, on the same units", places, gains))
+        return charts
+
+    def _table(self, title: str) -> Grid:
+        (first, *others), rows = self.models, list[Sequence[object]]()
+        for same in zip(*(model.by_place for model in self.models), strict=True):
+            scores = (scored.scores.get(self.metric) for _, scored in same)
+            gains = (one.difference and signed(one.difference) for _, one in same[1:])
+            rows.append((same[0][0], *scores, *gains))
+        if any(losses := [model.by_place[0][1].scores.get("loss") for model in self.models]):
+            rows.append((f"loss, {first.by_place[0][0]}", *losses, *[None] * len(others)))
+        gaps = [f"{m.name} less {first.name}" if others[1:] else "difference" for m in others]
+        return Grid((title, *(model.name for model in self.models), *gaps), rows)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for model in self.models:
-            for where, standing in model.standings:
+            for where, scored in model.by_place:
                 row: dict[str, Any] = {"model": model.name, "site": where}
-                named = {m: standing.scores.get(m) for m in ("accuracy", self.metric, "loss")}
-                for name, estimate in (named | {"difference": standing.difference}).items():
+                named = {m: scored.scores.get(m) for m in ("accuracy", self.metric, "loss")}
+                for name, estimate in (named | {"difference": scored.difference}).items():
                     row |= estimate.columns(name) if estimate else {}
                 yield row
-
-
-def rows(evaluation: Evaluation) -> list[dict[str, Any]]:
-    return list(evaluation._rows())
-
-
-def summary(evaluation: Evaluation) -> Facts:
-    """What the terminal, MLflow and a notebook all say of an evaluation."""
-    first, *others = evaluation.models
-    title = ranking_metrics()[evaluation.metric]
-    for model in others:
-        yield (
-            "Difference",
-            model.verdict and f"{model.name} less {first.name}, {title} {model.verdict}",
-        )
-    yield from (("Stands out", note) for note in evaluation.notes)
-    cost = evaluation.in_words()
-    yield "This evaluation", cost if evaluation.epsilon else "exact and free, on public data"
-    yield "All runs on the data", evaluation.total.epsilon and evaluation.total

@@ -1,9 +1,9 @@
-"""From what the sites released, and from public records, to each model's standings."""
+"""From what the sites released, and from public records, to each model's by_place."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import NormalDist
 
-from fedml_ops.evaluation.results import EvaluatedModel, Standing
+from fedml_ops.evaluation.results import EvaluatedModel, ModelScores
 from fedml_ops.model.adapter import adapter_weights
 from fedml_ops.model.engines import Engine
 from fedml_ops.protocol.recipe import ModelSpec
@@ -29,7 +29,7 @@ def on_public_records(
     return exact_pair(task_named(models[0].spec.task), records.labels, given, metric, len(labels))
 
 
-def standings(
+def by_place(
     models: Sequence[EvaluatedModel],
     counts: Mapping[str, PairedCounts],
     together: Sequence[PairedCounts],
@@ -39,9 +39,9 @@ def standings(
     by_site = {site: PairedScores([own]) for site, own in counts.items()}
     for position, model in enumerate(models):
         scored = {
-            "overall": overall and _standing(overall, position),
-            "sites": {site: _standing(own, position) for site, own in by_site.items()},
-            "public": public and _standing(public, position),
+            "overall": overall and _model_scores(overall, position),
+            "sites": {site: _model_scores(own, position) for site, own in by_site.items()},
+            "public": public and _model_scores(public, position),
         }
         yield model.model_copy(update=scored)
 
@@ -60,6 +60,6 @@ def outliers(models: Sequence[EvaluatedModel], counts: Mapping[str, PairedCounts
                 )
 
 
-def _standing(paired: PairedScores, position: int) -> Standing:
+def _model_scores(paired: PairedScores, position: int) -> ModelScores:
     difference = paired.difference(position) if position else None
-    return Standing(scores=paired.scores(position), difference=difference)
+    return ModelScores(scores=paired.scores(position), difference=difference)

@@ -172,7 +172,7 @@ class EvaluationSession:
             "run_id": run.id,
             "url": run.url,
             "total": record.total,
-            "models": tuple(scoring.standings(plan.models, counts, together, public)),
+            "models": tuple(scoring.by_place(plan.models, counts, together, public)),
             "notes": tuple(scoring.outliers(plan.models, counts)),
         }
         log.log_scores(run, evaluation := plan.model_copy(update=scored))

@@ -9,7 +9,6 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
-from fedml_ops.display import Facts, Tabular
 from fedml_ops.errors import InputError
 from fedml_ops.model.long_texts import (
     notes_without_model,
@@ -17,12 +16,15 @@ from fedml_ops.model.long_texts import (
 )
 from fedml_ops.model.shape import model_file
 from fedml_ops.planning import recipes
+from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_notes, heading
 from fedml_ops.runs.sites import local_sites
 from fedml_ops.schema import Schema
 from fedml_ops.tables.records import Dataset, FileContent, Split
 from fedml_ops.tasks import Task, task_of
 
 _USUAL_WINDOW = 512
+
+_MOST_LABELS, _MOST_CHARACTERS = 12, 100
 
 
 class FileReading(Schema):
@@ -44,7 +46,7 @@ class SiteReading(Schema):
     labels: dict[str, int]
 
 
-class Reading(Schema, Tabular):
+class Reading(Schema, Result):
     """The answer of `check`."""
 
     rows: int
@@ -56,10 +58,28 @@ class Reading(Schema, Tabular):
     notes: tuple[str, ...]
     """Rows that were left out, mended or cut, and whatever else deserves a look."""
 
-    def _facts(self) -> Facts:
-        yield "Protected unit", self.unit.removeprefix("group:")
-        yield from (("Note", note) for note in self.notes)
-        yield "Keep at the site", "these counts are exact"
+    def report(self) -> Report:
+        for file in self.files:
+            yield heading(f"{file.path}: {file.rows:,} rows of {file.form}")
+            if file.labels:
+                yield Paragraph(f"  {_listed(file.labels)}")
+            yield from (
+                Paragraph("  " + " | ".join(map(_shortened, row))) for row in file.first_rows
+            )
+        rows = [
+            (
+                name,
+                *(f"{n:,}" for n in (s.rows, s.train_units, s.validation_units)),
+                _listed(s.labels),
+            )
+            for name, s in self.sites.items()
+        ]
+        headers = ("site", "rows", "training units", "validation units", "labels")
+        width = len(headers) if any(row[-1] for row in rows) else -1
+        yield Grid(headers[:width], [row[:width] for row in rows])
+        yield Paragraph(f"The protected unit is each {self.unit.removeprefix('group:')}.")
+        yield from as_notes(self.notes)
+        yield Paragraph("Nothing was spent. These counts are exact, so keep them at the site.")
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for name, site in self.sites.items():
@@ -160,3 +180,13 @@ def _long_texts(pipeline: Pipeline, dataset: Dataset) -> list[str]:
     window = config.get("max_position_embeddings") or config.get("n_positions", _USUAL_WINDOW)
     window -= 2 * ("roberta" in config.get("model_type", ""))
     return notes_without_model(records, model, task.head(model), tokenizer, window)
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    shown = [f"{label} {count:,}" for label, count in counts.items()]
+    return ", ".join(shown[:_MOST_LABELS]) + (", ..." if shown[_MOST_LABELS:] else "")
+
+
+def _shortened(cell: str) -> str:
+    """Quoted, so that line breaks and a terminal's control codes are seen and not obeyed."""
+    return repr(cell[:_MOST_CHARACTERS]) + ("..." if cell[_MOST_CHARACTERS:] else "")

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, cast
 
 from fedml_ops.config.settings import Settings
-from fedml_ops.display import Facts, Tabular
 from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.privacy.budget import total_epsilon
 from fedml_ops.privacy.history import History
 from fedml_ops.privacy.totals import overall
 from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.release import Side
+from fedml_ops.reporting import figures
+from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_warnings
 from fedml_ops.schema import Epsilon, Schema
 from fedml_ops.site.ledger import Ledger, open_ledger
 from fedml_ops.site.ledger.units import Participation
@@ -22,6 +23,8 @@ from fedml_ops.tables.reading import read_cells
 from fedml_ops.tables.source import Source, cell_text
 from fedml_ops.tasks.examples import is_lost_id
 from fedml_ops.tracking.model_version import ModelVersion
+
+_MOST_NAMED = 10
 
 
 class RunUse(Schema):
@@ -34,7 +37,7 @@ class RunUse(Schema):
     epsilon: Epsilon
 
 
-class Usage(Schema, Tabular):
+class Usage(Schema, Result):
     """`to_frame` has a row for each run."""
 
     spent: Spending
@@ -47,23 +50,30 @@ class Usage(Schema, Tabular):
     versions: tuple[ModelVersion, ...] | None
     """Those of these runs and of their descendants. None where no MLflow store answers."""
 
-    def _facts(self) -> Facts:
-        return summary(self)
+    def report(self) -> Report:
+        rows = [
+            (
+                f"{run.name} {run.run_id[:8]}",
+                f"{run.started:%Y-%m-%d %H:%M}",
+                run.site,
+                run.side or "unknown",
+                figures.epsilon(run.epsilon),
+            )
+            for run in self.runs
+        ]
+        yield Grid(("run", "started (UTC)", "site", "side", "ε"), rows)
+        yield "Spent", self.spent
+        yield "Withdrawn", self.withdrawn and "yes: later runs leave it out, by its id or its text"
+        yield "Descendant runs", ", ".join(self.descendant_names)
+        unknown = "not known, since no MLflow store answers here"
+        listed = ", ".join(map(str, self.versions or ())) or "none in this MLflow store"
+        yield "Model versions", unknown if self.versions is None else listed
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         return (run.model_dump() for run in self.runs)
 
 
-def summary(usage: Usage) -> Facts:
-    yield "Spent", usage.spent
-    yield "Withdrawn", usage.withdrawn and "yes: later runs leave it out, by its id or its text"
-    yield "Descendant runs", ", ".join(usage.descendant_names)
-    unknown = "not known, since no MLflow store answers here"
-    listed = ", ".join(map(str, usage.versions or ())) or "none in this MLflow store"
-    yield "Model versions", unknown if usage.versions is None else listed
-
-
-class Withdrawal(Schema):
+class Withdrawal(Schema, Result):
     """What `withdraw` did."""
 
     units: tuple[str, ...]
@@ -72,6 +82,28 @@ class Withdrawal(Schema):
     undone: bool
     notes: tuple[str, ...] = ()
     """Where the list cannot find a patient."""
+
+    def report(self) -> Report:
+        units, unknown = self.units, self.unknown
+        if self.undone:
+            yield Paragraph(f"Took {len(units) - len(unknown):,} unit(s) off the exclusion list.")
+        else:
+            yield Paragraph(
+                f"Put {len(units):,} unit(s) on the exclusion list.\n"
+                "A later run leaves out a patient by their id in data.group, and a record by its "
+                "text.\n"
+                "What was released stays released. `fedml-ops budget --unit ID` lists the models."
+            )
+        if unknown:
+            finding = "The list did not have" if self.undone else "This ledger has never met"
+            shown = ", ".join(unknown[:_MOST_NAMED]) + (", …" if unknown[_MOST_NAMED:] else "")
+            yield Paragraph(
+                f"{finding} {len(unknown):,} of them: {shown}. Check their spelling.", "note"
+            )
+        yield from as_warnings(self.notes)
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        return ({"unit": unit, "known": unit not in self.unknown} for unit in self.units)
 
 
 def usage(*, unit: str | int | None = None, site: str | None = None) -> Usage:

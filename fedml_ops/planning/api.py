@@ -22,9 +22,8 @@ from fedml_ops.privacy.attacks import TradeOff
 from fedml_ops.privacy.gaussian import gaussian_epsilon, gaussian_mu_squared
 from fedml_ops.privacy.inheritance import model_guarantee
 from fedml_ops.protocol.release import BREACHES, uncertified
+from fedml_ops.reporting.charts import attack_plot, curve
 from fedml_ops.tasks import task_named
-from fedml_ops.tracking import plots
-from fedml_ops.tracking.attack_plots import _axes
 
 _CURVE_RATES = tuple(float(f"{rate:.3g}") for rate in np.logspace(-4, 0, 41))
 
@@ -57,9 +56,9 @@ def plan(
     plans, spec = list(candidate.plans.values()), candidate.recipe.model
 
     earlier = outcomes.comparable(Settings.load().home, outcomes.kind_of(candidate.pipeline, spec))
-    curve = Forecast(task_named(spec.task).chance(len(spec.labels)), earlier)
-    accuracy = curve.accuracy(forecast.total_noise(plans))
-    low, high = curve.range(forecast.total_noise(plans))
+    outlook = Forecast(task_named(spec.task).chance(len(spec.labels)), earlier)
+    accuracy = outlook.accuracy(forecast.total_noise(plans))
+    low, high = outlook.range(forecast.total_noise(plans))
     # An easy task's accuracy can show that a target is out of reach, but not that it is within.
     target = request.target_accuracy or 0
     is_informed = accuracy < target or (bool(earlier) and low >= target)
@@ -68,7 +67,7 @@ def plan(
     memory = goals.memory_checks(request, {name: site.memory_mb for name, site in sites.items()})
     samplers = {site.sampler for site in sites.values()}
     is_skewed = candidate.pipeline.data.sizes_depend_on_labels
-    shared = _shared_noise(candidate, curve) if len(plans) > 1 else None
+    shared = _shared_noise(candidate, outlook) if len(plans) > 1 else None
     proposal = Proposal(
         epsilon=epsilon,
         delta=delta,
@@ -85,7 +84,7 @@ def plan(
         accuracy_range=(round(low, 3), round(high, 3)),
         comparable_runs=len(earlier),
         attacks=_bounds(candidate.trade_off),
-        samplers=sampler_options(candidate, curve) if compare_samplers else (),
+        samplers=sampler_options(candidate, outlook) if compare_samplers else (),
         requirements=(
             *goals.privacy_checks(request, candidate.exact_plans),
             *goals.accuracy_checks(request, accuracy if is_informed else None),
@@ -95,7 +94,7 @@ def plan(
         warnings=(
             *recipes.guarantee_warnings(candidate.scale),
             *([uncertified(BREACHES["sizes_depend_on_labels"])] if is_skewed else []),
-            *advice.out_of_reach(request.target_accuracy, plans, curve),
+            *advice.out_of_reach(request.target_accuracy, plans, outlook),
             *(
                 f"{v.site} needs about {v.value:,.0f} MB and has {v.limit:,.0f}, even with the "
                 "smallest micro-batches. Choose a smaller model.name, or fewer model.pool_layers."
@@ -135,7 +134,7 @@ def _site(candidate: CandidatePipeline, name: str) -> SiteProposal:
     )
 
 
-def _shared_noise(candidate: CandidatePipeline, curve: Forecast) -> SharedNoise:
+def _shared_noise(candidate: CandidatePipeline, outlook: Forecast) -> SharedNoise:
     plans, guarantee = list(candidate.plans.values()), candidate.scale.guarantee
     noise, honest_sites = forecast.total_noise(plans), candidate.request.honest_sites
     if is_planned := honest_sites > 1:
@@ -145,7 +144,7 @@ def _shared_noise(candidate: CandidatePipeline, curve: Forecast) -> SharedNoise:
         mu_squared = honest_sites * gaussian_mu_squared(guarantee.epsilon or 0, guarantee.delta)
         alone = round_up(gaussian_epsilon(mu_squared, guarantee.delta))
     own, shared = (
-        np.round(curve.range(noise / math.sqrt(h)), 3).tolist() for h in (1, honest_sites)
+        np.round(outlook.range(noise / math.sqrt(h)), 3).tolist() for h in (1, honest_sites)
     )
     return SharedNoise(
         honest_sites=honest_sites,
@@ -158,8 +157,8 @@ def _shared_noise(candidate: CandidatePipeline, curve: Forecast) -> SharedNoise:
 
 
 def _bounds(trade_off: TradeOff) -> AttackBounds:
-    curve = tuple((rate, trade_off.true_positive_rate(rate)) for rate in _CURVE_RATES)
-    return AttackBounds(advantage=trade_off.advantage, curve=curve)
+    rates = tuple((rate, trade_off.true_positive_rate(rate)) for rate in _CURVE_RATES)
+    return AttackBounds(advantage=trade_off.advantage, curve=rates)
 
 
 def _write(proposal: Proposal, path: Path) -> None:
@@ -174,7 +173,7 @@ def _write(proposal: Proposal, path: Path) -> None:
             "# The data is a synthetic stand-in of the same size: put your own in its place.\n"
         )
     keys = yaml.safe_dump(proposal.pipeline, sort_keys=False, allow_unicode=True)
-    files = {path: (header + keys).encode(), path.with_suffix(".png"): trade_off_plot(proposal)}
+    files = {path: (header + keys).encode(), path.with_suffix(".png"): _attack_png(proposal)}
     with writing(path):
         for file in files:
             if os.path.lexists(file):
@@ -184,13 +183,11 @@ def _write(proposal: Proposal, path: Path) -> None:
             file.write_bytes(content)
 
 
-def trade_off_plot(proposal: Proposal) -> bytes:
-    rates = [rate for rate, _ in proposal.attacks.curve]
-    generic = TradeOff.of_guarantee(proposal.epsilon, proposal.delta)
-    axes = _axes(rates[0])
-    axes.plot(*zip(*proposal.attacks.curve, strict=True), linewidth=2, label="this plan")
-    axes.plot(rates, list(map(generic.true_positive_rate, rates)), "--", label="(ε, δ) alone")
-    axes.set(
-        title=f"The best membership attack at ε = {proposal.epsilon:g}, δ = {proposal.delta:g}"
-    )
-    return plots.png(axes)
+def _attack_png(proposal: Proposal) -> bytes:
+    from fedml_ops.reporting.png import png
+
+    generic, own = TradeOff.of_guarantee(proposal.epsilon, proposal.delta), proposal.attacks.curve
+    rates = [(rate, generic.true_positive_rate(rate)) for rate, _ in own]
+    title = f"The best membership attack at ε = {proposal.epsilon:g}, δ = {proposal.delta:g}"
+    allowed = curve("(ε, δ) alone", rates, kind="dashed")
+    return png(attack_plot(title, allowed, curve("this plan", own)))

@@ -1,13 +1,14 @@
 """The planner's answer. It holds public facts only."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from fedml_ops import figures
 from fedml_ops.config.requirements import RequirementCheck
-from fedml_ops.display import Facts, Tabular
 from fedml_ops.protocol.charges import Guarantee
 from fedml_ops.protocol.release import Accountant, Adjacency, Sampler
+from fedml_ops.reporting import figures
+from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_warnings, heading
 from fedml_ops.schema import Schema
 
 
@@ -80,7 +81,7 @@ class AttackBounds(Schema):
     """False-positive rates, each with the largest true-positive rate."""
 
 
-class Proposal(Guarantee, Tabular):
+class Proposal(Guarantee, Result):
     """A plan. `epsilon` and `delta` are the largest of any site."""
 
     format_version: Literal[1] = 1
@@ -109,11 +110,70 @@ class Proposal(Guarantee, Tabular):
     shared_noise: SharedNoise | None = None
     """None for a single site."""
 
-    def _facts(self) -> Facts:
-        yield "Guarantee", self.in_words()
-        yield "Shared noise", self.shared_noise
-        yield "Meaning", " ".join(self.meaning)
-        yield from (("Warning", warning) for warning in self.warnings)
+    def report(self) -> Report:
+        adjacency = {"add_remove": "add/remove", "replace_one": "replace-one"}[self.adjacency]
+        basis = f"{self.accountant.upper()}, {adjacency}"
+        if (shared := self.shared_noise) and shared.is_planned:
+            basis += (
+                f"; if {shared.honest_sites} sites are honest, and {shared.epsilon_alone:g} alone"
+            )
+        yield heading(f"ε = {self.epsilon:g} at δ = {self.delta:g} ({basis})")
+        yield Paragraph(f"{self.model}, {self.rounds} rounds")
+        headers = (
+            "site",
+            "records",
+            "ε",
+            "δ",
+            "sampler",
+            "batch",
+            "steps",
+            "σ",
+            "traffic",
+            "memory",
+        )
+        rows = [
+            (
+                name,
+                f"{site.records:,}",
+                f"{site.epsilon:g}",
+                f"{site.delta:.3g}",
+                site.sampler,
+                f"{site.batch_size:,}",
+                site.steps,
+                f"≈{site.sigma:.2f}" if site.sigma_is_estimate else f"{site.sigma:.3f}",
+                figures.size(site.bytes_up + site.bytes_down),
+                f"{site.memory_mb:,.0f} MB",
+            )
+            for name, site in self.sites.items()
+        ]
+        yield Grid(headers, rows)
+        runs, (low, high) = self.comparable_runs, self.accuracy_range
+        accuracy = (
+            f"{low:.2f} to {high:.2f}, from {runs} comparable run{'s' * (runs > 1)}"
+            if runs
+            else f"not known before a first run: anything from {low:.2f}, by chance, to {high:.2f}"
+        )
+        yield "Memory", f"{self.memory_mb:,.0f} MB, for all sites in one process"
+        yield "Accuracy", accuracy
+        if self.samplers:
+            options = [
+                (
+                    option.sampler,
+                    f"{option.batch_size:,}",
+                    f"{option.max_batch_size:,}",
+                    f"{option.step_memory_mb:,.0f} MB",
+                    f"{option.sigma:.3f}",
+                    f"{option.accuracy:.2f}" if runs else None,
+                )
+                for option in self.samplers
+            ]
+            columns = ("noisiest site", "batch", "largest", "if held at once", "σ", "accuracy")
+            yield Grid(columns, options)
+        for paragraph in filter(None, (*self.meaning, str(self.shared_noise or ""))):
+            yield Paragraph("\n" + textwrap.fill(paragraph, 96))
+        for verdict in self.requirements:
+            yield Paragraph(f"Expected: {verdict}")
+        yield from as_warnings(self.warnings)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         return ({"site": name} | site.model_dump() for name, site in self.sites.items())

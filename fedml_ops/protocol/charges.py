@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import model_validator
 
-from fedml_ops import figures
 from fedml_ops.protocol.release import Charge, Release, SitePlan, counted_together
+from fedml_ops.reporting import figures
 from fedml_ops.schema import Epsilon, Probability, Schema
 
 LIFETIME = ""

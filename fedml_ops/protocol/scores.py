@@ -197,14 +197,14 @@ class Scores(Schema):
 
 
 class Scored(Schema):
-    """A result with `scores`. Its `figures` are attributes too, and keys of its JSON."""
+    """A result with `scores`. Its `flat_scores` are attributes too, and keys of its JSON."""
 
     model_config = ConfigDict(extra="ignore")
 
     scores: Scores | None = None
 
     @property
-    def figures(self) -> dict[str, Any]:
+    def flat_scores(self) -> dict[str, Any]:
         accuracy = self.scores and self.scores["accuracy"]
         return {
             "accuracy": accuracy and accuracy.value,
@@ -213,18 +213,18 @@ class Scored(Schema):
         }
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and name != "scores" and name in self.figures:
-            return self.figures[name]
+        if not name.startswith("_") and name != "scores" and name in self.flat_scores:
+            return self.flat_scores[name]
         raise AttributeError(f"{type(self).__name__} has no {name!r}")
 
     @model_serializer(mode="wrap")
-    def _with_figures(self, fields: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return self.figures | fields(self)
+    def _with_flat_scores(self, fields: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return self.flat_scores | fields(self)
 
     @model_validator(mode="before")
     @classmethod
     def _upgraded(cls, stored: Any) -> Any:
-        """Earlier releases stored some results with their figures alone."""
+        """Earlier releases stored some results with their flat scores alone."""
         if not isinstance(stored, dict):
             return stored
         for prefix in ("", "test_"):

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import ConfigDict
 
-from fedml_ops import figures
 from fedml_ops.config.policy import Form, Policy
 from fedml_ops.privacy.inheritance import dearest_inherited
 from fedml_ops.protocol.charges import Guarantee, Spending
@@ -21,6 +20,7 @@ from fedml_ops.protocol.release import (
 )
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.protocol.scores import Scores
+from fedml_ops.reporting import figures
 from fedml_ops.schema import Count, Epsilon, Schema
 
 if TYPE_CHECKING:

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, TextIO
 from fedml_ops.config.data import RecordKeys
 from fedml_ops.config.frames import Table, table_or_path
 from fedml_ops.config.loading import validate
-from fedml_ops.display import Facts, Tabular
 from fedml_ops.errors import InputError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.registry import files, forms
 from fedml_ops.registry.locations import opened, refuse_revoked, run_instead
+from fedml_ops.reporting.report import Grid, Report, Result, as_notes
+from fedml_ops.reporting.spreadsheet import as_text
 from fedml_ops.serving.runtime import COLUMNS
 from fedml_ops.tables import frames
 from fedml_ops.tables.reading import read_cells
@@ -23,7 +24,6 @@ from fedml_ops.tables.source import Row, Source
 from fedml_ops.tasks import task_named
 from fedml_ops.tasks.base import Task
 from fedml_ops.tasks.examples import parse_record, whole_records
-from fedml_ops.tracking.spreadsheet import as_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +33,7 @@ _REGISTER = "Register it before you deploy it."
 
 
 @dataclass(frozen=True)
-class Predictions(Tabular):
+class Predictions(Result):
     """A file's rows in their order, each followed by its label and its probabilities."""
 
     columns: tuple[str, ...]
@@ -54,8 +54,9 @@ class Predictions(Tabular):
         answers = frame.iloc[:, self._given.shape[1] :].set_axis(self._given.index)
         return pd.concat([self._given, answers], axis=1)
 
-    def _facts(self) -> Facts:
-        return (("Note", note) for note in self.notes)
+    def report(self) -> Report:
+        yield from as_notes(self.notes)
+        yield Grid(self.columns, self.rows)
 
     def write_csv(self, file: TextIO) -> None:
         """A cell that a spreadsheet would run as a formula gets an apostrophe before it."""

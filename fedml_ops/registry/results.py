@@ -1,14 +1,16 @@
 """What the registry's commands return."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fedml_ops.config.policy import Policy
-from fedml_ops.display import Facts, Tabular
 from fedml_ops.protocol.scores import Scored
-from fedml_ops.registry.card import headline
+from fedml_ops.registry.card import forms_table, headline
 from fedml_ops.registry.certificate import Certificate
+from fedml_ops.reporting import figures
+from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_notes, heading
 from fedml_ops.schema import Epsilon, Schema
+from fedml_ops.tasks import all_metrics
 from fedml_ops.tracking.model_version import ModelVersion
 
 
@@ -23,7 +25,7 @@ class Verdict(Scored):
     """Why it fails; empty if nothing was found against it."""
 
 
-class Promotion(Schema):
+class Promotion(Schema, Result):
     """Where the `champion` alias of a registered model is, or on a dry run would be."""
 
     name: str
@@ -36,8 +38,16 @@ class Promotion(Schema):
     url: str | None = None
     """Of the version's page in MLflow."""
 
+    def report(self) -> Report:
+        verbs = ("would move to", "would stay at") if self.dry_run else ("moves to", "stays at")
+        holder = f"version {self.champion}" if self.champion else "the new version"
+        yield Paragraph(f"The champion alias {verbs[not self.promoted]} {holder}: {self.decision}.")
 
-class Registration(Promotion, Tabular):
+    def _rows(self) -> Iterable[dict[str, Any]]:
+        return [self.model_dump()]
+
+
+class Registration(Promotion):
     """What `register` did, or on a dry run would do. `to_frame` has a row for each run."""
 
     version: int | None
@@ -52,11 +62,32 @@ class Registration(Promotion, Tabular):
     """The chosen run, then the others that pass, then those that fail, nearest miss first."""
     notes: tuple[str, ...]
 
-    def _facts(self) -> Facts:
-        yield "Model", f"{self.name}, version {self.version}" if self.version else self.name
-        yield "Champion", f"version {self.champion}: {self.decision}"
-        yield from headline(self.certificate)
-        yield from (("Note", note) for note in self.notes)
+    def report(self) -> Report:
+        certificate = self.certificate
+        rows = [
+            (
+                f"{run.run_id[:8]} {run.name}",
+                run.round,
+                run.scores and run.scores.get(self.metric),
+                None if run.epsilon is None else figures.epsilon(run.epsilon),
+                "refused" if run.reasons else "ranks lower" if place else "chosen",
+            )
+            for place, run in enumerate(self.runs)
+        ]
+        yield Grid(("run", "round", all_metrics()[self.metric].title, "ε", "verdict"), rows)
+        for run in (run for run in self.runs if run.reasons):
+            yield Paragraph(f"{run.run_id[:8]}: {'; '.join(run.reasons)}.")
+        adapter = f"round {certificate.round} of run {certificate.run_id}"
+        if self.version is None:
+            yield heading(f"Would register {adapter} as {self.name}")
+        else:
+            verb = "is now" if self.created else "is already"
+            yield heading(f"{adapter.capitalize()} {verb} models:/{self.name}/{self.version}")
+        yield from headline(certificate)
+        yield "Certificate SHA-256", self.certificate_sha256
+        yield forms_table(certificate)
+        yield from super().report()
+        yield from as_notes(self.notes)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         return (
@@ -65,7 +96,7 @@ class Registration(Promotion, Tabular):
         )
 
 
-class Verification(Schema, Tabular):
+class Verification(Schema, Result):
     """A model whose certificate holds. `to_frame` has a row for each site."""
 
     certificate: Certificate
@@ -74,10 +105,30 @@ class Verification(Schema, Tabular):
     """The one that it was held to."""
     notes: tuple[str, ...] = ()
 
-    def _facts(self) -> Facts:
-        yield "Verified", f"{self.certificate.name}, version {self.certificate.version}"
-        yield from headline(self.certificate)
-        yield from (("Note", note) for note in self.notes)
+    def report(self) -> Report:
+        certificate = self.certificate
+        yield heading(f"Verified {certificate.name}, version {certificate.version}")
+        yield Paragraph(
+            f"Its {len(certificate.files)} files, the signed reports of {len(certificate.sites)} "
+            f"site(s) and the adapter of round {certificate.round} agree, and it meets the policy."
+        )
+        yield from headline(certificate)
+        yield "Certificate SHA-256", self.certificate_sha256
+        registered = certificate.policy.form or "adapter"
+        if certificate.form != registered and self.policy is certificate.policy:
+            yield Paragraph(
+                f"The certificate's policy judged it as {registered}. To judge this "
+                f"{certificate.form} export, give --policy.",
+                "note",
+            )
+        yield from as_notes(self.notes)
+        if not self.keys_pinned:
+            yield Paragraph("To check who signed, give --policy with the sites' keys.", "note")
+
+    @property
+    def keys_pinned(self) -> bool:
+        """By a policy of the verifier's own."""
+        return self.policy is not self.certificate.policy and bool(self.policy.site_keys)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for site, epsilon in self.certificate.site_epsilons.items():
@@ -85,7 +136,7 @@ class Verification(Schema, Tabular):
             yield {"site": site, "epsilon": epsilon, "public_key": key}
 
 
-class Revocation(Schema, Tabular):
+class Revocation(Schema, Result):
     """What `revoke` did, or on a dry run would do. `to_frame` has a row for each version."""
 
     reason: str
@@ -96,8 +147,17 @@ class Revocation(Schema, Tabular):
     dry_run: bool
     url: str
 
-    def _facts(self) -> Facts:
+    def report(self) -> Report:
+        for version in (*self.revoked, *self.descendants):
+            yield heading(f"{'Would revoke' if self.dry_run else 'Revoked'} {version.reference}")
+            if "champion" in version.aliases and not self.dry_run:
+                yield Paragraph(
+                    f"{version.name!r} has no champion now. `fedml-ops register --rollback` gives "
+                    "the alias to the last one that is not revoked, if there is one."
+                )
         yield "Reason", self.reason
+        yield "Descendants", ", ".join(version.reference for version in self.descendants) or "none"
+        yield Paragraph("Copies and exports still work, and no ε comes back.")
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for role, versions in (("revoked", self.revoked), ("descendant", self.descendants)):

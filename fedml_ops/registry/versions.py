@@ -15,13 +15,13 @@ from filelock import FileLock
 from mlflow.entities.model_registry import RegisteredModel
 from mlflow.exceptions import MlflowException
 
-from fedml_ops import figures
 from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.registry import files
 from fedml_ops.registry.card import headline
 from fedml_ops.registry.certificate import Certificate
-from fedml_ops.tracking import budget_page, links, logged_models, markdown, revocations
+from fedml_ops.reporting import figures, markdown
+from fedml_ops.tracking import budget_page, links, logged_models, revocations
 from fedml_ops.tracking.lookup import paged
 from fedml_ops.tracking.names import LINEAGE, PARENT, REVOKED, TAG
 from fedml_ops.tracking.store import Store

@@ -20,18 +20,15 @@ from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.reports import SignedReport, SiteReport
 from fedml_ops.registry.files import sha256
-from fedml_ops.runs.results import RunPlan, RunResult, summary
+from fedml_ops.reporting import markdown
+from fedml_ops.reporting.charts import HeatMap, Plot
+from fedml_ops.reporting.png import png
+from fedml_ops.reporting.spreadsheet import csv_bytes
+from fedml_ops.runs import plots
+from fedml_ops.runs.results import RunPlan, RunResult
 from fedml_ops.tasks import task_named, task_of
 from fedml_ops.tasks.base import PublicResult
-from fedml_ops.tracking import (
-    budget_page,
-    class_plots,
-    label_plots,
-    markdown,
-    names,
-    plots,
-    privacy_record,
-)
+from fedml_ops.tracking import budget_page, names, privacy_record
 from fedml_ops.tracking.inputs import dataset_inputs
 from fedml_ops.tracking.links import run as run_page
 from fedml_ops.tracking.names import round_folder
@@ -110,7 +107,10 @@ class RunLog:
         self._run.log_spending(record)
         released = {name: signed.read().histogram for name, signed in reports.items()}
         if histograms := {name: counts for name, counts in released.items() if counts}:
-            self._run.log_files(label_plots.label_files(histograms, self._labels))
+            sites = {name: counts.model_dump() for name, counts in histograms.items()}
+            document = {"format_version": 1, "labels": self._labels, "sites": sites}
+            self._run.log_files({"label_histogram.json": json.dumps(document, indent=1).encode()})
+            self._draw(plots.label_charts(histograms, self._labels))
         last = max((row.round for row in record.rounds), default=0)
         if last > rounds_done or not rounds_done:
             self._run.log_metrics({"epsilon": record.epsilon}, step=last)
@@ -148,7 +148,7 @@ class RunLog:
         self._run.log_files(adapter, "adapter")
         self._run.log_metrics(metrics)
         self._run.log_adapter(adapter, result.round)
-        facts = summary(result, f", when this run ended at {self._run.moment}")
+        facts = [*result.report(), ("Total as of", f"when this run ended at {self._run.moment}")]
         pages = self._pages | ({"Plots": "plots/accuracy.png"} if result.scores else {})
         links = [(title, self._run.path(artifact)) for title, artifact in pages.items()]
         links += [("Parent", self._parent_page)] if self._parent_page else []
@@ -156,18 +156,24 @@ class RunLog:
         self._run.describe(markdown.description([*facts, self._training], links))
 
     def plots(self, rounds: Sequence[RoundRecord], result: RunResult) -> None:
-        files = plots.run_plots(rounds)
+        charts = plots.round_charts(rounds, self._task)
         if (scores := result.test_scores or result.scores) and scores.by_class:
             source = "the public test set" if result.test_scores else "validation"
-            files["classes.png"] = class_plots.classes_png(scores, self._labels, source)
-        self._run.log_files(files, "plots")
+            charts["classes.png"] = plots.class_chart(scores, self._labels, source)
+        self._draw(charts)
+
+    def _draw(self, charts: Mapping[str, Plot | HeatMap]) -> None:
+        self._run.log_files({name: png(chart) for name, chart in charts.items()}, "plots")
 
     def public_result(self, result: PublicResult, *, is_test: bool) -> None:
         if table := result.confusion:
             source = f"the public {'test' if is_test else 'validation'} set"
-            files = {"confusion.csv": class_plots.confusion_csv(table, self._labels)}
-            files["plots/confusion.png"] = class_plots.confusion_png(table, self._labels, source)
-            self._run.log_files(files)
+            counts = zip(self._labels, table[1].tolist(), strict=True)
+            cells = [
+                {"label": name} | dict(zip(table[0], row, strict=True)) for name, row in counts
+            ]
+            self._run.log_files({"confusion.csv": csv_bytes(cells)})
+            self._draw({"confusion.png": plots.confusion_chart(table, self._labels, source)})
         if rows := result.samples:
             self._run.log_table(_SAMPLES, rows)
             self._pages["Sample outputs"] = _SAMPLES

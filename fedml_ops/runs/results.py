@@ -2,28 +2,28 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import Field, model_validator
 
-from fedml_ops import figures
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.coordinator.events import RoundRecord, SiteQuote, round_figures, site_figures
-from fedml_ops.display import Facts, Tabular
+from fedml_ops.model.adapter import trained_parts
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.protocol.charges import Guarantee, Spending, weakest
 from fedml_ops.protocol.recipe import DEFAULT_TASK, Recipe
 from fedml_ops.protocol.scores import Scored, Scores
+from fedml_ops.reporting import figures
+from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_warnings, heading
 from fedml_ops.schema import Epsilon, Schema
 from fedml_ops.tasks import all_metrics, task_named, wording
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 ALL_SITES = "all sites"
 
+_MOST_SITES_SHOWN = 20
 
-class RunPlan(Guarantee, Tabular):
+
+class RunPlan(Guarantee, Result):
     """What a run will do and cost."""
 
     name: str
@@ -54,12 +54,47 @@ class RunPlan(Guarantee, Tabular):
         """What this run adds. `epsilon` is its model's, with the ancestors'."""
         return max(plan_epsilon(site.plan) for site in self.sites.values())
 
-    def _facts(self) -> Facts:
-        yield "Model", f"{self.recipe.model.name}, rank {self.recipe.model.rank}"
-        yield "This model", self.in_words()
-        yield "Continues", continuing(self.parent, self.run_epsilon)
-        yield "All runs on the data", None if self.public_data else self.total
-        yield from (("Warning", warning) for warning in self.warnings)
+    def report(self) -> Report:
+        model, first = self.recipe.model, next(iter(self.sites.values())).plan
+        yield heading(f"Plan for {self.name}")
+        yield Paragraph(
+            f"{model.name}, {trained_parts(model)}: {self.trained_parameters:,} of "
+            f"{self.total_parameters:,} weights, {self.recipe.rounds} rounds"
+        )
+        rows = [
+            (
+                name,
+                f"{site.plan.size.train:,}",
+                f"{site.plan.size.validation:,}",
+                site.steps,
+                " → ".join(dict.fromkeys(f"{r.sigma:.3f}" for r in site.plan.of_kind("gradient"))),
+                *map(figures.epsilon, (site.epsilon, site.before.epsilon, site.after.epsilon)),
+            )
+            for name, site in self.sites.items()
+        ]
+        yield Grid(("site", "train", "validation", "steps", "σ", "ε", "before", "after"), rows)
+        if self.recipe.guarantee.epsilon is None:
+            yield Paragraph("Privacy is off: nothing is clipped or noised.")
+        else:
+            unit, basis = first.unit.removeprefix("group:"), first.accountant.upper()
+            basis += ", replace-one" if first.adjacency == "replace_one" else ""
+            yield Paragraph(f"ε protects each {unit} at δ = {self.delta:g} ({basis}).")
+            if len(self.sites) > 1 and not self.public_data:
+                most = first.sites_per_person
+                where = "one site" if most == 1 else f"up to {most} sites"
+                yield Paragraph(f"It assumes that each person's records are at {where}.")
+        if self.honest_sites > 1:
+            yield Paragraph(
+                f"The model has {self.in_words()}. σ is each site's share of the noise."
+            )
+        if self.parent:
+            yield Paragraph(f"It continues {_continuing(self.parent, self.run_epsilon)}.")
+        if self.public_data:
+            yield Paragraph("The data is marked public: metrics are exact, and nothing is charged.")
+        elif self.total:
+            yield Paragraph("Before and after give the ε of all runs on a site's data.")
+            yield Paragraph(f"They will have cost {self.total}.")
+        yield from as_warnings(self.warnings)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for name, site in self.sites.items():
@@ -73,7 +108,7 @@ class SiteResult(Scored):
     sigma: float | None
 
 
-class RunResult(Guarantee, Scored, Tabular):
+class RunResult(Guarantee, Scored, Result):
     """A finished run. Its scores are those of the chosen round; ε covers every round.
 
     Each score is an attribute too, such as `macro_f1` or `test_accuracy`.
@@ -106,17 +141,39 @@ class RunResult(Guarantee, Scored, Tabular):
     rounds: tuple[RoundRecord, ...] = Field(default=(), exclude=True, repr=False)
 
     @property
-    def figures(self) -> dict[str, Any]:
-        figures = super().figures
+    def flat_scores(self) -> dict[str, Any]:
+        flat = super().flat_scores
         for prefix, scores in (("", self.scores), ("test_", self.test_scores)):
             for name in all_metrics():
                 estimate = scores and scores.get(name)
-                figures[prefix + name] = estimate and estimate.value
-        return figures
+                flat[prefix + name] = estimate and estimate.value
+        return flat
 
-    def _facts(self) -> Facts:
-        yield "Run", f"{self.name} ({self.run_id}), with the adapter of round {self.round}"
-        yield from summary(self)
+    def report(self) -> Report:
+        task, finest = task_named(self.task), self.test_scores or self.scores
+        rows = [
+            (
+                name,
+                s.scores and s.scores["accuracy"],
+                figures.epsilon(s.epsilon),
+                figures.score(s.sigma),
+            )
+            for name, s in self.sites.items()
+        ]
+        if len(rows) <= _MOST_SITES_SHOWN:
+            yield Grid(("site", task.metric("accuracy").title, "ε", "σ"), rows)
+        yield heading(f"Run {self.run_id} ({self.name}), with the adapter of round {self.round}")
+        yield from wording.score_facts("Validation", self.scores, task)
+        yield from wording.score_facts("Test", self.test_scores, task)
+        yield "Lowest recall", wording.weakest_classes(finest, self.labels)
+        yield "This model", self.in_words()
+        yield "Continues", _continuing(self.parent, self.run_epsilon)
+        yield "All runs on the data", self.total.epsilon and self.total
+        yield "Traffic", figures.size(self.bytes)
+        yield from (("Requirement", check) for check in self.requirements)
+        yield "Warning", wording.missed_classes(finest, self.labels)
+        if finest:
+            yield wording.INTERVALS
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for record in self.rounds:
@@ -124,32 +181,10 @@ class RunResult(Guarantee, Scored, Tabular):
             for name, site in record.sites.items():
                 yield {"round": record.round, "site": name} | site_figures(site)
 
-    def _shown_frame(self) -> "pd.DataFrame":
-        import pandas as pd
 
-        return pd.DataFrame(
-            {"site": n} | s.model_dump(exclude={"scores"}) for n, s in self.sites.items()
-        )
-
-
-def continuing(parent: str | None, run_epsilon: float) -> str | None:
+def _continuing(parent: str | None, run_epsilon: float) -> str | None:
     own = figures.epsilon(run_epsilon)
     return parent and f"{parent}, whose releases are in the model's ε. This run's own ε is {own}"
-
-
-def summary(result: RunResult, total_taken: str = "") -> Facts:
-    """What the terminal, MLflow and a notebook all say of a finished run."""
-    task, finest = task_named(result.task), result.test_scores or result.scores
-    yield from wording.score_facts("Validation", result.scores, task)
-    yield from wording.score_facts("Test", result.test_scores, task)
-    yield "Lowest recall", wording.weakest_classes(finest, result.labels)
-    yield "This model", result.in_words()
-    yield "Continues", continuing(result.parent, result.run_epsilon)
-    if result.total.epsilon:
-        yield "All runs on the data", f"{result.total}{total_taken}"
-    yield "Traffic", figures.size(result.bytes)
-    yield from (("Requirement", check) for check in result.requirements)
-    yield "Warning", wording.missed_classes(finest, result.labels)
 
 
 class RunListener:
@@ -187,6 +222,10 @@ class Mean(Schema):
         error = statistics.stdev(values) / len(values) ** 0.5
         return cls(value=statistics.mean(values), interval=stdtrit(len(values) - 1, 0.975) * error)
 
+    def text(self, digits: int = 3, sign: str = "") -> str:
+        interval = "" if self.interval is None else f" ± {self.interval:.{digits}f}"
+        return f"{self.value:{sign}.{digits}f}{interval}"
+
     def minus(self, other: "Mean") -> "Mean":
         """With an interval if both have one. Adding their squares errs on the wide side."""
         if self.interval is None or other.interval is None:
@@ -195,7 +234,7 @@ class Mean(Schema):
         return Mean(value=self.value - other.value, interval=interval)
 
 
-class RepeatedRuns(Guarantee, Tabular):
+class RepeatedRuns(Guarantee, Result):
     """One pipeline, run several times with fresh noise. Its ε is that of each model."""
 
     runs: tuple[RunResult, ...]
@@ -204,7 +243,20 @@ class RepeatedRuns(Guarantee, Tabular):
     total: Spending
     """What all runs so far have cost the data, every repeat included."""
 
-    def _facts(self) -> Facts:
+    @property
+    def url(self) -> str | None:
+        return self.runs[-1].url
+
+    def report(self) -> Report:
+        rows: list[Sequence[object]] = [
+            (run.run_id, figures.score(run.accuracy), figures.score(run.test_accuracy))
+            for run in self.runs
+        ]
+        means = (self.means.get(name) for name in ("accuracy", "test_accuracy"))
+        rows.append(
+            (f"mean of {len(self.runs)}, ± 95% over repeats", *(m and m.text() for m in means))
+        )
+        yield Grid(("run", "validation accuracy", "test accuracy"), rows)
         yield "Each model", self.in_words()
         yield "All runs on the data", self.total.epsilon and self.total
 

@@ -1,105 +1,144 @@
-"""What a search's report shows, whatever it is drawn with."""
+"""A search's charts, page and table of trials."""
 
 import json
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import optuna
 
+from fedml_ops.reporting import figures
+from fedml_ops.reporting.charts import Plot, Point, Series, by_row, curve
+from fedml_ops.reporting.report import Grid, Link, Paragraph, Report, heading
 from fedml_ops.search import front
-from fedml_ops.search.config import COSTS, Measure, score_measures
+from fedml_ops.search.config import COSTS, Measure, title
 from fedml_ops.search.results import SearchResult, Trial
 from fedml_ops.search.space import Space
 
 _LEAST_FOR_IMPORTANCE = 4
+_MARKS: dict[str, dict[str, Any]] = {
+    "stopped early": {"marker": "x", "colour": "#999999"},
+    "breaks a constraint": {"marker": "square", "colour": "#d55e00"},
+    "dominated": {"colour": "#b8b8b8"},
+    "front": {"colour": "#0072b2"},
+    "recommended": {"marker": "star", "colour": "#e69f00"},
+}
 
 
-@dataclass(frozen=True)
 class Findings:
-    result: SearchResult
-    hypervolumes: dict[int, float]
-    """By the number of each feasible trial: that of the front up to it."""
-    importances: dict[Measure, dict[str, float]]
-    """By objective and key. Each objective's add up to 1."""
+    """`url` gives the page of a trial's run."""
 
-    @classmethod
-    def of(cls, result: SearchResult, space: Space) -> "Findings":
-        feasible = [trial for trial in result.history if trial.feasible]
-        points = [trial.measures for trial in feasible]
-        volumes = (
-            front.Normaliser.of(points, result.objectives).hypervolumes(points) if points else []
-        )
-        finished = [trial for trial in result.history if trial.state == "finished"]
-        importances = {name: _importances(finished, space, name) for name in result.objectives}
-        return cls(
-            result,
-            {trial.number: volume for trial, volume in zip(feasible, volumes, strict=True)},
-            {name: shares for name, shares in importances.items() if shares},
-        )
-
-    @property
-    def panels(self) -> list[tuple[Measure | None, Measure]]:
-        """The x and y of each plot of the front. With one objective, x is the trial's number."""
-        first, *others = self.result.objectives
-        return [(other, first) for other in others] or [(None, first)]
-
-    @property
-    def groups(self) -> dict[str, list[Trial]]:
-        """The trials that were measured, by how they are marked."""
-        result = self.result
-        rest = [
-            t
-            for t in result.history
-            if t.measures.keys() >= {*result.objectives} and t not in result.front
-        ]
-        return {
-            "stopped early": [trial for trial in rest if trial.state == "stopped"],
-            "breaks a constraint": [t for t in rest if t.state == "finished" and not t.feasible],
-            "dominated": [trial for trial in rest if trial.feasible],
-            "front": [trial for trial in result.front if trial != result.recommended],
-            "recommended": [result.recommended] if result.recommended else [],
-        }
+    def __init__(self, result: SearchResult, space: Space, url: Callable[[str], str]) -> None:
+        self.result, self._space, self._url = result, space, url
+        feasible = {trial.number: trial.measures for trial in result.history if trial.feasible}
+        self.hypervolumes: dict[int, float] = {}
+        """By the number of each feasible trial: that of the front up to it."""
+        if points := list(feasible.values()):
+            volumes = front.Normaliser.of(points, result.objectives).hypervolumes(points)
+            self.hypervolumes = dict(zip(feasible, volumes, strict=True))
 
     @property
     def cost_is(self) -> str:
         return "certified" if self.result.spent.certified else "estimate"
 
-    def rows(self, trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    def front_plots(self) -> list[Plot]:
+        """The first objective against each other one, or else against the trial's number."""
+        y, *others = self.result.objectives
+        plots = [self._front_plot(x, y) for x in others] or [self._front_plot(None, y)]
+        return [plots[0], *(replace(plot, y="") for plot in plots[1:])]
+
+    def page(self) -> Report:
         result = self.result
-        return [
-            {
-                "trial": trial.number,
-                "state": trial.state,
-                "front": trial in result.front,
-                "recommended": trial == result.recommended,
-                **{key: shown(value) for key, value in trial.params.items()},
-                **{name: trial.measures.get(name) for name in (*score_measures(), *COSTS)},
-                "search_epsilon_so_far": trial.epsilon_spent,
-                "search_epsilon": result.spent.epsilon,
-                "search_epsilon_is": self.cost_is,
-                "hypervolume": self.hypervolumes.get(trial.number),
-                "run_id": trial.run_id,
-                "reason": trial.reason,
-                "epsilon_alone": trial.epsilon_alone,
-                **{
-                    f"{name}_{end}": trial.intervals[name][at] if name in trial.intervals else None
-                    for name in score_measures()
-                    for at, end in enumerate(("low", "high"))
-                },
-            }
-            for trial in trials
-        ]
+        yield from (block for block in result.report() if isinstance(block, tuple))
+        yield "Total as of", figures.moment()
+        yield heading("Front")
+        yield Paragraph(
+            "Bars are 95% intervals, from privacy noise and sampling. A trial can be on the front "
+            "of all objectives and yet look beaten in a plot of two. Click a point to open its run."
+        )
+        yield from self.front_plots()
+        yield heading("Progress")
+        volumes = [curve("", self.hypervolumes.items(), kind="steps")]
+        yield Plot("Hypervolume over trials", "trial", "share of the observed ranges", volumes)
+        yield self._budget_plot()
+        yield self._importance_plot()
+        yield heading("Trials")
+        yield self._table()
+
+    def rows(self) -> list[dict[str, Any]]:
+        """For a spreadsheet: those of `to_frame`, with the search's cost and progress."""
+        rows = []
+        for row in self.result._rows():
+            so_far, volume = row.pop("epsilon_spent"), self.hypervolumes.get(row["trial"])
+            row |= {"search_epsilon_so_far": so_far, "search_epsilon": self.result.spent.epsilon}
+            row |= {"search_epsilon_is": self.cost_is, "hypervolume": volume}
+            rows.append({key: _cell(value) for key, value in row.items()})
+        return rows
+
+    def _mark(self, trial: Trial) -> str:
+        if trial in self.result.front:
+            return "recommended" if trial == self.result.recommended else "front"
+        if trial.state == "stopped":
+            return "stopped early"
+        return "dominated" if trial.feasible else "breaks a constraint"
+
+    def _front_plot(self, x: Measure | None, y: Measure) -> Plot:
+        result, points = self.result, defaultdict(list)
+        for trial in (t for t in result.history if t.measures.keys() >= {*result.objectives}):
+            details = [f"trial {trial.number}"]
+            details += [f"{key}: {_cell(value)}" for key, value in trial.params.items()]
+            details += [f"{title(name)}: {trial.text(name)}" for name in trial.values]
+            details.append(f"ε of the whole search: {result.spent.epsilon:g}")
+            place = trial.estimate(x) if x else trial.number, trial.estimate(y)
+            label = str(trial.number) if trial in result.front else ""
+            point = Point(*place, label, details, self._url(trial.run_id or ""))
+            points[self._mark(trial)].append(point)
+        series = [Series(name, points[name], **style) for name, style in _MARKS.items()]
+        if x is None:
+            return Plot("", "trial", title(y), series, "whole")
+        scale: Any = "bytes" if x == "bytes" else "log" if x in COSTS else "linear"
+        return Plot("", title(x), title(y), series, scale)
+
+    def _budget_plot(self) -> Plot:
+        spent, trials = self.result.spent, [t for t in self.result.history if t.measures]
+        own = [(trial.number, trial.measures["epsilon"]) for trial in trials]
+        series = [curve("the model's own", own, kind="bars")]
+        series.append(
+            curve("the search so far", [(t.number, t.epsilon_spent or 0) for t in trials])
+        )
+        if spent.limit:
+            series.append(curve("budget", [(t.number, spent.limit) for t in trials], kind="dashed"))
+        return Plot("Budget spent", "trial", f"ε at δ = {spent.delta:g}", series)
+
+    def _importance_plot(self) -> Plot:
+        finished = [trial for trial in self.result.history if trial.state == "finished"]
+        found = {name: _importances(finished, self._space, name) for name in self.result.objectives}
+        shares = {name: list(map(own.get, self._space)) for name, own in found.items() if own}
+        about = "share of the variance, by fANOVA" if shares else "too few trials to tell"
+        return by_row(f"Parameter importance: {about}", list(self._space), shares, "bars")
+
+    def _table(self) -> Grid:
+        """The settings share one cell, so that any space fits the page."""
+        measures, rows = list(dict.fromkeys([*self.result.objectives, "epsilon"])), []
+        for trial in self.result.history:
+            number, spent = str(trial.number), trial.epsilon_spent
+            settings = (f"{key.partition('.')[2]}={_cell(v)}" for key, v in trial.params.items())
+            state = ": ".join(filter(None, (trial.state, trial.reason)))
+            rows.append(
+                (
+                    Link(number, self._url(trial.run_id)) if trial.run_id else number,
+                    *map(trial.text, measures),
+                    None if spent is None else figures.epsilon(spent),
+                    ", ".join(settings),
+                    self._mark(trial) if trial in self.result.front else state,
+                )
+            )
+        return Grid(("trial", *measures, "search ε so far", "settings", "state"), rows)
 
 
-def error_bars(trials: Sequence[Trial], measure: Measure) -> tuple[list[float], list[float]]:
-    """Downwards and upwards."""
-    errors = [trial.estimate(measure).errors for trial in trials]
-    return [down for down, _ in errors], [up for _, up in errors]
-
-
-def shown(value: Any) -> Any:
+def _cell(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, list) else value
 
 

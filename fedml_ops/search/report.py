@@ -5,40 +5,37 @@ import time
 import yaml
 from mlflow.entities import Metric, RunTag
 
-from fedml_ops import figures
-from fedml_ops.privacy.accounting import round_up
-from fedml_ops.protocol.charges import Spending
-from fedml_ops.search.config import title
+from fedml_ops.reporting import figures, html, markdown
+from fedml_ops.reporting.png import png
+from fedml_ops.reporting.spreadsheet import csv_bytes
 from fedml_ops.search.findings import Findings
-from fedml_ops.search.page import figure_text, page_html
-from fedml_ops.search.picture import front_png
 from fedml_ops.search.results import SearchResult
 from fedml_ops.search.session import Session
-from fedml_ops.tracking import budget_page, links, markdown
+from fedml_ops.tracking import budget_page, links
 from fedml_ops.tracking.names import PARENT, TAG
-from fedml_ops.tracking.spreadsheet import csv_bytes
 
 
 def publish(session: Session, result: SearchResult) -> None:
     """Replaces the report of any earlier search on the study."""
-    findings, parent = Findings.of(result, session.definition.space), session.parent
+    parent = session.parent
 
     def run_url(run_id: str) -> str:
         return links.url(session.store, links.run(parent.experiment_id, run_id))
 
-    everything = findings.rows(result.history)
-    columns = list(everything[0]) if everything else ["trial"]
+    findings = Findings(result, session.definition.space, run_url)
+    rows = {row["trial"]: row for row in findings.rows()}
+    columns = list(dict.fromkeys(["trial", *(column for row in rows.values() for column in row)]))
+    cost = f"The whole search cost {result.cost}."
     files = {
-        "trials.csv": csv_bytes(columns, everything),
-        "front.csv": csv_bytes(columns, findings.rows(result.front)),
-        "front.png": front_png(findings, cost(result)),
-        "front.html": page_html(findings, _summary(result), run_url),
+        "trials.csv": csv_bytes(list(rows.values()), columns),
+        "front.csv": csv_bytes([rows[trial.number] for trial in result.front], columns),
+        "front.png": png(*findings.front_plots(), caption=cost),
+        "front.html": html.page(f"Search {result.study}", findings.page()),
     }
     if winner := result.recommended:
         config = session.pipeline(winner.params, final=True).to_config()
         heading = (
-            f"# The settings of trial {winner.number}. Running this is charged anew.\n"
-            f"# {cost(result)}\n"
+            f"# The settings of trial {winner.number}. Running this is charged anew.\n# {cost}\n"
         )
         text = heading + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
         files["recommended.yaml"] = text.encode()
@@ -62,65 +59,18 @@ def publish(session: Session, result: SearchResult) -> None:
 
 def _description(session: Session, result: SearchResult) -> str:
     parent, winner = session.parent, result.recommended
-    facts: list[tuple[str, object]] = [
-        ("Trials", f"{result.trials}, of which {len(result.front)} on the front; {result.ended}"),
-        (
-            "The whole search",
-            result.spent if result.spent.epsilon else "nothing: its data is public",
-        ),
-        ("All runs on the data", result.total.epsilon and f"{result.total}, at {figures.moment()}"),
-    ]
-    facts.append(("Warning", result.warning))
     trials = links.experiment(
         parent.experiment_id,
         searchFilter=f"tags.`{PARENT}`='{parent.id}'",
         orderByKey=f"metrics.`trial/{result.objectives[0]}`",  # By date, MLflow folds them away.
     )
     pages = [("Front", parent.path("front.html")), ("Trials", trials)]
-    if winner:
-        values = ", ".join(f"{title(name)} {figure_text(name, winner)}" for name in winner.values)
-        facts.insert(0, ("Recommended", f"trial {winner.number}: {values}"))
     for name, run in (("Recommended run", winner), ("Final run", result.final)):
         if run and run.run_id:
             pages.append((name, links.run(parent.experiment_id, run.run_id)))
     if budget := budget_page.page_path(session.store):
         pages.append(("Privacy budget today", budget))
-    return markdown.description(facts, pages)
-
-
-def cost(result: SearchResult) -> str:
-    if result.scope == "public":
-        after = f" The private run cost {_spending(result.spent)}." if result.final else ""
-        return f"The trials ran on public data, and cost nothing.{after}"
-    return f"The whole search cost {_spending(result.spent)}."
-
-
-def _spending(spent: Spending) -> str:
-    kind = f"within a budget of {spent.limit:g}" if spent.certified else "an estimate"
-    if spent.honest_sites > 1:
-        kind += f", if {spent.honest_sites} sites are honest; {spent.accepting(1):g} alone"
-    return f"ε = {round_up(spent.epsilon, 3):g} at δ = {spent.delta:g} ({kind})"
-
-
-def _summary(result: SearchResult) -> list[str]:
-    lines = [f"{result.trials} trials, {len(result.front)} on the front; {result.ended}."]
-    lines.append(cost(result))
-    if result.total.epsilon:
-        lines[-1] += (
-            f" At {figures.moment()}, all runs on the data had cost {_spending(result.total)}."
-        )
-    if result.warning:
-        lines.append(result.warning)
-    if result.recommended is None:
-        lines.append("No trial is feasible.")
-    if final := result.final:
-        test = (
-            "" if final.test_accuracy is None else f" and test accuracy {final.test_accuracy:.3f}"
-        )
-        lines.append(
-            f"The final run is {final.run_id}, with ε = {round_up(final.epsilon, 3):g}{test}."
-        )
-    return lines
+    return markdown.description([*result.report(), ("Total as of", figures.moment())], pages)
 
 
 def _mark_runs(session: Session, findings: Findings) -> None:

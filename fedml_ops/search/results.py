@@ -1,19 +1,19 @@
 """What a search yields. All of it is public or was released by a charged mechanism."""
 
+from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from fedml_ops.display import Facts, Tabular
 from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.scores import Z_95, Estimate, Interval
+from fedml_ops.reporting import figures
+from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_warnings, heading
 from fedml_ops.runs.results import RunResult
 from fedml_ops.schema import Schema
-from fedml_ops.search.config import Measure, score_measures
-
-if TYPE_CHECKING:
-    import pandas as pd
+from fedml_ops.search.config import COSTS, Measure, score_measures, title
+from fedml_ops.tasks import wording
 
 TrialState = Literal["running", "finished", "stopped", "rejected", "failed", "lost"]
 
@@ -52,6 +52,22 @@ class Trial(Schema):
         return Estimate(value=value, low=low, high=high, span=span)
 
     @property
+    def shown_measures(self) -> list[Measure]:
+        """The objectives, and always the model's ε."""
+        return [name for name in dict.fromkeys([*self.values, "epsilon"]) if name in self.measures]
+
+    def text(self, measure: Measure) -> str | None:
+        if (value := self.measures.get(measure)) is None:
+            return None
+        if measure not in COSTS:
+            return str(self.estimate(measure))
+        if measure == "epsilon" and (alone := self.epsilon_alone or value) > value:
+            return f"{figures.epsilon(value)} ({figures.epsilon(alone)} alone)"
+        return {"epsilon": figures.epsilon, "bytes": figures.size}.get(measure, "{:g}".format)(
+            value
+        )
+
+    @property
     def known_measures(self) -> dict[str, float]:
         """`measures`, with NaN for a score that noise has drowned."""
         return {
@@ -60,7 +76,7 @@ class Trial(Schema):
         }
 
 
-class SearchPlan(Schema):
+class SearchPlan(Schema, Result):
     """Where a study stands before more trials run."""
 
     study: str
@@ -77,8 +93,28 @@ class SearchPlan(Schema):
     warnings: tuple[str, ...]
     """For the data's owner. They may count private rows, so they are never logged."""
 
+    def report(self) -> Report:
+        budget = f"ε = {self.epsilon:g} at δ = {self.delta:g}"
+        promise = {
+            "total": f"All trials together stay within {budget}.",
+            "per_trial": f"Each trial stays within {budget}. Together they cost more.",
+            "public": "The trials run on public data, and cost nothing.",
+        }
+        yield heading(f"Search {self.study}")
+        yield Paragraph(promise[self.scope])
+        if self.trials_done:
+            yield Paragraph(f"Resuming after {self.trials_done} of {self.trials} trials.")
+        if (wanted := self.trials - self.trials_done) > 0:
+            fit = f"About {self.trials_that_fit} of the {wanted} trials to run will fit."
+            most = f"The next may take up to ε = {self.largest_epsilon:.3g}."
+            yield Paragraph(f"{fit} {most}" if self.trials_that_fit else fit)
+        yield from as_warnings(self.warnings)
 
-class SearchResult(Schema, Tabular):
+    def _rows(self) -> list[dict[str, Any]]:
+        return [self.model_dump(exclude={"warnings"})]
+
+
+class SearchResult(Schema, Result):
     """A study, as it stands when a search ends. `to_frame` has a row for each trial."""
 
     study: str
@@ -119,33 +155,58 @@ class SearchResult(Schema, Tabular):
             "by it. Give data.public_validation, more validation units, or a larger ε a trial."
         )
 
-    def _facts(self) -> Facts:
-        yield "Warning", self.warning
-        yield "Search", f"{self.study}: {self.trials} trials; {self.ended}"
-        yield "Recommended", self.recommended and f"trial {self.recommended.number}"
-        yield "The whole search", self.spent.epsilon and self.spent
+    @property
+    def tally(self) -> str:
+        states = Counter(trial.state for trial in self.history)
+        return ", ".join(f"{count} {state}" for state, count in states.most_common()) or "0 trials"
+
+    @property
+    def cost(self) -> str:
+        """Of the whole search, in words."""
+        if self.scope != "public":
+            return str(self.spent)
+        after = f", and the private run cost {self.spent}" if self.final else ""
+        return f"nothing for the trials, which ran on public data{after}"
+
+    def report(self) -> Report:
+        if winner := self.recommended:
+            names, params = winner.shown_measures, winner.params
+            varied = [
+                key for key in params if any(t.params[key] != params[key] for t in self.history)
+            ]
+            rows = [
+                (
+                    f"{trial.number} *" if trial == winner else trial.number,
+                    *(trial.params[key] for key in varied),
+                    *map(trial.text, names),
+                    (trial.run_id or "")[:8],
+                )
+                for trial in self.front
+            ]
+            keys = [key.partition(".")[2].replace("epsilon", "ε asked") for key in varied]
+            yield Grid(("front", *keys, *names, "run"), rows)
+            values = ", ".join(f"{title(name)} {winner.text(name)}" for name in winner.values)
+            yield "Recommended", f"trial {winner.number} (*): {values}"
+        yield "Trials", f"{self.tally}, and {len(self.front)} on the front; {self.ended}"
+        if final := self.final:
+            scores = [f"accuracy {final.scores['accuracy']}"] if final.scores else []
+            scores += [f"test {figures.score(final.test_accuracy)}"] if final.test_scores else []
+            yield "Final run", f"{final.run_id}: {', '.join([*scores, final.in_words()])}"
+        yield "The whole search", self.cost
         yield "All runs on the data", self.total.epsilon and self.total
+        yield "Warning", self.warning
+        if winner:
+            yield wording.INTERVALS
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for trial in self.history:
-            yield {
-                "trial": trial.number,
-                "state": trial.state,
-                "front": trial in self.front,
-                "recommended": trial == self.recommended,
-                **trial.params,
-                **trial.known_measures,
-                **{f"{name}_low": low for name, (low, _) in trial.intervals.items()},
-                **{f"{name}_high": high for name, (_, high) in trial.intervals.items()},
-                **trial.model_dump(
-                    include={"accuracy_noise", "epsilon_alone", "epsilon_spent", "run_id", "reason"}
-                ),
-            }
-
-    def _shown_frame(self) -> "pd.DataFrame":
-        params = self.history[0].params if self.history else ()
-        scores = (f"{name}{end}" for name in self.objectives for end in ("", "_low", "_high"))
-        return self.to_frame().filter(["trial", "state", "front", *params, *scores])
+            row: dict[str, Any] = {"trial": trial.number, "state": trial.state}
+            row |= {"front": trial in self.front, "recommended": trial == self.recommended}
+            row |= trial.params | trial.measures
+            for name in trial.intervals:
+                row |= trial.estimate(name).columns(name)
+            facts = {"accuracy_noise", "epsilon_alone", "epsilon_spent", "run_id", "reason"}
+            yield row | trial.model_dump(include=facts)
 
 
 class SearchListener:

@@ -1,18 +1,18 @@
 """Scores in words, alike at the terminal, in MLflow and in a notebook."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from fedml_ops.display import Facts
 from fedml_ops.protocol.scores import Scores
+from fedml_ops.reporting.report import Fact, Paragraph
 from fedml_ops.tasks.base import Task
 
-INTERVALS = "[ , ] is a 95% interval, from privacy noise and sampling together."
+INTERVALS = Paragraph("[ , ] is a 95% interval, from privacy noise and sampling together.", "aside")
 _WEAKEST, _MOST_NAMED = 3, 6
 _HARDLY_EVER, _AT_BEST = 0.2, 0.5
 """A recall below the first, whose interval ends below the second."""
 
 
-def score_facts(title: str, scores: Scores | None, task: Task) -> Facts:
+def score_facts(title: str, scores: Scores | None, task: Task) -> Iterator[Fact]:
     for metric in task.metrics:
         if not (metric.is_headline and scores and (estimate := scores.get(metric.name))):
             continue

@@ -13,8 +13,9 @@ from mlflow.entities import DatasetInput, Run
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_ARTIFACTS
 
-from fedml_ops import figures, process
+from fedml_ops import process
 from fedml_ops.errors import FedmlOpsError, without_secrets
+from fedml_ops.reporting import figures
 from fedml_ops.tracking import links, logged_models, privacy_record
 from fedml_ops.tracking.context import provenance
 from fedml_ops.tracking.liveness import this_process

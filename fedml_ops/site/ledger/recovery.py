@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -16,6 +17,7 @@ from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.protocol.receipts import KeptReceipt, ledger_id
 from fedml_ops.protocol.reports import SignedReport, SiteReport
 from fedml_ops.protocol.signatures import is_signed
+from fedml_ops.reporting.report import Paragraph, Report, Result, as_notes
 from fedml_ops.schema import Schema
 from fedml_ops.site.ledger import database, tables
 from fedml_ops.site.ledger.database import LostChargesError
@@ -33,7 +35,7 @@ _WITHOUT_JOURNAL = (
 )
 
 
-class Repair(Schema):
+class Repair(Schema, Result):
     """What `repair_ledger` did."""
 
     start: str
@@ -47,6 +49,20 @@ class Repair(Schema):
     accounts: list[Statement]
     notes: tuple[str, ...] = ()
     """What could not be brought back."""
+
+    def report(self) -> Report:
+        yield Paragraph(f"Started from {self.start}.")
+        yield Paragraph(
+            f"Charged again: {self.from_journal:,} release(s) from the journal, and "
+            f"{self.from_reports:,} from reports and receipts."
+        )
+        if self.set_aside:
+            yield Paragraph(f"What it replaced is kept as {self.set_aside}.")
+        yield from (Paragraph(f"Account {one.account}: {one.spent}") for one in self.accounts)
+        yield from as_notes(self.notes)
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        return ({"account": one.account} | one.spent.model_dump() for one in self.accounts)
 
 
 @dataclass(frozen=True)

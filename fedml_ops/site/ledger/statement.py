@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from fedml_ops.display import Facts, Tabular
 from fedml_ops.privacy.budget import total_epsilon
 from fedml_ops.privacy.history import History
 from fedml_ops.protocol.charges import LedgerEntry, Spending
+from fedml_ops.reporting import figures
+from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, heading
 from fedml_ops.schema import Epsilon, Schema
 
 
@@ -25,7 +26,7 @@ class RunCost(Schema):
     """ε by site, with as many honest sites as the budget accepts."""
 
 
-class Statement(Schema, Tabular):
+class Statement(Schema, Result):
     """One data set's account."""
 
     account: str
@@ -40,9 +41,28 @@ class Statement(Schema, Tabular):
             return "all of the budget for a new unit; `fedml-ops budget --unit ID` shows any other"
         return None if self.room is None else f"a full-batch run of up to ε = {self.room:g}"
 
-    def _facts(self) -> Facts:
-        yield from (("Account", self.account), ("Spent", self.spent))
-        yield "Left", self.left
+    def report(self) -> Report:
+        yield heading(f"Account {self.account}")
+        yield Paragraph(f"Spent: {self.spent}")
+        if self.left:
+            yield Paragraph(f"Left:  {self.left}")
+        if self.spent.limit and not self.spent.certified:
+            yield Paragraph(
+                "The limit binds every later run, and what was spent counts against it."
+            )
+        rows = [
+            (
+                f"{run.name} {run.run_id[:8]}" + (" (running)" if run.running else ""),
+                f"{run.started:%Y-%m-%d %H:%M}",
+                site,
+                run.unit,
+                figures.epsilon(epsilon),
+                f"{run.delta:g}",
+            )
+            for run in self.runs
+            for site, epsilon in run.sites.items()
+        ]
+        yield Grid(("run", "started (UTC)", "site", "unit", "ε", "δ"), rows)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for run in self.runs:

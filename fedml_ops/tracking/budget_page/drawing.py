@@ -2,13 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, partial
-from importlib.resources import files
+from functools import partial
 from typing import Any
 
-import jinja2
-
-from fedml_ops import figures
+from fedml_ops.reporting import html
 from fedml_ops.tracking.budget_page.sheets import Sheet
 from fedml_ops.tracking.model_version import ModelVersion
 from fedml_ops.tracking.store import Store
@@ -23,7 +20,7 @@ def page_html(sheets: Sequence[Sheet], store: Store | None) -> bytes:
     cohorts = sorted((s for s in sheets if s.is_cohort), key=lambda s: s.uses[-1].when)
     lasting = sorted((s for s in sheets if not s.is_cohort), key=lambda s: (s.hospitals, s.as_of))
     return (
-        _template()
+        html.template("budget.html")
         .render(
             sheets=[*lasting, *reversed(cohorts[-_MOST_COHORTS:])],
             older_cohorts=max(0, len(cohorts) - _MOST_COHORTS),
@@ -32,13 +29,6 @@ def page_html(sheets: Sequence[Sheet], store: Store | None) -> bytes:
         )
         .encode()
     )
-
-
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"epsilon": figures.epsilon, "moment": figures.moment}
-    return environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
 
 
 def _dependents(versions: Sequence[ModelVersion], sheet: Sheet) -> list[ModelVersion]:

@@ -8,8 +8,9 @@ from filelock import FileLock
 from mlflow.entities import Run, ViewType
 
 from fedml_ops.errors import FedmlOpsError, InputError
+from fedml_ops.reporting import markdown
 from fedml_ops.schema import Schema
-from fedml_ops.tracking import links, markdown
+from fedml_ops.tracking import links
 from fedml_ops.tracking.budget_page.drawing import page_html
 from fedml_ops.tracking.budget_page.sheets import Attestation, attestations, ended, signed_sheets
 from fedml_ops.tracking.context import provenance

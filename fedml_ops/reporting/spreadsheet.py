@@ -3,13 +3,14 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+@-](?![\d.]+$)")
 
 
-def csv_bytes(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> bytes:
+def csv_bytes(rows: Sequence[Mapping[str, object]], columns: Sequence[str] = ()) -> bytes:
     """UTF-8. Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    columns = columns or list(dict.fromkeys(column for row in rows for column in row))
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
     writer.writerow(map(as_text, columns))
