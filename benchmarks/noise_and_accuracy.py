@@ -51,7 +51,7 @@ def held_out_accuracy(pipeline: Pipeline, sites: LocalSites) -> tuple[float, Run
     coordinator = prepared.coordinator
     coordinator.open("benchmark")
     *_, last = coordinator.rounds(prepared.weights, prepared.engine.network)
-    coordinator.close()
+    coordinator.session.close()
     if last.record.scores is None:
         raise ValueError("the pipeline has no validation share")
     return last.record.scores["accuracy"].value, prepared.plan

@@ -23,7 +23,7 @@ def train(pipeline: Pipeline) -> list[RoundRecord]:
     coordinator = prepared.coordinator
     coordinator.open("benchmark")
     records = [r.record for r in coordinator.rounds(prepared.weights, prepared.engine.network)]
-    coordinator.close()
+    coordinator.session.close()
     return records
 
 

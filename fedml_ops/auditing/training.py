@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 
 from fedml_ops.coordinator.coordinator import Coordinator
-from fedml_ops.coordinator.masked import MaskedCoordinator
 from fedml_ops.coordinator.selection import schedule
 from fedml_ops.protocol.messages import Transport, Weights
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Adjacency, SitePlan
-from fedml_ops.runs.preparation import PreparedRun, simulation
+from fedml_ops.runs.preparation import PreparedRun
+from fedml_ops.runs.sites import transport_to
 from fedml_ops.site.local import LocalSites
 from fedml_ops.site.site_data import SiteData
 
@@ -28,17 +28,19 @@ def train(
     eavesdropper: Callable[[Transport], Transport] = lambda transport: transport,
 ) -> tuple[dict[str, SitePlan], Weights]:
     """What each site was charged for, and the last round's weights."""
-    engine, kind = prepared.engine, MaskedCoordinator if recipe.sharing else Coordinator
-    transport = simulation(simulated(prepared), planted, lambda _: engine, allow_non_private=True)
+    engine = prepared.engine
+    transport = transport_to(simulated(prepared), lambda _: engine, True, planted=planted)
     units, weights = {name: data.size.train for name, data in planted.items()}, prepared.weights
-    coordinator = kind(eavesdropper(transport), recipe, schedule(recipe, units), name="audit")
+    coordinator = Coordinator(
+        eavesdropper(transport), recipe, schedule(recipe, units), name="audit"
+    )
     try:
         coordinator.open(f"audit-{run}")
         for round in coordinator.rounds(prepared.weights, engine.network):
             weights = round.weights
             on_round()
     finally:
-        reports = coordinator.close()
+        reports = coordinator.session.close()
     return {name: report.read().charged_plan for name, report in reports.items()}, weights
 
 

@@ -21,9 +21,7 @@ from fedml_ops.reporting import terminal
 
 
 def evaluate(
-    pipeline: Annotated[
-        Path | None, typer.Argument(help="Its sites, its ε and its metric are used.")
-    ] = None,
+    pipeline: Annotated[Path, typer.Argument(help="Its sites, its ε and its metric are used.")],
     models: Annotated[
         list[str] | None,
         typer.Argument(help="Registered models, exports or runs; the champion first."),
@@ -33,36 +31,22 @@ def evaluate(
     policy: Policy = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the cost, and stop.")] = False,
     allow_non_private: AllowNonPrivate = False,
-    resume: Annotated[
-        str | None,
-        typer.Option(metavar="RUN_ID", help="Finish an interrupted one, in place of PIPELINE."),
-    ] = None,
     name: Annotated[str | None, typer.Option(help="The run's name in MLflow.")] = None,
     tags: Tags = None,
     as_json: Json = False,
 ) -> None:
     """Score models at the sites, on units that none of them trained on. It is charged."""
-    if resume is not None and any((pipeline, data, policy, dry_run, name, tags)):
-        raise fedml_ops.InputError(
-            "An evaluation is resumed with the settings that it began with. Give --resume RUN_ID "
-            "alone."
-        )
-    if resume is None and pipeline is None:
-        raise fedml_ops.InputError("Name a pipeline file, and then the models to score.")
     console = terminal.console(as_json=as_json)
     with console.status("Scoring"):
-        if pipeline is None:
-            result = fedml_ops.resume_evaluation(resume or "", overrides=parsed(overrides))
-        else:
-            result = fedml_ops.evaluate(
-                pipeline,
-                models or [],
-                overrides=parsed(overrides),
-                data_folder=data,
-                allow_non_private=allow_non_private,
-                policy=policy,
-                dry_run=dry_run,
-                run_name=name,
-                tags=parsed_tags(tags),
-            )
+        result = fedml_ops.evaluate(
+            pipeline,
+            models or [],
+            overrides=parsed(overrides),
+            data_folder=data,
+            allow_non_private=allow_non_private,
+            policy=policy,
+            dry_run=dry_run,
+            run_name=name,
+            tags=parsed_tags(tags),
+        )
     output.show(result, as_json)

@@ -36,7 +36,7 @@ def run(
     ] = None,
     resume: Annotated[
         str | None,
-        typer.Option(metavar="RUN_ID", help="Continue an interrupted run, in place of PIPELINE."),
+        typer.Option(metavar="RUN_ID", help="Continue an interrupted run or evaluation."),
     ] = None,
     name: Annotated[
         str | None, typer.Option(help="The run's name. Default: its ε, rank and rounds.")

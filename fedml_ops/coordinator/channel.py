@@ -55,12 +55,6 @@ class Channel:
         return decoded
 
 
-def introduce(channel: Channel, run_id: str, opened: Mapping[str, messages.Opened]) -> None:
-    """With shared noise, passes each site's signed key on to all the others."""
-    if offers := {name: reply.offer for name, reply in opened.items() if reply.offer}:
-        channel.ask(dict.fromkeys(opened, Message(messages.Peers(run_id=run_id, offers=offers))))
-
-
 def _decoded(reply: bytes) -> Message:
     try:
         return Message.decode(reply)

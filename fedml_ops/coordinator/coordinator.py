@@ -7,35 +7,30 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedml_ops import process
 from fedml_ops.coordinator import replies, selection
-from fedml_ops.coordinator.aggregation import ServerOptimizer, weighted_mean
-from fedml_ops.coordinator.channel import Channel, introduce
-from fedml_ops.coordinator.events import RoundRecord, SiteQuote, SiteRound
+from fedml_ops.coordinator.aggregation import (
+    Aggregator,
+    MaskedAggregator,
+    ServerOptimizer,
+)
+from fedml_ops.coordinator.events import RoundRecord, SiteRound
 from fedml_ops.coordinator.progress import Progress
-from fedml_ops.coordinator.receipts import ReceiptKeeper
+from fedml_ops.coordinator.session import FederatedSession
 from fedml_ops.model import head
 from fedml_ops.model.adapted import AdaptedModel
 from fedml_ops.model.adapter import adapter_digest, adapter_files
 from fedml_ops.privacy.inheritance import model_guarantee
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.lineage import Lineage
-from fedml_ops.protocol.messages import Header, Message, Transport, Weights
+from fedml_ops.protocol.messages import Message, Transport, Weights
 from fedml_ops.protocol.receipts import Receipts
 from fedml_ops.protocol.recipe import Recipe
-from fedml_ops.protocol.release import Release, SitePlan
-from fedml_ops.protocol.reports import SignedReport
+from fedml_ops.protocol.release import Release
 from fedml_ops.protocol.scores import Counts, Scores
 from fedml_ops.tasks import count_layout, label_task
-from fedml_ops.tasks.intervals import Floats
-from fedml_ops.tasks.scores import estimate_scores, label_shares
-
-Update = NDArray[np.float32]
-
-_MOST_RESTARTS = 10
-"""Of sites, while the coordinator waits for one masked sum."""
+from fedml_ops.tasks.scores import estimate_scores
 
 
 @dataclass(frozen=True)
@@ -57,12 +52,12 @@ class PlannedMemory:
 
 
 class Coordinator:
-    """One run: `open`, then `rounds` for as long as wanted, then always `close`.
+    """One run: `open`, then `rounds` for as long as wanted, then always `session.close`.
 
     `schedule` gives the rounds in which each site trains, and `reused` the releases of an earlier
     run that the starting weights came from. `lineage` and the adapter `parent` are those of a model
     that it continues. A round goes on without the sites that do not answer, as long as `min_sites`
-    do.
+    do. A masked sum needs every site.
 
     Real time and memory would show whose records are long, and when they were drawn. For private
     records it therefore reports `planned_memory`, and the sites' times for invented records.
@@ -85,34 +80,29 @@ class Coordinator:
     ) -> None:
         self.lineage, self.planned_memory = lineage, planned_memory
         self._takes_turns = not (receipts and receipts.real)
-        self._parent = messages.adapters_as_arrays([parent] if parent else [])
-        self.receipts = ReceiptKeeper(receipts, scope)
-        self._channel, self._recipe = Channel(transport, self.receipts), recipe
-        self._state = Progress(schedule=dict(schedule))
-        self._name, self._scope, self._reused = name, scope, reused or {}
-        self._min_sites, self._run_id = min_sites, ""
+        self._recipe, self._name, self._state = recipe, name, Progress(schedule=dict(schedule))
         self._path: Path | None = None
-
-    @property
-    def plans(self) -> Mapping[str, SitePlan]:
-        """What each site has reserved."""
-        return self._state.plans
-
-    def quote(self) -> dict[str, SiteQuote]:
-        """Has every site price its plan. Nothing is reserved."""
-        return replies.quotes(self._open("quote", dry_run=True))
+        adapter, requests = messages.adapters_as_arrays([parent] if parent else []), {}
+        for site, rounds in schedule.items():
+            own = (reused or {}).get(site, ())
+            header = messages.Open(recipe=recipe, rounds=rounds, reused=own, lineage=lineage)
+            requests[site] = Message(header, adapter)
+        needed = None if recipe.sharing else min_sites
+        self.session = FederatedSession(transport, requests, receipts, scope, needed)
+        self._channel = self.session.channel
+        kind = MaskedAggregator if recipe.sharing else Aggregator
+        self._aggregator = kind(self.session, recipe, self._save)
 
     def open(self, run_id: str, progress: Path | None = None, title: str = "") -> None:
         """Has every site reserve its plan. The run is saved in `progress`, and resumed from it."""
-        self._run_id, self._path = run_id, progress
-        self._name = ": ".join(filter(None, (self._name, title)))[:200]
+        self._path = progress
         if progress and progress.exists():
             self._state = Progress.read(progress)
             self._channel.bytes_up = self._state.bytes_up
             self._channel.bytes_down = self._state.bytes_down
         self._clock = max(time.time(), self._state.ended_at)
-        self.receipts.save()
-        self._meet()
+        self.session.plans = self._state.plans
+        self.session.open(run_id, ": ".join(filter(None, (self._name, title))), self._save)
 
     def rounds(
         self,
@@ -144,74 +134,23 @@ class Coordinator:
             yield Round(state.record, state.weights, adapter, state.ended_at)
             start = time.perf_counter()
 
-    def close(self) -> dict[str, SignedReport]:
-        """Frees what the sites did not spend, and returns the reports of those that answer."""
-        requests = dict.fromkeys(self._state.schedule, Message(messages.Close(run_id=self._run_id)))
-        closed = replies.headers(self._channel.ask(requests, needed=0), messages.Closed)
-        reports = {name: reply.signed for name, reply in closed.items() if reply.signed}
-        self.receipts.save()
-        return reports
-
     def _save(self) -> None:
-        self.receipts.save()
+        self.session.receipts.save()
         if self._path:
             self._state.bytes_up = self._channel.bytes_up
             self._state.bytes_down = self._channel.bytes_down
             self._state.save(self._path)
 
-    def _meet(self) -> None:
-        """Opens the run at every site. With shared noise, they agree new masks each time."""
-        opened = self._open(self._run_id, resume=bool(self.plans))
-        self._state.plans |= {name: reply.plan for name, reply in opened.items()}
-        self._save()
-        introduce(self._channel, self._run_id, opened)
-
-    def _ask(
-        self, header: Header, sites: list[str], needed: int | None, weights: Weights | None = None
-    ) -> dict[str, Message]:
-        weights = self._state.weights if weights is None else weights
-        answers = self._channel.ask_about(weights, header, sites, needed)
-        for _ in range(_MOST_RESTARTS):
-            if not any(isinstance(a.header, messages.NeedsKeys) for a in answers.values()):
-                break
-            self._meet()
-            answers = self._channel.ask_about(weights, header, sites, needed)
-        replies.headers(answers, messages.Released)
-        return answers
-
-    @property
-    def _units(self) -> dict[str, int]:
-        return {name: plan.size.train for name, plan in self.plans.items()}
-
-    def _open(
-        self, run_id: str, *, dry_run: bool = False, resume: bool = False
-    ) -> dict[str, messages.Opened]:
-        schedule = self._state.schedule
-
-        def request(name: str) -> messages.Open:
-            return messages.Open(
-                run_id=run_id,
-                run_name=self._name,
-                recipe=self._recipe,
-                rounds=schedule[name],
-                scope=self._scope,
-                reused=self._reused.get(name, ()),
-                roster=tuple(schedule),
-                dry_run=dry_run,
-                resume=resume,
-                lineage=self.lineage,
-            )
-
-        requests = {name: Message(request(name), self._parent) for name in schedule}
-        answers = self._channel.ask(requests, self._min_sites if resume else None)
-        return replies.headers(answers, messages.Opened)
-
     def _count_labels(self) -> None:
         """Has each site release its histogram, and trades turns if the selection is by labels."""
-        state, run_id, labels = self._state, self._run_id, len(self._recipe.model.labels)
-        answers = self._ask(messages.Histogram(run_id=run_id), list(state.schedule), None)
+        state, run_id, labels = self._state, self.session.run_id, len(self._recipe.model.labels)
+        answers = self.session.ask(
+            messages.Histogram(run_id=run_id), None, state.weights, all_needed=True
+        )
         counts = replies.vectors(answers, "counts", labels)
-        if (prior := self._recipe.prior) and (shares := self._label_shares(answers)) is not None:
+        if (prior := self._recipe.prior) and (
+            shares := self._aggregator.label_shares(answers)
+        ) is not None:
             state.log_prior = tuple(label_task(self._recipe.model.task).log_prior(shares))
             shift = np.multiply(prior.at_starts(labels), state.log_prior)
             state.weights = head.with_bias(state.weights, shift)
@@ -220,45 +159,19 @@ class Coordinator:
             moved = selection.by_labels(self._recipe, state.schedule, histograms)
             moves = {n: Message(messages.Reschedule(run_id=run_id, rounds=moved[n])) for n in moved}
             opened = replies.headers(self._channel.ask(moves), messages.Opened)
-            state.schedule, state.plans = moved, {name: r.plan for name, r in opened.items()}
+            state.schedule = moved
+            state.plans.update({name: reply.plan for name, reply in opened.items()})
         state.has_counted = True
         self._save()
-
-    def _label_shares(self, answers: Mapping[str, Message]) -> Floats | None:
-        if not (counts := replies.vectors(answers, "counts", len(self._recipe.model.labels))):
-            return None
-        noise = math.hypot(*replies.numbers(answers, "noise").values())
-        units = sum(self._units[name] for name in counts)
-        return label_shares(np.sum(list(counts.values()), 0), noise, units)
-
-    def _shift(self, answers: Mapping[str, Message], step: int, size: int) -> Update | None:
-        shifts = replies.vectors(answers, "shift", size)
-        return weighted_mean(shifts, self._units) if shifts else None
-
-    def _update(
-        self, round: int, network: AdaptedModel, size: int
-    ) -> tuple[Update | None, dict[str, Message]]:
-        """The change of the trained weights in one round, and the sites' last answers."""
-        request = messages.Train(run_id=self._run_id, round=round)
-        answers = self._ask(request, self._participants(round), self._min_sites)
-        changes = replies.updates(answers, size)
-        return weighted_mean(changes, self._units) if changes else None, answers
-
-    def _overall(
-        self, round: int, answers: Mapping[str, Message], own: Mapping[str, Counts]
-    ) -> tuple[Scores | None, tuple[str, ...]]:
-        """The scores of all sites together, and the sites that lost their part in a crash."""
-        lost = tuple(n for n in answers if self.plans[n].size.validation and n not in own)
-        return estimate_scores(list(own.values())) if own and not lost else None, lost
 
     def _centre(self) -> None:
         """Walks to the features' mean. Each step lands closer, so the next can clip tighter."""
         state = self._state
         for step in range(state.centre_steps, len(self._recipe.centre_radii)):
-            request = messages.Centre(run_id=self._run_id, step=step)
+            request = messages.Centre(run_id=self.session.run_id, step=step)
             centre = state.weights[head.CENTRE]
-            answers = self._ask(request, list(state.schedule), self._min_sites)
-            if (shift := self._shift(answers, step, len(centre))) is not None:
+            answers = self.session.ask(request, weights=state.weights)
+            if (shift := self._aggregator.shift(answers, step, len(centre))) is not None:
                 centre = centre + shift
             state.weights, state.centre_steps = state.weights | {head.CENTRE: centre}, step + 1
             self._save()
@@ -273,23 +186,28 @@ class Coordinator:
         server = ServerOptimizer(state.weights, trained, phase.server_momentum)
         if round > self._recipe.rounds_of(index).start:
             server.velocity = state.velocity
-        update, answers = self._update(round, network, server.velocity.size)
+        update, answers = self._aggregator.update(state, round, network, server.velocity.size)
         if update is not None:
             state.weights = server.step(state.weights, update)
         if round == self._recipe.rounds and (prior := self._recipe.prior) and state.log_prior:
             state.weights = head.with_bias(state.weights, prior.at_end * np.array(state.log_prior))
         state.train_seconds = replies.numbers(answers, "seconds")
-        state.silent = tuple(name for name in self._participants(round) if name not in answers)
+        state.silent = tuple(
+            name for name in self._state.participants(round) if name not in answers
+        )
         state.trained, state.velocity, state.record = round, server.velocity, None
         self._save()
 
-    def _participants(self, round: int) -> list[str]:
-        return [name for name, rounds in self._state.schedule.items() if round in rounds]
-
     def _evaluators(self, round: int) -> list[str]:
         """The sites that are shown the round's weights, and score them if they have the units."""
-        invited = [name for name in self._participants(round) if name not in self._state.silent]
-        plans = self.plans if round == self._recipe.rounds else {n: self.plans[n] for n in invited}
+        invited = [
+            name for name in self._state.participants(round) if name not in self._state.silent
+        ]
+        plans = (
+            self.session.plans
+            if round == self._recipe.rounds
+            else {n: self.session.plans[n] for n in invited}
+        )
         return [n for n, p in plans.items() if not p.size.validation or p.find("metrics", round)]
 
     def _score(
@@ -300,8 +218,8 @@ class Coordinator:
         start: float,
     ) -> RoundRecord:
         state, evaluators = self._state, self._evaluators(round)
-        request = messages.Evaluate(run_id=self._run_id, round=round)
-        answers = self._ask(request, evaluators, self._min_sites)
+        request = messages.Evaluate(run_id=self.session.run_id, round=round)
+        answers = self.session.ask(request, evaluators, state.weights)
         counts, planned = self._counts(round, answers), self.planned_memory
         latency, memory = (replies.numbers(answers, name) for name in ("latency", "memory"))
         seconds = time.perf_counter() - start
@@ -309,8 +227,10 @@ class Coordinator:
             memory = {name: planned.sites[name] for name in answers}
             by_site = state.train_seconds.values()
             seconds = sum(by_site) if self._takes_turns else max(by_site, default=0)
-        scores, lost = self._overall(round, answers, counts)
-        absent = {*evaluators} - {*answers} | {*self._participants(round)} - {*state.train_seconds}
+        scores, lost = self._aggregator.overall(round, answers, counts)
+        absent = {*evaluators} - {*answers} | {*self._state.participants(round)} - {
+            *state.train_seconds
+        }
         return RoundRecord(
             round=round,
             trained_lora=self._recipe.phase(round).lora,
@@ -335,7 +255,7 @@ class Coordinator:
             name: layout.counts(
                 plan.size.validation, values[name], plan.releases[position].deviation
             )
-            for name, plan in self.plans.items()
+            for name, plan in self.session.plans.items()
             if name in values
             for position in plan.find("metrics", round)
         }
@@ -349,7 +269,7 @@ class Coordinator:
         memory: float | None,
     ) -> SiteRound:
         """An absent site may have paid all the same, so ε is that of its plan."""
-        plan = self.plans[name]
+        plan = self.session.plans[name]
         so_far = model_guarantee(plan, round)
         return SiteRound(
             **dict(so_far) | {"epsilon_alone": so_far.shared_epsilon_alone},

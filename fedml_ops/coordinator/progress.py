@@ -41,6 +41,9 @@ class Progress(durable.State):
     velocity: NDArray[np.float32] = Field(default=np.zeros(0, np.float32), exclude=True)
     stepping: durable.Arrays = Field(default={}, exclude=True)
 
+    def participants(self, round: int) -> list[str]:
+        return [name for name, rounds in self.schedule.items() if round in rounds]
+
     @classmethod
     def read(cls, path: Path) -> "Progress":
         state, arrays = durable.load(path, cls)

@@ -101,30 +101,48 @@ class Accounts(Schema):
     scopes: dict[str, tuple[AccountHistory, ...]]
 
 
-class Open(AboutARun):
+class Opening(AboutARun):
     """Asks a site to plan a run and reserve its cost, or with `dry_run` only to price it."""
 
-    type: Literal["open"] = "open"
-    run_name: Annotated[str, Field(max_length=200)]
-    recipe: Recipe
-    rounds: tuple[Count, ...]
-    """The rounds in which this site trains."""
-    scope: str = ""
-    reused: tuple[Release, ...] = ()
+    run_id: Annotated[str, Field(max_length=200)] = ""
+    run_name: Annotated[str, Field(max_length=200)] = ""
     roster: tuple[str, ...] = ()
     """Every site of the run."""
+    scope: str = ""
     dry_run: bool = False
     resume: bool = False
     """The site has opened this run before, and must go on from its journal."""
+
+
+class Open(Opening):
+    """For a run that trains."""
+
+    type: Literal["open"] = "open"
+    recipe: Recipe
+    rounds: tuple[Count, ...]
+    """The rounds in which this site trains."""
+    reused: tuple[Release, ...] = ()
     lineage: Lineage = ()
     """Of the model that the run starts from, whose adapter is in the arrays."""
 
+    @property
+    def guarantee(self) -> PrivacyTarget:
+        return self.recipe.guarantee
 
-class OpenEvaluation(AboutARun):
-    """As `Open`, for scoring models. The arrays are their adapters."""
+    @property
+    def sharing(self) -> Sharing | None:
+        return self.recipe.sharing
+
+    @property
+    def terms(self) -> str:
+        """What must be the same at every site that masks, and each time that the run is opened."""
+        return self.model_dump_json(include={"run_id", "recipe"})
+
+
+class OpenEvaluation(Opening):
+    """For a run that scores models. The arrays are their adapters."""
 
     type: Literal["open_evaluation"] = "open_evaluation"
-    run_name: Annotated[str, Field(max_length=200)]
     models: Annotated[
         tuple[Annotated[Lineage, Field(min_length=1)], ...],
         Field(min_length=1, max_length=MOST_MODELS),
@@ -134,8 +152,11 @@ class OpenEvaluation(AboutARun):
     guarantee: PrivacyTarget
     compute: Compute
     sharing: Sharing | None = None
-    roster: tuple[str, ...]
-    dry_run: bool = False
+
+    @property
+    def terms(self) -> str:
+        """As for `Open`."""
+        return self.model_dump_json(exclude={"receipts", "resume", "run_name"})
 
 
 class Predict(AboutARun):
@@ -145,7 +166,7 @@ class Predict(AboutARun):
 
 
 class Score(AboutARun):
-    """Asks for an evaluation's one release. It comes signed, in `Closed`."""
+    """Asks for an evaluation's one release. It comes signed in the site's report, on `Close`."""
 
     type: Literal["score"] = "score"
 

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
@@ -17,12 +17,10 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.protocol.messages import Weights
-from fedml_ops.runs.results import RunPlan
 from fedml_ops.schema import Schema
 from fedml_ops.site.journal import run_folder
 
 if TYPE_CHECKING:
-    from fedml_ops.runs.preparation import PreparedRun
     from fedml_ops.tracking.store import Store
 
 
@@ -51,16 +49,6 @@ class Setup(Schema, Generic[Plan]):
             for site in stored["plan"]["sites"].values():
                 site.pop("warnings", None)
         return stored
-
-
-def run_setup(prepared: "PreparedRun", store: "Store", allow_non_private: bool) -> Setup[RunPlan]:
-    return Setup[RunPlan](
-        pipeline=prepared.pipeline.to_config(),
-        plan=prepared.plan.model_copy(update={"warnings": ()}),
-        cohort_account=prepared.sites.cohort_account,
-        allow_non_private=allow_non_private,
-        store=store.name,
-    )
 
 
 class RoundStore:
@@ -107,7 +95,7 @@ class Checkpoint:
             raise InputError(f"Several runs begin with {run_id!r}.{others}")
         raise InputError(
             f"{root} has no unfinished run {run_id!r}. It has finished, or it began with another "
-            f"FEDML_OPS_HOME or in another folder, or it was a search's trial or a repeat.{others}"
+            f"FEDML_OPS_HOME or in another folder, or it was a search's trial.{others}"
         )
 
     @contextmanager
@@ -128,18 +116,6 @@ class Checkpoint:
 
     def setup(self, kind: type[Setup[Plan]]) -> Setup[Plan]:
         return durable.load(self._setup, kind)[0]
-
-    @contextmanager
-    def kept_on_failure(self, advise: Callable[[], None]) -> Iterator[None]:
-        """A run that fails is forgotten if it had not begun. Else `advise` says how to go on."""
-        try:
-            yield
-        except BaseException as error:
-            if not self.progress.exists():
-                self.remove()
-            elif not isinstance(error, FedmlOpsError) or error.resumable:
-                advise()
-            raise
 
     def remove(self) -> None:
         """With the journals of the sites that were simulated here."""

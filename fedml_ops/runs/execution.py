@@ -32,12 +32,12 @@ _BYTES_A_RELEASE, _BYTES_A_LABEL, _BYTES_A_PLOT = 700, 90, 150_000
 
 def execute(
     prepared: PreparedRun,
-    run: TrackedRun,
     listener: RunListener,
+    run: TrackedRun,
+    checkpoint: Checkpoint | None = None,
     *,
     stop_after: Callable[[Round], bool] = lambda round: False,
     measure_speed: Callable[[Engine, Weights], latency.Speed] = latency.measure_speed,
-    checkpoint: Checkpoint | None = None,
     metric: str | None = None,
 ) -> RunResult:
     """Trains until the last round, or until `stop_after` says so, and logs to `run`.
@@ -84,7 +84,9 @@ def execute(
                 if stop_after(round):
                     break
         finally:
-            spending = log.spending(coordinator.close(), coordinator.plans, len(records))
+            spending = log.spending(
+                coordinator.session.close(), coordinator.session.plans, len(records)
+            )
         chosen = chosen_round(records, metric or prepared.plan.recipe.metric)
         weights = kept.weights(chosen.round)
 
@@ -95,7 +97,7 @@ def execute(
         test = found.scores if dataset.public_test else None
     speed = dataclasses.asdict(measure_speed(engine, weights))
     reports = {name: report.read() for name, report in spending.sites.items()}
-    spent = {**coordinator.plans, **{name: r.charged_plan for name, r in reports.items()}}
+    spent = {**coordinator.session.plans, **{name: r.charged_plan for name, r in reports.items()}}
     last = records[-1]
     signed = {n for n, r in reports.items() if n not in last.absent or last.round in r.adapters}
     unsigned = tuple(name for name in spent if name not in signed)

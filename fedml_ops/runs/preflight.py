@@ -72,7 +72,7 @@ def package_violations(policy: Policy, prepared: PreparedRun) -> list[Violation]
 def _report(prepared: PreparedRun, site: str) -> SiteReport:
     """The best that the site could sign."""
     recipe, quote = prepared.plan.recipe, prepared.plan.sites[site]
-    plan, booked = quote.plan, prepared.coordinator.receipts.booked.get(site)
+    plan, booked = quote.plan, prepared.coordinator.session.receipts.booked.get(site)
     units = plan.size.validation
     return SiteReport(
         run_id="planned",
@@ -116,7 +116,7 @@ def _accounts(
     searches: Mapping[str, Budget],
 ) -> Iterator[Account]:
     """As `register` would find them here afterwards. It cannot see a real site's own ledger."""
-    sites, booked = prepared.sites, prepared.coordinator.receipts.booked
+    sites, booked = prepared.sites, prepared.coordinator.session.receipts.booked
     here = open_ledger(sites.settings).id
     for payer in () if prepared.plan.public_data else sites.payers:
         lines = [x for n in range(repeats) for x in prepared.planned_lines(payer, f"plan {n}")]

@@ -1,6 +1,6 @@
 """From a pipeline to a run that is checked and priced, with nothing spent."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.coordinator.coordinator import Coordinator, PlannedMemory
-from fedml_ops.coordinator.masked import MaskedCoordinator
 from fedml_ops.coordinator.selection import schedule
-from fedml_ops.errors import InputError
+from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model import head
 from fedml_ops.model.adapter import adapter_weights
 from fedml_ops.model.backbone import NO_TOKENIZER_FILE, load_backbone
@@ -28,18 +27,14 @@ from fedml_ops.model.spec import resolve_model
 from fedml_ops.planning import outcomes, recipes
 from fedml_ops.privacy import totals
 from fedml_ops.protocol.charges import LedgerEntry, weakest
-from fedml_ops.protocol.messages import Transport, Weights
-from fedml_ops.protocol.receipts import Receipts
+from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import ModelSpec, Recipe
 from fedml_ops.protocol.release import Release, uncertified
 from fedml_ops.runs.monitor import RequirementMonitor
 from fedml_ops.runs.results import RunPlan
-from fedml_ops.runs.sites import RemoteSites, Sites
-from fedml_ops.site.local import LocalSites
-from fedml_ops.site.site_data import SiteData
+from fedml_ops.runs.sites import RemoteSites, Sites, receipts_of, transport_to
 from fedml_ops.tasks import task_of
 from fedml_ops.tasks.start import starting_weights
-from fedml_ops.transport.local import LocalTransport
 
 _EVERY_SITE = (
     "A masked sum needs every site, so federation.min_sites has no effect. If one is away, the run "
@@ -69,6 +64,23 @@ class PreparedRun:
         """What it would add to the accounts of one of `sites.payers`."""
         plans = {name: site.plan for name, site in self.plan.sites.items()}
         return self.sites.planned_lines(payer, plans, run_id)
+
+    def require_room(self, repeats: int) -> None:
+        """Raises `RefusedError` unless every budget pays for so many such runs."""
+        for payer in self.sites.payers:
+            planned = [self.planned_lines(payer, f"repeat {n}") for n in range(repeats)]
+            for history in self.sites.histories(payer):
+                # The repeats must then fit a new unit.
+                is_per_unit = planned[0][0].plan.leaves_out
+                entries, budget = [] if is_per_unit else list(history.committed), history.budget
+                for fitting, more in enumerate(planned if budget else ()):
+                    entries += [line.planned for line in more]
+                    if budget and budget.admission(entries) != "filter":
+                        raise RefusedError(
+                            f"Each repeat is charged, and the lifetime budget of ε = "
+                            f"{budget.epsilon:g} on account {history.account!r} pays for "
+                            f"{max(1, fitting)} of the {repeats}. Lower --repeats or privacy.epsilon."
+                        )
 
 
 def prepare(
@@ -115,32 +127,25 @@ def prepare(
     recipe = earlier.recipe if earlier else recipe
 
     lora, told = recipe.phases[-1].lora, list[str]()
-
-    if isinstance(sites, RemoteSites):
-        transport: Transport = sites.transport
-    else:
-        allow_non_private |= data.is_stand_in
-        transport = simulation(
-            sites, sites.data, lambda _: engine, allow_non_private, journals, told.append
-        )
+    transport = transport_to(sites, lambda _: engine, allow_non_private, journals, told.append)
     min_sites = pipeline.federation.min_sites if pipeline.federation else None
     if recipe.sharing and min_sites:
         told.append(_EVERY_SITE)
-    coordinator = (MaskedCoordinator if recipe.sharing else Coordinator)(
+    coordinator = Coordinator(
         transport,
         recipe,
         schedule(recipe, {name: size.train for name, size in sizes.items()}),
         name=pipeline.name,
         scope=scope,
         reused=centre.releases if centre else None,
-        min_sites=None if recipe.sharing else min_sites,
-        receipts=Receipts(sites.settings.home, real=pipeline.federation is not None),
+        min_sites=min_sites,
+        receipts=receipts_of(sites),
         lineage=parent.lineage if parent else (),
         parent=parent.adapter if parent else None,
         planned_memory=None if data.is_stand_in else _planned_memory(recipe, engine, sites),
     )
     trained = engine.network.trained_names(lora=lora)
-    quotes = earlier.sites if earlier else coordinator.quote()
+    quotes = earlier.sites if earlier else coordinator.session.quote()
     warnings = (
         *sites.notes,
         *told,
@@ -166,24 +171,6 @@ def prepare(
     monitor = RequirementMonitor(pipeline.requirements, plan, task, comparable)
     plan = plan.model_copy(update={"warnings": (*plan.warnings, *monitor.warnings)})
     return PreparedRun(pipeline, sites, plan, engine, weights, coordinator, monitor)
-
-
-def simulation(
-    local: LocalSites,
-    data: Mapping[str, SiteData],
-    engine_for: Callable[[Recipe], Engine],
-    allow_non_private: bool,
-    journals: Path | None = None,
-    tell: Callable[[str], None] = lambda note: None,
-) -> LocalTransport:
-    """To a site for each of `data`. They share their engines."""
-    sites = {
-        name: local.open(
-            own, engine_for, allow_non_private=allow_non_private, journals=journals, tell=tell
-        )
-        for name, own in data.items()
-    }
-    return LocalTransport({name: site.handle for name, site in sites.items()})
 
 
 def _planned_memory(recipe: Recipe, engine: Engine, sites: Sites) -> PlannedMemory:

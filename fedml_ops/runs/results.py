@@ -1,5 +1,6 @@
 """What a run yields. All of it is public or was released by a charged mechanism."""
 
+import logging
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -204,6 +205,11 @@ class RunListener:
 
     def on_warning(self, warning: str) -> None:
         """A site or the MLflow server is away, or the target accuracy is likely to be missed."""
+
+
+class WarningLogger(RunListener):
+    def on_warning(self, warning: str) -> None:
+        logging.getLogger(__name__).warning(warning)
 
 
 class Mean(Schema):

@@ -1,9 +1,10 @@
 """A pipeline's sites: simulated here, or on other machines whose files are never opened here."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import cast
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from fedml_ops.config.data import DataConfig, file_names
 from fedml_ops.config.federation import FederationConfig
@@ -15,7 +16,7 @@ from fedml_ops.coordinator.channel import Channel
 from fedml_ops.coordinator.receipts import ReceiptKeeper
 from fedml_ops.errors import InputError
 from fedml_ops.protocol import messages
-from fedml_ops.protocol.messages import Message
+from fedml_ops.protocol.messages import Message, Transport
 from fedml_ops.protocol.receipts import Receipts, ledger_id
 from fedml_ops.protocol.release import SiteSize
 from fedml_ops.site.cache import ActivationCache, site_cache
@@ -23,9 +24,14 @@ from fedml_ops.site.data.dataset import load_public
 from fedml_ops.site.ledger import open_ledger
 from fedml_ops.site.ledger.recognition import PrivateRecords
 from fedml_ops.site.local import LocalSites
+from fedml_ops.site.site_data import SiteData
 from fedml_ops.tasks import task_of
 from fedml_ops.tasks.base import Task
 from fedml_ops.transport import flower
+from fedml_ops.transport.local import LocalTransport
+
+if TYPE_CHECKING:
+    from fedml_ops.site.bookkeeper import EngineFactory
 
 
 class RemoteSites(RemoteAccounts):
@@ -120,3 +126,34 @@ def local_sites(pipeline: Pipeline) -> LocalSites:
             "files on this machine, add --set federation=null."
         )
     return cast(LocalSites, open_sites(pipeline, Settings.load()))
+
+
+def receipts_of(sites: Sites) -> Receipts:
+    return Receipts(sites.settings.home, real=isinstance(sites, RemoteSites))
+
+
+def transport_to(
+    sites: Sites,
+    engine_for: "EngineFactory",
+    allow_non_private: bool,
+    journals: Path | None = None,
+    tell: Callable[[str], None] = lambda note: None,
+    planted: Mapping[str, SiteData] | None = None,
+) -> Transport:
+    """The link to real sites, or a simulation of local ones, which share their engines.
+
+    An audit gives the simulated sites `planted` records in place of their own.
+    """
+    if isinstance(sites, RemoteSites):
+        return sites.transport
+    opened = {
+        name: sites.open(
+            data,
+            engine_for,
+            allow_non_private=allow_non_private or data.config.is_stand_in,
+            journals=journals,
+            tell=tell,
+        )
+        for name, data in (planted or sites.data).items()
+    }
+    return LocalTransport({name: site.handle for name, site in opened.items()})

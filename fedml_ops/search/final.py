@@ -1,16 +1,19 @@
 """The one run that follows a search's trials, on the user's own data."""
 
-import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
 from fedml_ops.privacy.gaussian import gaussian_epsilon
-from fedml_ops.runs.checkpoint import Checkpoint, Setup, run_setup, simulated_journals, unfinished
+from fedml_ops.runs import driver
+from fedml_ops.runs.checkpoint import Checkpoint, Setup, simulated_journals, unfinished
+from fedml_ops.runs.execution import execute
 from fedml_ops.runs.naming import describing
 from fedml_ops.runs.preflight import refuse
 from fedml_ops.runs.preparation import PreparedRun, prepare
-from fedml_ops.runs.results import RunListener, RunPlan
-from fedml_ops.runs.run import carry_out
+from fedml_ops.runs.results import RunPlan, RunResult, WarningLogger
 from fedml_ops.search.results import Trial
 from fedml_ops.search.session import Session
 from fedml_ops.search.space import EPSILON, Params
@@ -18,7 +21,7 @@ from fedml_ops.search.vetting import objections
 from fedml_ops.tracking.names import FINAL_OF_TRIAL, TAG
 from fedml_ops.tracking.tracked_run import TrackedRun
 
-_ATTEMPTS = 30
+_ATTEMPTS, _AGAIN = 30, "repeat the search"
 
 
 def is_wanted(session: Session) -> bool:
@@ -74,11 +77,18 @@ def _begin(session: Session, winner: Trial) -> None:
         refuse(objections(policy, prepared))
     name = f"final: {describing(prepared.plan.recipe, winner.params)}"
     tracked = session.tracked_run(name, {FINAL_OF_TRIAL.removeprefix(TAG): winner.number})
-    checkpoint = Checkpoint(session.sites.settings, tracked.id)
-    with checkpoint.held():
-        checkpoint.begin(run_setup(prepared, session.store, allow_non_private=False))
-        session.study.set_final_run_id(tracked.id)
-        _carry_out(session, prepared, tracked, checkpoint)
+    with _explaining_loss(tracked):
+        work, pipeline = partial(_work, session, prepared), prepared.pipeline
+        driver.begin(
+            tracked,
+            pipeline,
+            session.sites,
+            prepared.plan,
+            work,
+            WarningLogger(),
+            command=_AGAIN,
+            keep=session.study.keep_final,
+        )
 
 
 def _resume(session: Session, winner: Trial, checkpoint: Checkpoint) -> None:
@@ -89,7 +99,17 @@ def _resume(session: Session, winner: Trial, checkpoint: Checkpoint) -> None:
         prepared = _prepare(session, winner.params | fixed, plan)
         if (tracked := TrackedRun.resume(session.store, checkpoint.run_id)) is None:
             raise InputError(f"Run {checkpoint.run_id} was just deleted. Repeat the search.")
-        _carry_out(session, prepared, tracked, checkpoint)
+        with _explaining_loss(tracked):
+            work = partial(_work, session, prepared)
+            driver.carry_out(
+                tracked,
+                prepared.pipeline,
+                checkpoint,
+                work,
+                WarningLogger(),
+                _AGAIN,
+                session.study.keep_final,
+            )
 
 
 def _prepare(session: Session, params: Params, earlier: RunPlan | None = None) -> PreparedRun:
@@ -102,29 +122,22 @@ def _prepare(session: Session, params: Params, earlier: RunPlan | None = None) -
     )
 
 
-def _carry_out(
+def _work(
     session: Session, prepared: PreparedRun, tracked: TrackedRun, checkpoint: Checkpoint
-) -> None:
+) -> RunResult:
+    session.study.set_final_run_id(tracked.id)
+    return execute(prepared, WarningLogger(), tracked, checkpoint, metric=session.definition.metric)
+
+
+@contextmanager
+def _explaining_loss(tracked: TrackedRun) -> Iterator[None]:
     try:
-        carry_out(
-            prepared,
-            tracked,
-            checkpoint,
-            _WarningLogger(),
-            metric=session.definition.metric,
-            command="repeat the search",
-            keep=session.study.keep_final,
-        )
+        yield
     except FedmlOpsError as error:
         if error.resumable:
             raise
         fix = f"Delete run {tracked.id} in MLflow, and repeat the search for a new final run."
         raise type(error)(f"{error.reason} {fix}") from None
-
-
-class _WarningLogger(RunListener):
-    def on_warning(self, warning: str) -> None:
-        logging.getLogger(__name__).warning("Final run: %s", warning)
 
 
 def _with_what_is_left(session: Session, winner: Trial) -> PreparedRun:

@@ -147,8 +147,8 @@ class Worker:
                 process.reset_peak_memory()
                 result = execute(
                     prepared,
-                    run,
                     watcher,
+                    run,
                     stop_after=watcher.should_stop,
                     measure_speed=lambda *_: session.speed(prepared),
                     metric=session.definition.metric,

@@ -1,15 +1,16 @@
 """Builds reservations, prices them and signs reports."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fedml_ops.errors import RefusedError
+from fedml_ops.model.engines.base import Engine
 from fedml_ops.privacy.totals import overall
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.charges import Spending
-from fedml_ops.protocol.recipe import PrivacyTarget
+from fedml_ops.protocol.recipe import PrivacyTarget, Recipe
 from fedml_ops.protocol.release import Release, SitePlan
 from fedml_ops.protocol.reports import SignedReport, SiteReport
 from fedml_ops.site.journal import Journal
@@ -18,6 +19,18 @@ from fedml_ops.site.ledger.ledger import changed_records
 from fedml_ops.site.masks import PinnedKeys
 from fedml_ops.site.signing import SigningKey
 from fedml_ops.site.site_data import SiteData
+
+EngineFactory = Callable[[Recipe], Engine]
+"""It may refuse a recipe."""
+
+_RELEASED: tuple[str, ...] = (
+    "counts",
+    "summed_counts",
+    "histogram",
+    "evaluation",
+    "summed_evaluation",
+)
+_RELEASED += ("adapters", "logits", "traffic")
 
 
 @dataclass(frozen=True)
@@ -32,12 +45,9 @@ class Bookkeeper:
 
     def booking(
         self,
-        run_id: str,
-        run_name: str,
+        request: messages.Opening,
         guarantee: PrivacyTarget,
         releases: tuple[Release, ...],
-        *,
-        scope: str = "",
         **more: Any,
     ) -> Booking:
         """`more` has further fields of the plan."""
@@ -61,7 +71,9 @@ class Bookkeeper:
             else "numbered_text",
             **more,
         )
-        return Booking(data.identity, plan, run_id, run_name, scope, data.units)
+        return Booking(
+            data.identity, plan, request.run_id, request.run_name, request.scope, data.units
+        )
 
     def require_privacy(self, guarantee: PrivacyTarget, booking: Booking) -> None:
         if guarantee.epsilon is None and not self.allow_non_private:
@@ -71,17 +83,16 @@ class Bookkeeper:
                 "--allow-non-private to accept that, or set data.public: true for stand-in data."
             )
 
-    def quote(self, booking: Booking) -> messages.Opened:
-        if self.data.config.public:
-            free = Spending(epsilon=0, delta=booking.plan.delta)
-            return messages.Opened(plan=booking.plan, cost=(free, free))
-        preview = self.ledger.preview(booking)
-        for note in preview.notes:
+    def quote(self, booking: Booking, notes: Sequence[str]) -> messages.Opened:
+        before = after = Spending(epsilon=0, delta=booking.plan.delta)
+        if not self.data.config.public:
+            preview = self.ledger.preview(booking)
+            before, after, notes = preview.before, preview.after, (*notes, *preview.notes)
+        for note in notes:
             self.tell(note)
-        cost = preview.before, preview.after
-        return messages.Opened(plan=booking.plan, cost=cost, booked=self.booked())
+        return messages.Opened(plan=booking.plan, cost=(before, after), booked=self.booked())
 
-    def reserve_again(self, journal: Journal[Any], booking: Booking) -> Reservation:
+    def reserve_again(self, journal: Journal, booking: Booking) -> Reservation:
         """Sets aside what a run that is only in its journal has left."""
         if journal.size not in (None, self.data.size):
             raise changed_records(self.data.name)
@@ -100,9 +111,10 @@ class Bookkeeper:
         accounts = tuple(self.ledger.account_names(data.identity))
         return messages.Booked(ledger=self.ledger.id, accounts=accounts, part=data.name)
 
-    def sign(self, run_id: str, reservation: Reservation, **facts: Any) -> SignedReport:
-        """The report of a run that has ended. `facts` are what the ledger does not know of it."""
-        data, plan = self.data, reservation.plan
+    def sign(self, journal: Journal, reservation: Reservation) -> SignedReport:
+        """The report of a run that has ended."""
+        data, plan, request = self.data, reservation.plan, journal.request
+        run_id, prior = request.run_id, isinstance(request, messages.Open) and request.recipe.prior
         paying = () if data.config.public else self.ledger.paying(run_id, data.name)
         costs = {history.account: history.spent for history in paying}
         report = SiteReport(
@@ -116,7 +128,11 @@ class Bookkeeper:
             synthetic=data.config.synthetic is not None,
             ledger=None if data.config.public else self.ledger.id,
             part=data.name,
-            **facts,
+            roster=request.roster,
+            scope=request.scope,
+            repeatable_noise=request.guarantee.repeatable_seed is not None,
+            threshold_shift=prior.at_end if prior else 0,
+            **{name: getattr(journal, name) for name in _RELEASED},
         )
         document = json.loads(report.model_dump_json())
         signature = self.key.sign(document)

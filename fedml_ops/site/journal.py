@@ -8,7 +8,7 @@ a masked sum is kept before masking, since masks are agreed anew after each rest
 import hashlib
 import re
 from pathlib import Path
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -19,18 +19,16 @@ from fedml_ops.protocol.messages import Open, OpenEvaluation
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.release import Inheritance, SiteSize
 from fedml_ops.protocol.reports import Logits
-from fedml_ops.protocol.scores import Counts
-
-Opening = TypeVar("Opening", Open, OpenEvaluation)
+from fedml_ops.protocol.scores import Counts, PairedCounts
 
 
-class Journal(durable.State, Generic[Opening]):
+class Journal(durable.State):
     """Without a `path` it lasts as long as the process."""
 
     format_version: Literal[1, 2, 3, 4] = 4
     path: Path | None = Field(default=None, exclude=True)
-    request: Opening
-    """Without its lineage, which is long."""
+    request: Open | OpenEvaluation
+    """A training run's is kept without its lineage, which is long."""
     size: SiteSize | None = None
     """What the site declared when the run began. Earlier formats declared it otherwise."""
     inheritance: Inheritance | None = None
@@ -39,6 +37,8 @@ class Journal(durable.State, Generic[Opening]):
     counts: dict[int, Counts] = {}
     summed_counts: dict[int, Counts] = {}
     histogram: Counts | None = None
+    evaluation: PairedCounts | None = None
+    summed_evaluation: PairedCounts | None = None
     adapters: dict[int, str] = {}
     traffic: int = 0
     answered: dict[int, str] = {}
@@ -76,10 +76,6 @@ class Journal(durable.State, Generic[Opening]):
 
     def drop(self, topic: str) -> None:
         self.arrays = {k: v for k, v in self.arrays.items() if not k.startswith(f"{topic}/")}
-
-
-RunJournal = Journal[Open]
-EvaluationJournal = Journal[OpenEvaluation]
 
 
 def _upgraded(arrays: Arrays) -> Arrays:

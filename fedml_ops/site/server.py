@@ -88,13 +88,13 @@ class SiteServer:
                 return Message(self._accounts(header)).encode()
             case messages.Open():
                 rules.check_recipe(self._file, header.recipe)
-                rules.check_roster(self._file, header.recipe.sharing, header.roster)
-                if not header.dry_run:
-                    process.reset_peak_memory()
-                    _forget_old(self._journals)
             case messages.OpenEvaluation():
                 rules.check_evaluation(self._file, header)
-                rules.check_roster(self._file, header.sharing, header.roster)
+        if isinstance(header, messages.Open | messages.OpenEvaluation):
+            rules.check_roster(self._file, header.sharing, header.roster)
+            if not header.dry_run:
+                process.reset_peak_memory()
+                _forget_old(self._journals)
         reply = self._site.handle(request)
         if line := _log_line(header):
             self._say(f"{line}; sent {len(reply):,} bytes.")

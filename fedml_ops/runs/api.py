@@ -1,0 +1,294 @@
+"""The ways to start a run: to train, repeat, evaluate or resume one."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
+from fedml_ops.config.policy import Policy, PolicySource, load_policy
+from fedml_ops.config.settings import Settings
+from fedml_ops.errors import InputError
+from fedml_ops.protocol.charges import weakest
+from fedml_ops.protocol.messages import MOST_MODELS
+from fedml_ops.runs.checkpoint import Setup, simulated_journals
+from fedml_ops.runs.evaluation.results import Evaluation
+from fedml_ops.runs.naming import Labelling, load_for_run
+from fedml_ops.runs.results import (
+    Mean,
+    RepeatedRuns,
+    RunListener,
+    RunPlan,
+    RunResult,
+    WarningLogger,
+)
+from fedml_ops.runs.sites import Sites, open_sites
+from fedml_ops.tasks import all_metrics
+
+if TYPE_CHECKING:
+    from fedml_ops.runs.evaluation.execution import PreparedEvaluation
+    from fedml_ops.runs.preparation import PreparedRun
+
+MOST_REPEATS = 1000
+_COSTS = ("bytes", "train_seconds", "latency_p50_ms")
+
+
+def run(
+    pipeline: PipelineSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    data_folder: Path | str | None = None,
+    allow_non_private: bool = False,
+    policy: PolicySource | None = None,
+    listener: RunListener | None = None,
+    run_name: str | None = None,
+    tags: Mapping[str, Any] | None = None,
+) -> RunResult:
+    """Trains one model across the pipeline's sites, and tracks the run in MLflow.
+
+    A pipeline without a `name` goes to the experiment of `mlflow.set_experiment`, or under the
+    active run.
+
+    Args:
+        pipeline: A YAML file, or a mapping with the same keys. A pandas DataFrame or a Hugging
+            Face Dataset may stand for any data file, and is never stored.
+        overrides: Values by dotted key, such as `{"training.rounds": 3}`.
+        data_folder: Where the pipeline's data paths start, if not beside its file.
+        allow_non_private: Accept that `privacy: off` charges private files ε = ∞ for good.
+        policy: A policy file or mapping. The run is refused if `register` is sure to refuse it.
+        listener: Told of the plan, and of each round as it ends.
+        run_name: In MLflow. By default its ε, rank and rounds, and its overrides.
+        tags: To set on the run in MLflow.
+
+    Raises:
+        InputError: A key, a file or the model is wrong. Nothing has been spent.
+        RefusedError: A budget or the policy forbids the run. Nothing has been spent.
+    """
+    labelling = Labelling(run_name, tags or {}, overrides or {})
+    prepared = _vetted(load_for_run(pipeline, overrides, data_folder), allow_non_private, policy)
+    return _train(prepared, labelling, listener or RunListener(), allow_non_private)
+
+
+def resume(
+    run_id: str, *, overrides: Mapping[str, Any] | None = None, listener: RunListener | None = None
+) -> RunResult | Evaluation:
+    """Continues a `run` or an `evaluate` that was interrupted, in the same MLflow run.
+
+    Nothing is charged twice, and nothing is trained twice for one charge: a site that was cut off
+    in mid-round sits that round out.
+
+    Args:
+        run_id: The MLflow run's id, the start of its id, or its name.
+        overrides: Keys of `federation`, such as `{"federation.deadline": 3600}`, and those that
+            say where the same data is now. A table that was in memory must be given again.
+        listener: As for `run`.
+
+    Raises:
+        InputError: `FEDML_OPS_HOME` has no such unfinished run, or it is still going on.
+        RefusedError: A site's records or ledger have changed, or its budget is now used up.
+    """
+    from fedml_ops.runs import driver
+    from fedml_ops.runs.execution import execute
+    from fedml_ops.tracking.store import Store
+
+    listener = listener or RunListener()
+    with driver.reopened(Store(Settings.load(), listener.on_warning), run_id, overrides) as found:
+        pipeline, setup, checkpoint = found.pipeline, found.setup, found.checkpoint
+        if setup.models:
+            sites = open_sites(pipeline, Settings.load(), cohort_account=setup.cohort_account)
+            scoring = _evaluation(
+                pipeline, sites, setup.models, setup.allow_non_private, None, setup.plan
+            )
+            return driver.carry_out(
+                found.tracked(), pipeline, checkpoint, scoring.execute, listener
+            )
+        prepared = _prepare(pipeline, setup.allow_non_private, setup)
+        listener.on_plan(prepared.plan)
+        work = partial(execute, prepared, listener)
+        return driver.carry_out(found.tracked(), pipeline, checkpoint, work, listener)
+
+
+def dry_run(
+    pipeline: PipelineSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    data_folder: Path | str | None = None,
+    allow_non_private: bool = False,
+    policy: PolicySource | None = None,
+) -> RunPlan:
+    """What `run` would do and cost. It makes the same checks, and spends and logs nothing."""
+    return _vetted(load_pipeline(pipeline, overrides, data_folder), allow_non_private, policy).plan
+
+
+def run_repeats(
+    pipeline: PipelineSource,
+    repeats: int,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    data_folder: Path | str | None = None,
+    allow_non_private: bool = False,
+    policy: PolicySource | None = None,
+    listener: RunListener | None = None,
+    run_name: str | None = None,
+    tags: Mapping[str, Any] | None = None,
+) -> RepeatedRuns:
+    """Makes `repeats` runs on the same data and sites, with fresh noise. Each one is charged.
+
+    The other arguments are those of `run`.
+
+    Raises:
+        InputError: A key, a file or the model is wrong. Nothing has been spent.
+        RefusedError: A budget cannot pay for all the repeats. Nothing has been spent, unless
+            another process drew on that budget meanwhile.
+    """
+    if not 1 <= repeats <= MOST_REPEATS:
+        raise InputError(f"--repeats must be from 1 to {MOST_REPEATS}, not {repeats}.")
+    labelling = Labelling(run_name, tags or {}, overrides or {})
+    loaded = load_for_run(pipeline, overrides, data_folder)
+    if repeats > 1 and loaded.privacy and loaded.privacy.repeatable_noise:
+        raise InputError("With privacy.repeatable_noise, all repeats are the same. Turn it off.")
+    prepared, runs = _vetted(loaded, allow_non_private, policy, repeats), list[RunResult]()
+    for number in range(1, repeats + 1):
+        prepared = _prepare(loaded, allow_non_private, sites=prepared.sites) if runs else prepared
+        follower, repeat = listener or RunListener(), f"{number}/{repeats}"
+        runs.append(_train(prepared, labelling, follower, allow_non_private, repeat=repeat))
+    names = (*(prefix + name for prefix in ("", "test_") for name in all_metrics()), *_COSTS)
+    columns = {name: [getattr(run, name) for run in runs] for name in names}
+    return RepeatedRuns(
+        runs=tuple(runs),
+        means={name: Mean.of(values) for name, values in columns.items() if None not in values},
+        **dict(weakest(runs)),
+        total=runs[-1].total,
+    )
+
+
+def evaluate(
+    pipeline: PipelineSource,
+    models: Sequence[Any] | Any,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    data_folder: Path | str | None = None,
+    allow_non_private: bool = False,
+    policy: PolicySource | None = None,
+    dry_run: bool = False,
+    run_name: str | None = None,
+    tags: Mapping[str, Any] | None = None,
+) -> Evaluation:
+    """Scores models at the pipeline's sites, on validation units that none of them trained on.
+
+    It is one release at the pipeline's `privacy.epsilon`, which is charged, signed and tracked.
+    Each further model is paired with the first. On public data it is exact and free.
+
+    Args:
+        pipeline: As for `run`. Its `training.metric` says what to compare by.
+        models: One, or a list with the champion first: registered models, exports or runs.
+        policy: The evaluation is refused if `register` could not promote a model by it.
+        dry_run: Make every check and give the cost, and spend nothing.
+
+    The other arguments are those of `run`.
+
+    Raises:
+        InputError: A key, a file or a model is wrong. Nothing has been spent.
+        RefusedError: A model does not verify, or a budget cannot pay. Nothing has been spent.
+    """
+    given = list(models) if isinstance(models, list | tuple) else [models]
+    if not 1 <= len(given) <= MOST_MODELS:
+        raise InputError(f"Name 1 to {MOST_MODELS} models to evaluate, not {len(given)}.")
+    labelling = Labelling(run_name, tags or {})
+    limits = None if policy is None else load_policy(policy)
+    loaded = load_for_run(pipeline, overrides, data_folder)
+    sites = open_sites(loaded, Settings.load())
+
+    scoring = _evaluation(loaded, sites, given, allow_non_private, limits)
+    if dry_run:
+        return scoring.plan
+
+    from fedml_ops.runs import driver
+    from fedml_ops.tracking.store import Store
+
+    title = " vs ".join(model.name for model in scoring.plan.models)
+    tracked = labelling.start(Store(sites.settings), loaded, f"evaluate {title}", kind="evaluation")
+    return driver.begin(
+        tracked,
+        loaded,
+        sites,
+        scoring.plan,
+        scoring.execute,
+        WarningLogger(),
+        allow_non_private=allow_non_private,
+        models=scoring.references,
+    )
+
+
+def _train(
+    prepared: "PreparedRun",
+    labelling: Labelling,
+    listener: RunListener,
+    allow_non_private: bool,
+    **tags: str,
+) -> RunResult:
+    listener.on_plan(plan := prepared.plan)
+
+    from fedml_ops.runs import driver
+    from fedml_ops.runs.execution import execute
+    from fedml_ops.tracking.store import Store
+
+    pipeline, sites, work = prepared.pipeline, prepared.sites, partial(execute, prepared, listener)
+    tracked = labelling.start(
+        Store(sites.settings, listener.on_warning), pipeline, plan.recipe, **tags
+    )
+    return driver.begin(
+        tracked, pipeline, sites, plan, work, listener, allow_non_private=allow_non_private
+    )
+
+
+def _evaluation(
+    pipeline: Pipeline,
+    sites: Sites,
+    models: Sequence[Any],
+    allow_non_private: bool,
+    policy: Policy | None,
+    earlier: Evaluation | None = None,
+) -> "PreparedEvaluation":
+    from fedml_ops.registry.trained import open_model
+    from fedml_ops.runs.evaluation.execution import PreparedEvaluation
+
+    opened = list(map(open_model, models))
+    if len({model.lineage[-1].digest for model in opened}) < len(opened):
+        raise InputError("Two of the models are the same one. Name each once.")
+    return PreparedEvaluation(pipeline, sites, opened, allow_non_private, policy, earlier)
+
+
+def _vetted(
+    pipeline: Pipeline, allow_non_private: bool, policy: PolicySource | None, repeats: int = 1
+) -> "PreparedRun":
+    limits = None if policy is None else load_policy(policy)
+    prepared = _prepare(pipeline, allow_non_private)
+    if repeats > 1:
+        prepared.require_room(repeats)
+    if limits:
+        from fedml_ops.runs.preflight import require_policy
+
+        require_policy(limits, prepared, repeats=repeats)
+    return prepared
+
+
+def _prepare(
+    pipeline: Pipeline,
+    allow_non_private: bool,
+    setup: Setup[RunPlan] | None = None,
+    sites: Sites | None = None,
+) -> "PreparedRun":
+    settings, account = Settings.load(), setup.cohort_account if setup else None
+    sizes = {n: site.plan.size for n, site in setup.plan.sites.items()} if setup else None
+    sites = sites or open_sites(pipeline, settings, cohort_account=account, sizes=sizes)
+    # torch takes seconds to import, so a mistake in the files is reported first.
+    from fedml_ops.runs.preparation import prepare
+
+    return prepare(
+        pipeline,
+        sites,
+        allow_non_private=allow_non_private,
+        journals=simulated_journals(settings),
+        earlier=setup.plan if setup else None,
+    )

@@ -1,0 +1,310 @@
+"""Training at one site."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import cast
+
+import numpy as np
+
+from fedml_ops import process
+from fedml_ops.durable import Arrays
+from fedml_ops.errors import PrivateRefusalError, RefusedError
+from fedml_ops.model import head, latency
+from fedml_ops.model.adapter import adapter_digest, adapter_files
+from fedml_ops.model.continuation import require_continuation, starts_from
+from fedml_ops.model.corpus import Rows
+from fedml_ops.privacy.limits import out_of_range
+from fedml_ops.privacy.noise import Mechanism
+from fedml_ops.privacy.releases import plan_releases
+from fedml_ops.protocol import messages
+from fedml_ops.protocol.compression import Compressor
+from fedml_ops.protocol.messages import Message
+from fedml_ops.protocol.release import Inheritance, Release, Side
+from fedml_ops.protocol.scores import Counts
+from fedml_ops.site import masks
+from fedml_ops.site.ancestry import GivenModel, inheritance
+from fedml_ops.site.bookkeeper import Bookkeeper, EngineFactory
+from fedml_ops.site.journal import Journal
+from fedml_ops.site.ledger import Reservation
+from fedml_ops.site.ledger.reservation import Booking
+from fedml_ops.site.session import SiteSession, require_shapes
+from fedml_ops.site.site_data import SiteData
+from fedml_ops.site.trainer import LocalTrainer
+from fedml_ops.tasks import count_layout, label_task, task_named
+from fedml_ops.tasks.base import CountLayout, Floats, Labels
+from fedml_ops.tasks.learner import Learner, invented_pace
+
+
+class TrainingSession(SiteSession):
+    def __init__(self, journal: Journal, books: Bookkeeper, engine_for: EngineFactory) -> None:
+        request = cast(messages.Open, journal.request)
+        super().__init__(journal, books.data, _booking(books, request, journal.inheritance))
+        books.require_privacy(request.guarantee, self.booking)
+        self._books, self._request, self._split = books, request, books.data.split
+        self._is_private = not books.data.config.is_stand_in
+        self._recipe = request.recipe.for_site(books.data.name)
+        self._engine = engine_for(request.recipe)
+        self._phases: dict[int, tuple[LocalTrainer, Compressor]] = {}
+        self._elapsed: dict[int, float] = defaultdict(float)
+        self._latency_ms: float | None = None
+
+    @staticmethod
+    def new_journal(request: messages.Open, arrays: Arrays, books: Bookkeeper) -> Journal:
+        """With the parent's weights and what the run inherits, if it continues a model."""
+        journal = Journal(request=request.model_copy(update={"lineage": ()}))
+        if request.lineage:
+            adapter = messages.adapter_in(arrays, 0)
+            parent = GivenModel.checked(books.data.name, request.lineage, adapter)
+            require_continuation(request.recipe.model, parent.spec)
+            booking = _booking(books, request)
+            journal.inheritance = inheritance(books.ledger, booking, parent.lineage, request.roster)
+            journal.parent = parent.spec
+            journal.put("parent", dict(parent.weights))
+        return journal
+
+    def begin(self, reservation: Reservation) -> None:
+        """A resumed run has the plan that it reserved, whatever the records are now."""
+        _require_drawable(self._data, reservation.plan.releases)
+        super().begin(reservation)
+
+    def answer(self, message: Message) -> Arrays | None:
+        require_shapes(self._engine, message.arrays)
+        self._weights |= {name: array.astype(np.float32) for name, array in message.arrays.items()}
+        if len(self._weights) < len(self._engine.network.weights):
+            return None
+        match message.header:
+            case messages.Histogram():
+                return self._count_labels()
+            case messages.Centre(step=step):
+                return self._centre(step)
+            case messages.Train(round=round, step=step):
+                if (round, step) == (1, 0):
+                    self._require_parent()
+                return (self._gradient if self.is_masked else self._update)(round, step)
+            case messages.Evaluate(round=round):
+                return self._evaluate(round)
+        raise RefusedError(f"A run that trains has no {message.header.type!r} messages.")
+
+    def reschedule(self, rounds: tuple[int, ...]) -> None:
+        moved = self._request.model_copy(update={"rounds": rounds})
+        self.reservation.reschedule(_booking(self._books, moved).plan)
+        self.journal.request = self._request = moved
+
+    def _units(self, side: Side) -> int:
+        return int(getattr(self._split, side).units)
+
+    @cached_property
+    def _training(self) -> Learner:
+        return Learner(self._engine, self._split.train)
+
+    @cached_property
+    def _validation(self) -> Learner:
+        return Learner(self._engine, self._split.validation)
+
+    def _count_labels(self) -> Arrays:
+        def release(mechanism: Mechanism) -> Arrays:
+            scale = label_task(self._recipe.model.task).histogram_scale(
+                len(self._recipe.model.labels)
+            )
+            counts, noise = self._label_sum(mechanism) / scale, mechanism.release.deviation / scale
+            self.journal.histogram = Counts(
+                units=self._plan.size.train, values=tuple(counts), noise=noise
+            )
+            return {"counts": counts, "noise": np.array([noise])}
+
+        if self.is_masked:
+            return self._share("histogram", 0, 0, self._label_sum)
+        return self._once("histogram", 0, release)
+
+    def _centre(self, step: int) -> Arrays:
+        def release(mechanism: Mechanism) -> Arrays:
+            return {"shift": (self._centre_sum(mechanism) / self._plan.size.train).astype("f")}
+
+        if self.is_masked:
+            return self._share("centre", 0, step, self._centre_sum)
+        return self._once("centre", 0, release, step)
+
+    def _update(self, round: int, step: int) -> Arrays:
+        """The change of the weights after all of a round's local steps."""
+
+        def release(mechanism: Mechanism) -> Arrays:
+            start, index = time.perf_counter(), self._recipe.phase_index(round)
+            trainer, compressor = self._phase(index)
+            rounds_done = self._recipe.rounds_of(index).index(round)
+            update = compressor.compress(trainer.update(self._weights, mechanism, rounds_done))
+            self.journal.drop("gradient")  # Only the last update is ever asked for again.
+            self.journal.drop("state")
+            self.journal.put(f"state/{index}/optimizer", trainer.optimizer.state())
+            self.journal.put(f"state/{index}/compressor", compressor.state())
+            return update | self._seconds(round, time.perf_counter() - start)
+
+        return self._once("gradient", round, release, step)
+
+    def _gradient(self, round: int, step: int) -> Arrays:
+        """With shared noise. The coordinator takes the step, since only the sum is protected."""
+        steps = len(self._plan.find("gradient", round))
+
+        def gradient(mechanism: Mechanism) -> Floats:
+            self.journal.drop("gradient")  # Only the last is ever asked for again.
+            weights, lora = self._engine.tensors(self._weights), self._recipe.phase(round).lora
+            trained, turn = self._engine.network.trained_names(lora=lora), round * steps + step
+
+            def clipped_sum(units: Rows, clip: float | None) -> Floats:
+                return (
+                    self._training.gradient_sum(units, weights, trained, clip, turn).cpu().numpy()
+                )
+
+            return mechanism.step(self._split.train.units, clipped_sum)
+
+        start, share = time.perf_counter(), self._share("gradient", round, step, gradient)
+        self._elapsed[round] += time.perf_counter() - start
+        return share | (self._seconds(round, self._elapsed[round]) if step + 1 == steps else {})
+
+    def _is_due(self, position: int) -> bool:
+        """Whether the release has yet to be made. A lost share is made again, with no data."""
+        if self.is_masked:
+            return position not in self.journal.answered or position == self.last_charged
+        return position not in self._charged
+
+    def _evaluate(self, round: int) -> Arrays:
+        """All that takes time comes before the charge, so that an interrupt loses no score."""
+        if round > self._recipe.rounds:
+            raise RefusedError(f"Site {self._plan.site!r} has no round {round} in its plan.")
+        records, weights = self._split.validation, self._engine.tensors(self._weights)
+        adapter = adapter_digest(adapter_files(self._recipe.model, self._weights))
+        logits = self._engine.probe_logits(weights).nan_to_num().double().round(decimals=4)
+        if self._latency_ms is None:
+            # The weights' values do not change the time, so one measurement serves every round.
+            self._latency_ms = min(latency.latencies_ms(self._engine, self._weights, repeats=2))
+        scoring = (p for kind in ("metrics", "metrics_sum") for p in self._plan.find(kind, round))
+        is_due = records.units and any(map(self._is_due, scoring))
+        predicted = self._validation.predict(weights) if is_due else records.labels[:0]
+        arrays = self._scores(round, predicted)
+        if self._recipe.sums_scores:
+            arrays |= self._summed_scores(round, predicted)
+        self.journal.adapters[round] = adapter
+        self.journal.logits[round] = tuple(map(tuple, logits.tolist()))
+        memory = {} if self._is_private else {"memory": np.array([process.peak_memory_mb()])}
+        return arrays | memory | {"latency": np.array([self._latency_ms]).round(1)}
+
+    def _seconds(self, round: int, elapsed: float) -> Arrays:
+        """The time of a round. For private records, that of as many invented ones."""
+        if self._is_private:
+            releases = [self._plan.releases[at] for at in self._plan.find("gradient", round)]
+            passes = sum(release.steps * release.sampling_rate for release in releases)
+            reading, step = invented_pace(self._engine, lora=self._recipe.phase(round).lora)
+            is_first = round == self._recipe.rounds_of(self._recipe.phase_index(round)).start
+            elapsed = self._plan.size.train * (passes * step + (reading if is_first else 0))
+        return {"seconds": np.ceil([10 * elapsed]) / 10}
+
+    def _scores(self, round: int, predicted: Labels) -> Arrays:
+        def release(mechanism: Mechanism) -> Arrays:
+            layout = count_layout(self._recipe, round, own=True)
+            counts = self._count_sum(mechanism, layout, predicted)
+            noise = mechanism.release.deviation
+            self.journal.counts[round] = layout.counts(self._plan.size.validation, counts, noise)
+            return {"counts": counts}
+
+        arrays = self._once("metrics", round, release) if self._plan.size.validation else {}
+        if not arrays:
+            self.journal.counts.pop(round, None)
+        return arrays
+
+    def _summed_scores(self, round: int, predicted: Labels) -> Arrays:
+        layout = count_layout(self._recipe, round)
+        share = self._share(
+            "metrics_sum", round, 0, lambda m: self._count_sum(m, layout, predicted)
+        )
+        self.journal.summed_counts.pop(round, None)
+        if "lost" not in share:
+            noise, masked = self._signed_share(share, round)
+            counts = layout.counts(self._plan.size.validation, (), noise)
+            self.journal.summed_counts[round] = counts.model_copy(update={"masked": masked})
+        return share
+
+    def _label_sum(self, mechanism: Mechanism) -> Floats:
+        records, model = self._split.train, self._recipe.model
+        tally = partial(label_task(model.task).histogram, records.labels, classes=len(model.labels))
+        return mechanism.step(records.units, lambda units, _: tally(records.shares_of(units))[0])
+
+    def _centre_sum(self, mechanism: Mechanism) -> Floats:
+        centre = self._engine.tensors(self._weights)[head.CENTRE]
+        return mechanism.step(
+            self._split.train.units,
+            lambda units, clip: self._training.centre_sum(units, centre, clip).cpu().numpy(),
+        )
+
+    def _count_sum(self, mechanism: Mechanism, layout: CountLayout, predicted: Labels) -> Floats:
+        """A unit's counts have a norm within the clip by construction."""
+        records, is_noised = self._split.validation, mechanism.release.deviation > 0
+        count = partial(
+            layout.task.counts, records.labels, predicted, layout=layout, bounded=is_noised
+        )
+        return mechanism.step(records.units, lambda units, _: count(records.shares_of(units)))
+
+    def _require_parent(self) -> None:
+        """Later rounds' weights are a mean over sites, which no one site can check."""
+        if parent := self.journal.parent:
+            old = {name: w.astype(np.float32) for name, w in self.journal.get("parent").items()}
+            if not starts_from(self._weights, self._recipe.model, old, parent):
+                raise RefusedError(
+                    f"Site {self._plan.site!r} refuses weights that are not those of the parent."
+                )
+            self.journal.parent = None
+            self.journal.drop("parent")
+
+    def _phase(self, index: int) -> tuple[LocalTrainer, Compressor]:
+        if index not in self._phases:
+            phase = self._recipe.phases[index]
+            trainer = LocalTrainer(self._training, phase, self._plan.size.train)
+            trainer.optimizer.restore(self.journal.get(f"state/{index}/optimizer"))
+            compressor = Compressor(self._recipe.compression)
+            compressor.restore(self.journal.get(f"state/{index}/compressor"))
+            self._phases[index] = trainer, compressor
+        return self._phases[index]
+
+
+def _booking(
+    books: Bookkeeper, request: messages.Open, inherited: Inheritance | None = None
+) -> Booking:
+    data = books.data
+    recipe = request.recipe.for_site(data.name)
+    guarantee = recipe.guarantee
+    task_named(recipe.model.task).check_recipe(recipe)
+    if number := out_of_range(recipe, request.reused):
+        raise RefusedError(f"Site {data.name!r} refuses {number}.")
+    if data.config.round_sizes_to > 1 and any(p.sampler != "poisson" for p in recipe.phases):
+        raise RefusedError(
+            f"Site {data.name!r} declares a rounded size, so it draws Poisson batches only."
+        )
+    if recipe.sharing:
+        masks.require_roster(data.name, request.roster, recipe.sharing)
+        if guarantee.epsilon is None or any(p.sampler != "poisson" for p in recipe.phases):
+            raise RefusedError(f"Site {data.name!r} shares noise on Poisson batches only.")
+    reused = tuple(r.model_copy(update=guarantee.neighbours) for r in request.reused)
+    releases = plan_releases(
+        recipe,
+        data.size,
+        set(request.rounds),
+        exact_metrics=data.config.public,
+        reused=reused,
+    )
+    _require_drawable(data, releases)
+    return books.booking(
+        request,
+        guarantee,
+        releases,
+        reused=reused,
+        inheritance=inherited,
+    )
+
+
+def _require_drawable(data: SiteData, releases: Sequence[Release]) -> None:
+    units = data.split.train.units
+    if any(r.sampler == "truncated" and (r.units or 0) < units for r in releases):
+        raise PrivateRefusalError(
+            f"Site {data.name!r} has {units:,} training units, more than a truncated batch is "
+            "priced for, since many rows have one text. Use the poisson or fixed sampler."
+        )
