@@ -1,12 +1,16 @@
 """Operating-system processes: whether one still runs, and this one's interrupts and memory."""
 
 import ctypes
+import math
+import os
 import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -16,22 +20,33 @@ _INTERRUPTS = [kind for kind in signal.Signals if kind.name in ("SIGINT", "SIGTE
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def host() -> str:
-    """Names the space in which process ids mean something; containers may share a host name."""
-    namespace = Path("/proc/self/ns/pid")
-    return socket.gethostname() + (f"/{namespace.readlink()}" if namespace.exists() else "")
+@dataclass(frozen=True)
+class Lease:
+    """A process's claim to a run, a trial or a port. It ends when the process does."""
 
+    host: str
+    pid: int
+    since: float
 
-def has_run_since(pid: int, moment: float) -> bool:
-    """Whether the process that had this id at `moment` is still alive."""
-    try:
-        process = psutil.Process(pid)
-        is_same = process.create_time() <= moment + _CLOCK_SLACK_SECONDS
-        return is_same and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-    except psutil.AccessDenied:
-        return True
+    @classmethod
+    def mine(cls) -> "Lease":
+        # Containers may share a host name, so the namespace of process ids is part of it.
+        namespace = Path("/proc/self/ns/pid")
+        host = socket.gethostname() + (f"/{namespace.readlink()}" if namespace.exists() else "")
+        return cls(host, os.getpid(), time.time())
+
+    def has_ended(self, patience: float = math.inf) -> bool:
+        """Another host's process cannot be seen, so its lease lasts for `patience` seconds."""
+        if self.host != Lease.mine().host:
+            return time.time() - self.since > patience
+        try:
+            process = psutil.Process(self.pid)
+            is_another = process.create_time() > self.since + _CLOCK_SLACK_SECONDS
+            return is_another or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+        except psutil.AccessDenied:
+            return False
 
 
 @contextmanager

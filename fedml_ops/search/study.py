@@ -2,9 +2,7 @@
 
 import hashlib
 import logging
-import os
 import threading
-import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,10 +13,10 @@ import sqlalchemy as sa
 from filelock import FileLock
 from optuna.trial import FrozenTrial, TrialState
 
-from fedml_ops import process
 from fedml_ops.config.settings import Settings
 from fedml_ops.databases import database_url, shown
 from fedml_ops.errors import FedmlOpsError, InputError, cause_of
+from fedml_ops.process import Lease
 from fedml_ops.runs.results import RunResult
 from fedml_ops.search import front
 from fedml_ops.search.centres import StoredCentre
@@ -140,10 +138,7 @@ class Study:
             optuna.storages.fail_stale_trials(self._study)
         for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
             owner = self._read(trial) if _RECORD in trial.user_attrs else None
-            is_here = owner is not None and owner.host == process.host()
-            if owner is None or (
-                is_here and not process.has_run_since(owner.pid, owner.started_at)
-            ):
+            if owner is None or Lease(owner.host, owner.pid, owner.started_at).has_ended():
                 with suppress(optuna.exceptions.UpdateFinishedTrialError):
                     self._storage.set_trial_state_values(self._id(trial.number), TrialState.FAIL)
 
@@ -157,14 +152,15 @@ class Study:
             self._study.sampler = optuna.samplers.PartialFixedSampler(stored, base)
             trial = self._study.ask({key: d.distribution for key, d in space.items()})
         self._storage.record_heartbeat(self._id(trial.number))
+        lease = Lease.mine()
         record = TrialRecord(
             number=trial.number,
             state="running",
             params=params,
             price=price,
-            host=process.host(),
-            pid=os.getpid(),
-            started_at=time.time(),
+            host=lease.host,
+            pid=lease.pid,
+            started_at=lease.since,
         )
         self.save(record)
         return record

@@ -1,14 +1,13 @@
 """Where things are in MLflow's UI. A path works as a link within it, and `url` makes it whole."""
 
 import json
-import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from urllib.parse import quote, urlencode, urlsplit
 
-from fedml_ops import process
 from fedml_ops.config.settings import Settings
+from fedml_ops.process import Lease
 from fedml_ops.tracking.store import Store
 
 HOST, PORT = "127.0.0.1", 5000
@@ -43,7 +42,7 @@ def served_at(settings: Settings, port: int) -> Iterator[None]:
     """Has `url` give this port meanwhile, in every process that shares the home."""
     file = settings.home / _FILE
     with suppress(OSError):
-        file.write_text(json.dumps({"port": port, "pid": os.getpid(), "since": time.time()}))
+        file.write_text(json.dumps({"port": port} | asdict(Lease.mine())))
     try:
         yield
     finally:
@@ -54,7 +53,7 @@ def served_at(settings: Settings, port: int) -> Iterator[None]:
 def _port(settings: Settings) -> int:
     with suppress(OSError, ValueError, KeyError):
         server = json.loads((settings.home / _FILE).read_bytes())
-        if process.has_run_since(server["pid"], server["since"]):
+        if not Lease(server["host"], server["pid"], server["since"]).has_ended():
             return int(server["port"])
     return PORT
 

@@ -1,10 +1,8 @@
 """A process that is killed outright cannot end its run, so the next on its host to meet it does."""
 
-import os
-
 from mlflow.entities import Run
 
-from fedml_ops import process
+from fedml_ops.process import Lease
 from fedml_ops.tracking.names import PARENT, TAG
 from fedml_ops.tracking.store import Store
 
@@ -13,7 +11,8 @@ RUNNING = "attributes.status = 'RUNNING'"
 
 def this_process() -> dict[str, object]:
     """The tags by which `settled` knows a run's process."""
-    return {"host": process.host(), "pid": os.getpid()}
+    lease = Lease.mine()
+    return {"host": lease.host, "pid": lease.pid}
 
 
 def settled(store: Store, run: Run) -> Run:
@@ -36,4 +35,4 @@ def _is_orphan(run: Run) -> bool:
         return False
     host, pid = (run.data.tags.get(f"{TAG}{key}", "") for key in ("host", "pid"))
     since = float(run.data.tags.get(f"{TAG}resumed_at", run.info.start_time / 1000))
-    return host == process.host() and pid.isdigit() and not process.has_run_since(int(pid), since)
+    return pid.isdigit() and Lease(host, int(pid), since).has_ended()

@@ -1,6 +1,5 @@
 """The ledger's changes as its journal keeps them. `apply` makes each one, live and in a repair."""
 
-import os
 import time
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
@@ -8,8 +7,8 @@ from typing import Annotated, Any, Literal
 import sqlalchemy as sa
 from pydantic import Field
 
-from fedml_ops import process
 from fedml_ops.privacy.budget import Budget
+from fedml_ops.process import Lease
 from fedml_ops.protocol.release import SIDES, SitePlan
 from fedml_ops.schema import Schema
 from fedml_ops.site.data.identity import Hashes
@@ -121,7 +120,8 @@ def update_reservation(db: sa.Connection, id: int, **values: object) -> None:
 
 
 def this_process() -> dict[str, object]:
-    return {"host": process.host(), "pid": os.getpid(), "active_at": time.time()}
+    lease = Lease.mine()
+    return {"host": lease.host, "pid": lease.pid, "active_at": lease.since}
 
 
 def read_unit_set(db: sa.Connection, digest: str) -> UnitSet:

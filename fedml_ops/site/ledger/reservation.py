@@ -1,13 +1,12 @@
 """A site's hold on its plan: charge each release before it leaves, and free the rest."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from fedml_ops import process
 from fedml_ops.errors import RefusedError
+from fedml_ops.process import Lease
 from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.protocol.release import Release, Side, SitePlan
 from fedml_ops.site.data.identity import Mask
@@ -112,10 +111,6 @@ def free_dead(db: sa.Connection) -> None:
     """Ends the reservations of dead runs. A mistake here stops a run; it cannot hide spending."""
     columns = reservations.c["id", "host", "pid", "active_at"]
     for row in db.execute(sa.select(*columns).where(reservations.c.is_open)).all():
-        if row.host == process.host():
-            alive = process.has_run_since(row.pid, row.active_at)
-        else:
-            alive = time.time() - row.active_at < _SILENT_SECONDS
-        if not alive:
+        if Lease(row.host, row.pid, row.active_at).has_ended(_SILENT_SECONDS):
             changes.update_reservation(db, row.id, is_open=False)
             add_change(db)

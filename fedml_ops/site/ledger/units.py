@@ -5,7 +5,6 @@ nothing of any other unit (Feldman and Zrnic 2021). Nothing that is computed her
 """
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +14,9 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from fedml_ops import process
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.history import History
+from fedml_ops.process import Lease
 from fedml_ops.protocol.charges import LedgerEntry
 from fedml_ops.protocol.release import SIDES, Charge, Release, Side
 from fedml_ops.site.data.identity import Fingerprints, Mask, distinct
@@ -67,10 +66,11 @@ def can_pay(
 
 def at_other_sites(db: sa.Connection, booking: Booking, units: Fingerprints) -> NDArray[np.int64]:
     """For each unit: how many other real sites of this run, which share this ledger, hold it."""
+    mine = Lease.mine()
     query = sa.select(reservations.c.unit_set).where(
         reservations.c.run_id == booking.run_id,
         reservations.c.site != booking.plan.site,
-        (reservations.c.host != process.host()) | (reservations.c.pid != os.getpid()),
+        (reservations.c.host != mine.host) | (reservations.c.pid != mine.pid),
         reservations.c.is_open | reservations.c.id.in_(sa.select(charges.c.reservation_id)),
         reservations.c.unit_set.is_not(None),
     )
