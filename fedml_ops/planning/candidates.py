@@ -65,11 +65,8 @@ class CandidatePipeline:
 
     @cached_property
     def sizes(self) -> dict[str, SiteSize]:
-        def split(records: int) -> SiteSize:
-            validation = min(records - 1, round(records * self.request.data.validation_share))
-            return SiteSize(train=records - validation, validation=validation)
-
-        return {name: split(records) for name, records in self.request.records.items()}
+        share = self.request.data.validation_share
+        return {name: SiteSize.of(units, share) for name, units in self.request.records.items()}
 
     @cached_property
     def scale(self) -> defaults.Scale:
@@ -92,7 +89,7 @@ class CandidatePipeline:
             task=task.name,
             head=task.head(model),
         )
-        width = 0 if data.public_text else encoder.width * spec.pooled_vectors
+        width = encoder.width * spec.pooled_vectors
         recipe = recipes.recipe_of(pipeline, spec, self.scale, width)
         return Costs(recipe, encoder, self.request.tokens)
 

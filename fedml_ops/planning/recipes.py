@@ -54,7 +54,8 @@ def compute_of(pipeline: Pipeline) -> Compute:
 
 
 def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width: int) -> Recipe:
-    """`width` is the length of the centre that is still to be found, or 0."""
+    """For `run` and `plan` alike. `width` is the length of the centre to find, or 0."""
+    width = 0 if pipeline.data.public_text else width
     training = pipeline.training
     task = task_of(pipeline)
     metric = training.metric or task.metrics[0].name

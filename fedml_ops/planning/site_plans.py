@@ -7,7 +7,7 @@ from fedml_ops.config.data import DataConfig
 from fedml_ops.planning.estimate import estimate_sigma, usual_pair
 from fedml_ops.privacy import accounting, pairs
 from fedml_ops.privacy.calibration import rough_sigma
-from fedml_ops.privacy.releases import gradient_release, plan_releases
+from fedml_ops.privacy.releases import gradient_release, plan_releases, site_plan
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Release, SitePlan, SiteSize
 
@@ -50,7 +50,7 @@ def site_plans(
         key = own.guarantee, size.validation > 0, None if name in estimated else steps[name]
         if key not in distinct:
             priced = _with_full_batches(own) if name in estimated else own
-            distinct[key] = _site_plan(name, priced, size, data)
+            distinct[key] = site_plan(name, size, data, priced.guarantee, calibrated(priced, size))
         releases = distinct[key].releases
         if name in estimated:
             releases = _estimated(own, steps[name], releases)
@@ -62,18 +62,6 @@ def site_plans(
 
 def calibrated(recipe: Recipe, size: SiteSize) -> tuple[Release, ...]:
     return plan_releases(recipe, size, range(1, recipe.rounds + 1))
-
-
-def _site_plan(name: str, recipe: Recipe, size: SiteSize, data: DataConfig) -> SitePlan:
-    return SitePlan(
-        site=name,
-        size=size,
-        unit=data.unit,
-        validation_share=data.validation_share,
-        delta=recipe.guarantee.delta,
-        accountant=recipe.guarantee.accountant,
-        releases=calibrated(recipe, size),
-    )
 
 
 def _is_plain(release: Release) -> bool:

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Literal
+from typing import Any, Literal
 
+from fedml_ops.config.data import DataConfig
 from fedml_ops.errors import InputError
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.calibration import Stage, calibrate_stages
 from fedml_ops.privacy.limits import require_few_steps
 from fedml_ops.protocol.recipe import Phase, PrivacyTarget, Recipe, Sharing
-from fedml_ops.protocol.release import AS_PLANNED, Release, Sampler, SiteSize, assuming
+from fedml_ops.protocol.release import AS_PLANNED, Release, Sampler, SitePlan, SiteSize, assuming
 
 METRICS_CLIP = 2.0
 """The most that one unit adds to the validation counts, in L2 norm."""
@@ -184,3 +185,24 @@ def _noised(
 
 def _exact(stages: Sequence[Stage]) -> list[Release]:
     return [r.model_copy(update={"clip": None}) for stage in stages for r in stage.releases]
+
+
+def site_plan(
+    site: str,
+    size: SiteSize,
+    data: DataConfig,
+    target: PrivacyTarget,
+    releases: tuple[Release, ...],
+    **more: Any,
+) -> SitePlan:
+    """`more` has the fields that only a site with its records can fill in."""
+    return SitePlan(
+        site=site,
+        size=size,
+        unit=data.unit,
+        validation_share=data.validation_share,
+        delta=target.delta,
+        accountant=target.accountant,
+        releases=releases,
+        **more,
+    )

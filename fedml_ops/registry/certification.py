@@ -61,7 +61,7 @@ class Certifier:
             forms=forms,
             files={},
             accounts=candidate.accounts,
-            sites=dict(evidence.signed),
+            sites=dict(candidate.signed),
             lineage=tuple(ancestor.generation for ancestor in evidence.ancestors),
         )
         violations = tuple(rules.certificate_violations(self._policy, draft, evidence))

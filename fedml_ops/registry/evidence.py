@@ -21,7 +21,8 @@ class Evidence:
     """The complete, validly signed reports of a finished private run. Made by `examine`."""
 
     run_id: str
-    signed: Mapping[str, SignedReport]
+    keys: Mapping[str, str]
+    """The public key with which each site signs."""
     reports: Mapping[str, SiteReport]
     adapters: Mapping[int, str]
     """In order, the rounds whose adapter every site signed, and its hash. They include the last."""
@@ -113,8 +114,9 @@ def examine(run_id: str, signed: Mapping[str, SignedReport], lineage: Lineage = 
         for reason in obstacles(report):
             raise RefusedError(reason)
         _require_charges(report)
-    _require_equal_shares(signed, reports)
-    evidence = Evidence(run_id, signed, reports, _signed_adapters(reports), earlier)
+    keys = {site: one.public_key for site, one in signed.items()}
+    _require_equal_shares(keys, reports)
+    evidence = Evidence(run_id, keys, reports, _signed_adapters(reports), earlier)
     for reason in inherited_obstacles(evidence.counted_ancestors):
         raise RefusedError(reason)
     return evidence
@@ -145,12 +147,10 @@ def _require_charges(report: SiteReport) -> None:
             )
 
 
-def _require_equal_shares(
-    signed: Mapping[str, SignedReport], reports: Mapping[str, SiteReport]
-) -> None:
+def _require_equal_shares(keys: Mapping[str, str], reports: Mapping[str, SiteReport]) -> None:
     shares = {tuple(r for r in one.plan.releases if r.honest_sites > 1) for one in reports.values()}
     assumed = max((release.honest_sites for own in shares for release in own), default=1)
-    if len(shares) > 1 or len({one.public_key for one in signed.values()}) < assumed:
+    if len(shares) > 1 or len(set(keys.values())) < assumed:
         raise RefusedError(f"fewer than {assumed} sites signed the same share of the noise")
 
 

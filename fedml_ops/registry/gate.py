@@ -6,7 +6,7 @@ param or tag, and a run's status can only count against it.
 
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.release import BREACHES
-from fedml_ops.protocol.reports import Logits
+from fedml_ops.protocol.reports import Logits, SignedReport
 from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry import forms, public, rules
 from fedml_ops.registry.certificate import Account, PublicScores
@@ -37,6 +37,7 @@ class Candidate:
     """The best round of a run whose records are sound, with the adapter that its sites signed."""
 
     run: StoredRun
+    signed: Mapping[str, SignedReport]
     evidence: Evidence
     accounts: tuple[Account, ...]
     round: int
@@ -77,7 +78,7 @@ class Gate:
 
     def judge(self, run: StoredRun) -> Candidate:
         """Raises `RefusedError`, with the reason as a clause, if the run's records are unsound."""
-        evidence = _evidence(run)
+        signed, evidence = _evidence(run)
         if objection := self.revoked.objection([run.id, *(a.run_id for a in evidence.ancestors)]):
             raise RefusedError(objection)
         accounts = self.ledger.accounts_of(evidence)
@@ -101,7 +102,7 @@ class Gate:
         elif not violations:
             scored = _scored(run, adapter, evidence.logits(round), self.public_validation)
             violations += self._score_violations(evidence, round, scored.scores, spec)
-        return Candidate(run, evidence, accounts, round, adapter, scored, violations)
+        return Candidate(run, signed, evidence, accounts, round, adapter, scored, violations)
 
     def _best_round(self, evidence: Evidence, spec: ModelSpec) -> int:
         """The last that passes, unless another beats it by more than noise; or the nearest miss."""
@@ -117,7 +118,7 @@ class Gate:
         return tuple(rules.score_violations(self.policy, evidence, round, scores, spec))
 
 
-def _evidence(run: StoredRun) -> Evidence:
+def _evidence(run: StoredRun) -> tuple[Mapping[str, SignedReport], Evidence]:
     if run.status != "FINISHED":
         is_going = run.status in ("RUNNING", "SCHEDULED")
         state = "is still running" if is_going else f"ended as {run.status}"
@@ -134,7 +135,7 @@ def _evidence(run: StoredRun) -> Evidence:
     for round in range(1, evidence.last_round + 1):
         if round_folder(round) not in stored:
             raise RefusedError(f"round {round} was removed from its artifacts")
-    return evidence
+    return record.sites, evidence
 
 
 def _require_same_rows(record: PrivacyRecord, evidence: Evidence) -> None:

@@ -72,8 +72,8 @@ def run_violations(
     yield from _under(what, evidence.sites_per_person, policy.sites_per_person, "sites_per_person")
     if evidence.certificate_format >= 4:
         yield from _unsound_claims(policy, evidence)
-    pinned, signed = policy.site_keys, evidence.signed
-    if pinned and (strangers := [s for s in signed if pinned.get(s) != signed[s].public_key]):
+    pinned = policy.site_keys
+    if pinned and (strangers := [s for s, key in evidence.keys.items() if pinned.get(s) != key]):
         yield Violation(f"site {strangers[0]!r} did not sign with a key that site_keys pins for it")
     for ancestor in evidence.ancestors:  # A site that has left need not be pinned any more.
         keys = {site: one.public_key for site, one in ancestor.generation.sites.items()}

@@ -1,7 +1,9 @@
 """`--policy`: refuses, before anything is spent, a run that `register` would refuse."""
 
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -12,14 +14,19 @@ from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.history import History
 from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.protocol.compression import Compressor
+from fedml_ops.protocol.lineage import ancestors
+from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Release
 from fedml_ops.protocol.reports import SiteReport
-from fedml_ops.registry import preflight, totals
+from fedml_ops.protocol.scores import Estimate, Scores
+from fedml_ops.registry import forms, rules, totals
 from fedml_ops.registry.certificate import Account
+from fedml_ops.registry.evidence import Evidence, inherited_obstacles, obstacles
 from fedml_ops.registry.rules import Violation
 from fedml_ops.runs.preparation import PreparedRun
+from fedml_ops.serving.runtime import COLUMNS
 from fedml_ops.site.ledger import open_ledger
-from fedml_ops.tasks import count_layout
+from fedml_ops.tasks import count_layout, task_named
 
 
 def require_policy(policy: Policy, prepared: PreparedRun, *, repeats: int = 1) -> None:
@@ -51,22 +58,51 @@ def plan_violations(
     That search has the `budget` in its `scope`.
     """
     plan, sites = prepared.plan, prepared.sites
-    searches = {scope: budget} if budget else {}
-    return preflight.plan_violations(
-        policy,
-        plan.recipe,
-        {site: _report(prepared, site) for site in plan.sites},
+    reports = {site: _report(prepared, site) for site in plan.sites}
+    keys, lineage = (
         {site: sites.public_key(site) for site in plan.sites},
-        list(_accounts(prepared, repeats, instead, scope, searches)),
-        has_public_validation=sites.dataset.public_validation is not None,
-        lineage=prepared.coordinator.lineage,
+        prepared.coordinator.lineage,
     )
+    evidence = Evidence("planned", keys, reports, {plan.recipe.rounds: ""}, ancestors(lineage))
+    found = [reason for report in reports.values() for reason in obstacles(report)]
+    if found := [*found, *inherited_obstacles(evidence.counted_ancestors)]:
+        return list(map(Violation, dict.fromkeys(found)))
+    accounts = list(_accounts(prepared, repeats, instead, scope, {scope: budget} if budget else {}))
+    is_public = sites.dataset.public_validation is not None
+    scores = map(Violation, _score_violations(policy, plan.recipe, evidence, is_public))
+    return [*rules.run_violations(policy, evidence, accounts), *scores]
 
 
 def package_violations(policy: Policy, prepared: PreparedRun) -> list[Violation]:
-    engine, weights = prepared.engine, prepared.weights
+    """Packages the untrained model, whose size and latency training does not change."""
+    engine, weights, form = prepared.engine, prepared.weights, policy.form or "adapter"
     logits = tuple(map(tuple, engine.probe_logits(engine.tensors(weights)).tolist()))
-    return preflight.package_violations(policy, adapter_files(engine.spec, weights), logits)
+    columns = forms.Columns(COLUMNS[: 1 + engine.spec.pairs], "label")
+    with tempfile.TemporaryDirectory() as scratch:
+        source, folder = Path(scratch, "source"), Path(scratch, form)
+        try:
+            forms.write_adapter_form(adapter_files(engine.spec, weights), [logits], source, columns)
+            forms.convert(source, form, folder)
+            measured = forms.measure(forms.load_predictor(folder), folder, None)
+        except RefusedError as error:
+            return [Violation(str(error))]
+    return list(rules.cost_violations(policy, form, measured))
+
+
+def _score_violations(
+    policy: Policy, recipe: Recipe, evidence: Evidence, has_public_validation: bool
+) -> Iterator[str]:
+    """What even a model that is never wrong would fail."""
+    labels, last = recipe.model.labels, recipe.rounds
+    scores = evidence.scores(last)
+    if has_public_validation:
+        metrics = task_named(recipe.model.task).metrics
+        scores = Scores(
+            metrics={m.name: Estimate.of(0 if m.lower_is_better else m.span) for m in metrics},
+            by_class={"recall": (Estimate.of(1),) * len(labels)},
+        )
+    for violation in rules.score_violations(policy, evidence, last, scores, recipe.model):
+        yield f"even if it is never wrong, {violation.reason}" if scores else violation.reason
 
 
 def _report(prepared: PreparedRun, site: str) -> SiteReport:

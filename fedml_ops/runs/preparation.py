@@ -79,7 +79,8 @@ class PreparedRun:
                         raise RefusedError(
                             f"Each repeat is charged, and the lifetime budget of ε = "
                             f"{budget.epsilon:g} on account {history.account!r} pays for "
-                            f"{max(1, fitting)} of the {repeats}. Lower --repeats or privacy.epsilon."
+                            f"{max(1, fitting)} of the {repeats}. Lower --repeats or "
+                            "privacy.epsilon."
                         )
 
 
@@ -120,8 +121,7 @@ def prepare(
         weights = carried_over(weights, engine.spec, adapter_weights(parent.adapter), parent.spec)
     if centre:
         weights[head.CENTRE] = centre.value
-    is_centred = bool(centre or parent or data.public_text)
-    width = 0 if is_centred else len(weights.get(head.CENTRE, ()))
+    width = 0 if centre or parent else len(weights.get(head.CENTRE, ()))
     recipe = recipes.recipe_of(pipeline, engine.spec, scale, width)
     recipe = continuation.continued_recipe(recipe, parent) if parent else recipe
     recipe = earlier.recipe if earlier else recipe

@@ -88,9 +88,8 @@ def plan_search(
 
 def _session(definition: Definition) -> "Session":
     # torch takes seconds to import, so a mistake in the files is reported first.
-    from fedml_ops.search.feasibility import require_feasible
+    from fedml_ops.search.feasibility import require_feasible, require_policy
     from fedml_ops.search.session import Session
-    from fedml_ops.search.vetting import require_policy
 
     session = Session(definition, Settings.load())
     with session.study.explaining_faults():

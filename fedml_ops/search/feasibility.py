@@ -1,4 +1,4 @@
-"""Finds, before training, the constraints that a setting or a whole search is sure to break."""
+"""Finds, before anything is spent, the constraints or the policy that a search is sure to break."""
 
 import math
 from collections.abc import Sequence
@@ -6,16 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedml_ops import process
+from fedml_ops.config.policy import Policy
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.privacy.accounting import round_up
+from fedml_ops.privacy.gaussian import gaussian_mu_squared
+from fedml_ops.protocol.release import Release
+from fedml_ops.registry.rules import Violation
+from fedml_ops.runs import preflight
 from fedml_ops.runs.preflight import least_traffic
 from fedml_ops.runs.preparation import PreparedRun, prepare
+from fedml_ops.search import sampler
 from fedml_ops.search.config import COSTS, Measure
-from fedml_ops.search.sampler import propose
+from fedml_ops.search.pacing import epsilon_within
 from fedml_ops.search.session import Session
-from fedml_ops.search.space import EPSILON, Choices, Dimension, Params
+from fedml_ops.search.space import Choices, Dimension, Params
 
-_RANDOM_SETTINGS = 8
 _LOWEST_WHOLE_NUMBERS = 8
 """Of a range, so many are tried, since the very lowest may be invalid beside another key."""
 _SHORTEST_ROUND_SECONDS = 0.1
@@ -57,14 +62,14 @@ def require_feasible(session: Session) -> None:
     It tries a few random settings. If all fail, it takes the nearest miss and changes one key at a
     time for as long as that comes nearer, which finds the cheapest where costs grow with each key.
     """
-    definition, pace = session.definition, session.pace([])
+    pace = session.pace([])
     has_cost_limits = bool(session.config.bounds.keys() & COSTS.keys())
     if session.records() or not (has_cost_limits and pace.fits):
         return
-    space = dict(definition.space)
-    if EPSILON in space:
-        space[EPSILON] = space[EPSILON].up_to(pace.largest_epsilon)
-    waiting = [propose(definition, [], pace, n) or {} for n in range(_RANDOM_SETTINGS)]
+    space, waiting = (
+        sampler.affordable(session.definition.space, pace),
+        list(session.sample_settings(pace)),
+    )
     tried: list[Params] = []
     misses: list[tuple[Params, list[BrokenConstraint]]] = []
     while waiting:
@@ -102,3 +107,49 @@ def _extremes(dimension: Dimension) -> Sequence[Any]:
     low, high = dimension.low, dimension.high
     lowest = range(int(low), int(high))[:_LOWEST_WHOLE_NUMBERS] if dimension.whole else [low]
     return [*lowest, high]
+
+
+def require_policy(session: Session) -> None:
+    """Some setting must be able to meet the policy, with all that the search may spend."""
+    records = session.records()
+    policy, pace, accounts = session.definition.policy, session.pace(records), session.accounts
+    if policy is None or session.has_unfinished_final:
+        return
+    session.require_a_trial()
+    reasons: list[Violation] = []
+    for params in session.sample_settings(pace) if pace.fits else ():
+        try:
+            pipeline = session.pipeline(params, final=True)
+            prepared = prepare(pipeline, session.sites, scope=accounts.scope)
+        except (InputError, RefusedError):
+            continue
+        whole = _most_spent(session, pace.trials)
+        reasons = preflight.plan_violations(
+            policy, prepared, instead=whole, scope=accounts.scope, budget=accounts.budget
+        ) or preflight.package_violations(policy, prepared)
+        if not reasons:
+            return
+    if any(violation.key == "total_epsilon" for violation in reasons):
+        hint = "the total counts all that the search may spend, which budget.epsilon sets"
+        reasons.append(Violation(hint))
+    preflight.refuse(reasons)
+
+
+def objections(policy: Policy, prepared: PreparedRun) -> list[Violation]:
+    """To one run of a search. Its total was judged with the whole search."""
+    own = policy.model_copy(update={"total_epsilon": None, "require_budget": False})
+    reasons = preflight.plan_violations(own, prepared)
+    has_cost_limit = policy.max_size_mb or policy.max_latency_ms
+    return reasons or (preflight.package_violations(policy, prepared) if has_cost_limit else [])
+
+
+def _most_spent(session: Session, trials: int) -> Release:
+    """One release that costs as much as all the runs that are still to come can."""
+    config, most = session.config, session.most_epsilon
+    highest = gaussian_mu_squared(session.definition.epsilons.up_to(most).high, session.delta)
+    runs = highest * (1 if config.stand_in else max(0, trials))
+    final = gaussian_mu_squared(most, session.delta) if config.budget.final_share else 0
+    whole = epsilon_within(min(session.accounts.left(), runs + final), session.delta)
+    mu_squared = gaussian_mu_squared(whole, session.delta) if whole else 1e-12
+    sigma = 1 / math.sqrt(mu_squared * (honest := session.definition.pipeline.honest_sites))
+    return Release(kind="gradient", round=1, sigma=sigma, clip=1, honest_sites=honest)

@@ -14,10 +14,10 @@ from fedml_ops.runs.naming import describing
 from fedml_ops.runs.preflight import refuse
 from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.runs.results import RunPlan, RunResult, WarningLogger
+from fedml_ops.search.feasibility import objections
 from fedml_ops.search.results import Trial
 from fedml_ops.search.session import Session
 from fedml_ops.search.space import EPSILON, Params
-from fedml_ops.search.vetting import objections
 from fedml_ops.tracking.names import FINAL_OF_TRIAL, TAG
 from fedml_ops.tracking.tracked_run import TrackedRun
 

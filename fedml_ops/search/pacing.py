@@ -20,6 +20,11 @@ _HEADROOM = 1.25
 """Sampled batches may cost the filter this much more than full ones with the same ε."""
 
 
+def epsilon_within(mu_squared: float, delta: float) -> float:
+    """An ε whose full-batch run costs under `mu_squared`, even when rounded to four digits."""
+    return 0.999 * gaussian_epsilon(mu_squared, delta)
+
+
 @dataclass(frozen=True)
 class Pace:
     left: float
@@ -42,7 +47,7 @@ class Pace:
 
     @property
     def allowance(self) -> float:
-        """A burst, if that leaves each later trial enough for the lowest ε, and else that ε."""
+        """The next trial's budget: at most three even shares, less the later trials' minimum."""
         trials, cheapest = max(1, self.trials), _HEADROOM * self.least
         paced = min(BURST * self.left / trials, self.left - (trials - 1) * cheapest)
         return min(self.left, max(paced, cheapest))
@@ -51,8 +56,7 @@ class Pace:
     def largest_epsilon(self) -> float:
         if math.isinf(self.left):
             return self.most_epsilon
-        # A hair less, so that rounding ε to a few digits cannot pass the allowance.
-        return min(self.most_epsilon, 0.999 * gaussian_epsilon(self.allowance, self.delta))
+        return min(self.most_epsilon, epsilon_within(self.allowance, self.delta))
 
     @property
     def trials_that_fit(self) -> int:

@@ -4,7 +4,7 @@ import copy
 import json
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
@@ -15,16 +15,16 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model import latency
 from fedml_ops.planning import recipes
-from fedml_ops.privacy.gaussian import gaussian_epsilon, gaussian_mu_squared
+from fedml_ops.privacy.gaussian import gaussian_mu_squared
 from fedml_ops.privacy.releases import default_delta
 from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.runs.sites import Sites, open_sites
+from fedml_ops.search import sampler
 from fedml_ops.search.budget import SearchAccounts, markup
 from fedml_ops.search.definition import Definition
-from fedml_ops.search.pacing import Pace
+from fedml_ops.search.pacing import Pace, epsilon_within
 from fedml_ops.search.record import StudyManifest, TrialRecord
 from fedml_ops.search.results import SearchPlan
-from fedml_ops.search.sampler import propose
 from fedml_ops.search.space import Params
 from fedml_ops.search.study import Study
 from fedml_ops.tracking import budget_page
@@ -73,8 +73,7 @@ class Session:
         def asked(epsilon: float, accepted: int) -> float:
             if (factor := markup(planned, accepted)) == 1:
                 return epsilon
-            mu_squared = gaussian_mu_squared(epsilon, self.delta) / factor
-            return 0.999 * gaussian_epsilon(mu_squared, self.delta)
+            return epsilon_within(gaussian_mu_squared(epsilon, self.delta) / factor, self.delta)
 
         limits = [asked(each.epsilon, each.honest_sites) for each in (budget, policy) if each]
         return min(*limits, self.config.bounds.get("epsilon", math.inf))
@@ -159,6 +158,11 @@ class Session:
         """Of a trial; or with `final`, of the same settings on the user's own data."""
         base = self.definition.pipeline if final else self.definition.trial_pipeline
         return base.with_overrides({"privacy.delta": self.delta, **params})
+
+    def sample_settings(self, pace: Pace) -> Iterator[Params]:
+        """A few that fit the pace, with which to find out what the whole space allows."""
+        space = sampler.affordable(self.definition.space, pace)
+        return sampler.random_settings(space, self.config.seed, _PROBES)
 
     def speed(self, prepared: PreparedRun) -> latency.Speed:
         """The weights' values do not change it, so trials of one shape share a measurement."""
@@ -266,9 +270,8 @@ class Session:
 
     def _probe(self, pace: Pace) -> None:
         """A mistake that every setting shares is reported before it is fixed into a study."""
-        for attempt in range(1, _PROBES + 1):
+        for attempt, params in enumerate(self.sample_settings(pace), 1):
             try:
-                params = propose(self.definition, [], pace, attempt - 1) or {}
                 prepare(self.pipeline(params), self.trial_sites)
             except RefusedError:
                 pass

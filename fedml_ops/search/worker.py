@@ -18,13 +18,11 @@ from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.runs.results import RunListener, RunResult
 from fedml_ops.search import centres, front, pruner, sampler
 from fedml_ops.search.config import Measure
-from fedml_ops.search.feasibility import broken_constraints
-from fedml_ops.search.optuna_sampler import OptunaProposer
+from fedml_ops.search.feasibility import broken_constraints, objections
 from fedml_ops.search.pacing import Pace
 from fedml_ops.search.record import TrialRecord
 from fedml_ops.search.session import Session
 from fedml_ops.search.space import Params
-from fedml_ops.search.vetting import objections
 
 _PATIENCE = 6
 """After this many rejections in a row, a trial may take as much as the cheapest of them."""
@@ -44,7 +42,7 @@ class Worker:
     def __init__(self, session: Session, index: int = 0) -> None:
         self._session, self._study, self._index = session, session.study, index
         self._failures = self._rejections = 0
-        self._proposer = OptunaProposer.of(session.definition, len(session.records()), index)
+        self._proposer = sampler.Proposer(session.definition, len(session.records()), index)
 
     def work(self, after_trial: Callable[[], None] = lambda: None) -> str:
         """Runs trials while any is wanted and fits, and says why it stopped.
@@ -63,13 +61,8 @@ class Worker:
             queued = self._study.queued()
         if ending := self._ending(pace):
             return ending
-        if self._proposer:
-            params = self._proposer.propose(records, pace)
-        else:
-            params = sampler.propose(self._session.definition, records, pace, self._index)
-        if params is None:
-            which = "the sampler offers" if self._proposer else "fits"
-            return f"every setting that {which} has been tried"
+        if (params := self._proposer.propose(records, pace)) is None:
+            return "every setting that fits has been tried"
         candidate = self._priced(params | (queued or {}))
 
         with ExitStack() as lock:

@@ -7,11 +7,12 @@ from typing import Any
 
 from fedml_ops.errors import RefusedError
 from fedml_ops.model.engines.base import Engine
+from fedml_ops.privacy.releases import site_plan
 from fedml_ops.privacy.totals import overall
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.recipe import PrivacyTarget, Recipe
-from fedml_ops.protocol.release import Release, SitePlan
+from fedml_ops.protocol.release import Release
 from fedml_ops.protocol.reports import SignedReport, SiteReport
 from fedml_ops.site.journal import Journal
 from fedml_ops.site.ledger import Booking, Ledger, Reservation
@@ -54,14 +55,12 @@ class Bookkeeper:
         data, breaches = self.data, self.data.breaches
         if guarantee.repeatable_seed is not None:
             breaches += ("repeatable_noise",)
-        plan = SitePlan(
-            site=data.name,
-            size=data.size,
-            unit=data.config.unit,
-            validation_share=data.config.validation_share,
-            delta=guarantee.delta,
-            accountant=guarantee.accountant,
-            releases=releases,
+        plan = site_plan(
+            data.name,
+            data.size,
+            data.config,
+            guarantee,
+            releases,
             public=data.config.public,
             breaches=breaches,
             leaves_out=data.config.spent_units == "leave_out" and not data.identity.is_cohort,
