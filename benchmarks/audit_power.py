@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import fedml_ops
-from fedml_ops.model import clipping
+from fedml_ops.model.engines import base
 from fedml_ops.privacy.noise import Mechanism
 from fedml_ops.protocol.release import Release
 
@@ -25,7 +25,7 @@ def no_noise(patch: pytest.MonkeyPatch) -> None:
 
 
 def no_clipping(patch: pytest.MonkeyPatch) -> None:
-    patch.setattr(clipping, "clip_factors", lambda norms, clip: torch.ones_like(norms))
+    patch.setattr(base, "clip_factors", lambda norms, clip: torch.ones_like(norms))
 
 
 def noise_divided_twice(patch: pytest.MonkeyPatch) -> None:

@@ -18,7 +18,7 @@ import pandas as pd
 from scratch import scratch_homes
 
 import fedml_ops
-from fedml_ops.privacy.gaussian import gaussian_epsilon, gaussian_mu_squared
+from fedml_ops.privacy.losses import gaussian_epsilon, gaussian_mu_squared
 
 _PIPELINE, _PARTS = Path(__file__).parent.parent / "pipelines/nicta.yaml", 4
 _DELTA = 1e-5

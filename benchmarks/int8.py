@@ -16,11 +16,11 @@ import numpy as np
 from scratch import scratch_homes
 
 import fedml_ops
-from fedml_ops.config.frames import Place
+from fedml_ops.config.data import Place
 from fedml_ops.config.policy import Form
 from fedml_ops.model.layers import TEXT_ENCODER
 from fedml_ops.registry import files, forms, public
-from fedml_ops.serving import Predictor, Writer
+from fedml_ops.serving import Predictor, TextGenerator
 from fedml_ops.tables.records import Text
 from fedml_ops.tasks import label_task
 
@@ -44,7 +44,7 @@ def pipeline(data: Path, model: str, sample: int) -> dict[str, Any]:
     }
 
 
-def timed(predictor: Predictor | Writer, text: Text) -> tuple[int, float]:
+def timed(predictor: Predictor | TextGenerator, text: Text) -> tuple[int, float]:
     """The label of one text, and the milliseconds that it took."""
     start = time.perf_counter()
     label = int(predictor.logits([text]).argmax())

@@ -12,7 +12,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from fedml_ops.privacy.gaussian import gaussian_mu_squared
+from fedml_ops.privacy.losses import gaussian_mu_squared
 from fedml_ops.privacy.releases import LAST_ROUND_SHARE, METRICS_CLIP
 from fedml_ops.protocol.scores import Counts
 from fedml_ops.tasks import label_task

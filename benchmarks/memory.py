@@ -24,7 +24,7 @@ _RECORDS = 256
 def peak_mb(file: Path, model: str, batch: int, tokens: int | None) -> float:
     from own_step import learner_for, own_step, sample
 
-    from fedml_ops import process
+    from fedml_ops.common import process
     from fedml_ops.protocol.recipe import Compute
     from fedml_ops.tasks.learner import Learner
 

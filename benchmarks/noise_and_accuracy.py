@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedml_ops.config.pipeline import Pipeline, load_pipeline
-from fedml_ops.planning.forecast import Forecast, total_noise
-from fedml_ops.planning.outcomes import Outcome
+from fedml_ops.planning.forecast import Forecast, Outcome, total_noise
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.results import RunPlan
 from fedml_ops.runs.sites import local_sites

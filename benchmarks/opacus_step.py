@@ -11,10 +11,9 @@ from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import Tensor
 from torch.nn import functional
 
-from fedml_ops.model.classifier import Classifier
 from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines import Engine
-from fedml_ops.model.language_model import LanguageModel
+from fedml_ops.model.networks import Classifier, LanguageModel
 
 MODES = ("hooks", "ghost")
 

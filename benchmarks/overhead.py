@@ -36,7 +36,7 @@ def part_of(frame: FrameType | None) -> str:
         frame = frame.f_back
     if "importlib._bootstrap" in modules:
         return "imports"
-    if "fedml_ops.site.trainer" in modules or "fedml_ops.tasks.learner" in modules:
+    if "fedml_ops.site.training" in modules or "fedml_ops.tasks.learner" in modules:
         return "rest"
     found = (part for start, part in PARTS.items() if any(m.startswith(start) for m in modules))
     return next(found, "rest")

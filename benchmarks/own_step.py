@@ -16,10 +16,10 @@ from fedml_ops.privacy.noise import Mechanism, Randomness
 from fedml_ops.protocol.recipe import Compute, Phase
 from fedml_ops.protocol.release import Release
 from fedml_ops.site.cache import ActivationCache
-from fedml_ops.site.trainer import LocalTrainer
+from fedml_ops.site.training import LocalTrainer
 from fedml_ops.tables.records import Records
 from fedml_ops.tasks import task_named, task_of
-from fedml_ops.tasks.generate.task import LANGUAGE_MODEL
+from fedml_ops.tasks.generate import LANGUAGE_MODEL
 from fedml_ops.tasks.learner import Learner
 
 DISTILBERT = "distilbert/distilbert-base-uncased"

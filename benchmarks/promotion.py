@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedml_ops.privacy.gaussian import gaussian_mu_squared
+from fedml_ops.privacy.losses import gaussian_mu_squared
 from fedml_ops.privacy.releases import METRICS_CLIP
 from fedml_ops.protocol.scores import Estimate
 from fedml_ops.tasks import label_task

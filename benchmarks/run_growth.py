@@ -14,7 +14,7 @@ from pathlib import Path
 from scratch import scratch_homes
 
 import fedml_ops
-from fedml_ops import process
+from fedml_ops.common import process
 
 PIPELINE = Path(__file__).parent.parent / "pipelines" / "vitals_large.yaml"
 CASES = ((3, 300), (3, 3000), (100, 300))

@@ -26,13 +26,13 @@ from scratch import scratch_homes
 import fedml_ops
 import fedml_ops.operations.check  # Imported once here, and not in each measurement.
 import fedml_ops.registry.registration
-from fedml_ops import process
+from fedml_ops.common import process
 from fedml_ops.config.settings import Settings
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.protocol.release import Release, SitePlan, SiteSize
 from fedml_ops.site.data.identity import Fingerprints
+from fedml_ops.site.keys import site_key
 from fedml_ops.site.ledger import Booking, DataIdentity, open_ledger
-from fedml_ops.site.signing import site_key
 from fedml_ops.tables.records import Records
 from fedml_ops.tracking.store import Store
 

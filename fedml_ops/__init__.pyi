@@ -1,12 +1,12 @@
 from .auditing.api import audit as audit
 from .auditing.results import AuditResult as AuditResult
+from .common.errors import FedmlOpsError as FedmlOpsError
+from .common.errors import InputError as InputError
+from .common.errors import RefusedError as RefusedError
 from .comparison.api import compare as compare
 from .comparison.results import Comparison as Comparison
 from .config.examples import init as init
 from .coordinator.events import RoundRecord as RoundRecord
-from .errors import FedmlOpsError as FedmlOpsError
-from .errors import InputError as InputError
-from .errors import RefusedError as RefusedError
 from .operations.budgets import budget as budget
 from .operations.budgets import set_budget as set_budget
 from .operations.check import Reading as Reading
@@ -42,7 +42,7 @@ from .runs.api import evaluate as evaluate
 from .runs.api import resume as resume
 from .runs.api import run as run
 from .runs.api import run_repeats as run_repeats
-from .runs.evaluation.results import Evaluation as Evaluation
+from .runs.evaluation_results import Evaluation as Evaluation
 from .runs.results import RepeatedRuns as RepeatedRuns
 from .runs.results import RunListener as RunListener
 from .runs.results import RunPlan as RunPlan
@@ -53,7 +53,7 @@ from .search.results import SearchListener as SearchListener
 from .search.results import SearchPlan as SearchPlan
 from .search.results import SearchResult as SearchResult
 from .search.results import Trial as Trial
+from .site.keys import site_keys as site_keys
 from .site.ledger import Statement as Statement
 from .site.ledger.recovery import Repair as Repair
-from .site.signing import site_keys as site_keys
 from .tracking.ui import ui as ui

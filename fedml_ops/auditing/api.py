@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedml_ops.auditing.results import AuditResult
+from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
-from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.runs.sites import local_sites
 from fedml_ops.tasks import task_of
 

@@ -6,29 +6,89 @@ over all rounds. Any attack gives a valid bound; a better one only gives a highe
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedml_ops.auditing.canaries import Canaries
+from fedml_ops.common.durable import Arrays
 from fedml_ops.coordinator.replies import words
-from fedml_ops.durable import Arrays
 from fedml_ops.model.engines import Engine
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.compression import decompress
 from fedml_ops.protocol.masking import CHECK_WORDS, unmasked
 from fedml_ops.protocol.messages import Message, Transport, Weights
-from fedml_ops.protocol.recipe import Compression, Phase, Recipe
-from fedml_ops.tables.records import Records
+from fedml_ops.protocol.recipe import Compression, ModelSpec, Phase, Recipe
+from fedml_ops.protocol.release import SiteSize
+from fedml_ops.site.data.units import record_units
+from fedml_ops.site.declaring import SiteData
+from fedml_ops.tables.records import Records, Split
+from fedml_ops.tasks import label_task
 from fedml_ops.tasks.learner import Learner
 
+_TOKENS = 6
+"""Few enough that the canaries' features, which are means over tokens, stay far apart."""
 Vector = NDArray[np.float64]
 
 _CLIP_SCALE, _STEP_LENGTH = 0.01, 1e-3
 _PARTIAL_SUMS = 32
 _SKETCH_SIZE = 8192
 """Longer gradients are hashed to this length to estimate their overlaps, which bounds memory."""
+
+
+@dataclass(frozen=True)
+class Canaries:
+    """Heads plants record `i` of `candidates`. Tails plants nothing, or record `count + i`."""
+
+    candidates: Records
+    count: int
+
+    @classmethod
+    def invent(
+        cls, count: int, spec: ModelSpec, tokenizer: Any, random: np.random.Generator, *, swap: bool
+    ) -> "Canaries":
+        """Random words with random labels. With `swap`, tails plants them with another label."""
+        words = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
+        drawn = random.choice(words, (count, 1 + spec.pairs, _TOKENS)).tolist()
+        texts = [tuple(tokenizer.decode(ids) for ids in record) for record in drawn]
+        labels, others = label_task(spec.task).random_labels(count, len(spec.labels), random)
+        if swap:
+            texts, labels = texts * 2, np.concatenate([labels, others])
+        return cls(record_units(texts, labels), count)
+
+    @property
+    def swaps(self) -> bool:
+        return len(self.candidates) > self.count
+
+    def part(self, canaries: NDArray[np.int64]) -> "Canaries":
+        rows = np.append(canaries, self.count + canaries) if self.swaps else canaries
+        return Canaries(self.candidates.select(rows), len(canaries))
+
+    def plant(self, data: SiteData, coins: NDArray[np.bool_]) -> SiteData:
+        """The site's training units with the canaries that `coins` choose."""
+        added = self.candidates.select(np.flatnonzero([*coins, *~coins][: len(self.candidates)]))
+        return with_units(data, added, self.count if self.swaps else self.count // 2)
+
+
+def with_units(data: SiteData, added: Records, declared: int) -> SiteData:
+    """It declares `declared` more training units than before, and no validation."""
+    known = data.split.train
+    split = Split(Records.together([known, added]), known.select(np.empty(0, np.int64)))
+    size = known.units + declared
+    return _Planted(data.name, split, data.config, data.identity, declared=size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Planted(SiteData):
+    """Its declared size sets σ and the divisor, so it must not depend on the coins."""
+
+    declared: int
+
+    @property
+    def size(self) -> SiteSize:
+        return SiteSize(train=self.declared, validation=0)
 
 
 def revealing(recipe: Recipe) -> Recipe:

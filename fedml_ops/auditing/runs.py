@@ -4,24 +4,33 @@ The runs hold different canaries, so together they are one mechanism with the ε
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedml_ops.auditing import bound
-from fedml_ops.auditing.attack import Eavesdropper, MembershipAttack, SumEavesdropper, revealing
-from fedml_ops.auditing.canaries import Canaries
+from fedml_ops.auditing import results
+from fedml_ops.auditing.attack import (
+    Canaries,
+    Eavesdropper,
+    MembershipAttack,
+    SumEavesdropper,
+    revealing,
+)
 from fedml_ops.auditing.results import AuditResult
-from fedml_ops.auditing.training import adjacency_of, simulated, train, under
+from fedml_ops.coordinator.coordinator import Coordinator
+from fedml_ops.coordinator.selection import schedule
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.privacy.attacks import TradeOff
 from fedml_ops.privacy.noise import Randomness
+from fedml_ops.protocol.messages import Transport, Weights
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Adjacency, SitePlan
 from fedml_ops.runs.preparation import PreparedRun
+from fedml_ops.runs.sites import transport_to
+from fedml_ops.site.declaring import SiteData
 from fedml_ops.site.local import LocalSites
 from fedml_ops.tables.records import Records
 
@@ -68,9 +77,9 @@ def run_audit(
     coins = np.concatenate([evidence.coins for evidence in found])
     plans = [evidence.plan for evidence in found]
     claimed, delta = max(map(plan_epsilon, plans)), max(plan.delta for plan in plans)
-    correct, roc = bound.correct_guesses(scores, coins, guesses), bound.roc_curve(scores, coins)
+    correct, roc = results.correct_guesses(scores, coins, guesses), results.roc_curve(scores, coins)
     lower, detectable = (
-        bound.epsilon_lower_bound(canaries=canaries, guesses=guesses, correct=right, delta=delta)
+        results.epsilon_lower_bound(canaries=canaries, guesses=guesses, correct=right, delta=delta)
         for right in (correct, guesses)
     )
     false_rates, true_rates = zip(*roc, strict=True)
@@ -80,7 +89,7 @@ def run_audit(
         epsilon_claimed=claimed,
         delta=delta,
         adjacency=adjacency,
-        confidence=bound.CONFIDENCE,
+        confidence=results.CONFIDENCE,
         refuted=lower > claimed,
         epsilon_detectable=detectable,
         canaries=canaries,
@@ -154,3 +163,45 @@ def _recipe(prepared: PreparedRun, run: int) -> Recipe:
         seed = guarantee.repeatable_seed * 1_000_003 + run
         guarantee = guarantee.model_copy(update={"repeatable_seed": seed})
     return revealing(recipe).model_copy(update={"guarantee": guarantee})
+
+
+def simulated(prepared: PreparedRun) -> LocalSites:
+    if not isinstance(prepared.sites, LocalSites):
+        raise TypeError("an audit plants canaries among records, so its sites must be simulated")
+    return prepared.sites
+
+
+def train(
+    prepared: PreparedRun,
+    recipe: Recipe,
+    planted: Mapping[str, SiteData],
+    run: int,
+    on_round: Callable[[], None],
+    eavesdropper: Callable[[Transport], Transport] = lambda transport: transport,
+) -> tuple[dict[str, SitePlan], Weights]:
+    """What each site was charged for, and the last round's weights."""
+    engine = prepared.engine
+    transport = transport_to(simulated(prepared), lambda _: engine, True, planted=planted)
+    units, weights = {name: data.size.train for name, data in planted.items()}, prepared.weights
+    coordinator = Coordinator(
+        eavesdropper(transport), recipe, schedule(recipe, units), name="audit"
+    )
+    try:
+        coordinator.open(f"audit-{run}")
+        for round in coordinator.rounds(prepared.weights, engine.network):
+            weights = round.weights
+            on_round()
+    finally:
+        reports = coordinator.session.close()
+    return {name: report.read().charged_plan for name, report in reports.items()}, weights
+
+
+def adjacency_of(recipe: Recipe) -> Adjacency:
+    """A sampler that is priced for an exact size cannot gain a unit, so it swaps one instead."""
+    is_sized = any(phase.sampler != "poisson" for phase in recipe.phases)
+    return "replace_one" if is_sized else recipe.guarantee.adjacency
+
+
+def under(adjacency: Adjacency, plan: SitePlan) -> SitePlan:
+    releases = tuple(r.model_copy(update={"adjacency": adjacency}) for r in plan.releases)
+    return plan.model_copy(update={"releases": releases})

@@ -7,17 +7,17 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from fedml_ops.auditing import bound
-from fedml_ops.auditing.canaries import with_units
+from fedml_ops.auditing import results
+from fedml_ops.auditing.attack import with_units
 from fedml_ops.auditing.results import AuditResult
-from fedml_ops.auditing.training import adjacency_of, simulated, train, under
+from fedml_ops.auditing.runs import adjacency_of, simulated, train, under
 from fedml_ops.model.engines.base import Tensors
 from fedml_ops.model.engines.decoder import DecoderEngine
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.runs.preparation import PreparedRun
 from fedml_ops.site.data.units import record_units
-from fedml_ops.site.site_data import SiteData
+from fedml_ops.site.declaring import SiteData
 from fedml_ops.tables.records import Records, Text
 
 _DIGITS, _DECOYS = 6, 19
@@ -91,7 +91,7 @@ def run_extraction(
     claimed, delta = max(map(plan_epsilon, plans)), max(plan.delta for plan in plans)
     extracted = sum(_gives(one.reply, one.secret) for one in attempts)
     lower, detectable = (
-        bound.extraction_lower_bound(
+        results.extraction_lower_bound(
             secrets=canaries, extracted=found, chance=10**-_DIGITS, delta=delta
         )
         for found in (extracted, canaries)
@@ -102,7 +102,7 @@ def run_extraction(
         epsilon_claimed=claimed,
         delta=delta,
         adjacency=adjacency,
-        confidence=bound.CONFIDENCE,
+        confidence=results.CONFIDENCE,
         refuted=lower > claimed,
         epsilon_detectable=detectable,
         canaries=canaries,

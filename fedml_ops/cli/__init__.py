@@ -11,23 +11,8 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from fedml_ops.cli import (
-    audit,
-    budget,
-    check,
-    compare,
-    evaluate,
-    ledger,
-    plan,
-    predict,
-    registry,
-    run,
-    search,
-    setup,
-    site,
-    withdrawal,
-)
-from fedml_ops.errors import DISK_FAULTS, FedmlOpsError, remedy, without_secrets
+from fedml_ops.cli import ledger, plan, registry, setup, training
+from fedml_ops.common.errors import DISK_FAULTS, FedmlOpsError, remedy, without_secrets
 
 app = typer.Typer(
     help="Federated LoRA fine-tuning with differential privacy, tracked in MLflow.",
@@ -51,15 +36,21 @@ def _add(group: typer.Typer, **commands: Any) -> typer.Typer:
     return group
 
 
-_add(app, run=run.run, compare=compare.compare, search=search.search, register=registry.register)
-_add(app, verify=registry.verify, predict=predict.predict, export=registry.export, keys=site.keys)
-_add(app, evaluate=evaluate.evaluate, withdraw=withdrawal.withdraw, revoke=withdrawal.revoke)
-_add(app, check=check.check, plan=plan.plan, audit=audit.audit, site=site.site, link=site.link)
-_add(app, credentials=site.credentials, doctor=setup.doctor, ui=setup.ui, init=setup.init)
+_add(
+    app,
+    run=training.run,
+    compare=training.compare,
+    search=training.search,
+    register=registry.register,
+)
+_add(app, verify=registry.verify, predict=registry.predict, export=registry.export, keys=setup.keys)
+_add(app, evaluate=training.evaluate, withdraw=ledger.withdraw, revoke=registry.revoke)
+_add(app, check=setup.check, plan=plan.plan, audit=training.audit, site=setup.site, link=setup.link)
+_add(app, credentials=setup.credentials, doctor=setup.doctor, ui=setup.ui, init=setup.init)
 app.add_typer(
-    _add(typer.Typer(), show=budget.show, set=budget.set_limit),
+    _add(typer.Typer(), show=ledger.show, set=ledger.set_limit),
     name="budget",
-    callback=budget.every_account,
+    callback=ledger.every_account,
     invoke_without_command=True,
 )
 app.add_typer(

@@ -1,11 +1,20 @@
-"""Options that several commands share."""
+"""What commands share: their options, and how they print."""
 
+import json
+import math
+import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
+from fedml_ops.reporting import terminal
+from fedml_ops.reporting.report import Paragraph, Report, Result
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 Overrides = Annotated[
@@ -46,3 +55,33 @@ def parsed(overrides: list[str] | None) -> dict[str, Any]:
     from fedml_ops.config.loading import parse_overrides  # pydantic would slow `--help`.
 
     return parse_overrides(overrides or ())
+
+
+def print_json(document: Any) -> None:
+    """Prints strict JSON, in which the infinite ε of a run without privacy is null."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    print(json.dumps(finite(document), default=str))
+
+
+def show(result: Result, as_json: bool, document: Mapping[str, Any] | None = None) -> None:
+    """Prints the result's report and its link. With `--json`, also `document`, or its fields."""
+    blocks = list(result.report())
+    if url := getattr(result, "url", None):
+        blocks.append(Paragraph(f"\nIn MLflow: {url}"))
+    if url and not os.environ.get("MLFLOW_TRACKING_URI", "").startswith(("http", "databricks")):
+        command = os.environ.get("FEDML_OPS_COMMAND", "fedml-ops")
+        blocks.append(Paragraph(f"The link works while `{command} ui` runs.", "aside"))
+    say(blocks, as_json)
+    if as_json:
+        print_json(document or cast("BaseModel", result).model_dump())
+
+
+def say(report: Report, as_json: bool) -> None:
+    terminal.show(terminal.console(as_json=as_json), report)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import fedml_ops
-from fedml_ops.cli import output
+from fedml_ops.cli import options
 from fedml_ops.cli.options import Json, parsed
 from fedml_ops.reporting.report import Paragraph
 
@@ -115,11 +115,11 @@ def plan(
     proposal = fedml_ops.plan(
         requirements, overrides=values, compare_samplers=compare_samplers, output=target
     )
-    output.show(proposal, as_json)
+    options.show(proposal, as_json)
     advice = "Add --output planned.yaml for the pipeline file and a plot of the attack curve."
     if target:
         advice = f"Wrote {target} and {target.with_suffix('.png')}. Next: fedml-ops run {target}"
-    output.say([Paragraph(f"\n{advice}")], as_json)
+    options.say([Paragraph(f"\n{advice}")], as_json)
 
 
 def _listed(text: str | None) -> list[str] | None:

@@ -1,15 +1,19 @@
-"""`fedml-ops register`, `verify` and `export`"""
+"""The commands for models: `register`, `verify`, `export`, `revoke` and `predict`."""
 
+import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 import fedml_ops
-from fedml_ops.cli import output
+from fedml_ops.cli import options
 from fedml_ops.cli.options import Json, Model
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError, writing
 from fedml_ops.reporting.report import heading
+
+if TYPE_CHECKING:
+    from fedml_ops import Predictions
 
 _SUMMARY = {
     "name",
@@ -76,7 +80,7 @@ def register(
         promotion = fedml_ops.rollback(
             name, policy=policy, dry_run=dry_run, allow_withdrawn=allow_withdrawn
         )
-        output.show(promotion, as_json)
+        options.show(promotion, as_json)
     elif policy is None:
         raise InputError("Give --policy FILE. `fedml-ops init` writes examples to policies/.")
     else:
@@ -94,7 +98,7 @@ def register(
             allow_withdrawn=allow_withdrawn,
         )
         facts = result.model_dump(exclude={"certificate"})
-        output.show(result, as_json, _summary(result.certificate) | facts)
+        options.show(result, as_json, _summary(result.certificate) | facts)
 
 
 def verify(
@@ -108,7 +112,7 @@ def verify(
     result = fedml_ops.verify(model, policy=policy)
     facts = result.model_dump(include={"certificate_sha256", "notes"})
     facts |= {"verified": True, "keys_pinned": result.keys_pinned}
-    output.show(result, as_json, _summary(result.certificate) | facts)
+    options.show(result, as_json, _summary(result.certificate) | facts)
 
 
 def export(
@@ -125,12 +129,14 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a model to a folder: with its base model, merged, or as int8 ONNX."""
-    from fedml_ops.registry.card import forms_table
+    from fedml_ops.registry.results import forms_table
 
     certificate = fedml_ops.export(model, folder, form=form, public_test=public_test)
-    output.say([heading(f"Wrote {model} to {folder} as {form}"), forms_table(certificate)], as_json)
+    options.say(
+        [heading(f"Wrote {model} to {folder} as {form}"), forms_table(certificate)], as_json
+    )
     if as_json:
-        output.print_json(_summary(certificate) | {"folder": folder})
+        options.print_json(_summary(certificate) | {"folder": folder})
 
 
 def _summary(certificate: "fedml_ops.Certificate") -> dict[str, Any]:
@@ -139,7 +145,59 @@ def _summary(certificate: "fedml_ops.Certificate") -> dict[str, Any]:
 
     return certificate.model_dump(include=_SUMMARY) | {
         "epsilon_alone": certificate.accepting(1),
-        "lineage": [generation.run_id for generation in certificate.lineage],
+        "lineage": [model.run_id for model in certificate.lineage],
         "total_epsilon": certificate.total.epsilon,
         **Scored(scores=certificate.deciding_scores).flat_scores,
     }
+
+
+def predict(
+    model: Annotated[
+        str,
+        typer.Argument(help="models:/NAME@champion, an exported folder, or a run (uncertified)."),
+    ],
+    file: Annotated[Path, typer.Argument(help="A table, or a .txt file of one text a line.")],
+    text: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="The text column, if not as trained; twice for pairs."),
+    ] = None,
+    target: Annotated[
+        Path | None, typer.Option("--output", metavar="FILE", help="Write the CSV here.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of a text file, such as cp1250.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Label a file. Prints its rows as CSV, each with a label and probabilities added."""
+    if target and target.exists() and file.exists() and target.samefile(file):
+        raise InputError(f"--output {target} would overwrite the file to label. Choose another.")
+    if target and (target.is_dir() or not target.parent.is_dir()):
+        raise InputError(f"--output {target}: name a file, in a folder that exists.")
+    predictions = fedml_ops.predict(model, file, text=text, encoding=encoding)
+    for note in predictions.notes:
+        typer.echo(f"note: {note}", err=True)
+    if target:
+        _write(predictions, target)
+        typer.echo(f"Wrote {len(predictions.rows):,} rows to {target}.", err=True)
+    if as_json:
+        options.print_json({k: v for k, v in vars(predictions).items() if not k.startswith("_")})
+    elif not target:
+        predictions.write_csv(sys.stdout)
+
+
+def _write(predictions: "Predictions", target: Path) -> None:
+    with writing(target), target.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        predictions.write_csv(file)
+
+
+def revoke(
+    model: Annotated[str, typer.Argument(help="models:/NAME/VERSION or models:/NAME@ALIAS.")],
+    reason: Annotated[str, typer.Option(help="It is shown in MLflow, so name no patient.")],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List its descendants, and change nothing.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Revoke a version and its descendants for good. None keeps an alias or can be used."""
+    options.show(fedml_ops.revoke(model, reason=reason, dry_run=dry_run), as_json)

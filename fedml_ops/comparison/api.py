@@ -3,19 +3,26 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean, pstdev
 from typing import Any
 
 from mlflow.entities import Run
 
-from fedml_ops.comparison import composite, doubts
-from fedml_ops.comparison.presentation import comparison_files
-from fedml_ops.comparison.results import ComparedRuns, Comparison, ScoreWeights
+from fedml_ops.common.errors import InputError, writing
+from fedml_ops.comparison import summaries
+from fedml_ops.comparison.results import (
+    ComparedRuns,
+    Comparison,
+    ScoreWeights,
+    comparison_files,
+    score_titles,
+)
 from fedml_ops.comparison.summaries import Summary, noise_key, objection, summarise
 from fedml_ops.config.loading import validate
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError, writing
+from fedml_ops.protocol.scores import Z_95, Estimate
 from fedml_ops.runs.results import Mean
 from fedml_ops.tasks import all_metrics
 from fedml_ops.tracking.lookup import experiment_runs, latest_runs, named_run, study_runs
@@ -85,7 +92,7 @@ def compare(
         baseline=base_row.name,
         weights=score_weights,
         left_out=left_out,
-        notes=tuple(doubts.notes(rows, base_row, groups)),
+        notes=tuple(notes(rows, base_row, groups)),
     )
     if output is not None:
         _write(comparison, groups, Path(output).expanduser())
@@ -112,7 +119,7 @@ def _groups(runs: Sequence[Summary]) -> dict[str, _Group]:
         groups[frozenset(_settings(run).items()), run.tags.get("scored_on")].append(run)
     names = Counter(first.name for first, *_ in groups.values())
     return {
-        group[0].name + f" {group[0].id[:8]}" * (names[group[0].name] > 1): group
+        group[0].name + (f" {group[0].id[:8]}" if names[group[0].name] > 1 else ""): group
         for group in groups.values()
     }
 
@@ -131,14 +138,14 @@ def _differing_keys(runs: Sequence[Summary]) -> list[str]:
 def _row(
     name: str, group: _Group, keys: Sequence[str], weights: ScoreWeights, budget: float | None
 ) -> ComparedRuns:
-    parts = [composite.parts(run, budget) for run in group]
+    parts = [summaries.parts(run, budget) for run in group]
     scores = [prefix + name for prefix in ("", "test_") for name in all_metrics()]
     metrics = [
         {name: run.metrics.get(name) for name in scores}
         | {ours: run.metrics.get(theirs) for ours, theirs in _COSTS.items()}
         | {
             "worst_site_accuracy": min(run.sites.values(), default=None),
-            "composite": composite.score(part, weights),
+            "composite": summaries.score(part, weights),
         }
         for run, part in zip(group, parts, strict=True)
     ]
@@ -158,7 +165,7 @@ def _row(
         accuracy_noise=last.metrics.get("accuracy_noise"),
         sites=_means([run.sites for run in group]),
         site_noise={s: last.metrics[k] for s in last.sites if (k := noise_key(s)) in last.metrics},
-        estimates=doubts.estimates(group),
+        estimates=estimates(group),
         parts={name: mean.value for name, mean in _means(parts).items()},
     )
 
@@ -190,3 +197,53 @@ def _write(comparison: Comparison, groups: Mapping[str, _Group], folder: Path) -
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in comparison_files(comparison, curves).items():
             (folder / name).write_bytes(content)
+
+
+def estimates(group: Sequence[Summary]) -> dict[str, Estimate]:
+    """Repeats share their records, so their mean is taken to be no surer than one of them."""
+    found = {}
+    for key in (*score_titles(), *(f"site/{site}/accuracy" for site in group[0].sites)):
+        if len(each := [e for run in group if (e := run.estimate(key))]) == len(group):
+            values = [e.value for e in each]
+            mean, spread = fmean(values), Z_95 * pstdev(values) / max(1, len(values) - 1) ** 0.5
+            down, up = (max(fmean(e.errors[i] for e in each), spread) for i in (0, 1))
+            found[key] = Estimate(value=mean, low=max(0, mean - down), high=min(1, mean + up))
+    return found
+
+
+def notes(
+    rows: Sequence[ComparedRuns], base: ComparedRuns, groups: Mapping[str, Sequence[Summary]]
+) -> Iterator[str]:
+    others = [row for row in rows if row is not base]
+    for tag, key, what in (
+        ("scored_on", "accuracy", "scored"),
+        ("tested_on", "test_accuracy", "tested"),
+    ):
+        having = [row for row in rows if key in row.estimates]
+        first = groups[base.name][0]
+        apart = [r for r in having if not all(_alike(first, run, tag) for run in groups[r.name])]
+        if apart and key in base.estimates:
+            yield f"{_named(apart)}: {what} on other records than {base.name}."
+    for key, title in score_titles().items():
+        if (theirs := base.estimates.get(key)) and key.endswith(("accuracy", "macro_f1")):
+            scored = ((row, own) for row in others if (own := row.estimates.get(key)))
+            if level := [
+                row for row, own in scored if not (own.beats(theirs) or theirs.beats(own))
+            ]:
+                yield (
+                    f"{_named(level)}: {title} differs from that of {base.name} by less than their "
+                    "noise and sampling error."
+                )
+
+
+def _alike(left: Summary, right: Summary, tag: str) -> bool:
+    """A run from before 0.3.0 lacks the tags, and goes by its data's keys."""
+    if "scored_on" in left.tags.keys() & right.tags.keys():
+        return left.tags.get(tag) == right.tags.get(tag)
+    keys = (key for key in left.params.keys() & right.params.keys() if key.startswith("data."))
+    return all(left.params[key] == right.params[key] for key in keys)
+
+
+def _named(rows: Sequence[ComparedRuns]) -> str:
+    more = len(rows) - 4
+    return "; ".join(row.name for row in rows[:4]) + (f"; and {more} more" if more > 0 else "")

@@ -1,16 +1,38 @@
-"""What `compare` returns."""
+"""What `compare` returns, with its tables and charts."""
 
-from collections.abc import Iterator, Mapping
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from fedml_ops.common.schema import Epsilon, Schema
 from fedml_ops.protocol.scores import Estimate
-from fedml_ops.reporting.report import Report, Result
+from fedml_ops.reporting import figures
+from fedml_ops.reporting.charts import Plot, Point, Series, by_row, curve
+from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_notes, heading
+from fedml_ops.reporting.spreadsheet import csv_bytes
 from fedml_ops.runs.results import Mean
-from fedml_ops.schema import Epsilon, Schema
+from fedml_ops.tasks import ranking_metrics, scores
 
 Weight = Annotated[float, Field(ge=0)]
+_HEADERS = {
+    "accuracy": "accuracy",
+    "macro_f1": "macro-F1",
+    "worst_site_accuracy": "worst site",
+    "test_accuracy": "test",
+    "test_macro_f1": "test macro-F1",
+    "loss": "loss",
+    "test_loss": "test loss",
+    "test_bleu": "test BLEU",
+    "epsilon": "ε",
+    "bytes": "traffic",
+    "train_seconds": "seconds",
+    "latency_ms": "latency ms",
+    "composite": "composite",
+}
+_MOST_SITES, _MOST_COLUMNS, _WIDEST_HEADER = 12, 6, 120
 
 
 class ScoreWeights(Schema):
@@ -77,8 +99,6 @@ class Comparison(Schema, Result):
     """Where a difference from the baseline says less than it seems to."""
 
     def report(self) -> Report:
-        from fedml_ops.comparison.presentation import comparison_report
-
         return comparison_report(self)
 
     def _rows(self) -> Iterator[dict[str, object]]:
@@ -113,3 +133,149 @@ def flat(row: ComparedRuns) -> dict[str, object]:
         **with_intervals(row.deltas, "delta/{}"),
         "run_ids": " ".join(row.run_ids),
     }
+
+
+def comparison_report(comparison: Comparison) -> Report:
+    rows = comparison.rows
+
+    def table(title: str, columns: Mapping[str, Sequence[object]]) -> Grid:
+        """A column with nothing in it is left out."""
+        used = {k: cells for k, cells in columns.items() if any(c is not None for c in cells)}
+        lines = list(zip((row.name for row in rows), *used.values(), strict=True))
+        return Grid((title, *used), lines if used else [])
+
+    results: dict[str, Sequence[object]] = {
+        _HEADERS[n]: [_figure(n, row.metrics.get(n)) for row in rows] for n in _HEADERS
+    }
+    for name in _HEADERS.keys() & score_titles().keys():
+        results[_HEADERS[name]] = [row.estimates.get(name) for row in rows]
+    drowned = {row.name for row in rows if not all(_site_is_known(row, s) for s in row.sites)}
+    worst = zip(rows, results[_HEADERS["worst_site_accuracy"]], strict=True)
+    results["worst site"] = ["unknown" if row.name in drowned else cell for row, cell in worst]
+    results["ε"] = [figures.epsilon(row.epsilon) for row in rows]
+    results["ε alone"] = [row.epsilon_alone and figures.epsilon(row.epsilon_alone) for row in rows]
+    ids = [
+        row.run_ids[0][:8] + (f" ×{len(row.run_ids)}" if len(row.run_ids) > 1 else "")
+        for row in rows
+    ]
+    totals = {
+        "search ε": [_total(row.search_epsilon or None, row.search_is_certified) for row in rows],
+        "data's ε": [
+            "public" if row.public_data else _total(row.total_epsilon, row.total_is_certified)
+            for row in rows
+        ],
+    }
+    yield table("Results", {"run": ids} | results | totals)
+    settings = {key: [_setting(row.settings[key]) for row in rows] for key in rows[0].settings}
+    if len("   ".join(["Settings that differ", *settings])) <= _WIDEST_HEADER:
+        yield table("Settings that differ", settings)
+    elif len(rows) <= _MOST_COLUMNS:
+        lines = [(key, *values) for key, values in settings.items()]
+        yield Grid(("Settings that differ", *(row.name for row in rows)), lines)
+    else:
+        yield heading("Settings that differ")
+        for position, row in enumerate(rows):
+            own = (f"{key}={values[position] or '–'}" for key, values in settings.items())
+            yield Paragraph(f"{row.name}: {', '.join(own)}")
+    deltas = {_HEADERS[n]: [_figure(n, row.deltas.get(n), "+") for row in rows] for n in _HEADERS}
+    for position, row in enumerate(rows):
+        if drowned & {row.name, comparison.baseline}:
+            deltas["worst site"][position] = None
+    yield table(f"Against {comparison.baseline}", deltas)
+    sites = list(dict.fromkeys(site for row in rows for site in row.sites))
+    shown = sites[:_MOST_SITES]
+    yield table(
+        "Accuracy by site",
+        {s: [r.estimates.get(f"site/{s}/accuracy") for r in rows] for s in shown},
+    )
+    if len(sites) > len(shown):
+        yield Paragraph(f"--output and --json give all {len(sites)} sites.")
+    yield Paragraph(scores.INTERVALS.text + " ± is that of a mean over repeats (×n).")
+    yield Paragraph("The data's ε is that of all runs up to this one; ~ marks an estimate.")
+    if any(totals["search ε"]):
+        yield Paragraph("A model that is picked from a search costs the whole search's ε.")
+    if any("composite" in row.metrics for row in rows):
+        yield Paragraph("A model at chance can have a high composite score: read it with accuracy.")
+    yield from as_notes(comparison.notes)
+    for run_id, reason in comparison.left_out.items():
+        yield Paragraph(f"Left out {run_id[:8]}: {reason}.", "aside")
+
+
+def _site_is_known(row: ComparedRuns, site: str) -> bool:
+    estimate = row.estimates.get(f"site/{site}/accuracy")
+    return estimate is None or estimate.is_known
+
+
+def _setting(value: str | None) -> str | None:
+    """A derived number is shown to four digits."""
+    return f"{float(value):.4g}" if value and re.fullmatch(r"\d+\.\d{7,}", value) else value
+
+
+def _total(epsilon: float | None, is_certified: bool) -> str | None:
+    return None if epsilon is None else ("~" if not is_certified else "") + figures.epsilon(epsilon)
+
+
+def _figure(name: str, mean: Mean | None, sign: str = "") -> str | None:
+    if mean is None:
+        return None
+    if name == "bytes":
+        return ("-" if mean.value < 0 else sign) + figures.size(abs(mean.value))
+    digits = 1 if name in ("train_seconds", "latency_ms", "composite", "test_bleu") else 3
+    return mean.text(digits, sign)
+
+
+def comparison_files(
+    comparison: Comparison, curves: Mapping[str, Mapping[int, float]]
+) -> dict[str, bytes]:
+    """By file name. `curves` holds each row's accuracy by round."""
+    from fedml_ops.reporting.png import png
+
+    rows, charts = comparison.rows, dict[str, list[Plot]]()
+
+    def scores(title: str, keys: Mapping[str, str]) -> list[Plot]:
+        columns = {name: [row.estimates.get(key) for row in rows] for name, key in keys.items()}
+        return [by_row(f"{title}, with 95% intervals", [row.name for row in rows], columns)]
+
+    if scored := [row for row in rows if "accuracy" in row.estimates]:
+        keys = {"validation": "accuracy", "public test": "test_accuracy"}
+        charts |= {"accuracy.png": scores("Accuracy", keys), "trade_offs.png": _trade_offs(scored)}
+    if any(curves.values()):
+        lines = [curve(name, own.items()) for name, own in curves.items()]
+        title = "Validation accuracy by round"
+        charts["rounds.png"] = [Plot(title, "round", "accuracy", lines, "whole")]
+    if sites := {site: f"site/{site}/accuracy" for row in rows for site in row.sites}:
+        charts["sites.png"] = scores("Validation accuracy by site", sites)
+    if whole := [row for row in rows if "composite" in row.metrics]:
+        weights = {name: weight for name, weight in comparison.weights if weight}
+        points = {
+            name: [100 * weight * row.parts[name] / sum(weights.values()) for row in whole]
+            for name, weight in weights.items()
+        }
+        names = [row.name for row in whole]
+        charts["composite.png"] = [by_row("Composite score, by part", names, points, "bars")]
+    files = {name: png(*panels) for name, panels in charts.items()}
+    return files | {"comparison.csv": csv_bytes(list(map(flat, rows)))}
+
+
+def _trade_offs(rows: Sequence[ComparedRuns]) -> list[Plot]:
+    """A run without privacy is a dashed line across the others' ε."""
+    privacy, traffic = [], []
+    finite = [row.epsilon for row in rows if math.isfinite(row.epsilon)] or [1]
+    for row in rows:
+        accuracy, sent = row.estimates["accuracy"], row.metrics.get("bytes")
+        if math.isfinite(row.epsilon):
+            privacy.append(Series(row.name, [Point(row.epsilon, accuracy)]))
+        else:
+            across = [(epsilon, accuracy.value) for epsilon in (0, max(finite))]
+            privacy.append(curve(row.name, across, kind="dashed"))
+        traffic.append(Series(row.name, [Point(sent.value, accuracy)] if sent else []))
+    return [
+        Plot("", "ε of the model; dashed: no privacy", "validation accuracy", privacy),
+        Plot("", "bytes sent and received", "", traffic, "bytes"),
+    ]
+
+
+def score_titles() -> dict[str, str]:
+    """By the scores' names in MLflow."""
+    titles = ranking_metrics()
+    return titles | {f"test_{name}": f"test {title}" for name, title in titles.items()}

@@ -1,7 +1,13 @@
-"""The `data` section of a pipeline file."""
+"""The `data` section of a pipeline, in which a table in memory may stand for a file.
+
+A config holds only a placeholder for a table, so that logging or saving it stores no record.
+"""
 
 import codecs
-from collections.abc import Iterable
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -18,11 +24,11 @@ from pydantic import (
     model_validator,
 )
 
-from fedml_ops.config.frames import Frames, is_placeholder
-from fedml_ops.errors import InputError
-from fedml_ops.schema import Count, Name, OneOrMany, Positive, Schema, SiteName
-from fedml_ops.spelling import canonical
+from fedml_ops.common.errors import InputError
+from fedml_ops.common.schema import Count, Name, OneOrMany, Positive, Schema, SiteName
+from fedml_ops.common.text import canonical
 
+_MARK = "<table in "
 Column = Annotated[str, Field(min_length=1)]
 """A column's name, or its number from 1."""
 
@@ -37,6 +43,73 @@ _KEPT = "\0"
 VITALS_LABELS = ("normal", "warning", "critical")
 
 Accounts = Name | Annotated[tuple[Name, ...], Field(min_length=1)]
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """Keeps a table from being copied, compared or printed along with its config."""
+
+    table: Any = field(repr=False)
+
+    def __deepcopy__(self, memo: object) -> "Frame":
+        return self
+
+
+Frames = dict[Path, Frame]
+"""By placeholder."""
+
+
+def placeholder(key: str) -> Path:
+    return Path(f"{_MARK}{key}>")
+
+
+def is_placeholder(path: Path) -> bool:
+    return str(path).startswith(_MARK)
+
+
+def is_table(value: object) -> bool:
+    """A library that was never imported has made none."""
+    kinds = {"pandas": "DataFrame", "datasets": "Dataset"}.items()
+    return any(isinstance(value, getattr(sys.modules.get(m), kind, ())) for m, kind in kinds)
+
+
+def without_tables(config: Mapping[str, Any], frames: Frames, prefix: str = "") -> dict[str, Any]:
+    """`config` with a placeholder for each table, which is put in `frames`."""
+
+    def stripped(value: Any, key: str) -> Any:
+        if is_table(value):
+            frames[placeholder(key)] = Frame(value)
+            return str(placeholder(key))
+        if isinstance(value, Mapping):
+            return without_tables(value, frames, f"{key}.")
+        if isinstance(value, list | tuple):
+            return [stripped(item, f"{key}[{index}]") for index, item in enumerate(value)]
+        return value
+
+    return {key: stripped(value, f"{prefix}{key}") for key, value in config.items()}
+
+
+Table = Any
+"""A file's path, a pandas DataFrame or a Hugging Face Dataset."""
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """Where a function's argument has its records: a file, or a table and its placeholder."""
+
+    path: Path
+    table: Any = field(default=None, repr=False)
+
+
+def table_or_path(given: Table, argument: str) -> Place:
+    if is_table(given):
+        return Place(placeholder(argument), given)
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(
+            f"{argument}: give a file, a pandas DataFrame or a Hugging Face Dataset. For a list or "
+            'a Series of texts, that is pd.DataFrame({"text": texts}).'
+        )
+    return Place(Path(given).expanduser())
 
 
 def is_s3(path: Path) -> bool:

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from fedml_ops.errors import writing
+from fedml_ops.common.errors import writing
 
 _PACKAGE = Path(__file__).parent.parent
 _KINDS = ("pipelines", "search_spaces", "policies", "requirements", "notebooks")

@@ -6,11 +6,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from fedml_ops.common.schema import (
+    Count,
+    Keyword,
+    OneOrMany,
+    Positive,
+    Probability,
+    Schema,
+    SiteName,
+)
 from fedml_ops.config.data import DataConfig, Locations, RecordKeys, is_s3, listed
 from fedml_ops.config.loading import read_yaml, validate
 from fedml_ops.config.policy import PublicKey
 from fedml_ops.protocol.recipe import DEFAULT_TASK
-from fedml_ops.schema import Count, Keyword, OneOrMany, Positive, Probability, Schema, SiteName
 
 SITES_ADDRESS, CONTROL_ADDRESS = "127.0.0.1:9092", "127.0.0.1:9093"
 

@@ -1,21 +1,12 @@
-"""A pipeline file. A key left as None is derived from public facts, by the task's `defaults`."""
+"""A pipeline file. A key left as None is derived by the task, from public facts."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedml_ops.config.data import MOST_SITES, PUBLIC_FILES, DataConfig, is_s3, location_text
-from fedml_ops.config.federation import FederationConfig
-from fedml_ops.config.frames import Frames, is_placeholder, without_tables
-from fedml_ops.config.loading import read_source, read_yaml, validate, with_overrides
-from fedml_ops.config.moves import moved
-from fedml_ops.config.requirements import Requirements
-from fedml_ops.config.training import TrainingConfig
-from fedml_ops.protocol.recipe import DEFAULT_TASK, LongText, SiteSettings
-from fedml_ops.protocol.release import Accountant, Adjacency, require_analysis
-from fedml_ops.schema import (
+from fedml_ops.common.schema import (
     Clip,
     Count,
     Delta,
@@ -27,8 +18,107 @@ from fedml_ops.schema import (
     SiteName,
     TargetEpsilon,
 )
+from fedml_ops.config.data import (
+    MOST_SITES,
+    PUBLIC_FILES,
+    DataConfig,
+    Frames,
+    is_placeholder,
+    is_s3,
+    location_text,
+    without_tables,
+)
+from fedml_ops.config.federation import FederationConfig
+from fedml_ops.config.loading import read_source, read_yaml, validate, with_overrides
+from fedml_ops.config.requirements import Requirements
+from fedml_ops.config.settings import moved
+from fedml_ops.protocol.recipe import DEFAULT_TASK, LongText, Precision, SelectionKind, SiteSettings
+from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler, require_analysis
 
+MOST_ROUNDS, MOST_LOCAL_STEPS = 1000, 100_000
+Rounds = Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
 HIGHEST_RANK = 256
+
+
+class TrainingConfig(Schema):
+    """Rounds, local steps and how they are computed."""
+
+    metric: Keyword | None = None
+    """`accuracy`, `micro_f1` (multilabel's default), or `macro_f1`, which favours rare classes."""
+    rounds: Rounds | None = None
+    """Rounds in all."""
+    head_rounds: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None = None
+    """How many of the first rounds train the head alone, before LoRA joins."""
+    batch_size: Count | Literal["full"] | None = None
+    """The expected number of units in a batch, or `full` for all of them."""
+    sampler: BatchSampler = "poisson"
+    """How a batch that is not full is drawn: Poisson, Poisson with a cap, or of fixed size."""
+    max_batch_size: Count | None = None
+    """The cap of a `truncated` batch. Default: one that a step in a billion reaches."""
+    local_steps: Annotated[int, Field(ge=1, le=MOST_LOCAL_STEPS)] | None = None
+    """Steps that a site takes in a round."""
+    local_epochs: Annotated[float, Field(gt=0, le=1000)] | None = None
+    """Or: passes over its units that a site makes in a round."""
+    epochs: Annotated[float, Field(gt=0, le=100)] | None = None
+    """Or, to generate: passes in all rounds together. Default: 1 to 6, by ε and the sizes."""
+    optimizer: Literal["sgd", "adamw"] | None = None
+    """The sites' optimiser."""
+    learning_rate: Positive | None = None
+    """For the head; with the stock head or none, for LoRA too."""
+    lora_learning_rate: Positive | None = None
+    """For LoRA."""
+    decay: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The last share of a phase's steps, over which the learning rates fall linearly towards 0."""
+    server_momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Momentum on the averaged update; 0 is plain FedAvg."""
+    site_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of sites that train in each round."""
+    site_selection: SelectionKind = "random"
+    """Which ones: `all`, `random`, or in turns that balance each round's `size` or `labels`."""
+    update_bits: Annotated[int, Field(ge=16, le=32, multiple_of=16)] = 32
+    """Sites send their updates as 32-bit or 16-bit numbers."""
+    top_k: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of an update's entries, the largest, that a site sends."""
+    engine: Literal["auto", "fast", "opacus"] = "auto"
+    """`auto` is the fast engine where it knows the model, else Opacus, else a plain loop."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is CUDA when present."""
+    precision: Precision = "auto"
+    """Of products with frozen weights. `auto` rounds LoRA's steps where the CPU gains by it."""
+    micro_batch_tokens: Annotated[int, Field(ge=16)] | None = None
+    """Tokens computed at once, which sets memory use: 1,024; 512 with LoRA; 16,384 on CUDA."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.local_steps and self.local_epochs:
+            raise ValueError("give local_steps or local_epochs, not both")
+        if self.epochs and (self.local_steps or self.local_epochs):
+            raise ValueError("give epochs, or local_steps or local_epochs, not both")
+        if self.site_selection == "all" and self.site_fraction < 1:
+            raise ValueError("site_selection `all` needs a site_fraction of 1")
+        if self.site_selection in ("size", "labels") and self.site_fraction == 1:
+            raise ValueError(
+                f"site_selection `{self.site_selection}` needs a site_fraction below 1"
+            )
+        return self
+
+    def obstacles_to_sharing(self) -> Iterator[str]:
+        """The settings that shared noise has no analysis of, each as a clause with its fix."""
+        if (self.local_steps or 1) > 1 or self.local_epochs:
+            yield (
+                "a site takes one step between aggregations, since a second would start from "
+                "weights that its share of the noise does not protect; remove "
+                "training.local_steps and local_epochs, and raise training.rounds for more steps"
+            )
+        if self.site_fraction < 1:
+            yield "every site adds its share to every sum; remove training.site_fraction"
+        if self.top_k < 1 or self.update_bits < 32:
+            yield "a masked sum cannot be compressed; remove training.top_k and update_bits"
+        if self.sampler != "poisson":
+            yield (
+                f"all sites add the same noise, but the {self.sampler} sampler's depends on a "
+                "site's size; remove training.sampler"
+            )
 
 
 class ModelConfig(Schema):

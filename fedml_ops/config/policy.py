@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, StringConstraints, field_validator, model_validator
 
+from fedml_ops.common.errors import InputError
+from fedml_ops.common.schema import Count, Keyword, Positive, Probability, Schema
 from fedml_ops.config.loading import flatten, read_yaml, validate
-from fedml_ops.errors import InputError
-from fedml_ops.schema import Count, Keyword, Positive, Probability, Schema
 
 Form = Literal["adapter", "bundle", "merged", "int8"]
 FORMS: tuple[Form, ...] = get_args(Form)

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from fedml_ops.schema import Delta, Positive, Probability, Schema, SiteName, TargetEpsilon
+from fedml_ops.common.schema import Delta, Positive, Probability, Schema, SiteName, TargetEpsilon
 
 
 class Requirements(Schema):

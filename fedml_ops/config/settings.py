@@ -1,6 +1,9 @@
-"""Settings from the environment."""
+"""Settings from the environment, and stored paths after `FEDML_OPS_HOME` was moved."""
 
+import json
 import os
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated
 
@@ -8,9 +11,11 @@ import platformdirs
 from pydantic import AfterValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.durable import write_durably
+from fedml_ops.common.errors import InputError
 
 _Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+_FILE = "moves.json"
 
 
 class Settings(BaseSettings):
@@ -72,3 +77,28 @@ class Settings(BaseSettings):
     @property
     def study_location(self) -> Path | str:
         return self.study_url.get_secret_value() if self.study_url else self.home / "studies.db"
+
+
+def note_move(earlier: Path, home: Path) -> None:
+    homes = dict.fromkeys([str(earlier), *_earlier_homes(home)])
+    write_durably(home / _FILE, json.dumps({"format_version": 1, "homes": list(homes)}).encode())
+
+
+def moved(name: Path | str) -> str:
+    """Where a file is that has gone from its absolute path along with the home; or else `name`."""
+    path = Path(name)
+    if path.is_absolute() and not path.exists():
+        home = Settings.load().home
+        for earlier in map(Path, _earlier_homes(home)):
+            pairs = zip(reversed(earlier.parts[1:]), reversed(home.parts[1:]), strict=False)
+            unchanged = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            was, now = (each.parents[max(0, unchanged - 1)] for each in (earlier, home))
+            if path.is_relative_to(was) and (found := now / path.relative_to(was)).exists():
+                return str(found)
+    return str(name)
+
+
+def _earlier_homes(home: Path) -> list[str]:
+    with suppress(OSError, ValueError, KeyError):
+        return list(json.loads((home / _FILE).read_bytes())["homes"])
+    return []

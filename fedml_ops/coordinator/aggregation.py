@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedml_ops import durable
+from fedml_ops.common import durable
+from fedml_ops.common.errors import FedmlOpsError, RefusedError
 from fedml_ops.coordinator import replies
-from fedml_ops.coordinator.progress import Progress
+from fedml_ops.coordinator.events import Progress
 from fedml_ops.coordinator.session import FederatedSession
-from fedml_ops.errors import FedmlOpsError, RefusedError
-from fedml_ops.model.adapted import AdaptedModel
+from fedml_ops.model.networks import AdaptedModel
 from fedml_ops.model.optimizer import PhaseOptimizer
 from fedml_ops.privacy.noise import grid
 from fedml_ops.protocol import messages

@@ -8,26 +8,25 @@ from pathlib import Path
 
 import numpy as np
 
-from fedml_ops import process
+from fedml_ops.common import process
 from fedml_ops.coordinator import replies, selection
 from fedml_ops.coordinator.aggregation import (
     Aggregator,
     MaskedAggregator,
     ServerOptimizer,
 )
-from fedml_ops.coordinator.events import RoundRecord, SiteRound
-from fedml_ops.coordinator.progress import Progress
+from fedml_ops.coordinator.events import Progress, RoundRecord, SiteRound
 from fedml_ops.coordinator.session import FederatedSession
 from fedml_ops.model import head
-from fedml_ops.model.adapted import AdaptedModel
 from fedml_ops.model.adapter import adapter_digest, adapter_files
-from fedml_ops.privacy.inheritance import model_guarantee
+from fedml_ops.model.networks import AdaptedModel
+from fedml_ops.privacy.totals import model_guarantee
 from fedml_ops.protocol import messages
-from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.messages import Message, Transport, Weights
 from fedml_ops.protocol.receipts import Receipts
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Release
+from fedml_ops.protocol.reports import Lineage
 from fedml_ops.protocol.scores import Counts, Scores
 from fedml_ops.tasks import count_layout, label_task
 from fedml_ops.tasks.scores import estimate_scores
@@ -158,7 +157,7 @@ class Coordinator:
             histograms = {n: counts.get(n, np.zeros(labels)).tolist() for n in state.schedule}
             moved = selection.by_labels(self._recipe, state.schedule, histograms)
             moves = {n: Message(messages.Reschedule(run_id=run_id, rounds=moved[n])) for n in moved}
-            opened = replies.headers(self._channel.ask(moves), messages.Opened)
+            opened = replies.headers_of(self._channel.ask(moves), messages.Opened)
             state.schedule = moved
             state.plans.update({name: reply.plan for name, reply in opened.items()})
         state.has_counted = True

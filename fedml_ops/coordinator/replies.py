@@ -6,18 +6,18 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from fedml_ops.common.errors import FedmlOpsError
+from fedml_ops.common.schema import Schema
 from fedml_ops.coordinator.events import SiteQuote
-from fedml_ops.errors import FedmlOpsError
-from fedml_ops.privacy.inheritance import model_guarantee
+from fedml_ops.privacy.totals import model_guarantee
 from fedml_ops.protocol.compression import decompress
 from fedml_ops.protocol.masking import Words
 from fedml_ops.protocol.messages import Message, Opened
-from fedml_ops.schema import Schema
 
 Kind = TypeVar("Kind", bound=Schema)
 
 
-def headers(replies: Mapping[str, Message], kind: type[Kind]) -> dict[str, Kind]:
+def headers_of(replies: Mapping[str, Message], kind: type[Kind]) -> dict[str, Kind]:
     found: dict[str, Kind] = {}
     for site, reply in replies.items():
         if not isinstance(reply.header, kind):

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 
 from fedml_ops.coordinator import replies
-from fedml_ops.coordinator.channel import Channel
+from fedml_ops.coordinator.channel import Channel, ReceiptKeeper
 from fedml_ops.coordinator.events import SiteQuote
-from fedml_ops.coordinator.receipts import ReceiptKeeper
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Header, Message, Transport, Weights
 from fedml_ops.protocol.receipts import Receipts
@@ -71,13 +70,13 @@ class FederatedSession:
                 break
             self._meet()
             answers = self.channel.ask_about(weights or {}, header, asked, needed)
-        replies.headers(answers, messages.Released)
+        replies.headers_of(answers, messages.Released)
         return answers
 
     def close(self) -> dict[str, SignedReport]:
         """Frees what the sites did not spend, and returns the reports of those that answer."""
         requests = dict.fromkeys(self._requests, Message(messages.Close(run_id=self.run_id)))
-        closed = replies.headers(self.channel.ask(requests, needed=0), messages.Closed)
+        closed = replies.headers_of(self.channel.ask(requests, needed=0), messages.Closed)
         self.receipts.save()
         return {name: reply.signed for name, reply in closed.items() if reply.signed}
 
@@ -96,4 +95,4 @@ class FederatedSession:
             for name, request in self._requests.items()
         }
         answers = self.channel.ask(requests, self.min_sites if terms.get("resume") else None)
-        return replies.headers(answers, messages.Opened)
+        return replies.headers_of(answers, messages.Opened)

@@ -13,12 +13,11 @@ import transformers.pytorch_utils
 from tokenizers import Tokenizer
 from torch import nn
 
-from fedml_ops.config.moves import moved
-from fedml_ops.errors import InputError, cause_of
+from fedml_ops.common.errors import InputError, cause_of
+from fedml_ops.config.settings import moved
 from fedml_ops.model.architectures import BY_MODEL_TYPE, DECODERS, Architecture, DecoderParts
 from fedml_ops.protocol.recipe import Head, ModelSpec
-from fedml_ops.serving.hub import from_hub, snapshot
-from fedml_ops.serving.networks import MANIFEST, weights_sha256
+from fedml_ops.serving.networks import MANIFEST, from_hub, snapshot, weights_sha256
 
 NO_TOKENIZER_FILE = (
     "its model's tokenizer exists only in Python, and serving needs one with a tokenizer.json"

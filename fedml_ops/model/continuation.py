@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedml_ops.common.errors import InputError
+from fedml_ops.common.text import label_key
 from fedml_ops.config.pipeline import ModelConfig
-from fedml_ops.errors import InputError
 from fedml_ops.model import head
-from fedml_ops.model.adapted import is_lora
+from fedml_ops.model.networks import is_lora
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import ModelSpec
-from fedml_ops.spelling import label_key
 
 _FEATURES = ("head", "pool_layers", "pool_first_token", "prompt")
 """They decide what the centre and the head mean."""
@@ -24,8 +24,8 @@ def continued_config(config: ModelConfig, parent: ModelSpec) -> ModelConfig:
     The prompt and LoRA's modules are stored as the encoder calls them: see `continued_spec`.
     """
     keys = ["name", "revision", "head", *_READING]
-    keys += ["pool_layers", "pool_first_token"] * (parent.head == "centred")
-    keys += [*_ADAPTER, "layers", "dropout", "train_a"] * bool(parent.rank)
+    keys += ["pool_layers", "pool_first_token"] if parent.head == "centred" else []
+    keys += [*_ADAPTER, "layers", "dropout", "train_a"] if parent.rank else []
     keys = [key for key in keys if key != "max_chunks" or parent.long_text == "chunks"]
     keys = [key for key in keys if key != "revision" or config.name in (None, parent.name)]
     stated = config.model_dump(exclude_unset=True, exclude_none=True)

@@ -8,10 +8,10 @@ from typing import Any
 import transformers.pytorch_utils
 
 from fedml_ops.model.backbone import TRAINED_MARK, Backbone
-from fedml_ops.model.chat_format import chat_template
 from fedml_ops.model.corpus import Corpus, invented_texts, unlabelled
+from fedml_ops.model.spec import chat_template
 from fedml_ops.protocol.recipe import ChatFormat, ModelSpec
-from fedml_ops.serving import Predictor, Writer, runtime
+from fedml_ops.serving import Predictor, TextGenerator, runtime
 from fedml_ops.serving.manifest import FORMAT_VERSION
 
 
@@ -47,7 +47,7 @@ def _reading(spec: ModelSpec, backbone: Backbone) -> dict[str, Any]:
     }
 
 
-def _save_for_pipelines(writer: Writer, folder: Path) -> None:
+def _save_for_pipelines(writer: TextGenerator, folder: Path) -> None:
     """With these, `transformers.pipeline` prompts and stops the model as in training."""
     around, end = ChatFormat(**writer.manifest["chat_format"]), writer.prompter.end
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -63,24 +63,24 @@ def _save_for_pipelines(writer: Writer, folder: Path) -> None:
 
 def merged(predictor: Any) -> Any:
     """Folds the predictor's adapter into its weights, and returns the `transformers` model."""
-    if isinstance(predictor, Writer):
+    if isinstance(predictor, TextGenerator):
         predictor.model = predictor.model.merge_and_unload()
         return predictor.model
     predictor.network.encoder = predictor.network.encoder.merge_and_unload()
     return predictor.network.encoder
 
 
-def save_merged(predictor: Predictor | Writer, folder: Path) -> None:
+def save_merged(predictor: Predictor | TextGenerator, folder: Path) -> None:
     model = merged(predictor)
-    if isinstance(predictor, Writer):
+    if isinstance(predictor, TextGenerator):
         _save_for_pipelines(predictor, folder)
     setattr(model.config, TRAINED_MARK, True)
     model.save_pretrained(folder)
 
 
-def add_pipeline_files(predictor: Predictor | Writer, folder: Path, loader: str) -> None:
+def add_pipeline_files(predictor: Predictor | TextGenerator, folder: Path, loader: str) -> None:
     """Lets `transformers.pipeline` run an encoder's package. A decoder needs the merged form."""
-    if isinstance(predictor, Writer):
+    if isinstance(predictor, TextGenerator):
         return
     module = "modeling_fedml_ops"
     shutil.copy(Path(runtime.__file__).with_name("for_transformers.py"), folder / f"{module}.py")

@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
-from fedml_ops.errors import InputError, cause_of
+from fedml_ops.common.errors import InputError, cause_of
 from fedml_ops.model.corpus import invented_texts
 from fedml_ops.serving.networks import Tokens
 

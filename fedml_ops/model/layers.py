@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.pipeline import ModelConfig
-from fedml_ops.errors import InputError
 from fedml_ops.protocol.recipe import Head, ModelSpec
 
 TEXT_ENCODER = "intfloat/e5-base-v2"

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedml_ops.durable import Arrays
-from fedml_ops.model.adapted import AdaptedModel, is_lora
+from fedml_ops.common.durable import Arrays
+from fedml_ops.model.networks import AdaptedModel, is_lora
 from fedml_ops.protocol.recipe import Phase
 
 _USUAL_BETAS, _CAUSAL_BETAS = (0.9, 0.999), (0.6, 0.999)

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from fedml_ops.model import head
-from fedml_ops.model.adapted import has_lora
 from fedml_ops.model.backbone import Backbone
-from fedml_ops.model.classifier import Classifier
 from fedml_ops.model.corpus import Corpus, unlabelled
+from fedml_ops.model.networks import Classifier, has_lora
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.tables.records import Text
 
@@ -27,7 +26,7 @@ def probe_texts(spec: ModelSpec) -> list[Text]:
     count = min(spec.max_length + 7, _MOST_WORDS)
     long = " ".join(words[(i + i // 7) % len(words)] for i in range(count))
     texts = (_PLAIN, _AWKWARD, _INVISIBLE, long)
-    chats: list[Text] = [(_AWKWARD, _PLAIN, _AWKWARD, _PLAIN)] * (spec.head == "causal")
+    chats: list[Text] = [(_AWKWARD, _PLAIN, _AWKWARD, _PLAIN)] if spec.head == "causal" else []
     return [(text, _AWKWARD) if spec.pairs else (text,) for text in texts] + chats
 
 

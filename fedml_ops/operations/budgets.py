@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.runs.sites import local_sites
-from fedml_ops.site.ledger import DataIdentity, Statement, open_ledger
-from fedml_ops.site.ledger.opening import require_no_lost_home
+from fedml_ops.site.ledger import DataIdentity, Statement, open_ledger, require_no_lost_home
 
 Target = Mapping[str, Any] | Path | str
 """A pipeline, as a file or a mapping, or the name of an account."""

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from fedml_ops.common.errors import InputError
+from fedml_ops.common.schema import Schema
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
-from fedml_ops.errors import InputError
+from fedml_ops.model.costs import model_file
 from fedml_ops.model.long_texts import (
     notes_without_model,
     possibly_long,
 )
-from fedml_ops.model.shape import model_file
 from fedml_ops.planning import recipes
 from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_notes, heading
 from fedml_ops.runs.sites import local_sites
-from fedml_ops.schema import Schema
 from fedml_ops.tables.records import Dataset, FileContent, Split
 from fedml_ops.tasks import Task, task_of
 

@@ -8,18 +8,17 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from fedml_ops.common.databases import database_url, file_of, shown
+from fedml_ops.common.errors import FedmlOpsError, cause_of, without_secrets
+from fedml_ops.common.schema import Schema
 from fedml_ops.config.data import is_s3, location_text
 from fedml_ops.config.federation import FederationConfig, SiteFile, load_site_file
 from fedml_ops.config.loading import read_yaml
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
-from fedml_ops.databases import database_url, file_of, shown
-from fedml_ops.errors import FedmlOpsError, cause_of, without_secrets
 from fedml_ops.runs.checkpoint import remove_abandoned, unfinished
-from fedml_ops.schema import Schema
 from fedml_ops.site.data import s3
-from fedml_ops.site.ledger import open_ledger
-from fedml_ops.site.ledger.opening import require_no_lost_home
+from fedml_ops.site.ledger import open_ledger, require_no_lost_home
 from fedml_ops.transport import flower
 
 _Probes = Iterator[tuple[str, Callable[[], str]]]

@@ -4,13 +4,13 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedml_ops.common.errors import FedmlOpsError, InputError, writing
+from fedml_ops.common.text import suggestion
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import FedmlOpsError, InputError, writing
 from fedml_ops.protocol.receipts import KeptReceipt, ReceiptFile, Receipts
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.site.ledger import open_ledger, recovery
 from fedml_ops.site.ledger.recovery import Repair
-from fedml_ops.spelling import suggestion
 
 
 def back_up_ledger(file: Path | str) -> Path:
@@ -122,8 +122,7 @@ def _tracked(settings: Settings) -> tuple[list[SignedReport], list[str]]:
     from mlflow.entities import ViewType
 
     from fedml_ops.tracking import store
-    from fedml_ops.tracking.lookup import every_run
-    from fedml_ops.tracking.stored_run import StoredRun
+    from fedml_ops.tracking.lookup import StoredRun, every_run
 
     if not store.exists(settings):
         return [], []

@@ -7,16 +7,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, cast
 
+from fedml_ops.common.errors import FedmlOpsError, InputError
+from fedml_ops.common.schema import Epsilon, Schema
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.privacy.budget import total_epsilon
-from fedml_ops.privacy.history import History
-from fedml_ops.privacy.totals import overall
+from fedml_ops.privacy.totals import History, overall
 from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.release import Side
 from fedml_ops.reporting import figures
 from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_warnings
-from fedml_ops.schema import Epsilon, Schema
 from fedml_ops.site.ledger import Ledger, open_ledger
 from fedml_ops.site.ledger.units import Participation
 from fedml_ops.tables.reading import read_cells
@@ -124,19 +123,21 @@ def usage(*, unit: str | int | None = None, site: str | None = None) -> Usage:
     if unit is not None:
         spent, parts, withdrawn = _of_unit(ledger, cell_text(unit), site or "")
     elif site is not None:
-        own = [h for h in histories if any(line.plan.site == site for line in h.lines)]
+        own = [h for h in histories if any(entry.plan.site == site for entry in h.entries)]
         spent, withdrawn = overall({h.account: h.spent for h in own}, "account"), False
-        lines = {x.run_id: x for h in own for x in h.lines if x.plan.site == site and x.positions}
-        parts = [Participation(line, None) for line in lines.values()]
+        entries = {
+            x.run_id: x for h in own for x in h.entries if x.plan.site == site and x.positions
+        }
+        parts = [Participation(entry, None) for entry in entries.values()]
     else:
         raise InputError("Give a unit, a site, or both.")
-    used = {part.line.run_id for part in parts}
+    used = {part.entry.run_id for part in parts}
     descendants = {
-        line.run_id: line.run_name
+        entry.run_id: entry.run_name
         for history in histories
-        for line in history.lines
-        if line.plan.inheritance and not used.isdisjoint(line.plan.inheritance.lineage)
-        if line.run_id not in used
+        for entry in history.entries
+        if entry.plan.inheritance and not used.isdisjoint(entry.plan.inheritance.lineage)
+        if entry.run_id not in used
     }
     return Usage(
         spent=spent,
@@ -191,7 +192,7 @@ def _without_ids(histories: Sequence[History]) -> tuple[str, ...]:
     by_record = [
         repr(history.account)
         for history in histories
-        if not history.is_cohort and any(line.plan.unit == "record" for line in history.lines)
+        if not history.is_cohort and any(entry.plan.unit == "record" for entry in history.entries)
     ]
     note = (
         f"Runs on account {', '.join(by_record)} have no data.group, so they cannot tell whose a "
@@ -218,36 +219,36 @@ def _of_unit(ledger: Ledger, unit: str, site: str) -> tuple[Spending, list[Parti
         )
     totals = {history.account: history.spent for history in found.accounts}
     bound = overall(totals, "account") if totals else History("").spent
-    entries = [part.entry for part in found.parts]
-    epsilon = total_epsilon(entries, bound.delta, None, bound.honest_sites)
+    charges = [part.charge for part in found.parts]
+    epsilon = total_epsilon(charges, bound.delta, None, bound.honest_sites)
     # An interrupted run counts in full for a unit that it left out once it was resumed.
     own = {"epsilon": min(epsilon, bound.epsilon), "per_unit": False}
-    own |= {"epsilon_alone": total_epsilon(entries, bound.delta)} if bound.honest_sites > 1 else {}
+    own |= {"epsilon_alone": total_epsilon(charges, bound.delta)} if bound.honest_sites > 1 else {}
     return bound.model_copy(update=own), found.parts, found.is_withdrawn
 
 
 def _require_site(histories: Sequence[History], site: str) -> None:
-    sites = {line.plan.site for history in histories for line in history.lines}
+    sites = {entry.plan.site for history in histories for entry in history.entries}
     if site not in sites:
         close = ", ".join(difflib.get_close_matches(site, sites, n=10, cutoff=0)) or "none"
         raise InputError(f"This ledger knows no site {site!r}. It has {close}.")
 
 
 def _use(part: Participation, honest_sites: int) -> RunUse:
-    line = part.line
+    entry = part.entry
     return RunUse(
-        run_id=line.run_id,
-        name=line.run_name,
-        started=datetime.fromtimestamp(int(line.created_at), UTC),
-        site=line.plan.site,
+        run_id=entry.run_id,
+        name=entry.run_name,
+        started=datetime.fromtimestamp(int(entry.created_at), UTC),
+        site=entry.plan.site,
         side=part.side,
-        epsilon=total_epsilon([part.entry], line.plan.delta, None, honest_sites),
+        epsilon=total_epsilon([part.charge], entry.plan.delta, None, honest_sites),
     )
 
 
 def _versions(settings: Settings, run_ids: set[str]) -> tuple[ModelVersion, ...] | None:
     from fedml_ops.tracking import store
-    from fedml_ops.tracking.versions import every_version
+    from fedml_ops.tracking.revocations import every_version
 
     with suppress(FedmlOpsError):
         if store.exists(settings):

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import yaml
 
+from fedml_ops.common.errors import InputError, writing
 from fedml_ops.config.loading import read_source, validate, with_overrides
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError, writing
-from fedml_ops.planning import advice, forecast, goals, outcomes, recipes
+from fedml_ops.planning import forecast, goals, recipes
 from fedml_ops.planning.candidates import CandidatePipeline, first_candidate, sampler_options
 from fedml_ops.planning.forecast import Forecast
 from fedml_ops.planning.proposal import AttackBounds, Proposal, SharedNoise, SiteProposal
 from fedml_ops.planning.request import PlanRequest
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.attacks import TradeOff
-from fedml_ops.privacy.gaussian import gaussian_epsilon, gaussian_mu_squared
-from fedml_ops.privacy.inheritance import model_guarantee
+from fedml_ops.privacy.losses import gaussian_epsilon, gaussian_mu_squared
+from fedml_ops.privacy.totals import model_guarantee
 from fedml_ops.protocol.release import BREACHES, uncertified
 from fedml_ops.reporting.charts import attack_plot, curve
 from fedml_ops.tasks import task_named
@@ -55,7 +55,7 @@ def plan(
     candidate = first_candidate(request, folder).within_memory().within_goals()
     plans, spec = list(candidate.plans.values()), candidate.recipe.model
 
-    earlier = outcomes.comparable(Settings.load().home, outcomes.kind_of(candidate.pipeline, spec))
+    earlier = forecast.comparable(Settings.load().home, forecast.kind_of(candidate.pipeline, spec))
     outlook = Forecast(task_named(spec.task).chance(len(spec.labels)), earlier)
     accuracy = outlook.accuracy(forecast.total_noise(plans))
     low, high = outlook.range(forecast.total_noise(plans))
@@ -94,7 +94,7 @@ def plan(
         warnings=(
             *recipes.guarantee_warnings(candidate.scale),
             *([uncertified(BREACHES["sizes_depend_on_labels"])] if is_skewed else []),
-            *advice.out_of_reach(request.target_accuracy, plans, outlook),
+            *forecast.out_of_reach(request.target_accuracy, plans, outlook),
             *(
                 f"{v.site} needs about {v.value:,.0f} MB and has {v.limit:,.0f}, even with the "
                 "smallest micro-batches. Choose a smaller model.name, or fewer model.pool_layers."

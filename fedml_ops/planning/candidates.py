@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.data import refuse_unused_keys
 from fedml_ops.config.loading import validate, with_overrides
 from fedml_ops.config.pipeline import Pipeline, locate_paths
 from fedml_ops.config.requirements import Requirements
-from fedml_ops.errors import InputError
-from fedml_ops.model import layers, shape
+from fedml_ops.model import costs, layers
 from fedml_ops.model.costs import Costs
 from fedml_ops.planning import forecast, goals, recipes, site_plans
 from fedml_ops.planning.forecast import Forecast
@@ -77,7 +77,7 @@ class CandidatePipeline:
         pipeline, data = self.pipeline, self.pipeline.data
         model = (task := task_of(pipeline)).model_config(pipeline)
         pairs, name = len(data.text) == 2, str(model.name)
-        encoder = shape.KNOWN.get(name) or shape.read_shape(name, model.revision)
+        encoder = costs.KNOWN.get(name) or costs.read_shape(name, model.revision)
         if (labels := task.declared_labels(data)) is None:
             raise InputError("data.labels is needed, since the files are not opened. List them.")
         spec = layers.outline(

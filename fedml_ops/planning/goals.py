@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.requirements import RequirementCheck, Requirements
-from fedml_ops.errors import InputError
 from fedml_ops.privacy import accounting, attacks
 from fedml_ops.privacy.attacks import TradeOff
-from fedml_ops.privacy.inheritance import model_epsilon
+from fedml_ops.privacy.totals import model_epsilon
 from fedml_ops.protocol.release import SitePlan
 
 _MOST_EPSILON = 50.0

@@ -4,12 +4,12 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from fedml_ops.common.schema import Schema
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.protocol.charges import Guarantee
 from fedml_ops.protocol.release import Accountant, Adjacency, Sampler
 from fedml_ops.reporting import figures
 from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_warnings, heading
-from fedml_ops.schema import Schema
 
 
 class SiteProposal(Schema):
@@ -149,7 +149,7 @@ class Proposal(Guarantee, Result):
         yield Grid(headers, rows)
         runs, (low, high) = self.comparable_runs, self.accuracy_range
         accuracy = (
-            f"{low:.2f} to {high:.2f}, from {runs} comparable run{'s' * (runs > 1)}"
+            f"{low:.2f} to {high:.2f}, from {runs} comparable run(s)"
             if runs
             else f"not known before a first run: anything from {low:.2f}, by chance, to {high:.2f}"
         )

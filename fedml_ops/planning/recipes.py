@@ -3,8 +3,8 @@
 import difflib
 from collections.abc import Mapping
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.pipeline import Pipeline
-from fedml_ops.errors import InputError
 from fedml_ops.privacy.releases import default_delta
 from fedml_ops.protocol.recipe import (
     Compression,

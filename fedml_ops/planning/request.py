@@ -5,13 +5,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from fedml_ops.common.schema import Count, Keyword, Name, SiteName
 from fedml_ops.config.data import MOST_SITES, DataConfig
-from fedml_ops.config.pipeline import ModelConfig
+from fedml_ops.config.pipeline import ModelConfig, Rounds
 from fedml_ops.config.requirements import Requirements
-from fedml_ops.config.training import Rounds
 from fedml_ops.protocol.recipe import DEFAULT_TASK, SiteSettings
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler
-from fedml_ops.schema import Count, Keyword, Name, SiteName
 
 Units = Annotated[int, Field(ge=2, le=10**9)]
 

@@ -1,18 +1,29 @@
-"""Every site's releases, quickly enough for a hundred sites."""
+"""Every site's releases, quickly enough for a hundred sites.
 
-from collections.abc import Mapping
+The accountant takes about a second for a sampled run, so where many sites differ, σ is estimated
+from a coarse privacy loss distribution. That guarantees nothing. A run always uses the accountant.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import brentq
+
 from fedml_ops.config.data import DataConfig
-from fedml_ops.planning.estimate import estimate_sigma, usual_pair
 from fedml_ops.privacy import accounting, pairs
-from fedml_ops.privacy.calibration import rough_sigma
+from fedml_ops.privacy.calibration import LEAST_SAMPLED_SIGMA, rough_sigma
+from fedml_ops.privacy.pairs import Pair
 from fedml_ops.privacy.releases import gradient_release, plan_releases, site_plan
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Release, SitePlan, SiteSize
 
 _MOST_CALIBRATIONS = 3
 _RARE_TRUNCATION = 1e-8
+_DEVIATIONS = np.linspace(-8, 8, 321)
+_DENSITY = np.exp(-(_DEVIATIONS**2) / 2) / np.exp(-(_DEVIATIONS**2) / 2).sum()
 
 
 @dataclass(frozen=True)
@@ -92,3 +103,63 @@ def _estimated(
         releases += [step.model_copy(update={"round": r, "sigma": round(sigma, 3)}) for r in rounds]
         done.append((usual_pair(releases[-1]), count))
     return tuple(releases)
+
+
+def estimate_sigma(
+    release: Release,
+    steps: int,
+    after: Sequence[tuple[Pair, int]],
+    *,
+    epsilon: float,
+    delta: float,
+    guess: float,
+) -> float:
+    """For `steps` steps like those of `release`, which with `after` cost (ε, δ).
+
+    The cap of a truncated batch is taken to be out of reach.
+    """
+    size = 2 ** max(11, math.ceil(math.log2(100 * math.sqrt(steps + sum(n for _, n in after)))))
+    grid = 6 * epsilon / size
+    gains = -np.expm1(np.minimum(0, epsilon - np.fft.fftfreq(size, 1 / size) * grid))
+    before = np.prod([_spectrum(pair, grid, size) ** count for pair, count in after], axis=0)
+    unit = usual_pair(release.model_copy(update={"sigma": 1.0}))
+
+    def excess(log_sigma: float) -> float:
+        pair = unit._replace(sigma=unit.sigma * math.exp(log_sigma))
+        masses = np.fft.irfft(before * _spectrum(pair, grid, size) ** steps)
+        return math.log(max(masses @ gains + 1 - masses.sum(), 1e-3 * delta) / delta)
+
+    floor = math.log(LEAST_SAMPLED_SIGMA / unit.sigma)
+    low = high = max(floor, math.log(guess))
+    while excess(high) > 0 and high < floor + 20:
+        low, high = high, high + 0.3
+    while excess(low) <= 0 and low > floor:
+        low, high = max(floor, low - 0.3), low
+    is_bracketed = excess(low) > 0 >= excess(high)
+    return math.exp(brentq(excess, low, high, xtol=1e-3) if is_bracketed else low)
+
+
+def usual_pair(release: Release) -> Pair:
+    return pairs.worst_case(release)[0]
+
+
+def _spectrum(pair: Pair, grid: float, size: int) -> NDArray[np.complex128]:
+    """Of one step's loss. One too large for half the window is left out, and so counts in δ."""
+    rate, mu = pair.rate, 1 / pair.sigma
+    z = np.concatenate([_DEVIATIONS, _DEVIATIONS + mu])
+    masses = np.concatenate([(1 - rate) * _DENSITY, rate * _DENSITY])
+
+    def log_ratio(z: NDArray[np.float64]) -> NDArray[np.float64]:
+        absent = math.log1p(-rate) if rate < 1 else -math.inf
+        return np.logaddexp(absent, math.log(rate) + mu * z - mu**2 / 2)
+
+    loss = log_ratio(z) - (log_ratio(-z) if pair.shape == "two_sided" else 0)
+    if pair.shape == "symmetrised":
+        loss, masses = loss[loss > 0], masses[loss > 0]
+        masses = np.concatenate([masses, masses * np.exp(-loss)])
+        loss, masses = np.concatenate([loss, -loss, [0]]), np.append(masses, 1 - masses.sum())
+    kept = loss < 0.4 * size * grid
+    cells, share = np.divmod(np.maximum(loss[kept] / grid, -size / 4), 1)
+    below = cells.astype(int)
+    histogram = np.bincount(below % size, masses[kept] * (1 - share), size)
+    return np.fft.rfft(histogram + np.bincount((below + 1) % size, masses[kept] * share, size))

@@ -6,10 +6,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from fedml_ops.privacy import fsrdp, losses, renyi
-from fedml_ops.privacy.gaussian import gaussian_epsilon as gaussian_epsilon
-from fedml_ops.privacy.gaussian import gaussian_mu_squared as gaussian_mu_squared
-from fedml_ops.privacy.gaussian import least
+from fedml_ops.privacy import losses, renyi
+from fedml_ops.privacy.losses import gaussian_epsilon as gaussian_epsilon
+from fedml_ops.privacy.losses import gaussian_mu_squared as gaussian_mu_squared
+from fedml_ops.privacy.losses import least
 from fedml_ops.privacy.losses import mu_squared as mu_squared
 from fedml_ops.protocol.release import AS_PLANNED, SIDES, Accountant, Release, SitePlan, assuming
 
@@ -32,7 +32,7 @@ def epsilon(releases: Sequence[Release], delta: float, accountant: Accountant = 
     if accountant == "pld" and all(release.sampler == "full" for release in releases):
         return gaussian_epsilon(mu_squared(releases), delta)
     if accountant != "pld":
-        return renyi.to_epsilon(fsrdp.divergence(releases), delta)
+        return renyi.to_epsilon(renyi.taylor_divergence(releases), delta)
     by_renyi = renyi.to_epsilon(renyi.divergence(releases), delta)
     # Both are upper bounds. The PLD's is the lower one, unless δ is below its rounding error.
     return min(by_renyi, _pld_epsilon(losses.distinct_steps(releases), delta, by_renyi))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, repeat
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
 from fedml_ops.privacy import accounting
 from fedml_ops.protocol.release import Accountant, Release
 

@@ -1,10 +1,14 @@
-"""Privacy loss distributions of releases. All discretisation errs towards a larger loss."""
+"""Privacy loss distributions of releases. All discretisation errs towards a larger loss.
+
+Full-batch steps are one Gaussian release, whose μ² is the sum of theirs. μ is the sensitivity over
+the noise, and the exact curve is that of Balle and Wang (2018, theorem 8).
+"""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from typing import TYPE_CHECKING
 
@@ -24,6 +28,38 @@ Floats = NDArray[np.float64]
 
 _TAIL_DEVIATIONS = 9.5
 """Noise beyond this, a chance of 1e-21, counts as an infinite loss."""
+
+
+@lru_cache(maxsize=4096)
+def gaussian_epsilon(mu_squared: float, delta: float) -> float:
+    if math.isinf(mu_squared):
+        return math.inf
+    mu, allowed = math.sqrt(mu_squared), math.log(delta)
+    if mu == 0 or _log_delta(mu, 0) <= allowed:
+        return 0.0
+    return least(lambda epsilon: _log_delta(mu, epsilon) <= allowed)
+
+
+@lru_cache(maxsize=4096)
+def gaussian_mu_squared(epsilon: float, delta: float) -> float:
+    return least(lambda sigma: _log_delta(1 / sigma, epsilon) <= math.log(delta)) ** -2
+
+
+def _log_delta(mu: float, epsilon: float) -> float:
+    first = log_ndtr(mu / 2 - epsilon / mu)
+    ratio = epsilon + log_ndtr(-mu / 2 - epsilon / mu) - first
+    return float(first + math.log(-math.expm1(ratio))) if ratio < 0 else -math.inf
+
+
+def least(holds: Callable[[float], bool]) -> float:
+    """The least positive number from which on `holds` does, to 13 digits and never below it."""
+    low, high = 0.0, 1.0
+    while not holds(high):
+        low, high = high, 4 * high
+    while high - low > 1e-13 * high:
+        middle = (low + high) / 2
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return high
 
 
 def mu_squared(releases: Sequence[Release]) -> float:

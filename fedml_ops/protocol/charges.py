@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import model_validator
 
+from fedml_ops.common.schema import Epsilon, Probability, Schema
 from fedml_ops.protocol.release import Charge, Release, SitePlan, counted_together
 from fedml_ops.reporting import figures
-from fedml_ops.schema import Epsilon, Probability, Schema
 
 LIFETIME = ""
 """The scope of a budget that covers every run on an account."""
@@ -155,7 +155,7 @@ class LedgerEntry:
 
     @cached_property
     def cost_key(self) -> str:
-        """Equal for lines of one run that were charged the same."""
+        """Equal for entries of one run that were charged the same."""
         return repr(replace(self.charged, part=""))
 
     def _charge(self, releases: Iterable[Release]) -> Charge:

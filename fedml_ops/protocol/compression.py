@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from fedml_ops.durable import Arrays
-from fedml_ops.errors import FedmlOpsError
+from fedml_ops.common.durable import Arrays
+from fedml_ops.common.errors import FedmlOpsError
 from fedml_ops.protocol.recipe import Compression
 
 

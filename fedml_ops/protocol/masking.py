@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, StringConstraints
 
-from fedml_ops.errors import RefusedError
-from fedml_ops.schema import Positive, Schema
+from fedml_ops.common.errors import RefusedError
+from fedml_ops.common.schema import Positive, Schema
 
 Words = NDArray[np.unsignedinteger[Any]]
 Hex = Annotated[str, StringConstraints(pattern="^[0-9a-f]*$", max_length=128)]

@@ -14,15 +14,14 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter
 
-from fedml_ops.durable import Arrays, under
-from fedml_ops.errors import FedmlOpsError
+from fedml_ops.common.durable import Arrays, under
+from fedml_ops.common.errors import FedmlOpsError
+from fedml_ops.common.schema import Count, Positive, Probability, Schema
 from fedml_ops.protocol.charges import LedgerEntry, Spending
-from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.masking import KeyOffer
 from fedml_ops.protocol.recipe import DEFAULT_TASK, Compute, PrivacyTarget, Recipe, Sharing
 from fedml_ops.protocol.release import Release, SitePlan, SiteSize
-from fedml_ops.protocol.reports import SignedReport
-from fedml_ops.schema import Count, Positive, Probability, Schema
+from fedml_ops.protocol.reports import Lineage, SignedReport
 
 Weights = dict[str, NDArray[np.float32]]
 MOST_RECEIPTS, MOST_MODELS = 100, 8

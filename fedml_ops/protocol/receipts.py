@@ -12,11 +12,11 @@ from typing import Literal
 
 from filelock import FileLock
 
-from fedml_ops.durable import write_durably
-from fedml_ops.errors import InputError
+from fedml_ops.common.durable import write_durably
+from fedml_ops.common.errors import InputError
+from fedml_ops.common.schema import Schema
 from fedml_ops.protocol.messages import Receipt
 from fedml_ops.protocol.release import SitePlan
-from fedml_ops.schema import Schema
 
 
 class KeptReceipt(Receipt):

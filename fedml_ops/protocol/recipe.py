@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedml_ops.common.schema import Count, Delta, Positive, Probability, Schema, TargetEpsilon
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler, require_analysis
-from fedml_ops.schema import Count, Delta, Positive, Probability, Schema, TargetEpsilon
 
 DEFAULT_TASK = "classify"
 Head = Literal["centred", "stock", "causal"]

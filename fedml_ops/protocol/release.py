@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
-from fedml_ops.schema import Count, Epsilon, Positive, Probability, Schema
+from fedml_ops.common.schema import Count, Epsilon, Positive, Probability, Schema
 
 if TYPE_CHECKING:
     from dp_accounting import DpEvent
@@ -230,7 +230,7 @@ class Inheritance(Schema):
     """What a run takes over from the model that it starts from."""
 
     parent: str
-    """The `Generation.digest` of that model."""
+    """The `SignedModel.digest` of that model."""
     lineage: tuple[str, ...]
     """The ids of its runs, the oldest first."""
     parent_epsilon: Epsilon

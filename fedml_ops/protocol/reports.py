@@ -1,19 +1,39 @@
-"""A site's own account of a run, which it signs, and the counts in it."""
+"""What sites sign: the report of each run, and the lineage of a model.
 
+Each site signs the digest of the model that it started from, so no link can be cut or changed.
+"""
+
+import hashlib
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric import ed25519
 from pydantic import Field
 
-from fedml_ops.errors import RefusedError
+from fedml_ops.common.errors import RefusedError
+from fedml_ops.common.schema import Count, Schema
 from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.scores import Counts, PairedCounts
-from fedml_ops.protocol.signatures import is_signed
-from fedml_ops.schema import Schema
 
 Logits = tuple[tuple[float, ...], ...]
+
+
+def is_signed(document: Mapping[str, Any], *, public_key: str, signature: str) -> bool:
+    try:
+        key = ed25519.Ed25519PublicKey.from_public_bytes(bytes.fromhex(public_key))
+        key.verify(bytes.fromhex(signature), signed_bytes(document))
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
+def signed_bytes(document: Mapping[str, Any]) -> bytes:
+    return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
 
 
 class SiteReport(Schema):
@@ -117,3 +137,77 @@ def _authentic(run_id: str, site: str, signed: SignedReport) -> SiteReport:
     if (report.run_id, report.plan.site) != (run_id, site):
         raise RefusedError(f"the report of site {site!r} was signed for another run or site")
     return report
+
+
+class SignedModel(Schema):
+    """The model that one round of one run left."""
+
+    run_id: str
+    round: Count
+    sites: dict[str, SignedReport]
+
+    @property
+    def digest(self) -> str:
+        sites = {name: (one.public_key, one.signature) for name, one in self.sites.items()}
+        document = {"run_id": self.run_id, "round": self.round, "sites": sites}
+        return hashlib.sha256(signed_bytes(document)).hexdigest()
+
+
+Lineage = tuple[SignedModel, ...]
+"""The oldest first."""
+
+
+@dataclass(frozen=True)
+class Ancestor:
+    """A model whose signatures hold. Made by `ancestors`."""
+
+    model: SignedModel
+    reports: Mapping[str, SiteReport]
+    adapter_sha256: str
+
+    @property
+    def run_id(self) -> str:
+        return self.model.run_id
+
+    @property
+    def is_stand_in(self) -> bool:
+        return all(report.is_stand_in for report in self.reports.values())
+
+    @property
+    def threshold_shift(self) -> float:
+        report = next(iter(self.reports.values()))
+        is_last = self.model.round >= max(r.round for r in report.plan.releases)
+        return report.threshold_shift if is_last else 0
+
+
+def ancestors(lineage: Sequence[SignedModel]) -> list[Ancestor]:
+    """Raises `RefusedError`, with the reason as a clause, unless the lineage is whole."""
+    found: list[Ancestor] = []
+    for model in lineage:
+        try:
+            reports = authentic(model.run_id, model.sites)
+            require_parent(reports, found)
+        except RefusedError as error:
+            raise RefusedError(f"in run {model.run_id} of its lineage, {error}") from None
+        hashes = {report.adapters.get(model.round) for report in reports.values()}
+        if len(hashes) > 1 or not (adapter := hashes.pop()):
+            raise RefusedError(
+                f"the sites of run {model.run_id} did not all sign round {model.round}"
+            )
+        found.append(Ancestor(model, reports, adapter))
+    return found
+
+
+def require_parent(reports: Mapping[str, SiteReport], earlier: Sequence[Ancestor]) -> None:
+    """Raises `RefusedError` unless every site started from the last of `earlier`, or from none."""
+    given = earlier[-1].model.digest if earlier else None
+    for name, report in reports.items():
+        signed = report.plan.inheritance and report.plan.inheritance.parent
+        if signed != given:
+            change = "was changed" if given else "was cut"
+            raise RefusedError(f"its lineage {change}: site {name!r} signed another parent")
+
+
+def counted(lineage: Sequence[Ancestor], *, is_stand_in: bool) -> list[Ancestor]:
+    """Those whose cost is part of a child's. Stand-in data costs a private model nothing."""
+    return [ancestor for ancestor in lineage if is_stand_in or not ancestor.is_stand_in]

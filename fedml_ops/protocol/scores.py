@@ -13,8 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from fedml_ops.common.schema import Schema
 from fedml_ops.protocol.masking import MaskedShare, unmasked
-from fedml_ops.schema import Schema
 
 Z_95 = 1.96
 _DROWNED = 2 / 3

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import ConfigDict
 
+from fedml_ops.common.schema import Count, Epsilon, Schema
 from fedml_ops.config.policy import Form, Policy
-from fedml_ops.privacy.inheritance import dearest_inherited
+from fedml_ops.privacy.totals import dearest_inherited
 from fedml_ops.protocol.charges import Guarantee, Spending
-from fedml_ops.protocol.lineage import Lineage, ancestors, counted
 from fedml_ops.protocol.recipe import DEFAULT_TASK
 from fedml_ops.protocol.release import (
     AS_PLANNED,
@@ -18,10 +18,9 @@ from fedml_ops.protocol.release import (
     assuming,
     counted_together,
 )
-from fedml_ops.protocol.reports import SignedReport
+from fedml_ops.protocol.reports import Lineage, SignedReport, ancestors, counted
 from fedml_ops.protocol.scores import Scores
 from fedml_ops.reporting import figures
-from fedml_ops.schema import Count, Epsilon, Schema
 
 if TYPE_CHECKING:
     from dp_accounting import DpEvent

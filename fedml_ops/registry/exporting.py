@@ -3,10 +3,10 @@
 import tempfile
 from pathlib import Path
 
-from fedml_ops.config.frames import Table, table_or_path
+from fedml_ops.common.errors import InputError, writing
+from fedml_ops.config.data import Table, table_or_path
 from fedml_ops.config.policy import FORMS, Form
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError, writing
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.registry import files, forms, packaging, public
 from fedml_ops.registry.certificate import Certificate
@@ -14,9 +14,8 @@ from fedml_ops.registry.locations import opened
 from fedml_ops.registry.verification import check
 from fedml_ops.registry.versions import log_forms
 from fedml_ops.tasks import task_named
-from fedml_ops.tracking.lookup import named_run
+from fedml_ops.tracking.lookup import StoredRun, named_run
 from fedml_ops.tracking.store import Store
-from fedml_ops.tracking.stored_run import StoredRun
 
 
 def export(

@@ -7,7 +7,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.serving import manifest as serving_manifest

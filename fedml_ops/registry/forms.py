@@ -10,15 +10,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from fedml_ops.config.moves import moved
+from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.config.policy import Form
-from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.config.settings import moved
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.protocol.reports import Logits
 from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry.certificate import Measurement
 from fedml_ops.registry.files import read_manifest, size_in_bytes
-from fedml_ops.serving import Predictor, Writer, load
+from fedml_ops.serving import Predictor, TextGenerator, load
 from fedml_ops.serving.manifest import OtherOutputsError, agree
 from fedml_ops.serving.networks import CONFIG, MANIFEST, TOKENIZER, ModelError, base_model
 from fedml_ops.tables.records import Records
@@ -107,14 +107,16 @@ def trained_columns(folder: Path) -> Columns:
     return Columns(tuple(stored["text"]), label, stored.get("separator"))
 
 
-def load_predictor(folder: Path) -> Predictor | Writer:
+def load_predictor(folder: Path) -> Predictor | TextGenerator:
     """Raises `RefusedError`, with the reason as a clause, if it would not answer as in training."""
     base = read_manifest(folder)["base_model"]
     with _explaining_faults():
         return load(folder, moved(base["name"]))
 
 
-def measure(predictor: Predictor | Writer, folder: Path, public: Records | None) -> Measurement:
+def measure(
+    predictor: Predictor | TextGenerator, folder: Path, public: Records | None
+) -> Measurement:
     """Accuracy is exact, so `public` must never hold private records."""
     from fedml_ops.model.corpus import invented_texts
 
@@ -134,16 +136,16 @@ def measure(predictor: Predictor | Writer, folder: Path, public: Records | None)
     )
 
 
-def task_served(predictor: Predictor | Writer) -> Task:
+def task_served(predictor: Predictor | TextGenerator) -> Task:
     return task_named(predictor.manifest["task"])
 
 
-def exact_scores(predictor: Predictor | Writer, public: Records) -> Scores:
+def exact_scores(predictor: Predictor | TextGenerator, public: Records) -> Scores:
     predicted = predictor.outcomes(public.texts, public.labels)
     return task_served(predictor).exact_scores(public.labels, predicted, len(predictor.labels))
 
 
-def _latency_ms(predictor: Predictor | Writer, text: tuple[str, ...]) -> float:
+def _latency_ms(predictor: Predictor | TextGenerator, text: tuple[str, ...]) -> float:
     """Of a generative model, up to its first token."""
     start = time.perf_counter()
     predictor.logits([text])

@@ -4,15 +4,19 @@ It believes the sites' signatures, the hashes that they signed, and the ledger. 
 param or tag, and a run's status can only count against it.
 """
 
+import json
 import math
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedml_ops.config.frames import Place
+from mlflow.entities import Run
+
+from fedml_ops.common.errors import RefusedError
+from fedml_ops.config.data import Place
 from fedml_ops.config.policy import Policy
-from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.release import BREACHES
@@ -24,12 +28,14 @@ from fedml_ops.registry.evidence import Evidence, examine
 from fedml_ops.registry.results import Verdict
 from fedml_ops.registry.rules import Violation
 from fedml_ops.registry.totals import LedgerSnapshot
+from fedml_ops.tasks import ranking_metrics
 from fedml_ops.tasks.scores import best_position, least
 from fedml_ops.tracking import privacy_record
-from fedml_ops.tracking.names import round_folder
+from fedml_ops.tracking.lookup import StoredRun
+from fedml_ops.tracking.names import PARENT, TAG, round_folder
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.revocations import RevokedRuns
-from fedml_ops.tracking.stored_run import StoredRun
+from fedml_ops.tracking.store import Store
 
 
 @dataclass(frozen=True)
@@ -170,3 +176,43 @@ def _scored(
     with tempfile.TemporaryDirectory() as scratch:
         forms.write_adapter_form(adapter, logits, Path(scratch), columns)
         return public.score(forms.load_predictor(Path(scratch)), path, columns)
+
+
+@dataclass(frozen=True)
+class RankingKey:
+    metric: str
+    first: dict[str, tuple[bool, float]] = field(default_factory=dict)
+    """By a search's run: whether it is on the front, and then an objective that is no `str`."""
+
+    def __call__(self, candidate: Candidate) -> tuple[object, ...]:
+        """Higher is better: the score that it has at least, then its accuracy, then a lower ε."""
+        first = self.first.get(candidate.run.id, ())
+        sure = candidate.at_least(self.metric), candidate.at_least("accuracy")
+        return *first, *sure, -candidate.evidence.guarantee.epsilon
+
+    @classmethod
+    def of_runs(cls, runs: Sequence[Run]) -> "RankingKey":
+        """The metric that the latest of them was trained for."""
+        trained_for = runs[-1].data.params.get("training.metric")
+        return cls(
+            next((metric for metric in ranking_metrics() if metric == trained_for), "accuracy")
+        )
+
+    @classmethod
+    def of_study(cls, store: Store, runs: Sequence[Run]) -> "RankingKey":
+        """Its first objective, with the front and the final run before all others."""
+        objectives = ["accuracy"]
+        if (id := runs[-1].data.tags.get(PARENT)) and (parent := store.find_run(id)):
+            with suppress(KeyError, ValueError):
+                objectives = json.loads(parent.data.params["objectives"])
+        scores = (metric for name in objectives for metric in ranking_metrics() if metric == name)
+        metric, objective = next(scores, cls.of_runs(runs).metric), objectives[0]
+
+        def first(run: Run) -> tuple[bool, float]:
+            tags, value = run.data.tags, run.data.metrics.get(f"trial/{objective}")
+            is_final = f"{TAG}final_of_trial" in tags
+            sign = 1 if objective == "worst_site_accuracy" else -1
+            own = 0 if objective == metric else float("inf") if value is None else sign * value
+            return is_final or tags.get(f"{TAG}front") == "true", own
+
+        return cls(metric, {run.info.run_id: first(run) for run in runs})

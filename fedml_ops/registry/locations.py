@@ -1,17 +1,19 @@
-"""From what a user calls a model to a folder that holds it."""
+"""From what a user calls a model to a folder that holds it, unless it must not be used."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedml_ops.common.errors import AmbiguousNameError, InputError, RefusedError
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import AmbiguousNameError, InputError, RefusedError
+from fedml_ops.protocol.reports import Lineage
 from fedml_ops.registry.files import CERTIFICATE
+from fedml_ops.site.ledger import open_ledger
 
 if TYPE_CHECKING:
-    from fedml_ops.protocol.lineage import Lineage
-    from fedml_ops.tracking.stored_run import StoredRun
+    from fedml_ops.protocol.reports import Lineage
+    from fedml_ops.tracking.lookup import StoredRun
 
 Identity = tuple[str, int]
 """A registered model's name and version."""
@@ -64,7 +66,7 @@ def refuse_revoked(name: object, run_id: str, lineage: "Lineage") -> None:
 def run_instead(reference: str, no_model: InputError) -> "StoredRun":
     """The run of that name or id, where `opened` has found no model."""
     from fedml_ops.tracking import lookup, store
-    from fedml_ops.tracking.stored_run import StoredRun
+    from fedml_ops.tracking.lookup import StoredRun
 
     if reference.startswith("models:/") or not store.exists(settings := Settings.load()):
         raise no_model
@@ -75,3 +77,23 @@ def run_instead(reference: str, no_model: InputError) -> "StoredRun":
         raise
     except InputError as no_run:
         raise InputError(f"{no_model} {no_run}") from None
+
+
+def withdrawal_note(run_id: str, lineage: Lineage) -> str | None:
+    """Only a ledger on this machine can tell. The note is for the terminal, and is never stored."""
+    settings, ancestors = Settings.load(), [one.run_id for one in lineage]
+    if not settings.has_ledger:
+        return None
+    found = open_ledger(settings).register.trained_on_withdrawn([run_id, *ancestors])
+    if not found:
+        return None
+    who = f"Run {run_id}" if run_id in found else f"Its ancestor, run {min(found)},"
+    return f"{who} was trained on someone who has since withdrawn."
+
+
+def require_consent(run_id: str, lineage: Lineage) -> None:
+    if note := withdrawal_note(run_id, lineage):
+        raise RefusedError(
+            f"{note} Nothing was changed. If the withdrawal does not cover earlier models, add "
+            "--allow-withdrawn."
+        )

@@ -1,16 +1,24 @@
-"""Wraps a form of the model as an MLflow pyfunc, and seals it with its card and certificate."""
+"""Packages a run that passed the gate as an MLflow pyfunc, and seals it with its certificate."""
 
 import shutil
 import tempfile
+from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
 import mlflow.pyfunc
 
-from fedml_ops.config.policy import Form
-from fedml_ops.registry import files, forms
-from fedml_ops.registry.card import model_card
-from fedml_ops.registry.certificate import Certificate, Measurement
+from fedml_ops.common.errors import RefusedError
+from fedml_ops.config.policy import Form, Policy
+from fedml_ops.model.adapter import spec_of
+from fedml_ops.protocol.recipe import ModelSpec
+from fedml_ops.registry import files, forms, public, rules, totals
+from fedml_ops.registry.certificate import Certificate, Measurement, PretrainedModel
+from fedml_ops.registry.evidence import assumptions, claim
+from fedml_ops.registry.forms import write_adapter_form
+from fedml_ops.registry.gate import Candidate
+from fedml_ops.registry.results import model_card
+from fedml_ops.registry.rules import Violation
 from fedml_ops.serving import runtime
 from fedml_ops.serving.manifest import FORMAT_VERSION
 from fedml_ops.tables.records import Records
@@ -65,3 +73,56 @@ def seal(folder: Path, certificate: Certificate) -> Certificate:
 
 def _pinned(name: str) -> str:
     return f"{name}=={version(name).partition('+')[0]}"  # PyPI has no local builds, such as +cpu.
+
+
+class Certifier:
+    def __init__(self, name: str, policy: Policy) -> None:
+        self._name, self._policy = name, policy
+        self.form: Form = policy.form or "adapter"
+        self._too_costly: dict[ModelSpec, tuple[Violation, ...]] = {}
+
+    def certify(self, candidate: Candidate, folder: Path) -> Certificate | tuple[Violation, ...]:
+        """The certificate of the model that it writes to the new `folder`, or why there is none."""
+        adapter, evidence, form = candidate.adapter, candidate.evidence, self.form
+        spec = spec_of(adapter)
+        if spec in self._too_costly:  # The weights' values change neither size nor latency.
+            return self._too_costly[spec]
+        pipeline = public.logged_pipeline(candidate.run)
+        columns, records = public.columns_of(pipeline, spec), public.held_out(pipeline, spec)
+        with tempfile.TemporaryDirectory() as scratch:
+            source = Path(scratch, "source")
+            try:
+                write_adapter_form(adapter, evidence.logits(candidate.round), source, columns)
+                forms = {form: package(source, form, folder, records)}
+            except RefusedError as error:
+                return (Violation(str(error)),)
+            if violations := tuple(rules.cost_violations(self._policy, form, forms[form])):
+                self._too_costly[spec] = violations
+                return violations
+            if form != "adapter":
+                exact = package(source, "adapter", Path(scratch, "exact"), records)
+                forms = {"adapter": exact, form: forms[form]}
+        draft = Certificate(
+            **dict(claim(evidence, candidate.round)),
+            name=self._name,
+            version=None,
+            total=totals.total(evidence, candidate.accounts),
+            issued=datetime.now(UTC).replace(microsecond=0),
+            assumptions=assumptions(evidence),
+            labels=spec.labels,
+            pairs=spec.pairs,
+            task=spec.task,
+            base_model=PretrainedModel(
+                name=spec.name, revision=spec.revision, sha256=spec.fingerprint
+            ),
+            public_validation=candidate.public_validation,
+            policy=self._policy,
+            form=form,
+            forms=forms,
+            files={},
+            accounts=candidate.accounts,
+            sites=dict(candidate.signed),
+            lineage=tuple(ancestor.model for ancestor in evidence.ancestors),
+        )
+        violations = tuple(rules.certificate_violations(self._policy, draft, evidence))
+        return violations or seal(folder, draft)

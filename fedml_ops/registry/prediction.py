@@ -8,10 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from fedml_ops.config.data import RecordKeys
-from fedml_ops.config.frames import Table, table_or_path
+from fedml_ops.common.errors import InputError
+from fedml_ops.config.data import RecordKeys, Table, table_or_path
 from fedml_ops.config.loading import validate
-from fedml_ops.errors import InputError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.registry import files, forms
 from fedml_ops.registry.locations import opened, refuse_revoked, run_instead

@@ -5,28 +5,27 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from fedml_ops.config.frames import Place
+from fedml_ops.common.errors import InputError
+from fedml_ops.config.data import Place
 from fedml_ops.config.loading import parse_yaml, validate
-from fedml_ops.config.moves import moved
 from fedml_ops.config.pipeline import Pipeline
-from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError
+from fedml_ops.config.settings import Settings, moved
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.registry.certificate import PublicScores
 from fedml_ops.registry.files import sha256
 from fedml_ops.registry.forms import Columns, exact_scores, task_served
-from fedml_ops.serving import Predictor, Writer
+from fedml_ops.serving import Predictor, TextGenerator
 from fedml_ops.serving.runtime import COLUMNS
 from fedml_ops.site.data.dataset import load_dataset
 from fedml_ops.site.data.overlap import refuse_private_texts
 from fedml_ops.site.data.units import PUBLIC_KEY, record_units
+from fedml_ops.site.declaring import PrivateRecords
 from fedml_ops.site.ledger import open_ledger
-from fedml_ops.site.ledger.recognition import PrivateRecords
 from fedml_ops.tables.records import Records
 from fedml_ops.tables.source import Source
 from fedml_ops.tasks import Task, task_named
 from fedml_ops.tasks.examples import read_labelled
-from fedml_ops.tracking.stored_run import StoredRun
+from fedml_ops.tracking.lookup import StoredRun
 
 
 def logged_pipeline(run: StoredRun) -> Pipeline | None:
@@ -80,7 +79,7 @@ def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:
     return None
 
 
-def score(predictor: Predictor | Writer, place: Place, columns: Columns) -> PublicScores:
+def score(predictor: Predictor | TextGenerator, place: Place, columns: Columns) -> PublicScores:
     records = read(place, columns, tuple(predictor.labels), task_served(predictor))
     scores = exact_scores(predictor, records)
     content = json.dumps([records.texts, records.labels.tolist()]).encode()

@@ -7,31 +7,27 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from fedml_ops.config.frames import Table, table_or_path
+from fedml_ops.common.errors import InputError, RefusedError
+from fedml_ops.config.data import Table, table_or_path
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.registry import files, rules, totals
 from fedml_ops.registry.certificate import Certificate
-from fedml_ops.registry.certification import Certifier
-from fedml_ops.registry.consent import require_consent, withdrawal_note
-from fedml_ops.registry.evaluations import read_evaluation
-from fedml_ops.registry.gate import Candidate, Gate
-from fedml_ops.registry.locations import refuse_revoked
-from fedml_ops.registry.merit import Merit
-from fedml_ops.registry.promotion import challenge, data_of
+from fedml_ops.registry.gate import Candidate, Gate, RankingKey
+from fedml_ops.registry.locations import refuse_revoked, require_consent, withdrawal_note
+from fedml_ops.registry.packaging import Certifier
+from fedml_ops.registry.promotion import challenge, data_of, read_evaluation
 from fedml_ops.registry.results import Registration, Verdict
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions, log_forms
 from fedml_ops.site.ledger import open_ledger
-from fedml_ops.tasks import ranking_metrics, wording
+from fedml_ops.tasks import ranking_metrics, scores
 from fedml_ops.tracking import budget_page
-from fedml_ops.tracking.lookup import experiment_runs, named_run, study_runs
+from fedml_ops.tracking.lookup import StoredRun, experiment_runs, named_run, study_runs
 from fedml_ops.tracking.names import KIND, TAG
 from fedml_ops.tracking.revocations import revoked_runs
 from fedml_ops.tracking.store import Store
-from fedml_ops.tracking.stored_run import StoredRun
 
 
 def register(
@@ -92,9 +88,9 @@ def register(
         raise InputError(f"--metric must be one of {', '.join(ranking_metrics())}, not {metric!r}.")
     signed = None if evaluation is None else read_evaluation(store, evaluation, limits)
     if stated := metric or limits.metric:
-        merit = Merit(stated)
+        ranking_key = RankingKey(stated)
     else:
-        merit = Merit.of_study(store, found) if study else Merit.of_runs(found)
+        ranking_key = RankingKey.of_study(store, found) if study else RankingKey.of_runs(found)
     with versions.lock(settings), tempfile.TemporaryDirectory() as scratch:
         scored_on = (
             None
@@ -102,10 +98,10 @@ def register(
             else table_or_path(public_validation, "public_validation")
         )
         ledger = totals.LedgerSnapshot(open_ledger(settings))
-        gate = Gate(limits, ledger, scored_on, merit.metric, revoked_runs(store))
+        gate = Gate(limits, ledger, scored_on, ranking_key.metric, revoked_runs(store))
         if not dry_run:
             versions.tidy()
-        ranking = _Ranking(gate, runs, merit)
+        ranking = _Ranking(gate, runs, ranking_key)
         chosen, certificate, folder = ranking.winner(versions, Path(scratch))
         is_new = certificate.version is None
         champion = versions.holder()
@@ -139,16 +135,16 @@ def register(
             created=is_new and not dry_run,
             certificate=certificate,
             certificate_sha256=files.sha256(folder / files.CERTIFICATE) if version else None,
-            metric=merit.metric,
+            metric=ranking_key.metric,
             runs=ranking.verdicts,
-            notes=tuple(_notes(ranking.passing, limits, certificate, merit.metric)),
+            notes=tuple(_notes(ranking.passing, limits, certificate, ranking_key.metric)),
         )
 
 
 class _Ranking:
     """The runs as the gate judged them; `passing` has the best first."""
 
-    def __init__(self, gate: Gate, runs: Sequence[StoredRun], merit: Merit) -> None:
+    def __init__(self, gate: Gate, runs: Sequence[StoredRun], ranking_key: RankingKey) -> None:
         self._policy = gate.policy
         self.passing: list[Candidate] = []
         self._failing: list[Candidate] = []
@@ -159,7 +155,7 @@ class _Ranking:
                 (self._failing if candidate.violations else self.passing).append(candidate)
             except RefusedError as error:
                 self._unsound.append(Verdict(run_id=run.id, name=run.name, reasons=(str(error),)))
-        self.passing.sort(key=merit, reverse=True)
+        self.passing.sort(key=ranking_key, reverse=True)
         if len(self.passing) > 1 and self.passing[0].scores is None:
             raise InputError(
                 f"{len(self.passing)} runs pass, but their sites signed no validation counts to "
@@ -230,7 +226,7 @@ def _notes(
             f"Its {ranking_metrics()[metric]} is unknown, since noise has drowned it, so that says "
             "little of which run is best. --public-validation FILE measures it exactly."
         )
-    if warning := wording.missed_classes(certificate.deciding_scores, certificate.labels):
+    if warning := scores.missed_classes(certificate.deciding_scores, certificate.labels):
         yield warning
     kinds = {(spec_of(c.adapter).labels, data_of(c.evidence, c.accounts)) for c in passing}
     if len(kinds) > 1:

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.config.policy import PolicySource, load_policy
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.registry import files
-from fedml_ops.registry.consent import require_consent
+from fedml_ops.registry.locations import require_consent
 from fedml_ops.registry.results import Promotion, Revocation
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import CHAMPION, Versions, our_models, resolve
 from fedml_ops.tracking import budget_page, revocations
 from fedml_ops.tracking.model_version import ModelVersion
+from fedml_ops.tracking.revocations import every_version
 from fedml_ops.tracking.store import Store
-from fedml_ops.tracking.versions import every_version
 
 _LONGEST_REASON = 1000
 

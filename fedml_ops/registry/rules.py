@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
+from fedml_ops.common.schema import LEAST_DELTA
 from fedml_ops.config.policy import Form, Policy
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.budget import Budget
@@ -15,7 +16,6 @@ from fedml_ops.protocol.scores import Z_95, Estimate, Scores
 from fedml_ops.registry import totals
 from fedml_ops.registry.certificate import Account, Certificate, Measurement
 from fedml_ops.registry.evidence import Evidence
-from fedml_ops.schema import LEAST_DELTA
 from fedml_ops.tasks import ranking_metrics, task_named
 from fedml_ops.tasks.base import Task
 from fedml_ops.tasks.scores import least
@@ -64,7 +64,11 @@ def run_violations(
         yield Violation("its data is marked public, and the policy does not set allow_public_data")
     for unit in sorted({plan.unit for plan in evidence.every_plan}):
         if not policy.accepts_unit(unit):
-            hint = " (`unit: group` accepts any column)" * (":" in unit and ":" in str(policy.unit))
+            hint = (
+                " (`unit: group` accepts any column)"
+                if ":" in unit and ":" in str(policy.unit)
+                else ""
+            )
             yield Violation(
                 f"it protects each {unit}, and the policy's unit is {policy.unit}{hint}"
             )
@@ -76,7 +80,7 @@ def run_violations(
     if pinned and (strangers := [s for s, key in evidence.keys.items() if pinned.get(s) != key]):
         yield Violation(f"site {strangers[0]!r} did not sign with a key that site_keys pins for it")
     for ancestor in evidence.ancestors:  # A site that has left need not be pinned any more.
-        keys = {site: one.public_key for site, one in ancestor.generation.sites.items()}
+        keys = {site: one.public_key for site, one in ancestor.model.sites.items()}
         if strangers := [site for site, key in keys.items() if pinned.get(site, key) != key]:
             yield Violation(
                 f"in its ancestor {ancestor.run_id}, site {strangers[0]!r} did not sign with the "
@@ -244,9 +248,9 @@ def _total_violations(
 
 
 def _account_violations(policy: Policy, allowed: Budget, account: Account) -> Iterator[Violation]:
-    spent, entries = account.spent, account.charges
+    spent, charges = account.spent, account.charges
     # A renamed id column is still the unit that the ledger first knew.
-    units = {(charge.unit, charge.ledger_unit) for charge in entries}
+    units = {(charge.unit, charge.ledger_unit) for charge in charges}
     accepted = {first for named, first in units if policy.accepts_unit(named)}
     if others := sorted(named for named, first in units if first not in accepted):
         yield Violation(
@@ -255,10 +259,10 @@ def _account_violations(policy: Policy, allowed: Budget, account: Account) -> It
         )
     if _guarantees(spent, allowed) or _search_guarantees(account, allowed):
         return
-    if is_void(entries):
-        yield Violation(f"no total holds for account {account.name!r}: {uncovered(entries)}")
-    if allowed.admission(entries) == "refused":
-        counted = round_up(allowed.epsilon + allowed.used(entries) - allowed.capacity, 3)
+    if is_void(charges):
+        yield Violation(f"no total holds for account {account.name!r}: {uncovered(charges)}")
+    if allowed.admission(charges) == "refused":
+        counted = round_up(allowed.epsilon + allowed.used(charges) - allowed.capacity, 3)
         runs = len({charge.run_id for charge in account.charges})
         what = f"the total ε of the {runs} run(s) on {account.name!r} is"
         # The filter is tuned to its limit, so far above that its count says little.

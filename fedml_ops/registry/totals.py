@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple
 
-from fedml_ops.errors import RefusedError
-from fedml_ops.privacy.history import History
-from fedml_ops.privacy.totals import overall, sole_scope
+from fedml_ops.common.errors import RefusedError
+from fedml_ops.privacy.totals import History, overall, sole_scope
 from fedml_ops.protocol.charges import LedgerEntry, Spending
 from fedml_ops.protocol.release import counted_together
 from fedml_ops.registry.certificate import Account
@@ -20,14 +19,14 @@ class LedgerSnapshot:
     def __init__(self, ledger: Ledger) -> None:
         self._id, self._histories = ledger.id, ledger.histories()
         self._accounts: dict[int, Account] = {}
-        self._lines: dict[str, dict[int, list[LedgerEntry]]] = defaultdict(
+        self._entries: dict[str, dict[int, list[LedgerEntry]]] = defaultdict(
             lambda: defaultdict(list)
         )
         """By run, and then by position in `_histories`."""
         for position, history in enumerate(self._histories):
-            for line in history.lines:
-                if line.positions:
-                    self._lines[line.run_id][position].append(line)
+            for entry in history.entries:
+                if entry.positions:
+                    self._entries[entry.run_id][position].append(entry)
 
     def accounts_of(self, evidence: Evidence) -> tuple[Account, ...]:
         """Those that paid for a run. None did if its sites keep ledgers of their own.
@@ -36,20 +35,20 @@ class LedgerSnapshot:
             RefusedError: They were charged for other releases than the sites' reports show.
         """
         accounts = []
-        for position, lines in self._lines[evidence.run_id].items():
-            for line in lines:
-                report = evidence.reports.get(line.plan.site)
+        for position, entries in self._entries[evidence.run_id].items():
+            for entry in entries:
+                report = evidence.reports.get(entry.plan.site)
                 signed = report and counted_together(report.charged_plan.releases)
-                if signed != line.charged.releases:
+                if signed != entry.charged.releases:
                     raise RefusedError(
-                        f"the ledger charged site {line.plan.site!r} for other releases than "
+                        f"the ledger charged site {entry.plan.site!r} for other releases than "
                         "the run's records show"
                     )
-            if len({line.part for line in lines}) < len(lines):
+            if len({entry.part for entry in entries}) < len(entries):
                 raise RefusedError("its sites hold the same units, whose costs add beyond its ε")
             if position not in self._accounts:
                 self._accounts[position] = account_of(self._histories[position])
-            sites = {"sites": tuple(line.plan.site for line in lines)}
+            sites = {"sites": tuple(entry.plan.site for entry in entries)}
             accounts.append(self._accounts[position].model_copy(update=sites))
         for site in unaccounted(evidence, accounts):
             if evidence.reports[site].ledger == self._id and evidence.reports[site].charged:
@@ -67,7 +66,7 @@ def account_of(history: History, sites: Sequence[str] = ()) -> Account:
         sites=tuple(sites),
         spent=spent,
         order=budget and budget.order,
-        charges=tuple(line.charged for line in history.lines if line.positions),
+        charges=tuple(entry.charged for entry in history.entries if entry.positions),
         search_budget=search and astuple(search),
     )
 

@@ -6,15 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.model.adapter import adapter_digest, spec_of
-from fedml_ops.protocol.lineage import Ancestor, Generation, Lineage, ancestors
 from fedml_ops.protocol.recipe import ModelSpec
-from fedml_ops.protocol.reports import authentic
+from fedml_ops.protocol.reports import Ancestor, Lineage, SignedModel, ancestors, authentic
 from fedml_ops.registry import files
 from fedml_ops.registry.locations import opened, refuse_revoked, run_instead
 from fedml_ops.registry.verification import check
-from fedml_ops.tracking.stored_run import StoredRun
+from fedml_ops.tracking.lookup import StoredRun
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class TrainedModel:
     title: str
     adapter: dict[str, bytes]
     lineage: Lineage
-    """It is the last generation."""
+    """It is the last of them."""
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -54,7 +53,7 @@ def open_model(model: Any) -> TrainedModel:
             found = _of_run(run_instead(str(reference), error))
         else:
             certificate, _ = check(folder, identity)
-            own = Generation(**certificate.model_dump(include={"run_id", "round", "sites"}))
+            own = SignedModel(**certificate.model_dump(include={"run_id", "round", "sites"}))
             title = f"{certificate.name}/{certificate.version}"
             found = TrainedModel(
                 f"models:/{title}" if identity else str(folder.absolute()),
@@ -75,7 +74,7 @@ def _of_run(run: StoredRun) -> TrainedModel:
         signed = [{r for r, own in report.adapters.items() if own == digest} for report in reports]
         if not (rounds := set.intersection(*signed)):
             raise RefusedError("not every site signed its adapter")
-        own = Generation(run_id=run.id, round=max(rounds), sites=record.sites)
+        own = SignedModel(run_id=run.id, round=max(rounds), sites=record.sites)
         ancestors(lineage := (*record.lineage, own))
     except RefusedError as error:
         raise RefusedError(f"Run {run.id} is refused: {error}.") from None

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fedml_ops.common.errors import FedmlOpsError, RefusedError
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
-from fedml_ops.errors import FedmlOpsError, RefusedError
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.privacy.budget import Budget, total_epsilon
 from fedml_ops.privacy.totals import overall, uncovered
@@ -15,11 +15,10 @@ from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.release import counted_together
 from fedml_ops.protocol.reports import Logits
-from fedml_ops.registry import claims, files, rules, totals
+from fedml_ops.registry import files, rules, totals
 from fedml_ops.registry.certificate import Account, Certificate
-from fedml_ops.registry.consent import withdrawal_note
-from fedml_ops.registry.evidence import Evidence, examine
-from fedml_ops.registry.locations import Identity, opened
+from fedml_ops.registry.evidence import Evidence, claim, examine
+from fedml_ops.registry.locations import Identity, opened, withdrawal_note
 from fedml_ops.registry.results import Verification
 from fedml_ops.serving.manifest import agree
 from fedml_ops.serving.networks import MANIFEST, TOKENIZER
@@ -79,7 +78,7 @@ def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidenc
     _check_outputs(folder, evidence.logits(certificate.round), spec_of(adapter))
     stated, is_old = certificate.model_dump(), certificate.format_version == 1
     as_judged = replace(evidence, certificate_format=certificate.format_version)
-    derived = claims.claim(as_judged, certificate.round).model_dump()
+    derived = claim(as_judged, certificate.round).model_dump()
     total = totals.total(evidence, certificate.accounts)
     if not (is_old and _covers(certificate.total, total)):
         derived["total"] = total.model_dump(exclude={"reason", "is_void"})
@@ -156,8 +155,8 @@ def _covers(stated: Spending, found: Spending) -> bool:
 
 
 def _check_account(account: Account, evidence: Evidence, *, is_old: bool) -> None:
-    entries, spent = account.charges, account.spent
-    charged = [entry.releases for entry in entries if entry.run_id == evidence.run_id]
+    charges, spent = account.charges, account.spent
+    charged = [charge.releases for charge in charges if charge.run_id == evidence.run_id]
     for site in account.sites:
         report = evidence.reports.get(site)
         own = counted_together(report.charged_plan.releases) if report else None
@@ -165,14 +164,14 @@ def _check_account(account: Account, evidence: Evidence, *, is_old: bool) -> Non
             charged.remove(own)
         elif own != ():
             raise RefusedError(f"account {account.name!r} leaves out the releases of site {site!r}")
-    found = total_epsilon(entries, spent.delta, account.order, spent.honest_sites)
+    found = total_epsilon(charges, spent.delta, account.order, spent.honest_sites)
     budget = (
         spent.limit
         and account.order
         and Budget(spent.limit, spent.delta, account.order, spent.honest_sites)
     )
     if spent.honest_sites > 1 and (
-        spent.accepting(1) < total_epsilon(entries, spent.delta, account.order) - _TOLERANCE
+        spent.accepting(1) < total_epsilon(charges, spent.delta, account.order) - _TOLERANCE
     ):
         raise RefusedError(f"its certificate understates the ε alone of account {account.name!r}")
     if budget and spent.per_unit:
@@ -184,15 +183,15 @@ def _check_account(account: Account, evidence: Evidence, *, is_old: bool) -> Non
         )
     if (spent.certified or spent.per_unit) and not (
         budget
-        and (budget.admission(entries) != "refused" or spent.per_unit)
-        and budget.fits_each_unit(entries)
+        and (budget.admission(charges) != "refused" or spent.per_unit)
+        and budget.fits_each_unit(charges)
     ):
         raise RefusedError(f"the releases of account {account.name!r} do not fit its budget")
-    if account.search_budget and Budget(*account.search_budget).admission(entries) == "refused":
+    if account.search_budget and Budget(*account.search_budget).admission(charges) == "refused":
         raise RefusedError(
             f"the releases of account {account.name!r} do not fit their search's budget"
         )
-    if spent.certified and not is_old and (reason := uncovered(entries)):
+    if spent.certified and not is_old and (reason := uncovered(charges)):
         raise RefusedError(f"the total of account {account.name!r} is no guarantee: {reason}")
 
 

@@ -15,17 +15,16 @@ from filelock import FileLock
 from mlflow.entities.model_registry import RegisteredModel
 from mlflow.exceptions import MlflowException
 
+from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.registry import files
-from fedml_ops.registry.card import headline
 from fedml_ops.registry.certificate import Certificate
+from fedml_ops.registry.results import headline
 from fedml_ops.reporting import figures, markdown
 from fedml_ops.tracking import budget_page, links, logged_models, revocations
-from fedml_ops.tracking.lookup import paged
+from fedml_ops.tracking.lookup import StoredRun, paged
 from fedml_ops.tracking.names import LINEAGE, PARENT, REVOKED, TAG
 from fedml_ops.tracking.store import Store
-from fedml_ops.tracking.stored_run import StoredRun
 
 CHAMPION = "champion"
 _REPLACED, _ROLLED_BACK = f"{TAG}replaced", f"{TAG}rolled_back"
@@ -99,7 +98,7 @@ class Versions:
         if draft.honest_sites > 1:
             facts |= draft.model_dump(include={"honest_sites", "epsilon_alone"})
         if draft.lineage:
-            facts["lineage"] = " ".join(generation.run_id for generation in draft.lineage)
+            facts["lineage"] = " ".join(model.run_id for model in draft.lineage)
         with self._store.explaining_faults():
             source = client.get_run(run.id)
             model = logged_models.create(
@@ -329,8 +328,11 @@ def resolve(store: Store, reference: str) -> tuple[Versions, int]:
         raise InputError(
             f"Model {versions.name!r} has no version or alias {wanted!r}. Its latest version is "
             f"models:/{versions.name}/{numbers[-1]}."
-            + " If the champion was revoked, try `fedml-ops register --rollback`."
-            * (wanted == CHAMPION)
+            + (
+                " If the champion was revoked, try `fedml-ops register --rollback`."
+                if wanted == CHAMPION
+                else ""
+            )
         )
     return versions, number
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
-
-from fedml_ops.reporting.charts import Plot
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from fedml_ops.reporting.charts import Plot
 
 Fact = tuple[str, object]
 """A title and its value. One whose value is false is left out."""
@@ -36,7 +36,7 @@ class Grid:
     rows: Sequence[Sequence[object]]
 
 
-Block = Fact | Paragraph | Grid | Plot
+Block: TypeAlias = "Fact | Paragraph | Grid | Plot"
 Report = Iterable[Block]
 
 

@@ -5,14 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError
 from fedml_ops.protocol.charges import weakest
 from fedml_ops.protocol.messages import MOST_MODELS
 from fedml_ops.runs.checkpoint import Setup, simulated_journals
-from fedml_ops.runs.evaluation.results import Evaluation
+from fedml_ops.runs.evaluation_results import Evaluation
 from fedml_ops.runs.naming import Labelling, load_for_run
 from fedml_ops.runs.results import (
     Mean,
@@ -26,7 +26,7 @@ from fedml_ops.runs.sites import Sites, open_sites
 from fedml_ops.tasks import all_metrics
 
 if TYPE_CHECKING:
-    from fedml_ops.runs.evaluation.execution import PreparedEvaluation
+    from fedml_ops.runs.evaluation import PreparedEvaluation
     from fedml_ops.runs.preparation import PreparedRun
 
 MOST_REPEATS = 1000
@@ -251,7 +251,7 @@ def _evaluation(
     earlier: Evaluation | None = None,
 ) -> "PreparedEvaluation":
     from fedml_ops.registry.trained import open_model
-    from fedml_ops.runs.evaluation.execution import PreparedEvaluation
+    from fedml_ops.runs.evaluation import PreparedEvaluation
 
     opened = list(map(open_model, models))
     if len({model.lineage[-1].digest for model in opened}) < len(opened):

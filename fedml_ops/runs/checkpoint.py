@@ -11,13 +11,13 @@ import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import model_validator
 
-from fedml_ops import durable
+from fedml_ops.common import durable
+from fedml_ops.common.errors import FedmlOpsError, InputError
+from fedml_ops.common.schema import Schema
 from fedml_ops.config.data import NO_GROUP
 from fedml_ops.config.settings import Settings
 from fedml_ops.coordinator.events import RoundRecord
-from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.protocol.messages import Weights
-from fedml_ops.schema import Schema
 from fedml_ops.site.journal import run_folder
 
 if TYPE_CHECKING:

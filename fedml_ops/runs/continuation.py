@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.pipeline import Pipeline
-from fedml_ops.errors import InputError
 from fedml_ops.model.continuation import kept_labels
-from fedml_ops.protocol.lineage import counted
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import uncertified
-from fedml_ops.registry.consent import withdrawal_note
+from fedml_ops.protocol.reports import counted
 from fedml_ops.registry.evidence import inherited_obstacles
+from fedml_ops.registry.locations import withdrawal_note
 from fedml_ops.registry.rules import RECORD_ANCESTOR
 from fedml_ops.registry.trained import TrainedModel, open_model
 from fedml_ops.tasks.defaults import Scale

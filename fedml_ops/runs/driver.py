@@ -5,10 +5,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from fedml_ops.common.errors import FedmlOpsError, InputError
 from fedml_ops.config.pipeline import Pipeline, load_pipeline
-from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.runs.checkpoint import Checkpoint, Setup, remove_abandoned, unfinished
-from fedml_ops.runs.evaluation.results import Evaluation
+from fedml_ops.runs.evaluation_results import Evaluation
 from fedml_ops.runs.results import RunListener, RunPlan, RunResult
 from fedml_ops.runs.sites import Sites
 from fedml_ops.tracking import budget_page

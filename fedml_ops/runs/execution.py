@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedml_ops import process
+from fedml_ops.common import process
 from fedml_ops.coordinator.coordinator import Round
 from fedml_ops.coordinator.events import RoundRecord, chosen_round
 from fedml_ops.model import latency
 from fedml_ops.model.adapter import adapter_files
 from fedml_ops.model.engines import Engine
-from fedml_ops.planning import outcomes
+from fedml_ops.planning import forecast
 from fedml_ops.privacy.accounting import plan_epsilon
-from fedml_ops.privacy.inheritance import model_epsilon
+from fedml_ops.privacy.totals import model_epsilon
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.scores import Scores
@@ -113,7 +113,7 @@ def execute(
     log.requirements(result.requirements, monitor.warnings)
     outcome = monitor.outcome(result, len(dataset.public_test or ()))
     if outcome and len(records) == prepared.plan.recipe.rounds:
-        outcomes.remember(prepared.sites.settings.home, outcome)
+        forecast.remember(prepared.sites.settings.home, outcome)
     log.plots(records, result)
     log.scored_on(prepared.pipeline, reports)
     log.finished(result, records, adapter_files(engine.spec, weights), speed)

@@ -3,22 +3,22 @@
 import hashlib
 import json
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import yaml
+from mlflow.entities import Dataset, DatasetInput, InputTag
 
-from fedml_ops.config.data import is_s3
+from fedml_ops.config.data import DataConfig, is_s3
 from fedml_ops.config.loading import flatten
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.model.adapter import trained_parts
-from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.release import SitePlan
-from fedml_ops.protocol.reports import SignedReport, SiteReport
+from fedml_ops.protocol.reports import Lineage, SignedReport, SiteReport
 from fedml_ops.registry.files import sha256
 from fedml_ops.reporting import markdown
 from fedml_ops.reporting.charts import HeatMap, Plot
@@ -29,7 +29,6 @@ from fedml_ops.runs.results import RunPlan, RunResult
 from fedml_ops.tasks import task_named, task_of
 from fedml_ops.tasks.base import PublicResult
 from fedml_ops.tracking import budget_page, names, privacy_record
-from fedml_ops.tracking.inputs import dataset_inputs
 from fedml_ops.tracking.links import run as run_page
 from fedml_ops.tracking.names import round_folder
 from fedml_ops.tracking.privacy_record import PrivacyRecord
@@ -236,3 +235,29 @@ def _params(pipeline: Pipeline, plan: RunPlan) -> dict[str, Any]:
     )
     given |= flatten({"model": usual | {"head": recipe.model.head}})
     return {k: derived.get(k, v) if v is None or v == [] else v for k, v in given.items()}
+
+
+def dataset_inputs(
+    config: DataConfig, plans: Iterable[SitePlan], labels: tuple[str, ...]
+) -> list[DatasetInput]:
+    inputs = [
+        _input(
+            plan.site,
+            "training",
+            {"unit": plan.unit, "labels": len(labels), "public": plan.public}
+            | {"training_units": plan.size.train, "validation_units": plan.size.validation},
+        )
+        for plan in plans
+    ]
+    for context, path in (("validation", config.public_validation), ("test", config.public_test)):
+        if path:
+            facts = {"file": path.name, "labels": len(labels), "public": True}
+            inputs.append(_input(f"public {context}", context, facts))
+    return inputs
+
+
+def _input(name: str, context: str, facts: dict[str, object]) -> DatasetInput:
+    profile = json.dumps(facts, ensure_ascii=False)
+    digest = hashlib.sha256(f"{name} {profile}".encode()).hexdigest()[:8]
+    dataset = Dataset(name, digest, "code", json.dumps({"tags": {}}), profile=profile)
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", context)])

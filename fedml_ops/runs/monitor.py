@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from fedml_ops.config.requirements import RequirementCheck, Requirements
 from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.planning import forecast, goals
-from fedml_ops.planning.advice import out_of_reach, remedies
-from fedml_ops.planning.forecast import Forecast
-from fedml_ops.planning.outcomes import Outcome
+from fedml_ops.planning.forecast import Forecast, Outcome, out_of_reach, remedies
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.runs.results import RunPlan, RunResult
 from fedml_ops.tasks import task_named

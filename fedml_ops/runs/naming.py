@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline, names_its_experiment
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError
 from fedml_ops.protocol.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def load_for_run(
     may_be_active = "mlflow" in sys.modules or any(k.startswith(_ACTIVE) for k in os.environ)
     if not may_be_active or names_its_experiment(source, overrides):
         return pipeline
-    from fedml_ops.tracking.context import active_experiment
+    from fedml_ops.tracking.tracked_run import active_experiment
 
     active = active_experiment(Settings.load())
     return pipeline.with_overrides({"name": active}) if active else pipeline
@@ -79,7 +79,7 @@ class Labelling:
         self, store: "Store", pipeline: Pipeline, what: Recipe | str, **own: str
     ) -> "TrackedRun":
         """A name that is made up from `what` is numbered where the experiment has it already."""
-        from fedml_ops.tracking import budget_page, context, lookup
+        from fedml_ops.tracking import budget_page, lookup, tracked_run
         from fedml_ops.tracking.names import TAG
         from fedml_ops.tracking.tracked_run import TrackedRun
 
@@ -93,6 +93,6 @@ class Labelling:
                 "is charged anew: an unfinished run goes on with `fedml-ops run --resume`."
             )
             name = self.name
-        tags = context.parent_tags(store, experiment) | {f"{TAG}{k}": v for k, v in own.items()}
+        tags = tracked_run.parent_tags(store, experiment) | {f"{TAG}{k}": v for k, v in own.items()}
         tags |= {str(key): str(value) for key, value in self.tags.items()}
         return TrackedRun.start(store, pipeline.name, name=name, tags=tags)

@@ -7,17 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from fedml_ops.common.errors import RefusedError
 from fedml_ops.config.policy import Policy
-from fedml_ops.errors import RefusedError
 from fedml_ops.model.adapter import adapter_files
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import History
+from fedml_ops.privacy.totals import History
 from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.protocol.compression import Compressor
-from fedml_ops.protocol.lineage import ancestors
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import Release
-from fedml_ops.protocol.reports import SiteReport
+from fedml_ops.protocol.reports import SiteReport, ancestors
 from fedml_ops.protocol.scores import Estimate, Scores
 from fedml_ops.registry import forms, rules, totals
 from fedml_ops.registry.certificate import Account
@@ -155,17 +154,19 @@ def _accounts(
     sites, booked = prepared.sites, prepared.coordinator.session.receipts.booked
     here = open_ledger(sites.settings).id
     for payer in () if prepared.plan.public_data else sites.payers:
-        lines = [x for n in range(repeats) for x in prepared.planned_lines(payer, f"plan {n}")]
-        names = list(dict.fromkeys(line.plan.site for line in lines))
+        entries = [x for n in range(repeats) for x in prepared.planned_entries(payer, f"plan {n}")]
+        names = list(dict.fromkeys(entry.plan.site for entry in entries))
         if any(site in booked and booked[site].ledger != here for site in names):
             continue
         if instead:
             only = {"releases": (instead,)}
-            lines = [replace(x, plan=x.plan.model_copy(update=only), scope=scope) for x in lines]
-        lines = [replace(x, positions=tuple(range(len(x.plan.releases)))) for x in lines]
+            entries = [
+                replace(x, plan=x.plan.model_copy(update=only), scope=scope) for x in entries
+            ]
+        entries = [replace(x, positions=tuple(range(len(x.plan.releases)))) for x in entries]
         known = {history.account: history for history in sites.histories(payer)}
         paying = booked[payer].accounts if payer in booked else [*known] or ["new"]
         for history in (known.get(name, History(name)) for name in paying):
             limits = {**searches, **history.searches}
-            after = replace(history, lines=[*history.lines, *lines], searches=limits)
+            after = replace(history, entries=[*history.entries, *entries], searches=limits)
             yield totals.account_of(after, names)

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.coordinator.coordinator import Coordinator, PlannedMemory
 from fedml_ops.coordinator.selection import schedule
-from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model import head
 from fedml_ops.model.adapter import adapter_weights
 from fedml_ops.model.backbone import NO_TOKENIZER_FILE, load_backbone
@@ -20,11 +20,10 @@ from fedml_ops.model.continuation import (
     continued_spec,
     label_positions,
 )
-from fedml_ops.model.costs import Costs
+from fedml_ops.model.costs import Costs, Shape
 from fedml_ops.model.engines import Engine, checked_engine
-from fedml_ops.model.shape import Shape
 from fedml_ops.model.spec import resolve_model
-from fedml_ops.planning import outcomes, recipes
+from fedml_ops.planning import forecast, recipes
 from fedml_ops.privacy import totals
 from fedml_ops.protocol.charges import LedgerEntry, weakest
 from fedml_ops.protocol.messages import Weights
@@ -34,7 +33,7 @@ from fedml_ops.runs.monitor import RequirementMonitor
 from fedml_ops.runs.results import RunPlan
 from fedml_ops.runs.sites import RemoteSites, Sites, receipts_of, transport_to
 from fedml_ops.tasks import task_of
-from fedml_ops.tasks.start import starting_weights
+from fedml_ops.tasks.learner import starting_weights
 
 _EVERY_SITE = (
     "A masked sum needs every site, so federation.min_sites has no effect. If one is away, the run "
@@ -60,22 +59,22 @@ class PreparedRun:
     coordinator: Coordinator
     monitor: RequirementMonitor
 
-    def planned_lines(self, payer: str, run_id: str = "planned") -> list[LedgerEntry]:
+    def planned_entries(self, payer: str, run_id: str = "planned") -> list[LedgerEntry]:
         """What it would add to the accounts of one of `sites.payers`."""
         plans = {name: site.plan for name, site in self.plan.sites.items()}
-        return self.sites.planned_lines(payer, plans, run_id)
+        return self.sites.planned_entries(payer, plans, run_id)
 
     def require_room(self, repeats: int) -> None:
         """Raises `RefusedError` unless every budget pays for so many such runs."""
         for payer in self.sites.payers:
-            planned = [self.planned_lines(payer, f"repeat {n}") for n in range(repeats)]
+            planned = [self.planned_entries(payer, f"repeat {n}") for n in range(repeats)]
             for history in self.sites.histories(payer):
                 # The repeats must then fit a new unit.
                 is_per_unit = planned[0][0].plan.leaves_out
-                entries, budget = [] if is_per_unit else list(history.committed), history.budget
+                charges, budget = [] if is_per_unit else list(history.committed), history.budget
                 for fitting, more in enumerate(planned if budget else ()):
-                    entries += [line.planned for line in more]
-                    if budget and budget.admission(entries) != "filter":
+                    charges += [entry.planned for entry in more]
+                    if budget and budget.admission(charges) != "filter":
                         raise RefusedError(
                             f"Each repeat is charged, and the lifetime budget of ε = "
                             f"{budget.epsilon:g} on account {history.account!r} pays for "
@@ -166,8 +165,8 @@ def prepare(
         warnings=tuple(dict.fromkeys(warnings)),
         total=totals.overall({name: quote.after for name, quote in quotes.items()}),
     )
-    task = outcomes.kind_of(pipeline, engine.spec)
-    comparable = outcomes.comparable(sites.settings.home, task)
+    task = forecast.kind_of(pipeline, engine.spec)
+    comparable = forecast.comparable(sites.settings.home, task)
     monitor = RequirementMonitor(pipeline.requirements, plan, task, comparable)
     plan = plan.model_copy(update={"warnings": (*plan.warnings, *monitor.warnings)})
     return PreparedRun(pipeline, sites, plan, engine, weights, coordinator, monitor)

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
+from fedml_ops.common.schema import Epsilon, Schema
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.coordinator.events import RoundRecord, SiteQuote, round_figures, site_figures
 from fedml_ops.model.adapter import trained_parts
@@ -16,8 +17,8 @@ from fedml_ops.protocol.recipe import DEFAULT_TASK, Recipe
 from fedml_ops.protocol.scores import Scored, Scores
 from fedml_ops.reporting import figures
 from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_warnings, heading
-from fedml_ops.schema import Epsilon, Schema
-from fedml_ops.tasks import all_metrics, task_named, wording
+from fedml_ops.tasks import all_metrics, task_named
+from fedml_ops.tasks.scores import INTERVALS, missed_classes, score_facts, weakest_classes
 
 ALL_SITES = "all sites"
 
@@ -164,17 +165,17 @@ class RunResult(Guarantee, Scored, Result):
         if len(rows) <= _MOST_SITES_SHOWN:
             yield Grid(("site", task.metric("accuracy").title, "ε", "σ"), rows)
         yield heading(f"Run {self.run_id} ({self.name}), with the adapter of round {self.round}")
-        yield from wording.score_facts("Validation", self.scores, task)
-        yield from wording.score_facts("Test", self.test_scores, task)
-        yield "Lowest recall", wording.weakest_classes(finest, self.labels)
+        yield from score_facts("Validation", self.scores, task)
+        yield from score_facts("Test", self.test_scores, task)
+        yield "Lowest recall", weakest_classes(finest, self.labels)
         yield "This model", self.in_words()
         yield "Continues", _continuing(self.parent, self.run_epsilon)
         yield "All runs on the data", self.total.epsilon and self.total
         yield "Traffic", figures.size(self.bytes)
         yield from (("Requirement", check) for check in self.requirements)
-        yield "Warning", wording.missed_classes(finest, self.labels)
+        yield "Warning", missed_classes(finest, self.labels)
         if finest:
-            yield wording.INTERVALS
+            yield INTERVALS
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for record in self.rounds:

@@ -1,40 +1,53 @@
 """A pipeline's sites: simulated here, or on other machines whose files are never opened here."""
 
 import hashlib
+import time
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.data import DataConfig, file_names
 from fedml_ops.config.federation import FederationConfig
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.settings import Settings
 from fedml_ops.coordinator import replies
-from fedml_ops.coordinator.accounts import RemoteAccounts
-from fedml_ops.coordinator.channel import Channel
-from fedml_ops.coordinator.receipts import ReceiptKeeper
-from fedml_ops.errors import InputError
+from fedml_ops.coordinator.channel import Channel, ReceiptKeeper
+from fedml_ops.privacy.budget import Budget
+from fedml_ops.privacy.totals import History, unit_of
 from fedml_ops.protocol import messages
+from fedml_ops.protocol.charges import LIFETIME, LedgerEntry
 from fedml_ops.protocol.messages import Message, Transport
 from fedml_ops.protocol.receipts import Receipts, ledger_id
-from fedml_ops.protocol.release import SiteSize
+from fedml_ops.protocol.release import SitePlan, SiteSize
 from fedml_ops.site.cache import ActivationCache, site_cache
 from fedml_ops.site.data.dataset import load_public
+from fedml_ops.site.declaring import PrivateRecords, SiteData
 from fedml_ops.site.ledger import open_ledger
-from fedml_ops.site.ledger.recognition import PrivateRecords
 from fedml_ops.site.local import LocalSites
-from fedml_ops.site.site_data import SiteData
 from fedml_ops.tasks import task_of
 from fedml_ops.tasks.base import Task
-from fedml_ops.transport import flower
-from fedml_ops.transport.local import LocalTransport
+from fedml_ops.transport import LocalTransport, flower
 
 if TYPE_CHECKING:
     from fedml_ops.site.bookkeeper import EngineFactory
 
+_FRESH_SECONDS = 2
 
-class RemoteSites(RemoteAccounts):
+
+def _history(account: messages.AccountHistory) -> History:
+    return History(
+        account.name,
+        account.entries,
+        Budget(*account.budget) if account.budget else None,
+        account.set_beforehand,
+        account.sole_run_id,
+        {scope: Budget(*budget) for scope, budget in account.searches.items()},
+    )
+
+
+class RemoteSites:
     """In place of `LocalSites`. The sites are asked for their sizes, unless `sizes` has them."""
 
     cohort_account = ""
@@ -56,9 +69,9 @@ class RemoteSites(RemoteAccounts):
         self._channel = Channel(self.transport, ReceiptKeeper(Receipts(settings.home, real=True)))
         self.sizes = sizes or {name: site.size for name, site in self._described.items()}
         self.payers = list(self.sizes)
-        super().__init__(
-            self._channel, self.payers, config.min_sites, lambda: self.transport.exchanges
-        )
+        self._min_sites = config.min_sites
+        self._known: dict[str, dict[str, list[History]]] = {}
+        self._asked: dict[str, tuple[int, float]] = {}
 
     @property
     def ledger_id(self) -> str:
@@ -72,6 +85,41 @@ class RemoteSites(RemoteAccounts):
 
     def public_key(self, site: str) -> str:
         return self._described[site].public_key
+
+    def histories(self, site: str, scope: str = LIFETIME) -> list[History]:
+        """For planning only: each site checks every run against its own ledger.
+
+        They are asked for again after any message, which may have been charged. For a site that is
+        away, they are the last that it told.
+        """
+        traffic, at = self._asked.get(scope, (-1, 0))
+        if traffic != self.transport.exchanges or time.monotonic() - at > _FRESH_SECONDS:
+            needed = self._min_sites if scope in self._known else None
+            self._inquire(self.payers, messages.Inquire(scope=scope), needed)
+            self._asked = dict.fromkeys(
+                (scope, LIFETIME), (self.transport.exchanges, time.monotonic())
+            )
+        return self._known[scope][site]
+
+    def planned_entries(
+        self, site: str, plans: Mapping[str, SitePlan], run_id: str
+    ) -> list[LedgerEntry]:
+        plan = plans[site]
+        unit = unit_of(self.histories(site), plan.unit, new_ids=plan.new_ids)
+        return [LedgerEntry(run_id, site, plan, unit)]
+
+    def set_budget(self, site: str, budget: Budget, scope: str) -> None:
+        inquiry = messages.Inquire(
+            scope=scope, limit=(budget.epsilon, budget.delta), honest_sites=budget.honest_sites
+        )
+        self._inquire([site], inquiry, None)
+
+    def _inquire(self, sites: list[str], inquiry: messages.Inquire, needed: int | None) -> None:
+        answers = self._channel.ask(dict.fromkeys(sites, Message(inquiry)), needed)
+        for site, accounts in replies.headers_of(answers, messages.Accounts).items():
+            for scope in (inquiry.scope, LIFETIME):
+                histories = list(map(_history, accounts.scopes.get(scope, ())))
+                self._known.setdefault(scope, {})[site] = histories
 
     @cached_property
     def _described(self) -> dict[str, messages.Described]:
@@ -91,7 +139,7 @@ class RemoteSites(RemoteAccounts):
             )
             for name, files in data.site_files.items()
         }
-        return replies.headers(self._channel.ask(requests), messages.Described)
+        return replies.headers_of(self._channel.ask(requests), messages.Described)
 
 
 Sites = LocalSites | RemoteSites

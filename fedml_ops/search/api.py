@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.policy import PolicySource
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError
 from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.search import front
 from fedml_ops.search.definition import Definition, SearchSource, load_search
@@ -99,8 +99,7 @@ def _session(definition: Definition) -> "Session":
 
 
 def _run_trials(session: "Session", workers: int, listener: SearchListener) -> str:
-    from fedml_ops.search.processes import worker_processes
-    from fedml_ops.search.worker import Worker
+    from fedml_ops.search.worker import Worker, worker_processes
 
     told = {record.number for record in session.study.records() if record.state != "running"}
 

@@ -1,17 +1,30 @@
-"""A search's side of the ledger: what its budgets have left, and what a run would take."""
+"""A search's budgets, and how much of them the next trial may take.
+
+The ledger's filter is what keeps a search within its budget. Pacing only spreads the budget over
+the trials. Its currency is μ² of the full-batch run that takes as much of the filter, since that
+adds up over trials, and is the same for budgets that count at different Rényi orders.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from fedml_ops.common.errors import RefusedError
 from fedml_ops.config.pipeline import Pipeline
-from fedml_ops.errors import RefusedError
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import History
-from fedml_ops.privacy.totals import overall
+from fedml_ops.privacy.losses import gaussian_epsilon, gaussian_mu_squared
+from fedml_ops.privacy.totals import History, overall
 from fedml_ops.protocol.charges import LIFETIME, Spending
 from fedml_ops.runs.preparation import PreparedRun
 from fedml_ops.runs.sites import Sites
-from fedml_ops.search.config import SearchConfig
+from fedml_ops.search.config import Choices, Dimension, SearchConfig
+
+BURST = 3.0
+"""A trial may take this many times an even share of what is left."""
+_HEADROOM = 1.25
+"""Sampled batches may cost the filter this much more than full ones with the same ε."""
 
 
 @dataclass(frozen=True)
@@ -90,8 +103,8 @@ class SearchAccounts:
         """The most that a run takes from any budget. At most `left`, it passes every filter."""
 
         def of(limit: _Limit) -> float:
-            entries = [line.planned for line in prepared.planned_lines(limit.payer)]
-            return limit.as_asked(limit.budget.used(entries))
+            charges = [entry.planned for entry in prepared.planned_entries(limit.payer)]
+            return limit.as_asked(limit.budget.used(charges))
 
         return max(map(of, self._limits()), default=0.0)
 
@@ -103,7 +116,9 @@ class SearchAccounts:
         return overall({history.account: history.spent for history in histories}, "account")
 
     def run_ids(self) -> set[str]:
-        return {line.run_id for history in self._histories(self.scope) for line in history.lines}
+        return {
+            entry.run_id for history in self._histories(self.scope) for entry in history.entries
+        }
 
     def _histories(self, scope: str) -> list[History]:
         return [
@@ -113,9 +128,9 @@ class SearchAccounts:
     def _binding(self, lifetime: History) -> History:
         """Where spent units are left out, the search need only fit a unit that is new to it."""
         is_per_unit = self._data.spent_units == "leave_out"
-        if not (is_per_unit or any(line.plan.leaves_out for line in lifetime.lines[-1:])):
+        if not (is_per_unit or any(entry.plan.leaves_out for entry in lifetime.entries[-1:])):
             return lifetime
-        return replace(lifetime, lines=[x for x in lifetime.lines if x.scope == self.scope])
+        return replace(lifetime, entries=[x for x in lifetime.entries if x.scope == self.scope])
 
     def _limit(self, payer: str, budget: Budget, left: float) -> _Limit:
         return _Limit(payer, budget, left, markup(self._honest_sites, budget.honest_sites))
@@ -133,3 +148,62 @@ class SearchAccounts:
                     left = budget.capacity - budget.used(history.committed)
                     limits.append(self._limit(payer, budget, 0 if history.is_closed else left))
         return limits
+
+
+def epsilon_within(mu_squared: float, delta: float) -> float:
+    """An ε whose full-batch run costs under `mu_squared`, even when rounded to four digits."""
+    return 0.999 * gaussian_epsilon(mu_squared, delta)
+
+
+@dataclass(frozen=True)
+class Pace:
+    left: float
+    """For all trials to come; infinite if no budget binds them together."""
+    trials: int
+    """How many are still to start."""
+    epsilons: Dimension
+    delta: float
+    most_epsilon: float
+    """What the file allows any one trial."""
+
+    @property
+    def least(self) -> float:
+        """The price of a full-batch trial with the space's lowest ε."""
+        return gaussian_mu_squared(self.epsilons.low, self.delta)
+
+    @property
+    def fits(self) -> bool:
+        return self.least <= self.left and self.epsilons.low <= self.most_epsilon
+
+    @property
+    def allowance(self) -> float:
+        """The next trial's budget: at most three even shares, less the later trials' minimum."""
+        trials, cheapest = max(1, self.trials), _HEADROOM * self.least
+        paced = min(BURST * self.left / trials, self.left - (trials - 1) * cheapest)
+        return min(self.left, max(paced, cheapest))
+
+    @property
+    def largest_epsilon(self) -> float:
+        if math.isinf(self.left):
+            return self.most_epsilon
+        return min(self.most_epsilon, epsilon_within(self.allowance, self.delta))
+
+    @property
+    def trials_that_fit(self) -> int:
+        """Were each to cost the mean of what it is allowed."""
+        pace, count = self, 0
+        while pace.trials > 0 and pace.fits:
+            epsilons = _spread(self.epsilons.up_to(pace.largest_epsilon))
+            price = np.mean([gaussian_mu_squared(value, self.delta) for value in epsilons])
+            # Long searches are forecast a tenth at a time.
+            step = max(1, int(min(pace.trials, pace.left / price) / 10))
+            pace = replace(pace, left=pace.left - step * float(price), trials=pace.trials - step)
+            count += step
+        return count
+
+
+def _spread(dimension: Dimension) -> Sequence[float]:
+    if isinstance(dimension, Choices):
+        return dimension.values
+    grid = np.geomspace if dimension.log else np.linspace
+    return grid(dimension.low, dimension.high, 11)[1::2].tolist()

@@ -8,12 +8,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from fedml_ops.common.schema import Schema
 from fedml_ops.config.pipeline import Pipeline
-from fedml_ops.privacy.gaussian import gaussian_mu_squared
-from fedml_ops.privacy.losses import mu_squared
+from fedml_ops.privacy.losses import gaussian_mu_squared, mu_squared
 from fedml_ops.protocol.release import AS_PLANNED, Release, assuming
 from fedml_ops.runs.preparation import KnownCentre, PreparedRun
-from fedml_ops.schema import Schema
 
 _LORA_KEYS = {"rank", "alpha", "dropout", "modules", "layers", "train_a"}
 """LoRA starts at zero, so of the model's keys these alone leave the features as they are."""

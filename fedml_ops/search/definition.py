@@ -5,14 +5,22 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedml_ops.config.data import NO_GROUP
-from fedml_ops.config.frames import Frames, without_tables
+from fedml_ops.common.errors import InputError
+from fedml_ops.config.data import NO_GROUP, Frames, without_tables
 from fedml_ops.config.loading import flatten, read_source, validate, with_overrides
 from fedml_ops.config.pipeline import Pipeline, PrivacyConfig, load_pipeline
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
-from fedml_ops.errors import InputError
-from fedml_ops.search.config import COSTS, WORST_SITE, Measure, SearchConfig
-from fedml_ops.search.space import EPSILON, Choices, Dimension, Space, read_space
+from fedml_ops.search.config import (
+    COSTS,
+    EPSILON,
+    WORST_SITE,
+    Choices,
+    Dimension,
+    Measure,
+    SearchConfig,
+    Space,
+    read_space,
+)
 from fedml_ops.tasks import ranking_metrics, task_of
 
 if TYPE_CHECKING:

@@ -5,21 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fedml_ops import process
+from fedml_ops.common import process
+from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.config.policy import Policy
-from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.privacy.accounting import round_up
-from fedml_ops.privacy.gaussian import gaussian_mu_squared
+from fedml_ops.privacy.losses import gaussian_mu_squared
 from fedml_ops.protocol.release import Release
 from fedml_ops.registry.rules import Violation
 from fedml_ops.runs import preflight
 from fedml_ops.runs.preflight import least_traffic
 from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.search import sampler
-from fedml_ops.search.config import COSTS, Measure
-from fedml_ops.search.pacing import epsilon_within
+from fedml_ops.search.budget import epsilon_within
+from fedml_ops.search.config import COSTS, Choices, Dimension, Measure, Params
 from fedml_ops.search.session import Session
-from fedml_ops.search.space import Choices, Dimension, Params
 
 _LOWEST_WHOLE_NUMBERS = 8
 """Of a range, so many are tried, since the very lowest may be invalid beside another key."""

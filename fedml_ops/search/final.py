@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
-from fedml_ops.privacy.gaussian import gaussian_epsilon
+from fedml_ops.common.errors import FedmlOpsError, InputError, RefusedError
+from fedml_ops.privacy.losses import gaussian_epsilon
 from fedml_ops.runs import driver
 from fedml_ops.runs.checkpoint import Checkpoint, Setup, simulated_journals, unfinished
 from fedml_ops.runs.execution import execute
@@ -14,10 +14,10 @@ from fedml_ops.runs.naming import describing
 from fedml_ops.runs.preflight import refuse
 from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.runs.results import RunPlan, RunResult, WarningLogger
+from fedml_ops.search.config import EPSILON, Params
 from fedml_ops.search.feasibility import objections
 from fedml_ops.search.results import Trial
 from fedml_ops.search.session import Session
-from fedml_ops.search.space import EPSILON, Params
 from fedml_ops.tracking.names import FINAL_OF_TRIAL, TAG
 from fedml_ops.tracking.tracked_run import TrackedRun
 
@@ -58,7 +58,7 @@ def _can_resume(session: Session, run_id: str) -> bool:
     if run_id in unfinished(sites.settings):
         return True
     histories = (history for payer in sites.payers for history in sites.histories(payer, scope))
-    if any(line.run_id == run_id and line.positions for h in histories for line in h.lines):
+    if any(entry.run_id == run_id and entry.positions for h in histories for entry in h.entries):
         raise InputError(
             f"The final run {run_id} was interrupted, and {sites.settings.home} lacks its "
             "checkpoint. Repeat the search with the FEDML_OPS_HOME in which that run began. To "

@@ -1,18 +1,177 @@
-"""What a search leaves in MLflow: the parent's files and metrics, and the front's tags."""
+"""What a search leaves in MLflow: its charts, page and tables, and the front's tags."""
 
+import json
 import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
+import optuna
 import yaml
 from mlflow.entities import Metric, RunTag
 
 from fedml_ops.reporting import figures, html, markdown
+from fedml_ops.reporting.charts import Plot, Point, Series, by_row, curve
 from fedml_ops.reporting.png import png
+from fedml_ops.reporting.report import Grid, Link, Paragraph, Report, heading
 from fedml_ops.reporting.spreadsheet import csv_bytes
-from fedml_ops.search.findings import Findings
-from fedml_ops.search.results import SearchResult
+from fedml_ops.search import front
+from fedml_ops.search.config import COSTS, Measure, Space, title
+from fedml_ops.search.results import SearchResult, Trial
 from fedml_ops.search.session import Session
 from fedml_ops.tracking import budget_page, links
 from fedml_ops.tracking.names import PARENT, TAG
+
+_LEAST_FOR_IMPORTANCE = 4
+_MARKS: dict[str, dict[str, Any]] = {
+    "stopped early": {"marker": "x", "colour": "#999999"},
+    "breaks a constraint": {"marker": "square", "colour": "#d55e00"},
+    "dominated": {"colour": "#b8b8b8"},
+    "front": {"colour": "#0072b2"},
+    "recommended": {"marker": "star", "colour": "#e69f00"},
+}
+
+
+class Findings:
+    """`url` gives the page of a trial's run."""
+
+    def __init__(self, result: SearchResult, space: Space, url: Callable[[str], str]) -> None:
+        self.result, self._space, self._url = result, space, url
+        feasible = {trial.number: trial.measures for trial in result.history if trial.feasible}
+        self.hypervolumes: dict[int, float] = {}
+        """By the number of each feasible trial: that of the front up to it."""
+        if points := list(feasible.values()):
+            volumes = front.Normaliser.of(points, result.objectives).hypervolumes(points)
+            self.hypervolumes = dict(zip(feasible, volumes, strict=True))
+
+    @property
+    def cost_is(self) -> str:
+        return "certified" if self.result.spent.certified else "estimate"
+
+    def front_plots(self) -> list[Plot]:
+        """The first objective against each other one, or else against the trial's number."""
+        y, *others = self.result.objectives
+        plots = [self._front_plot(x, y) for x in others] or [self._front_plot(None, y)]
+        return [plots[0], *(replace(plot, y="") for plot in plots[1:])]
+
+    def page(self) -> Report:
+        result = self.result
+        yield from (block for block in result.report() if isinstance(block, tuple))
+        yield "Total as of", figures.moment()
+        yield heading("Front")
+        yield Paragraph(
+            "Bars are 95% intervals, from privacy noise and sampling. A trial can be on the front "
+            "of all objectives and yet look beaten in a plot of two. Click a point to open its run."
+        )
+        yield from self.front_plots()
+        yield heading("Progress")
+        volumes = [curve("", self.hypervolumes.items(), kind="steps")]
+        yield Plot("Hypervolume over trials", "trial", "share of the observed ranges", volumes)
+        yield self._budget_plot()
+        yield self._importance_plot()
+        yield heading("Trials")
+        yield self._table()
+
+    def rows(self) -> list[dict[str, Any]]:
+        """For a spreadsheet: those of `to_frame`, with the search's cost and progress."""
+        rows = []
+        for row in self.result._rows():
+            so_far, volume = row.pop("epsilon_spent"), self.hypervolumes.get(row["trial"])
+            row |= {"search_epsilon_so_far": so_far, "search_epsilon": self.result.spent.epsilon}
+            row |= {"search_epsilon_is": self.cost_is, "hypervolume": volume}
+            rows.append({key: _cell(value) for key, value in row.items()})
+        return rows
+
+    def _mark(self, trial: Trial) -> str:
+        if trial in self.result.front:
+            return "recommended" if trial == self.result.recommended else "front"
+        if trial.state == "stopped":
+            return "stopped early"
+        return "dominated" if trial.feasible else "breaks a constraint"
+
+    def _front_plot(self, x: Measure | None, y: Measure) -> Plot:
+        result, points = self.result, defaultdict(list)
+        for trial in (t for t in result.history if t.measures.keys() >= {*result.objectives}):
+            details = [f"trial {trial.number}"]
+            details += [f"{key}: {_cell(value)}" for key, value in trial.params.items()]
+            details += [f"{title(name)}: {trial.text(name)}" for name in trial.values]
+            details.append(f"ε of the whole search: {result.spent.epsilon:g}")
+            place = trial.estimate(x) if x else trial.number, trial.estimate(y)
+            label = str(trial.number) if trial in result.front else ""
+            point = Point(*place, label, details, self._url(trial.run_id or ""))
+            points[self._mark(trial)].append(point)
+        series = [Series(name, points[name], **style) for name, style in _MARKS.items()]
+        if x is None:
+            return Plot("", "trial", title(y), series, "whole")
+        scale: Any = "bytes" if x == "bytes" else "log" if x in COSTS else "linear"
+        return Plot("", title(x), title(y), series, scale)
+
+    def _budget_plot(self) -> Plot:
+        spent, trials = self.result.spent, [t for t in self.result.history if t.measures]
+        own = [(trial.number, trial.measures["epsilon"]) for trial in trials]
+        series = [curve("the model's own", own, kind="bars")]
+        series.append(
+            curve("the search so far", [(t.number, t.epsilon_spent or 0) for t in trials])
+        )
+        if spent.limit:
+            series.append(curve("budget", [(t.number, spent.limit) for t in trials], kind="dashed"))
+        return Plot("Budget spent", "trial", f"ε at δ = {spent.delta:g}", series)
+
+    def _importance_plot(self) -> Plot:
+        finished = [trial for trial in self.result.history if trial.state == "finished"]
+        found = {name: _importances(finished, self._space, name) for name in self.result.objectives}
+        shares = {name: list(map(own.get, self._space)) for name, own in found.items() if own}
+        about = "share of the variance, by fANOVA" if shares else "too few trials to tell"
+        return by_row(f"Parameter importance: {about}", list(self._space), shares, "bars")
+
+    def _table(self) -> Grid:
+        """The settings share one cell, so that any space fits the page."""
+        measures, rows = list(dict.fromkeys([*self.result.objectives, "epsilon"])), []
+        for trial in self.result.history:
+            number, spent = str(trial.number), trial.epsilon_spent
+            settings = (f"{key.partition('.')[2]}={_cell(v)}" for key, v in trial.params.items())
+            state = ": ".join(filter(None, (trial.state, trial.reason)))
+            rows.append(
+                (
+                    Link(number, self._url(trial.run_id)) if trial.run_id else number,
+                    *map(trial.text, measures),
+                    None if spent is None else figures.epsilon(spent),
+                    ", ".join(settings),
+                    self._mark(trial) if trial in self.result.front else state,
+                )
+            )
+        return Grid(("trial", *measures, "search ε so far", "settings", "state"), rows)
+
+
+def _cell(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, list) else value
+
+
+def _importances(trials: Sequence[Trial], space: Space, measure: Measure) -> dict[str, float]:
+    """By fANOVA, on the scale on which the sampler sees each key and objective."""
+    varied = {
+        key: dimension
+        for key, dimension in space.items()
+        if any(trial.params[key] != trials[0].params[key] for trial in trials)
+    }
+    losses = [front.loss(measure, trial.measures[measure]) for trial in trials]
+    if len(trials) < _LEAST_FOR_IMPORTANCE or not varied or len(set(losses)) < 2:
+        return {}
+    study = optuna.create_study()
+    study.add_trials(
+        optuna.create_trial(
+            value=loss,
+            params={key: d.to_model(trial.params[key]) for key, d in varied.items()},
+            distributions={key: dimension.modelled for key, dimension in varied.items()},
+        )
+        for trial, loss in zip(trials, losses, strict=True)
+    )
+    with warnings.catch_warnings(action="ignore"):
+        evaluator = optuna.importance.FanovaImportanceEvaluator(n_trees=32, seed=0)
+        shares = optuna.importance.get_param_importances(study, evaluator=evaluator)
+    return {key: float(shares[key]) for key in varied}
 
 
 def publish(session: Session, result: SearchResult) -> None:
@@ -103,6 +262,6 @@ def _mark_runs(session: Session, findings: Findings) -> None:
             tags["search_epsilon_is"] = findings.cost_is
             client.log_batch(
                 run_id,
-                metrics=[total] * (run.data.metrics.get(total.key) != total.value),
+                metrics=([total] if run.data.metrics.get(total.key) != total.value else []),
                 tags=[RunTag(f"{TAG}{key}", value) for key, value in tags.items()],
             )

@@ -1,4 +1,4 @@
-"""What a search yields. All of it is public or was released by a charged mechanism."""
+"""What a search yields and stores. All of it is public or was released by a charged mechanism."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from fedml_ops.common.schema import Schema
 from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.scores import Z_95, Estimate, Interval
 from fedml_ops.reporting import figures
 from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_warnings, heading
 from fedml_ops.runs.results import RunResult
-from fedml_ops.schema import Schema
-from fedml_ops.search.config import COSTS, Measure, score_measures, title
-from fedml_ops.tasks import wording
+from fedml_ops.search.config import COSTS, Measure, is_maximised, score_measures, title
+from fedml_ops.tasks.scores import INTERVALS
 
 TrialState = Literal["running", "finished", "stopped", "rejected", "failed", "lost"]
 
@@ -196,7 +196,7 @@ class SearchResult(Schema, Result):
         yield "All runs on the data", self.total.epsilon and self.total
         yield "Warning", self.warning
         if winner:
-            yield wording.INTERVALS
+            yield INTERVALS
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for trial in self.history:
@@ -217,3 +217,43 @@ class SearchListener:
 
     def on_trial(self, trial: Trial) -> None:
         """A trial of any worker has ended."""
+
+
+class TrialRecord(Trial):
+    """A trial, with what the workers need to learn from it."""
+
+    format_version: Literal[1, 2] = 2
+    price: float | None = None
+    """See `SearchAccounts.price`. None if the setting could not be priced."""
+    curve: tuple[float, ...] = ()
+    """Its accuracy after each round."""
+    planned_costs: dict[Measure, float] = Field(default_factory=dict)
+    """For a stopped trial: what all its rounds would have cost."""
+    host: str = ""
+    pid: int = 0
+    started_at: float = 0
+
+    @property
+    def counts(self) -> bool:
+        """Whether it is one of the trials that the file asks for."""
+        return self.state not in ("rejected", "lost")
+
+    @property
+    def outlook(self) -> dict[Measure, float]:
+        """For a sampler. A stopped trial has no counts by class, and is taken to have scored 0."""
+        unscored = dict.fromkeys(filter(is_maximised, score_measures()), 0.0)
+        return unscored | self.measures | self.planned_costs
+
+    def public(self) -> Trial:
+        return Trial(**self.model_dump(include=set(Trial.model_fields)))
+
+
+class StudyManifest(Schema):
+    """What every worker of a study must agree on."""
+
+    format_version: Literal[1] = 1
+    identity: dict[str, object]
+    ledger_id: str | None
+    cohort_account: str
+    run_id: str
+    """The parent run."""

@@ -14,13 +14,12 @@ import optuna
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
-from fedml_ops.errors import InputError, cause_of
+from fedml_ops.common.errors import InputError, cause_of
 from fedml_ops.search import front
-from fedml_ops.search.config import Measure
+from fedml_ops.search.budget import Pace
+from fedml_ops.search.config import EPSILON, Interval, Measure, Params, Space, from_stored
 from fedml_ops.search.definition import Definition
-from fedml_ops.search.pacing import Pace
-from fedml_ops.search.record import TrialRecord
-from fedml_ops.search.space import EPSILON, Interval, Params, Space, from_stored
+from fedml_ops.search.results import TrialRecord
 
 _LEAST_STARTUP_TRIALS = 5
 

@@ -9,23 +9,21 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
-from fedml_ops import process
+from fedml_ops.common import process
+from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.model import latency
 from fedml_ops.planning import recipes
-from fedml_ops.privacy.gaussian import gaussian_mu_squared
+from fedml_ops.privacy.losses import gaussian_mu_squared
 from fedml_ops.privacy.releases import default_delta
 from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.runs.sites import Sites, open_sites
 from fedml_ops.search import sampler
-from fedml_ops.search.budget import SearchAccounts, markup
+from fedml_ops.search.budget import Pace, SearchAccounts, epsilon_within, markup
+from fedml_ops.search.config import Params
 from fedml_ops.search.definition import Definition
-from fedml_ops.search.pacing import Pace, epsilon_within
-from fedml_ops.search.record import StudyManifest, TrialRecord
-from fedml_ops.search.results import SearchPlan
-from fedml_ops.search.space import Params
+from fedml_ops.search.results import SearchPlan, StudyManifest, TrialRecord
 from fedml_ops.search.study import Study
 from fedml_ops.tracking import budget_page
 from fedml_ops.tracking.names import PARENT, TAG

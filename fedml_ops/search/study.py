@@ -13,16 +13,16 @@ import sqlalchemy as sa
 from filelock import FileLock
 from optuna.trial import FrozenTrial, TrialState
 
+from fedml_ops.common.databases import database_url, shown
+from fedml_ops.common.errors import FedmlOpsError, InputError, cause_of
+from fedml_ops.common.process import Lease
 from fedml_ops.config.settings import Settings
-from fedml_ops.databases import database_url, shown
-from fedml_ops.errors import FedmlOpsError, InputError, cause_of
-from fedml_ops.process import Lease
 from fedml_ops.runs.results import RunResult
 from fedml_ops.search import front
 from fedml_ops.search.centres import StoredCentre
+from fedml_ops.search.config import Params, from_stored
 from fedml_ops.search.definition import Definition
-from fedml_ops.search.record import StudyManifest, TrialRecord
-from fedml_ops.search.space import Params, from_stored
+from fedml_ops.search.results import StudyManifest, TrialRecord
 from fedml_ops.tracking.store import tracking_uri
 
 HEARTBEAT_SECONDS, SILENT_SECONDS = 15, 120

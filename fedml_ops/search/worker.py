@@ -1,28 +1,39 @@
 """Runs a study's trials, one after another. Any number of workers may share the study."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import IO
 
-from fedml_ops import process
+import cloudpickle
+import torch
+
+from fedml_ops.common import process
+from fedml_ops.common.errors import FedmlOpsError, InputError, RefusedError
+from fedml_ops.config.settings import Settings
 from fedml_ops.coordinator.coordinator import Round
 from fedml_ops.coordinator.events import RoundRecord
-from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
 from fedml_ops.model import head
 from fedml_ops.privacy.accounting import plan_epsilon, round_up
 from fedml_ops.runs.execution import execute
 from fedml_ops.runs.naming import describing
 from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.runs.results import RunListener, RunResult
-from fedml_ops.search import centres, front, pruner, sampler
-from fedml_ops.search.config import Measure
+from fedml_ops.search import centres, front, sampler
+from fedml_ops.search.budget import Pace
+from fedml_ops.search.config import Measure, Params
+from fedml_ops.search.definition import Definition
 from fedml_ops.search.feasibility import broken_constraints, objections
-from fedml_ops.search.pacing import Pace
-from fedml_ops.search.record import TrialRecord
+from fedml_ops.search.results import TrialRecord
 from fedml_ops.search.session import Session
-from fedml_ops.search.space import Params
 
 _PATIENCE = 6
 """After this many rejections in a row, a trial may take as much as the cheapest of them."""
@@ -207,12 +218,12 @@ class _Watcher(RunListener):
             self._session.study.keep_centre(self._record.number, centre)
         self._rounds.append(round.record)
         if config.stop_early:
-            self._reason = pruner.reason_to_stop(config, plan, self._rounds, self._others)
+            self._reason = front.reason_to_stop(config, plan, self._rounds, self._others)
         return self._reason is not None
 
     def outcome(self, result: RunResult) -> TrialRecord:
         config, rounds = self._session.config, self._rounds
-        estimates = pruner.estimates_of(rounds[result.round - 1])
+        estimates = front.estimates_of(rounds[result.round - 1])
         measures: dict[Measure, float] = {name: each.value for name, each in estimates.items()}
         measures |= {
             "epsilon": result.epsilon,
@@ -237,6 +248,69 @@ class _Watcher(RunListener):
                 "state": "stopped",
                 "feasible": False,
                 "reason": f"after round {len(rounds)}, {self._reason}",
-                "planned_costs": pruner.planned_costs(self._prepared.plan, rounds),
+                "planned_costs": front.planned_costs(self._prepared.plan, rounds),
             }
         return self._record.model_copy(update=changes)
+
+
+@contextmanager
+def worker_processes(
+    count: int, definition: Definition
+) -> Iterator[list["subprocess.Popen[bytes]"]]:
+    """Starts `count` workers, and shares the threads with them.
+
+    The definition may hold records and a user's sampler, so it goes through a pipe, pickled.
+    """
+    threads = torch.get_num_threads()
+    share = max(1, threads // (count + 1))
+    processes = []
+    try:
+        torch.set_num_threads(share)
+        for index in range(1, count + 1):
+            order = {
+                "definition": definition,
+                "index": index,
+                "threads": share,
+                "leader": os.getpid(),
+            }
+            pickled, command = cloudpickle.dumps(order), [sys.executable, "-m", __name__]
+            worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+            processes.append(worker)
+            threading.Thread(target=_hand_over, args=(pickled, worker.stdin), daemon=True).start()
+        yield processes
+    finally:
+        torch.set_num_threads(threads)
+        for worker in processes:
+            worker.terminate()
+        for worker in processes:
+            worker.wait()
+
+
+def _hand_over(order: bytes, pipe: IO[bytes]) -> None:
+    with suppress(BrokenPipeError), pipe:
+        pipe.write(order)
+
+
+def _work() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    order = pickle.load(sys.stdin.buffer)
+    torch.set_num_threads(order["threads"])
+
+    def stop_if_orphaned() -> None:
+        if os.getppid() != order["leader"]:
+            sys.exit()
+
+    try:
+        session = Session(order["definition"], Settings.load())
+        with session.study.explaining_faults():
+            session.open()
+            stop_if_orphaned()
+            Worker(session, order["index"]).work(stop_if_orphaned)
+    except FedmlOpsError as error:
+        sys.exit(f"Worker {order['index'] + 1} stopped: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    _work()

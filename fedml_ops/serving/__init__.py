@@ -6,17 +6,17 @@ numpy, tokenizers and onnxruntime.
 
 from pathlib import Path
 
+from .generator import TextGenerator
 from .manifest import read_manifest
 from .runtime import Predictor
-from .writer import Writer
 
-__all__ = ["Predictor", "Writer", "load"]
+__all__ = ["Predictor", "TextGenerator", "load"]
 
 
-def load(folder: Path | str, base_model: str | None = None) -> Predictor | Writer:
+def load(folder: Path | str, base_model: str | None = None) -> Predictor | TextGenerator:
     is_causal = read_manifest(Path(folder))["head"] == "causal"
-    return (Writer if is_causal else Predictor)(folder, base_model)
+    return (TextGenerator if is_causal else Predictor)(folder, base_model)
 
 
-def _load_pyfunc(path: str) -> Predictor | Writer:
+def _load_pyfunc(path: str) -> Predictor | TextGenerator:
     return load(path)

@@ -36,7 +36,9 @@ class Predictor:
         folder = Path(folder)
         self.manifest = manifest = read_manifest(folder, base_model)
         if manifest["head"] == "causal":
-            raise ModelError("The model writes text, and has no labels. Load it with Writer.")
+            raise ModelError(
+                "The model writes text, and has no labels. Load it with TextGenerator."
+            )
         self.labels: list[str] = manifest["labels"]
         self.task = LABEL_ANSWERS[manifest["problem_type"]]
         self.columns = COLUMNS[: 1 + manifest["pairs"]]

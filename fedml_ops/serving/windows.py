@@ -1,7 +1,11 @@
-"""Fits a text that is too long into windows that the encoder can read. Training uses it too."""
+"""How an encoder reads a text: in windows, whose states are pooled. Training uses it too."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def windows(owners: Sequence[int | None], *, length: int, most: int) -> list[list[int]]:
@@ -25,3 +29,18 @@ def windows(owners: Sequence[int | None], *, length: int, most: int) -> list[lis
     count = math.ceil(len(longer) / room)
     ends = [len(longer) * part // count for part in range(count + 1)]
     return [sorted(frame + longer[ends[part] : ends[part + 1]]) for part in range(count)]
+
+
+def pooled(
+    states: "Iterable[Tensor]", pool: "Callable[[Tensor], Tensor]", *, first_token: bool
+) -> "Tensor":
+    """`pool` makes one vector a record of a state's tokens. The first token's may follow it."""
+    return join([v for state in states for v in (pool(state), state[:, 0])[: 1 + first_token]])
+
+
+def join(vectors: "Sequence[Tensor]") -> "Tensor":
+    """The features, of length 1, in which each of `vectors` has the same weight."""
+    import torch
+
+    parts = [torch.nn.functional.normalize(part) for part in vectors]
+    return torch.cat(parts, 1) / len(parts) ** 0.5

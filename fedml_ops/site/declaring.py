@@ -1,26 +1,58 @@
-"""From private sites' records and config to what each declares to the ledger."""
+"""What each site declares of its records: their number, and the accounts that pay for them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.data import DataConfig
-from fedml_ops.errors import InputError
-from fedml_ops.protocol.release import SIDES, Breach, Side
+from fedml_ops.protocol.release import SIDES, Breach, Side, SiteSize
 from fedml_ops.site.data.dataset import public_identities
 from fedml_ops.site.data.identity import (
     Fingerprints,
     Hashes,
     Mask,
     contained,
+    distinct,
     keyed_hashes,
     numbered,
+    overlap_largely,
+    patient_hashes,
+    stored_forms,
 )
+from fedml_ops.site.data.units import record_units
 from fedml_ops.site.ledger import DataIdentity, Ledger
-from fedml_ops.site.site_data import SiteData
-from fedml_ops.tables.records import Dataset, Records
+from fedml_ops.tables.records import Dataset, Records, Split
+from fedml_ops.tasks.examples import Examples
+
+
+@dataclass(frozen=True)
+class SiteData:
+    name: str
+    split: Split
+    config: DataConfig
+    identity: DataIdentity
+    units: Mapping[Side, slice] = field(default_factory=dict)
+    """Where its units are among those of `identity`. Empty for stand-in data."""
+    breaches: tuple[Breach, ...] = ()
+
+    def fingerprints(self, side: Side) -> Fingerprints:
+        return self.identity.records.select(self.units[side])
+
+    @property
+    def size(self) -> SiteSize:
+        """The numbers of units, as the site declares them."""
+        split, step = self.split, self.config.round_sizes_to
+        size = SiteSize.of(split.units, self.config.validation_share)
+        if self.config.is_stand_in:
+            size = SiteSize(train=split.train.units, validation=split.validation.units)
+
+        def rounded(units: int) -> int:
+            return max(1, round(units / step)) * step if units else 0
+
+        return SiteSize(train=rounded(size.train), validation=rounded(size.validation))
 
 
 def private_sites(
@@ -104,3 +136,32 @@ def _repeats(identity: DataIdentity, repeated: Mask) -> tuple[str, ...]:
             "privacy.sites_per_person. If different people have the same texts, set data.group."
         )
     return (f"{finding} too. They add zero there, so that they do not pay twice.",)
+
+
+@dataclass(frozen=True)
+class PrivateRecords:
+    """An `overlap.Recogniser` of the ledger's records, and of those that are about to join it."""
+
+    ledger: Ledger
+    joining: Sequence[DataIdentity] = ()
+    local_ids: bool = False
+    """The public records have ids of their own."""
+
+    def __call__(self, rows: Examples) -> tuple[str | None, int]:
+        key, labels = (
+            self.ledger.key,
+            rows.label_array if rows.labels else np.zeros(len(rows.texts)),
+        )
+        records = Fingerprints.of(record_units(rows.texts, labels), key, grouped=False)
+        if rows.groups and not self.local_ids:
+            records = replace(records, patients=patient_hashes(rows.groups, key))
+        account, is_known = self.ledger.register.recognise(records)
+        owner, texts = account and f"account {account!r}", records.texts[:, 0]
+        for private in (identity.records for identity in self.joining):
+            own = distinct(private.texts[:, 0])
+            if records.among(stored_forms(private.patients)).any() or overlap_largely(
+                distinct(texts), own
+            ):
+                owner = owner or "the pipeline"
+            is_known |= contained(texts, own)
+        return owner, int(is_known.sum())

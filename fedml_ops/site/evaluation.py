@@ -6,21 +6,19 @@ from typing import cast
 
 import numpy as np
 
-from fedml_ops import process
-from fedml_ops.durable import Arrays
-from fedml_ops.errors import PrivateRefusalError, RefusedError
+from fedml_ops.common import process
+from fedml_ops.common.durable import Arrays
+from fedml_ops.common.errors import PrivateRefusalError, RefusedError
 from fedml_ops.model.continuation import label_positions
-from fedml_ops.privacy.history import unit_of
-from fedml_ops.privacy.limits import out_of_range
 from fedml_ops.privacy.noise import Mechanism
-from fedml_ops.privacy.releases import evaluation_releases
+from fedml_ops.privacy.releases import evaluation_releases, out_of_range
+from fedml_ops.privacy.totals import unit_of
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Message
 from fedml_ops.protocol.recipe import Compression, Recipe
 from fedml_ops.protocol.release import Side
-from fedml_ops.site import ancestry, masks
-from fedml_ops.site.ancestry import GivenModel
-from fedml_ops.site.bookkeeper import Bookkeeper, EngineFactory
+from fedml_ops.site import bookkeeper, keys
+from fedml_ops.site.bookkeeper import Bookkeeper, EngineFactory, GivenModel
 from fedml_ops.site.data.identity import Mask
 from fedml_ops.site.journal import Journal
 from fedml_ops.site.ledger import Booking
@@ -48,7 +46,7 @@ class EvaluationSession(SiteSession):
         self._lineage = list({a.run_id: a for m in self._models for a in m.lineage}.values())
         self._records = self._held_out()
         if request.sharing:
-            masks.require_roster(data.name, request.roster, request.sharing)
+            keys.require_roster(data.name, request.roster, request.sharing)
         sharing = request.sharing if request.guarantee.epsilon else None
         planned = evaluation_releases(request.guarantee, sharing, exact=data.config.public)
         has_units = self._records.units if data.config.public else data.size.validation
@@ -161,22 +159,24 @@ class EvaluationSession(SiteSession):
         """The units that no model was trained on, and the runs of which that is not sure."""
         data, ledger, plan = self._books.data, self._books.ledger, booking.plan
         unseen, unsure = np.ones(self._records.units, bool), []
-        lines = [line for history in ledger.histories(data.identity) for line in history.lines]
+        entries = [
+            entry for history in ledger.histories(data.identity) for entry in history.entries
+        ]
         unit = unit_of(ledger.histories(data.identity), plan.unit, new_ids=plan.new_ids)
-        renamed_at = max((line.created_at for line in lines if line.plan.new_ids), default=0)
-        for line, is_here in ancestry.overlaps(
+        renamed_at = max((entry.created_at for entry in entries if entry.plan.new_ids), default=0)
+        for entry, is_here in bookkeeper.overlaps(
             ledger, booking, self._lineage, self._request.roster
         ):
-            if plan.new_ids or line.created_at < renamed_at:
-                unsure.append(line.run_id)
-            elif data.units and line.unit_set and line.planned.ledger_unit in (unit, "record"):
+            if plan.new_ids or entry.created_at < renamed_at:
+                unsure.append(entry.run_id)
+            elif data.units and entry.unit_set and entry.planned.ledger_unit in (unit, "record"):
                 unseen &= ~ledger.register.trained_on(
-                    line.unit_set, data.fingerprints("validation")
+                    entry.unit_set, data.fingerprints("validation")
                 )
             elif not (
                 (is_here or data.identity.is_cohort)  # So the same key split the units.
-                and line.planned.ledger_unit == unit
-                and line.plan.validation_share >= plan.validation_share
+                and entry.planned.ledger_unit == unit
+                and entry.plan.validation_share >= plan.validation_share
             ):
-                unsure.append(line.run_id)
+                unsure.append(entry.run_id)
         return unseen, tuple(dict.fromkeys(unsure))

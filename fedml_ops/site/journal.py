@@ -13,8 +13,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from fedml_ops import durable
-from fedml_ops.durable import Arrays
+from fedml_ops.common import durable
+from fedml_ops.common.durable import Arrays
 from fedml_ops.protocol.messages import Open, OpenEvaluation
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.release import Inheritance, SiteSize

@@ -9,18 +9,16 @@ from typing import TYPE_CHECKING
 from fedml_ops.config.data import DataConfig
 from fedml_ops.config.settings import Settings
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import History, unit_of
+from fedml_ops.privacy.totals import History, unit_of
 from fedml_ops.protocol.charges import LIFETIME, LedgerEntry
 from fedml_ops.protocol.receipts import Receipts
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import BREACHES, SitePlan, SiteSize, uncertified
 from fedml_ops.site.cache import ActivationCache, site_cache
 from fedml_ops.site.data.dataset import load_dataset
-from fedml_ops.site.declaring import private_sites
+from fedml_ops.site.declaring import PrivateRecords, SiteData, private_sites
+from fedml_ops.site.keys import site_key
 from fedml_ops.site.ledger import DataIdentity, Ledger, open_ledger
-from fedml_ops.site.ledger.recognition import PrivateRecords
-from fedml_ops.site.signing import site_key
-from fedml_ops.site.site_data import SiteData
 from fedml_ops.tasks.base import Task
 
 if TYPE_CHECKING:
@@ -132,7 +130,7 @@ class LocalSites:
     def set_budget(self, site: str, budget: Budget, scope: str) -> None:
         self.ledger.set_budget(self.data[site].identity, budget, scope=scope)
 
-    def planned_lines(
+    def planned_entries(
         self, site: str, plans: Mapping[str, SitePlan], run_id: str
     ) -> list[LedgerEntry]:
         """What a run with these plans would add to the accounts of that site's data set."""

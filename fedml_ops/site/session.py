@@ -7,17 +7,17 @@ from typing import Any, cast
 
 import numpy as np
 
-from fedml_ops.durable import Arrays
-from fedml_ops.errors import RefusedError
+from fedml_ops.common.durable import Arrays
+from fedml_ops.common.errors import RefusedError
 from fedml_ops.model.engines.base import Engine
 from fedml_ops.privacy.noise import Mechanism, Randomness, grid
 from fedml_ops.protocol.masking import MaskedShare, Words
 from fedml_ops.protocol.messages import Message, Weights
 from fedml_ops.protocol.release import Side, SitePlan
+from fedml_ops.site.declaring import SiteData
 from fedml_ops.site.journal import Journal
+from fedml_ops.site.keys import Masks
 from fedml_ops.site.ledger.reservation import Booking, Reservation
-from fedml_ops.site.masks import Masks
-from fedml_ops.site.site_data import SiteData
 from fedml_ops.tasks.base import Floats
 
 _KEPT_DIGITS = 16

@@ -4,20 +4,19 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from fedml_ops import process
-from fedml_ops.durable import Arrays
-from fedml_ops.errors import RefusedError
+from fedml_ops.common import process
+from fedml_ops.common.durable import Arrays
+from fedml_ops.common.errors import RefusedError
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Message
 from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.site.bookkeeper import Bookkeeper, EngineFactory
+from fedml_ops.site.declaring import SiteData
 from fedml_ops.site.evaluation import EvaluationSession
 from fedml_ops.site.journal import Journal
+from fedml_ops.site.keys import Masks, PinnedKeys, SigningKey
 from fedml_ops.site.ledger import Ledger, Reservation
-from fedml_ops.site.masks import Masks, PinnedKeys
 from fedml_ops.site.session import SiteSession
-from fedml_ops.site.signing import SigningKey
-from fedml_ops.site.site_data import SiteData
 from fedml_ops.site.training import TrainingSession
 
 _MOST_OPEN_RUNS = 8

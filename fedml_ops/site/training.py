@@ -4,37 +4,78 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import count
 from typing import cast
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
-from fedml_ops import process
-from fedml_ops.durable import Arrays
-from fedml_ops.errors import PrivateRefusalError, RefusedError
+from fedml_ops.common import process
+from fedml_ops.common.durable import Arrays
+from fedml_ops.common.errors import PrivateRefusalError, RefusedError
 from fedml_ops.model import head, latency
 from fedml_ops.model.adapter import adapter_digest, adapter_files
 from fedml_ops.model.continuation import require_continuation, starts_from
 from fedml_ops.model.corpus import Rows
-from fedml_ops.privacy.limits import out_of_range
+from fedml_ops.model.optimizer import PhaseOptimizer
 from fedml_ops.privacy.noise import Mechanism
-from fedml_ops.privacy.releases import plan_releases
+from fedml_ops.privacy.releases import out_of_range, plan_releases
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.compression import Compressor
-from fedml_ops.protocol.messages import Message
+from fedml_ops.protocol.messages import Message, Weights
+from fedml_ops.protocol.recipe import Phase
 from fedml_ops.protocol.release import Inheritance, Release, Side
 from fedml_ops.protocol.scores import Counts
-from fedml_ops.site import masks
-from fedml_ops.site.ancestry import GivenModel, inheritance
-from fedml_ops.site.bookkeeper import Bookkeeper, EngineFactory
+from fedml_ops.site import keys
+from fedml_ops.site.bookkeeper import Bookkeeper, EngineFactory, GivenModel, inheritance
+from fedml_ops.site.declaring import SiteData
 from fedml_ops.site.journal import Journal
 from fedml_ops.site.ledger import Reservation
 from fedml_ops.site.ledger.reservation import Booking
 from fedml_ops.site.session import SiteSession, require_shapes
-from fedml_ops.site.site_data import SiteData
-from fedml_ops.site.trainer import LocalTrainer
 from fedml_ops.tasks import count_layout, label_task, task_named
 from fedml_ops.tasks.base import CountLayout, Floats, Labels
 from fedml_ops.tasks.learner import Learner, invented_pace
+
+
+class LocalTrainer:
+    """Trains through one phase. The optimiser sees noised gradients only, and keeps its state."""
+
+    def __init__(self, learner: Learner, phase: Phase, declared_units: int) -> None:
+        self._learner, self._declared_units = learner, declared_units
+        self.optimizer = PhaseOptimizer(learner.engine.network, phase)
+        self._trained = self.optimizer.trained
+
+    def update(
+        self, start: Weights, mechanism: Mechanism, rounds_done: int = 0
+    ) -> NDArray[np.float32]:
+        """Takes the release's steps from `start`. Returns the trained weights' change, flat.
+
+        `rounds_done` counts the phase's earlier rounds, whether or not this site joined them.
+        """
+        weights = self._learner.engine.tensors(start)
+        before = torch.cat([weights[name].flatten() for name in self._trained])
+        for name, weight in self._trained.items():
+            weights[name] = weight.copy_(weights[name])
+
+        turns = count(rounds_done * mechanism.release.steps)
+
+        def clipped_sum(units: Rows, clip: float | None) -> NDArray[np.floating]:
+            total = self._learner.gradient_sum(
+                units, weights, list(self._trained), clip, next(turns)
+            )
+            return total.cpu().numpy()
+
+        # The drawn batch's size is private, so the divisor is the expected one.
+        expected_batch = mechanism.release.sampling_rate * self._declared_units
+        for step in range(mechanism.release.steps):
+            noised = mechanism.step(self._learner.records.units, clipped_sum)
+            self.optimizer.step(
+                noised / expected_batch, rounds_done + step / mechanism.release.steps
+            )
+        after = torch.cat([weight.flatten() for weight in self._trained.values()])
+        return (after - before).float().cpu().numpy()
 
 
 class TrainingSession(SiteSession):
@@ -280,7 +321,7 @@ def _booking(
             f"Site {data.name!r} declares a rounded size, so it draws Poisson batches only."
         )
     if recipe.sharing:
-        masks.require_roster(data.name, request.roster, recipe.sharing)
+        keys.require_roster(data.name, request.roster, recipe.sharing)
         if guarantee.epsilon is None or any(p.sampler != "poisson" for p in recipe.phases):
             raise RefusedError(f"Site {data.name!r} shares noise on Poisson batches only.")
     reused = tuple(r.model_copy(update=guarantee.neighbours) for r in request.reused)

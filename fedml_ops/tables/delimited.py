@@ -6,12 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
-from fedml_ops.errors import InputError
-from fedml_ops.spelling import column_key
-from fedml_ops.tables.columns import wanted_names
-from fedml_ops.tables.grid import HEAD_ROWS, filled, find_layout, read_grid
-from fedml_ops.tables.limits import MAX_FILE_BYTES, MAX_LINE_CHARACTERS
-from fedml_ops.tables.source import Row, Source
+from fedml_ops.common.errors import InputError
+from fedml_ops.common.text import column_key
+from fedml_ops.tables.grid import HEAD_ROWS, filled, find_layout, read_grid, wanted_names
+from fedml_ops.tables.source import MAX_FILE_BYTES, MAX_LINE_CHARACTERS, Row, Source
 
 SEPARATORS = "\t;|,"
 """Rarest in prose first, which settles a tie."""

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedml_ops.tables.columns import locate
-from fedml_ops.tables.limits import MAX_ROWS, too_large
-from fedml_ops.tables.source import Row, Source
+from fedml_ops.tables.grid import locate
+from fedml_ops.tables.source import MAX_ROWS, Row, Source, too_large
 
 
 def read_frame(source: Source) -> Iterator[Row]:

@@ -6,9 +6,8 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
-from fedml_ops.spelling import column_key, fold, quoted
-from fedml_ops.tables.columns import locate, wanted_names
-from fedml_ops.tables.grid import HEAD_ROWS
+from fedml_ops.common.text import column_key, fold, quoted
+from fedml_ops.tables.grid import HEAD_ROWS, locate, wanted_names
 from fedml_ops.tables.source import Row, Source
 
 

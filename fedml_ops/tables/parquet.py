@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fedml_ops.tables.columns import locate
-from fedml_ops.tables.limits import MAX_FILE_BYTES, MAX_ROWS, too_large
-from fedml_ops.tables.source import Row, Source
+from fedml_ops.tables.grid import locate
+from fedml_ops.tables.source import MAX_FILE_BYTES, MAX_ROWS, Row, Source, too_large
 
 
 def read_parquet(source: Source) -> Iterator[Row]:

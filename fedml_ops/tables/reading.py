@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from fedml_ops.decoding import decode
+from fedml_ops.common.text import decode
 from fedml_ops.tables.delimited import read_delimited
 from fedml_ops.tables.json_records import read_json
-from fedml_ops.tables.limits import MAX_FILE_BYTES, MAX_ROWS, too_large
-from fedml_ops.tables.source import Row, Source
+from fedml_ops.tables.source import MAX_FILE_BYTES, MAX_ROWS, Row, Source, too_large
 
 _JSON_OBJECT = re.compile(r'\s*\[?\s*\{\s*("|$)')
 

@@ -1,4 +1,4 @@
-"""What every format's reader is given, and what it yields."""
+"""What every format's reader is given, the limits that it keeps to, and what it yields."""
 
 import json
 import math
@@ -12,12 +12,27 @@ from typing import Any, cast
 
 import numpy as np
 
-from fedml_ops.errors import InputError
-from fedml_ops.spelling import NameList, label_key
+from fedml_ops.common.errors import InputError
+from fedml_ops.common.text import NameList, label_key
 
+MAX_FILE_BYTES = 2**31
+"""One file, on disk or unpacked."""
+
+MAX_ROWS = 10_000_000
+"""One file, or the synthetic cohort. In a text file, every line counts."""
+
+MAX_TEXT_CHARACTERS = 1_000_000
+
+MAX_LINE_CHARACTERS = 10_000_000
+"""One line of a CSV or TSV file."""
 _LISTS = (list, tuple, set, frozenset, np.ndarray)
 Row = tuple[int, Sequence[str]]
 """A row's number, as an editor or a spreadsheet shows it, and its cells."""
+
+
+def too_large(limit: str = f"{MAX_FILE_BYTES // 2**30} GiB") -> str:
+    """The message for a file that is past `limit`."""
+    return f"the file holds more than {limit}, which is the limit. Split it or use a part of it."
 
 
 @dataclass

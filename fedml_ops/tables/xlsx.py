@@ -10,10 +10,9 @@ from typing import Any, BinaryIO
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
 from fedml_ops.tables.grid import HEAD_ROWS, filled, find_layout, read_grid
-from fedml_ops.tables.limits import MAX_FILE_BYTES, too_large
-from fedml_ops.tables.source import Row, Source, cell_text, rounded_text
+from fedml_ops.tables.source import MAX_FILE_BYTES, Row, Source, cell_text, rounded_text, too_large
 
 # XML parsers raise subclasses of SyntaxError.
 _DAMAGED = (zipfile.BadZipFile, zlib.error, LookupError, SyntaxError, TypeError, ValueError)

@@ -1,16 +1,16 @@
 """What is learned. To add a task, subclass `Task` and list it in `TASKS`."""
 
+from fedml_ops.common.errors import InputError, RefusedError
+from fedml_ops.common.text import suggestion
 from fedml_ops.config.federation import SiteFile
 from fedml_ops.config.loading import flatten
 from fedml_ops.config.pipeline import Pipeline
-from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.protocol.recipe import Recipe
-from fedml_ops.spelling import suggestion
 from fedml_ops.tasks.base import CountLayout, Metric, Task
-from fedml_ops.tasks.generate.task import Generate
+from fedml_ops.tasks.generate import Generate
+from fedml_ops.tasks.labels import LabelTask
 from fedml_ops.tasks.labels.classify import Classify
 from fedml_ops.tasks.labels.multilabel import Multilabel
-from fedml_ops.tasks.labels.task import LabelTask
 
 __all__ = ["TASKS", "LabelTask", "Task"]
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from fedml_ops.common.errors import RefusedError
 from fedml_ops.config.data import DataConfig, RecordKeys
 from fedml_ops.config.pipeline import ModelConfig, Pipeline
 from fedml_ops.config.policy import FORMS, Form
-from fedml_ops.errors import RefusedError
 from fedml_ops.protocol.recipe import Head, ModelSpec, Phase, Prior, Recipe
 from fedml_ops.protocol.scores import Counts, Scales, Scores
 from fedml_ops.serving.answers import ANSWERS, Answers

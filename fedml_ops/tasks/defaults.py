@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedml_ops.config.pipeline import Pipeline
-from fedml_ops.privacy.gaussian import gaussian_mu_squared
+from fedml_ops.privacy.losses import gaussian_mu_squared
 from fedml_ops.protocol.recipe import Phase, PrivacyTarget, Sharing
 from fedml_ops.protocol.release import SiteSize
 

@@ -10,17 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from fedml_ops.common.errors import InputError
+from fedml_ops.common.text import canonical, fold, quoted
 from fedml_ops.config.data import DataConfig
-from fedml_ops.errors import InputError
-from fedml_ops.spelling import canonical, fold, quoted
-from fedml_ops.tables.columns import NoSuchColumnError
-from fedml_ops.tables.limits import MAX_TEXT_CHARACTERS
+from fedml_ops.tables.grid import NoSuchColumnError
 from fedml_ops.tables.reading import read_cells
 from fedml_ops.tables.records import Text
-from fedml_ops.tables.source import Source
+from fedml_ops.tables.source import MAX_TEXT_CHARACTERS, Source
 from fedml_ops.tasks import Task
 from fedml_ops.tasks.base import Label, LabelError, Labels, RecordFormat
-from fedml_ops.tasks.labels.task import LabelTask
+from fedml_ops.tasks.labels import LabelTask
 
 _LOST_ID = re.compile(r"na|n/a|nan|null|none|-?inf|#n/a|#[a-z/0]+[!?]|-?[0-9][.,][0-9]+e\+[0-9]+")
 """What programs write for an absent value or an error, and how spreadsheets round a long id."""
@@ -70,7 +69,7 @@ def read_labelled(
             return attempt, read_rows(attempt, task, separator)
         except NoSuchColumnError as error:
             faults.append(error)
-    others = " Nor is there a 0/1 column for every one of data.labels." * (len(faults) > 1)
+    others = " Nor is there a 0/1 column for every one of data.labels." if len(faults) > 1 else ""
     if (format := task.record_format) and label == task.column_key:
         others = f" For {format.noun}s, name their key {format.column!r}."
         with suppress(NoSuchColumnError):

@@ -1,4 +1,4 @@
-"""One set of records, as the model sees it."""
+"""A task's records as the model sees them, and the weights that a run starts from."""
 
 import time
 from collections.abc import Sequence
@@ -8,17 +8,19 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from fedml_ops.model import clipping, head
-from fedml_ops.model.adapted import has_lora
+from fedml_ops.model import head
 from fedml_ops.model.continuation import label_positions
-from fedml_ops.model.corpus import Rows
-from fedml_ops.model.engines import Engine
+from fedml_ops.model.corpus import Rows, unlabelled
+from fedml_ops.model.engines import Engine, base
 from fedml_ops.model.engines.base import Tensors
+from fedml_ops.model.engines.decoder import DecoderEngine
 from fedml_ops.model.engines.encoder import EncoderEngine
+from fedml_ops.model.networks import has_lora
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.scores import Scores
-from fedml_ops.tables.records import Records
+from fedml_ops.tables.records import Records, Text
 from fedml_ops.tasks import task_named
 from fedml_ops.tasks.base import Labels, PublicResult
 
@@ -53,7 +55,7 @@ class Learner:
             features = self.corpus.chunk_means(by_chunk, rows)
             sums = centre.new_zeros(len(part), len(centre))
             sums.index_add_(0, torch.repeat_interleave(sizes), features)
-            total += clipping.clipped_sum([sums / sizes[:, None] - centre], clip)
+            total += base.clipped_sum([sums / sizes[:, None] - centre], clip)
         return total
 
     def gradient_sum(
@@ -121,12 +123,12 @@ class Learner:
         labels = torch.from_numpy(self.records.labels[rows]).to(inputs.device)
         errors = self._encoder.loss.errors(inputs @ weights[head.WEIGHT].T, labels)
         if len(rows) == len(units):
-            factors = clipping.clip_factors(errors.norm(dim=1) * inputs.norm(dim=1), clip)
+            factors = base.clip_factors(errors.norm(dim=1) * inputs.norm(dim=1), clip)
         else:
             counts = torch.from_numpy(sizes).to(inputs.device)
             pairs = zip(errors.split(sizes.tolist()), inputs.split(sizes.tolist()), strict=True)
             norms = torch.stack([(error.T @ input).norm() for error, input in pairs]) / counts
-            factors = (clipping.clip_factors(norms, clip) / counts).repeat_interleave(counts)
+            factors = (base.clip_factors(norms, clip) / counts).repeat_interleave(counts)
         if not factors.all():
             errors, inputs = errors.nan_to_num(0, 0, 0), inputs.nan_to_num(0, 0, 0)
         return ((errors * factors[:, None]).T @ inputs).flatten()
@@ -169,3 +171,28 @@ class PublicScorer:
         tensors = self._engine.tensors(weights)
         predicted = self._learner.predict(tensors)
         return self._task.public_result(self._engine, tensors, self._public, predicted)
+
+
+def starting_weights(engine: Engine, seed: int, public_text: Sequence[Text] | None) -> Weights:
+    """A centred head starts from the labels' names, and is centred on `public_text` if given."""
+    if isinstance(engine, DecoderEngine):
+        return engine.starting_weights(seed)
+    spec, weights = engine.spec, engine.network.initial_weights(seed)
+    if not isinstance(engine, EncoderEngine) or spec.head == "stock":
+        return weights
+
+    def features(texts: Sequence[Text]) -> Tensor:
+        corpus = engine.corpus(unlabelled(texts))
+        return corpus.chunk_means(engine.frozen_features(corpus)).float().cpu()
+
+    if public_text:
+        weights[head.CENTRE] = features(public_text).mean(0).numpy()
+    if not spec.pairs:
+        names = features([(label.replace("_", " "),) for label in spec.labels])
+        directions = functional.normalize(names - names.mean(0), dim=1)
+        weights[head.WEIGHT][:, :-1] = LABEL_PRIOR * directions.numpy()
+    return weights
+
+
+LABEL_PRIOR = 10.0
+"""The length of each class's starting weights, which point at the features of its name."""

@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from urllib.parse import quote, urlencode, urlsplit
 
+from fedml_ops.common.process import Lease
 from fedml_ops.config.settings import Settings
-from fedml_ops.process import Lease
 from fedml_ops.tracking.store import Store
 
 HOST, PORT = "127.0.0.1", 5000

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fedml_ops.schema import Schema
+from fedml_ops.common.schema import Schema
 
 
 class ModelVersion(Schema):

@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from fedml_ops.privacy.inheritance import guarantee_of, model_epsilon
-from fedml_ops.privacy.totals import overall
+from fedml_ops.common.schema import Epsilon, Schema
+from fedml_ops.privacy.totals import guarantee_of, model_epsilon, overall
 from fedml_ops.protocol.charges import Guarantee, Spending
-from fedml_ops.protocol.lineage import Lineage
 from fedml_ops.protocol.recipe import PrivacyTarget, Recipe
 from fedml_ops.protocol.release import SitePlan
-from fedml_ops.protocol.reports import SignedReport
-from fedml_ops.schema import Epsilon, Schema
+from fedml_ops.protocol.reports import Lineage, SignedReport
 
 FILE = "privacy.json"
 

@@ -1,30 +1,34 @@
 """One MLflow run, written through an explicit client so that parallel runs cannot mix."""
 
+import getpass
 import json
+import logging
+import os
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import mlflow
 from mlflow.entities import DatasetInput, Run
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_ARTIFACTS
 
-from fedml_ops import process
-from fedml_ops.errors import FedmlOpsError, without_secrets
+from fedml_ops.common import process
+from fedml_ops.common.errors import FedmlOpsError, InputError, without_secrets
+from fedml_ops.config.settings import Settings
 from fedml_ops.reporting import figures
 from fedml_ops.tracking import links, logged_models, privacy_record
-from fedml_ops.tracking.context import provenance
-from fedml_ops.tracking.liveness import this_process
-from fedml_ops.tracking.lookup import end_dead_runs
-from fedml_ops.tracking.names import DESCRIPTION, FORMAT_VERSION, TAG, key_part
-from fedml_ops.tracking.outbox import Outbox
+from fedml_ops.tracking.lookup import end_dead_runs, this_process
+from fedml_ops.tracking.names import DESCRIPTION, FORMAT_VERSION, PARENT, TAG, key_part
+from fedml_ops.tracking.outbox import Outbox, Write
 from fedml_ops.tracking.privacy_record import PrivacyRecord
-from fedml_ops.tracking.store import Store
-from fedml_ops.tracking.writes import Write
+from fedml_ops.tracking.store import Store, database_file, tracking_uri
 
 _LONGEST_PARAM = 6000
 _TRIAL_UPLOAD = "upload-test.bin"
@@ -192,3 +196,51 @@ class TrackedRun:
             else:
                 with process.uninterrupted():
                     write.make(self._client)
+
+
+def provenance() -> dict[str, str]:
+    is_notebook = "ipykernel" in sys.modules
+    program = os.environ.get("JPY_SESSION_NAME", "notebook") if is_notebook else sys.argv[0]
+    tags = {
+        "mlflow.source.name": Path(program).name.replace("__main__.py", "fedml-ops"),
+        "mlflow.source.type": "NOTEBOOK" if is_notebook else "LOCAL",
+    }
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        tags["mlflow.user"] = os.environ.get("MLFLOW_TRACKING_USERNAME") or getpass.getuser()
+    return tags
+
+
+def active_experiment(settings: Settings) -> str | None:
+    """That of the active run, or of `mlflow.set_experiment` or its environment variables.
+
+    Unless told otherwise, MLflow keeps those in a store of its own, and this process moves to it.
+    """
+    parent = mlflow.active_run()
+    id = parent.info.experiment_id if parent else os.environ.get("MLFLOW_EXPERIMENT_ID")
+    if not id:
+        return os.environ.get("MLFLOW_EXPERIMENT_NAME")
+    theirs = (
+        None if "MLFLOW_TRACKING_URI" in os.environ else database_file(mlflow.get_tracking_uri())
+    )
+    if theirs and theirs.exists() and theirs != database_file(tracking_uri(settings)):
+        os.environ["MLFLOW_TRACKING_URI"] = uri = mlflow.get_tracking_uri()
+        logging.getLogger(__name__).warning(
+            f"Your active MLflow experiment is in {uri}, so this process now tracks there. Other "
+            "processes find its runs with MLFLOW_TRACKING_URI set to that."
+        )
+    try:
+        return str(Store(settings).client.get_experiment(id).name)
+    except mlflow.MlflowException:
+        raise InputError(
+            f"The store has no experiment {id}, which is the active one. Call "
+            "mlflow.set_experiment again, unset MLFLOW_EXPERIMENT_ID, or give the pipeline a "
+            "`name`."
+        ) from None
+
+
+def parent_tags(store: Store, experiment_id: str) -> dict[str, str]:
+    """Those that nest a run under the active one, if that is in the same store and experiment."""
+    active = mlflow.active_run()
+    parent = store.find_run(active.info.run_id) if active else None
+    is_here = parent is not None and parent.info.experiment_id == experiment_id
+    return {PARENT: parent.info.run_id} if parent and is_here else {}

@@ -9,12 +9,11 @@ from contextlib import suppress
 
 import psutil
 
+from fedml_ops.common.errors import FedmlOpsError, InputError
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.tracking import links
 from fedml_ops.tracking.lookup import end_dead_runs, latest_runs
-from fedml_ops.tracking.sqlite_store import ARTIFACTS
-from fedml_ops.tracking.store import Store
+from fedml_ops.tracking.store import ARTIFACTS, Store
 
 
 def ui(*, port: int = links.PORT, on_address: Callable[[str], None] = print) -> None:

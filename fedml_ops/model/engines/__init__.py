@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.engines.base import Cache, Engine
 from fedml_ops.model.engines.encoder import Loss

@@ -1,4 +1,4 @@
-"""What all engines share: micro-batching, and clipping by unit."""
+"""What all engines share: micro-batching, and clipping, which bounds what one unit can change."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedml_ops.errors import InputError, cause_of
-from fedml_ops.model import clipping
-from fedml_ops.model.adapted import AdaptedModel
+from fedml_ops.common.errors import InputError, cause_of
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.corpus import Corpus, MicroBatchSize, Rows
+from fedml_ops.model.networks import AdaptedModel
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import Compute, ModelSpec
 from fedml_ops.tables.records import Records, Text
@@ -24,6 +23,8 @@ INVENTED_RECORDS = 9
 
 _GRADIENT_FLOATS_PER_TOKEN = 8192
 """Per-record gradients may take about as much memory as each adapted layer's activations."""
+_UNDERFLOW = 1e-15
+"""The most that a float32 norm can lack because the squares of its entries underflow."""
 
 
 class Cache(Protocol):
@@ -105,7 +106,7 @@ class Engine(ABC):
                 total += self._plain_sum(corpus, batch, weights, trained, limit)
             else:
                 gradients = self._unit_gradients(corpus, batch, weights, trained, limit)
-                total += clipping.clipped_sum(gradients, clip)
+                total += clipped_sum(gradients, clip)
             self.on_progress(int(corpus.unit_sizes[batch].sum()))
         return total
 
@@ -243,3 +244,19 @@ class Engine(ABC):
         dropout: bool = True,
     ) -> list[Tensor]:
         """For each of `trained`, its gradient for each of `rows`."""
+
+
+def clip_factors(norms: Tensor, clip: float | None) -> Tensor:
+    """What scales each norm to at most `clip`; 0 for a norm that is not finite."""
+    factors = torch.ones_like(norms) if clip is None else (clip / (norms + _UNDERFLOW)).clamp(max=1)
+    return factors.masked_fill(~norms.isfinite(), 0)
+
+
+def clipped_sum(parts: Sequence[Tensor], clip: float | None) -> Tensor:
+    """Clips each unit's vector, which is row `u` of all `parts` together, and sums the units."""
+    rows = [part.flatten(1) for part in parts]
+    norms = torch.stack([row.norm(dim=1) for row in rows]).norm(dim=0)
+    if not norms.isfinite().all():
+        rows = [row.nan_to_num(0, 0, 0) for row in rows]
+    factors = clip_factors(norms, clip)
+    return torch.cat([factors @ row for row in rows])

@@ -1,24 +1,53 @@
 """What the engines for causal models share. A record's loss is the mean over its target."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedml_ops.model import preconditioning
-from fedml_ops.model.adapted import lora_name
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.corpus import Corpus, Rows, invented_texts, unlabelled
 from fedml_ops.model.engines.base import INVENTED_RECORDS, Engine, Tensors
-from fedml_ops.model.language_model import LanguageModel
 from fedml_ops.model.long_texts import long_record_notes
+from fedml_ops.model.networks import LanguageModel, lora_name
 from fedml_ops.model.probe import probe_texts
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import Compute, ModelSpec
 from fedml_ops.tables.records import Records, Text
+
+_GRADIENT_NORM = 4.0
+"""Of an invented record. It makes one learning rate suit every model, rank and alpha."""
+
+_EXCHANGES = {
+    "Summarise: 67 y/o woman, admitted 3 May with cough, temp 38.4 and CRP 112. X-ray clear.": (
+        "She was treated for a chest infection, improved within two days, and went home."
+    ),
+    "Write to Mr Okafor that his order #20871 has been delayed.": (
+        "Dear Mr Okafor,\nWe are sorry that your parcel is late. It should reach you on Friday."
+    ),
+    '{"city": "Tartu", "wind": "NW 14 km/h", "rain": false, "high": -2}': (
+        "Tomorrow will be cold and dry in Tartu, with a light breeze from the north-west."
+    ),
+    "Why do leaves turn yellow in autumn?": (
+        "Trees break down their green pigment before winter, so the other colours show."
+    ),
+    "List the drugs: takes metformin 500 mg b.i.d.; stopped aspirin (bleeding) last year.": (
+        "- metformin, 500 mg, twice a day\n- aspirin: discontinued"
+    ),
+    "The council met on Tuesday and voted 7-4 to close the old bridge. Give a headline.": (
+        "Bridge to Shut After Narrow Vote, Despite Protests From Local Traders"
+    ),
+    "i cant log in since the update!! whats going on?": (
+        "Please reset your password under Settings, and tell us if it still fails."
+    ),
+    "Team A 3 | Team B 1 | scorers: Lind 12', Moreau 58', 81' | crowd 9,400": (
+        "Moreau scored twice in the second half as the hosts won easily before a full house."
+    ),
+}
 
 
 class DecoderEngine(Engine):
@@ -50,16 +79,21 @@ class DecoderEngine(Engine):
         return self.network.write(texts, most_tokens)
 
     def starting_weights(self, seed: int) -> Weights:
-        """See `preconditioning`."""
-        corpus, targets = self.corpus(preconditioning.invented_exchanges()), self.spec.targets
+        """Shapes LoRA's frozen A, so that the clip and the noise are spent evenly.
+
+        B's gradient is an error times A·x. A few directions hold most of x, and a few modules most
+        of the gradient, so with a plain random A they take the whole clipping norm. Only invented
+        text is read.
+        """
+        corpus, targets = self.corpus(invented_exchanges()), self.spec.targets
         weights = self.tensors(self.network.initial_weights(seed))
-        weights |= preconditioning.whitened(self.backbone, corpus, targets, weights)
+        weights |= whitened(self.backbone, corpus, targets, weights)
         names, rows = [lora_name(target, "B") for target in targets], np.arange(len(corpus))
         parts = [
             self._record_gradients(corpus, part, weights, names, dropout=False)
             for part in corpus.micro_batches(rows, self._limit(len(rows)))
         ]
-        factors = preconditioning.balance([torch.cat(each) for each in zip(*parts, strict=True)])
+        factors = balance([torch.cat(each) for each in zip(*parts, strict=True)])
         for target, factor in zip(targets, factors, strict=True):
             weights[lora_name(target, "A")] *= factor
         return {name: weight.float().cpu().numpy() for name, weight in weights.items()}
@@ -83,3 +117,52 @@ class DecoderEngine(Engine):
     @abstractmethod
     def _token_scores(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
         """See `writing.token_scores`."""
+
+
+def invented_exchanges() -> Records:
+    records = unlabelled([(prompt,) for prompt in _EXCHANGES])
+    return replace(records, labels=np.array([*_EXCHANGES.values()], object))
+
+
+@torch.no_grad()
+def whitened(
+    backbone: Backbone, corpus: Corpus, targets: Sequence[str], weights: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Each A, with the directions of its input that are above the average damped to it."""
+    batch, found = corpus.padded(np.arange(len(corpus)), backbone.device), {}
+    is_read = batch["attention_mask"].bool()
+    is_read[:, 0] = False  # The first token's activations are unlike all others.
+
+    def whiten(name: str) -> Callable[[object, Sequence[Tensor]], None]:
+        def hook(_: object, inputs: Sequence[Tensor]) -> None:
+            x = inputs[0].flatten(0, -2)
+            if len(x) == is_read.numel():  # An expert sees only some tokens.
+                found[name] = _damped(weights[name], x[is_read.flatten()])
+
+        return hook
+
+    modules = {lora_name(path, "A"): backbone.model.get_submodule(path) for path in targets}
+    with ExitStack() as hooks:
+        for name, module in modules.items():
+            hooks.enter_context(module.register_forward_pre_hook(whiten(name)))
+        backbone.model.base_model(**batch, use_cache=False)
+    return found
+
+
+def _damped(a: Tensor, x: Tensor) -> Tensor:
+    """A·(1 + Σ/mean variance)^(−1/2), by the tokens' Gram matrix, at A's usual output."""
+    mean = x.square().mean().clamp(min=1e-30)
+    scaled = x / (mean * len(x)).sqrt()
+    variances, axes = torch.linalg.eigh(scaled @ scaled.T)
+    root = (1 + variances.clamp(min=0)).sqrt()
+    directions = axes.T @ scaled
+    damped = a - (a @ directions.T / (root * (1 + root))) @ directions
+    return damped * (mean / (x @ damped.T).square().mean().clamp(min=1e-30)).sqrt()
+
+
+def balance(gradients: Sequence[Tensor]) -> Tensor:
+    """Scales each A by the RMS of its B's gradient to the power −½."""
+    squares = torch.stack([g.square().sum() / len(g) for g in gradients])
+    sizes = squares.new_tensor([g[0].numel() for g in gradients])
+    factors = (squares / sizes).clamp(min=1e-30) ** -0.25
+    return factors * _GRADIENT_NORM / (squares @ factors.square()).sqrt()

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedml_ops.model.backbone import Backbone
-from fedml_ops.model.classifier import Classifier
 from fedml_ops.model.corpus import Corpus, Rows, invented_texts, unlabelled
 from fedml_ops.model.engines.base import INVENTED_RECORDS, Engine, Tensors
 from fedml_ops.model.long_texts import long_text_notes
+from fedml_ops.model.networks import Classifier
 from fedml_ops.model.probe import Probe
 from fedml_ops.protocol.recipe import Compute, ModelSpec
 from fedml_ops.tables.records import Records, Text

@@ -10,7 +10,7 @@ import torch
 from opacus import GradSampleModule
 from torch import Tensor
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
 from fedml_ops.model.corpus import Corpus, Rows, unlabelled
 from fedml_ops.model.engines.base import Engine, Tensors
 from fedml_ops.model.engines.decoder import DecoderEngine

@@ -6,8 +6,8 @@ from abc import abstractmethod
 import numpy as np
 import torch
 
-from fedml_ops import process
-from fedml_ops.errors import InputError
+from fedml_ops.common import process
+from fedml_ops.common.errors import InputError
 from fedml_ops.model.corpus import MicroBatchSize
 from fedml_ops.model.engines.base import Engine
 from fedml_ops.model.engines.products import Arithmetic, cpu_has_bf16, cpu_is_x86

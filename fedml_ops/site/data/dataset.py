@@ -8,13 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.data import DataConfig, refuse_unused_keys
-from fedml_ops.errors import InputError
 from fedml_ops.site.data import overlap, s3, vitals
 from fedml_ops.site.data.identity import record_identity
 from fedml_ops.site.data.overlap import Recogniser
-from fedml_ops.site.data.partition import partition, sample
-from fedml_ops.site.data.units import PUBLIC_KEY, group_units, record_units, split
+from fedml_ops.site.data.units import (
+    PUBLIC_KEY,
+    group_units,
+    partition,
+    record_units,
+    sample,
+    split,
+)
 from fedml_ops.tables.records import Dataset, FileContent, Records
 from fedml_ops.tasks import Task, label_task
 from fedml_ops.tasks.examples import Examples, label_names, read_labelled, read_rows, source_of

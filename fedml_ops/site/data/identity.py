@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedml_ops.common.text import fold
 from fedml_ops.site.data import patient_ids
-from fedml_ops.spelling import fold
 from fedml_ops.tables.records import Records, Text
 
 Hashes = NDArray[np.uint64]

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from fedml_ops.config.data import DataConfig
-from fedml_ops.config.frames import Frames
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
+from fedml_ops.common.text import quoted
+from fedml_ops.config.data import DataConfig, Frames
 from fedml_ops.site.data import patient_ids
 from fedml_ops.site.data.identity import record_identity
-from fedml_ops.spelling import quoted
 from fedml_ops.tables.source import Source
 from fedml_ops.tasks.examples import Examples
 

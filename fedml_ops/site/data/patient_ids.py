@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 
-from fedml_ops.spelling import canonical, column_key
+from fedml_ops.common.text import canonical, column_key
 
 _GAP = "\0"
 _GAP_IN_A_NUMBER = re.compile(r"(?<=[0-9])\0+(?=[0-9])")

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fedml_ops.common.errors import FedmlOpsError, InputError
 from fedml_ops.config.data import PUBLIC_FILES, DataConfig, is_s3, location_text
-from fedml_ops.errors import FedmlOpsError, InputError
 
 
 @contextmanager

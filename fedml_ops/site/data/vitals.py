@@ -7,11 +7,11 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.data import VITALS_LABELS
-from fedml_ops.errors import InputError
 from fedml_ops.site.data.units import record_units
-from fedml_ops.tables.limits import MAX_ROWS
 from fedml_ops.tables.records import Dataset, Records, Split
+from fedml_ops.tables.source import MAX_ROWS
 from fedml_ops.tasks.base import Task
 
 SENTENCE = (

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedml_ops.errors import RefusedError
+from fedml_ops.common.errors import RefusedError
 from fedml_ops.privacy.budget import Budget, total_epsilon
-from fedml_ops.privacy.history import History
+from fedml_ops.privacy.totals import History
 from fedml_ops.protocol.charges import LIFETIME, LedgerEntry
 from fedml_ops.protocol.release import Charge
 
@@ -19,7 +19,7 @@ _LEAVE_OUT = (
 def admit(
     history: History,
     scope: str,
-    line: LedgerEntry,
+    entry: LedgerEntry,
     planned: Sequence[Charge] | None,
     apart: str | None,
 ) -> bool:
@@ -32,7 +32,7 @@ def admit(
         RefusedError: It is not admitted.
     """
     try:
-        return _admit(history, scope, line, planned)
+        return _admit(history, scope, entry, planned)
     except RefusedError as error:
         if not (apart and scope == LIFETIME and history.has_released):
             raise
@@ -44,7 +44,7 @@ def is_first_budget(history: History, new: Budget, *, replace: bool) -> bool:
     """Whether `new` counts as set before the account's first release."""
     if history.budget == new:
         return history.set_beforehand
-    in_use = any(entry.releases for entry in history.committed)
+    in_use = any(charge.releases for charge in history.committed)
     if history.budget and in_use and not replace:
         honest = history.budget.honest_sites
         same = f", with --honest-sites {honest}" if honest != new.honest_sites else ""
@@ -58,83 +58,83 @@ def is_first_budget(history: History, new: Budget, *, replace: bool) -> bool:
 
 
 def _admit(
-    history: History, scope: str, line: LedgerEntry, planned: Sequence[Charge] | None
+    history: History, scope: str, entry: LedgerEntry, planned: Sequence[Charge] | None
 ) -> bool:
     if (budget := history.budget) is None:
         return False
-    entries = [*history.committed, *(planned or ())]
-    if planned and line.plan.unit == "record":
-        _require_same_unit(history, budget, scope, line)
-    if line.plan.leaves_out and scope == LIFETIME:
-        return _admit_alone(history, budget, line, planned or [line.planned])
-    admission = budget.admission(entries)
+    charges = [*history.committed, *(planned or ())]
+    if planned and entry.plan.unit == "record":
+        _require_same_unit(history, budget, scope, entry)
+    if entry.plan.leaves_out and scope == LIFETIME:
+        return _admit_alone(history, budget, entry, planned or [entry.planned])
+    admission = budget.admission(charges)
     # A resumed run's plan was fixed before its own releases, so those do not count against it.
-    is_sole = planned is None and history.sole_run_id == line.run_id
-    is_alone = all(entry.run_id == line.run_id for entry in entries if entry.releases)
+    is_sole = planned is None and history.sole_run_id == entry.run_id
+    is_alone = all(charge.run_id == entry.run_id for charge in charges if charge.releases)
     is_first = is_alone and (is_sole or not history.has_released)
     if is_first and admission == "whole":
         return True
     if admission != "filter" or (history.is_closed and not is_first):
-        raise RefusedError(_refusal(history, budget, scope, line))
+        raise RefusedError(_refusal(history, budget, scope, entry))
     return False
 
 
-def require_budget(histories: Sequence[History], line: LedgerEntry) -> None:
-    if line.plan.leaves_out and not any(history.budget for history in histories):
+def require_budget(histories: Sequence[History], entry: LedgerEntry) -> None:
+    if entry.plan.leaves_out and not any(history.budget for history in histories):
         raise RefusedError(
-            f"Site {line.plan.site!r} is to leave out spent units, but its data has no budget to "
+            f"Site {entry.plan.site!r} is to leave out spent units, but its data has no budget to "
             "spend. Give it one with `fedml-ops budget set PIPELINE --epsilon E`. With data.id, "
             "later extracts keep that budget."
         )
 
 
 def _admit_alone(
-    history: History, budget: Budget, line: LedgerEntry, planned: Sequence[Charge]
+    history: History, budget: Budget, entry: LedgerEntry, planned: Sequence[Charge]
 ) -> bool:
     """It need only fit a unit that has paid nothing. `units.can_pay` judges the others."""
     admission = budget.admission(planned)
     if admission == "refused":
-        raise RefusedError(_refusal(replace(history, lines=()), budget, LIFETIME, line))
+        raise RefusedError(_refusal(replace(history, entries=()), budget, LIFETIME, entry))
     return admission == "whole" and not history.is_closed
 
 
-def _require_same_unit(history: History, budget: Budget, scope: str, line: LedgerEntry) -> None:
+def _require_same_unit(history: History, budget: Budget, scope: str, entry: LedgerEntry) -> None:
     """A run that protects each record costs a patient of many records any amount."""
-    units = {entry.ledger_unit for entry in history.committed if entry.releases} - {"record"}
+    units = {charge.ledger_unit for charge in history.committed if charge.releases} - {"record"}
     if units and history.set_beforehand and history.spent.certified:
         column = min(units).removeprefix("group:")
         raise RefusedError(
-            f"{_opening(history, budget, scope, line)} for each {column}, which a run that "
+            f"{_opening(history, budget, scope, entry)} for each {column}, which a run that "
             f"protects only records would pass. Set data.group: {column}."
         )
 
 
-def _opening(history: History, budget: Budget, scope: str, line: LedgerEntry) -> str:
+def _opening(history: History, budget: Budget, scope: str, entry: LedgerEntry) -> str:
     whose = "lifetime budget" if scope == LIFETIME else f"budget for {scope}"
     return (
-        f"Site {line.plan.site!r} cannot pay for this run: account {history.account!r} has a "
+        f"Site {entry.plan.site!r} cannot pay for this run: account {history.account!r} has a "
         f"{whose} of ε = {budget.epsilon:g} at δ = {budget.delta:g}"
     )
 
 
-def _refusal(history: History, budget: Budget, scope: str, line: LedgerEntry) -> str:
-    head = _opening(history, budget, scope, line)
-    if any(release.sigma == 0 for release in line.plan.releases):
+def _refusal(history: History, budget: Budget, scope: str, entry: LedgerEntry) -> str:
+    head = _opening(history, budget, scope, entry)
+    if any(release.sigma == 0 for release in entry.plan.releases):
         return f"{head}, and a run without privacy costs ε = ∞. Turn privacy on."
-    if (planned := max(r.honest_sites for r in line.plan.releases)) > budget.honest_sites:
-        cost = total_epsilon([line.planned], budget.delta, None, budget.honest_sites)
+    if (planned := max(r.honest_sites for r in entry.plan.releases)) > budget.honest_sites:
+        cost = total_epsilon([entry.planned], budget.delta, None, budget.honest_sites)
         head += (
             f". It accepts honest_sites: {budget.honest_sites}, not {planned}, and with that the "
             f"run costs ε = {cost:g}"
         )
         if scope == LIFETIME:
             head += f" (`budget set --honest-sites {planned}` would accept more)"
-    earlier = [entry for entry in history.committed if entry.run_id != line.run_id]
-    if not any(entry.releases for entry in earlier):
+    earlier = [charge for charge in history.committed if charge.run_id != entry.run_id]
+    if not any(charge.releases for charge in earlier):
         return f"{head}. Set privacy.epsilon and privacy.delta within the budget."
     spent = f"{head}, and ε = {history.spending(earlier).epsilon:g} is spent or reserved"
     room = 0 if history.is_closed else math.floor(budget.room(earlier) * 100) / 100
-    option = _LEAVE_OUT * (scope == LIFETIME and not history.is_cohort)
+    option = _LEAVE_OUT if scope == LIFETIME and not history.is_cohort else ""
     if room == 0:
         return f"{spent}. Nothing more fits; `fedml-ops budget` shows where it went.{option}"
     return (

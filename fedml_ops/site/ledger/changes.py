@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 import sqlalchemy as sa
 from pydantic import Field
 
+from fedml_ops.common.process import Lease
+from fedml_ops.common.schema import Schema
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.process import Lease
 from fedml_ops.protocol.release import SIDES, SitePlan
-from fedml_ops.schema import Schema
-from fedml_ops.site.data.identity import Hashes
-from fedml_ops.site.ledger import accounts, tables, withdrawals
+from fedml_ops.site.data.identity import Hashes, contained, distinct, no_hashes
+from fedml_ops.site.ledger import accounts, tables
 from fedml_ops.site.ledger.tables import budgets, pack, reservations, unpack
 
 UnitSet = Mapping[str, Hashes]
@@ -96,7 +96,7 @@ def apply(db: sa.Connection, change: Change, arrays: Mapping[str, Hashes]) -> No
             id = reservation_id(db, change.run_id, change.plan.site)
             update_reservation(db, id, plan=change.plan.model_dump_json())
         case Withdrawn():
-            withdrawals.change(db, change.site, arrays["hashes"], undo=change.undo)
+            _withdraw(db, change.site, arrays["hashes"], undo=change.undo)
 
 
 def find_reservation(db: sa.Connection, run_id: str, site: str) -> sa.Row[Any] | None:
@@ -193,3 +193,14 @@ def _charge(db: sa.Connection, id: int, positions: Iterable[int]) -> None:
         db.execute(tables.charges.insert(), rows)
         db.execute(tables.meta.update().values(charges=tables.meta.c.charges + len(new)))
         update_reservation(db, id, active_at=now)
+
+
+def _withdraw(db: sa.Connection, site: str, hashes: Hashes, *, undo: bool) -> None:
+    lists = {row.site: unpack(row.hashes) for row in db.execute(tables.withdrawals.select())}
+    if undo:
+        changed = {s: own[~contained(own, hashes)] for s, own in lists.items() if site in ("", s)}
+    else:
+        changed = {site: distinct(lists.get(site, no_hashes()), hashes)}
+    for name, own in changed.items():
+        db.execute(tables.withdrawals.delete().filter_by(site=name))
+        db.execute(tables.withdrawals.insert().values(site=name, hashes=pack(own)))

@@ -15,7 +15,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from fedml_ops.durable import write_durably
+from fedml_ops.common.durable import write_durably
 from fedml_ops.protocol.messages import Receipt
 
 Arrays = Mapping[str, NDArray[Any]]

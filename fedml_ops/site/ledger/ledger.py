@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import sqlalchemy as sa
 
-from fedml_ops.errors import PrivateRefusalError, RefusedError
+from fedml_ops.common.errors import PrivateRefusalError, RefusedError
 from fedml_ops.privacy import totals
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.privacy.history import History, unit_of
+from fedml_ops.privacy.totals import History, unit_of
 from fedml_ops.protocol.charges import LIFETIME, LedgerEntry, Spending
 from fedml_ops.protocol.messages import Receipt
 from fedml_ops.protocol.receipts import ledger_id
@@ -26,17 +26,15 @@ from fedml_ops.site.data.identity import (
     no_hashes,
     stored_forms,
 )
-from fedml_ops.site.ledger import accounts, changes, database, tables, units, withdrawals
-from fedml_ops.site.ledger.accounts import DataIdentity, Indexer
+from fedml_ops.site.ledger import accounts, changes, database, tables, units
+from fedml_ops.site.ledger.accounts import DataIdentity, Indexer, Membership, lesson, membership
 from fedml_ops.site.ledger.admission import admit, is_first_budget, require_budget
-from fedml_ops.site.ledger.database import LostChargesError
-from fedml_ops.site.ledger.history import Histories
+from fedml_ops.site.ledger.database import LedgerDatabase, LostChargesError, add_change
+from fedml_ops.site.ledger.history import Histories, Statement, make_statement
 from fedml_ops.site.ledger.journal import LedgerJournal
-from fedml_ops.site.ledger.membership import Membership, lesson, membership
 from fedml_ops.site.ledger.reservation import Booking, Presence, Reservation, free_dead
-from fedml_ops.site.ledger.statement import Statement, make_statement
-from fedml_ops.site.ledger.transactions import LedgerDatabase, add_change
 from fedml_ops.site.ledger.unit_register import UnitRegister
+from fedml_ops.site.ledger.units import exclusions
 
 
 @dataclass(frozen=True)
@@ -89,14 +87,14 @@ class Ledger:
         """What the data's owner should know before a run. They never leave the site."""
         with self._transaction() as db:
             found, paying = self._membership(self._index(db), identity), self._paying(db, identity)
-            withdrawn = int(identity.records.having(withdrawals.read(db, identity)).sum())
+            withdrawn = int(identity.records.having(exclusions(db, identity)).sum())
             limited = sa.select(tables.accounts.c.name).filter_by(is_cohort=False)
             other = db.scalar(limited.join(tables.budgets).filter_by(scope=LIFETIME))
             untaught = accounts.without_patients(db) - {history.account for history in paying}
         notes, name = list(found.notes), identity.accounts[0]
         if withdrawn:
             notes.append(f"{identity.owner} has {withdrawn:,} withdrawn unit(s), which add zero.")
-        knows_its_units = all(line.unit_set for line in paying[0].lines)
+        knows_its_units = all(entry.unit_set for entry in paying[0].entries)
         if identity.is_default and found.is_all_new and paying[0].has_released and knows_its_units:
             notes.append(
                 f"{identity.owner} is charged to its default account {name!r}, where earlier runs "
@@ -126,12 +124,12 @@ class Ledger:
         with self._transaction() as db:
             self._require_members(db, booking.identity)
             histories = self._paying(db, booking.identity)
-            line = _line(booking, histories)
-            self._admit(db, booking.identity, line, is_resumed=False)
-            _, notes = self._present(db, booking, histories, line)
+            entry = _entry(booking, histories)
+            self._admit(db, booking.identity, entry, is_resumed=False)
+            _, notes = self._present(db, booking, histories, entry)
         delta = booking.plan.delta
         before = {h.account: h.spending(h.charged, delta) for h in histories}
-        after = {h.account: h.spending([*h.committed, line.planned], delta) for h in histories}
+        after = {h.account: h.spending([*h.committed, entry.planned], delta) for h in histories}
         return Preview(totals.overall(before, "account"), totals.overall(after, "account"), notes)
 
     def reserve(self, booking: Booking) -> Reservation:
@@ -152,16 +150,16 @@ class Ledger:
         with self._transaction() as db:
             self._require_members(db, identity)
             histories = self._paying(db, identity)
-            line = _line(booking, histories)
-            closed = self._admit(db, identity, line, is_resumed=False)
-            present, _ = self._present(db, booking, histories, line)
+            entry = _entry(booking, histories)
+            closed = self._admit(db, identity, entry, is_resumed=False)
+            present, _ = self._present(db, booking, histories, entry)
             self._claim(db, identity)
             unit_set: dict[str, Hashes] = dict.fromkeys(SIDES, no_hashes())
             unit_set |= {
                 side: stored_forms(identity.records.ids[booking.units[side]][kept])
                 for side, kept in present.items()
             }
-            return self._open(db, booking, histories, line, closed, unit_set, present)
+            return self._open(db, booking, histories, entry, closed, unit_set, present)
 
     def reservation(self, run_id: str, site: str) -> Reservation | None:
         """What an earlier `reserve` gave that site in that run, whether or not it has ended."""
@@ -192,11 +190,11 @@ class Ledger:
                 stored and not _holds_all(records, stored)
             ):
                 raise changed_records(site)
-            withdrawals.require_ids(db, self._index(db), identity)
+            units.require_ids(db, self._index(db), identity)
             booking = replace(booking, identity=identity, plan=plan)
-            line = LedgerEntry(run_id, row.part, plan, row.unit, row.scope)
+            entry = LedgerEntry(run_id, row.part, plan, row.unit, row.scope)
             histories = [self._named(db, name) for name in names]
-            present, _ = self._present(db, booking, histories, line)
+            present, _ = self._present(db, booking, histories, entry)
             if stored:
                 known = {
                     side: records.among(stored[side])[at] for side, at in booking.units.items()
@@ -206,9 +204,9 @@ class Ledger:
                 self._claim(db, identity)
             changes.update_reservation(db, row.id, is_open=True)
             add_change(db)
-            closed = self._admit(db, identity, line, is_resumed=True)
+            closed = self._admit(db, identity, entry, is_resumed=True)
             # Journalled again, since a crash may have kept it from the journal the first time.
-            return self._open(db, booking, histories, line, closed, stored, present)
+            return self._open(db, booking, histories, entry, closed, stored, present)
 
     def set_budget(
         self,
@@ -298,7 +296,7 @@ class Ledger:
     def _require_members(self, db: sa.Connection, identity: DataIdentity) -> None:
         if refusal := self._members(db, identity).refusal:
             raise PrivateRefusalError(refusal)
-        withdrawals.require_ids(db, self._index(db), identity)
+        units.require_ids(db, self._index(db), identity)
 
     def _claim(self, db: sa.Connection, identity: DataIdentity) -> None:
         name, news = identity.accounts[0], self._members(db, identity).news
@@ -309,30 +307,30 @@ class Ledger:
             self._store.make(db, claimed, news)
 
     def _admit(
-        self, db: sa.Connection, identity: DataIdentity, line: LedgerEntry, *, is_resumed: bool
+        self, db: sa.Connection, identity: DataIdentity, entry: LedgerEntry, *, is_resumed: bool
     ) -> list[tuple[str, str]]:
         """Returns the accounts and scopes whose budget the plan closes."""
-        require_budget(histories := self._paying(db, identity), line)
+        require_budget(histories := self._paying(db, identity), entry)
         apart = identity.id_line(["NAME"]) if identity.is_default else None
-        planned, closed = None if is_resumed else [line.planned], []
+        planned, closed = None if is_resumed else [entry.planned], []
         for history in histories:
-            for scope in dict.fromkeys((LIFETIME, line.scope)):
-                if admit(self._named(db, history.account, scope), scope, line, planned, apart):
+            for scope in dict.fromkeys((LIFETIME, entry.scope)):
+                if admit(self._named(db, history.account, scope), scope, entry, planned, apart):
                     closed.append((history.account, scope))
         return closed
 
     def _present(
-        self, db: sa.Connection, booking: Booking, histories: Sequence[History], line: LedgerEntry
+        self, db: sa.Connection, booking: Booking, histories: Sequence[History], entry: LedgerEntry
     ) -> tuple[Presence, tuple[str, ...]]:
         """Who takes part: the accounts' members, less the withdrawn and those who cannot pay."""
         identity, present, spent = booking.identity, dict[Side, Mask](), 0
-        is_member, withdrawn = self._members(db, identity).is_member, withdrawals.read(db, identity)
+        is_member, withdrawn = self._members(db, identity).is_member, exclusions(db, identity)
         for side, at in booking.units.items():
             own = identity.records.select(at)
             present[side] = is_member[at] & ~(own.having(withdrawn) | booking.skipped)
             present[side] &= units.at_other_sites(db, booking, own) < identity.sites_per_person
             if booking.plan.leaves_out:
-                can_pay = units.can_pay(db, histories, own, line, side)
+                can_pay = units.can_pay(db, histories, own, entry, side)
                 spent += int((present[side] & ~can_pay).sum())
                 present[side] &= can_pay
         everyone = sum(map(len, present.values()))
@@ -349,7 +347,7 @@ class Ledger:
         db: sa.Connection,
         booking: Booking,
         histories: Sequence[History],
-        line: LedgerEntry,
+        entry: LedgerEntry,
         closed: Sequence[tuple[str, str]],
         unit_set: changes.UnitSet | None,
         present: Presence,
@@ -359,10 +357,10 @@ class Ledger:
             accounts=tuple(history.account for history in histories),
             run_id=run_id,
             run_name=booking.run_name,
-            part=line.part,
+            part=entry.part,
             scope=booking.scope,
             plan=plan,
-            unit=line.planned.ledger_unit,
+            unit=entry.planned.ledger_unit,
             time=time.time(),
         )
         self._store.make(db, reserved, unit_set)
@@ -389,7 +387,7 @@ def changed_records(site: str) -> PrivateRefusalError:
     )
 
 
-def _line(booking: Booking, histories: Sequence[History]) -> LedgerEntry:
+def _entry(booking: Booking, histories: Sequence[History]) -> LedgerEntry:
     plan = booking.plan
     unit = unit_of(histories, plan.unit, new_ids=plan.new_ids)
     return LedgerEntry(booking.run_id, plan.site, plan, unit, booking.scope)

@@ -11,21 +11,18 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from fedml_ops.common.databases import file_of
+from fedml_ops.common.errors import FedmlOpsError, InputError
+from fedml_ops.common.schema import Schema
 from fedml_ops.config.settings import Settings
-from fedml_ops.databases import file_of
-from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.protocol.receipts import KeptReceipt, ledger_id
-from fedml_ops.protocol.reports import SignedReport, SiteReport
-from fedml_ops.protocol.signatures import is_signed
+from fedml_ops.protocol.reports import SignedReport, SiteReport, is_signed
 from fedml_ops.reporting.report import Paragraph, Report, Result, as_notes
-from fedml_ops.schema import Schema
-from fedml_ops.site.ledger import database, tables
-from fedml_ops.site.ledger.database import LostChargesError
-from fedml_ops.site.ledger.opening import journal_of, open_ledger
+from fedml_ops.site.keys import is_own
+from fedml_ops.site.ledger import database, journal_of, open_ledger, tables
+from fedml_ops.site.ledger.database import LedgerDatabase, LostChargesError
+from fedml_ops.site.ledger.history import Statement
 from fedml_ops.site.ledger.replay import Replay
-from fedml_ops.site.ledger.statement import Statement
-from fedml_ops.site.ledger.transactions import LedgerDatabase
-from fedml_ops.site.signing import is_own
 
 _WITHOUT_JOURNAL = (
     "Withdrawals that no backup or journal had are lost, since no report holds them. Run "
@@ -124,7 +121,7 @@ def repair(
 def has_history(settings: Settings) -> bool:
     """Whether this home has ever charged anything, as far as its ledger can still tell."""
     try:
-        return any(history.lines for history in open_ledger(settings).histories())
+        return any(history.entries for history in open_ledger(settings).histories())
     except LostChargesError:
         return True
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from fedml_ops.errors import RefusedError
-from fedml_ops.process import Lease
+from fedml_ops.common.errors import RefusedError
+from fedml_ops.common.process import Lease
 from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.protocol.release import Release, Side, SitePlan
 from fedml_ops.site.data.identity import Mask
 from fedml_ops.site.ledger import changes
 from fedml_ops.site.ledger.accounts import DataIdentity
+from fedml_ops.site.ledger.database import LedgerDatabase, add_change
 from fedml_ops.site.ledger.tables import reservations
-from fedml_ops.site.ledger.transactions import LedgerDatabase, add_change
 
 Presence = Mapping[Side, Mask]
 """Which of a booking's units take part. Without a side, all of its units do."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import sqlalchemy as sa
 
-from fedml_ops.privacy.history import History
+from fedml_ops.privacy.totals import History
 from fedml_ops.site.data.identity import (
     LARGE_OVERLAP,
     Fingerprints,
@@ -16,12 +16,12 @@ from fedml_ops.site.data.identity import (
     distinct,
     stored_forms,
 )
-from fedml_ops.site.ledger import changes, units, withdrawals
+from fedml_ops.site.ledger import changes, units
 from fedml_ops.site.ledger.accounts import DataIdentity, Hits, Index, Indexer
+from fedml_ops.site.ledger.database import LedgerDatabase
 from fedml_ops.site.ledger.history import Histories
 from fedml_ops.site.ledger.tables import reservations
-from fedml_ops.site.ledger.transactions import LedgerDatabase
-from fedml_ops.site.ledger.units import Participation
+from fedml_ops.site.ledger.units import Participation, exclusions
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ class UnitRegister:
 
     def withdraw(self, names: Sequence[str], site: str, *, undo: bool) -> Mask:
         """Changes the exclusion list. Says which units were known, or with `undo`, were listed."""
-        named = withdrawals.named_units(names, self.store.key)
+        named = units.named_units(names, self.store.key)
         identity = DataIdentity(records=named, site=site, local_ids=bool(site))
         forms = (named.patients, named.patients[:, 2:], named.texts)
         hashes = {"hashes": distinct(*map(stored_forms, forms))}
         with self.store.transaction() as db:
             is_met = named.marking(_hits(self.index(db), identity).units)
             if undo:
-                is_met = named.having(withdrawals.read(db, identity))
+                is_met = named.having(exclusions(db, identity))
                 hashes = {"hashes": distinct(hashes["hashes"], named.keys.hashes)}
             self.store.make(db, changes.Withdrawn(site=site, undo=undo), hashes)
             self.store.journal_ahead()
@@ -55,17 +55,17 @@ class UnitRegister:
 
     def of_unit(self, name: str, site: str) -> UnitHistory:
         """With a `site`, the id is that site's own."""
-        unit = withdrawals.named_units([name], self.store.key)
+        unit = units.named_units([name], self.store.key)
         identity = DataIdentity(records=unit, site=site, local_ids=bool(site))
         with self.store.transaction() as db:
             index = self.index(db)
             ids = set(_hits(index, identity).accounts.tolist())
             ids.update(index.ids[name] for name in index.paying(identity))
             accounts = [self.history(db, id) for id in sorted(ids)]
-            lines = {(x.run_id, x.plan.site): x for history in accounts for x in history.lines}
-            ordered = sorted(lines.values(), key=lambda line: line.created_at)
+            entries = {(x.run_id, x.plan.site): x for history in accounts for x in history.entries}
+            ordered = sorted(entries.values(), key=lambda entry: entry.created_at)
             parts = units.participations(db, ordered, unit)
-            is_withdrawn = bool(unit.having(withdrawals.read(db, identity)).any())
+            is_withdrawn = bool(unit.having(exclusions(db, identity)).any())
         return UnitHistory(accounts, parts, is_withdrawn)
 
     def recognise(self, records: Fingerprints) -> tuple[str | None, Mask]:
@@ -101,7 +101,7 @@ class UnitRegister:
         found = set()
         with self.store.transaction() as db:
             for run_id, site, digest in db.execute(query).all():
-                listed = withdrawals.read(db, DataIdentity(site=site, local_ids=True))
+                listed = exclusions(db, DataIdentity(site=site, local_ids=True))
                 trained = changes.read_unit_set(db, digest)["train"] if len(listed) else listed
                 if contained(np.append(listed, ~listed), trained).any():
                     found.add(run_id)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
+from fedml_ops.common.text import NameList
 from fedml_ops.protocol.recipe import Prior
 from fedml_ops.protocol.scores import Scales, Scores
-from fedml_ops.spelling import NameList
 from fedml_ops.tasks.base import Confusion, Floats, Label, LabelError, Labels
 from fedml_ops.tasks.defaults import Scale
+from fedml_ops.tasks.labels import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask
 from fedml_ops.tasks.labels.names import LabelMatcher, split_names
-from fedml_ops.tasks.labels.task import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask
 
 _SEVERAL = "If a record can have several labels, set `task: multilabel`."
 

@@ -7,8 +7,8 @@ further training can go before the noise outweighs the signal.
 import math
 from typing import Any
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.pipeline import Pipeline
-from fedml_ops.errors import InputError
 from fedml_ops.protocol.recipe import ModelSpec, Phase
 from fedml_ops.tasks.defaults import Scale, stated_settings
 

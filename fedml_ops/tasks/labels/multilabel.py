@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedml_ops.common.errors import InputError
+from fedml_ops.common.text import label_key, quoted
 from fedml_ops.config.pipeline import Pipeline
-from fedml_ops.errors import InputError
 from fedml_ops.protocol.recipe import Prior
 from fedml_ops.protocol.scores import Scales
-from fedml_ops.spelling import label_key, quoted
 from fedml_ops.tasks.base import Confusion, Floats, Label, LabelError, Labels
 from fedml_ops.tasks.defaults import Scale
+from fedml_ops.tasks.labels import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask
 from fedml_ops.tasks.labels.names import LabelMatcher, split_names
-from fedml_ops.tasks.labels.task import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask
 
 FULLY_COUNTED = 8
 """A record with more labels than this, true or predicted, weighs less in released counts."""
@@ -76,7 +76,9 @@ class Multilabel(LabelTask):
     ) -> list[tuple[str, ...]]:
         """A number names a column by its position, so such labels are not looked for as columns."""
         if isinstance(given, str) or len(given) == 1:
-            by_label = [tuple(labels)] * (bool(labels) and not any(map(str.isdecimal, labels)))
+            by_label = (
+                [tuple(labels)] if bool(labels) and not any(map(str.isdecimal, labels)) else []
+            )
             return [(given,) if isinstance(given, str) else given, *by_label]
         if len(given) != len(labels):
             raise InputError(

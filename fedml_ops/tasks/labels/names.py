@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
+from fedml_ops.common.errors import InputError
+from fedml_ops.common.text import NameList, is_name, label_key, quoted, suggestion
 from fedml_ops.config.data import MOST_LABELS
-from fedml_ops.errors import InputError
-from fedml_ops.spelling import NameList, is_name, label_key, quoted, suggestion
 from fedml_ops.tasks.base import LabelError
 
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,;|][^,;|]*)""")

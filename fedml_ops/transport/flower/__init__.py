@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
 
 VERSION = "1.42.0"
 

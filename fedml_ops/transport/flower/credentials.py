@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import serialization as forms
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fedml_ops.errors import InputError, writing
+from fedml_ops.common.errors import InputError, writing
 
 AUTHORITY, TOKEN, SITE_KEY = "ca.crt", "token", "site.key"
 LINK_CERTIFICATE, LINK_KEY, KNOWN_SITES = "link.crt", "link.key", "sites"

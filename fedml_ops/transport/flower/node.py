@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
+from fedml_ops.common.errors import FedmlOpsError, InputError, RefusedError
 from fedml_ops.transport.flower import credentials
 from fedml_ops.transport.flower.runtime import HEARTBEAT_SECONDS, Fleet, LinkError, LostMessageError
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fedml_ops.common.errors import FedmlOpsError, InputError
 from fedml_ops.config.federation import FederationConfig
-from fedml_ops.errors import FedmlOpsError, InputError
 from fedml_ops.transport.flower import credentials
 from fedml_ops.transport.flower.node import untrusted
 from fedml_ops.transport.flower.runtime import Grid, LinkError, LostMessageError, Presence

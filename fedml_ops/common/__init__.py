@@ -1,0 +1,1 @@
+"""What every package may use: errors, schemas, files, text and processes."""

@@ -1,1 +1,0 @@
-"""Trained models, scored side by side at the sites."""
