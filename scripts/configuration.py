@@ -12,7 +12,8 @@ from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.policy import Policy
 from fedml_ops.config.settings import Settings
 from fedml_ops.planning.request import PlanRequest
-from fedml_ops.search.config import SearchConfig
+from fedml_ops.search.config import COSTS, SearchConfig, score_measures
+from fedml_ops.tasks import TASKS, all_metrics
 
 Node = Mapping[str, Any]
 
@@ -37,6 +38,14 @@ FILES: dict[str, tuple[type[BaseModel], str]] = {
 }
 _TYPES = {"integer": "whole number", "boolean": "true or false", "string": "text"}
 _BOUNDS = {"exclusiveMinimum": ">", "minimum": "≥", "exclusiveMaximum": "<", "maximum": "≤"}
+
+_KEYED_BY = {"constraints": "MEASURE"}
+_CHOICES = {
+    "task": list(TASKS),
+    "training.metric": [name for name, metric in all_metrics().items() if metric.is_trainable],
+    "objectives": [*score_measures(), *COSTS],
+}
+"""For the keys whose values the tasks declare."""
 
 
 def page() -> str:
@@ -66,7 +75,8 @@ def _rows(
         title = next((o["$ref"].rpartition("/")[2] for o in options if "$ref" in o), None)
         if title is None:
             default = "required" if name in schema.get("required", ()) else _default(node)
-            yield f"`{key}`", _kind(node), default, meaning
+            words = ", ".join(f"`{word}`" for word in _CHOICES.get(key, ()))
+            yield f"`{key}`", words or _kind(node), default, meaning
         elif len(inner := sections[title]["properties"]) == 1:
             ((only, value),) = inner.items()
             yield f"`{key}.{only}`", _kind(value), "–", value.get("description", "")
@@ -75,7 +85,12 @@ def _rows(
         else:
             described[title] = key
             yield f"**`{key}`**", "", "", meaning or sections[title].get("description", "")
-            yield from _rows(sections[title], sections, f"{key}{'.SITE' * by_site}.", described)
+            yield from _rows(
+                sections[title],
+                sections,
+                f"{key}.{_KEYED_BY.get(key, 'SITE')}." if by_site else f"{key}.",
+                described,
+            )
 
 
 def _kind(node: Node) -> str:

@@ -44,7 +44,7 @@ class TrainingConfig(Schema):
     """Rounds, local steps and how they are computed."""
 
     metric: Keyword | None = None
-    """`accuracy`, `micro_f1` (multilabel's default), or `macro_f1`, which favours rare classes."""
+    """What to do well on. `macro_f1` favours rare classes. Default: accuracy, or micro-F1."""
     rounds: Rounds | None = None
     """Rounds in all."""
     head_rounds: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None = None
@@ -201,7 +201,7 @@ class Pipeline(Schema):
     seed: Annotated[int, Field(ge=0)] = 0
     """For public choices: the partition, the cohort, starting weights and sites. Never noise."""
     task: Keyword = DEFAULT_TASK
-    """`classify` for one label a record, `multilabel` for any number, or `generate` for a text."""
+    """One label for each record, `multilabel` for any number, or `generate` for a text."""
     data: DataConfig
     model: ModelConfig = ModelConfig()
     training: TrainingConfig = TrainingConfig()

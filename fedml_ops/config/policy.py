@@ -56,7 +56,7 @@ class Policy(Schema):
     max_loss: Positive | None = None
     """For a generative model, in nats a token. Its `min_accuracy` is that of tokens."""
     metric: Keyword | None = None
-    """What ranks the runs and judges a new champion. Default: the search's, or else the runs'."""
+    """The score that ranks runs and judges a champion. Default: the search's, or else the runs'."""
     form: Form | None = None
     """The form to register, `adapter` by default. The two limits below are measured on it."""
     max_latency_ms: Positive | None = None

@@ -36,7 +36,7 @@ class Outcome(Schema):
     format_version: Literal[1] = 1
     task: str
     noise: float
-    """See `forecast.total_noise`."""
+    """See `total_noise`."""
     accuracy: float
     error: float
     """The standard deviation of `accuracy`, from privacy noise and from the number of units."""

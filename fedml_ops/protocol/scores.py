@@ -49,7 +49,7 @@ class Counts(Schema):
     masked: MaskedShare | None = None
     """In place of `values`, for a share of a sum: see `summed`."""
     of_tokens: bool = False
-    """The values and scales are a generative model's: see `tasks.tokens`."""
+    """The values and scales are a generative model's: see `tasks.generate.tokens`."""
 
 
 class PairedCounts(Schema):
