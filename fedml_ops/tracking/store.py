@@ -5,13 +5,13 @@ import logging
 import os
 import re
 import sqlite3
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from urllib.parse import quote, urlparse
 from urllib.request import url2pathname
+from uuid import uuid4
 
 import sqlalchemy as sa
 from filelock import FileLock
@@ -20,6 +20,7 @@ from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
+from fedml_ops.common.durable import write_durably
 from fedml_ops.common.errors import (
     DISK_FAULTS,
     FedmlOpsError,
@@ -204,9 +205,7 @@ def is_read_only(database: Path) -> bool:
 def make_ready(database: Path) -> None:
     """Creates the store whole or not at all, and mends its paths. Call it under a lock."""
     if not database.exists() or _is_unfinished(database):
-        with tempfile.TemporaryDirectory(prefix=".new-", dir=database.parent) as scratch:
-            MlflowClient(sqlite_uri(draft := Path(scratch, database.name)))
-            draft.replace(database)
+        write_durably(database, empty_store(), mode=0o644)
     with closing(sqlite3.connect(database, timeout=60)) as db, db:
         for was, now in _moved_locations(db, database.parent).items():
             if is_read_only(database):
@@ -222,6 +221,15 @@ def make_ready(database: Path) -> None:
                     f"WHERE substr({column} || '/', 1, length(:was) + 1) = :was || '/'",
                     {"was": was, "now": now.as_uri()},
                 )
+
+
+@cache
+def empty_store() -> bytes:
+    """Made in memory: on a disk, MLflow's migrations wait seconds for their many commits."""
+    name = f"file:{uuid4().hex}?mode=memory&cache=shared"
+    with closing(sqlite3.connect(name, uri=True)) as db:
+        MlflowClient(f"sqlite:///{name}&uri=true")
+        return db.serialize()
 
 
 def _is_unfinished(database: Path) -> bool:
