@@ -12,7 +12,7 @@ import pytest
 
 import fedml_ops
 from fedml_ops.config.settings import Settings
-from fedml_ops.site.signing import site_key
+from fedml_ops.site.keys import site_key
 from fedml_ops.tracking.store import Store
 from tests.support import small_pipeline
 
@@ -84,10 +84,8 @@ def use_homes(patch, folder):
 
 
 @contextmanager
-def working_in(folder, empty_store):
+def working_in(folder):
     """For a fixture that fills a store and a ledger once, of which each test gets a copy."""
-    (folder / "mlruns").mkdir()
-    shutil.copy(empty_store, folder / "mlruns")
     with pytest.MonkeyPatch.context() as patch:
         use_homes(patch, folder)
         yield
@@ -101,10 +99,10 @@ def copy_homes(source, folder):
 
 
 @pytest.fixture(scope="session")
-def prepared_homes(tmp_path_factory, tiny_model, empty_store):
+def prepared_homes(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("prepared")
     before = tmp_path_factory.mktemp("unregistered")
-    with working_in(folder, empty_store):
+    with working_in(folder):
         result = fedml_ops.run(small_pipeline(folder, tiny_model))
         shutil.copytree(folder, before, dirs_exist_ok=True)
         Bench(None, None).register()

@@ -1,6 +1,5 @@
 import gc
 import os
-import shutil
 import signal
 import sqlite3
 import sys
@@ -15,7 +14,7 @@ import fedml_ops  # noqa: F401  Turns the libraries' telemetry off before they l
 from fedml_ops.cli import main
 from tests.bench import bench, prepared_homes, registered, restore, trained, use_homes  # noqa: F401
 from tests.services import new_database, postgres_url, s3  # noqa: F401
-from tests.support import ROOT, build_tiny_model, small_pipeline, write_yaml
+from tests.support import ROOT, build_tiny_model, new_client, small_pipeline, write_yaml
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Or boto3 looks for a cloud's credentials.
 
@@ -94,53 +93,21 @@ def write(tmp_path):
     return write
 
 
-@pytest.fixture(scope="session")
-def empty_store(tmp_path_factory):
-    from mlflow import MlflowClient
-
-    database = tmp_path_factory.mktemp("store") / "mlflow.db"
-    MlflowClient(f"sqlite:///{database}").search_experiments()
-    return database
-
-
 @pytest.fixture(autouse=True)
-def shortcuts(request, monkeypatch, empty_store):
-    """Unless a test is marked `in_full`: no plots, few timings, and a new store is a copy.
-
-    Unless it is marked `pages`: no budget page, and no logged model for a run.
-    """
+def few_timings(monkeypatch):
     from fedml_ops.model import latency
     from fedml_ops.registry import forms
-    from fedml_ops.tracking import budget_page, class_plots, logged_models, plots, store
 
-    def with_a_copy(self, settings, *warn, original=store.Store.__init__):
-        if not store.exists(settings) and settings.home.parent.is_dir():
-            settings.home.mkdir(exist_ok=True)
-            shutil.copy(empty_store, settings.home)
-        original(self, settings, *warn)
-
-    if not request.node.get_closest_marker("in_full"):
-        monkeypatch.setattr(plots, "run_plots", lambda rounds: {"none.txt": b""})
-        for name in ("classes_png", "confusion_png"):
-            monkeypatch.setattr(class_plots, name, lambda *_: b"")
-        monkeypatch.setattr(latency, "_THROUGHPUT_BATCH", 2)
-        for timer in (latency, forms):
-            monkeypatch.setattr(timer, "_WARM_UP", 1)
-            monkeypatch.setattr(timer, "_TIMED", 2)
-        monkeypatch.setattr(store.Store, "__init__", with_a_copy)
-    if not request.node.get_closest_marker("pages"):
-        monkeypatch.setattr(budget_page, "refresh", lambda store: None)
-        for name in ("begin_adapter", "log_adapter"):
-            monkeypatch.setattr(logged_models, name, lambda *_: None)
+    monkeypatch.setattr(latency, "_THROUGHPUT_BATCH", 2)
+    for timer in (latency, forms):
+        monkeypatch.setattr(timer, "_WARM_UP", 1)
+        monkeypatch.setattr(timer, "_TIMED", 2)
 
 
 @pytest.fixture
-def client(tmp_path, empty_store):
-    """An MLflow client on the test's store, which is copied, since creating one takes seconds."""
-    from mlflow import MlflowClient
-
-    (tmp_path / "mlruns").mkdir(exist_ok=True)
-    return MlflowClient(f"sqlite:///{shutil.copy(empty_store, tmp_path / 'mlruns')}")
+def client(tmp_path):
+    """An MLflow client on the test's store."""
+    return new_client(tmp_path / "mlruns")
 
 
 @pytest.fixture(scope="session")

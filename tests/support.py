@@ -160,6 +160,17 @@ def run_together(pipeline, environment, barrier):
     fedml_ops.run(pipeline)
 
 
+def new_client(folder):
+    """An MLflow client on a new store."""
+    from mlflow import MlflowClient
+
+    from fedml_ops.tracking.store import make_ready
+
+    folder.mkdir(exist_ok=True)
+    make_ready(folder / "mlflow.db")
+    return MlflowClient(f"sqlite:///{folder / 'mlflow.db'}")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

@@ -11,7 +11,7 @@ import typer
 
 from fedml_ops.common.errors import InputError
 from fedml_ops.reporting import terminal
-from fedml_ops.reporting.report import Paragraph, Report, Result
+from fedml_ops.reporting.report import Paragraph, Report, Result, is_warning
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -71,8 +71,8 @@ def print_json(document: Any) -> None:
 
 
 def show(result: Result, as_json: bool, document: Mapping[str, Any] | None = None) -> None:
-    """Prints the result's report and its link. With `--json`, also `document`, or its fields."""
-    blocks = list(result.report())
+    """Prints the report and its link. With `--json`: `document` or its fields, and its warnings."""
+    blocks = [block for block in result.report() if not as_json or is_warning(block)]
     if url := getattr(result, "url", None):
         blocks.append(Paragraph(f"\nIn MLflow: {url}"))
     if url and not os.environ.get("MLFLOW_TRACKING_URI", "").startswith(("http", "databricks")):

@@ -238,7 +238,8 @@ def _explain(schema: type[pydantic.BaseModel], detail: ErrorDetails) -> tuple[st
     if detail["type"] == "missing":
         return key, "this key is required. Add it."
     if detail["type"] == "value_error":
-        return key, f"{detail['msg'].removeprefix('Value error, ')}."
+        problem = detail["msg"].removeprefix("Value error, ")
+        return key, problem if problem.endswith((".", "?")) else f"{problem}."
     wanted = detail["msg"].replace("Input should", "must").split(", unable to")[0]
     if detail["type"] == "too_long":
         return key, f"has too many entries; the most is {detail['ctx']['max_length']:,}."

@@ -53,6 +53,10 @@ def as_warnings(lines: Iterable[str]) -> list[Paragraph]:
     return [Paragraph(line, "warning") for line in lines]
 
 
+def is_warning(block: Block) -> bool:
+    return isinstance(block, Paragraph) and block.tone in ("note", "warning")
+
+
 def visible(report: Report) -> Iterator[Block]:
     """Without the facts that have no value, and the tables that have no rows."""
     for block in report:

@@ -138,7 +138,7 @@ class SearchConfig(Schema):
         for name in given:
             if name not in known:
                 choices = suggestion(name, known) or f" Choose from {', '.join(known)}."
-                raise ValueError(f"{name!r} is no measure.{choices.removesuffix('.')}")
+                raise ValueError(f"{name!r} is no measure.{choices}")
             key = "min" if is_maximised(name) else "max"
             if isinstance(given, dict) and given[name].model_fields_set != {key}:
                 raise ValueError(f"write {name}: {{{key}: …}}")

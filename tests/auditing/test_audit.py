@@ -8,8 +8,8 @@ from scipy.special import expit
 
 import fedml_ops
 from fedml_ops import cli
-from fedml_ops.auditing import bound
-from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.auditing.results import correct_guesses, epsilon_lower_bound
+from fedml_ops.common.errors import InputError, RefusedError
 from tests.support import ROOT, reference, write_yaml
 
 _, no_clipping, _ = FAULTS = runpy.run_path(str(ROOT / "benchmarks/audit_power.py"))["FAULTS"]
@@ -42,7 +42,7 @@ def test_the_bound_matches_the_reference_table():
     assert len(table) == 11
     for row in table:
         counts = {key: int(row[key]) for key in ("canaries", "guesses", "correct")}
-        found = bound.epsilon_lower_bound(delta=float(row["delta"]), **counts)
+        found = epsilon_lower_bound(delta=float(row["delta"]), **counts)
         assert found == pytest.approx(float(row["epsilon_lower"]), abs=2e-4), row
 
 
@@ -51,10 +51,8 @@ def test_the_bound_is_tight_on_randomised_response_and_seldom_above_it():
     for _ in range(100):
         coins = random.random(1000) < 0.5
         told = coins == (random.random(1000) < expit(1))
-        correct = bound.correct_guesses(told + random.random(1000), coins, 800)
-        bounds.append(
-            bound.epsilon_lower_bound(canaries=1000, guesses=800, correct=correct, delta=0)
-        )
+        correct = correct_guesses(told + random.random(1000), coins, 800)
+        bounds.append(epsilon_lower_bound(canaries=1000, guesses=800, correct=correct, delta=0))
     assert np.mean(np.array(bounds) > 1) <= 0.1
     assert np.median(bounds) > 0.8
 

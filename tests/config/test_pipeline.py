@@ -5,9 +5,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.loading import parse_overrides
 from fedml_ops.config.pipeline import load_pipeline
-from fedml_ops.errors import InputError
 from tests.support import ROOT
 
 CLEAN = "name: café\ndata:\n  files: [notes.csv]\n  labels: [no, yes]\nprivacy: {delta: 1e-5}\n"

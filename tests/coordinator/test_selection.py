@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import fedml_ops
+from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.coordinator import selection
-from fedml_ops.errors import InputError, RefusedError
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.site.ledger import Booking, DataIdentity, Ledger
 from fedml_ops.tracking.privacy_record import PrivacyRecord

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from fedml_ops.common.errors import FedmlOpsError
 from fedml_ops.coordinator.aggregation import ServerOptimizer, weighted_mean
-from fedml_ops.errors import FedmlOpsError
 from fedml_ops.protocol.compression import Compressor, decompress
 from fedml_ops.protocol.messages import Message, Released
 from fedml_ops.protocol.recipe import Compression

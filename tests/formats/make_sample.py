@@ -14,9 +14,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import fedml_ops
-from fedml_ops import process
-from fedml_ops.tracking import outbox, plots
-from fedml_ops.tracking.writes import Write
+from fedml_ops.common import process
+from fedml_ops.tracking import outbox
+from fedml_ops.tracking.outbox import Write
 from tests.support import SIGNS, build_tiny_model, build_tiny_writer, write_notes, write_yaml
 
 ORIGIN = Path("/tmp/fedml-ops-sample")
@@ -99,7 +99,7 @@ if __name__ == "__main__":
     name = sys.argv[1] if sys.argv[1:] else version("fedml-ops")
     target = Path(__file__).absolute().with_name(f"{name}.tar.xz")
     move_in(ORIGIN)
-    process.host, plots.run_plots = lambda: "sample", lambda rounds: {"none.png": b""}
+    process.host = lambda: "sample"
     try:
         fill()
         move_in(ORIGIN / "generative")

@@ -6,13 +6,12 @@ import pytest
 import torch
 import transformers
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.pipeline import ModelConfig
-from fedml_ops.errors import InputError
 from fedml_ops.model.architectures import ROLES
 from fedml_ops.model.backbone import load_backbone
-from fedml_ops.model.chat_format import chat_template
 from fedml_ops.model.engines import checked_engine
-from fedml_ops.model.spec import resolve_model
+from fedml_ops.model.spec import chat_template, resolve_model
 from fedml_ops.protocol.recipe import Compute
 from fedml_ops.tables.records import Records
 from tests.model.parts import random_weights
@@ -34,13 +33,15 @@ def folder(request, tmp_path_factory):
 
 
 def engine_for(folder, *, double=True, model=None, lora=True, **compute):
-    backbone = load_backbone(str(folder), causal=True)
+    backbone = load_backbone(str(folder), head="causal")
     if double:
         backbone = dataclasses.replace(backbone, model=copy.deepcopy(backbone.model).double())
-    config = ModelConfig(**{"layers": "all", "modules": ROLES, "train_a": True} | (model or {}))
-    spec = resolve_model(config, backbone, labels=(), pairs=False, rank=2, task="generate")
+    config = ModelConfig(
+        **{"rank": 2, "layers": "all", "modules": ROLES, "train_a": True} | (model or {})
+    )
+    spec = resolve_model(config, backbone, labels=(), pairs=False, task="generate", head="causal")
     settings = Compute(**{"micro_batch_tokens": 96, "precision": "fp32"} | compute)
-    return checked_engine(backbone, spec, settings, None, lora=lora)
+    return checked_engine(backbone, spec, settings, None, None, lora=lora)
 
 
 def letters(sizes):

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import fedml_ops
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
 from fedml_ops.privacy.releases import METRICS_CLIP
-from fedml_ops.tasks import tokens
-from fedml_ops.tasks.references import Writings
+from fedml_ops.tasks.generate import tokens
+from fedml_ops.tasks.generate.tokens import Generations
 from tests.support import note_rows, write_notes, write_rows, write_yaml
 
 REPEATABLE = {"privacy.repeatable_noise": True}
@@ -21,7 +21,6 @@ def adapter_of(client, result):
     return Path(client.download_artifacts(result.run_id, "adapter"))
 
 
-@pytest.mark.in_full
 def test_a_run_learns_and_logs_only_public_text(pipeline, tmp_path, client, call):
     rows = [(p, f"{note} zebraprompt", f"{label} zebratarget") for p, note, label in note_rows(240)]
     write_rows(tmp_path / "notes.csv", rows)
@@ -146,7 +145,7 @@ def test_one_unit_adds_a_bounded_amount_to_the_released_scores(outputs):
 def test_bleu_takes_all_rows_of_a_prompt_as_its_references():
     references = [["a b c d e", "f g h i j"], ["k l m n o"]]
     same, other = (
-        Writings([("x",), ("y",)], outputs, references)
+        Generations([("x",), ("y",)], outputs, references)
         for outputs in (["f g h i j", "k l m n o"], ["k l m n o", "f g h i j"])
     )
     assert (same.bleu, same.rouge_l) == pytest.approx((100, 100))
@@ -171,7 +170,7 @@ def test_shared_noise_continuing_evaluating_and_comparing(pipeline, tmp_path, ca
     assert second.test_loss < first.test_loss
     evaluation = fedml_ops.evaluate(pipeline, [first, second], overrides=later)
     old, new = (model.overall.scores for model in evaluation.models)
-    assert new.loss < old.loss
+    assert new["loss"].value < old["loss"].value
     assert new.loss == pytest.approx(second.loss, abs=0.6)
     status, out, _ = call("compare", first.run_id, second.run_id)
     assert status == 0
@@ -213,8 +212,8 @@ def test_the_audit_of_secrets_catches_a_build_without_noise(audited, monkeypatch
 
 def test_a_few_public_records_give_a_wide_interval_even_if_they_agree():
     scores = tokens.exact_scores(np.array([[2.0, 0.3]] * 5))
-    assert scores.accuracy_interval == pytest.approx((0.073, 0.701), abs=1e-3)
-    assert scores.loss == 2 < scores.loss_interval[1] - 1
+    assert scores["accuracy"].interval == pytest.approx((0.073, 0.701), abs=1e-3)
+    assert scores["loss"].value == 2 < scores["loss"].interval[1] - 1
 
 
 def test_the_default_model_has_a_chat_format_that_the_records_fit(pipeline, tmp_path):

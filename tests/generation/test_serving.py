@@ -6,7 +6,7 @@ import pytest
 from mlflow.pyfunc import scoring_server
 
 import fedml_ops
-from fedml_ops.errors import InputError, RefusedError
+from fedml_ops.common.errors import InputError, RefusedError
 from tests.generation.test_runs import write_chats
 from tests.support import write_notes
 

@@ -18,13 +18,13 @@ import numpy as np
 import pytest
 
 import fedml_ops
-from fedml_ops import process
+from fedml_ops.common import process
 from fedml_ops.privacy.noise import Mechanism, Randomness
 from fedml_ops.protocol.messages import Message
-from fedml_ops.site import masks
-from fedml_ops.site.evaluation import SiteEvaluation
-from fedml_ops.site.run import SiteRun
-from fedml_ops.transport.local import LocalTransport
+from fedml_ops.site import keys
+from fedml_ops.site.evaluation import EvaluationSession
+from fedml_ops.site.training import TrainingSession
+from fedml_ops.transport import LocalTransport
 from tests.support import FILLER, SIGNS, build_tiny_writer, write_rows
 
 KINDS = ("long", "repeated", "withdrawn", "spent", "public", "foreign")
@@ -133,7 +133,7 @@ class Observer:
     def __init__(self, patch, start):
         self.seen, self.work, self.day, self.ticks = {}, 0, start, itertools.count()
         rng, exchange, step = random.Random(0), LocalTransport.exchange, Mechanism.step
-        once, score = SiteRun._once, SiteEvaluation.score
+        once, score = TrainingSession._once, EvaluationSession._score
 
         def noting(transport, requests, *arguments):
             replies = exchange(transport, requests, *arguments)
@@ -163,10 +163,10 @@ class Observer:
             return step(mechanism, units, zeroed)
 
         patch.setattr(LocalTransport, "exchange", noting)
-        patch.setattr(SiteRun, "_once", noting_the_side)
-        patch.setattr(SiteEvaluation, "score", noting_the_evaluation)
+        patch.setattr(TrainingSession, "_once", noting_the_side)
+        patch.setattr(EvaluationSession, "_score", noting_the_evaluation)
         patch.setattr(Mechanism, "step", without_the_odd)
-        patch.setattr(masks, "os", SimpleNamespace(urandom=rng.randbytes))
+        patch.setattr(keys, "os", SimpleNamespace(urandom=rng.randbytes))
         patch.setattr(uuid, "uuid4", lambda: uuid.UUID(int=rng.getrandbits(128)))
         patch.setattr(time, "time", lambda: self.day + self.work / 128)
         patch.setattr(time, "perf_counter", lambda: (self.work + next(self.ticks)) / 128)
@@ -210,7 +210,6 @@ def differences(scenario, kinds, model, folder, patch):
     return {k: (plain.get(k), odd.get(k)) for k in plain | odd if plain.get(k) != odd.get(k)}
 
 
-@pytest.mark.pages
 @pytest.mark.exhaustive(routine=[f"all-{scenario}" for scenario in SCENARIOS])
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("kind", ["all", *KINDS])

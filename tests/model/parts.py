@@ -12,19 +12,21 @@ from fedml_ops.model.engines import make_engine
 from fedml_ops.model.spec import resolve_model
 from fedml_ops.protocol.recipe import Compute
 from fedml_ops.tables.records import Records
+from fedml_ops.tasks import TASKS
 from tests.support import SIGNS, note_rows
 
-LABELS = tuple(SIGNS)
+LABELS, TASK = tuple(SIGNS), TASKS["classify"]
 
 
 def engine_for(folder, *, double=True, pairs=False, cache=None, compute=None, **model):
     config = ModelConfig(**{"rank": 2, "pool_layers": None} | model)
-    backbone = load_backbone(str(folder), stock_classes=3 if config.head == "stock" else 0)
+    head = TASK.head(config)
+    backbone = load_backbone(str(folder), head=head, classes=3)
     if double:
         backbone = dataclasses.replace(backbone, model=copy.deepcopy(backbone.model).double())
-    spec = resolve_model(config, backbone, labels=LABELS, pairs=pairs, rank=config.rank)
+    spec = resolve_model(config, backbone, labels=LABELS, pairs=pairs, task=TASK.name, head=head)
     settings = Compute(**{"micro_batch_tokens": 48, "precision": "fp32"} | (compute or {}))
-    return make_engine(backbone, spec, settings, cache)
+    return make_engine(backbone, spec, settings, TASK.loss, cache)
 
 
 def notes(sizes, *, pairs=False):

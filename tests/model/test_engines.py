@@ -3,13 +3,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
 from fedml_ops.model import engines, head
 from fedml_ops.model.architectures import ROLES
 from fedml_ops.model.engines.products import cpu_is_x86
 from fedml_ops.protocol.recipe import Compute
 from fedml_ops.tasks.learner import Learner
-from tests.model.parts import corpus_of, engine_for, notes, random_weights
+from tests.model.parts import TASK, corpus_of, engine_for, notes, random_weights
 from tests.support import MINILM, build_tiny_model
 
 SETTINGS = {
@@ -191,7 +191,9 @@ def test_a_weight_without_a_gradient_of_its_own_record_is_refused(tmp_path):
     engine = engine_for(build_tiny_model(tmp_path, "deberta-v2", **relative))
     with pytest.raises(InputError, match=r"query_proj\.lora_B.*model\.modules"):
         engine.check(lora=True)
-    loop = engines.checked_engine(engine.backbone, engine.spec, Compute(), None, lora=True)
+    loop = engines.checked_engine(
+        engine.backbone, engine.spec, Compute(), TASK.loss, None, lora=True
+    )
     assert loop.name == "loop"
     assert_matches_the_definition(loop, notes([1, 2, 1]), clip=0.3)
 
@@ -205,7 +207,9 @@ def test_an_encoder_with_long_rope_runs_one_record_at_a_time(tmp_path, model, lo
     folder = build_tiny_model(tmp_path, "modernbert", rope_parameters=layers)
     for length, name in ((200, "opacus"), (201, "loop")):
         made = engine_for(folder, max_length=length, **model)
-        checked = engines.checked_engine(made.backbone, made.spec, Compute(), None, lora=lora)
+        checked = engines.checked_engine(
+            made.backbone, made.spec, Compute(), TASK.loss, None, lora=lora
+        )
         assert checked.name == name
 
 

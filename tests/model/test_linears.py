@@ -4,7 +4,7 @@ import torch
 
 from fedml_ops.model.engines import products
 from fedml_ops.model.engines.layouts import Layout
-from fedml_ops.model.engines.linears import Linears, Lora
+from fedml_ops.model.engines.passes import Linears, Lora
 from fedml_ops.model.engines.products import FrozenProduct, cpu_is_x86
 
 int8 = pytest.mark.skipif(not cpu_is_x86(), reason="int8 is for x86 CPUs")

@@ -3,7 +3,7 @@ import pytest
 import safetensors.numpy
 import torch
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
 from fedml_ops.model.backbone import load_backbone
 from fedml_ops.model.corpus import MicroBatchSize, unlabelled
 from tests.model.parts import corpus_of, engine_for, notes, random_weights

@@ -60,7 +60,7 @@ def kill(bench, round, during=lambda round: None):
 
     follower = Follower()
     with pytest.MonkeyPatch.context() as patch, interrupt(Coordinator, "_train", is_time):
-        patch.setattr(Coordinator, "close", die)
+        patch.setattr("fedml_ops.coordinator.session.FederatedSession.close", die)
         bench.run({"training.rounds": 4}, listener=follower)
     return follower.run_id
 

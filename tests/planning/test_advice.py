@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import fedml_ops
-from fedml_ops.planning import forecast, outcomes
-from fedml_ops.planning.forecast import Forecast
-from fedml_ops.planning.outcomes import Outcome
+from fedml_ops.planning import forecast
+from fedml_ops.planning.forecast import Forecast, Outcome
+from fedml_ops.protocol.scores import Estimate
 
 SMALL = {"records": {"ward": 300, "icu": 60}, "epsilon": 0.5, "target_accuracy": 0.9}
 
@@ -51,14 +51,14 @@ def test_earlier_runs_bend_the_curve_to_the_task():
 def test_only_comparable_runs_count_and_a_damaged_line_is_skipped(tmp_path):
     mine, other = (Outcome(task=task, noise=0.01, accuracy=0.7, error=0.01) for task in "ab")
     (tmp_path / "outcomes.jsonl").write_bytes(b'{"task": \xff\n')
-    outcomes.remember(tmp_path, mine)
-    outcomes.remember(tmp_path, other)
-    assert outcomes.comparable(tmp_path, "a") == [mine]
+    forecast.remember(tmp_path, mine)
+    forecast.remember(tmp_path, other)
+    assert forecast.comparable(tmp_path, "a") == [mine]
 
 
 def rounds(accuracies, noise):
     return [
-        SimpleNamespace(round=i, scores=SimpleNamespace(accuracy=value, accuracy_noise=noise))
+        SimpleNamespace(round=i, scores={"accuracy": Estimate.of(value, noise=noise)})
         for i, value in enumerate(accuracies, 1)
     ]
 

@@ -10,9 +10,10 @@ from typer.testing import CliRunner
 
 import fedml_ops
 from fedml_ops.cli import app
-from fedml_ops.errors import InputError
-from fedml_ops.model.layers import LANGUAGE_MODEL, PAIR_ENCODER, TEXT_ENCODER
-from fedml_ops.planning import shape
+from fedml_ops.common.errors import InputError
+from fedml_ops.model import costs
+from fedml_ops.model.layers import PAIR_ENCODER, TEXT_ENCODER
+from fedml_ops.tasks.generate import LANGUAGE_MODEL
 from tests.support import ROOT, write_yaml
 
 
@@ -204,10 +205,10 @@ def test_no_file_is_overwritten(tmp_path):
 
 
 def test_the_default_models_are_known_without_the_network():
-    assert {TEXT_ENCODER, PAIR_ENCODER, LANGUAGE_MODEL} <= shape.KNOWN.keys()
+    assert {TEXT_ENCODER, PAIR_ENCODER, LANGUAGE_MODEL} <= costs.KNOWN.keys()
 
 
-@pytest.mark.parametrize("name", shape.KNOWN)
+@pytest.mark.parametrize("name", costs.KNOWN)
 def test_known_dimensions_are_those_of_the_hub(name):
     config = hf_hub_download(name, "config.json")
-    assert shape.read_shape(str(Path(config).parent)) == shape.KNOWN[name]
+    assert costs.read_shape(str(Path(config).parent)) == costs.KNOWN[name]

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedml_ops.errors import InputError
-from fedml_ops.privacy import accounting, gaussian
+from fedml_ops.common.errors import InputError
+from fedml_ops.privacy import accounting, losses
 from fedml_ops.privacy.calibration import Stage, calibrate, calibrate_stages
 from fedml_ops.privacy.releases import default_delta
 from fedml_ops.protocol.release import Release
@@ -120,7 +120,7 @@ def test_delta_defaults_to_a_tenth_of_one_over_n_at_most():
 def test_the_gaussian_curve_is_dp_accountings(epsilon, delta):
     import dp_accounting
 
-    mu_squared = gaussian.gaussian_mu_squared(epsilon, delta)
+    mu_squared = losses.gaussian_mu_squared(epsilon, delta)
     sigma = dp_accounting.get_sigma_gaussian(epsilon, delta)
     assert mu_squared == pytest.approx(sigma**-2, rel=1e-7)
-    assert gaussian.gaussian_epsilon(mu_squared, delta) == pytest.approx(epsilon, rel=1e-7)
+    assert losses.gaussian_epsilon(mu_squared, delta) == pytest.approx(epsilon, rel=1e-7)

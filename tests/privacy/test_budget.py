@@ -3,16 +3,17 @@ import math
 
 import pytest
 
-from fedml_ops.errors import InputError
-from fedml_ops.privacy.budget import Budget, Entry, total_epsilon
+from fedml_ops.common.errors import InputError
+from fedml_ops.privacy.budget import Budget, total_epsilon
 from fedml_ops.privacy.totals import overall
-from fedml_ops.protocol.release import Spending
+from fedml_ops.protocol.charges import Spending
+from fedml_ops.protocol.release import Charge
 from tests.privacy.releases import costing
 from tests.support import reference
 
 
 def entry(run, releases, part="ward", split="record/0.2"):
-    return Entry(str(run), part, split, releases)
+    return Charge(str(run), part, split, releases)
 
 
 def test_the_order_is_fixed_by_the_budget_alone():

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 from scipy.optimize import brentq
 
-from fedml_ops.privacy import accounting, fsrdp, losses, renyi
-from fedml_ops.privacy.budget import Budget, Entry
+from fedml_ops.privacy import accounting, losses, renyi
+from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.calibration import calibrate
 from fedml_ops.privacy.noise import Mechanism, Randomness
 from fedml_ops.privacy.pairs import worst_case
-from fedml_ops.protocol.release import Release, SitePlan, SiteSize
+from fedml_ops.protocol.release import Charge, Release, SitePlan, SiteSize
 from tests.support import reference
 
 SAMPLERS = ["poisson", "truncated", "fixed"]
@@ -50,7 +50,7 @@ def test_epsilon_matches_the_reference_table():
         releases = [release(row["sampler"], row["adjacency"], sigma=float(row["sigma"]), **sizes)]
         delta, birrell = float(row["delta"]), row["epsilon_birrell_replace_one"]
         orders = FLIP_ORDERS if birrell else renyi.ORDERS
-        by_renyi = renyi.to_epsilon(fsrdp.divergence(releases, orders), delta, orders)
+        by_renyi = renyi.to_epsilon(renyi.taylor_divergence(releases, orders), delta, orders)
         assert by_renyi == pytest.approx(float(birrell or row["epsilon_rdp_orders_to_1024"]), 1e-5)
         assert accounting.epsilon(releases, delta) == pytest.approx(float(row["epsilon_pld"]), 1e-3)
 
@@ -82,7 +82,7 @@ def test_every_noise_level_of_flip_is_reproduced():
     def least_sigma(sampler, n, epsilon):
         def excess(sigma):
             step = release(sampler, "replace_one", n=n, batch=550, sigma=sigma)
-            rho = fsrdp.divergence([step], FLIP_ORDERS) * 20 * n / 550
+            rho = renyi.taylor_divergence([step], FLIP_ORDERS) * 20 * n / 550
             return 1 - epsilon / renyi.to_epsilon(rho, 1 / n, FLIP_ORDERS)
 
         return brentq(excess, 0.5, 10, xtol=1e-4)
@@ -174,14 +174,16 @@ def test_a_replace_one_price_also_pays_for_add_remove(sampler, batch, sigma):
     low, high = (release(sampler, a, n=1000, batch=batch, sigma=sigma) for a in ADJACENCIES)
     charged = renyi.divergence([high], orders)
     assert (renyi.divergence([low], orders) <= charged * (1 + 1e-9)).all()
-    assert (renyi.divergence([low], orders) <= fsrdp.divergence([high], orders) * (1 + 1e-9)).all()
+    assert (
+        renyi.divergence([low], orders) <= renyi.taylor_divergence([high], orders) * (1 + 1e-9)
+    ).all()
 
 
 def test_a_budget_charges_each_run_for_its_own_sampler_and_adjacency():
     budget = Budget.of(8, 1e-5)
 
     def used(*releases):
-        return budget.used([Entry(str(i), "ward", "", (r,)) for i, r in enumerate(releases)])
+        return budget.used([Charge(str(i), "ward", "", (r,)) for i, r in enumerate(releases)])
 
     poisson, fixed = (release(name, sigma=2, steps=500) for name in ("poisson", "fixed"))
     full, replaced = (release("full", adjacency, sigma=4) for adjacency in ADJACENCIES)

@@ -109,7 +109,8 @@ def test_a_site_refuses_a_parent_that_is_not_as_signed(consortium):
 
     run = prepared(pipeline)
     name = "0/head.safetensors"
-    run.coordinator._parent[name] = run.coordinator._parent[name][::-1]
+    sent = run.coordinator.session._requests["north"].arrays
+    sent[name] = sent[name][::-1]
     with pytest.raises(fedml_ops.RefusedError, match="not the one that its sites signed"):
         run.coordinator.open("swapped")
 
@@ -128,7 +129,7 @@ def test_a_site_refuses_a_parent_that_is_not_as_signed(consortium):
     weights = run.weights | {head.WEIGHT: run.weights[head.WEIGHT] + 1}
     with pytest.raises(fedml_ops.RefusedError, match="not those of the parent"):
         next(run.coordinator.rounds(weights, run.engine.network))
-    assert run.coordinator.close()["north"].read().charged == ()
+    assert run.coordinator.session.close()["north"].read().charged == ()
 
 
 def test_a_lineage_cannot_be_cut(consortium, client):

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import fedml_ops
-from fedml_ops.site.evaluation import SiteEvaluation
+from fedml_ops.site.evaluation import EvaluationSession
 from tests.bench import Bench
 from tests.site.oracle import Oracle
 from tests.support import interrupt, write_yaml
@@ -15,7 +15,6 @@ from tests.support import interrupt, write_yaml
 CHAMPION = "models:/triage@champion"
 
 
-@pytest.mark.pages
 def test_a_challenger_on_new_data_is_promoted_by_a_paired_evaluation(
     consortium, client, call, tmp_path, monkeypatch
 ):
@@ -44,7 +43,9 @@ def test_a_challenger_on_new_data_is_promoted_by_a_paired_evaluation(
     assert oracle.patients(found.run_id).isdisjoint(trained)
     assert len(oracle.patients(found.run_id)) > 500
     logged = client.get_run(found.run_id).data.metrics
-    assert logged["site/odd/model_2/accuracy"] == found.models[1].sites["odd"].scores.accuracy
+    assert (
+        logged["site/odd/model_2/accuracy"] == found.models[1].sites["odd"].scores["accuracy"].value
+    )
 
     bench = Bench(None, client)
     whole = bench.record(found.run_id).read_text()
@@ -74,8 +75,10 @@ def test_on_public_data_it_is_exact_and_free(consortium):
     found = fedml_ops.evaluate(pipeline, runs, overrides={"training.metric": "macro_f1"})
     truth = pd.read_csv(file)["label"]
     right = [(fedml_ops.predict(run, file).to_frame().iloc[:, 3] == truth).mean() for run in runs]
-    assert [model.overall.scores.accuracy for model in found.models] == pytest.approx(right)
-    f1 = [model.overall.scores.macro_f1 for model in found.models]
+    assert [model.overall.scores["accuracy"].value for model in found.models] == pytest.approx(
+        right
+    )
+    f1 = [model.overall.scores["macro_f1"].value for model in found.models]
     assert found.models[1].overall.difference.value == pytest.approx(f1[1] - f1[0])
     assert (found.epsilon, fedml_ops.budget()) == (0, spent)
     assert list(found.to_frame()["site"]) == ["all sites", "any"] * 2
@@ -85,7 +88,7 @@ def test_no_site_pays_until_all_are_ready(consortium):
     pipeline = consortium.pipeline({"north": range(80), "south": range(100, 180)})
     run = fedml_ops.run(pipeline)
     spent = [account.spent for account in fedml_ops.budget()]
-    with interrupt(SiteEvaluation, "predict", lambda site: site._books.data.name == "south"):
+    with interrupt(EvaluationSession, "answer", lambda site, _: site._books.data.name == "south"):
         fedml_ops.evaluate(pipeline, run)
     assert [account.spent for account in fedml_ops.budget()] == spent
     assert not any(run.running for account in fedml_ops.budget() for run in account.runs)
@@ -95,8 +98,8 @@ def test_no_site_pays_until_all_are_ready(consortium):
         fedml_ops.evaluate(pipeline, run, overrides={"data.validation": 0})
 
 
-@pytest.mark.parametrize("honest_sites", [1, 2])
-def test_an_interrupted_evaluation_resumes_and_pays_once(consortium, call, honest_sites):
+@pytest.mark.parametrize(("honest_sites", "command"), [(1, "run"), (2, "evaluate")])
+def test_an_interrupted_evaluation_resumes_and_pays_once(consortium, call, honest_sites, command):
     pipeline = consortium.pipeline({"north": range(80), "south": range(100, 180)})
     pipeline["training"], pipeline["privacy"]["honest_sites"] = (
         {"rounds": 1, "local_steps": 1},
@@ -104,16 +107,14 @@ def test_an_interrupted_evaluation_resumes_and_pays_once(consortium, call, hones
     )
     run = fedml_ops.run(pipeline)
     planned = fedml_ops.evaluate(pipeline, run, dry_run=True).total
-    with interrupt(SiteEvaluation, "score"):
+    with interrupt(EvaluationSession, "_score"):
         fedml_ops.evaluate(pipeline, run, run_name="check")
-    status, _, said = call("run", "--resume", "check")
-    assert (status, "fedml-ops evaluate --resume" in said) == (2, True)
-    status, out, _ = call("evaluate", "--resume", "check", "--json")
+    status, out, _ = call(command, "--resume", "check", "--json")
     found = fedml_ops.Evaluation.model_validate_json(out)
     assert (status, found.total, list(found.models[0].sites)) == (0, planned, ["north", "south"])
     assert [len(account.runs) for account in fedml_ops.budget()] == [2, 2]
     with pytest.raises(fedml_ops.InputError, match="has finished"):
-        fedml_ops.resume_evaluation("check")
+        fedml_ops.resume("check")
 
 
 def test_an_evaluation_that_cannot_serve_stops_before_it_pays(consortium, tmp_path):

@@ -9,11 +9,11 @@ from mlflow import MlflowClient
 import fedml_ops
 from fedml_ops import RefusedError
 from fedml_ops.config.settings import Settings
-from fedml_ops.registry.certification import Certifier
+from fedml_ops.registry.packaging import Certifier
 from fedml_ops.registry.versions import Versions
 from fedml_ops.tracking import revocations
+from fedml_ops.tracking.revocations import every_version
 from fedml_ops.tracking.store import Store
-from fedml_ops.tracking.versions import every_version
 from tests.bench import Bench, copy_homes, working_in
 from tests.programme.conftest import Consortium
 from tests.support import collect_garbage, interrupt
@@ -27,9 +27,9 @@ def train(consortium, parent=None):
 
 
 @pytest.fixture(scope="module")
-def family_homes(tmp_path_factory, tiny_model, empty_store):
+def family_homes(tmp_path_factory, tiny_model):
     consortium = Consortium(folder := tmp_path_factory.mktemp("family"), tiny_model)
-    with working_in(folder, empty_store):
+    with working_in(folder):
         consortium.register(first := train(consortium))
         consortium.register(second := train(consortium, first), promote=True)
         return folder, (first, second, train(consortium, second), train(consortium))

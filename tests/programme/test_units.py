@@ -85,7 +85,7 @@ def test_scores_are_unbiased_when_units_add_zero(consortium, absent):
     run = fedml_ops.run(pipeline, overrides={"training": {"rounds": 4, "local_steps": 8}})
     assert run.test_accuracy > 0.9
     assert run.accuracy == pytest.approx(run.test_accuracy, abs=0.04)
-    assert run.rounds[-2].scores.accuracy == pytest.approx(run.test_accuracy, abs=0.08)
+    assert run.rounds[-2].scores["accuracy"].value == pytest.approx(run.test_accuracy, abs=0.08)
     evaluated = fedml_ops.evaluate(pipeline, run).models[0].overall.scores
     assert evaluated.accuracy == pytest.approx(run.test_accuracy, abs=0.04)
 

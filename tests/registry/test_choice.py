@@ -6,7 +6,7 @@ import pytest
 
 import fedml_ops
 from fedml_ops.config.settings import Settings
-from fedml_ops.site.signing import site_key
+from fedml_ops.site.keys import site_key
 from tests.support import write_notes
 
 pytestmark = pytest.mark.usefixtures("quick")

@@ -7,7 +7,7 @@ import pytest
 import fedml_ops
 from fedml_ops.protocol.messages import Message, Train
 from fedml_ops.site.ledger import Reservation
-from fedml_ops.transport.local import LocalTransport
+from fedml_ops.transport import LocalTransport
 from tests.support import write_notes, write_yaml
 
 

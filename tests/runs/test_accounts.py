@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import fedml_ops
 from fedml_ops import InputError, RefusedError
 from fedml_ops.cli import app
-from fedml_ops.protocol.release import SitePlan
+from fedml_ops.protocol.release import Charge, SitePlan
 from tests.support import note_rows, write_notes, write_rows, write_yaml
 
 GUARANTEE = {"total_epsilon": 8, "require_budget": True}
@@ -153,8 +153,7 @@ def test_pricing_a_run_reads_each_earlier_reservation_once(bench, monkeypatch):
     monkeypatch.setattr(SitePlan, "model_validate_json", lambda s: parsed.append(s) or parse(s))
     prices = []
     monkeypatch.setattr(
-        "fedml_ops.privacy.history.Entry",
-        lambda *a, entry=fedml_ops.privacy.budget.Entry, **k: prices.append(1) or entry(*a, **k),
+        "fedml_ops.protocol.charges.Charge", lambda *a, **k: prices.append(1) or Charge(*a, **k)
     )
     fedml_ops.dry_run(bench.pipeline, overrides=sites)
     assert len(parsed) <= 12

@@ -33,7 +33,6 @@ def test_a_table_and_its_file_share_an_account_and_give_the_same_adapter(
     assert len(account.runs) == 3
 
 
-@pytest.mark.pages
 def test_a_table_reaches_no_disk_whatever_is_done_with_it(pipeline, frame, client, tmp_path, quick):
     (tmp_path / "notes.csv").unlink()
     pipeline["model"]["rank"], pipeline["training"]["rounds"] = 2, 2

@@ -28,7 +28,7 @@ def wire(monkeypatch):
     def watched(site, request):
         reply = handle(site, request)
         histories = Ledger(Settings.load().ledger_location).histories()
-        charges = sum(len(line.positions) for history in histories for line in history.lines)
+        charges = sum(len(line.positions) for history in histories for line in history.entries)
         seen.append((request, reply, charges))
         return reply
 

@@ -9,8 +9,6 @@ import pytest
 import fedml_ops
 from tests.support import SIGNS, note_rows
 
-pytestmark = pytest.mark.in_full
-
 NAMES = [
     "../../up/",
     "../../up//",

@@ -11,7 +11,7 @@ import torch
 
 import fedml_ops
 from fedml_ops.coordinator.aggregation import weighted_mean
-from fedml_ops.model import clipping
+from fedml_ops.model.engines.base import clipped_sum
 from fedml_ops.protocol.compression import Compressor, decompress
 from fedml_ops.protocol.recipe import Compression
 from fedml_ops.tracking import names
@@ -33,7 +33,7 @@ def test_what_cannot_be_clipped_or_accounted_is_refused_for_free(pipeline, overr
 
 def test_a_zero_gradient_is_left_alone():
     gradients = torch.tensor([[0.0, 0.0], [3.0, 4.0]])
-    assert clipping.clipped_sum([gradients], 1).tolist() == pytest.approx([0.6, 0.8])
+    assert clipped_sum([gradients], 1).tolist() == pytest.approx([0.6, 0.8])
 
 
 @pytest.mark.parametrize("settings", [{}, {"bits": 16, "top_k": 0.5}])

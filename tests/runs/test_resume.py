@@ -8,7 +8,7 @@ from fedml_ops.protocol.messages import Message
 from fedml_ops.runs.log import RunLog
 from fedml_ops.site.ledger import Ledger
 from fedml_ops.site.site import Site
-from fedml_ops.site.trainer import LocalTrainer
+from fedml_ops.site.training import LocalTrainer
 from fedml_ops.tasks.learner import Learner
 from tests.forks import forking
 from tests.services import Command
@@ -171,7 +171,7 @@ def test_a_run_that_died_between_its_reservation_and_its_journal_registers(bench
 
     with pytest.MonkeyPatch.context() as patch, interrupt(Ledger, "reserve"):
         patch.setattr("fedml_ops.runs.checkpoint.Checkpoint.remove", lambda self: None)
-        patch.setattr("fedml_ops.coordinator.coordinator.Coordinator.close", die)
+        patch.setattr("fedml_ops.coordinator.session.FederatedSession.close", die)
         bench.run()
     (run,) = bench.client.search_runs([bench.client.get_experiment_by_name("notes").experiment_id])
     result = fedml_ops.resume(run.info.run_id)

@@ -9,7 +9,7 @@ import pytest
 
 import fedml_ops
 from fedml_ops.config.settings import Settings
-from fedml_ops.protocol.signatures import is_signed
+from fedml_ops.protocol.reports import is_signed
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.tracked_run import TrackedRun
 from tests.support import write_notes
@@ -30,7 +30,6 @@ def artifact(client, run_id, path):
     return Path(client.download_artifacts(run_id, path))
 
 
-@pytest.mark.in_full
 def test_a_run_logs_all_that_the_contract_names(pipeline, client, tmp_path):
     pipeline["data"]["public_test"] = str(write_notes(tmp_path / "test.csv", 60, seed=1))
     result = fedml_ops.run(pipeline)

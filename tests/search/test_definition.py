@@ -1,8 +1,8 @@
 import pytest
 
 from fedml_ops import InputError
+from fedml_ops.search.config import Choices, Interval
 from fedml_ops.search.definition import load_search
-from fedml_ops.search.space import Choices, Interval
 from tests.support import ROOT, write_yaml
 
 BASE = {
@@ -58,9 +58,9 @@ def test_what_defines_the_guarantee_cannot_be_searched(key):
         ({"space": {"model.rank": {"low": 1, "hihg": 2}}}, "Did you mean high"),
         ({"space": {"model.name": {"low": 1, "high": 2}}}, "takes no range"),
         ({"space": {"privacy.epsilon": ["nan"]}}, "privacy.epsilon"),
-        ({"objectives": ["test_accuracy"]}, "objectives: must be 'accuracy'"),
+        ({"objectives": ["test_accuracy"]}, r"no measure. Did you mean 'accuracy'\?$"),
         ({"objectives": ["bytes", "bytes"]}, "appears twice"),
-        ({"constraints": {"bytes": {"min": 3}}}, "constraints.bytes.max"),
+        ({"constraints": {"bytes": {"min": 0.3}}}, "write bytes: {max"),
         ({"budget": None}, "budget: this key is required"),
         ({"budget": {"epsilon": 8, "scope": "per_trial", "final_share": 0.2}}, "needs scope"),
         ({"pipeline": "missing.yaml"}, "Cannot read missing.yaml"),

@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedml_ops.privacy.accounting import gaussian_mu_squared
 from fedml_ops.privacy.budget import Budget
+from fedml_ops.privacy.losses import gaussian_mu_squared
 from fedml_ops.protocol.scores import Scores
 from fedml_ops.search import front
+from fedml_ops.search.budget import Pace
+from fedml_ops.search.config import Choices, Interval
 from fedml_ops.search.definition import load_search
-from fedml_ops.search.pacing import Pace
-from fedml_ops.search.pruner import reason_to_stop
-from fedml_ops.search.record import TrialRecord
-from fedml_ops.search.sampler import propose
-from fedml_ops.search.space import Choices, Interval
+from fedml_ops.search.front import reason_to_stop
+from fedml_ops.search.results import TrialRecord
+from fedml_ops.search.sampler import Proposer
 
 BUDGET = Budget.of(8, 1e-5)
 WHOLE = 2 * BUDGET.capacity / BUDGET.order
@@ -87,7 +87,7 @@ def test_a_cheaper_trial_is_recommended_if_only_noise_puts_it_behind(noise, winn
 def test_the_sampler_stays_within_the_pace_and_never_repeats():
     search = definition({"privacy.epsilon": [0.5, 1, 7], "model.rank": [0, 2]})
     pace, records = Pace(WHOLE, 20, search.epsilons, 1e-5, 8), []
-    while params := propose(search, records, pace, worker=0):
+    while params := Proposer(search).propose(records, pace):
         records.append(TrialRecord(number=len(records), state="running", params=params))
     tried = sorted(tuple(record.params.values()) for record in records)
     assert tried == [(0.5, 0), (0.5, 2), (1, 0), (1, 2)]
@@ -101,8 +101,8 @@ def test_the_sampler_learns_from_rejections():
     bad = [
         TrialRecord(number=r, state="rejected", params={"model.rank": r}) for r in range(42, 101, 9)
     ]
-    assert propose(search, good, pace, 0)["model.rank"] > 40
-    assert 30 < propose(search, good + bad, pace, 0)["model.rank"] <= 40
+    assert Proposer(search).propose(good, pace)["model.rank"] > 40
+    assert 30 < Proposer(search).propose(good + bad, pace)["model.rank"] <= 40
 
 
 def rounds(*accuracies, noise=0.01):

@@ -4,10 +4,10 @@ import optuna
 import pytest
 
 import fedml_ops
+from fedml_ops.search.budget import Pace
 from fedml_ops.search.definition import load_search
-from fedml_ops.search.optuna_sampler import OptunaProposer
-from fedml_ops.search.pacing import Pace
-from fedml_ops.search.record import TrialRecord
+from fedml_ops.search.results import TrialRecord
+from fedml_ops.search.sampler import Proposer
 
 
 def test_a_grid_is_searched_once_and_then_ends(search):
@@ -31,7 +31,7 @@ def test_a_sampler_of_the_file_learns_from_the_trials(name, search):
     search |= {"sampler": name, "trials": 32, "objectives": "accuracy", "space": space}
     search["space"] |= {"training.decay": {"low": 0, "high": 1}}
     definition, records = load_search(search), []
-    proposer = OptunaProposer.of(definition, 0, 0)
+    proposer = Proposer(definition, 0, 0)
     pace = Pace(float("inf"), 40, definition.epsilons, 1e-5, most_epsilon=2)
     for number in range(100):
         params = proposer.propose(records, pace)

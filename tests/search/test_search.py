@@ -8,7 +8,7 @@ import pytest
 import fedml_ops
 from fedml_ops import InputError, RefusedError, run_search
 from fedml_ops.model import backbone
-from fedml_ops.site.run import SiteRun
+from fedml_ops.site.training import TrainingSession
 from tests.search.checks import charges, epsilons_after_each_charge, plain_study
 from tests.support import write_notes, write_yaml
 
@@ -225,7 +225,7 @@ def test_a_study_refuses_another_definition_ledger_or_store(search, tmp_path, mo
 def test_a_failed_trial_is_charged_and_its_error_text_is_not_kept(
     search, monkeypatch, tmp_path, caplog
 ):
-    train, faults = SiteRun.train, [fedml_ops.FedmlOpsError("SECRET")]
+    train, faults = TrainingSession._update, [fedml_ops.FedmlOpsError("SECRET")]
 
     def failing(self, *step):
         update = train(self, *step)
@@ -233,7 +233,7 @@ def test_a_failed_trial_is_charged_and_its_error_text_is_not_kept(
             raise faults.pop()
         return update
 
-    monkeypatch.setattr(SiteRun, "train", failing)
+    monkeypatch.setattr(TrainingSession, "_update", failing)
     result = run_search(search | {"trials": 2})
     assert states(result) == ["failed", "finished"]
     assert "Trial 0 failed: SECRET" in caplog.text

@@ -10,16 +10,15 @@ import pytest
 import fedml_ops
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
-from fedml_ops.coordinator.channel import Channel
-from fedml_ops.coordinator.receipts import ReceiptKeeper
+from fedml_ops.coordinator.channel import Channel, ReceiptKeeper
 from fedml_ops.model import head
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.masking import KeyOffer, unmasked
 from fedml_ops.protocol.messages import Message
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.sites import open_sites
+from fedml_ops.site.keys import site_key
 from fedml_ops.site.ledger import Ledger
-from fedml_ops.site.signing import site_key
 from tests.forks import forking
 from tests.transport.parties import Link, SiteProcess
 
@@ -67,8 +66,8 @@ def test_a_site_is_killed_in_mid_aggregation_and_the_run_goes_on(ring):
     policy = {"epsilon": 3, "delta": 1e-5, "honest_sites": 3, "site_keys": ring.keys}
     policy |= {"total_epsilon": 30, "require_budget": True}
     certificate = fedml_ops.register("m", policy=policy, run_id=result.run_id).certificate
-    assert certificate.scores.accuracy_interval == result.accuracy_interval
-    assert fedml_ops.evaluate(ring.pipeline, "m").models[0].overall.scores.accuracy_noise < 0.3
+    assert certificate.scores["accuracy"].interval == result.accuracy_interval
+    assert fedml_ops.evaluate(ring.pipeline, "m").models[0].overall.scores["accuracy"].noise < 0.3
 
 
 def test_a_coordinator_that_misbehaves_is_refused_or_gets_no_sum(ring):

@@ -10,10 +10,9 @@ from fedml_ops.privacy.accounting import epsilon
 from fedml_ops.privacy.noise import Mechanism, Randomness, grid
 from fedml_ops.privacy.releases import evaluation_releases
 from fedml_ops.protocol.masking import KeyOffer, unmasked
-from fedml_ops.protocol.recipe import Guarantee, Sharing
+from fedml_ops.protocol.recipe import PrivacyTarget, Sharing
 from fedml_ops.protocol.release import Release, SitePlan, SiteSize
-from fedml_ops.site import masks
-from fedml_ops.site.signing import site_key
+from fedml_ops.site.keys import Masks, site_key
 
 SITES, SIZE = list("abcde"), 50_000
 SHARING = Sharing(honest_sites=4, mean_units=100, validation_units=100)
@@ -28,7 +27,7 @@ def federation(release=SHARE, sharing=SHARING, terms=None, offer_of=None):
         plan = SitePlan(
             site=name, size=SiteSize(train=1, validation=0), releases=(release,), **facts
         )
-        sites[name] = masks.Masks("run", plan, sharing, keys[name])
+        sites[name] = Masks("run", plan, sharing, keys[name])
     offers = {name: own.offer for name, own in sites.items()}
     for name, other in (offer_of or {}).items():
         signature = keys[name].sign(KeyOffer.document("run", name, offers[other].key))
@@ -66,7 +65,7 @@ def test_a_site_that_is_told_anything_else_or_is_missing_spoils_the_sum(change):
 
 
 def test_the_noise_of_the_sum_and_of_the_honest_shares_is_what_was_priced():
-    guarantee = Guarantee(epsilon=3, delta=1e-5, accountant="pld")
+    guarantee = PrivacyTarget(epsilon=3, delta=1e-5, accountant="pld")
     own, share = evaluation_releases(guarantee, SHARING, exact=False)
     of, values = federation(share), [noised(np.zeros(SIZE), share) for _ in SITES]
     sent = [of(name).hide(one, share, "step") for name, one in zip(SITES, values, strict=True)]

@@ -9,11 +9,11 @@ from dp_accounting.pld import PLDAccountant
 
 import fedml_ops
 from fedml_ops.config.pipeline import load_pipeline
-from fedml_ops.coordinator.masked import MaskedCoordinator
+from fedml_ops.coordinator.coordinator import Coordinator
 from fedml_ops.privacy.noise import Randomness
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.sites import local_sites
-from fedml_ops.site.journal import RunJournal
+from fedml_ops.site.journal import Journal
 from fedml_ops.site.ledger import Reservation
 from tests.support import Follower, interrupt, write_yaml
 
@@ -51,7 +51,7 @@ def test_nobody_gets_the_lower_price_unasked(shared, call, client, tmp_path):
         with pytest.raises(fedml_ops.RefusedError, match=r"epsilon = [34]"):
             register(**policy)
     certificate = register(honest_sites=3, total_epsilon=4, require_budget=True).certificate
-    assert certificate.scores.accuracy == run["accuracy"]
+    assert certificate.scores["accuracy"].value == run["accuracy"]
     assert "false alarms, if 3 sites are honest" in call("verify", "m")[1].replace("\n", " ")
     assert "with --honest-sites 3" in call("budget", "set", file, "--epsilon", 4)[2]
     events = certificate.dp_events()["site-1"]
@@ -118,7 +118,7 @@ def test_a_run_resumes_in_mid_round_with_the_same_result_or_without_a_lost_part(
     def is_second_step(coordinator):
         return (coordinator._state.trained, coordinator._state.steps_done) == (2, 1)
 
-    whole, again = fedml_ops.run(shared), resumed(MaskedCoordinator, "_save", is_second_step)
+    whole, again = fedml_ops.run(shared), resumed(Coordinator, "_save", is_second_step)
     assert again.rounds[-1].adapter_sha256 == whole.rounds[-1].adapter_sha256
     lost = resumed(Reservation, "charge", lambda r, at: r.plan.releases[at].kind == "metrics_sum")
     assert [record.lost_scores for record in lost.rounds] == [("site-1",), (), ()]
@@ -128,8 +128,8 @@ def test_a_run_resumes_in_mid_round_with_the_same_result_or_without_a_lost_part(
 def test_a_site_with_an_older_journal_sends_nothing_again(shared, monkeypatch):
     loaded = load_pipeline(shared)
     run = prepare(loaded, local_sites(loaded))
-    journals, save = [], RunJournal.save
-    monkeypatch.setattr(RunJournal, "save", lambda own: journals.append(own) or save(own))
+    journals, save = [], Journal.save
+    monkeypatch.setattr(Journal, "save", lambda own: journals.append(own) or save(own))
     run.coordinator.open("run")
     rounds = run.coordinator.rounds(run.weights, run.engine.network)
     next(rounds)

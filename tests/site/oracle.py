@@ -11,8 +11,8 @@ import numpy as np
 from dp_accounting.pld import privacy_loss_distribution as pld
 
 from fedml_ops.privacy.noise import Mechanism, Randomness
-from fedml_ops.site.evaluation import SiteEvaluation
-from fedml_ops.site.run import SiteRun
+from fedml_ops.site.evaluation import EvaluationSession
+from fedml_ops.site.training import TrainingSession
 
 GRID = 1e-3
 """Of the privacy loss, and so about how far the oracle's own ε may lie above the true one."""
@@ -23,7 +23,7 @@ class Oracle:
         self._trained = defaultdict(set)
         self.steps = []
         """Of each noised sum: its run, its sampling rate and σ, and the patients that it covers."""
-        once, score, step = SiteRun._once, SiteEvaluation.score, Mechanism.step
+        once, score, step = TrainingSession._once, EvaluationSession._score, Mechanism.step
 
         def noting_the_side(run, kind, *arguments):
             side = run._split.validation if kind == "metrics" else run._split.train
@@ -46,8 +46,8 @@ class Oracle:
             self.steps.append((run_id, (release.sampling_rate, release.sigma), patients))
             return step(mechanism, units, clipped_sum)
 
-        patch.setattr(SiteRun, "_once", noting_the_side)
-        patch.setattr(SiteEvaluation, "score", noting_the_evaluation)
+        patch.setattr(TrainingSession, "_once", noting_the_side)
+        patch.setattr(EvaluationSession, "_score", noting_the_evaluation)
         patch.setattr(Mechanism, "step", counting)
 
     def patients(self, run_id):

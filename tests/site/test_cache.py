@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedml_ops.model.engines.packed_encoder import _Layer
+from fedml_ops.model.engines.fast_encoder import _Layer
 from fedml_ops.site.cache import ActivationCache
 from tests.model.parts import corpus_of, engine_for, notes, random_weights
 from tests.support import build_tiny_model

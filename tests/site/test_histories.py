@@ -31,15 +31,16 @@ from fedml_ops import InputError, RefusedError
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.policy import Policy
 from fedml_ops.config.settings import Settings
-from fedml_ops.coordinator.receipts import ReceiptKeeper
-from fedml_ops.evaluation.session import EvaluationSession
+from fedml_ops.coordinator.channel import ReceiptKeeper
 from fedml_ops.privacy.totals import overall
-from fedml_ops.protocol.lineage import Generation
+from fedml_ops.protocol import messages
+from fedml_ops.protocol.reports import SignedModel
 from fedml_ops.registry import rules, totals
 from fedml_ops.registry.evidence import examine
 from fedml_ops.registry.trained import TrainedModel
 from fedml_ops.runs import continuation
 from fedml_ops.runs.checkpoint import simulated_journals
+from fedml_ops.runs.evaluation import PreparedEvaluation
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.sites import local_sites
 from fedml_ops.site.ledger import Reservation, open_ledger
@@ -132,7 +133,9 @@ class Programme(RuleBasedStateMachine):
         self.patch.setattr(Reservation, "charge", crashing)
         self.patch.setattr(ReceiptKeeper, "save", saving)
         self.patch.setattr(continuation, "open_parent", lambda p: self.models[p.model.start_from])
-        self.patch.setattr("fedml_ops.process.has_run_since", lambda *_: self.is_running)
+        self.patch.setattr(
+            "fedml_ops.common.process.Lease.has_ended", lambda *_: not self.is_running
+        )
         self.patch.setattr("fedml_ops.model.engines.Engine.check", lambda *_, lora: None)
         self.patch.setattr("fedml_ops.model.latency.latencies_ms", lambda *_, repeats: [1.0])
 
@@ -179,15 +182,17 @@ class Programme(RuleBasedStateMachine):
         pipeline, self.runs = load_pipeline(self._file(extract), overrides), self.runs + 1
         self.is_running, self.charges_left, run_id = True, None, f"run-{self.runs}"
         with suppress(RefusedError, InputError):
-            session = EvaluationSession(pipeline, local_sites(pipeline), models, False)
+            scoring = PreparedEvaluation(pipeline, local_sites(pipeline), models, False)
+            session = scoring._session
             try:
-                session._coordinator.open(run_id, run_id)
-                session._coordinator.score()
+                session.open(run_id, run_id, lambda: None)
+                session.ask(messages.Predict(run_id=run_id))
+                session.ask(messages.Score(run_id=run_id))
             finally:
-                self._keep(session._coordinator.close())
+                self._keep(session.close())
             self.tally["evaluations"] += 1
-            self._believe(session.plan.total, run_id)
-            if not any(plan.unsure_of for plan in session._coordinator.plans.values()):
+            self._believe(scoring.plan.total, run_id)
+            if not any(plan.unsure_of for plan in session.plans.values()):
                 lineage = {one.run_id for model in models for one in model.lineage}
                 assert self.oracle.patients(run_id).isdisjoint(self.oracle.trained(lineage))
         self.is_running = False
@@ -293,7 +298,7 @@ class Programme(RuleBasedStateMachine):
         if ending == "kill":
             self.unreceived += self.oracle.steps[self.received :]
         elif prepared:
-            reports = prepared.coordinator.close()
+            reports = prepared.coordinator.session.close()
             self._keep(reports)
         self.is_running = False
         if ending == "finish":
@@ -301,7 +306,7 @@ class Programme(RuleBasedStateMachine):
             if earlier is None:
                 self._believe(prepared.plan.total, run_id)
             lineage = prepared.coordinator.lineage
-            own = Generation(run_id=run_id, round=last.record.round, sites=reports)
+            own = SignedModel(run_id=run_id, round=last.record.round, sites=reports)
             name = f"runs:/{run_id}"
             self.models[name] = TrainedModel(name, "", last.adapter, (*lineage, own))
             self.tally["children"] += bool(lineage)

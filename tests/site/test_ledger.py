@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedml_ops.errors import FedmlOpsError, InputError, RefusedError
+from fedml_ops.common.errors import FedmlOpsError, InputError, RefusedError
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.site.data.identity import Fingerprints
 from fedml_ops.site.data.units import record_units
@@ -138,7 +138,7 @@ def test_a_preview_or_a_refusal_changes_nothing(ledger):
     ledger.set_budget(NOTES, Budget.of(1, 1e-5))
     with pytest.raises(RefusedError):
         ledger.reserve(booking(1, costing(2)))
-    assert ledger.histories()[0].lines == []
+    assert ledger.histories()[0].entries == []
 
 
 def test_a_plan_admitted_whole_closes_the_budget_even_if_it_stops_early(ledger):

@@ -3,7 +3,7 @@ import pytest
 
 from fedml_ops.privacy.noise import Mechanism, Randomness
 from fedml_ops.protocol.recipe import Phase
-from fedml_ops.site.trainer import LocalTrainer
+from fedml_ops.site.training import LocalTrainer
 from fedml_ops.tasks.learner import Learner
 from tests.model.parts import engine_for, notes
 from tests.privacy.releases import steps

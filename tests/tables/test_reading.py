@@ -12,8 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
 from fedml_ops.tables.source import Source
+from fedml_ops.tasks import TASKS
 from fedml_ops.tasks.examples import read_rows
 
 LABELS = ("normal", "critical")
@@ -28,7 +29,7 @@ def source_of(path, text=("text",), label="label", group=None, labels=LABELS, en
 def read(path, **columns):
     """The records as (text, label), and the notes as one string."""
     source = source_of(path, **columns)
-    rows = read_rows(source)
+    rows = read_rows(source, TASKS["classify"])
     records = [(*text, label) for text, label in zip(rows.texts, rows.labels, strict=True)]
     return records, "\n".join(source.notes())
 

@@ -14,8 +14,8 @@ from sklearn import metrics
 
 import fedml_ops
 from fedml_ops.privacy.releases import HISTOGRAM_CLIP, METRICS_CLIP
-from fedml_ops.protocol.scores import Counts
 from fedml_ops.tasks import TASKS
+from fedml_ops.tasks.base import CountLayout
 from fedml_ops.tasks.scores import estimate_scores
 from tests.support import SIGNS, coded_notes
 
@@ -99,9 +99,9 @@ def test_one_label_a_record_names_this_task_for_a_list(cell, labels):
 @given(arrays(bool, st.tuples(st.just(2), st.integers(1, 4), st.integers(2, 60))))
 def test_a_unit_adds_no_more_than_the_clip_however_many_labels_it_has(both):
     (labels, predicted), (_, records, classes) = both, both.shape
-    shares, scales = np.full(records, 1 / records), TASK.scales(classes, by_class=True)
+    shares, layout = np.full(records, 1 / records), CountLayout(TASK, classes, True)
     for truth in (labels, np.ones_like(labels)):
-        counts = TASK.counts(truth, predicted, shares, classes, scales)
+        counts = TASK.counts(truth, predicted, shares, layout)
         assert np.linalg.norm(counts) <= METRICS_CLIP + 1e-12
         assert np.linalg.norm(TASK.histogram(truth, shares, classes)[0]) <= HISTOGRAM_CLIP + 1e-12
 
@@ -110,17 +110,17 @@ def test_exact_scores_are_scikit_learns_even_with_many_labels():
     labels, predicted = np.random.default_rng(0).random((2, 200, 30)) < 0.4
     predicted[:50] = labels[:50]
     scores = TASK.exact_scores(labels, predicted, 30)
-    assert scores.accuracy == metrics.accuracy_score(labels, predicted)
+    assert scores["accuracy"].value == metrics.accuracy_score(labels, predicted)
     for kind in ("micro", "macro"):
         expected = metrics.f1_score(labels, predicted, average=kind)
-        assert getattr(scores, f"{kind}_f1") == pytest.approx(expected)
-    assert scores.precision == pytest.approx(
+        assert scores[f"{kind}_f1"].value == pytest.approx(expected)
+    assert [precision.value for precision in scores.by_class["precision"]] == pytest.approx(
         metrics.precision_score(labels, predicted, average=None)
     )
 
 
 def test_intervals_hold_where_a_records_labels_are_right_or_wrong_together():
-    rng, scales = np.random.default_rng(0), TASK.scales(6, by_class=True)
+    rng, layout = np.random.default_rng(0), CountLayout(TASK, 6, True)
 
     def draw(units):
         labels = rng.random((units, 6)) < 0.5
@@ -128,13 +128,10 @@ def test_intervals_hold_where_a_records_labels_are_right_or_wrong_together():
 
     truth, held = TASK.exact_scores(*draw(400_000), 6), []
     for _ in range(300):
-        values = TASK.counts(*draw(500), np.ones(500), 6, scales) + rng.normal(0, 2, 20)
-        counts = Counts(
-            units=500, values=tuple(values), noise=2, scales=scales, attendance="counted"
-        )
-        scores = estimate_scores([counts])
-        ends = {name: scores.estimate(name).interval for name in ("micro_f1", "macro_f1")}
-        held.append([low <= getattr(truth, name) <= high for name, (low, high) in ends.items()])
+        values = TASK.counts(*draw(500), np.ones(500), layout) + rng.normal(0, 2, 20)
+        scores = estimate_scores([layout.counts(500, values, 2)])
+        ends = {name: scores[name].interval for name in ("micro_f1", "macro_f1")}
+        held.append([low <= truth[name].value <= high for name, (low, high) in ends.items()])
     assert np.mean(held, 0).min() >= 0.9
 
 
@@ -152,7 +149,7 @@ def test_it_is_trained_searched_registered_and_served_in_every_form(coded, clien
 
     result, test = fedml_ops.run(coded), coded["data"]["public_test"]
     assert min(result.test_micro_f1, result.test_macro_f1) > 0.7
-    assert result.scores.micro_f1 == pytest.approx(result.test_micro_f1, abs=0.12)
+    assert result.scores["micro_f1"].value == pytest.approx(result.test_micro_f1, abs=0.12)
     policy = {"epsilon": 8, "delta": 1e-5, "min_micro_f1": 0.6}
     assert fedml_ops.register("coder", policy=policy, run_id=result.run_id).metric == "micro_f1"
     with pytest.raises(fedml_ops.RefusedError, match="min_micro_f1"):

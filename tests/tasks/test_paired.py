@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from fedml_ops.privacy.releases import METRICS_CLIP
 from fedml_ops.protocol.scores import Counts
-from fedml_ops.tasks import CLASSIFY, LABEL_TASKS
+from fedml_ops.tasks import TASKS
+from fedml_ops.tasks.base import CountLayout
 from fedml_ops.tasks.paired import PairedLayout
 from fedml_ops.tasks.scores import estimate_scores
 from tests.support import ROOT
@@ -16,7 +17,7 @@ Setting = runpy.run_path(str(ROOT / "benchmarks/promotion.py"))["Setting"]
 
 
 @given(
-    st.sampled_from(list(LABEL_TASKS.values())),
+    st.sampled_from([TASKS["classify"], TASKS["multilabel"]]),
     st.sampled_from(["accuracy", "macro_f1"]),
     st.integers(1, 4),
     st.integers(2, 30),
@@ -66,13 +67,15 @@ def test_pairing_finds_a_gain_that_two_scores_miss():
 @pytest.mark.parametrize("accuracy", [0.3, 0.9])
 @pytest.mark.parametrize("attendance", ["counted_by_class", "counted"])
 def test_an_interval_holds_the_accuracy_of_those_who_took_part(attendance, accuracy):
-    random, scales, covered = np.random.default_rng(0), CLASSIFY.scales(3, by_class=True), []
+    random, layout, covered = np.random.default_rng(0), CountLayout(TASKS["classify"], 3, True), []
     for _ in range(300):
         truth = random.integers(3, size=400)
         predicted = np.where(random.random(400) < accuracy, truth, (truth + 1) % 3)
-        exact = CLASSIFY.counts(truth, predicted, np.ones(400), 3, scales)
+        exact = layout.task.counts(truth, predicted, np.ones(400), layout)
         values = tuple(exact + random.normal(0, 8, len(exact)))
-        counts = Counts(units=600, values=values, noise=8, scales=scales, attendance=attendance)
-        low, high = estimate_scores([counts]).accuracy_interval
+        counts = Counts(
+            units=600, values=values, noise=8, scales=layout.scales, attendance=attendance
+        )
+        low, high = estimate_scores([counts])["accuracy"].interval
         covered.append(low <= accuracy <= high and high - low < 0.45)
     assert np.mean(covered) >= 0.92

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import fedml_ops
-from fedml_ops.runs.results import summary
 from fedml_ops.site.data import units
 from tests.support import note_rows, write_rows
 
@@ -41,11 +40,14 @@ def test_a_class_that_is_missed_is_warned_of_and_macro_f1_finds_it(rare, client)
     usual, favoured = (
         fedml_ops.run(rare, overrides={"training.metric": m}) for m in (None, "macro_f1")
     )
-    facts = dict(summary(usual))
+    facts = {block[0]: str(block[1]) for block in usual.report() if isinstance(block, tuple)}
     assert "hardly ever finds critical." in facts["Warning"]
     assert "for the commonest label" in facts["Test accuracy"]
     assert facts["Lowest recall"].startswith("critical 0.")
-    assert favoured.test_scores.recall[2] > usual.test_scores.recall[2] + 0.2
+    assert (
+        favoured.test_scores.by_class["recall"][2].value
+        > usual.test_scores.by_class["recall"][2].value + 0.2
+    )
     assert favoured.epsilon <= 4
 
     record = json.loads(
@@ -65,7 +67,7 @@ def test_a_class_that_is_missed_is_warned_of_and_macro_f1_finds_it(rare, client)
     )
     assert header == "label,predicted normal,predicted warning,predicted critical"
     missed = [int(cell) for cell in rows[2].split(",")[1:]]
-    assert missed[2] / sum(missed) == pytest.approx(usual.test_scores.recall[2])
+    assert missed[2] / sum(missed) == pytest.approx(usual.test_scores.by_class["recall"][2].value)
 
 
 def test_label_counts_cannot_be_turned_off_where_they_are_needed(rare):

@@ -9,11 +9,14 @@ from sklearn import metrics
 
 from fedml_ops.coordinator.events import RoundRecord, SiteRound, chosen_round
 from fedml_ops.privacy.releases import METRICS_CLIP
-from fedml_ops.protocol.scores import Counts
-from fedml_ops.tasks import CLASSIFY
+from fedml_ops.protocol.scores import Counts, Estimate, Scores
+from fedml_ops.tasks import TASKS
+from fedml_ops.tasks.base import CountLayout
 from fedml_ops.tasks.scores import estimate_scores
 from fedml_ops.tracking.names import score_metrics
 from tests.support import ROOT
+
+TASK = TASKS["classify"]
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1, max_size=50))
@@ -21,8 +24,7 @@ def test_one_unit_adds_no_more_than_the_clip(pairs):
     labels, predicted = np.array(pairs).T
     shares = np.full(len(labels), 1 / len(labels))
     for by_class in (False, True):
-        scales = CLASSIFY.scales(5, by_class=by_class)
-        counts = CLASSIFY.counts(labels, predicted, shares, 5, scales, by_class=by_class)
+        counts = TASK.counts(labels, predicted, shares, CountLayout(TASK, 5, by_class))
         assert np.linalg.norm(counts) <= METRICS_CLIP + 1e-12
 
 
@@ -44,8 +46,8 @@ def test_an_interval_has_the_sampling_error_and_a_drowned_score_is_unknown():
         return estimate_scores([Counts(units=398, values=values, noise=noise)])
 
     wilson = scipy.stats.binomtest(258, 398).proportion_ci(method="wilson")
-    assert scores(0).accuracy_interval == pytest.approx(tuple(wilson), abs=1e-5)
-    common, rare = scores(8).by_class("recall")
+    assert scores(0)["accuracy"].interval == pytest.approx(tuple(wilson), abs=1e-5)
+    common, rare = scores(8).by_class["recall"]
     assert (str(common)[:7], str(rare)) == ("0.658 [", "unknown [0.000, 1.000]")
     logged = score_metrics(scores(8), ("common", "rare"))
     assert (np.isnan(logged["recall/rare"]), logged["recall_high/rare"]) == (True, 1)
@@ -53,11 +55,14 @@ def test_an_interval_has_the_sampling_error_and_a_drowned_score_is_unknown():
 
 def test_exact_scores_are_scikit_learns():
     labels, predicted = np.random.default_rng(0).integers(0, 4, (2, 200))
-    scores = CLASSIFY.exact_scores(labels, predicted, 4)
-    assert scores.accuracy == pytest.approx(metrics.accuracy_score(labels, predicted))
-    assert scores.macro_f1 == pytest.approx(metrics.f1_score(labels, predicted, average="macro"))
-    assert scores.recall == pytest.approx(metrics.recall_score(labels, predicted, average=None))
-    assert scores.majority_share == np.bincount(labels).max() / 200
+    scores = TASK.exact_scores(labels, predicted, 4)
+    assert scores["accuracy"].value == pytest.approx(metrics.accuracy_score(labels, predicted))
+    assert scores["macro_f1"].value == pytest.approx(
+        metrics.f1_score(labels, predicted, average="macro")
+    )
+    recalls = [recall.value for recall in scores.by_class["recall"]]
+    assert recalls == pytest.approx(metrics.recall_score(labels, predicted, average=None))
+    assert scores["majority_share"].value == np.bincount(labels).max() / 200
 
 
 @pytest.mark.parametrize("classes", [2, 100])
@@ -69,8 +74,8 @@ def test_the_noise_on_accuracy_is_as_stated_whatever_the_number_of_classes(class
         )
         for _ in range(400)
     ]
-    assert draws[0].accuracy_noise == pytest.approx(0.01414, abs=1e-5)
-    assert np.std([draw.accuracy for draw in draws]) == pytest.approx(0.01414, rel=0.1)
+    assert draws[0]["accuracy"].noise == pytest.approx(0.01414, abs=1e-5)
+    assert np.std([draw["accuracy"].value for draw in draws]) == pytest.approx(0.01414, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -78,10 +83,9 @@ def test_the_noise_on_accuracy_is_as_stated_whatever_the_number_of_classes(class
     [([0.82, 0.7, 0.8], 0.01, 3), ([0.9, 0.7, 0.8], 0.01, 1), ([0.8, 0.7, 0.8], 0, 3)],
 )
 def test_the_last_round_wins_unless_beaten_by_more_than_the_noise(accuracies, noise, chosen):
-    blank = CLASSIFY.exact_scores(np.array([0]), np.array([0]), 2)
     rounds = []
     for number, accuracy in enumerate(accuracies, 1):
-        scores = blank.model_copy(update={"accuracy": accuracy, "accuracy_noise": noise})
+        scores = Scores(metrics={"accuracy": Estimate.of(accuracy, noise=noise)})
         sites = {"ward": SiteRound.model_construct(scores=scores, releases=())}
         rounds.append(RoundRecord.model_construct(round=number, scores=scores, sites=sites))
     assert chosen_round(rounds).round == chosen

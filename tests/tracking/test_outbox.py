@@ -3,9 +3,9 @@ import os
 import pytest
 from mlflow.exceptions import MlflowException
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
 from fedml_ops.tracking import outbox
-from fedml_ops.tracking.writes import Write
+from fedml_ops.tracking.outbox import Write
 
 
 def test_what_a_store_missed_is_delivered_by_a_later_process(client, tmp_path, monkeypatch):

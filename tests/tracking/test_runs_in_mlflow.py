@@ -8,13 +8,12 @@ import pytest
 
 import fedml_ops
 from fedml_ops.config.settings import Settings
-from fedml_ops.privacy.accounting import gaussian_epsilon, gaussian_mu_squared
+from fedml_ops.privacy.losses import gaussian_epsilon, gaussian_mu_squared
 from fedml_ops.tracking import links
 from fedml_ops.tracking.store import Store
-from tests.support import write_notes, write_yaml
+from tests.support import new_client, write_notes, write_yaml
 
 
-@pytest.mark.pages
 def test_a_run_has_a_name_a_description_inputs_and_a_logged_model(bench):
     result = fedml_ops.run(bench.pipeline, overrides={"privacy.clip": 0.5}, tags={"quarter": 1})
     run = bench.client.get_run(result.run_id)
@@ -45,10 +44,9 @@ def test_a_bad_tag_or_name_is_refused_before_spending(option, call, file):
 
 @pytest.mark.parametrize("store", ["mlruns", "mlflows-own"])
 @pytest.mark.exhaustive(routine=["mlflows-own"])
-def test_a_pipeline_without_a_name_follows_the_active_run(store, pipeline, empty_store, tmp_path):
+def test_a_pipeline_without_a_name_follows_the_active_run(store, pipeline, tmp_path):
     database = tmp_path / store / "mlflow.db"
-    database.parent.mkdir()
-    database.write_bytes(empty_store.read_bytes())
+    new_client(database.parent)
     pipeline["training"], pipeline["model"]["rank"] = {"rounds": 1, "local_steps": 1}, 0
     try:
         mlflow.set_tracking_uri(f"sqlite:///{database}")
@@ -78,7 +76,6 @@ def test_links_follow_the_port_of_the_ui_or_the_setting(client, monkeypatch):
     assert links.url(Store(Settings.load())) == "https://example.org/mlflow/"
 
 
-@pytest.mark.pages
 def test_the_budget_page_agrees_with_the_ledger_and_believes_only_signatures(
     bench, tmp_path, monkeypatch, quick
 ):

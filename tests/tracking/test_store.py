@@ -15,11 +15,10 @@ import sqlalchemy as sa
 from mlflow import MlflowClient
 
 import fedml_ops
-from fedml_ops import durable, process
+from fedml_ops.common import durable, process
+from fedml_ops.common.errors import cause_of
 from fedml_ops.config.settings import Settings
-from fedml_ops.errors import cause_of
-from fedml_ops.tracking import sqlite_store
-from fedml_ops.tracking.store import Store
+from fedml_ops.tracking.store import Store, empty_store
 from tests.bench import copy_homes, use_homes
 from tests.support import Follower, collect_garbage, interrupt
 
@@ -32,7 +31,6 @@ def interrupted(pipeline):
 
 
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree], ids=["moved", "copied"])
-@pytest.mark.pages
 def test_a_moved_or_copied_folder_keeps_to_itself(move, pipeline, tmp_path, monkeypatch, quick):
     old, new = tmp_path / "old", tmp_path / "josé 100%"
     old.mkdir()
@@ -129,8 +127,7 @@ def test_artifacts_that_were_never_beside_the_database_stay_where_they_are(clien
     assert Store(Settings.load()).client.get_run(run_id).info.artifact_uri.startswith(elsewhere)
 
 
-@pytest.mark.in_full
-def test_a_store_whose_creation_was_interrupted_starts_normally(tmp_path, empty_store, monkeypatch):
+def test_a_store_whose_creation_was_interrupted_starts_normally(tmp_path, monkeypatch):
     def cut_short(connection, cursor, statement, *_):
         if "CREATE TABLE latest_metrics" in statement:
             raise KeyboardInterrupt
@@ -138,16 +135,16 @@ def test_a_store_whose_creation_was_interrupted_starts_normally(tmp_path, empty_
     database = tmp_path / "mlruns/mlflow.db"
     sa.event.listen(sa.Engine, "after_cursor_execute", cut_short)
     try:
-        with pytest.raises(KeyboardInterrupt):
-            Store(Settings.load())
+        with monkeypatch.context() as patch:
+            patch.setattr("fedml_ops.tracking.store.empty_store", empty_store.__wrapped__)
+            with pytest.raises(KeyboardInterrupt):
+                Store(Settings.load())
         assert not database.exists()
         with pytest.raises(KeyboardInterrupt):  # As release 0.1.0 left it.
             MlflowClient(f"sqlite:///{tmp_path}/half.db")
     finally:
         sa.event.remove(sa.Engine, "after_cursor_execute", cut_short)
     shutil.copy(tmp_path / "half.db", database)
-    copy = lambda uri: shutil.copy(empty_store, sa.make_url(uri).database)  # noqa: E731
-    monkeypatch.setattr(sqlite_store, "MlflowClient", copy)
     assert Store(Settings.load()).experiment_id("notes") == "1"
 
 
@@ -176,7 +173,6 @@ def test_no_error_shows_a_password(url, monkeypatch):
     assert "hunter2" not in "".join(findings)
 
 
-@pytest.mark.pages
 def test_a_model_and_what_it_cost_outlive_the_run(bench, tmp_path, quick, registered):
     run_id = registered.run_id
     collect_garbage(bench.client, run_id)

@@ -4,7 +4,6 @@ import json
 from urllib.parse import quote, urlencode
 
 import numpy as np
-import pytest
 from playwright.sync_api import expect
 
 from tests.support import browser_page, ui_server
@@ -26,7 +25,6 @@ def framed(page):
     return page.frame_locator("iframe.mlflow-html-iframe")
 
 
-@pytest.mark.pages
 def test_the_printed_links_lead_to_the_results_and_runs_compare(call, quick, client, tmp_path):
     keys, quick["training"]["rounds"] = ["site/site-1/accuracy", "site/site-2/accuracy"], 2
     expect.set_options(timeout=60_000)

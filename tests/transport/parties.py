@@ -71,5 +71,5 @@ class SiteProcess(Command):
         return [tuple(row[1:]) for row in rows if row[0] == run_id]
 
     def charged(self, run_id):
-        (line,) = (x for x in self.ledger.histories()[0].lines if x.run_id == run_id)
+        (line,) = (x for x in self.ledger.histories()[0].entries if x.run_id == run_id)
         return [line.plan.releases[position] for position in line.positions]

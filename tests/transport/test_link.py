@@ -11,7 +11,8 @@ import pytest
 
 import fedml_ops
 from fedml_ops.config.federation import FederationConfig
-from fedml_ops.transport.flower import access, credentials
+from fedml_ops.transport.flower import credentials
+from fedml_ops.transport.flower.link import CONTROL_PATHS, SITE_PATHS
 from tests.forks import forking
 from tests.services import wait_for
 from tests.support import ROOT, free_port
@@ -109,15 +110,15 @@ def test_flower_offers_sites_no_control_api_and_no_app(link):
     from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 
     every = {path for _, path in PROTOBUF_REQUEST_TYPES}
-    assert every > access.SITE_PATHS | access.CONTROL_PATHS | {"/v1/fleet/get-fab"}
+    assert every > SITE_PATHS | CONTROL_PATHS | {"/v1/fleet/get-fab"}
     headers = {
         KEY_HEADER: key_header(credentials.known_sites(link.folder / "link")["icu"]),
         "authorization": f"Bearer {credentials.token(link.folder / 'link')}",
     }
-    for path in [*every - access.SITE_PATHS, "/docs"]:
+    for path in [*every - SITE_PATHS, "/docs"]:
         assert post(link, link.address, path, headers=headers) == 404
     assert post(link, link.control, "/v1/control/register-node", headers=headers) == 404
-    assert {post(link, link.control, path) for path in access.CONTROL_PATHS} == {403}
+    assert {post(link, link.control, path) for path in CONTROL_PATHS} == {403}
     with pytest.raises(httpx.TransportError):
         httpx.get(f"http://{link.address}/health")
 

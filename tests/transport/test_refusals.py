@@ -12,8 +12,7 @@ import pytest
 import fedml_ops
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
-from fedml_ops.coordinator.channel import Channel
-from fedml_ops.coordinator.receipts import ReceiptKeeper
+from fedml_ops.coordinator.channel import Channel, ReceiptKeeper
 from fedml_ops.coordinator.replies import updates, vectors
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Message
@@ -87,7 +86,7 @@ def ward(tmp_path_factory, tiny_model):
                 log=log,
                 clinic=SimpleNamespace(home=clinic.parent / "home", log=said),
                 pipeline=link.pipeline(tiny_model, ["ward"], deadline=120),
-                charges=lambda: sum(len(line.positions) for line in ledger.histories()[0].lines),
+                charges=lambda: sum(len(line.positions) for line in ledger.histories()[0].entries),
             )
     finally:
         link.kill()
@@ -100,7 +99,7 @@ def prepared(ward):
     pipeline = load_pipeline(ward.pipeline, {"privacy.epsilon": 1})
     prepared = prepare(pipeline, open_sites(pipeline, Settings.load()))
     yield prepared
-    prepared.coordinator.close()
+    prepared.coordinator.session.close()
 
 
 def ask(prepared, header, arrays=None):
@@ -195,7 +194,7 @@ def test_flower_site_keeps_the_runs_of_two_coordinators_apart(ward):
     rounds = [run.coordinator.rounds(run.weights, run.engine.network) for run in runs.values()]
     interleaved = list(zip(*rounds, strict=True))
     for run, own in zip(runs.values(), zip(*interleaved, strict=True), strict=True):
-        signed = run.coordinator.close()["ward"].read().adapters
+        signed = run.coordinator.session.close()["ward"].read().adapters
         assert signed == {r.record.round: r.record.adapter_sha256 for r in own}
     assert interleaved[-1][0].adapter != interleaved[-1][1].adapter
 
@@ -212,7 +211,7 @@ def test_flower_site_runs_no_code_from_the_coordinator(ward, prepared, tmp_path)
         def __reduce__(self):
             return marker.touch, ()
 
-    grid = runtime.Grid(
+    grid = runtime.CoordinatorEnd(
         ward.link.control, credentials.authority(folder), credentials.token(folder), app
     )
     sent = grid.send(grid.online()["ward"], pickle.dumps(Marks()), 120)
@@ -282,7 +281,7 @@ def test_a_site_trains_several_labels_only_if_its_own_file_says_so(ward, tiny_mo
     pipeline["training"] = {"rounds": 4, "head_rounds": 3}
     result = fedml_ops.run(pipeline)
     assert result.test_micro_f1 > 0.7
-    assert result.scores.micro_f1 == pytest.approx(result.test_micro_f1, abs=0.15)
+    assert result.scores["micro_f1"].value == pytest.approx(result.test_micro_f1, abs=0.15)
 
     before = ward.charges()
     with pytest.raises(fedml_ops.FedmlOpsError, match="task"):

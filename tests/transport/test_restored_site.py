@@ -11,15 +11,14 @@ import pytest
 import fedml_ops
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
-from fedml_ops.coordinator.channel import Channel, introduce
-from fedml_ops.coordinator.receipts import ReceiptKeeper
+from fedml_ops.coordinator.channel import Channel, ReceiptKeeper
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.masking import unmasked
 from fedml_ops.protocol.messages import Message
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.sites import open_sites
+from fedml_ops.site.keys import site_key
 from fedml_ops.site.ledger import Ledger
-from fedml_ops.site.signing import site_key
 from tests.forks import forking
 from tests.support import Follower
 from tests.transport.parties import Link, SiteProcess
@@ -100,7 +99,8 @@ def test_a_step_that_is_asked_for_again_has_new_masks_and_the_same_sum(pair, tmp
         return channel.ask(dict.fromkeys(SITES, Message(header, arrays or {})))
 
     def agree_keys():
-        introduce(channel, "x", {name: reply.header for name, reply in ask(opening).items()})
+        offers = {name: reply.header.offer for name, reply in ask(opening).items()}
+        ask(messages.Peers(run_id="x", offers=offers))
 
     def step():
         return ask(messages.Train(run_id="x", round=1), dict(run.weights))

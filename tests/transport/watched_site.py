@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from fedml_ops.protocol.messages import Message
-from fedml_ops.site.masks import Masks
+from fedml_ops.site.keys import Masks
 from fedml_ops.site.server import SiteServer
-from fedml_ops.site.trainer import LocalTrainer
+from fedml_ops.site.training import LocalTrainer
 
 handle, update, hide = SiteServer.handle, LocalTrainer.update, Masks.hide
 asked = {}

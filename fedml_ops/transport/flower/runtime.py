@@ -127,7 +127,7 @@ class Presence:
     since: str
 
 
-class Grid:
+class CoordinatorEnd:
     """The coordinator's end, in a Flower run that lasts while `beat` is called once a minute.
 
     It takes its own run's task, as an executor would. Each method raises `LinkError`.

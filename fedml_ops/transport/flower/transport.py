@@ -9,7 +9,7 @@ from fedml_ops.common.errors import FedmlOpsError, InputError
 from fedml_ops.config.federation import FederationConfig
 from fedml_ops.transport.flower import credentials
 from fedml_ops.transport.flower.node import untrusted
-from fedml_ops.transport.flower.runtime import Grid, LinkError, LostMessageError, Presence
+from fedml_ops.transport.flower.runtime import CoordinatorEnd, LinkError, LostMessageError, Presence
 
 _PAUSE_SECONDS, _BEAT_SECONDS, _QUIET_SECONDS = 0.5, 15, 10
 _log = logging.getLogger("fedml_ops")
@@ -38,7 +38,7 @@ class FlowerTransport:
     def __init__(self, config: FederationConfig) -> None:
         self._config = config
         self._keys = credentials.authority(config.keys), credentials.token(config.keys)
-        self._grid: Grid | None = None
+        self._grid: CoordinatorEnd | None = None
         self._beaten_at = 0.0
         self.exchanges = 0
         try:
@@ -95,9 +95,9 @@ class FlowerTransport:
                     exchange.replies[names[id]] = reply
         return any(name in online for name in awaited)
 
-    def _connected(self) -> Grid:
+    def _connected(self) -> CoordinatorEnd:
         if self._grid is None:
-            self._grid = Grid(self._config.address, *self._keys)
+            self._grid = CoordinatorEnd(self._config.address, *self._keys)
         elif time.monotonic() - self._beaten_at > _BEAT_SECONDS:
             self._grid.beat()
         else:

@@ -2,6 +2,7 @@ import pytest
 
 from fedml_ops.config.data import DataConfig
 from fedml_ops.site.data.dataset import load_dataset
+from fedml_ops.tasks import TASKS
 
 
 @pytest.fixture
@@ -12,6 +13,6 @@ def load():
         if "synthetic" not in section:
             section.setdefault("labels", ["normal", "critical"])
             section["group"] = section.get("group") or "none"
-        return load_dataset(DataConfig(**section), seed=seed, key=key)
+        return load_dataset(DataConfig(**section), seed=seed, key=key, task=TASKS["classify"])
 
     return load

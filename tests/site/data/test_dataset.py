@@ -1,6 +1,6 @@
 import pytest
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
 
 
 def table(numbers):

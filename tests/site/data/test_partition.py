@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.data import Partition
-from fedml_ops.errors import InputError
-from fedml_ops.site.data.partition import partition, partition_sizes
-from fedml_ops.site.data.units import group_units
+from fedml_ops.site.data.units import group_units, partition, partition_sizes
+from fedml_ops.tasks import TASKS
 from fedml_ops.tasks.examples import Examples
 from tests.support import reference
 
@@ -19,7 +19,9 @@ def pooled(units):
     """Records from each unit's list of labels. A text names its unit."""
     rows = [(str(unit), label) for unit, labels in enumerate(units) for label in labels]
     groups, labels = map(list, zip(*rows, strict=True))
-    return group_units(Examples([(group,) for group in groups], labels, groups), cap=64)
+    return group_units(
+        Examples([(group,) for group in groups], labels, groups, task=TASKS["classify"]), cap=64
+    )
 
 
 def divide(records, seed=0, **config):

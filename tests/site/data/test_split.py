@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from fedml_ops.site.data.identity import Fingerprints
 from fedml_ops.site.data.units import group_units, record_units, split
 from fedml_ops.tables.records import Records
+from fedml_ops.tasks import TASKS
 from fedml_ops.tasks.examples import Examples
 
 WORDS = st.lists(st.text("abcdef", min_size=1), max_size=30)
@@ -74,7 +75,9 @@ def test_pairs_are_told_apart_by_where_they_divide():
 
 def kept(rows, group):
     groups, words, labels = map(list, zip(*rows, strict=True))
-    records = group_units(Examples([(word,) for word in words], labels, groups), cap=3)
+    records = group_units(
+        Examples([(word,) for word in words], labels, groups, task=TASKS["classify"]), cap=3
+    )
     unit = records.select(np.array([records.identities.index(group)]))
     return sorted(zip(unit.texts, unit.labels.tolist(), strict=True))
 

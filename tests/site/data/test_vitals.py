@@ -3,8 +3,9 @@ import re
 import numpy as np
 import pytest
 
-from fedml_ops.errors import InputError
+from fedml_ops.common.errors import InputError
 from fedml_ops.site.data import vitals
+from fedml_ops.tasks import TASKS
 
 SENTENCE = re.compile(
     r"Heart rate (\d+) bpm, blood pressure (\d+)/(\d+) mmHg, temperature (\d\d\.\d) °C, "
@@ -39,7 +40,7 @@ def test_records_depend_on_the_seed_alone(load):
     ],
 )
 def test_readings_follow_their_class(shares, means, deviations):
-    records = vitals.draw(4000, shares, np.random.default_rng(0))
+    records = vitals.draw(4000, shares, np.random.default_rng(0), TASKS["classify"])
     readings = np.array([SENTENCE.fullmatch(text).groups() for (text,) in records.texts], float)
     assert np.abs((readings.mean(axis=0) - means) / deviations).max() < 0.07
     assert readings.std(axis=0) == pytest.approx(deviations, rel=0.07)
