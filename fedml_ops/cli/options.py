@@ -11,12 +11,14 @@ import typer
 
 from fedml_ops.common.errors import InputError
 from fedml_ops.reporting import terminal
-from fedml_ops.reporting.report import Paragraph, Report, Result, is_warning
+from fedml_ops.reporting.report import Paragraph, Report, Result
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+Json = Annotated[
+    bool, typer.Option("--json", help="Print one JSON object on stdout, and the rest on stderr.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as training.rounds=3."),
@@ -71,8 +73,8 @@ def print_json(document: Any) -> None:
 
 
 def show(result: Result, as_json: bool, document: Mapping[str, Any] | None = None) -> None:
-    """Prints the report and its link. With `--json`: `document` or its fields, and its warnings."""
-    blocks = [block for block in result.report() if not as_json or is_warning(block)]
+    """Prints the result's report and its link. With `--json`, also `document`, or its fields."""
+    blocks = list(result.report())
     if url := getattr(result, "url", None):
         blocks.append(Paragraph(f"\nIn MLflow: {url}"))
     if url and not os.environ.get("MLFLOW_TRACKING_URI", "").startswith(("http", "databricks")):

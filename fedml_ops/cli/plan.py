@@ -119,8 +119,7 @@ def plan(
     advice = "Add --output planned.yaml for the pipeline file and a plot of the attack curve."
     if target:
         advice = f"Wrote {target} and {target.with_suffix('.png')}. Next: fedml-ops run {target}"
-    if not as_json:
-        options.say([Paragraph(f"\n{advice}")], as_json)
+    options.say([Paragraph(f"\n{advice}")], as_json)
 
 
 def _listed(text: str | None) -> list[str] | None:

@@ -85,10 +85,12 @@ class Withdrawal(Schema, Result):
     def report(self) -> Report:
         units, unknown = self.units, self.unknown
         if self.undone:
-            yield Paragraph(f"Took {len(units) - len(unknown):,} unit(s) off the exclusion list.")
+            yield Paragraph(
+                f"Took {figures.count(len(units) - len(unknown), 'unit')} off the exclusion list."
+            )
         else:
             yield Paragraph(
-                f"Put {len(units):,} unit(s) on the exclusion list.\n"
+                f"Put {figures.count(len(units), 'unit')} on the exclusion list.\n"
                 "A later run leaves out a patient by their id in data.group, and a record by its "
                 "text.\n"
                 "What was released stays released. `fedml-ops budget --unit ID` lists the models."

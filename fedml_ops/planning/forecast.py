@@ -23,6 +23,7 @@ from fedml_ops.privacy import accounting
 from fedml_ops.privacy.calibration import rough_sigma
 from fedml_ops.protocol.recipe import DEFAULT_TASK, ModelSpec
 from fedml_ops.protocol.release import AS_PLANNED, Release, SitePlan
+from fedml_ops.reporting import figures
 
 _FILE = "outcomes.jsonl"
 _MOST_RECENT = 20
@@ -155,7 +156,7 @@ def out_of_reach(target: float | None, plans: Sequence[SitePlan], curve: Forecas
     if target is None or (expected := curve.accuracy(total_noise(plans))) >= target:
         return []
     count = len(curve.outcomes)
-    basis = f"{count} comparable run(s)" if count else "the noise, on an easy task"
+    basis = figures.count(count, "comparable run") if count else "the noise, on an easy task"
     amount = f"about {expected:.2f}" + (" at best" if not count else "")
     head = f"Accuracy {target:g} looks out of reach: expect {amount}, from {basis}."
     return [f"{head} {remedies(target, plans, curve)}"]

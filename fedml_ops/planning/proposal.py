@@ -149,7 +149,7 @@ class Proposal(Guarantee, Result):
         yield Grid(headers, rows)
         runs, (low, high) = self.comparable_runs, self.accuracy_range
         accuracy = (
-            f"{low:.2f} to {high:.2f}, from {runs} comparable run(s)"
+            f"{low:.2f} to {high:.2f}, from {figures.count(runs, 'comparable run')}"
             if runs
             else f"not known before a first run: anything from {low:.2f}, by chance, to {high:.2f}"
         )

@@ -41,7 +41,8 @@ def scale_of(pipeline: Pipeline, sizes: Mapping[str, SiteSize]) -> defaults.Scal
     own = tuple(guarantee.adjusted(pipeline.per_site.get(name)) for name in sizes)
     if (honest_sites := pipeline.honest_sites) > len(sizes):
         raise InputError(
-            f"privacy.honest_sites is {honest_sites}, above the {len(sizes)} site(s). Lower it."
+            f"privacy.honest_sites is {honest_sites}, above the number of sites, {len(sizes)}. "
+            "Lower it."
         )
     if honest_sites > 1:  # All sites are protected by the same noise, so the strictest sets it.
         strictest = {key: min(getattr(g, key) for g in own) for key in ("epsilon", "delta")}

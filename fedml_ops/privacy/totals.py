@@ -135,7 +135,7 @@ def overall(totals: Mapping[str, Spending], kind: str = "site") -> Spending:
         names = [repr(name) for name, total in lacking.items() if total.reason in (reason, None)]
         if len(names) < len(totals):
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            reason = f"for {kind}(s) {', '.join(names[:3])}{more}, {reason}"
+            reason = f"for {kind}{'s' * (len(names) > 1)} {', '.join(names[:3])}{more}, {reason}"
     worst = weakest(costs)
     return Spending(
         **dict(worst) | {"epsilon_alone": worst.shared_epsilon_alone},

@@ -112,8 +112,8 @@ class Verification(Schema, Result):
         certificate = self.certificate
         yield heading(f"Verified {certificate.name}, version {certificate.version}")
         yield Paragraph(
-            f"Its {len(certificate.files)} files, the signed reports of {len(certificate.sites)} "
-            f"site(s) and the adapter of round {certificate.round} agree, and it meets the policy."
+            f"Its {len(certificate.files)} files, each site's signed report and the adapter of "
+            f"round {certificate.round} agree, and it meets the policy."
         )
         yield from headline(certificate)
         yield "Certificate SHA-256", self.certificate_sha256
@@ -201,8 +201,8 @@ def forms_table(c: Certificate) -> Grid:
 def _sections(c: Certificate) -> Report:
     yield Paragraph(
         f"{task_named(c.task).purpose(', '.join(c.labels), pairs=c.pairs)}. It is the adapter of "
-        f"round {c.round} of run {c.run_id}, trained by {len(c.sites)} site(s) on top of "
-        f"{c.base_model.name}. fedml-ops verify rechecks it from certificate.json."
+        f"round {c.round} of run {c.run_id}, trained by {figures.count(len(c.sites), 'site')} on "
+        f"top of {c.base_model.name}. fedml-ops verify rechecks it from certificate.json."
     )
     yield heading("Privacy")
     yield Grid(("Guarantee", "Value"), list(_privacy(c)))

@@ -16,6 +16,7 @@ from fedml_ops.protocol.scores import Z_95, Estimate, Scores
 from fedml_ops.registry import totals
 from fedml_ops.registry.certificate import Account, Certificate, Measurement
 from fedml_ops.registry.evidence import Evidence
+from fedml_ops.reporting import figures
 from fedml_ops.tasks import ranking_metrics, task_named
 from fedml_ops.tasks.base import Task
 from fedml_ops.tasks.scores import least
@@ -264,7 +265,7 @@ def _account_violations(policy: Policy, allowed: Budget, account: Account) -> It
     if allowed.admission(charges) == "refused":
         counted = round_up(allowed.epsilon + allowed.used(charges) - allowed.capacity, 3)
         runs = len({charge.run_id for charge in account.charges})
-        what = f"the total ε of the {runs} run(s) on {account.name!r} is"
+        what = f"the total ε of the {figures.count(runs, 'run')} on {account.name!r} is"
         # The filter is tuned to its limit, so far above that its count says little.
         is_alike = (spent.delta, spent.honest_sites) == (allowed.delta, allowed.honest_sites)
         if is_alike and spent.epsilon > allowed.epsilon:

@@ -1,6 +1,6 @@
 """What a result says, wherever it is shown. Users' text in it always stays text."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -34,6 +34,8 @@ class Grid:
 
     headers: Sequence[str]
     rows: Sequence[Sequence[object]]
+    marked: Collection[int] = ()
+    """The positions of the rows that a page highlights."""
 
 
 Block: TypeAlias = "Fact | Paragraph | Grid | Plot"
@@ -51,10 +53,6 @@ def as_notes(lines: Iterable[str]) -> list[Paragraph]:
 def as_warnings(lines: Iterable[str]) -> list[Paragraph]:
     """They may count private rows. MLflow gets a report's facts alone, so it never sees them."""
     return [Paragraph(line, "warning") for line in lines]
-
-
-def is_warning(block: Block) -> bool:
-    return isinstance(block, Paragraph) and block.tone in ("note", "warning")
 
 
 def visible(report: Report) -> Iterator[Block]:

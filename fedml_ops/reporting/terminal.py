@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fedml_ops.reporting.report import Grid, Paragraph, Report, is_warning, visible
+from fedml_ops.reporting.report import Grid, Paragraph, Report, visible
 
 _STYLES = {"heading": "bold", "aside": "dim", "note": "yellow", "warning": "yellow"}
 
@@ -28,7 +28,7 @@ def show(console: Console, report: Report) -> None:
         if isinstance(block, Grid):
             console.print(_table(block))
         elif isinstance(block, Paragraph):
-            label = f"{block.tone}: " if is_warning(block) else ""
+            label = f"{block.tone}: " if block.tone in ("note", "warning") else ""
             console.print(label + block.text, style=_STYLES.get(block.tone))
         elif isinstance(block, tuple):
             title, value = block

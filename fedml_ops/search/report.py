@@ -142,7 +142,8 @@ class Findings:
                     self._mark(trial) if trial in self.result.front else state,
                 )
             )
-        return Grid(("trial", *measures, "search ε so far", "settings", "state"), rows)
+        best = [at for at, trial in enumerate(self.result.history) if trial in self.result.front]
+        return Grid(("trial", *measures, "search ε so far", "settings", "state"), rows, best)
 
 
 def _cell(value: Any) -> Any:

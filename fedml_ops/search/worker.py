@@ -73,7 +73,7 @@ class Worker:
         if ending := self._ending(pace):
             return ending
         if (params := self._proposer.propose(records, pace)) is None:
-            return "every setting that fits has been tried"
+            return "the sampler offers no new setting that fits"
         candidate = self._priced(params | (queued or {}))
 
         with ExitStack() as lock:

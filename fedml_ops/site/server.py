@@ -21,6 +21,7 @@ from fedml_ops.protocol import messages
 from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.protocol.messages import Describe, Message, OpenEvaluation
 from fedml_ops.protocol.recipe import Compute, ModelSpec, Recipe, Sharing
+from fedml_ops.reporting import figures
 from fedml_ops.site.cache import site_cache
 from fedml_ops.site.local import LocalSites
 from fedml_ops.tables.records import Records
@@ -135,7 +136,7 @@ def _log_line(header: messages.Header) -> str | None:
             what = f"opened {header.run_name!r}"
             what += "".join(f", from run {one.run_id[:8]!r}" for one in header.lineage[-1:])
         case messages.OpenEvaluation(dry_run=False):
-            what = f"opened an evaluation of {len(header.models)} model(s)"
+            what = f"opened an evaluation of {figures.count(len(header.models), 'model')}"
         case messages.Histogram() | messages.Score() | messages.Close():
             what = header.type
         case messages.Centre():

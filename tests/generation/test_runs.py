@@ -171,7 +171,7 @@ def test_shared_noise_continuing_evaluating_and_comparing(pipeline, tmp_path, ca
     evaluation = fedml_ops.evaluate(pipeline, [first, second], overrides=later)
     old, new = (model.overall.scores for model in evaluation.models)
     assert new["loss"].value < old["loss"].value
-    assert new.loss == pytest.approx(second.loss, abs=0.6)
+    assert new["loss"].value == pytest.approx(second.loss, abs=0.6)
     status, out, _ = call("compare", first.run_id, second.run_id)
     assert status == 0
     assert "BLEU" in out

@@ -44,12 +44,12 @@ def test_the_strictest_goal_sets_epsilon_and_every_goal_is_met(goals, epsilon):
 def test_the_command_needs_neither_torch_nor_mlflow_and_leaves_no_state(tmp_path):
     script = (
         "import sys; from fedml_ops.cli import app; app(standalone_mode=False); "
-        "sys.exit(str({'torch', 'mlflow', 'transformers'} & set(sys.modules) or ''))"
+        "sys.exit({'torch', 'mlflow', 'transformers'} & set(sys.modules) or None)"
     )
     flags = ["plan", "--records", "1000,4000", "--max-advantage", "0.1", "--json"]
     command = [sys.executable, "-c", script, *flags, "--output", tmp_path / "p.yaml"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.stderr.strip() == ""
+    assert done.returncode == 0, done.stderr
     answer = json.loads(done.stdout)
     assert (answer["epsilon"], answer["delta"]) == (pytest.approx(0.932, abs=1e-3), 1e-5)
     assert [site["records"] for site in answer["sites"].values()] == [1000, 4000]

@@ -12,6 +12,7 @@ import fedml_ops
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.model import head
 from fedml_ops.model.adapter import adapter_weights
+from fedml_ops.protocol.reports import SignedModel
 from fedml_ops.registry.trained import open_model
 from fedml_ops.runs.preparation import prepare
 from fedml_ops.runs.sites import local_sites
@@ -118,9 +119,8 @@ def test_a_site_refuses_a_parent_that_is_not_as_signed(consortium):
     report = run.coordinator.lineage[0].sites["north"].report
     report["plan"]["releases"][-2]["sigma"] *= 2
     Bench.sign_again(signed := {"north": run.coordinator.lineage[0].sites["north"].model_dump()})
-    run.coordinator.lineage = (
-        type(run.coordinator.lineage[0])(run_id=parent.run_id, round=parent.round, sites=signed),
-    )
+    cheaper = SignedModel(run_id=parent.run_id, round=parent.round, sites=signed)
+    run.coordinator.session._terms["lineage"] = (cheaper,)
     with pytest.raises(fedml_ops.RefusedError, match="the ledger has other releases"):
         run.coordinator.open("cheaper")
 

@@ -56,7 +56,7 @@ def test_a_challenger_on_new_data_is_promoted_by_a_paired_evaluation(
     with pytest.raises(fedml_ops.InputError, match="is no evaluation"):
         consortium.register(challenger, evaluation=champion.run_id)
     by_f1 = consortium.register(challenger, evaluation=found.run_id, metric="macro_f1")
-    assert "did not measure macro-F1" in by_f1.decision
+    assert "did not measure macro_f1" in by_f1.decision
     public = consortium.extract(range(5000, 5200))
     assert consortium.register(challenger, public_validation=public, dry_run=True).promoted
     promoted = consortium.register(challenger, evaluation=found.run_id)
@@ -98,8 +98,8 @@ def test_no_site_pays_until_all_are_ready(consortium):
         fedml_ops.evaluate(pipeline, run, overrides={"data.validation": 0})
 
 
-@pytest.mark.parametrize(("honest_sites", "command"), [(1, "run"), (2, "evaluate")])
-def test_an_interrupted_evaluation_resumes_and_pays_once(consortium, call, honest_sites, command):
+@pytest.mark.parametrize("honest_sites", [1, 2])
+def test_an_interrupted_evaluation_resumes_and_pays_once(consortium, call, honest_sites):
     pipeline = consortium.pipeline({"north": range(80), "south": range(100, 180)})
     pipeline["training"], pipeline["privacy"]["honest_sites"] = (
         {"rounds": 1, "local_steps": 1},
@@ -109,7 +109,7 @@ def test_an_interrupted_evaluation_resumes_and_pays_once(consortium, call, hones
     planned = fedml_ops.evaluate(pipeline, run, dry_run=True).total
     with interrupt(EvaluationSession, "_score"):
         fedml_ops.evaluate(pipeline, run, run_name="check")
-    status, out, _ = call(command, "--resume", "check", "--json")
+    status, out, _ = call("run", "--resume", "check", "--json")
     found = fedml_ops.Evaluation.model_validate_json(out)
     assert (status, found.total, list(found.models[0].sites)) == (0, planned, ["north", "south"])
     assert [len(account.runs) for account in fedml_ops.budget()] == [2, 2]

@@ -91,7 +91,7 @@ def test_a_patient_who_is_left_out_moves_no_sum_and_no_size(how, consortium, mon
         results.append((released, plan.sites["ward"].plan, " ".join(plan.warnings)))
     (released, plan, told), (swapped, *_), (with_them, other_plan, _) = results
     assert released == swapped != with_them
-    assert ("leaves out 40 of 200" if how == "spent" else "40 withdrawn unit(s)") in told
+    assert ("leaves out 40 of 200" if how == "spent" else "40 withdrawn units") in told
     assert plan == other_plan
     assert not any(
         b"40 of 200" in f.read_bytes() for f in tmp_path.glob("store-*/**/*.*") if f.is_file()
@@ -136,12 +136,12 @@ def test_the_exclusion_list_outlasts_a_restore_and_binds_data_without_ids(consor
     Settings.load().private_path("ledger.db").write_bytes((tmp_path / "before.db").read_bytes())
     fedml_ops.repair_ledger()
 
-    assert "has 2 withdrawn unit(s)" in fedml_ops.dry_run(pipeline).warnings[0]
+    assert "has 2 withdrawn units" in fedml_ops.dry_run(pipeline).warnings[0]
     assert fedml_ops.usage(unit="MRN 7").withdrawn
     with pytest.raises(fedml_ops.RefusedError, match=r"Set data\.group"):
         fedml_ops.dry_run(pipeline, overrides={"data.group": None})
     fedml_ops.withdraw("mrn7", undo=True)
-    assert "has 1 withdrawn unit(s)" in fedml_ops.dry_run(pipeline).warnings[0]
+    assert "has 1 withdrawn unit," in fedml_ops.dry_run(pipeline).warnings[0]
     with pytest.raises(fedml_ops.InputError, match="knows no unit"):
         fedml_ops.usage(unit="mrn-5000")
 

@@ -87,7 +87,7 @@ def test_scores_are_unbiased_when_units_add_zero(consortium, absent):
     assert run.accuracy == pytest.approx(run.test_accuracy, abs=0.04)
     assert run.rounds[-2].scores["accuracy"].value == pytest.approx(run.test_accuracy, abs=0.08)
     evaluated = fedml_ops.evaluate(pipeline, run).models[0].overall.scores
-    assert evaluated.accuracy == pytest.approx(run.test_accuracy, abs=0.04)
+    assert evaluated["accuracy"].value == pytest.approx(run.test_accuracy, abs=0.04)
 
 
 def test_receipts_that_cannot_be_kept_stop_a_run_before_it_spends(consortium, client, tmp_path):

@@ -181,7 +181,7 @@ def test_the_model_holds_no_record_and_no_pickle_and_its_card_keeps_names_as_tex
     labels = ("<script>x</script>", "a|b\n# c", "[link](http://localhost)")
     card = model_card(certificate.model_copy(update={"labels": labels}))
     assert not any(markup in card for markup in ("<script", "a|b", "\n# c", "[link]", "http://"))
-    assert f"ε = {certificate.epsilon:g} at δ = 1e-05" in card
+    assert f"ε = {certificate.epsilon:.3f} at δ = 1e-05" in card
 
 
 @pytest.mark.parametrize("sampler", ["poisson", "truncated", "fixed"])

@@ -184,7 +184,7 @@ def test_the_total_counts_every_run_up_to_registration(bench, monkeypatch, tmp_p
         bench.client.delete_run(bench.run({"privacy.epsilon": 3, "name": "elsewhere"}))
 
     reason = bench.refusal(winner, limits=limits)
-    assert "the total ε of the 3 run(s)" in reason
+    assert "the total ε of the 3 runs" in reason
     assert "above total_epsilon = 4" in reason
     unlimited = bench.register(winner, limits={"epsilon": 3}, dry_run=True).certificate
     assert unlimited.epsilon <= 3 < 5 < unlimited.total.epsilon

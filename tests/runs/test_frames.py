@@ -1,6 +1,7 @@
 """Tables in memory, and results in a notebook."""
 
 import ast
+import re
 import tempfile
 
 import nbformat
@@ -73,7 +74,7 @@ def test_a_table_reaches_no_disk_whatever_is_done_with_it(pipeline, frame, clien
         *others,
     ):
         assert len(shown.to_frame())
-        assert "<table" in shown._repr_html_()
+        assert re.search("<table>|<div><b>", shown._repr_html_())
         assert PLANTED not in repr(shown) + shown._repr_html_()
 
 

@@ -74,7 +74,7 @@ def test_the_total_counts_earlier_runs_and_every_repeat(bench, tmp_path, quick, 
     )
     arguments = ["run", files[0], "--policy", files[1], "--set", "privacy.epsilon=2"]
     status, _, said = call(*arguments)
-    assert (status, "3 run(s)" in said) == (3, True)
+    assert (status, "3 runs" in said) == (3, True)
     assert len(fedml_ops.budget()[0].runs) == 2
 
 

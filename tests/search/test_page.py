@@ -31,7 +31,7 @@ def test_the_page_shows_in_a_browser_and_leads_to_the_runs(search, client):
         expect(front.locator(".errorbar")).to_have_count(5)
         front.locator(".scatterlayer .point").last.hover(force=True)
         expect(front.locator(".hovertext")).to_contain_text("ε of the whole search")
-        expect(page.locator("tr.front, tr.recommended")).to_have_count(len(result.front))
+        expect(page.locator("tr.marked")).to_have_count(len(result.front))
         expect(page.locator("table")).to_contain_text(PROMPTS[1])
         assert page.evaluate("window.broken") is None
         assert problems == []

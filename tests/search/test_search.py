@@ -91,7 +91,7 @@ def test_a_setting_that_cannot_fit_or_work_is_rejected_for_free(search):
     assert "budget" in outcomes[2, 3].reason
     assert {(trial.state, trial.run_id) for trial in outcomes.values()} == {("rejected", None)}
     assert len({run for run, _, _ in charges()}) == 1
-    assert result.ended == "every setting that fits has been tried"
+    assert result.ended == "the sampler offers no new setting that fits"
 
 
 def test_no_trial_is_admitted_whole_and_a_refusal_leaves_no_study_behind(search, tmp_path):

@@ -91,7 +91,7 @@ def test_without_noise_it_trains_as_one_site_with_all_the_records(task, shared, 
         ({"training.top_k": 0.5}, "cannot be compressed"),
         ({"training.sampler": "fixed"}, "depends on a site's size"),
         ({"per_site": {"site-1": {"batch_size": 5}}}, "at one rate"),
-        ({"privacy.honest_sites": 5}, "above the 4 site"),
+        ({"privacy.honest_sites": 5}, "number of sites, 4"),
     ],
 )
 def test_what_would_break_the_analysis_is_refused(overrides, reason, shared):

@@ -331,7 +331,7 @@ class Programme(RuleBasedStateMachine):
             self.tally["certificates"] += 1
             self._believe(totals.total(evidence, accounts), run_id)
             runs = [run_id, *(generation.run_id for generation in lineage)]
-            assert self.oracle.epsilon(EVERYONE, DELTA, *runs) <= evidence.epsilon + SLACK
+            assert self.oracle.epsilon(EVERYONE, DELTA, *runs) <= evidence.guarantee.epsilon + SLACK
             if not list(rules.run_violations(POLICY, evidence, accounts)):
                 assert self.oracle.epsilon(patients, DELTA) <= POLICY.total_epsilon + SLACK
 

@@ -3,8 +3,7 @@ import pytest
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.planning.recipes import scale_of
 from fedml_ops.protocol.release import SiteSize
-from fedml_ops.tasks import defaults
-from tests.model.parts import engine_for
+from tests.model.parts import TASK, engine_for
 
 
 @pytest.fixture
@@ -15,7 +14,7 @@ def phases(tiny_model):
         config = {"data": {"synthetic": "vitals"}, "privacy": privacy, "training": training}
         pipeline = load_pipeline(config)
         scale = scale_of(pipeline, {"site": SiteSize(train=units, validation=0)})
-        return defaults.phases(pipeline, spec, scale, 1)
+        return TASK.phases(pipeline, spec, scale, 1)
 
     return of
 

@@ -197,7 +197,7 @@ def test_any_command_marks_a_dead_run_and_deleting_it_frees_its_checkpoint(
     bench, monkeypatch, quick
 ):
     run_id, policy = interrupted(bench.pipeline), {"epsilon": 8, "delta": 1e-5}
-    monkeypatch.setattr(process, "has_run_since", lambda pid, since: False)
+    monkeypatch.setattr(process.Lease, "has_ended", lambda *_: True)
     for meet in (
         lambda: fedml_ops.compare([run_id]),
         lambda: fedml_ops.register("triage", policy=policy, experiment="notes"),

@@ -17,6 +17,7 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
+from fedml_ops.reporting import figures
 from fedml_ops.site.data.identity import (
     LARGE_OVERLAP,
     Fingerprints,
@@ -266,7 +267,7 @@ def membership(index: Index, identity: DataIdentity) -> Membership:
         notes.append(_foreign(identity, is_foreign, names, is_known))
         refusal = notes[-1] if _is_most(is_foreign) or _is_most(is_foreign[is_telling]) else None
     if is_renamed.any():
-        finding = _renamed(identity, f"{is_renamed.sum():,} patient(s)")
+        finding = _renamed(identity, figures.count(int(is_renamed.sum()), "patient"))
         notes.append(f"{finding} Until then they add zero.")
         refusal = finding if _is_most(is_renamed) else refusal
     if not refusal and known_notes >= max(1, LARGE_OVERLAP * len(records.texts)):

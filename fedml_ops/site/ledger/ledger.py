@@ -18,6 +18,7 @@ from fedml_ops.protocol.charges import LIFETIME, LedgerEntry, Spending
 from fedml_ops.protocol.messages import Receipt
 from fedml_ops.protocol.receipts import ledger_id
 from fedml_ops.protocol.release import SIDES, Side
+from fedml_ops.reporting import figures
 from fedml_ops.site.data.identity import (
     Fingerprints,
     Hashes,
@@ -93,7 +94,8 @@ class Ledger:
             untaught = accounts.without_patients(db) - {history.account for history in paying}
         notes, name = list(found.notes), identity.accounts[0]
         if withdrawn:
-            notes.append(f"{identity.owner} has {withdrawn:,} withdrawn unit(s), which add zero.")
+            gone = figures.count(withdrawn, "withdrawn unit")
+            notes.append(f"{identity.owner} has {gone}, left out of every sum.")
         knows_its_units = all(entry.unit_set for entry in paying[0].entries)
         if identity.is_default and found.is_all_new and paying[0].has_released and knows_its_units:
             notes.append(

@@ -17,6 +17,7 @@ from fedml_ops.common.schema import Schema
 from fedml_ops.config.settings import Settings
 from fedml_ops.protocol.receipts import KeptReceipt, ledger_id
 from fedml_ops.protocol.reports import SignedReport, SiteReport, is_signed
+from fedml_ops.reporting import figures
 from fedml_ops.reporting.report import Paragraph, Report, Result, as_notes
 from fedml_ops.site.keys import is_own
 from fedml_ops.site.ledger import database, journal_of, open_ledger, tables
@@ -50,7 +51,7 @@ class Repair(Schema, Result):
     def report(self) -> Report:
         yield Paragraph(f"Started from {self.start}.")
         yield Paragraph(
-            f"Charged again: {self.from_journal:,} release(s) from the journal, and "
+            f"Charged again: {figures.count(self.from_journal, 'release')} from the journal, and "
             f"{self.from_reports:,} from reports and receipts."
         )
         if self.set_aside:

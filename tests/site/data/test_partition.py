@@ -25,7 +25,7 @@ def pooled(units):
 
 
 def divide(records, seed=0, **config):
-    return partition(records, Partition(**config), np.random.default_rng(seed))
+    return partition(records, Partition(**config), np.random.default_rng(seed), TASKS["classify"])
 
 
 def test_sizes_are_those_of_flip():
