@@ -5,7 +5,6 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 from fedml_ops.common import process
 from fedml_ops.coordinator.coordinator import Round
@@ -22,7 +21,7 @@ from fedml_ops.protocol.scores import Scores
 from fedml_ops.runs.checkpoint import Checkpoint, RoundStore
 from fedml_ops.runs.log import RunLog
 from fedml_ops.runs.preparation import PreparedRun
-from fedml_ops.runs.results import RunListener, RunResult, SiteResult
+from fedml_ops.runs.results import RunListener, RunPlan, RunResult, SiteResult
 from fedml_ops.tasks.learner import PublicScorer
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.tracked_run import TrackedRun
@@ -101,15 +100,9 @@ def execute(
     last = records[-1]
     signed = {n for n, r in reports.items() if n not in last.absent or last.round in r.adapters}
     unsigned = tuple(name for name in spent if name not in signed)
-    result = _result(run, records, chosen, spending, spent, test, speed)
-    rest: dict[str, Any] = {
-        "unsigned": unsigned,
-        "task": engine.spec.task,
-        "labels": engine.spec.labels,
-    }
-    rest |= {"parent": prepared.plan.parent}
-    result, charged = result.model_copy(update=rest), list(spent.values())
-    result = result.model_copy(update={"requirements": monitor.checks(result, records, charged)})
+    result = _result(run, prepared.plan, records, chosen, spending, spent, unsigned, test, speed)
+    checks = monitor.checks(result, records, list(spent.values()))
+    result = result.model_copy(update={"requirements": checks})
     log.requirements(result.requirements, monitor.warnings)
     outcome = monitor.outcome(result, len(dataset.public_test or ()))
     if outcome and len(records) == prepared.plan.recipe.rounds:
@@ -132,10 +125,12 @@ def _largest_file(prepared: PreparedRun) -> int:
 
 def _result(
     run: TrackedRun,
+    plan: RunPlan,
     records: list[RoundRecord],
     chosen: RoundRecord,
     spending: PrivacyRecord,
     spent: Mapping[str, SitePlan],
+    unsigned: tuple[str, ...],
     test: Scores | None,
     speed: Mapping[str, float],
 ) -> RunResult:
@@ -144,16 +139,18 @@ def _result(
 
     sites = {
         name: SiteResult(
-            epsilon=model_epsilon(plan),
-            sigma=plan.last_sigma,
-            scores=chosen.sites[name].scores,
+            epsilon=model_epsilon(own), sigma=own.last_sigma, scores=chosen.sites[name].scores
         )
-        for name, plan in spent.items()
+        for name, own in spent.items()
     }
     return RunResult(
         run_id=run.id,
         name=run.name,
         url=run.url,
+        task=plan.recipe.model.task,
+        labels=plan.recipe.model.labels,
+        parent=plan.parent,
+        unsigned=unsigned,
         rounds=tuple(records),
         **dict(spending.guarantee),
         run_epsilon=max(map(plan_epsilon, spent.values())),
