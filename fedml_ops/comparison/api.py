@@ -185,10 +185,18 @@ def _with_deltas(row: ComparedRuns, base: ComparedRuns) -> ComparedRuns:
     return row.model_copy(update={"deltas": deltas})
 
 
+def _mean(repeats: Sequence[Estimate]) -> Estimate:
+    """With the interval of one typical repeat."""
+    value, low, high = map(
+        statistics.mean, zip(*((e.value, *e.interval) for e in repeats), strict=True)
+    )
+    return Estimate.of(value, (low, high))
+
+
 def _write(comparison: Comparison, groups: Mapping[str, _Group], folder: Path) -> None:
     curves = {
         name: {
-            round: statistics.mean(run.curve[round] for run in group if round in run.curve)
+            round: _mean([run.curve[round] for run in group if round in run.curve])
             for round in sorted(group[0].curve)
         }
         for name, group in groups.items()

@@ -225,7 +225,7 @@ def _figure(name: str, mean: Mean | None, sign: str = "") -> str | None:
 
 
 def comparison_files(
-    comparison: Comparison, curves: Mapping[str, Mapping[int, float]]
+    comparison: Comparison, curves: Mapping[str, Mapping[int, Estimate]]
 ) -> dict[str, bytes]:
     """By file name. `curves` holds each row's accuracy by round."""
     from fedml_ops.reporting.png import png
@@ -240,8 +240,8 @@ def comparison_files(
         keys = {"validation": "accuracy", "public test": "test_accuracy"}
         charts |= {"accuracy.png": scores("Accuracy", keys), "trade_offs.png": _trade_offs(scored)}
     if any(curves.values()):
-        lines = [curve(name, own.items()) for name, own in curves.items()]
-        title = "Validation accuracy by round"
+        lines = [curve(name, own.items(), kind="band") for name, own in curves.items()]
+        title = "Validation accuracy by round, with 95% intervals"
         charts["rounds.png"] = [Plot(title, "round", "accuracy", lines, "whole")]
     if sites := {site: f"site/{site}/accuracy" for row in rows for site in row.sites}:
         charts["sites.png"] = scores("Validation accuracy by site", sites)
@@ -269,8 +269,9 @@ def _trade_offs(rows: Sequence[ComparedRuns]) -> list[Plot]:
             across = [(epsilon, accuracy.value) for epsilon in (0, max(finite))]
             privacy.append(curve(row.name, across, kind="dashed"))
         traffic.append(Series(row.name, [Point(sent.value, accuracy)] if sent else []))
+    dashes = "; dashed: no privacy" if any(line.kind == "dashed" for line in privacy) else ""
     return [
-        Plot("", "ε of the model; dashed: no privacy", "validation accuracy", privacy),
+        Plot("", f"ε of the model{dashes}", "validation accuracy", privacy),
         Plot("", "bytes sent and received", "", traffic, "bytes"),
     ]
 

@@ -31,7 +31,7 @@ class Summary:
     sites: dict[str, float]
     """Accuracy by site."""
     site_count: int
-    curve: dict[int, float]
+    curve: dict[int, Estimate]
     """Accuracy by round."""
 
     def estimate(self, key: str) -> Estimate | None:
@@ -57,7 +57,8 @@ def summarise(store: Store, run: Run) -> Summary:
 
     # SQL stores hand infinity back as the largest float.
     metrics = {k: math.inf if v >= sys.float_info.max else v for k, v in run.data.metrics.items()}
-    curve = history("accuracy")
+    values, lows, highs = (history(f"accuracy{end}") for end in ("", "_low", "_high"))
+    curve = {r: Estimate.of(v, (lows.get(r, v), highs.get(r, v))) for r, v in values.items()}
     sites = {found[1]: key for key in metrics if (found := _SITE_ACCURACY.fullmatch(key))}
     if (chosen := int(metrics["chosen_round"])) != max(curve, default=chosen):
         scores = "|".join(name for name, m in all_metrics().items() if not m.public_only)

@@ -16,7 +16,7 @@ from fedml_ops.tracking.budget_page import AccountSummary, Use, all_signed, page
 def write_page(file: Path, ledger: Ledger) -> None:
     settings = Settings.load()
     store = tracking.Store(settings) if tracking.exists(settings) else None
-    signed = all_signed(store, anew=True) if store else []
+    signed = all_signed(store) if store else []
     histories = [h for h in ledger.histories() if h.has_released or (h.budget and not h.is_cohort)]
     here = {(entry.run_id, entry.plan.site) for history in histories for entry in history.entries}
     names = {one.run_id: one.run_name for one in signed}

@@ -24,6 +24,7 @@ from fedml_ops.protocol.reports import (
 )
 from fedml_ops.protocol.scores import Scores, summed
 from fedml_ops.registry.certificate import Attack, Claim
+from fedml_ops.reporting import figures
 from fedml_ops.tasks.old_scores import as_first_certified
 from fedml_ops.tasks.scores import estimate_scores
 
@@ -239,7 +240,8 @@ def assumptions(evidence: Evidence) -> tuple[str, ...]:
         _PUBLIC_DATA: evidence.public_data,
         _LINEAGE: bool(evidence.ancestors),
     }
-    sites = f"A person is at no more than {evidence.sites_per_person} site(s) (sites_per_person)."
+    most = figures.count(evidence.sites_per_person, "site")
+    sites = f"A person is at no more than {most} (sites_per_person)."
     return (*_ASSUMPTIONS, sites, *(line for line, holds in conditional.items() if holds))
 
 

@@ -206,8 +206,9 @@ def _sections(c: Certificate) -> Report:
     )
     yield heading("Privacy")
     yield Grid(("Guarantee", "Value"), list(_privacy(c)))
+    runs = "this run and its ancestors" if c.lineage else "this run"
     yield Paragraph(
-        "Take an attacker who knows every other unit, sees all that this run released, and asks "
+        f"Take an attacker who knows every other unit, sees all that {runs} released, and asks "
         "whether one unit was in the data. If they wrongly accuse 1% of those who were not, they "
         f"find at most {c.attack.true_positives_at_1_percent:.2%} of those who were{_basis(c)}. "
         f"At any threshold, the two rates differ by at most {100 * c.attack.advantage:.2f} points. "
@@ -234,9 +235,9 @@ def _sections(c: Certificate) -> Report:
 
 def _privacy(c: Certificate) -> Iterator[Fact]:
     where = f", at up to {c.sites_per_person} sites" if c.sites_per_person > 1 else ""
-    yield "This model", f"{c.in_words()}, for each {c.unit}{where}"
+    yield "This model", f"{c.in_words()}, for each {c.unit.replace('group:', '')}{where}"
     if c.lineage:
-        yield "Continues", f"run {c.lineage[-1].run_id}; ε covers all {len(c.lineage) + 1} runs"
+        yield "Continues", f"run {c.lineage[-1].run_id}; ε covers the whole lineage"
     total = "not counted: the data is marked public"
     yield "All runs on the data", total if c.public_data else f"{c.total}, {c.total_taken}"
     yield "Accounting", f"{c.accountant.upper()}; {' and '.join(c.samplers)} batches; {c.adjacency}"

@@ -56,6 +56,9 @@ def _interactive(plot: Plot) -> str:
     figure = go.Figure([_trace(series, plot) for series in plot.series], layout)
     if plot.x_scale in ("log", "bytes"):
         figure.update_xaxes(type="log", tickformat="~s" if plot.x_scale == "bytes" else "~g")
+    elif plot.x_scale == "whole":
+        last = max((series.along("x")[0].max(initial=0) for series in plot.series), default=0)
+        figure.update_xaxes(dtick=last // 8 + 1)
     options = {"displaylogo": False, "responsive": True, "modeBarButtons": _BUTTONS}
     return figure.to_html(full_html=False, include_plotlyjs=False, config=options)
 

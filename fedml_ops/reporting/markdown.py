@@ -5,11 +5,13 @@ from collections.abc import Iterable
 
 from fedml_ops.reporting.report import Fact, Grid, Paragraph, Report, visible
 
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
+_INTERVAL = r"\[[-+−\d. ]*,[-+−\d. ]*\](?![(\[:])"
+_MARKUP = re.compile(rf"({_INTERVAL})|[\\`*\[\]<>|&~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 
 
 def text(value: object) -> str:
-    return _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", " ".join(str(value).split()))
+    """Escapes all markup. An interval that cannot start a link keeps its brackets."""
+    return _MARKUP.sub(lambda mark: mark[1] or f"&#{ord(mark[0])};", " ".join(str(value).split()))
 
 
 def document(title: str, report: Report) -> str:

@@ -86,6 +86,8 @@ def _plot(axes: Axes, plot: Plot) -> None:
         else:
             is_apart = plot.x_scale == "whole" and series.kind == "line"
             _marks(axes, series, x + shift if is_apart else x, y, style)
+    if plot.rows and axes.get_xlim()[0] < -0.1 * axes.get_xlim()[1]:
+        axes.axvline(0, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.set(xlabel=plot.x, ylabel=plot.y)

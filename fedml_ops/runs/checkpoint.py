@@ -94,8 +94,9 @@ class Checkpoint:
         if found:
             raise InputError(f"Several runs begin with {run_id!r}.{others}")
         raise InputError(
-            f"{root} has no unfinished run {run_id!r}. It has finished, or it began with another "
-            f"FEDML_OPS_HOME or in another folder, or it was a search's trial.{others}"
+            f"{root} has no unfinished run {run_id!r}. It has finished, or it stopped before it "
+            "had spent anything, or it was a search's trial, or it began with another "
+            f"FEDML_OPS_HOME or in another folder.{others}"
         )
 
     @contextmanager

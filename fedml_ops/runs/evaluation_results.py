@@ -84,7 +84,8 @@ class Evaluation(Guarantee, Result):
             "This evaluation",
             self.in_words() if self.epsilon else "exact and free, on public data",
         )
-        yield "All runs on the data", self.total.epsilon and self.total
+        total = "All runs on the data" if self.run_id else "All runs would cost"
+        yield total, self.total.epsilon and self.total
         if self.run_id:
             yield INTERVALS
         if self.run_id and self.epsilon and others:

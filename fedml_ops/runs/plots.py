@@ -29,7 +29,7 @@ def round_charts(rounds: Sequence[RoundRecord], task: Task) -> dict[str, Plot]:
             charts[f"{name}.png"] = _scores(rounds, task.metric(name))
     if not math.isfinite(rounds[-1].epsilon):
         return charts
-    spent, so_far = _by_site(rounds, lambda site: site.epsilon), "ε of this run so far"
+    spent, so_far = _by_site(rounds, lambda site: site.epsilon), "ε of the model so far"
     if alone := [(r.round, r.epsilon_alone) for r in rounds if r.epsilon_alone]:
         spent.append(curve("if all others collude", alone, kind="dashed", colour="black"))
     title = f"Privacy spent, at δ = {max(site.delta for site in rounds[0].sites.values()):g}"

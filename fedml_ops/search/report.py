@@ -68,7 +68,9 @@ class Findings:
         yield from self.front_plots()
         yield heading("Progress")
         volumes = [curve("", self.hypervolumes.items(), kind="steps")]
-        yield Plot("Hypervolume over trials", "trial", "share of the observed ranges", volumes)
+        yield Plot(
+            "Hypervolume over trials", "trial", "share of the observed ranges", volumes, "whole"
+        )
         yield self._budget_plot()
         yield self._importance_plot()
         yield heading("Trials")
@@ -117,14 +119,15 @@ class Findings:
         )
         if spent.limit:
             series.append(curve("budget", [(t.number, spent.limit) for t in trials], kind="dashed"))
-        return Plot("Budget spent", "trial", f"ε at δ = {spent.delta:g}", series)
+        return Plot("Budget spent", "trial", f"ε at δ = {spent.delta:g}", series, "whole")
 
-    def _importance_plot(self) -> Plot:
+    def _importance_plot(self) -> Plot | Paragraph:
         finished = [trial for trial in self.result.history if trial.state == "finished"]
         found = {name: _importances(finished, self._space, name) for name in self.result.objectives}
         shares = {name: list(map(own.get, self._space)) for name, own in found.items() if own}
-        about = "share of the variance, by fANOVA" if shares else "too few trials to tell"
-        return by_row(f"Parameter importance: {about}", list(self._space), shares, "bars")
+        if not shares:
+            return Paragraph("There are too few trials to tell which settings matter.", "aside")
+        return by_row("Parameter importance, by fANOVA", list(self._space), shares, "bars")
 
     def _table(self) -> Grid:
         """The settings share one cell, so that any space fits the page."""

@@ -186,7 +186,7 @@ class SearchResult(Schema, Result):
             keys = [key.partition(".")[2].replace("epsilon", "ε asked") for key in varied]
             yield Grid(("front", *keys, *names, "run"), rows)
             values = ", ".join(f"{title(name)} {winner.text(name)}" for name in winner.values)
-            yield "Recommended", f"trial {winner.number} (*): {values}"
+            yield "Recommended", f"trial {winner.number}: {values}"
         yield "Trials", f"{self.tally}, and {len(self.front)} on the front; {self.ended}"
         if final := self.final:
             scores = [f"accuracy {final.scores['accuracy']}"] if final.scores else []

@@ -201,7 +201,7 @@ def refresh(store: Store) -> None:
     try:
         if holder := _holder(store):
             with store.explaining_faults(), FileLock(store.settings.home / ".budget.lock"):
-                signed = all_signed(store, anew=False)
+                signed = _all_signed(store, holder, anew=False)
                 index = _Index(signed=tuple(signed)).model_dump_json().encode()
                 files = {_INDEX: index, _PAGE: page_html(signed_sheets(signed), store)}
                 Write(holder.info.run_id, files=files).make(store.client)
@@ -209,10 +209,14 @@ def refresh(store: Store) -> None:
         store.warn(f"The budget page in MLflow is not up to date. {error}")
 
 
-def all_signed(store: Store, *, anew: bool) -> list[Attestation]:
-    """`anew` reads every run that the store still has, and believes the index for the others."""
+def all_signed(store: Store) -> list[Attestation]:
+    """Reads every run that the store still has, and believes the index for the others."""
+    return _all_signed(store, _holder(store), anew=True)
+
+
+def _all_signed(store: Store, holder: Run | None, *, anew: bool) -> list[Attestation]:
     known: tuple[Attestation, ...] = ()
-    if holder := _holder(store):
+    if holder:
         with suppress(ValueError):
             known = _Index.model_validate_json(
                 StoredRun.of(store, holder).file(_INDEX) or ""

@@ -9,6 +9,7 @@ import scipy.stats
 import fedml_ops
 from fedml_ops import InputError, RefusedError
 from fedml_ops.config.settings import Settings
+from fedml_ops.reporting.png import png
 from fedml_ops.runs.results import Mean
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.tracked_run import TrackedRun
@@ -93,6 +94,17 @@ def test_the_files_and_the_table_keep_text_as_text(call, log, client, tmp_path):
     )
     plots = {path.stem for path in folder.glob("*.png")}
     assert plots == {"accuracy", "trade_offs", "rounds", "sites", "composite"}
+
+
+def test_an_unknown_score_is_plotted_with_its_interval(log, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("fedml_ops.reporting.png.png", lambda *c: drawn.extend(c) or png(*c))
+    run_id, client = log("drowned"), Store(Settings.load()).client
+    for key, value in {"accuracy": 1, "accuracy_low": 0, "accuracy_high": 1}.items():
+        client.log_metric(run_id, key, value, step=7)
+    fedml_ops.compare([run_id], output=tmp_path / "out")
+    (line,) = next(chart.series for chart in drawn if chart.x == "round")
+    assert (line.points[-1].x, line.points[-1].y.interval) == (7, (0, 1))
 
 
 def test_a_mistake_is_named(log, tmp_path):

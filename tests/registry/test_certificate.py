@@ -178,9 +178,11 @@ def test_the_model_holds_no_record_and_no_pickle_and_its_card_keeps_names_as_tex
     assert {"torch", "transformers", "peft"} <= {line.partition("==")[0] for line in requirements}
     assert json.loads((bench.model(1) / "certificate.json").read_text())["format_version"] == 4
 
-    labels = ("<script>x</script>", "a|b\n# c", "[link](http://localhost)")
+    labels = ("<script>x</script>", "a|b\n# c", "[link](http://localhost)", "[1, 2](x)")
     card = model_card(certificate.model_copy(update={"labels": labels}))
     assert not any(markup in card for markup in ("<script", "a|b", "\n# c", "[link]", "http://"))
+    assert "[1, 2]" not in card
+    assert str(certificate.scores["accuracy"]) in card
     assert f"ε = {certificate.epsilon:.3f} at δ = 1e-05" in card
 
 

@@ -88,11 +88,8 @@ def test_the_budget_page_agrees_with_the_ledger_and_believes_only_signatures(
     account = fedml_ops.budget(html=page)[0]
     assert account.room > 20 - account.spent.epsilon
     for text in (page.read_text(), next(tmp_path.rglob("budget.html")).read_text()):
-        assert ("<b>ward" in text, "<h2>&lt;b&gt;ward <span" in text, "<script" in text) == (
-            0,
-            1,
-            0,
-        )
+        assert "<h2>&lt;b&gt;ward" in text
+        assert not any(markup in text for markup in ("<b>ward", "<script"))
         for fact in (str(account.spent), f"ε = {account.room:g}", "pilot", "triage, version 1"):
             assert fact in text
     assert round(gaussian_epsilon(2 * gaussian_mu_squared(3, 1e-5), 1e-5), 1) == 4.5  # Its example.
