@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.config.data import Table, table_or_path
-from fedml_ops.config.policy import Policy, PolicySource, load_policy
+from fedml_ops.config.policy import Policy, PolicySource
 from fedml_ops.config.settings import Settings
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.registry import files, rules, totals
@@ -22,7 +22,7 @@ from fedml_ops.registry.results import Registration, Verdict
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions, log_forms
 from fedml_ops.site.ledger import open_ledger
-from fedml_ops.tasks import ranking_metrics, scores
+from fedml_ops.tasks import checked_policy, ranking_metrics, require_ranking_metric, scores
 from fedml_ops.tracking import budget_page
 from fedml_ops.tracking.lookup import StoredRun, experiment_runs, named_run, study_runs
 from fedml_ops.tracking.names import KIND, TAG
@@ -71,7 +71,7 @@ def register(
     """
     if sum(source is not None for source in (experiment, study, run_id)) != 1:
         raise InputError("Give exactly one of --experiment, --study and --run.")
-    limits, settings = load_policy(policy), Settings.load()
+    limits, settings = checked_policy(policy), Settings.load()
     store = Store(settings)
     store.catch_up()
     versions = Versions(store, name)
@@ -84,8 +84,7 @@ def register(
         raise InputError(
             f"The experiment {experiment!r} has no runs. Start one with `fedml-ops run`."
         )
-    if metric not in (None, *ranking_metrics()):
-        raise InputError(f"--metric must be one of {', '.join(ranking_metrics())}, not {metric!r}.")
+    require_ranking_metric(metric, "--metric")
     signed = None if evaluation is None else read_evaluation(store, evaluation, limits)
     if stated := metric or limits.metric:
         ranking_key = RankingKey(stated)

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from fedml_ops.common.errors import InputError, RefusedError
-from fedml_ops.config.policy import PolicySource, load_policy
+from fedml_ops.config.policy import PolicySource
 from fedml_ops.config.settings import Settings
 from fedml_ops.registry import files
 from fedml_ops.registry.locations import require_consent
 from fedml_ops.registry.results import Promotion, Revocation
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import CHAMPION, Versions, our_models, resolve
+from fedml_ops.tasks import checked_policy
 from fedml_ops.tracking import budget_page, revocations
 from fedml_ops.tracking.model_version import ModelVersion
 from fedml_ops.tracking.revocations import every_version
@@ -36,7 +37,7 @@ def rollback(
         InputError: The model has no champion.
         RefusedError: There is no such version. The alias stays.
     """
-    limits = None if policy is None else load_policy(policy)
+    limits = None if policy is None else checked_policy(policy)
     settings = Settings.load()
     versions = Versions(store := Store(settings), name)
     with versions.lock(settings):

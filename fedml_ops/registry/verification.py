@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedml_ops.common.errors import FedmlOpsError, RefusedError
-from fedml_ops.config.policy import Policy, PolicySource, load_policy
+from fedml_ops.config.policy import Policy, PolicySource
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.privacy.budget import Budget, total_epsilon
 from fedml_ops.privacy.totals import overall, uncovered
@@ -22,7 +22,7 @@ from fedml_ops.registry.locations import Identity, opened, withdrawal_note
 from fedml_ops.registry.results import Verification
 from fedml_ops.serving.manifest import agree
 from fedml_ops.serving.networks import MANIFEST, TOKENIZER
-from fedml_ops.tasks import task_named
+from fedml_ops.tasks import checked_policy, task_named
 
 _TOLERANCE = 2e-4
 """ε is rounded up at the fourth decimal, where two machines may differ by one."""
@@ -42,7 +42,7 @@ def verify(model: Path | str, *, policy: PolicySource | None = None) -> Verifica
         RefusedError: With the reason, if anything does not hold.
         InputError: There is no such model, or the policy cannot be read.
     """
-    own = None if policy is None else load_policy(policy)
+    own = None if policy is None else checked_policy(policy)
     with opened(model) as (folder, identity):
         certificate, evidence = check(folder, identity)
         if own:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedml_ops.common.errors import InputError
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
-from fedml_ops.config.policy import Policy, PolicySource, load_policy
+from fedml_ops.config.policy import Policy, PolicySource
 from fedml_ops.config.settings import Settings
 from fedml_ops.protocol.charges import weakest
 from fedml_ops.protocol.messages import MOST_MODELS
@@ -23,7 +23,7 @@ from fedml_ops.runs.results import (
     WarningLogger,
 )
 from fedml_ops.runs.sites import Sites, open_sites
-from fedml_ops.tasks import all_metrics
+from fedml_ops.tasks import all_metrics, checked_policy
 
 if TYPE_CHECKING:
     from fedml_ops.runs.evaluation import PreparedEvaluation
@@ -195,7 +195,7 @@ def evaluate(
     if not 1 <= len(given) <= MOST_MODELS:
         raise InputError(f"Name 1 to {MOST_MODELS} models to evaluate, not {len(given)}.")
     labelling = Labelling(run_name, tags or {})
-    limits = None if policy is None else load_policy(policy)
+    limits = None if policy is None else checked_policy(policy)
     loaded = load_for_run(pipeline, overrides, data_folder)
     sites = open_sites(loaded, Settings.load())
 
@@ -262,7 +262,7 @@ def _evaluation(
 def _vetted(
     pipeline: Pipeline, allow_non_private: bool, policy: PolicySource | None, repeats: int = 1
 ) -> "PreparedRun":
-    limits = None if policy is None else load_policy(policy)
+    limits = None if policy is None else checked_policy(policy)
     prepared = _prepare(pipeline, allow_non_private)
     if repeats > 1:
         prepared.require_room(repeats)

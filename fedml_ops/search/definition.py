@@ -9,7 +9,7 @@ from fedml_ops.common.errors import InputError
 from fedml_ops.config.data import NO_GROUP, Frames, without_tables
 from fedml_ops.config.loading import flatten, read_source, validate, with_overrides
 from fedml_ops.config.pipeline import Pipeline, PrivacyConfig, load_pipeline
-from fedml_ops.config.policy import Policy, PolicySource, load_policy
+from fedml_ops.config.policy import Policy, PolicySource
 from fedml_ops.search.config import (
     COSTS,
     EPSILON,
@@ -21,7 +21,7 @@ from fedml_ops.search.config import (
     Space,
     read_space,
 )
-from fedml_ops.tasks import ranking_metrics, task_of
+from fedml_ops.tasks import checked_policy, ranking_metrics, task_of
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
@@ -129,7 +129,7 @@ def load_search(
     if both := sorted(for_pipeline.keys() & space.keys()):
         raise InputError(f"{both[0]} is searched, so to fix it write --set space.{both[0]}=VALUE.")
     definition = Definition(
-        config, pipeline, trial_pipeline, space, None if policy is None else load_policy(policy)
+        config, pipeline, trial_pipeline, space, None if policy is None else checked_policy(policy)
     )
     _require_scores(definition, origin)
     return definition

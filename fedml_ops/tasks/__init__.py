@@ -5,6 +5,7 @@ from fedml_ops.common.text import suggestion
 from fedml_ops.config.federation import SiteFile
 from fedml_ops.config.loading import flatten
 from fedml_ops.config.pipeline import Pipeline
+from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.tasks.base import CountLayout, Metric, Task
 from fedml_ops.tasks.generate import Generate
@@ -38,6 +39,18 @@ def task_of(config: Pipeline | SiteFile) -> Task:
     return task
 
 
+def checked_policy(source: PolicySource) -> Policy:
+    """`load_policy`, which cannot know the tasks' metrics, and then a check of its `metric`."""
+    policy = load_policy(source)
+    require_ranking_metric(policy.metric, "The policy's metric")
+    return policy
+
+
+def require_ranking_metric(name: str | None, where: str) -> None:
+    if name not in (None, *ranking_metrics()):
+        raise InputError(f"{where} must be one of {', '.join(ranking_metrics())}, not {name!r}.")
+
+
 def label_task(name: str) -> LabelTask:
     """For work that only a task with labels asks for: histograms, skewed partitions, canaries."""
     if not isinstance(task := task_named(name), LabelTask):
@@ -60,7 +73,7 @@ def all_metrics() -> dict[str, Metric]:
 
 
 def ranking_metrics() -> dict[str, str]:
-    """The titles of those by which runs can be ranked, the highest first."""
+    """By name, the titles of the metrics that can rank runs. For each, higher is better."""
     return {
         name: metric.title
         for name, metric in all_metrics().items()

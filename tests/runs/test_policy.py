@@ -49,6 +49,20 @@ def test_a_plan_that_cannot_meet_the_policy_spends_nothing(
     assert (fedml_ops.budget(), (tmp_path / "mlruns").exists()) == ([], False)
 
 
+def test_a_misspelt_metric_is_refused_before_anything_is_spent(search):
+    pipeline, policy = search["pipeline"], POLICY | {"metric": "macro_fl"}
+    for command in (
+        lambda: fedml_ops.run(pipeline, policy=policy),
+        lambda: fedml_ops.run_search(search, policy=policy),
+        lambda: fedml_ops.evaluate(pipeline, "triage", policy=policy),
+        lambda: fedml_ops.register("triage", policy=policy, experiment="notes"),
+        lambda: fedml_ops.verify("triage", policy=policy),
+    ):
+        with pytest.raises(fedml_ops.InputError, match=r"metric must be one of .*macro_f1"):
+            command()
+    assert fedml_ops.budget() == []
+
+
 def test_a_plan_that_is_let_through_registers(bench, tmp_path, quick):
     fedml_ops.set_budget(write_yaml(tmp_path / "notes.yaml", bench.pipeline), epsilon=10)
     keys = fedml_ops.site_keys("site-1", "site-2")
