@@ -25,8 +25,14 @@ _SUMMARY = {
     "honest_sites",
     "total",
     "unit",
+    "attack",
+    "adjacency",
+    "samplers",
+    "accountant",
+    "adapter_sha256",
+    "form",
+    "forms",
 }
-_SUMMARY |= {"attack", "adjacency", "samplers", "accountant", "adapter_sha256", "form", "forms"}
 
 
 def register(

@@ -179,9 +179,8 @@ class Scores(Schema):
     def _from_flat(cls, stored: Any) -> Any:
         if not isinstance(stored, dict) or "metrics" in stored:
             return stored
-        flat: dict[str, Any] = {
-            "loss_span": MOST_LOSS
-        } | stored  # Earlier releases did not store it.
+        # Earlier releases did not store the span of the loss.
+        flat: dict[str, Any] = {"loss_span": MOST_LOSS} | stored
         metrics, by_class = {}, {}
         for name, value in flat.items():
             interval, noise = flat.get(f"{name}_interval"), flat.get(f"{name}_noise")

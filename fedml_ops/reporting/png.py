@@ -86,6 +86,7 @@ def _plot(axes: Axes, plot: Plot) -> None:
         else:
             is_apart = plot.x_scale == "whole" and series.kind == "line"
             _marks(axes, series, x + shift if is_apart else x, y, style)
+    # Differences can be negative, and are read against zero.
     if plot.rows and axes.get_xlim()[0] < -0.1 * axes.get_xlim()[1]:
         axes.axvline(0, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)

@@ -32,14 +32,17 @@ from fedml_ops.site.ledger.ledger import changed_records
 EngineFactory = Callable[[Recipe], Engine]
 """It may refuse a recipe."""
 
-_RELEASED: tuple[str, ...] = (
+_RELEASED = (
     "counts",
     "summed_counts",
     "histogram",
     "evaluation",
     "summed_evaluation",
+    "adapters",
+    "logits",
+    "traffic",
 )
-_RELEASED += ("adapters", "logits", "traffic")
+"""The fields that a report takes from the journal."""
 
 
 @dataclass(frozen=True)
