@@ -273,8 +273,13 @@ CHAT_TEMPLATE = (
 )
 
 
-def build_tiny_writer(folder, model_type="llama", template=CHAT_TEMPLATE, **config):
-    """A causal model of two narrow random layers, with a token for each word of the notes."""
+def build_tiny_writer(
+    folder, model_type="llama", template=CHAT_TEMPLATE, dtype="float32", whole=None, **config
+):
+    """A causal model of two narrow random layers, with a token for each word of the notes.
+
+    `whole` makes the config of a model with a vision tower from that of its text model.
+    """
     import tokenizers
     import torch
     import transformers
@@ -300,6 +305,8 @@ def build_tiny_writer(folder, model_type="llama", template=CHAT_TEMPLATE, **conf
     if model_type != "gpt2":
         sizes |= {"intermediate_size": 64, "num_key_value_heads": 2}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **sizes | config)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    sizes = {key: value for key, value in (sizes | config).items() if value is not None}
+    config = transformers.AutoConfig.for_model(model_type, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(whole(config) if whole else config)
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
     return folder

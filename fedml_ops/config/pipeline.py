@@ -60,7 +60,7 @@ class TrainingConfig(Schema):
     local_epochs: Annotated[float, Field(gt=0, le=1000)] | None = None
     """Or: passes over its units that a site makes in a round."""
     epochs: Annotated[float, Field(gt=0, le=100)] | None = None
-    """Or, to generate: passes in all rounds together. Default: 1 to 6, by ε and the sizes."""
+    """Or, to generate: passes in all rounds together. Default: 1 to 6 by ε, or to 10 on `cuda`."""
     optimizer: Literal["sgd", "adamw"] | None = None
     """The sites' optimiser."""
     learning_rate: Positive | None = None
@@ -80,13 +80,13 @@ class TrainingConfig(Schema):
     top_k: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of an update's entries, the largest, that a site sends."""
     engine: Literal["auto", "fast", "opacus"] = "auto"
-    """`auto` is the fast engine where it knows the model, else Opacus, else a plain loop."""
+    """`auto` is the fast engine where it passes its check, else Opacus, else a plain loop."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is CUDA when present."""
+    """`auto` is CUDA when present. `cuda` also raises the default epochs and length."""
     precision: Precision = "auto"
-    """Of products with frozen weights. `auto` rounds LoRA's steps where the CPU gains by it."""
+    """Of products with frozen weights. `auto` rounds LoRA's steps where that is quicker."""
     micro_batch_tokens: Annotated[int, Field(ge=16)] | None = None
-    """Tokens computed at once, which sets memory use: 1,024; 512 with LoRA; 16,384 on CUDA."""
+    """Tokens computed at once: 1,024; 512 with LoRA; on a GPU, as many as fit, up to 8,192."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -151,7 +151,7 @@ class ModelConfig(Schema):
     prompt: str | None = None
     """Words to append, such as `It was {mask}.`; the head then reads that one token."""
     max_length: Annotated[int, Field(ge=8)] = 256
-    """Tokens read at once, at most the model's window. To generate: 512, with the target."""
+    """Tokens read at once, at most the model's window. To generate: 512, or 2,048 on `cuda`."""
     long_text: LongText = "start"
     """Of a longer text, read the `start`, both `ends`, or `chunks` whose logits are averaged."""
     max_chunks: Annotated[int, Field(ge=2, le=64)] = 8

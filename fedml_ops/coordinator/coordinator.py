@@ -31,6 +31,9 @@ from fedml_ops.protocol.scores import Counts, Scores
 from fedml_ops.tasks import count_layout, label_task
 from fedml_ops.tasks.scores import estimate_scores
 
+_COSTS = {"latency_ms": "latency", "peak_memory_mb": "memory", "gpu_memory_mb": "gpu_memory"}
+"""The fields of a `SiteRound`, and the arrays in which a site sends them."""
+
 
 @dataclass(frozen=True)
 class Round:
@@ -42,14 +45,6 @@ class Round:
     ended_at: float
 
 
-@dataclass(frozen=True)
-class PlannedMemory:
-    """In MB, from public sizes."""
-
-    sites: Mapping[str, float]
-    coordinator: float
-
-
 class Coordinator:
     """One run: `open`, then `rounds` for as long as wanted, then always `session.close`.
 
@@ -59,7 +54,7 @@ class Coordinator:
     do. A masked sum needs every site.
 
     Real time and memory would show whose records are long, and when they were drawn. For private
-    records it therefore reports `planned_memory`, and the sites' times for invented records.
+    records it therefore reports its `planned_memory` in MB, and the sites' planned figures.
     """
 
     def __init__(
@@ -75,7 +70,7 @@ class Coordinator:
         receipts: Receipts | None = None,
         lineage: Lineage = (),
         parent: Mapping[str, bytes] | None = None,
-        planned_memory: PlannedMemory | None = None,
+        planned_memory: float | None = None,
     ) -> None:
         self.lineage, self.planned_memory = lineage, planned_memory
         self._takes_turns = not (receipts and receipts.real)
@@ -220,10 +215,9 @@ class Coordinator:
         request = messages.Evaluate(run_id=self.session.run_id, round=round)
         answers = self.session.ask(request, evaluators, state.weights)
         counts, planned = self._counts(round, answers), self.planned_memory
-        latency, memory = (replies.numbers(answers, name) for name in ("latency", "memory"))
+        costs = {key: replies.numbers(answers, array) for key, array in _COSTS.items()}
         seconds = time.perf_counter() - start
         if planned:
-            memory = {name: planned.sites[name] for name in answers}
             by_site = state.train_seconds.values()
             seconds = sum(by_site) if self._takes_turns else max(by_site, default=0)
         scores, lost = self._aggregator.overall(round, answers, counts)
@@ -236,12 +230,12 @@ class Coordinator:
             scores=score_publicly(state.weights) if score_publicly else scores,
             sites={
                 name: self._site_round(
-                    name, round, counts.get(name), latency.get(name), memory.get(name)
+                    name, round, counts.get(name), {key: costs[key].get(name) for key in costs}
                 )
                 for name in state.schedule
             },
             seconds=math.ceil(10 * seconds - 1e-6) / 10,
-            peak_memory_mb=planned.coordinator if planned else process.peak_memory_mb(),
+            peak_memory_mb=planned or process.peak_memory_mb(),
             adapter_sha256=adapter_sha256,
             absent=tuple(name for name in state.schedule if name in absent),
             lost_scores=lost,
@@ -264,8 +258,7 @@ class Coordinator:
         name: str,
         round: int,
         counts: Counts | None,
-        latency: float | None,
-        memory: float | None,
+        costs: Mapping[str, float | None],
     ) -> SiteRound:
         """An absent site may have paid all the same, so ε is that of its plan."""
         plan = self.session.plans[name]
@@ -277,6 +270,5 @@ class Coordinator:
             bytes_up=self._channel.bytes_up[name],
             bytes_down=self._channel.bytes_down[name],
             train_seconds=self._state.train_seconds.get(name),
-            latency_ms=latency,
-            peak_memory_mb=memory,
+            **costs,
         )

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 from fedml_ops.common import durable
 from fedml_ops.common.schema import Schema
 from fedml_ops.protocol.charges import Guarantee, Spending
-from fedml_ops.protocol.messages import Weights
+from fedml_ops.protocol.messages import Expected, Weights
 from fedml_ops.protocol.release import Release, SitePlan
 from fedml_ops.protocol.scores import Scores
 from fedml_ops.tasks.scores import best_position
@@ -32,6 +32,7 @@ class SiteRound(Guarantee):
     """None if the site did not train in this round."""
     latency_ms: float | None
     peak_memory_mb: float | None
+    gpu_memory_mb: float | None = None
 
     @property
     def sigma(self) -> float | None:
@@ -80,6 +81,7 @@ def round_figures(record: RoundRecord) -> dict[str, Any]:
         "bytes_down": record.bytes_down,
         "round_seconds": record.seconds,
         "peak_memory_mb": record.peak_memory_mb,
+        "gpu_memory_mb": max(site.gpu_memory_mb or 0 for site in record.sites.values()) or None,
         "sites_absent": len(record.absent) or None,
     }
 
@@ -105,6 +107,7 @@ class SiteQuote(Guarantee):
     plan: SitePlan
     before: Spending
     after: Spending
+    expected: Expected | None = None
 
     @model_validator(mode="before")
     @classmethod

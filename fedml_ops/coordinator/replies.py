@@ -33,7 +33,9 @@ def quotes(opened: Mapping[str, Opened]) -> dict[str, SiteQuote]:
             raise malformed(site, "a plan without its cost")
         before, after = reply.cost
         guarantee = dict(model_guarantee(reply.plan))
-        found[site] = SiteQuote(**guarantee, plan=reply.plan, before=before, after=after)
+        found[site] = SiteQuote(
+            **guarantee, plan=reply.plan, before=before, after=after, expected=reply.expected
+        )
     return found
 
 

@@ -1,4 +1,4 @@
-"""Where the models that the fast engine knows keep their parts."""
+"""Where the fast engine's encoders keep their parts, and what models call their modules."""
 
 from dataclasses import dataclass, replace
 
@@ -75,56 +75,6 @@ BY_MODEL_TYPE = {
     "distilbert": _DISTILBERT,
 }
 
-
-@dataclass(frozen=True)
-class DecoderParts:
-    """Module paths of a pre-norm causal transformer."""
-
-    layers: str
-    """Within the base model, as are the next two. The others are within a layer."""
-    positions: str | None
-    """Their embeddings; None where they are rotary."""
-    final_norm: str
-    attention_norm: str
-    attention: tuple[str, ...]
-    """Query, key and value, or one module for all three."""
-    output: str
-    output_norm: str
-    up: tuple[str, ...]
-    """If there are two, the activation of the first gates the second."""
-    activation: str
-    down: str
-
-    @property
-    def products(self) -> tuple[str, ...]:
-        return (*self.attention, self.output, *self.up, self.down)
-
-
-_GPT2 = DecoderParts(
-    layers="h",
-    positions="wpe",
-    final_norm="ln_f",
-    attention_norm="ln_1",
-    attention=("attn.c_attn",),
-    output="attn.c_proj",
-    output_norm="ln_2",
-    up=("mlp.c_fc",),
-    activation="mlp.act",
-    down="mlp.c_proj",
-)
-_LLAMA = DecoderParts(
-    layers="layers",
-    positions=None,
-    final_norm="norm",
-    attention_norm="input_layernorm",
-    attention=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    output="self_attn.o_proj",
-    output_norm="post_attention_layernorm",
-    up=("mlp.gate_proj", "mlp.up_proj"),
-    activation="mlp.act_fn",
-    down="mlp.down_proj",
-)
-DECODERS = {"gpt2": _GPT2, "llama": _LLAMA, "qwen2": _LLAMA, "qwen3": _LLAMA}
 
 DECODER_NAMES = {
     "query": ("q_proj", "c_attn", *_FUSED),

@@ -1,9 +1,11 @@
 """The frozen pretrained model. A process loads it once, and all sites share it."""
 
+import copy
 import hashlib
 import json
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,12 @@ from torch import nn
 
 from fedml_ops.common.errors import InputError, cause_of
 from fedml_ops.config.settings import moved
-from fedml_ops.model.architectures import BY_MODEL_TYPE, DECODERS, Architecture, DecoderParts
-from fedml_ops.protocol.recipe import Head, ModelSpec
+from fedml_ops.model.architectures import BY_MODEL_TYPE, Architecture
+from fedml_ops.model.costs import Costs, Home, Shape
+from fedml_ops.protocol.recipe import Head, ModelSpec, Recipe
 from fedml_ops.serving.networks import MANIFEST, from_hub, snapshot, weights_sha256
+from fedml_ops.serving.placement import ON_CPU, Placement, causal_model
+from fedml_ops.serving.weights import is_stored
 
 NO_TOKENIZER_FILE = (
     "its model's tokenizer exists only in Python, and serving needs one with a tokenizer.json"
@@ -25,6 +30,8 @@ NO_TOKENIZER_FILE = (
 
 TRAINED_MARK = "fedml_ops_trained"
 """In the config of an encoder into which an adapter was merged."""
+
+LINEAR_KINDS = nn.Linear, transformers.pytorch_utils.Conv1D
 
 _INCIDENTAL_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype"}
 _INCIDENTAL_CONFIG |= {"id2label", "label2id", "problem_type", "use_cache"}
@@ -43,20 +50,26 @@ class Backbone:
     """Weights that the checkpoint lacks: a new stock head, or a pooler."""
 
     @property
+    def config(self) -> Any:
+        """That of the text model, where there is a vision tower too."""
+        return self.model.config.get_text_config()
+
+    @property
     def depth(self) -> int:
-        return int(self.model.config.num_hidden_layers)
+        return int(self.config.num_hidden_layers)
 
     @property
     def width(self) -> int:
-        return int(self.model.config.hidden_size)
+        return int(self.config.hidden_size)
 
     @property
     def window(self) -> int:
         """The most tokens that the model can read."""
-        positions = getattr(self.model.config, "max_position_embeddings", 512)
+        positions = getattr(self.config, "max_position_embeddings", 512)
         # RoBERTa's family numbers positions from after the padding id.
-        padding = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", -1)
-        return int(min(self.tokenizer.model_max_length, positions - padding - 1))
+        padding = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", None)
+        skipped = 0 if padding is None else padding + 1
+        return int(min(self.tokenizer.model_max_length, positions - skipped))
 
     @property
     def device(self) -> torch.device:
@@ -76,25 +89,41 @@ class Backbone:
         return BY_MODEL_TYPE.get(config.model_type)
 
     @property
-    def decoder_parts(self) -> DecoderParts | None:
-        """None unless its attention is the plain causal kind."""
-        config = self.model.config
-        rotation = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-        is_unusual = (
-            rotation in ("dynamic", "longrope")
-            or "sliding_attention" in (getattr(config, "layer_types", None) or ())
-            or getattr(config, "scale_attn_by_inverse_layer_idx", False)
-            or not getattr(config, "scale_attn_weights", True)
-        )
-        return None if is_unusual else DECODERS.get(config.model_type)
+    def is_stored(self) -> bool:
+        """Whether its matrices are kept in the checkpoint's type: see `serving.weights`."""
+        return is_stored(self.model)
+
+    @property
+    def home(self) -> Home:
+        """Only in `memory` is there room for rounded copies of the weights."""
+        return "gpu" if self.device.type != "cpu" else "disk" if self.is_stored else "memory"
+
+    def costs(self, recipe: Recipe) -> Costs:
+        """As `plan` estimates them, for one record of `max_length` tokens a unit."""
+        known = {"hidden_size": self.width, "num_hidden_layers": self.depth}
+        config = {"vocab_size": len(self.tokenizer)} | self.config.to_dict() | known
+        return Costs(recipe, Shape.of(config), recipe.model.max_length, self.home)
 
     @property
     def linear_modules(self) -> dict[str, nn.Module]:
-        """By their paths: an encoder's within its base model, whatever its head."""
+        """By their paths: an encoder's within its base model, whatever its head.
+
+        Those of a vision or audio tower are left out.
+        """
         is_causal = self.model.can_generate()
         modules = (self.model if is_causal else self.model.base_model).named_modules()
-        kinds = nn.Linear, transformers.pytorch_utils.Conv1D
-        return {path: module for path, module in modules if isinstance(module, kinds)}
+        own = set((self.model.get_decoder() if is_causal else self.model).modules())
+        return {path: m for path, m in modules if isinstance(m, LINEAR_KINDS) and m in own}
+
+    @property
+    def has_experts(self) -> bool:
+        """transformers keeps them as stacks of matrices, and not as linear modules."""
+        return any(".experts." in name for name, _ in self.model.named_parameters())
+
+    def twin(self) -> Any:
+        """A model with its own modules and config, which shares the frozen tensors."""
+        frozen = chain(self.model.parameters(), self.model.buffers())
+        return copy.deepcopy(self.model, {id(tensor): tensor for tensor in frozen})
 
     @property
     def parts(self) -> Architecture:
@@ -153,17 +182,13 @@ def load_backbone(
     revision: str | None = None,
     head: Head = "centred",
     classes: int = 0,
-    device: str = "auto",
+    placement: Placement = ON_CPU,
 ) -> Backbone:
     """Loads a model from the hub or a folder; a `stock` head is made for so many `classes`.
 
     Raises:
         InputError: The model cannot be had whole. There is no fallback.
     """
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    elif device == "cuda" and not torch.cuda.is_available():
-        raise InputError("training.device is cuda, but torch finds no GPU. Use cpu or auto.")
     folder = Path(moved(name))
     if folder.is_absolute() and not folder.is_dir():
         raise InputError(f"model.name: the folder {name} does not exist. Correct the path.")
@@ -171,15 +196,20 @@ def load_backbone(
     if files and _was_trained_here(folder):
         raise _trained_model(name)
     edition = tuple(file.stat().st_mtime_ns for file in files)
-    return _load(
-        name, revision, classes if head == "stock" else 0, head == "causal", device, edition
-    )
+    if head != "causal":  # An encoder is always whole, so one copy serves every use.
+        placement = Placement(placement.torch_device.type)
+    classes = classes if head == "stock" else 0
+    return _load(name, revision, classes, head == "causal", placement, edition)
 
 
-def backbone_of(spec: ModelSpec, device: str) -> Backbone:
+def backbone_of(spec: ModelSpec, placement: Placement) -> Backbone:
     """Raises `InputError` unless it is still the one that the model was trained on."""
     backbone = load_backbone(
-        spec.name, revision=spec.revision, device=device, head=spec.head, classes=len(spec.labels)
+        spec.name,
+        revision=spec.revision,
+        placement=placement,
+        head=spec.head,
+        classes=len(spec.labels),
     )
     if changed := backbone.differences(spec):
         raise InputError(
@@ -207,17 +237,27 @@ def _trained_model(name: str) -> InputError:
 
 @lru_cache(maxsize=2)
 def _load(
-    name: str, revision: str | None, classes: int, causal: bool, device: str, _edition: object
+    name: str,
+    revision: str | None,
+    classes: int,
+    causal: bool,
+    placement: Placement,
+    _edition: object,
 ) -> Backbone:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        read = partial(_read, classes=classes, causal=causal)
+        read = partial(_read, classes=classes, causal=causal, placement=placement)
         model, tokenizer, missing = from_hub(moved(name), revision, read)
     except _NotCausalError:
         raise InputError(
             f"model.name: {name!r} is not a causal language model, which `task: generate` needs. "
             "Choose one such as GPT-2, Llama or Qwen, or remove the key."
+        ) from None
+    except torch.OutOfMemoryError:
+        raise InputError(
+            f"model.name: the weights of {name!r} do not fit in the GPU's free memory. Stop what "
+            "else runs there, or choose a smaller model."
         ) from None
     except Exception as error:  # The hub, the network and each file format have their own.
         raise InputError(
@@ -243,7 +283,6 @@ def _load(
     tokenizer.padding_side = tokenizer.truncation_side = "right"
     if getattr(model.config, "type_vocab_size", 0) < 2:  # It has no segments; its tokenizer may.
         tokenizer.model_input_names = ["input_ids", "attention_mask"]
-    model.requires_grad_(False).eval().to(device)
     return Backbone(name, _commit(name, revision), model, tokenizer, frozenset(missing))
 
 
@@ -251,7 +290,9 @@ class _NotCausalError(Exception):
     pass
 
 
-def _read(name: str, revision: str | None, classes: int, causal: bool) -> tuple[Any, Any, set[str]]:
+def _read(
+    name: str, revision: str | None, classes: int, causal: bool, placement: Placement
+) -> tuple[Any, Any, set[str]]:
     where = {"revision": revision, "trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(
         name, **where, **({"num_labels": classes} if classes else {})
@@ -267,10 +308,12 @@ def _read(name: str, revision: str | None, classes: int, causal: bool) -> tuple[
         raise ValueError("its tokenizer has no vocabulary")
     if getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = tokenizer.pad_token_id
+    if causal:
+        model, missing = causal_model(name, revision, config, placement)
+        return model, tokenizer, missing
     if getattr(config, "attention_type", None) == "block_sparse":
         config.attention_type = "original_full"  # Or BigBird chooses by a batch's longest text.
     kind = transformers.AutoModelForSequenceClassification if classes else transformers.AutoModel
-    kind = transformers.AutoModelForCausalLM if causal else kind
     model, report = kind.from_pretrained(
         name,
         config=config,
@@ -279,6 +322,7 @@ def _read(name: str, revision: str | None, classes: int, causal: bool) -> tuple[
         ignore_mismatched_sizes=bool(classes),  # Its own head may be for other classes.
         **where,
     )
+    model.requires_grad_(False).eval().to(placement.torch_device)
     return model, tokenizer, {*report["missing_keys"], *(k for k, *_ in report["mismatched_keys"])}
 
 

@@ -1,5 +1,6 @@
 """Tokenised records, and their division into micro-batches."""
 
+from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -136,18 +137,14 @@ class Corpus:
         return torch.from_numpy(is_target).to(device)
 
     def micro_batches(self, rows: Rows, limit: "MicroBatchSize") -> Iterator[Rows]:
-        """Positions in `rows`, sorted by length and cut into runs that fit `limit`."""
-        order = np.argsort(self.lengths[rows], kind="stable")
-        for part in limit.runs(self.lengths[rows[order]].tolist()):
-            yield order[part]
+        """Positions in `rows`, in groups that fit `limit`."""
+        return limit.groups(self.lengths[rows])
 
     def unit_batches(self, units: Rows, limit: "MicroBatchSize") -> Iterator[Rows]:
-        """`units`, sorted by length and cut into runs that fit `limit`, or else are one unit."""
+        """`units`, in groups that fit `limit`, or else are one unit."""
         offsets = self.records.offsets
         tokens = self.starts[offsets[units + 1]] - self.starts[offsets[units]]
-        order = np.argsort(tokens, kind="stable")
-        for part in limit.runs(tokens[order].tolist()):
-            yield units[order[part]]
+        return (units[group] for group in limit.groups(tokens))
 
 
 @dataclass(frozen=True)
@@ -157,7 +154,12 @@ class MicroBatchSize:
     tokens: int
     rows: int
 
-    def runs(self, lengths: Sequence[int]) -> Iterator[slice]:
+    def groups(self, lengths: Rows) -> Iterator[Rows]:
+        """Positions in `lengths`. Those of a group are in ascending order of length."""
+        order = np.argsort(lengths, kind="stable")
+        return (order[run] for run in self._runs(lengths[order].tolist()))
+
+    def _runs(self, lengths: Sequence[int]) -> Iterator[slice]:
         """Cuts ascending `lengths`. Attention pads to the longest, which may double the tokens."""
         start = total = 0
         for end, length in enumerate(lengths):
@@ -169,6 +171,29 @@ class MicroBatchSize:
             total += length
         if lengths:
             yield slice(start, len(lengths))
+
+
+@dataclass(frozen=True)
+class PackedRowSize(MicroBatchSize):
+    """For a causal model, which pads no record to another's length, so that rows can be filled."""
+
+    multiple: int
+
+    def taken(self, lengths: Rows) -> Rows:
+        """The places of each record. Its last token predicts nothing, and is left out."""
+        return -((1 - lengths) // self.multiple) * self.multiple
+
+    def groups(self, lengths: Rows) -> Iterator[Rows]:
+        """Each next record is the one that best leaves room for a whole number of average ones."""
+        left = sorted(zip(self.taken(lengths).tolist(), range(len(lengths)), strict=True))
+        total = sum(length for length, _ in left)
+        while left:
+            group, room = list[tuple[int, int]](), self.tokens
+            while left and len(group) < self.rows and (not group or left[0][0] <= room):
+                wanted = room / max(1, round(room * len(left) / total))
+                group.append(left.pop(max(0, bisect(left, (wanted, len(lengths))) - 1)))
+                room, total = room - group[-1][0], total - group[-1][0]
+            yield np.array([position for _, position in sorted(group)])
 
 
 def _encode(

@@ -1,18 +1,19 @@
-"""Estimates of traffic and of memory on a CPU, from a model's dimensions alone.
+"""Estimates of traffic, memory and time, from a model's dimensions alone.
 
-`benchmarks/plan_memory.py` checks the memory.
+`benchmarks/plan_memory.py` checks the memory on a CPU.
 """
 
 import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fedml_ops.common.errors import InputError, cause_of
 from fedml_ops.model.architectures import ROLES
-from fedml_ops.protocol.recipe import TARGETS_AT_ONCE, Recipe
+from fedml_ops.protocol.recipe import GPU_TOKENS, TARGETS_AT_ONCE, Recipe
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.serving import writing
 
@@ -22,6 +23,13 @@ _BYTES_A_RECORD, _BYTES_A_TOKEN = 500, 24
 _BYTES_A_ROUNDED_WEIGHT = 3
 """For a copy each way: 2 in int8 and 4 in bf16, and a site's processor is not known."""
 _MESSAGE_BYTES, _ARRAY_BYTES = 110, 90
+_COPIES_OF_A_LARGE_ADAPTER = 12
+_GPU_LIBRARIES_MB = 600
+ASSUMED_FLOPS = {"memory": 2e11, "gpu": 1e14}
+"""Operations a second: those of two cores with bf16, and of a mid-range GPU."""
+
+Home = Literal["memory", "gpu", "disk"]
+"""Where the frozen weights are kept."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Shape:
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Shape":
         """From the keys of a `config.json`."""
+        config = config.get("text_config") or config
         width = int(config.get("hidden_size") or config.get("n_embd") or config["dim"])
         key_heads = config.get("num_key_value_heads")
         return cls(
@@ -45,7 +54,8 @@ class Shape:
             width=width,
             inner_width=int(config.get("intermediate_size") or config.get("hidden_dim", 4 * width)),
             vocabulary=int(config["vocab_size"]),
-            key_width=key_heads and width * key_heads // config["num_attention_heads"],
+            key_width=key_heads
+            and key_heads * (config.get("head_dim") or width // config["num_attention_heads"]),
         )
 
     def sides(self, module: str) -> tuple[int, int]:
@@ -104,8 +114,12 @@ def read_shape(name: str, revision: str | None = None) -> Shape:
         InputError: It cannot be had, or does not describe a transformer.
     """
     try:
-        config = json.loads(model_file(name, "config.json", revision).read_bytes())
-        return Shape.of(config)
+        file = model_file(name, "config.json", revision)
+        with suppress(KeyError):
+            return Shape.of(json.loads(file.read_bytes()))
+        import transformers  # Which is slow, but knows the sizes that a family leaves out.
+
+        return Shape.of(transformers.AutoConfig.from_pretrained(file).to_dict())
     except Exception as error:  # The hub, the network and the file each have their own.
         raise InputError(
             f"model.name: cannot read the dimensions of {name!r} from its config.json "
@@ -121,10 +135,12 @@ class Costs:
     recipe: Recipe
     shape: Shape
     tokens: int
+    home: Home = "memory"
 
     @property
     def micro_batch_tokens(self) -> int:
-        return self.recipe.compute.micro_batch_tokens or self.recipe.model.usual_tokens
+        usual = GPU_TOKENS if self.home == "gpu" else self.recipe.model.usual_tokens
+        return self.recipe.compute.micro_batch_tokens or usual
 
     def traffic(self, plan: SitePlan) -> tuple[int, int]:
         """The bytes up and down of a site that trains in every round."""
@@ -146,8 +162,13 @@ class Costs:
     def memory_mb(self, site_records: Sequence[int]) -> float:
         """The peak of one process that holds these sites, to the nearest 10 MB."""
         model, records = self.recipe.model, sum(site_records)
-        tokens = min(self.tokens, model.max_length * model.max_chunks)
-        held = 4 * self.shape.parameters + records * (_BYTES_A_RECORD + tokens * _BYTES_A_TOKEN)
+        tokens = self._tokens_read
+        held = records * (_BYTES_A_RECORD + tokens * _BYTES_A_TOKEN)
+        if self.home != "memory":  # The largest tensor passes through.
+            held += 4 * self.shape.vocabulary * self.shape.width
+            held += 4 * _COPIES_OF_A_LARGE_ADAPTER * sum(self._lora)
+            return round(_LIBRARIES_MB + held / 1e6, -1)
+        held += 4 * self.shape.parameters
         if model.layers and self.recipe.compute.precision != "fp32":
             held += _BYTES_A_ROUNDED_WEIGHT * self.shape.layer_parameters
         # Every record's features are kept, and centring one site's makes two more copies.
@@ -157,11 +178,44 @@ class Costs:
         return round(_LIBRARIES_MB + held / 1e6 + self.step_mb(max(at_once, tokens)), -1)
 
     @property
+    def gpu_memory_mb(self) -> float | None:
+        """The least that trains: one longest record at a time, with checkpoints."""
+        if self.home != "gpu":
+            return None
+        model, shape = self.recipe.model, self.shape
+        if not self._is_causal:
+            held = 4 * shape.parameters / 1e6 + self.step_mb(model.max_length)
+            return round(_GPU_LIBRARIES_MB + held, -2)
+        head = shape.vocabulary * (shape.width + 3 * TARGETS_AT_ONCE)  # With its logits.
+        by_token = shape.depth * shape.width + self._layer_floats
+        adapter = _COPIES_OF_A_LARGE_ADAPTER * sum(self._lora)
+        held = 2 * (shape.parameters + head) + 4 * (by_token * model.max_length + adapter)
+        return round(_GPU_LIBRARIES_MB + held / 1e6, -2)
+
+    def seconds(self, plan: SitePlan) -> float:
+        """Of a site's products with frozen weights, at `ASSUMED_FLOPS`."""
+        model, shape = self.recipe.model, self.shape
+        top = max(model.pool_layers, default=shape.depth)
+        trained_layers = top - min(model.layers, default=top)
+        with_lora = (r for r in plan.of_kind("gradient") if self.recipe.phase(r.round).lora)
+        passes = sum(release.steps * release.sampling_rate for release in with_lora)
+        by_layer = 2 * shape.layer_parameters / shape.depth
+        logits = shape.vocabulary * shape.width * self._is_causal  # At half of the tokens.
+        by_token = by_layer * top + 2 * passes * (by_layer * trained_layers + logits)
+        return plan.size.train * self._tokens_read * by_token / ASSUMED_FLOPS[self.home]
+
+    @property
+    def _tokens_read(self) -> int:
+        return min(self.tokens, self.recipe.model.max_length * self.recipe.model.max_chunks)
+
+    @property
     def writing_mb(self) -> float:
         """What the coordinator needs besides, to answer public prompts with a causal model."""
         shape = self.shape
         floats = 2 * shape.depth * shape.sides("key")[1] + self._layer_floats
-        return round(4 * floats * writing.TOKENS_AT_ONCE / 1e6, -1) * self._is_causal
+        return round(4 * floats * writing.TOKENS_AT_ONCE / 1e6, -1) * (
+            self._is_causal and self.home == "memory"
+        )
 
     def step_mb(self, tokens_at_once: int) -> float:
         """The activations and per-record gradients of one micro-batch."""

@@ -7,15 +7,19 @@ from typing import Any
 
 import transformers.pytorch_utils
 
+from fedml_ops.config.settings import moved
 from fedml_ops.model.backbone import TRAINED_MARK, Backbone
 from fedml_ops.model.corpus import Corpus, invented_texts, unlabelled
 from fedml_ops.model.spec import chat_template
 from fedml_ops.protocol.recipe import ChatFormat, ModelSpec
 from fedml_ops.serving import Predictor, TextGenerator, runtime
 from fedml_ops.serving.manifest import FORMAT_VERSION
+from fedml_ops.serving.networks import base_model, from_hub
+from fedml_ops.serving.placement import LIGHT, checkpoint_files
 
 
 def manifest_of(spec: ModelSpec, backbone: Backbone) -> dict[str, Any]:
+    files = _own_files(moved(spec.name), spec.revision, spec.head)
     return {
         "format_version": FORMAT_VERSION,
         **spec.model_dump(include={"labels", "pairs", "max_length", "head", "pool_layers"}),
@@ -26,9 +30,27 @@ def manifest_of(spec: ModelSpec, backbone: Backbone) -> dict[str, Any]:
             "revision": spec.revision,
             "sha256": spec.fingerprint,
             "untrained": sorted(backbone.untrained),
-            "bytes": sum(weight.nbytes for weight in backbone.model.parameters()),
+            "bytes": sum(file.stat().st_size for file in files)
+            or sum(weight.nbytes for weight in backbone.model.parameters()),
         },
     }
+
+
+def _own_files(name: str, revision: str | None, head: str) -> list[Path]:
+    """Those of a causal model's checkpoint, which travels as it is."""
+    return from_hub(name, revision, checkpoint_files) if head == "causal" else []
+
+
+def save_base(folder: Path, manifest: dict[str, Any]) -> None:
+    """Puts the base model of the adapter in `folder` beside it."""
+    base, target = manifest["base_model"], folder / "base"
+    model = base_model(folder, manifest, LIGHT)
+    if files := _own_files(base["name"], base["revision"], manifest["head"]):
+        model.config.save_pretrained(target)
+        for file in (*files, *files[0].parent.glob("model.safetensors.index.json")):
+            shutil.copyfile(file, target / file.name)
+    else:
+        model.save_pretrained(target)
 
 
 def _reading(spec: ModelSpec, backbone: Backbone) -> dict[str, Any]:

@@ -1,15 +1,14 @@
 """An encoder or a decoder with LoRA, as plain `transformers` and `peft` run it."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import chain
 
 import numpy as np
 import peft
 import torch
 from torch import Tensor, nn
 
+from fedml_ops.common.errors import InputError, cause_of
 from fedml_ops.model import head
 from fedml_ops.model.adapter import lora_settings
 from fedml_ops.model.backbone import Backbone
@@ -43,9 +42,14 @@ class AdaptedModel(nn.Module):
     def __init__(self, backbone: Backbone, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec
-        frozen = chain(backbone.model.parameters(), backbone.model.buffers())
-        twin = copy.deepcopy(backbone.model, {id(tensor): tensor for tensor in frozen})
-        self.adapted = peft.get_peft_model(twin, peft.LoraConfig(**lora_settings(spec)))
+        config = peft.LoraConfig(**lora_settings(spec))
+        try:
+            self.adapted = peft.get_peft_model(backbone.twin(), config)
+        except ValueError as error:
+            raise InputError(
+                f"model.modules: PEFT cannot adapt all that were chosen ({cause_of(error)}). List "
+                "the others by name."
+            ) from error
         self.weights: dict[str, Tensor] = {
             name.replace(".modules_to_save.default", "").replace(".default.", "."): weight
             for name, weight in self.adapted.named_parameters()

@@ -9,12 +9,12 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from fedml_ops.common.databases import database_url, file_of, shown
-from fedml_ops.common.errors import FedmlOpsError, cause_of, without_secrets
+from fedml_ops.common.errors import FedmlOpsError, RefusedError, cause_of, without_secrets
 from fedml_ops.common.schema import Schema
 from fedml_ops.config.data import is_s3, location_text
 from fedml_ops.config.federation import FederationConfig, SiteFile, load_site_file
 from fedml_ops.config.loading import read_yaml
-from fedml_ops.config.pipeline import load_pipeline
+from fedml_ops.config.pipeline import Pipeline, load_pipeline
 from fedml_ops.config.settings import Settings
 from fedml_ops.runs.checkpoint import remove_abandoned, unfinished
 from fedml_ops.site.data import s3
@@ -34,10 +34,10 @@ class Checkup(Schema):
 
 
 def doctor(file: Path | str | None = None) -> list[Checkup]:
-    """Tries MLflow, its artifacts, Optuna's database and the ledger. It spends no budget.
+    """Tries MLflow, its artifacts, Optuna's database, the ledger and the device. It spends nothing.
 
-    With a pipeline `file`, also its files on S3, its link and its sites. With a site file, just
-    what that site needs.
+    With a pipeline `file`, also its files on S3, its link and its sites, and it estimates memory
+    and time. With a site file, just what that site needs.
 
     Raises:
         InputError: A setting or the file is malformed.
@@ -60,6 +60,7 @@ def _team(settings: Settings, file: Path | str | None) -> _Probes:
     yield "Optuna", partial(_studies, settings)
     yield "ledger", partial(_ledger, settings)
     if file is None:
+        yield "device", partial(_device, "auto")
         return
     pipeline = load_pipeline(file)
     own = pipeline.data.model_copy(update={"sites": {}} if pipeline.federation else {})
@@ -67,6 +68,7 @@ def _team(settings: Settings, file: Path | str | None) -> _Probes:
         yield "S3", partial(_object, url)
     if pipeline.federation:
         yield "link", partial(_sites_online, pipeline.federation, list(pipeline.data.sites))
+    yield "device", partial(_planned_devices, pipeline)
 
 
 def _site(settings: Settings, site: SiteFile) -> _Probes:
@@ -74,6 +76,30 @@ def _site(settings: Settings, site: SiteFile) -> _Probes:
     for file in filter(is_s3, site.data_config.private_files):
         yield "S3", partial(_object, file)
     yield "link", partial(_link_knows, site)
+    yield "device", partial(_device, site.device)
+
+
+def _device(wanted: str) -> str:
+    from fedml_ops.model import devices
+
+    if wanted == "auto" and (reason := devices.unused_gpu()):
+        raise FedmlOpsError(f"{reason} Or state the device as cpu.")
+    return f"Trains on {devices.device_name(devices.for_training(wanted).torch_device)}."
+
+
+def _planned_devices(pipeline: Pipeline) -> str:
+    from fedml_ops.runs.api import dry_run
+
+    if pipeline.federation:
+        try:  # A dry run would wait for a site that is away.
+            _sites_online(pipeline.federation, list(pipeline.data.sites))
+        except FedmlOpsError:
+            raise FedmlOpsError("Not tried, since not all sites are connected.") from None
+    own = "The sites have their own." if pipeline.federation else _device(pipeline.training.device)
+    try:
+        return " ".join(dry_run(pipeline, allow_non_private=True).devices())
+    except RefusedError as error:
+        return f"{own} There is no estimate, since the run would be refused: {error}"
 
 
 def _tracking(settings: Settings) -> str:

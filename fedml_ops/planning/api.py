@@ -80,6 +80,8 @@ def plan(
         bytes=sum(site.bytes_up + site.bytes_down for site in sites.values()),
         memory_mb=candidate.costs.memory_mb(list(request.records.values()))
         + candidate.costs.writing_mb,
+        device=request.device,
+        gpu_memory_mb=candidate.costs.gpu_memory_mb,
         accuracy=round(accuracy, 3),
         accuracy_range=(round(low, 3), round(high, 3)),
         comparable_runs=len(earlier),
@@ -131,6 +133,7 @@ def _site(candidate: CandidatePipeline, name: str) -> SiteProposal:
         bytes_up=up,
         bytes_down=down,
         memory_mb=candidate.costs.memory_mb([records]),
+        seconds=round(candidate.costs.seconds(plan), 1),
     )
 
 

@@ -14,7 +14,7 @@ from fedml_ops.config.loading import validate, with_overrides
 from fedml_ops.config.pipeline import Pipeline, locate_paths
 from fedml_ops.config.requirements import Requirements
 from fedml_ops.model import costs, layers
-from fedml_ops.model.costs import Costs
+from fedml_ops.model.costs import Costs, Home
 from fedml_ops.planning import forecast, goals, recipes, site_plans
 from fedml_ops.planning.forecast import Forecast
 from fedml_ops.planning.proposal import SamplerOption
@@ -43,7 +43,8 @@ class CandidatePipeline:
     def within_memory(self) -> "CandidatePipeline":
         """With smaller micro-batches, if a site's memory calls for them."""
         candidate, tokens, request = self, self.costs.micro_batch_tokens, self.request
-        while tokens > _LEAST_MICRO_BATCH_TOKENS and any(
+        least = _LEAST_MICRO_BATCH_TOKENS if request.device == "cpu" else tokens
+        while tokens > least and any(
             candidate.costs.memory_mb([records]) > (request.memory_of(name) or math.inf)
             for name, records in request.records.items()
         ):
@@ -91,7 +92,8 @@ class CandidatePipeline:
         )
         width = encoder.width * spec.pooled_vectors
         recipe = recipes.recipe_of(pipeline, spec, self.scale, width)
-        return Costs(recipe, encoder, self.request.tokens)
+        home: Home = "gpu" if self.request.device == "cuda" else "memory"
+        return Costs(recipe, encoder, self.request.tokens, home)
 
     @property
     def recipe(self) -> Recipe:
@@ -131,7 +133,9 @@ def first_candidate(request: PlanRequest, folder: Path) -> CandidatePipeline:
         "data": data,
         "model": given.get("model"),
         "training": {
-            key: given[key] for key in ("metric", "rounds", "batch_size", "sampler") if key in given
+            key: given[key]
+            for key in ("metric", "rounds", "batch_size", "sampler", "device")
+            if key in given
         },
         "privacy": {
             "delta": delta,

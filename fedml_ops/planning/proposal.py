@@ -33,6 +33,8 @@ class SiteProposal(Schema):
     bytes_down: int
     memory_mb: float
     """The peak of a process that runs this site alone."""
+    seconds: float
+    """Of its training, at an assumed speed: see `Proposal.device`."""
 
 
 class SamplerOption(Schema):
@@ -94,6 +96,10 @@ class Proposal(Guarantee, Result):
     bytes: int
     memory_mb: float
     """The peak of `run`, which holds all sites in one process."""
+    device: Literal["cpu", "cuda"]
+    """Times assume 0.2 TFLOP/s of a CPU, and 100 of a GPU."""
+    gpu_memory_mb: float | None
+    """The least that a site's GPU needs. Training takes more if there is more."""
     accuracy: float
     """A forecast. Without `comparable_runs` it is that of an easy task."""
     accuracy_range: tuple[float, float]
@@ -154,6 +160,16 @@ class Proposal(Guarantee, Result):
             else f"not known before a first run: anything from {low:.2f}, by chance, to {high:.2f}"
         )
         yield "Memory", f"{self.memory_mb:,.0f} MB, for all sites in one process"
+        longest = figures.duration(max(site.seconds for site in self.sites.values()))
+        if self.gpu_memory_mb:
+            yield "Device", f"a GPU with at least {self.gpu_memory_mb / 1000:.1f} GB"
+        else:
+            yield "Device", "a CPU; --device cuda plans for a GPU"
+        assumed = "a mid-range GPU" if self.gpu_memory_mb else "two cores"
+        yield (
+            "Time",
+            f"about {longest} at the largest site, on {assumed}; `run --dry-run` times yours",
+        )
         yield "Accuracy", accuracy
         if self.samplers:
             options = [

@@ -1,7 +1,7 @@
 """A requirements file. It holds public facts only."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -31,7 +31,9 @@ class PlanRequest(Requirements):
     model: ModelConfig = ModelConfig()
     """Copied into the pipeline. Its size sets the memory and the traffic."""
     tokens: Annotated[int, Field(ge=1, le=100_000)] = 32
-    """The usual length of a unit's text in tokens, for the memory estimate."""
+    """The usual length of a unit's text in tokens, for the estimates of memory and time."""
+    device: Literal["cpu", "cuda"] = "cpu"
+    """What the sites train on. Copied into the pipeline if it is given."""
     rounds: Rounds | None = None
     """Rounds in all. Default: as `run` would choose."""
     batch_size: Count | None = None

@@ -8,6 +8,8 @@ import hashlib
 import math
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +18,8 @@ from scipy.special import ndtri
 from fedml_ops.protocol.release import Release
 
 _GRID_BITS, _TAIL = 8, 2.0**-26
+_PART = 1 << 16
+"""Numbers that are worked on at once, which fit in a processor's cache."""
 
 
 def grid(deviation: float) -> float:
@@ -49,15 +53,28 @@ class Randomness:
         return (bits + 0.5) * 2.0**-52
 
     def normal(self, count: int) -> NDArray[np.float64]:
+        draws = np.empty(count)
+        parts = _parts(draws)
+        if self._read is os.urandom and len(parts) > 1:  # Any other source must be read in order.
+            with ThreadPoolExecutor(os.cpu_count()) as threads:
+                list(threads.map(self._fill, parts))
+        else:
+            list(map(self._fill, parts))
+        return draws
+
+    def _fill(self, draws: NDArray[np.float64]) -> None:
         """52 random bits reach only 8.2 deviations, so a draw far out in a tail gets more bits."""
-        uniform = self.uniform(count)
-        draws: NDArray[np.float64] = ndtri(uniform)
+        uniform = self.uniform(len(draws))
+        ndtri(uniform, out=draws)
         for at in np.flatnonzero(np.minimum(uniform, 1 - uniform) < _TAIL):
             mass = _TAIL
             while (finer := self.uniform(1)[0]) < _TAIL:
                 mass *= _TAIL
             draws[at] = math.copysign(ndtri(mass * finer), draws[at])
-        return draws
+
+
+def _parts(numbers: NDArray[np.floating]) -> list[NDArray[Any]]:
+    return np.split(numbers, range(_PART, len(numbers), _PART))
 
 
 class Mechanism:
@@ -75,11 +92,13 @@ class Mechanism:
         self,
         units: int,
         clipped_sum: Callable[[NDArray[np.int64], float | None], NDArray[np.floating]],
+        size: int = 0,
     ) -> NDArray[np.float64]:
         """Draws a batch from `units` units and returns its noised sum, on the `grid`.
 
         `clipped_sum(batch, clip)` must add up one vector a unit, each of norm at most `clip`.
-        It is called for an empty batch too.
+        It is called for an empty batch too. If the vectors' `size` is given and large, the noise is
+        drawn meanwhile.
         """
         if self._steps_left == 0:
             raise RuntimeError("more steps were asked for than the ledger has charged")
@@ -87,12 +106,16 @@ class Mechanism:
         batch = self._draw(units)
         if self._present is not None:
             batch = batch[self._present[batch]]
-        total = clipped_sum(batch, self.release.clip).astype(np.float64)
-        if self.release.deviation > 0:
-            noise = self._randomness.normal(total.size).reshape(total.shape)
-            spacing = grid(self.release.deviation)
-            total = np.rint((total + self.release.deviation * noise) / spacing) * spacing
-        return total
+        if not (deviation := self.release.deviation):
+            return clipped_sum(batch, self.release.clip).astype(np.float64)
+        with ThreadPoolExecutor(1) as thread:
+            early = thread.submit(self._randomness.normal, size) if size > _PART else None
+            total = clipped_sum(batch, self.release.clip)
+            noised = early.result() if early else self._randomness.normal(total.size)
+        spacing = grid(deviation)
+        for part, exact in zip(_parts(noised), _parts(total.ravel()), strict=True):
+            part[:] = np.rint((exact + deviation * part) / spacing) * spacing
+        return noised.reshape(total.shape)
 
     def _draw(self, units: int) -> NDArray[np.int64]:
         release = self.release

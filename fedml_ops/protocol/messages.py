@@ -19,9 +19,17 @@ from fedml_ops.common.errors import FedmlOpsError
 from fedml_ops.common.schema import Count, Positive, Probability, Schema
 from fedml_ops.protocol.charges import LedgerEntry, Spending
 from fedml_ops.protocol.masking import KeyOffer
-from fedml_ops.protocol.recipe import DEFAULT_TASK, Compute, PrivacyTarget, Recipe, Sharing
+from fedml_ops.protocol.recipe import (
+    DEFAULT_TASK,
+    Compute,
+    Precision,
+    PrivacyTarget,
+    Recipe,
+    Sharing,
+)
 from fedml_ops.protocol.release import Release, SitePlan, SiteSize
 from fedml_ops.protocol.reports import Lineage, SignedReport
+from fedml_ops.reporting import figures
 
 Weights = dict[str, NDArray[np.float32]]
 MOST_RECEIPTS, MOST_MODELS = 100, 8
@@ -179,6 +187,25 @@ class Booked(Schema):
     part: str
 
 
+class Expected(Schema):
+    """What a run will take at a site. It follows from public facts and invented records."""
+
+    device: Annotated[str, Field(max_length=200)]
+    precision: Precision
+    seconds: float
+    """Of its training, if every unit is one record of `tokens` tokens."""
+    tokens: int
+    memory_mb: float
+    gpu_memory_mb: float | None
+
+    def __str__(self) -> str:
+        gpu = f" and {self.gpu_memory_mb:,.0f} MB of the GPU's" if self.gpu_memory_mb else ""
+        return (
+            f"{self.device}, in {self.precision}: about {self.memory_mb:,.0f} MB of memory{gpu}, "
+            f"and {figures.duration(self.seconds)} if a unit has {self.tokens} tokens"
+        )
+
+
 class Opened(Schema):
     type: Literal["opened"] = "opened"
     plan: SitePlan
@@ -188,6 +215,8 @@ class Opened(Schema):
     """None for public and synthetic data, which has no lasting account."""
     offer: KeyOffer | None = None
     """With shared noise. Each `Open` gets a new one."""
+    expected: Expected | None = None
+    """For a dry run of training."""
 
 
 class Peers(AboutARun):

@@ -18,6 +18,8 @@ Precision = Literal["auto", "fp32", "mixed", "int8", "bf16"]
 
 Frame = Annotated[str, Field(max_length=10_000)]
 
+GPU_TOKENS = 8192
+"""Of a micro-batch on a GPU, if they fit."""
 TARGETS_AT_ONCE = 256
 """Those of a causal model whose logits are held at once."""
 

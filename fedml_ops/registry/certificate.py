@@ -94,8 +94,8 @@ class Measurement(Schema):
 
     size_mb: float
     """All that is needed to predict, the base model included."""
-    latency_ms: float
-    """The median for one invented text."""
+    latency_ms: float | None
+    """The median for one invented text. None for a large model that was packaged without a GPU."""
     accuracy: float | None
     """On public records, if there were any."""
     records: int

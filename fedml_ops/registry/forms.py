@@ -20,7 +20,8 @@ from fedml_ops.registry.certificate import Measurement
 from fedml_ops.registry.files import read_manifest, size_in_bytes
 from fedml_ops.serving import Predictor, TextGenerator, load
 from fedml_ops.serving.manifest import OtherOutputsError, agree
-from fedml_ops.serving.networks import CONFIG, MANIFEST, TOKENIZER, ModelError, base_model
+from fedml_ops.serving.networks import CONFIG, MANIFEST, TOKENIZER, ModelError
+from fedml_ops.serving.placement import ANYWHERE, LIGHT, ON_CPU, Placement
 from fedml_ops.tables.records import Records
 from fedml_ops.tasks import Task, task_named
 
@@ -50,7 +51,7 @@ def write_adapter_form(
     from fedml_ops.model.probe import probe_texts
 
     spec = spec_of(adapter)
-    backbone = backbone_of(spec, "cpu")
+    backbone = backbone_of(spec, LIGHT)
     if backbone.tokenizer_json is None:
         raise RefusedError(NO_TOKENIZER_FILE)
     if not all(agree(logits[0], others) for others in logits):
@@ -78,15 +79,19 @@ def convert(source: Path, form: Form, folder: Path) -> None:
     if form == "bundle":
         base = manifest["base_model"] | {"name": moved(manifest["base_model"]["name"])}
         with _explaining_faults():
-            model = base_model(folder, manifest | {"form": "adapter", "base_model": base})
-        model.save_pretrained(folder / "base")
+            exporting.save_base(folder, manifest | {"form": "adapter", "base_model": base})
     elif form == "merged":
-        exporting.save_merged(load_predictor(folder), folder / "merged")
+        if is_on_disk(predictor := load_predictor(folder, ON_CPU)):
+            raise RefusedError(
+                "the merged form needs the whole model in fp32, which takes over 60% of this "
+                "machine's memory; choose adapter or bundle"
+            )
+        exporting.save_merged(predictor, folder / "merged")
     elif form == "int8":
         with _explaining_faults():
             from fedml_ops.model.int8 import write_int8
 
-            exporting.merged(predictor := load_predictor(folder))
+            exporting.merged(predictor := load_predictor(folder, ON_CPU))
             write_int8(predictor, folder / "model.onnx")
     _declare(folder, manifest, form)
 
@@ -107,20 +112,31 @@ def trained_columns(folder: Path) -> Columns:
     return Columns(tuple(stored["text"]), label, stored.get("separator"))
 
 
-def load_predictor(folder: Path) -> Predictor | TextGenerator:
+def load_predictor(folder: Path, placement: Placement = ANYWHERE) -> Predictor | TextGenerator:
     """Raises `RefusedError`, with the reason as a clause, if it would not answer as in training."""
     base = read_manifest(folder)["base_model"]
     with _explaining_faults():
-        return load(folder, moved(base["name"]))
+        return load(folder, moved(base["name"]), placement)
+
+
+def is_on_disk(predictor: Predictor | TextGenerator) -> bool:
+    from fedml_ops.serving.weights import is_stored
+
+    model = predictor.model if isinstance(predictor, TextGenerator) else None
+    return model is not None and model.device.type == "cpu" and is_stored(model)
 
 
 def measure(
     predictor: Predictor | TextGenerator, folder: Path, public: Records | None
 ) -> Measurement:
-    """Accuracy is exact, so `public` must never hold private records."""
+    """Accuracy is exact, so `public` must never hold private records.
+
+    A model that is read from disk would take hours, and nobody would serve it so.
+    """
     from fedml_ops.model.corpus import invented_texts
 
     texts = invented_texts(_WARM_UP + _TIMED, pairs=predictor.manifest["pairs"])
+    texts, public = ([], None) if is_on_disk(predictor) else (texts, public)
     times = [_latency_ms(predictor, text) for text in texts]
     public = public and public.spaced(task_served(predictor).most_measured or len(public))
     scores = public and exact_scores(predictor, public)
@@ -130,7 +146,7 @@ def measure(
         size += predictor.manifest["base_model"]["bytes"]
     return Measurement(
         size_mb=round(size / 1e6, 3),
-        latency_ms=round(statistics.median(times[_WARM_UP:]), 3),
+        latency_ms=round(statistics.median(times[_WARM_UP:]), 3) if times else None,
         **{m.name: scores[m.name].value if scores else None for m in trainable},
         records=len(public.texts) if public else 0,
     )

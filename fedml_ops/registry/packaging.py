@@ -21,6 +21,7 @@ from fedml_ops.registry.results import model_card
 from fedml_ops.registry.rules import Violation
 from fedml_ops.serving import runtime
 from fedml_ops.serving.manifest import FORMAT_VERSION
+from fedml_ops.serving.placement import ANYWHERE, LIGHT
 from fedml_ops.tables.records import Records
 
 _LOADER = f"fedml_ops_runtime_{FORMAT_VERSION}"
@@ -36,15 +37,22 @@ _REQUIRED: dict[Form, tuple[str, ...]] = {
 }
 
 
-def package(source: Path, form: Form, folder: Path, public: Records | None) -> Measurement:
-    """Writes the model in `source` to the new `folder`, less what `seal` adds, and measures it."""
+def package(
+    source: Path, form: Form, folder: Path, public: Records | None, *, times: bool = False
+) -> Measurement:
+    """Writes the model in `source` to the new `folder`, less what `seal` adds, and measures it.
+
+    Unless it `times` it at any cost, a CPU reads a large model a tensor at a time.
+    """
     from fedml_ops.model.corpus import invented_texts
     from fedml_ops.model.exporting import add_pipeline_files
 
     with tempfile.TemporaryDirectory() as scratch:
         payload, loader = Path(scratch, files.PAYLOAD.name), Path(scratch, _LOADER)
         forms.convert(source, form, payload)
-        predictor = forms.load_predictor(payload)
+        predictor = forms.load_predictor(
+            payload, ANYWHERE if times else LIGHT._replace(device="auto")
+        )
         measured = forms.measure(predictor, payload, public)
         own = Path(runtime.__file__).parent
         shutil.copytree(own, loader, ignore=shutil.ignore_patterns(files.NO_BYTECODE))
@@ -93,7 +101,8 @@ class Certifier:
             source = Path(scratch, "source")
             try:
                 write_adapter_form(adapter, evidence.logits(candidate.round), source, columns)
-                forms = {form: package(source, form, folder, records)}
+                times = self._policy.max_latency_ms is not None
+                forms = {form: package(source, form, folder, records, times=times)}
             except RefusedError as error:
                 return (Violation(str(error)),)
             if violations := tuple(rules.cost_violations(self._policy, form, forms[form])):

@@ -189,7 +189,7 @@ def forms_table(c: Certificate) -> Grid:
         (
             f"{form} (this one)" if form == c.form else form,
             f"{m.size_mb:.1f}",
-            f"{m.latency_ms:.1f}",
+            "not measured" if m.latency_ms is None else f"{m.latency_ms:.1f}",
             "not measured" if m.accuracy is None else f"{m.accuracy:.3f} on {m.records:,}",
         )
         for form, m in c.forms.items()

@@ -178,7 +178,13 @@ def cost_violations(policy: Policy, form: Form, measured: Measurement) -> Iterat
     size, latency = measured.size_mb, measured.latency_ms
     yield from _over(f"its size as {form}, in MB, is", size, policy.max_size_mb, "max_size_mb")
     what = f"its latency as {form}, in ms, is"
-    yield from _over(what, latency, policy.max_latency_ms, "max_latency_ms")
+    if latency is not None:
+        yield from _over(what, latency, policy.max_latency_ms, "max_latency_ms")
+    elif policy.max_latency_ms:
+        yield Violation(
+            "max_latency_ms needs its latency, which only a machine that can hold the whole model "
+            "measures; package it where it will be served"
+        )
 
 
 def certificate_violations(

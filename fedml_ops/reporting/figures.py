@@ -22,6 +22,11 @@ def size(count: float) -> str:
     return f"{count / 1e6:,.2f} MB" if count >= 1e6 else f"{count / 1e3:,.1f} kB"
 
 
+def duration(seconds: float) -> str:
+    unit, length = ("h", 3600) if seconds >= 5400 else ("min", 60) if seconds >= 90 else ("s", 1)
+    return f"{max(1, float(f'{seconds / length:.2g}')):,g} {unit}"
+
+
 def moment(when: datetime | None = None) -> str:
     """By default, now."""
     return f"{(when or datetime.now(UTC)).astimezone(UTC):%Y-%m-%d %H:%M} UTC"

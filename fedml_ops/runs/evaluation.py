@@ -34,7 +34,7 @@ from fedml_ops.reporting.spreadsheet import csv_bytes
 from fedml_ops.runs.checkpoint import Checkpoint, simulated_journals
 from fedml_ops.runs.evaluation_results import PUBLIC_FILE, EvaluatedModel, Evaluation, ModelScores
 from fedml_ops.runs.preflight import refuse
-from fedml_ops.runs.sites import Sites, receipts_of, transport_to
+from fedml_ops.runs.sites import Sites, placement_for, receipts_of, transport_to
 from fedml_ops.tables.records import Records
 from fedml_ops.tasks import ranking_metrics, task_named, task_of
 from fedml_ops.tasks.learner import Learner
@@ -79,7 +79,7 @@ class PreparedEvaluation:
 
         @cache
         def engine_for(spec: ModelSpec) -> Engine:
-            backbone = backbone_of(spec, compute.device)
+            backbone = backbone_of(spec, placement_for(sites, compute))
             return checked_engine(
                 backbone, spec, compute, task_named(spec.task).loss, sites.cache, lora=False
             )

@@ -1,6 +1,7 @@
 """Carries out a prepared run, and tracks it."""
 
 import dataclasses
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -49,7 +50,12 @@ def execute(
     log, monitor = RunLog(run, prepared.plan, coordinator.lineage), prepared.monitor
     progress = checkpoint.progress if checkpoint else None
     if not (progress and progress.exists()):
-        facts = {"engine": engine.name, "device": str(engine.backbone.device)}
+        expected = [site.expected for site in prepared.plan.sites.values() if site.expected]
+        facts = {
+            "engine": engine.name,
+            "device": "; ".join(dict.fromkeys(site.device for site in expected)),
+            "precision": "; ".join(dict.fromkeys(site.precision for site in expected)),
+        }
         log.started(prepared.pipeline, facts)
         run.try_upload(_largest_file(prepared))
     run.begin_adapter()
@@ -94,7 +100,11 @@ def execute(
         found = PublicScorer(engine, public).result(weights)
         log.public_result(found, is_test=bool(dataset.public_test))
         test = found.scores if dataset.public_test else None
-    speed = dataclasses.asdict(measure_speed(engine, weights))
+    if engine.backbone.home == "disk":  # Nobody would serve it so.
+        at_sites = [site.latency_ms for r in records for site in r.sites.values()]
+        speed = {"latency_p50_ms": statistics.median(ms for ms in at_sites if ms is not None)}
+    else:
+        speed = dataclasses.asdict(measure_speed(engine, weights))
     reports = {name: report.read() for name, report in spending.sites.items()}
     spent = {**coordinator.session.plans, **{name: r.charged_plan for name, r in reports.items()}}
     last = records[-1]

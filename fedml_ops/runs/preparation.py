@@ -1,6 +1,6 @@
 """From a pipeline to a run that is checked and priced, with nothing spent."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,32 +9,41 @@ from numpy.typing import NDArray
 
 from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.config.pipeline import Pipeline
-from fedml_ops.coordinator.coordinator import Coordinator, PlannedMemory
+from fedml_ops.coordinator.coordinator import Coordinator
 from fedml_ops.coordinator.selection import schedule
 from fedml_ops.model import head
 from fedml_ops.model.adapter import adapter_weights
-from fedml_ops.model.backbone import NO_TOKENIZER_FILE, load_backbone
+from fedml_ops.model.backbone import NO_TOKENIZER_FILE, Backbone, load_backbone
 from fedml_ops.model.continuation import (
     carried_over,
     continued_config,
     continued_spec,
     label_positions,
 )
-from fedml_ops.model.costs import Costs, Shape
+from fedml_ops.model.devices import unused_gpu
 from fedml_ops.model.engines import Engine, checked_engine
 from fedml_ops.model.spec import resolve_model
 from fedml_ops.planning import forecast, recipes
 from fedml_ops.privacy import totals
 from fedml_ops.protocol.charges import LedgerEntry, weakest
 from fedml_ops.protocol.messages import Weights
-from fedml_ops.protocol.recipe import ModelSpec, Recipe
+from fedml_ops.protocol.recipe import Compute, ModelSpec, Recipe
 from fedml_ops.protocol.release import Release, uncertified
 from fedml_ops.runs.monitor import RequirementMonitor
 from fedml_ops.runs.results import RunPlan
-from fedml_ops.runs.sites import RemoteSites, Sites, receipts_of, transport_to
+from fedml_ops.runs.sites import (
+    RemoteSites,
+    Sites,
+    placement_for,
+    reads_records,
+    receipts_of,
+    transport_to,
+)
+from fedml_ops.site.local import LocalSites
 from fedml_ops.tasks import task_of
 from fedml_ops.tasks.learner import starting_weights
 
+_INVENTED_TOKENS = 64
 _EVERY_SITE = (
     "A masked sum needs every site, so federation.min_sites has no effect. If one is away, the run "
     "stops, and can be resumed."
@@ -151,7 +160,7 @@ def prepare(
         *inherited,
         *engine.long_text_notes(sites.dataset.records),
         *recipes.guarantee_warnings(scale),
-        *([] if engine.backbone.tokenizer_json else [uncertified(NO_TOKENIZER_FILE)]),
+        *_model_warnings(engine.backbone, sites, pipeline.training.device),
     )
     plan = RunPlan(
         **dict(weakest(quotes.values())),
@@ -172,16 +181,26 @@ def prepare(
     return PreparedRun(pipeline, sites, plan, engine, weights, coordinator, monitor)
 
 
-def _planned_memory(recipe: Recipe, engine: Engine, sites: Sites) -> PlannedMemory:
-    """As `plan` estimates it, for one record of `max_length` tokens a unit."""
-    backbone, units = engine.backbone, {name: size.total for name, size in sites.sizes.items()}
-    known = {"hidden_size": backbone.width, "num_hidden_layers": backbone.depth}
-    config = {"vocab_size": len(backbone.tokenizer)} | backbone.model.config.to_dict() | known
-    costs = Costs(recipe, Shape.of(config), recipe.model.max_length)
-    held = [0] if isinstance(sites, RemoteSites) else list(units.values())
-    return PlannedMemory(
-        {name: costs.memory_mb([n]) for name, n in units.items()}, costs.memory_mb(held)
-    )
+def _planned_memory(recipe: Recipe, engine: Engine, sites: Sites) -> float:
+    held = [0] if isinstance(sites, RemoteSites) else [size.total for size in sites.sizes.values()]
+    return engine.backbone.costs(recipe).memory_mb(held)
+
+
+def _model_warnings(backbone: Backbone, sites: Sites, device: str) -> Iterator[str]:
+    if not backbone.tokenizer_json:
+        yield uncertified(NO_TOKENIZER_FILE)
+    if isinstance(sites, LocalSites) and device == "auto" and (reason := unused_gpu()):
+        yield f"It trains on the CPU. {reason}"
+    if backbone.has_experts:
+        yield (
+            "The model is a mixture of experts. LoRA adapts its attention and other linear "
+            "modules, and leaves the experts as they are. Records are computed one at a time."
+        )
+    if backbone.home == "disk" and reads_records(sites):
+        yield (
+            "The model is too large for this machine's memory, so every pass reads it from disk, "
+            "which is very slow. Use a machine with a GPU, or a smaller model."
+        )
 
 
 def _engine(
@@ -200,7 +219,7 @@ def _engine(
         revision=config.revision,
         head=kind,
         classes=len(labels),
-        device=compute.device,
+        placement=placement_for(sites, compute),
     )
     spec = resolve_model(config, backbone, labels=labels, pairs=pairs, task=task.name, head=kind)
     spec = continued_spec(spec, config, parent) if parent else spec
@@ -209,6 +228,9 @@ def _engine(
             f"The model {spec.name} is not what this run began with. Restore its weights, config "
             "and tokenizer, or start a new run."
         )
-    return checked_engine(
-        backbone, earlier or spec, compute, task.loss, sites.cache, lora=spec.rank > 0
-    )
+    parts, lora, longest = (backbone, earlier or spec), spec.rank > 0, None
+    if isinstance(sites, RemoteSites):  # Each site checks its own training.
+        precision, lora = "auto" if reads_records(sites) else "fp32", False
+        compute = Compute(engine=compute.engine, precision=precision)
+        longest = None if reads_records(sites) else min(_INVENTED_TOKENS, spec.max_length)
+    return checked_engine(*parts, compute, task.loss, sites.cache, lora=lora, longest=longest)

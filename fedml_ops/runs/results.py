@@ -56,6 +56,15 @@ class RunPlan(Guarantee, Result):
         """What this run adds. `epsilon` is its model's, with the ancestors'."""
         return max(plan_epsilon(site.plan) for site in self.sites.values())
 
+    def devices(self) -> Iterator[str]:
+        """A sentence for each kind of device, about the site that takes longest on it."""
+        expected = {name: site.expected for name, site in self.sites.items() if site.expected}
+        ascending = sorted(expected, key=lambda name: expected[name].seconds)
+        for device, name in {expected[name].device: name for name in ascending}.items():
+            count = sum(site.device == device for site in expected.values())
+            who = name if count == 1 else f"The slowest of {count} sites"
+            yield f"{who} trains on {expected[name]}."
+
     def report(self) -> Report:
         model, first = self.recipe.model, next(iter(self.sites.values())).plan
         yield heading(f"Plan for {self.name}")
@@ -75,6 +84,7 @@ class RunPlan(Guarantee, Result):
             for name, site in self.sites.items()
         ]
         yield Grid(("site", "train", "validation", "steps", "σ", "ε", "before", "after"), rows)
+        yield from map(Paragraph, self.devices())
         if self.recipe.guarantee.epsilon is None:
             yield Paragraph("Privacy is off: nothing is clipped or noised.")
         else:

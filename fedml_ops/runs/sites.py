@@ -20,7 +20,9 @@ from fedml_ops.protocol import messages
 from fedml_ops.protocol.charges import LIFETIME, LedgerEntry
 from fedml_ops.protocol.messages import Message, Transport
 from fedml_ops.protocol.receipts import Receipts, ledger_id
+from fedml_ops.protocol.recipe import Compute
 from fedml_ops.protocol.release import SitePlan, SiteSize
+from fedml_ops.serving.placement import LIGHT, Placement
 from fedml_ops.site.cache import ActivationCache, site_cache
 from fedml_ops.site.data.dataset import load_public
 from fedml_ops.site.declaring import PrivateRecords, SiteData
@@ -174,6 +176,22 @@ def local_sites(pipeline: Pipeline) -> LocalSites:
             "files on this machine, add --set federation=null."
         )
     return cast(LocalSites, open_sites(pipeline, Settings.load()))
+
+
+def reads_records(sites: Sites) -> bool:
+    """Whether this process does. A real federation's coordinator reads only public files."""
+    dataset = sites.dataset
+    has_public = dataset.public_validation or dataset.public_test or dataset.public_text
+    return isinstance(sites, LocalSites) or bool(has_public)
+
+
+def placement_for(sites: Sites, compute: Compute) -> Placement:
+    """Of this process's model. `training.device` says nothing of a coordinator's machine."""
+    from fedml_ops.model.devices import for_training
+
+    if not reads_records(sites):
+        return LIGHT
+    return for_training(compute.device if isinstance(sites, LocalSites) else "auto")
 
 
 def receipts_of(sites: Sites) -> Receipts:

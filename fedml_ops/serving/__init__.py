@@ -8,14 +8,17 @@ from pathlib import Path
 
 from .generator import TextGenerator
 from .manifest import read_manifest
+from .placement import ANYWHERE, Placement
 from .runtime import Predictor
 
 __all__ = ["Predictor", "TextGenerator", "load"]
 
 
-def load(folder: Path | str, base_model: str | None = None) -> Predictor | TextGenerator:
+def load(
+    folder: Path | str, base_model: str | None = None, placement: Placement = ANYWHERE
+) -> Predictor | TextGenerator:
     is_causal = read_manifest(Path(folder))["head"] == "causal"
-    return (TextGenerator if is_causal else Predictor)(folder, base_model)
+    return (TextGenerator if is_causal else Predictor)(folder, base_model, placement)
 
 
 def _load_pyfunc(path: str) -> Predictor | TextGenerator:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from . import writing
 from .manifest import check_probe, read_manifest
 from .networks import TOKENIZER, trained_model
+from .placement import ANYWHERE, Placement
 from .prompts import Prompter, last_role, turns_of
 from .runtime import answered, cell_text
 
@@ -24,12 +25,14 @@ class TextGenerator:
 
     columns, labels = ("text",), ()
 
-    def __init__(self, folder: Path | str, base_model: str | None = None) -> None:
+    def __init__(
+        self, folder: Path | str, base_model: str | None = None, placement: Placement = ANYWHERE
+    ) -> None:
         folder = Path(folder)
         self.manifest = manifest = read_manifest(folder, base_model)
         tokenizer = (folder / TOKENIZER).read_text(encoding="utf-8")
         self.prompter = Prompter(tokenizer, manifest["chat_format"], manifest["max_length"])
-        self.model, self.outputs = trained_model(folder, manifest), ["prediction"]
+        self.model, self.outputs = trained_model(folder, manifest, placement), ["prediction"]
         check_probe(manifest, self.logits)
 
     def write(self, prompts: Sequence[Sequence[str]], most_tokens: int = MOST_TOKENS) -> list[str]:
@@ -38,12 +41,15 @@ class TextGenerator:
     def logits(self, prompts: Sequence[Sequence[str]]) -> NDArray[np.floating]:
         """See `writing.first_logits`."""
         tokens = map(self.prompter.prompt, prompts)
-        return np.stack([writing.first_logits(self.model, ids).numpy() for ids in tokens])
+        return np.stack([writing.first_logits(self.model, ids).cpu().numpy() for ids in tokens])
 
     def outcomes(self, prompts: Sequence[Sequence[str]], targets: Any) -> NDArray[np.floating]:
         """Each target's loss and token accuracy."""
         records = self.prompter.encode(prompts, targets)
-        return np.stack([writing.record_scores(self.model, r).numpy() for r in records])
+        return np.array(
+            [writing.target_scores(self.model, *r[:2]).mean(0).tolist() for r in records],
+            np.float32,
+        )
 
     def answers(self, prompts: Sequence[Sequence[object]]) -> list[list[Any]]:
         """A reply for each prompt: None where it is empty or missing."""

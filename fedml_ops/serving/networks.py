@@ -4,13 +4,13 @@ import hashlib
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .placement import Placement, causal_model
 from .windows import pooled
 
 Loaded = TypeVar("Loaded")
@@ -51,7 +51,7 @@ class ModelError(ValueError):
 class OnnxNetwork:
     """Its graph takes one text, since int8 scales are taken from all that is computed at once."""
 
-    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+    def __init__(self, folder: Path) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
@@ -70,15 +70,15 @@ class OnnxNetwork:
 
 
 class TorchNetwork:
-    """The encoder as `transformers` and `peft` run it, in fp32 on the CPU, and its head."""
+    """The encoder as `transformers` and `peft` run it, in fp32, and its head."""
 
-    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, manifest: dict[str, Any], placement: Placement) -> None:
         from safetensors.torch import load_file
 
-        self._manifest, self._head = manifest, None
+        self._manifest, self._head, self._device = manifest, None, placement.torch_device
         if manifest["head"] == "centred":
-            self._head = load_file(folder / "adapter" / "head.safetensors")
-        self.encoder = trained_model(folder, manifest)
+            self._head = load_file(folder / "adapter" / "head.safetensors", str(self._device))
+        self.encoder = trained_model(folder, manifest, placement)
         if path := manifest["layers_module"]:
             self.encoder.config.num_hidden_layers = depth = max(1, *manifest["pool_layers"])
             del self.encoder.get_submodule(path)[depth:]  # The head reads none of these.
@@ -87,7 +87,8 @@ class TorchNetwork:
         import torch
 
         with torch.inference_mode():
-            return self.logits({name: torch.from_numpy(ids) for name, ids in batch.items()}).numpy()
+            tensors = {name: torch.from_numpy(ids).to(self._device) for name, ids in batch.items()}
+            return self.logits(tensors).cpu().numpy()
 
     def logits(self, batch: dict[str, Any]) -> Any:
         from torch.nn.functional import linear, normalize
@@ -105,33 +106,36 @@ class TorchNetwork:
 
 
 def weights_sha256(model: Any, untrained: Collection[str]) -> str:
-    """Of the pretrained weights."""
+    """Of the pretrained weights in fp32, however they are kept."""
+    from .weights import blocks
+
     digest = hashlib.sha256()
     for name, weight in sorted(model.named_parameters()):
         if name not in untrained:
             digest.update(name.encode())
-            digest.update(weight.detach().cpu().contiguous().numpy().data)
+            for block in blocks(weight):
+                digest.update(block.numpy().data)
     return digest.hexdigest()
 
 
-def trained_model(folder: Path, manifest: dict[str, Any]) -> Any:
+def trained_model(folder: Path, manifest: dict[str, Any], placement: Placement) -> Any:
     if manifest["form"] == "merged":
-        model = _pretrained(str(folder / "merged"), None, folder, manifest)
+        model = _pretrained(str(folder / "merged"), None, folder, manifest, placement)
     else:
         from peft import PeftModel
 
-        base = base_model(folder, manifest)
+        base = base_model(folder, manifest, placement)
         model = PeftModel.from_pretrained(base, folder / "adapter", torch_device="cpu")
     return model.requires_grad_(False).eval()
 
 
-def base_model(folder: Path, manifest: dict[str, Any]) -> Any:
+def base_model(folder: Path, manifest: dict[str, Any], placement: Placement) -> Any:
     """Raises `ModelError` unless it has the very weights that the adapter was trained on."""
     base = manifest["base_model"]
     if manifest["form"] == "bundle":
-        model = _pretrained(str(folder / "base"), None, folder, manifest)
+        model = _pretrained(str(folder / "base"), None, folder, manifest, placement)
     else:
-        model = _pretrained(base["name"], base["revision"], folder, manifest)
+        model = _pretrained(base["name"], base["revision"], folder, manifest, placement)
     if weights_sha256(model, base["untrained"]) != base["sha256"]:
         raise ModelError(
             f"The base model {base['name']!r} has other weights than the adapter was trained on. "
@@ -140,16 +144,14 @@ def base_model(folder: Path, manifest: dict[str, Any]) -> Any:
     return model
 
 
-def _pretrained(name: str, revision: str | None, folder: Path, manifest: dict[str, Any]) -> Any:
+def _pretrained(
+    name: str, revision: str | None, folder: Path, manifest: dict[str, Any], placement: Placement
+) -> Any:
     import torch
     import transformers
 
-    options: dict[str, Any] = {
-        "dtype": torch.float32,
-        "trust_remote_code": False,
-    }
-    is_causal = manifest["head"] == "causal"
-    kind: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
+    kind: Any = transformers.AutoModel
     if manifest["head"] == "stock":
         kind = transformers.AutoModelForSequenceClassification
         options["ignore_mismatched_sizes"] = True
@@ -157,10 +159,21 @@ def _pretrained(name: str, revision: str | None, folder: Path, manifest: dict[st
         options["config"] = transformers.AutoConfig.from_pretrained(folder / CONFIG)
     elif manifest["head"] == "stock":
         options["num_labels"] = len(manifest["labels"])
+
+    def load(name: str, revision: str | None) -> Any:
+        if manifest["head"] == "causal":
+            return causal_model(name, revision, options["config"], placement)[0]
+        return kind.from_pretrained(name, revision=revision, **options).to(placement.torch_device)
+
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        return from_hub(name, revision, partial(kind.from_pretrained, **options))
+        return from_hub(name, revision, load)
+    except torch.OutOfMemoryError:
+        raise ModelError(
+            f"The base model {name!r} does not fit in the GPU's free memory. Stop what else runs "
+            "there, or hide the GPU with CUDA_VISIBLE_DEVICES=-1."
+        ) from None
     except Exception as error:  # The hub, the network and each file format have their own.
         raise ModelError(
             f"The base model {name!r} cannot be loaded here. Restore its folder or the connection "

@@ -18,6 +18,7 @@ from .networks import (
     Tokens,
     TorchNetwork,
 )
+from .placement import ANYWHERE, Placement
 from .prompts import cleaned
 from .windows import windows
 
@@ -31,7 +32,9 @@ _TOKENS_AT_ONCE = 2048
 class Predictor:
     """A text's probabilities do not depend on the others: in fp32 to rounding, in int8 at all."""
 
-    def __init__(self, folder: Path | str, base_model: str | None = None) -> None:
+    def __init__(
+        self, folder: Path | str, base_model: str | None = None, placement: Placement = ANYWHERE
+    ) -> None:
         """`base_model` says where the adapter form's base model is, if it has moved."""
         folder = Path(folder)
         self.manifest = manifest = read_manifest(folder, base_model)
@@ -48,8 +51,8 @@ class Predictor:
         self._length = manifest["max_length"] - len(manifest["prompt_ids"])
         if manifest["long_text"] == "start":
             self._tokenizer.enable_truncation(self._length)
-        kind = OnnxNetwork if manifest["form"] == "int8" else TorchNetwork
-        self.network = kind(folder, manifest)
+        is_onnx = manifest["form"] == "int8"
+        self.network = OnnxNetwork(folder) if is_onnx else TorchNetwork(folder, manifest, placement)
         check_probe(manifest, self.logits)
 
     def probabilities(self, texts: Sequence[Sequence[object]]) -> NDArray[np.float64]:

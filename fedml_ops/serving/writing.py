@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .prompts import Encoded, Prompter
+from .prompts import Prompter
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +28,8 @@ def continuations(
     import torch
     import transformers
 
+    from .weights import quickly
+
     by_length, written = defaultdict(list), {}
     for position, ids in enumerate(prompts):
         by_length[len(ids)].append(position)
@@ -46,9 +48,12 @@ def continuations(
         size = max(1, TOKENS_AT_ONCE // (length + settings.max_new_tokens))
         for part in (group[start : start + size] for start in range(0, len(group), size)):
             batch = torch.tensor([prompts[position] for position in part], device=model.device)
-            rows = model.generate(
-                input_ids=batch, attention_mask=torch.ones_like(batch), generation_config=settings
-            )
+            with quickly(model.device):
+                rows = model.generate(
+                    input_ids=batch,
+                    attention_mask=torch.ones_like(batch),
+                    generation_config=settings,
+                )
             for position, row in zip(part, rows[:, length:].tolist(), strict=True):
                 written[position] = row[
                     : row.index(prompter.end) + 1 if prompter.end in row else None
@@ -71,17 +76,14 @@ def first_logits(model: Any, prompt: list[int]) -> "Tensor":
     return probed - probed.mean()
 
 
-def record_scores(model: Any, record: Encoded) -> "Tensor":
-    """The mean of its target's `token_scores`."""
+def target_scores(model: Any, prompt: list[int], target: list[int]) -> "Tensor":
+    """The `token_scores` of one record."""
     import torch
 
-    ids, count = (
-        torch.tensor([record.prompt + record.target], device=model.device),
-        len(record.target),
-    )
+    ids, count = torch.tensor([prompt + target], device=model.device), len(target)
     with torch.no_grad():
         logits = model(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=count).logits
-    return token_scores(logits[0, -count:], ids[0, -count:]).mean(0)
+    return token_scores(logits[0, -count:], ids[0, -count:])
 
 
 def token_scores(logits: "Tensor", targets: "Tensor") -> "Tensor":

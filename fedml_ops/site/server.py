@@ -13,6 +13,7 @@ from fedml_ops.common.text import canonical
 from fedml_ops.config.data import file_names
 from fedml_ops.config.federation import SiteFile
 from fedml_ops.model.backbone import Backbone, load_backbone
+from fedml_ops.model.devices import device_name, for_training, unused_gpu
 from fedml_ops.model.engines import Engine, checked_engine
 from fedml_ops.model.spec import has_parts
 from fedml_ops.privacy.budget import Budget
@@ -48,6 +49,9 @@ class SiteServer:
         self._public_key = local.public_key(file.name)
         for backbone in allowed_backbones(file):
             say(f"Allows {backbone.name}, with SHA-256 {backbone.fingerprint[:12]}.")
+        say(f"Trains on {device_name(for_training(file.device).torch_device)}.")
+        if file.device == "auto" and (reason := unused_gpu()):
+            say(reason)
         say(f"Signs with {self._public_key}.")
 
     def handle(self, request: bytes) -> bytes:
@@ -225,7 +229,11 @@ def allowed_backbones(site: SiteFile, spec: ModelSpec | None = None) -> Iterator
     for entry in sorted(site.models, key=lambda entry: not spec or not entry.startswith(spec.name)):
         name, _, revision = (entry, "", "") if Path(entry).is_absolute() else entry.partition("@")
         yield load_backbone(
-            name, revision=revision or None, device=site.device, head=head, classes=classes
+            name,
+            revision=revision or None,
+            head=head,
+            classes=classes,
+            placement=for_training(site.device),
         )
 
 

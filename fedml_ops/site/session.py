@@ -12,7 +12,7 @@ from fedml_ops.common.errors import RefusedError
 from fedml_ops.model.engines.base import Engine
 from fedml_ops.privacy.noise import Mechanism, Randomness, grid
 from fedml_ops.protocol.masking import MaskedShare, Words
-from fedml_ops.protocol.messages import Message, Weights
+from fedml_ops.protocol.messages import Expected, Message, Weights
 from fedml_ops.protocol.release import Side, SitePlan
 from fedml_ops.site.declaring import SiteData
 from fedml_ops.site.journal import Journal
@@ -49,6 +49,9 @@ class SiteSession(ABC):
     def notes(self) -> list[str]:
         """What the data's owner should know before paying. They never leave the site."""
         return []
+
+    def expected(self) -> Expected | None:
+        return None
 
     @property
     def is_masked(self) -> bool:

@@ -102,7 +102,8 @@ class Site:
             journal.path, journal.size = self._path(request.run_id), self._data.size
             session = self._planned(journal)
             if request.dry_run:
-                return self._books.quote(session.booking, session.notes())
+                quote = self._books.quote(session.booking, session.notes())
+                return quote.model_copy(update={"expected": session.expected()})
             with process.uninterrupted():  # Or nothing would free the reservation.
                 self._load(session, self._ledger.reserve(session.booking))
                 journal.save()

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fedml_ops.common import process
 from fedml_ops.common.durable import Arrays
 from fedml_ops.common.errors import PrivateRefusalError, RefusedError
-from fedml_ops.model import head, latency
+from fedml_ops.model import devices, head, latency
 from fedml_ops.model.adapter import adapter_digest, adapter_files
 from fedml_ops.model.continuation import require_continuation, starts_from
 from fedml_ops.model.corpus import Rows
@@ -25,7 +25,7 @@ from fedml_ops.protocol import messages
 from fedml_ops.protocol.compression import Compressor
 from fedml_ops.protocol.messages import Message, Weights
 from fedml_ops.protocol.recipe import Phase
-from fedml_ops.protocol.release import Inheritance, Release, Side
+from fedml_ops.protocol.release import Inheritance, Release, Side, SitePlan
 from fedml_ops.protocol.scores import Counts
 from fedml_ops.site import keys
 from fedml_ops.site.bookkeeper import Bookkeeper, EngineFactory, GivenModel, inheritance
@@ -70,10 +70,9 @@ class LocalTrainer:
         # The drawn batch's size is private, so the divisor is the expected one.
         expected_batch = mechanism.release.sampling_rate * self._declared_units
         for step in range(mechanism.release.steps):
-            noised = mechanism.step(self._learner.records.units, clipped_sum)
-            self.optimizer.step(
-                noised / expected_batch, rounds_done + step / mechanism.release.steps
-            )
+            noised = mechanism.step(self._learner.records.units, clipped_sum, len(before))
+            noised /= expected_batch
+            self.optimizer.step(noised, rounds_done + step / mechanism.release.steps)
         after = torch.cat([weight.flatten() for weight in self._trained.values()])
         return (after - before).float().cpu().numpy()
 
@@ -87,7 +86,6 @@ class TrainingSession(SiteSession):
         self._is_private = not books.data.config.is_stand_in
         self._recipe = request.recipe.for_site(books.data.name)
         self._engine = engine_for(request.recipe)
-        self._phases: dict[int, tuple[LocalTrainer, Compressor]] = {}
         self._elapsed: dict[int, float] = defaultdict(float)
         self._latency_ms: float | None = None
 
@@ -109,6 +107,18 @@ class TrainingSession(SiteSession):
         """A resumed run has the plan that it reserved, whatever the records are now."""
         _require_drawable(self._data, reservation.plan.releases)
         super().begin(reservation)
+
+    def expected(self) -> messages.Expected:
+        engine, plan = self._engine, self.booking.plan
+        rounds = {release.round for release in plan.of_kind("gradient")}
+        return messages.Expected(
+            device=devices.device_name(engine.backbone.device),
+            precision=engine.precision,
+            seconds=round(sum(self._invented_seconds(plan, round) for round in rounds), 1),
+            tokens=round(engine.corpus(engine.invented_records).lengths.mean()),
+            memory_mb=self._planned_mb(plan),
+            gpu_memory_mb=engine.gpu_memory_mb,
+        )
 
     def answer(self, message: Message) -> Arrays | None:
         require_shapes(self._engine, message.arrays)
@@ -197,7 +207,8 @@ class TrainingSession(SiteSession):
                     self._training.gradient_sum(units, weights, trained, clip, turn).cpu().numpy()
                 )
 
-            return mechanism.step(self._split.train.units, clipped_sum)
+            size = sum(weights[name].numel() for name in trained)
+            return mechanism.step(self._split.train.units, clipped_sum, size)
 
         start, share = time.perf_counter(), self._share("gradient", round, step, gradient)
         self._elapsed[round] += time.perf_counter() - start
@@ -227,18 +238,31 @@ class TrainingSession(SiteSession):
             arrays |= self._summed_scores(round, predicted)
         self.journal.adapters[round] = adapter
         self.journal.logits[round] = tuple(map(tuple, logits.tolist()))
-        memory = {} if self._is_private else {"memory": np.array([process.peak_memory_mb()])}
-        return arrays | memory | {"latency": np.array([self._latency_ms]).round(1)}
+        return arrays | self._memory() | {"latency": np.array([self._latency_ms]).round(1)}
+
+    def _memory(self) -> Arrays:
+        """The peaks. For private records, those that were planned."""
+        if self._is_private:
+            own, gpu = self._planned_mb(self._plan), self._engine.gpu_memory_mb
+        else:
+            own = process.peak_memory_mb()
+            gpu = devices.peak_gpu_memory_mb(self._engine.backbone.device)
+        return {"memory": np.array([own])} | ({"gpu_memory": np.array([gpu])} if gpu else {})
+
+    def _planned_mb(self, plan: SitePlan) -> float:
+        return self._engine.backbone.costs(self._recipe).memory_mb([plan.size.total])
 
     def _seconds(self, round: int, elapsed: float) -> Arrays:
         """The time of a round. For private records, that of as many invented ones."""
-        if self._is_private:
-            releases = [self._plan.releases[at] for at in self._plan.find("gradient", round)]
-            passes = sum(release.steps * release.sampling_rate for release in releases)
-            reading, step = invented_pace(self._engine, lora=self._recipe.phase(round).lora)
-            is_first = round == self._recipe.rounds_of(self._recipe.phase_index(round)).start
-            elapsed = self._plan.size.train * (passes * step + (reading if is_first else 0))
+        elapsed = self._invented_seconds(self._plan, round) if self._is_private else elapsed
         return {"seconds": np.ceil([10 * elapsed]) / 10}
+
+    def _invented_seconds(self, plan: SitePlan, round: int) -> float:
+        releases = [plan.releases[at] for at in plan.find("gradient", round)]
+        passes = sum(release.steps * release.sampling_rate for release in releases)
+        reading, step = invented_pace(self._engine, lora=self._recipe.phase(round).lora)
+        is_first = round == self._recipe.rounds_of(self._recipe.phase_index(round)).start
+        return plan.size.train * (passes * step + (reading if is_first else 0))
 
     def _scores(self, round: int, predicted: Labels) -> Arrays:
         def release(mechanism: Mechanism) -> Arrays:
@@ -297,14 +321,12 @@ class TrainingSession(SiteSession):
             self.journal.drop("parent")
 
     def _phase(self, index: int) -> tuple[LocalTrainer, Compressor]:
-        if index not in self._phases:
-            phase = self._recipe.phases[index]
-            trainer = LocalTrainer(self._training, phase, self._plan.size.train)
-            trainer.optimizer.restore(self.journal.get(f"state/{index}/optimizer"))
-            compressor = Compressor(self._recipe.compression)
-            compressor.restore(self.journal.get(f"state/{index}/compressor"))
-            self._phases[index] = trainer, compressor
-        return self._phases[index]
+        """Made anew each round, since simulated sites share a GPU that is sized for one."""
+        trainer = LocalTrainer(self._training, self._recipe.phases[index], self._plan.size.train)
+        trainer.optimizer.restore(self.journal.get(f"state/{index}/optimizer"))
+        compressor = Compressor(self._recipe.compression)
+        compressor.restore(self.journal.get(f"state/{index}/compressor"))
+        return trainer, compressor
 
 
 def _booking(

@@ -150,7 +150,11 @@ def invented_pace(engine: Engine, *, lora: bool) -> tuple[float, float]:
             return (time.perf_counter() - start) / len(units)
 
         # A step of the head alone is too quick to time on a few records.
-        first, later = seconds_each(1), seconds_each(100 if trained == [head.WEIGHT] else 1)
+        filling = (
+            1 if trained == [head.WEIGHT] else max(1, engine.tokens // len(learner.corpus.tokens.T))
+        )
+        first = seconds_each(filling)
+        later = seconds_each(100 if trained == [head.WEIGHT] else filling)
         paces[lora] = max(0.0, first - later), later
     return paces[lora]
 

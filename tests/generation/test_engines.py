@@ -1,28 +1,19 @@
-import copy
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from fedml_ops.common.errors import InputError
-from fedml_ops.config.pipeline import ModelConfig
-from fedml_ops.model.architectures import ROLES
-from fedml_ops.model.backbone import load_backbone
-from fedml_ops.model.engines import checked_engine
-from fedml_ops.model.spec import chat_template, resolve_model
-from fedml_ops.protocol.recipe import Compute
+from fedml_ops.model.spec import chat_template
 from fedml_ops.tables.records import Records
+from tests.generation.parts import engine_for, letters, one_at_a_time, whole_sum
 from tests.model.parts import random_weights
 from tests.model.test_engines import skip_without
-from tests.support import build_tiny_writer, note_rows
+from tests.support import build_tiny_writer
 
 FAMILIES = {
     "gpt2": {"template": None},
     "llama": {},
-    "qwen2": {},
-    "qwen3": {"head_dim": 16},
 }
 
 
@@ -30,50 +21,6 @@ FAMILIES = {
 def folder(request, tmp_path_factory):
     name = request.param
     return build_tiny_writer(tmp_path_factory.mktemp(name), name, **FAMILIES[name])
-
-
-def engine_for(folder, *, double=True, model=None, lora=True, **compute):
-    backbone = load_backbone(str(folder), head="causal")
-    if double:
-        backbone = dataclasses.replace(backbone, model=copy.deepcopy(backbone.model).double())
-    config = ModelConfig(
-        **{"rank": 2, "layers": "all", "modules": ROLES, "train_a": True} | (model or {})
-    )
-    spec = resolve_model(config, backbone, labels=(), pairs=False, task="generate", head="causal")
-    settings = Compute(**{"micro_batch_tokens": 96, "precision": "fp32"} | compute)
-    return checked_engine(backbone, spec, settings, None, None, lora=lora)
-
-
-def letters(sizes):
-    rows = list(note_rows(2 * sum(sizes)))
-    prompts, targets = [(row[1],) for row in rows[::2]], [row[1] for row in rows[1::2]]
-    units = list(map(str, range(len(sizes))))
-    return Records(prompts, np.array(targets, object), np.cumsum([0, *sizes]), units)
-
-
-def whole_sum(engine, records, clip):
-    trained, units = engine.network.trained_names(lora=True), np.arange(records.units)
-    return engine.clipped_sum(engine.corpus(records), units, random_weights(engine), trained, clip)
-
-
-def one_at_a_time(engine, records, clip):
-    """The definition, with nothing but autograd on the PEFT model."""
-    network, total = engine.network.eval(), 0
-    network.load(random_weights(engine))
-    leaves = [network.weights[n].requires_grad_() for n in network.trained_names(lora=True)]
-
-    def loss(row):
-        (record,) = network.prompter.encode([records.texts[row]], [records.labels[row]])
-        ids = torch.tensor([record.prompt + record.target], device=engine.backbone.device)
-        logits = network.adapted(input_ids=ids).logits[0, len(record.prompt) - 1 : -1]
-        return torch.nn.functional.cross_entropy(logits, ids[0, len(record.prompt) :])
-
-    for unit in range(records.units):
-        losses = [loss(row) for row in records.rows_of(np.array([unit]))]
-        parts = torch.autograd.grad(sum(losses) / len(losses), leaves)
-        gradient = torch.cat([part.flatten() for part in parts])
-        total = total + gradient * (1 if clip is None else min(1, clip / gradient.norm()))
-    return total
 
 
 def assert_matches_the_definition(engine, clip):
@@ -98,19 +45,6 @@ def test_both_engines_give_the_same_scores(folder):
         for engine in (engine_for(folder, engine=kind) for kind in ("fast", "opacus"))
     )
     torch.testing.assert_close(fast, opacus, rtol=1e-6, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("family", "config"),
-    [
-        ("gpt_neox", {}),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}),
-    ],
-)
-def test_other_causal_models_run_on_opacus(tmp_path, family, config):
-    engine = engine_for(build_tiny_writer(tmp_path, family, **config))
-    assert engine.name == "opacus"
-    assert_matches_the_definition(engine, 0.5)
 
 
 def long_rope(folder, threshold, **config):
@@ -138,21 +72,23 @@ def assert_a_long_record_moves_no_other(engine):
 
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("threshold", [64, 127])
-def test_long_rope_runs_one_record_at_a_time(tmp_path, threshold, lora):
+def test_long_rope_lets_no_record_move_another(tmp_path, threshold, lora):
     folder = long_rope(tmp_path, threshold)
     engine = engine_for(folder, lora=lora, micro_batch_tokens=1024)
-    assert engine.name == "loop"
+    assert engine.name == "fast"
     assert_a_long_record_moves_no_other(engine)
-    for kind, reason in (("opacus", "in (its|the) batch"), ("fast", "the fast engine runs")):
-        with pytest.raises(InputError, match=reason):
-            engine_for(folder, lora=lora, engine=kind)
+    with pytest.raises(InputError, match=r"in (its|the) batch"):
+        engine_for(folder, lora=lora, engine="opacus")
 
 
-def test_long_rope_is_found_by_its_gradients_where_scores_hardly_move(tmp_path):
-    assert engine_for(long_rope(tmp_path, 64, initializer_range=0.02)).name == "loop"
+def test_long_rope_is_found_where_scores_hardly_move(tmp_path):
+    folder = long_rope(tmp_path, 64, initializer_range=0.02)
+    assert engine_for(folder).one_at_a_time
+    with pytest.raises(InputError, match=r"in (its|the) batch"):
+        engine_for(folder, engine="opacus")
 
 
-def test_rotary_frequencies_that_cannot_change_within_max_length_stay_on_opacus(tmp_path):
+def test_rotary_frequencies_that_cannot_change_within_max_length_are_packed(tmp_path):
     dynamic = {"rope_type": "dynamic", "factor": 4.0}
     for folder in (
         long_rope(tmp_path / "long", 100),
@@ -160,7 +96,7 @@ def test_rotary_frequencies_that_cannot_change_within_max_length_stay_on_opacus(
     ):
         length = 100 if folder.name == "long" else 256
         engine = engine_for(folder, model={"max_length": length}, micro_batch_tokens=1024)
-        assert engine.name == "opacus"
+        assert not engine.one_at_a_time
         assert_a_long_record_moves_no_other(engine)
 
 

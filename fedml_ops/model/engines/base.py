@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -11,10 +12,10 @@ from torch import Tensor
 
 from fedml_ops.common.errors import InputError, cause_of
 from fedml_ops.model.backbone import Backbone
-from fedml_ops.model.corpus import Corpus, MicroBatchSize, Rows
+from fedml_ops.model.corpus import Corpus, MicroBatchSize, Rows, unlabelled
 from fedml_ops.model.networks import AdaptedModel
 from fedml_ops.protocol.messages import Weights
-from fedml_ops.protocol.recipe import Compute, ModelSpec
+from fedml_ops.protocol.recipe import TARGETS_AT_ONCE, Compute, ModelSpec, Precision
 from fedml_ops.tables.records import Records, Text
 
 Tensors = dict[str, Tensor]
@@ -23,6 +24,11 @@ INVENTED_RECORDS = 9
 
 _GRADIENT_FLOATS_PER_TOKEN = 8192
 """Per-record gradients may take about as much memory as each adapted layer's activations."""
+_COPIES_OF_THE_WEIGHTS = 10
+"""Beside a micro-batch, a step holds the weights, the sum, the optimiser's state and their like."""
+_FEW_TOKENS = 32
+_ROUNDING = 0.01
+"""The relative error in a gradient that rounding can explain."""
 _UNDERFLOW = 1e-15
 """The most that a float32 norm can lack because the squares of its entries underflow."""
 
@@ -39,9 +45,11 @@ class Engine(ABC):
     """Holds no records and no trained weights between calls, so that sites can share one."""
 
     name: str
-    precision = "fp32"
+    precision: Precision = "fp32"
     """Of the products in a training step."""
-    _one_at_a_time = False
+    checkpoints = False
+    """Whether layers keep only their inputs, and compute the rest again on the way back."""
+    one_at_a_time = False
     """Each record is computed alone, so that not even its rounding depends on another."""
 
     def __init__(
@@ -49,8 +57,10 @@ class Engine(ABC):
     ) -> None:
         self.backbone, self.spec, self.network = backbone, spec, network
         self._probed: tuple[bytes, Tensor] | None = None
-        on_gpu = backbone.device.type == "cuda"
-        self._tokens = compute.micro_batch_tokens or (16384 if on_gpu else spec.usual_tokens)
+        self.tokens = compute.micro_batch_tokens or spec.usual_tokens
+        """Of a micro-batch."""
+        self.gpu_memory_mb: float | None = None
+        """The peak of `rehearse`, which says nothing of any record."""
         self.on_progress: Callable[[int], None] = lambda records: None
         """Called with the number of records just done. For a progress bar at the site."""
 
@@ -98,8 +108,7 @@ class Engine(ABC):
         end in that order. One that is not finite counts as zero.
         """
         size = sum(weights[name].numel() for name in trained)
-        floats = self._tokens * _GRADIENT_FLOATS_PER_TOKEN * max(1, len(self.spec.layers))
-        limit = self._limit(floats // size)
+        limit = self._gradient_limit(size)
         total = weights[trained[0]].new_zeros(size)
         for batch in corpus.unit_batches(units, limit):
             if clip is None:
@@ -118,7 +127,7 @@ class Engine(ABC):
                 gradient; or a record's gradient or score depends on the rest of the batch.
         """
         name, vocabulary = self.backbone.name, self.backbone.tokenizer.get_vocab()
-        known = getattr(self.backbone.model.config, "vocab_size", None)
+        known = getattr(self.backbone.config, "vocab_size", None)
         if known and (beyond := [token for token, id in vocabulary.items() if id >= known]):
             raise InputError(
                 f"model.name: the tokenizer of {name!r} has the token {min(beyond)!r}, for which "
@@ -127,9 +136,10 @@ class Engine(ABC):
             )
         try:
             self.probe_logits(self.tensors(self.network.initial_weights(0)))
+            self._check_model()
             self._check_gradients(lora=lora)
             self._check_lengths(lora=lora)
-        except InputError:
+        except (InputError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # Each architecture and tokenizer fails in its own way.
             raise InputError(
@@ -137,8 +147,51 @@ class Engine(ABC):
                 "folder holds a model with its own tokenizer, or lower model.max_length."
             ) from error
 
+    def rehearse(self, *, lora: bool) -> None:
+        """Computes the largest micro-batches: that of the longest records, and of the most.
+
+        Raises:
+            torch.OutOfMemoryError: They leave no room for the rest of a step.
+        """
+        weights, trained = self._random_weights(), self.network.trained_names(lora=lora)
+        size, longest = sum(weights[name].numel() for name in trained), self.spec.max_length
+        limit = self._gradient_limit(size) if trained else self._limit(self.tokens)
+        # Units of several records sum their gradients apart from those of a micro-batch.
+        copies = _COPIES_OF_THE_WEIGHTS + min(limit.rows, self.tokens // _FEW_TOKENS)
+        ballast = torch.empty(
+            copies * size + 4 * self.tokens * self.backbone.width, device=self.backbone.device
+        )
+        for length in {
+            longest,
+            min(longest, max(1, self.tokens // limit.rows // _FEW_TOKENS) * _FEW_TOKENS),
+        }:
+            corpus = self._invented_rows([length] * max(1, self.tokens // length))
+            self.outputs(corpus, weights)
+            if lora or self.spec.head == "stock":
+                self.clipped_sum(corpus, np.arange(len(corpus)), weights, trained, 1.0)
+        del ballast
+
+    def _invented_rows(self, lengths: Sequence[int]) -> Corpus:
+        """Invented tokens, which depend on the length alone, and end as an invented record does."""
+        like = self._invented().chunks
+        end = like.tokens_of(0)[:, -(like.mask_from_end or 1) :]
+        drawn = (np.random.default_rng(n).choice(like.tokens, n, axis=1) for n in lengths)
+        rows = [np.hstack([tokens, end])[:, end.shape[1] :] for tokens in drawn]
+        labels = like.records.labels[np.zeros(len(lengths), int)]
+        return replace(
+            like,
+            records=replace(unlabelled([()] * len(lengths)), labels=labels),
+            tokens=np.hstack(rows),
+            starts=np.cumsum([0, *lengths]),
+            target_lengths=np.minimum(np.array(lengths) - 1, TARGETS_AT_ONCE),
+        )
+
+    def _check_model(self) -> None:  # noqa: B027
+        """For what a kind of model must be."""
+
     def _check_gradients(self, *, lora: bool) -> None:
-        corpus, weights, rows = self._invented(), self._random_weights(), np.arange(3)
+        corpus, weights = self._invented(), self._random_weights()
+        rows = max(corpus.micro_batches(np.arange(3), self._limit(3)), key=len)
         if not (trained := self.network.trained_names(lora=lora)):
             return
         together = self._record_gradients(corpus, rows, weights, trained, dropout=False)
@@ -146,7 +199,7 @@ class Engine(ABC):
         for name, batch, single in zip(trained, together, alone, strict=True):
             if len(batch) != len(rows) or not single.any():
                 fault = "gets no gradient of its own from each record"
-            elif (batch[0] - single[0]).norm() > self._tolerance * single[0].norm():
+            elif (batch[0] - single[0]).norm() > _ROUNDING * single[0].norm():
                 fault = "gets a gradient that depends on the other records in the batch"
             else:
                 continue
@@ -164,17 +217,17 @@ class Engine(ABC):
         return self.tensors({k: random.normal(0, 0.02, s).astype("f") for k, s in shapes.items()})
 
     def _limit(self, rows: int) -> MicroBatchSize:
-        return MicroBatchSize(self._tokens, 1 if self._one_at_a_time else max(1, rows))
+        return MicroBatchSize(self.tokens, 1 if self.one_at_a_time else max(1, rows))
 
-    @property
-    def _tolerance(self) -> float:
-        """The relative error in a gradient that rounding can explain."""
-        return 0.01
+    def _gradient_limit(self, size: int) -> MicroBatchSize:
+        """For records whose gradients have `size` entries."""
+        floats = self.tokens * _GRADIENT_FLOATS_PER_TOKEN * max(1, len(self.spec.layers))
+        return self._limit(floats // size)
 
     @torch.no_grad()
     def _map(self, corpus: Corpus, compute: Callable[[Rows], Tensor]) -> Tensor:
         result = torch.empty(0)
-        limit = self._limit(self._tokens)
+        limit = self._limit(self.tokens)
         for count, rows in enumerate(corpus.micro_batches(np.arange(len(corpus)), limit)):
             values = compute(rows)
             if count == 0:
@@ -252,10 +305,17 @@ def clip_factors(norms: Tensor, clip: float | None) -> Tensor:
     return factors.masked_fill(~norms.isfinite(), 0)
 
 
+def record_norms(parts: Sequence[Tensor]) -> Tensor:
+    """Of each row of all `parts` together."""
+    by_part = [torch.linalg.vector_norm(part, dim=tuple(range(1, part.ndim))) for part in parts]
+    norms: Tensor = torch.stack(by_part).norm(dim=0)
+    return norms
+
+
 def clipped_sum(parts: Sequence[Tensor], clip: float | None) -> Tensor:
     """Clips each unit's vector, which is row `u` of all `parts` together, and sums the units."""
     rows = [part.flatten(1) for part in parts]
-    norms = torch.stack([row.norm(dim=1) for row in rows]).norm(dim=0)
+    norms = record_norms(rows)
     if not norms.isfinite().all():
         rows = [row.nan_to_num(0, 0, 0) for row in rows]
     factors = clip_factors(norms, clip)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.corpus import Corpus, Rows, invented_texts, unlabelled
 from fedml_ops.model.engines.base import INVENTED_RECORDS, Engine, Tensors
@@ -97,6 +98,20 @@ class DecoderEngine(Engine):
         for target, factor in zip(targets, factors, strict=True):
             weights[lora_name(target, "A")] *= factor
         return {name: weight.float().cpu().numpy() for name, weight in weights.items()}
+
+    @torch.no_grad()
+    def _check_model(self) -> None:
+        """A model that reads ahead sees each token that it is to predict."""
+        ids = self._invented().padded(np.arange(1), self.backbone.device)["input_ids"][:, -8:]
+        ids = torch.cat([ids, torch.cat([ids[:, :4], ids[:, :4]], 1)])
+        model = self.backbone.model
+        first, second = model(input_ids=ids, use_cache=False).logits[:, :4].log_softmax(2)
+        if not torch.allclose(first, second, rtol=1e-3, atol=1e-3):
+            raise InputError(
+                f"model.name: {self.backbone.name!r} reads the tokens that it is to predict, so it "
+                "cannot learn to write. Remove `is_causal: false` or the like from its "
+                "config.json, or choose a causal model."
+            )
 
     def _probe_logits(self, weights: Tensors) -> Tensor:
         self.network.eval().load(weights)

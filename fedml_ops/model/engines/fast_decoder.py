@@ -1,250 +1,149 @@
 """The fast engine for causal models: packed tokens, and gradients for trained weights only."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
-from fedml_ops.model.architectures import DecoderParts
+from fedml_ops.common.errors import InputError, cause_of
 from fedml_ops.model.backbone import Backbone
-from fedml_ops.model.corpus import Corpus, Rows, invented_texts
+from fedml_ops.model.corpus import Corpus, PackedRowSize, Rows
+from fedml_ops.model.devices import repeatable_kernels
 from fedml_ops.model.engines.base import Tensors
 from fedml_ops.model.engines.decoder import DecoderEngine
-from fedml_ops.model.engines.layouts import Layout, layout_of, widened
+from fedml_ops.model.engines.layouts import FixedLayout
+from fedml_ops.model.engines.packed import LogitCurve, PackedModel
 from fedml_ops.model.engines.passes import Pass
-from fedml_ops.model.engines.products import Arithmetic, FrozenProduct, frozen_product
+from fedml_ops.model.engines.products import Arithmetic
 from fedml_ops.model.engines.rounding import Rounding
-from fedml_ops.protocol.recipe import TARGETS_AT_ONCE, Compute, ModelSpec
-from fedml_ops.serving.writing import token_scores
+from fedml_ops.model.engines.vocabulary import Shortlist, Vocabulary
+from fedml_ops.protocol.recipe import Compute, ModelSpec
+from fedml_ops.serving import writing
 
-_WHOLE_TILES = 64
-_SHORTLIST = 128
-_SHORTLISTS_AT_ONCE = 128
-"""The logits of 50,000 tokens then stay under 32 MB, above which glibc maps new pages each time."""
-Rotation = tuple[Tensor, Tensor]
-
-
-class Vocabulary:
-    def __init__(self, backbone: Backbone, precision: str) -> None:
-        weight, bias = backbone.model.get_output_embeddings().weight, None
-        if precision == "bf16":
-            # A softmax ignores what all logits share, and that would use up most of their 8 bits.
-            size, more = len(weight), -len(weight) % _WHOLE_TILES
-            centred = weight.new_zeros(size + more, weight.shape[1], dtype=torch.bfloat16)
-            torch.sub(weight, weight.mean(0), out=centred[:size])
-            weight, bias = centred, functional.pad(weight.new_zeros(size), (0, more), value=-1e4)
-        self._product = FrozenProduct(weight, bias, "bf16" if precision == "bf16" else "fp32")
-        self._is_fixed = precision != "fp32"
-
-    def scores(self, states: Tensor, targets: Tensor) -> Tensor:
-        parts = self._logits(states, targets)
-        return torch.cat([token_scores(widened(logits[: len(ids)]), ids) for logits, ids in parts])
-
-    @torch.no_grad()
-    def errors(self, states: Tensor, targets: Tensor) -> Tensor:
-        """The gradient of each target's loss by its state."""
-        parts = []
-        for logits, ids in self._logits(states, targets):
-            errors = torch.softmax(logits, 1, out=logits)
-            errors[torch.arange(len(ids), device=ids.device), ids] -= 1
-            parts.append(self._product.backwards(errors)[: len(ids)])
-        return torch.cat(parts).to(states.dtype)
-
-    def _logits(self, states: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        for part, ids in zip(*(t.split(TARGETS_AT_ONCE) for t in (states, targets)), strict=True):
-            filler = (TARGETS_AT_ONCE - len(part)) * self._is_fixed
-            padded = functional.pad(part.to(self._product.dtype), (0, 0, 0, filler))
-            yield self._product.forwards(padded), ids
+_SHORT, _FEWEST_TARGETS = 12, 128
+_SAME_LOSS = 1e-3
+"""In nats, between two fp32 passes. Real models show about 1e-5."""
+_STORED_MULTIPLE = 16
+_EXACT = Arithmetic("fp32", None)
 
 
-class Shortlist:
-    """`Vocabulary.errors` in int8, with a softmax over each position's likeliest tokens.
-
-    The other probabilities would all round to zero, so no product goes backwards. A few features
-    of a state are far larger than the rest, so they are standardised first, by invented text.
-    """
-
-    @torch.no_grad()
-    def __init__(self, backbone: Backbone) -> None:
-        self._weight = weight = backbone.model.get_output_embeddings().weight
-        text = " . ".join(text for (text,) in invented_texts(3, pairs=False))
-        ids = torch.tensor([backbone.tokenizer.encode(text)[: backbone.window]])
-        states = backbone.model.base_model(input_ids=ids).last_hidden_state[0, 1:]
-        self._mean, self._spread = states.mean(0), states.std(0).clamp(min=1e-6)
-        centred = weight - weight.mean(0)
-        bias = centred @ self._mean
-        self._logits = FrozenProduct(centred.mul_(self._spread), bias, "int8").forwards
-
-    @torch.no_grad()
-    def errors(self, states: Tensor, targets: Tensor) -> Tensor:
-        parts, count = [], min(_SHORTLIST, len(self._weight))
-        for part in ((states - self._mean) / self._spread).split(_SHORTLISTS_AT_ONCE):
-            logits, ids = self._logits(part).topk(count, sorted=False)
-            shares = logits.softmax(1)
-            parts.append(
-                functional.embedding_bag(ids, self._weight, mode="sum", per_sample_weights=shares)
-            )
-        return torch.cat(parts) - self._weight[targets]
-
-
-class TargetRows(NamedTuple):
-    """The rows whose states predict a target token, and their layout as a matrix of their own."""
-
-    rows: Tensor
-    layout: Layout
-
-    def of(self, packed: Tensor) -> Tensor:
-        return self.layout.filled(packed.index_select(0, self.rows))
-
-
-class PackedDecoder:
-    def __init__(
-        self, backbone: Backbone, parts: DecoderParts, arithmetic: Arithmetic, length: int
-    ) -> None:
-        precision, self.rows = arithmetic
-        self._base, self._parts = backbone.model.base_model, parts
-        self._layers = [_Layer(backbone, parts, i, precision) for i in range(backbone.depth)]
-        self._angles: Rotation | None = None
-        if parts.positions is None:
-            like = backbone.model.get_input_embeddings().weight
-            cos, sin = self._base.rotary_emb(like, torch.arange(length, device=like.device)[None])
-            first, second = sin[0].chunk(2, 1)
-            self._angles = cos[0], torch.cat([-first, second], 1)
-
-    def __call__(
-        self, ids: Tensor, positions: Tensor, layout: Layout, read: TargetRows, current: Pass
-    ) -> Tensor:
-        """The states from which the vocabulary reads. The arguments are packed."""
-        x, rotation = self._base.get_input_embeddings()(ids), None
-        if self._angles:
-            rotation = self._angles[0][positions, None], self._angles[1][positions, None]
-        elif self._parts.positions:
-            x = x + self._base.get_submodule(self._parts.positions)(positions)
-        for layer in self._layers:
-            x = layer(x, rotation, layout, current, read if layer is self._layers[-1] else None)
-        states: Tensor = self._base.get_submodule(self._parts.final_norm)(x)
-        return states[: read.layout.tokens]
-
-
-class _Layer:
-    def __init__(self, backbone: Backbone, parts: DecoderParts, index: int, precision: str) -> None:
-        config, self._path, self._parts = backbone.model.config, f"{parts.layers}.{index}", parts
-        layer = backbone.model.base_model.get_submodule(self._path)
-        self._path = f"{backbone.model.base_model_prefix}.{self._path}"
-        self._modules: dict[str, nn.Module] = dict(layer.named_modules())
-        self._products = {p: frozen_product(self._modules[p], precision) for p in parts.products}
-        self._norms = [_quick(self._modules[p]) for p in (parts.attention_norm, parts.output_norm)]
-        self._head_width = getattr(config, "head_dim", None) or (
-            backbone.width // config.num_attention_heads
-        )
-        self._activation: Callable[[Tensor], Tensor] = self._modules[parts.activation]
-        if getattr(config, "activation_function", None) == "gelu_new":
-            # The module takes eight passes. The exact form is quickest, and within the rounding.
-            form = "none" if precision in ("bf16", "int8") else "tanh"
-            self._activation = partial(functional.gelu, approximate=form)
-
-    def __call__(
-        self,
-        x: Tensor,
-        rotation: Rotation | None,
-        layout: Layout,
-        current: Pass,
-        read: TargetRows | None,
-    ) -> Tensor:
-        """With `read`, the other rows serve only as context."""
-        parts, modules = self._parts, self._modules
-
-        def linears(paths: tuple[str, ...], value: Tensor) -> Sequence[Tensor]:
-            products = {f"{self._path}.{path}": self._products[path] for path in paths}
-            return current.linears(products, value, layout)
-
-        found = linears(parts.attention, self._norms[0](x))
-        query, key, value = (
-            part.unflatten(1, (-1, self._head_width))
-            for part in (found if len(found) == 3 else widened(found[0]).chunk(3, 1))
-        )
-        if "self_attn.q_norm" in modules:
-            query = modules["self_attn.q_norm"](widened(query))
-            key = modules["self_attn.k_norm"](widened(key))
-        if rotation:
-            query, key = _rotated(query, rotation), _rotated(key, rotation)
-        attended = layout.attend(query, key, value, layout, causal=True)
-        if read:
-            x, attended, layout = read.of(x), read.of(attended), read.layout
-        x = x + linears((parts.output,), attended)[0]
-        first, *gated = linears(parts.up, self._norms[1](x))
-        inner = self._activation(first) * gated[0] if gated else self._activation(first)
-        return x + linears((parts.down,), inner)[0]
-
-
-def _rotated(x: Tensor, rotation: Rotation) -> Tensor:
-    x = widened(x)
-    return (x * rotation[0]).add_(x.roll(x.shape[2] // 2, 2) * rotation[1])
-
-
-def _quick(norm: Any) -> Callable[[Tensor], Tensor]:
-    if not hasattr(norm, "variance_epsilon"):
-        return norm
-    return lambda x: _RmsNorm.apply(x, norm.weight, norm.variance_epsilon)
-
-
-class _RmsNorm(torch.autograd.Function):
-    """With a frozen weight, in half the passes that autograd takes."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        inverse = (x.norm(dim=1, keepdim=True).square() / x.shape[1] + epsilon).rsqrt()
-        normed = x * inverse
-        context.save_for_backward(normed, inverse, weight)
-        return normed * weight
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        normed, inverse, weight = context.saved_tensors
-        gradient = gradients[0] * weight
-        along = (gradient * normed).mean(1, keepdim=True)
-        return gradient.addcmul_(normed, along, value=-1).mul_(inverse), None, None
+class UnsupportedModelError(InputError):
+    pass
 
 
 class FastDecoder(Rounding, DecoderEngine):
-    """int8 is too coarse for a score, so it takes the steps alone."""
+    """int8 is too coarse for a score, so it takes the steps alone.
+
+    Raises:
+        UnsupportedModelError: It differs from the library on records of up to `longest` tokens.
+    """
 
     name = "fast"
 
     def __init__(
-        self, backbone: Backbone, spec: ModelSpec, compute: Compute, parts: DecoderParts
+        self,
+        backbone: Backbone,
+        spec: ModelSpec,
+        compute: Compute,
+        *,
+        checkpoints: bool = False,
+        longest: int | None = None,
     ) -> None:
         super().__init__(backbone, spec, compute)
-        self._parts = parts
+        self.checkpoints, self._multiple = checkpoints, 1
+        self._choose_packing(longest or spec.max_length)
         self._choose_arithmetic(compute.precision)
+
+    @torch.no_grad()
+    def _choose_packing(self, longest: int) -> None:
+        """Records share a row only if nothing but attention lets tokens meet.
+
+        Convolutions, state spaces, experts and rotary frequencies that follow the longest position
+        all do. Such a model takes one record at a time, with the library's own attention.
+        """
+        short, weights = min(_SHORT, longest), self._random_weights()
+        corpus = self._invented_rows([longest, short])
+        self.network.eval().load(weights)
+        expected = torch.cat([self._plain_losses(corpus, row) for row in range(2)])
+        layers = self.backbone.model.get_decoder()
+        has_matrices_only = all(weight.ndim <= 2 for weight in layers.parameters())
+        fault = "its loss is not the library's"
+        for packs in (True, False)[not has_matrices_only :]:
+            self._packs, self.one_at_a_time = packs, not packs
+            try:
+                self._exact = PackedModel(self.backbone, "fp32", packs=packs)
+                batches = [np.arange(2)] if packs else np.arange(2)[:, None]
+                found = [self._exact_states(corpus, rows, weights) for rows in batches]
+                states, targets = (torch.cat(parts) for parts in zip(*found, strict=True))
+                losses = self._vocabulary_in("fp32").scores(states, targets)[:, 0]
+                if torch.allclose(losses, expected, rtol=_SAME_LOSS, atol=_SAME_LOSS) and (
+                    not packs or self._ignores_neighbours(states, longest, short, weights)
+                ):
+                    return
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # Each architecture fails in its own way.
+                fault = cause_of(error)
+        raise UnsupportedModelError(
+            f"training.engine: the fast engine cannot run {self.backbone.name!r} ({fault}). "
+            "Use auto."
+        )
+
+    def _plain_losses(self, corpus: Corpus, row: int) -> Tensor:
+        ids, count = corpus.tokens_of(row)[0].tolist(), int(corpus.target_lengths[row])
+        return writing.target_scores(self.network.adapted, ids[:-count], ids[-count:])[:, 0]
+
+    def _ignores_neighbours(
+        self, states: Tensor, longest: int, short: int, weights: Tensors
+    ) -> bool:
+        """Whether the short record's last bits stay as they are behind as many other tokens."""
+        half = longest // 2
+        others = self._invented_rows([half + 1, longest - half, short])
+        count = int(others.target_lengths[-1])
+        again, _ = self._exact_states(others, np.arange(3), weights)
+        return torch.equal(states[-count:], again[-count:])
+
+    def _exact_states(self, corpus: Corpus, rows: Rows, weights: Tensors) -> tuple[Tensor, Tensor]:
+        with self._pass(self._exact, _EXACT, corpus, rows, Pass.of(self.spec, weights)) as found:
+            return found
 
     def _use(self, arithmetic: Arithmetic) -> None:
         backbone, precision = self.backbone, arithmetic.precision
-        scored = arithmetic if precision == "bf16" else Arithmetic("fp32", None)
-        self._training, self._reading = (
-            PackedDecoder(backbone, self._parts, each, self.spec.max_length)
-            for each in (arithmetic, scored)
+        model = PackedModel(
+            backbone, precision, packs=self._packs, checkpoints=self.checkpoints, like=self._exact
         )
-        self._vocabulary = Vocabulary(backbone, scored.precision)
-        self._for_errors = (
-            Shortlist(backbone) if precision in ("int8", "mixed") else self._vocabulary
-        )
+        self._training = model, arithmetic
+        self._reading = self._training if precision == "bf16" else (self._exact, _EXACT)
+        self._vocabulary = self._vocabulary_in(self._reading[1].precision)
+        is_plain = self._exact.curve == LogitCurve(1, None)
+        if precision in ("int8", "mixed"):
+            self._for_errors = Shortlist(backbone) if is_plain else self._vocabulary_in(precision)
+        else:
+            self._for_errors = self._vocabulary
+        # A GPU starts one kernel for each length in a micro-batch, so there are to be few.
+        self._multiple = _STORED_MULTIPLE if self._packs and backbone.is_stored else 1
+
+    def _vocabulary_in(self, precision: str) -> Vocabulary:
+        at_once = max(_FEWEST_TARGETS, self.tokens // 8)
+        return Vocabulary(self.backbone, self._exact.curve, precision, at_once)
+
+    def _limit(self, rows: int) -> PackedRowSize:
+        return PackedRowSize(self.tokens, super()._limit(rows).rows, self._multiple)
 
     def _token_scores(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
-        current = Pass.of(self.spec, weights)
-        return self._vocabulary.scores(*self._states(self._reading, corpus, rows, current))
+        with self._pass(*self._reading, corpus, rows, Pass.of(self.spec, weights)) as found:
+            return self._vocabulary.scores(*found)
 
     def _weighted_gradients(
         self, corpus: Corpus, rows: Rows, weights: Tensors, trained: Sequence[str], shares: Tensor
     ) -> Sequence[Tensor]:
         current = Pass.of(self.spec, weights, trained, dropout=True)
         leaves = [current.weights[name] for name in trained]
-        states, errors = self._errors(corpus, rows, current, shares)
-        return torch.autograd.grad(states, leaves, errors)
+        with self._pass(*self._training, corpus, rows, current) as (states, targets):
+            errors = self._errors(states, targets, corpus, rows, shares)
+            return torch.autograd.grad(states, leaves, errors, materialize_grads=True)
 
     def _record_gradients(
         self,
@@ -257,26 +156,33 @@ class FastDecoder(Rounding, DecoderEngine):
     ) -> list[Tensor]:
         current = Pass.of(self.spec, weights, trained, dropout=dropout, by_record=True)
         ones = weights[trained[0]].new_ones(len(rows))
-        return current.gradients(trained, *self._errors(corpus, rows, current, ones))
+        with self._pass(*self._training, corpus, rows, current) as (states, targets):
+            errors = self._errors(states, targets, corpus, rows, ones)
+            return current.gradients(trained, states, errors)
 
     def _errors(
-        self, corpus: Corpus, rows: Rows, current: Pass, shares: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The targets' states, and by those, the gradient of the records' weighted losses."""
-        states, targets = self._states(self._training, corpus, rows, current)
+        self, states: Tensor, targets: Tensor, corpus: Corpus, rows: Rows, shares: Tensor
+    ) -> Tensor:
+        """The gradient of the records' weighted losses by the targets' states."""
         counts = self._target_counts(corpus, rows)
-        factors = (shares / counts).repeat_interleave(counts)
-        return states, self._for_errors.errors(states, targets) * factors[:, None]
+        factors = (shares / counts).repeat_interleave(counts, output_size=len(targets))
+        return self._for_errors.errors(states, targets) * factors[:, None]
 
-    def _states(
-        self, decoder: PackedDecoder, corpus: Corpus, rows: Rows, current: Pass
-    ) -> tuple[Tensor, Tensor]:
-        """Those that predict a target token, and the tokens. A record's last predicts nothing."""
-        lengths, device = corpus.lengths[rows] - 1, self.backbone.device
-        layout = layout_of(lengths, device, decoder.rows)
-        positions = np.concatenate([np.arange(length) for length in lengths])
+    @contextmanager
+    def _pass(
+        self, model: PackedModel, arithmetic: Arithmetic, corpus: Corpus, rows: Rows, current: Pass
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """The states that predict a target token, and the tokens.
+
+        To fill its places, a record repeats a token. No token attends to those that follow it.
+        """
+        device, real = self.backbone.device, corpus.lengths[rows] - 1
+        lengths = self._limit(1).taken(corpus.lengths[rows])
+        layout = FixedLayout(lengths, device, None, arithmetic)
+        steps, ends = np.concatenate([np.arange(n) for n in lengths]), np.repeat(real, lengths)
+        positions = np.minimum(steps, ends - 1)
         places = np.repeat(corpus.starts[rows], lengths) + positions
-        is_read = positions >= np.repeat(lengths - corpus.target_lengths[rows], lengths)
+        is_read = (steps < ends) & (steps >= ends - np.repeat(corpus.target_lengths[rows], lengths))
         ids, at, read, targets = (
             torch.from_numpy(array).long().to(device)
             for array in (
@@ -286,5 +192,9 @@ class FastDecoder(Rounding, DecoderEngine):
                 corpus.tokens[0, places[is_read] + 1],
             )
         )
-        predicting = TargetRows(read, layout_of(corpus.target_lengths[rows], device, decoder.rows))
-        return decoder(layout.filled(ids), layout.filled(at), layout, predicting, current), targets
+        try:
+            with repeatable_kernels(device if self._packs else torch.device("cpu")):
+                states = model.states(layout.filled(ids), layout.filled(at), layout, current)
+                yield states.index_select(0, read), targets
+        finally:
+            model.finish()

@@ -59,7 +59,7 @@ class PackedEncoder:
         self, backbone: Backbone, spec: ModelSpec, arithmetic: Arithmetic, cache: Cache | None
     ) -> None:
         self.backbone, self.spec, self.cache = backbone, spec, cache
-        self._precision, self._rows = arithmetic
+        self._precision, self._rows, self._arithmetic = *arithmetic[:2], arithmetic
         self._top = max(spec.pool_layers, default=backbone.depth)
         self._frozen_depth = min(spec.layers, default=max(0, self._top - 1))
         self._layers = [_Layer(backbone, i, self._precision) for i in range(self._top)]
@@ -95,7 +95,7 @@ class PackedEncoder:
     def _layout(self, corpus: Corpus, rows: Rows) -> Layout:
         mask = -corpus.mask_from_end if corpus.mask_from_end else None
         token = 0 if self.spec.head == "stock" else mask
-        return layout_of(corpus.lengths[rows], self.backbone.device, self._rows, token)
+        return layout_of(corpus.lengths[rows], self.backbone.device, self._arithmetic, token)
 
     def _climb(
         self, x: Tensor, read: list[Tensor], layers: range, layout: Layout, current: Pass | None

@@ -1,6 +1,8 @@
 """Where each record's tokens are in a packed [tokens, features] matrix."""
 
+from collections.abc import Callable
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedml_ops.model.corpus import Rows
+from fedml_ops.model.engines.products import Arithmetic, wide_product, widened
 
 
 class Layout:
@@ -56,13 +59,11 @@ class Layout:
     def first_tokens(self, packed: Tensor) -> Tensor:
         return packed.index_select(0, self._source[:: self.longest])
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, context: "Layout", *, causal: bool = False
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: "Layout") -> Tensor:
         """Of packed [tokens, heads, features]. The keys and values are laid out as `context`."""
-        mask = None if causal or context.is_even else context.mask[:, None, None]
+        mask = None if context.is_even else context.mask[:, None, None]
         padded = self.pad(query), context.pad(key), context.pad(value)
-        return self.pack(_attention(*padded, mask, causal))
+        return self.pack(attention(*padded, attn_mask=mask).flatten(2))
 
     def outer_sums(self, left: Tensor, right: Tensor) -> Tensor:
         """For each record, the sum over its tokens of the outer product of two packed tensors."""
@@ -79,11 +80,23 @@ class FixedLayout(Layout):
     record is never padded to another's length, and what has a row for each record is in float64.
     """
 
-    def __init__(self, lengths: Rows, device: torch.device, token: int | None, rows: int) -> None:
+    def __init__(
+        self, lengths: Rows, device: torch.device, token: int | None, arithmetic: Arithmetic
+    ) -> None:
         super().__init__(lengths, device, token)
         self.is_even = False
         self._shapes = [(len([*same]), length) for length, same in groupby(lengths.tolist())]
-        self._filler = max(0, rows - self.tokens)
+        rows = arithmetic.rows or 0
+        rows //= 2 if arithmetic.halves and self.tokens <= rows // 2 else 1
+        self._filler, self._arithmetic = max(0, rows - self.tokens), arithmetic
+
+    def of(self, rows: Tensor) -> "FixedLayout":
+        """That of a module's input. An expert reads only some of a lone record's tokens."""
+        if len(rows) == self.tokens + self._filler:
+            return self
+        if self.records > 1:
+            raise ValueError("a module reads the tokens of several records in an order of its own")
+        return FixedLayout(np.array([len(rows)]), rows.device, None, Arithmetic("fp32", None))
 
     def filled(self, tokens: Tensor) -> Tensor:
         return torch.cat([tokens, tokens.new_zeros(self._filler, *tokens.shape[1:])])
@@ -96,18 +109,30 @@ class FixedLayout(Layout):
     def first_tokens(self, packed: Tensor) -> Tensor:
         return super().first_tokens(packed).double()
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, context: Layout, *, causal: bool = False
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Layout) -> Tensor:
+        return self.by_run(attention, *map(widened, (query, key, value))).flatten(1)
+
+    def by_run(
+        self, function: Callable[..., Tensor], *packed: Tensor, alone: bool = False
     ) -> Tensor:
-        runs = zip(*(self._runs(widened(part)) for part in (query, key, value)), strict=True)
-        parts = [_attention(q, k, v, None, causal).flatten(0, 1) for q, k, v in runs]
-        return torch.cat([*parts, parts[0].new_zeros(self._filler, parts[0].shape[1])])
+        """Packs what `function` makes of [records, length, ...] tensors."""
+        is_alone = alone or self._arithmetic.alone
+        runs = [self._runs(each) for each in packed]
+        runs = (
+            [[one for run in each for one in run.split(1)] for each in runs] if is_alone else runs
+        )
+        parts = [function(*run).flatten(0, 1) for run in zip(*runs, strict=True)]
+        return torch.cat([*parts, parts[0].new_zeros(self._filler, *parts[0].shape[1:])])
 
     def outer_sums(self, left: Tensor, right: Tensor) -> Tensor:
-        if left.shape[1] > right.shape[1]:
-            return self.outer_sums(right, left).mT
-        pairs = zip(self._runs(widened(left)), self._runs(widened(right)), strict=True)
-        return torch.cat([narrow.mT @ wide for narrow, wide in pairs])
+        if left.is_cpu:
+            left, right = widened(left), widened(right)
+        kind = torch.promote_types(left.dtype, torch.float32)
+        sums = left.new_empty(self.records, left.shape[1], right.shape[1], dtype=kind)
+        parts = sums.split([count for count, _ in self._shapes])
+        for part, one, other in zip(parts, self._runs(left), self._runs(right), strict=True):
+            wide_product(one.mT, other, out=part)
+        return sums
 
     def _runs(self, packed: Tensor) -> list[Tensor]:
         """Views of [records, length, ...], one for each run of records of the same length."""
@@ -118,26 +143,18 @@ class FixedLayout(Layout):
 
 
 def layout_of(
-    lengths: Rows, device: torch.device, rows: int | None, token: int | None = None
+    lengths: Rows, device: torch.device, arithmetic: Arithmetic, token: int | None = None
 ) -> Layout:
-    return (
-        Layout(lengths, device, token)
-        if rows is None
-        else FixedLayout(lengths, device, token, rows)
-    )
+    if arithmetic.rows is None:
+        return Layout(lengths, device, token)
+    return FixedLayout(lengths, device, token, arithmetic)
 
 
-def widened(values: Tensor) -> Tensor:
-    return values.float() if values.dtype == torch.bfloat16 else values
-
-
-def _attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
-) -> Tensor:
-    """From [records, tokens, heads, features] to [records, tokens, all heads' features]."""
+def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """Of [records, tokens, heads, features], with the options of torch's own function."""
     is_grouped = query.shape[2] > key.shape[2]
     query, key, value = (part.transpose(1, 2) for part in (query, key, value))
     attended = functional.scaled_dot_product_attention(
-        query, key, value, attn_mask=mask, is_causal=causal, enable_gqa=is_grouped
+        query, key, value, enable_gqa=is_grouped, **options
     )
-    return attended.transpose(1, 2).flatten(2)
+    return attended.transpose(1, 2)

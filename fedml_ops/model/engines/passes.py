@@ -44,7 +44,8 @@ class Linears:
     def weight_gradient(self, name: str, by_output: Tensor, x: Tensor) -> Tensor | None:
         if self.by_record is None:
             return by_output.T @ x
-        self.by_record[name] = self.layout.outer_sums(by_output, x)
+        sums, earlier = self.layout.outer_sums(by_output, x), self.by_record.get(name)
+        self.by_record[name] = sums if earlier is None else earlier + sums  # A layer may run twice.
         return None
 
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedml_ops.serving.weights import StoredWeight
+
 Product = Callable[[Tensor], Tensor]
 
 _FEW_TOKENS = 64
@@ -23,7 +25,22 @@ _WHOLE = 1.5 * 2**23
 class Arithmetic(NamedTuple):
     precision: str
     rows: int | None
-    """Those of a `FixedLayout`, if there is to be one."""
+    """Those of every micro-batch, if they are fixed."""
+    halves: bool = False
+    """Whether a micro-batch that fits in half of them has that many."""
+    alone: bool = False
+    """Whether attention takes one record at a time, and not all those of one length."""
+
+
+def widened(values: Tensor) -> Tensor:
+    return values.float() if values.dtype == torch.bfloat16 else values
+
+
+def wide_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """Of two stacks of matrices. Its sums are not rounded to bf16."""
+    if left.is_cuda and left.dtype == right.dtype == torch.bfloat16:
+        return torch.bmm(left, right, torch.float32, out=out)
+    return torch.bmm(widened(left), widened(right), out=out)
 
 
 def frozen_product(module: Any, precision: str) -> "FrozenProduct":
@@ -122,11 +139,14 @@ class FrozenProduct:
         return self._in_floats(self._weight.T, None)
 
     def _in_floats(self, weight: Tensor, bias: Tensor | None) -> Product:
-        weight, bias = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
-        if weight.is_cpu and self.dtype == torch.bfloat16 and cpu_has_bf16():
+        bias = None if bias is None else bias.to(self.dtype)
+        if isinstance(weight, StoredWeight) or not weight.is_cpu:  # It is held once.
+            return lambda x: functional.linear(x, weight.to(self.dtype), bias)
+        weight = weight.to(self.dtype)
+        if self.dtype == torch.bfloat16 and cpu_has_bf16():
             packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _FEW_TOKENS * 4)
             return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
-        is_onednn = weight.is_cpu and self.dtype == torch.float32 and cpu_is_x86()
+        is_onednn = self.dtype == torch.float32 and cpu_is_x86()
         return partial(onednn_linear if is_onednn else functional.linear, weight=weight, bias=bias)
 
 

@@ -3,7 +3,6 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from opacus import GradSampleModule
 from torch import Tensor
 
 from fedml_ops.common.errors import InputError
-from fedml_ops.model.corpus import Corpus, Rows, unlabelled
+from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines.base import Engine, Tensors
 from fedml_ops.model.engines.decoder import DecoderEngine
 from fedml_ops.model.engines.encoder import EncoderEngine
@@ -69,9 +68,10 @@ class OpacusEngine(Engine):
 
     def _check_lengths(self, *, lora: bool) -> None:
         """Some models adapt to a batch's longest record: LongRoPE picks its frequencies by it."""
-        if self._one_at_a_time:
+        if self.one_at_a_time:
             return
-        corpus, weights = self._short_and_long(), self._random_weights()
+        short = max(_SHORT_RECORD_TOKENS, self._invented().mask_from_end or 0)
+        corpus, weights = self._invented_rows([short, self.spec.max_length]), self._random_weights()
         trained = self.network.trained_names(lora=lora)
 
         def score(rows: Rows) -> Tensor:
@@ -88,19 +88,6 @@ class OpacusEngine(Engine):
                 "of the others in its batch, so Opacus cannot bound one record's effect. Use auto, "
                 "which then takes one record at a time."
             )
-
-    def _short_and_long(self) -> Corpus:
-        """The end of an invented record, and the same tokens repeated to `max_length`."""
-        chunks, length = self._invented().chunks, self.spec.max_length
-        short = chunks.tokens_of(0)[:, -max(_SHORT_RECORD_TOKENS, chunks.mask_from_end or 0) :]
-        count = short.shape[1]
-        return replace(
-            chunks,
-            records=replace(unlabelled([(), ()]), labels=chunks.records.labels[:2]),
-            tokens=np.hstack([short, np.pad(short, ((0, 0), (length - count, 0)), "wrap")]),
-            starts=np.cumsum([0, count, length]),
-            target_lengths=np.full(2, count - 1),
-        )
 
     @abstractmethod
     def _first_scores(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
@@ -120,7 +107,7 @@ class LoopEngine(OpacusEngine):
     """Plain autograd, a record at a time: for models that mix the records of a batch."""
 
     name = "loop"
-    _one_at_a_time = True
+    one_at_a_time = True
 
     def _record_gradients(
         self,

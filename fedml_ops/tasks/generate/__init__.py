@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,14 +38,24 @@ if TYPE_CHECKING:
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 """It follows instructions, has the Apache-2.0 licence, and is small enough to train on a CPU."""
-_MODEL_DEFAULTS = {"layers": "all", "modules": ROLES, "max_length": 512}
+_MODEL_DEFAULTS = {"layers": "all", "modules": ROLES}
 """With no head to train, LoRA does all the work, and the top layers alone do badly."""
 _RANK, _ROUNDS, _STEPS = 16, 10, 60
 _CLIP = 0.1
 """Below nearly every gradient's norm. Adam makes the step's length independent of it."""
 _WALK = 0.057
 """How far the noise of all steps would move a weight, before the rate's decay."""
-_AMPLE_UNITS, _MOST_EPOCHS = 50_000, 6
+
+
+class _Effort(NamedTuple):
+    max_length: int
+    most_epochs: float
+    ample_units: float
+    """Beyond one pass, training reads no more units than this."""
+
+
+_EFFORTS = {"cpu": _Effort(512, 6, 50_000), "cuda": _Effort(2048, 10, math.inf)}
+"""By the stated device. With `auto`, a pipeline must mean the same on every machine."""
 
 _LABEL_KEYS = {
     "data": ("label", "labels", "label_separator", "public_text"),
@@ -116,7 +126,8 @@ class Generate(Task):
 
     def model_config(self, pipeline: Pipeline) -> ModelConfig:
         config = pipeline.model
-        usual = {k: v for k, v in _MODEL_DEFAULTS.items() if k not in config.model_fields_set}
+        defaults = _MODEL_DEFAULTS | {"max_length": _effort(pipeline).max_length}
+        usual = {k: v for k, v in defaults.items() if k not in config.model_fields_set}
         chosen = {"name": config.name or LANGUAGE_MODEL, "rank": config.rank or _RANK}
         return config.model_copy(update=usual | chosen)
 
@@ -125,7 +136,10 @@ class Generate(Task):
     ) -> tuple[Phase, ...]:
         """Adam's steps are mostly noise, which averaging several sites' own steps reduces."""
         given, rounds = stated_settings(pipeline), pipeline.training.rounds or _ROUNDS
-        units, passes = scale.units / len(scale.sizes), pipeline.training.epochs or _epochs(scale)
+        units, passes = (
+            scale.units / len(scale.sizes),
+            pipeline.training.epochs or _epochs(scale, _effort(pipeline)),
+        )
         batch = given.get("batch_size", max(8, round(units * passes / _STEPS))) or units
         by_epoch = units / min(batch, units)
         steps = max(1, round(passes * by_epoch / rounds))
@@ -203,8 +217,12 @@ class Generate(Task):
         return PublicResult(scores, samples=written.samples)
 
 
-def _epochs(scale: Scale) -> float:
+def _effort(pipeline: Pipeline) -> _Effort:
+    return _EFFORTS.get(pipeline.training.device, _EFFORTS["cpu"])
+
+
+def _epochs(scale: Scale, effort: _Effort) -> float:
     """Larger batches have less noise, until σ is a little over 1. Many units need few passes."""
     epsilon, delta = scale.guarantee.epsilon, scale.guarantee.delta
     useful = math.sqrt(0.6 * _STEPS * gaussian_mu_squared(epsilon, delta)) if epsilon else 3
-    return max(1, min(useful, _AMPLE_UNITS / scale.units, _MOST_EPOCHS))
+    return max(1, min(useful, effort.ample_units / scale.units, effort.most_epochs))
