@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from opacus import GradSampleModule
@@ -11,11 +12,14 @@ from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import Tensor
 from torch.nn import functional
 
+from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines import Engine
 from fedml_ops.model.networks import Classifier, LanguageModel
 
 MODES = ("hooks", "ghost")
+PLAIN = "plain"
+"""The mode without Opacus, and without privacy."""
 
 
 class _TargetLoss(torch.nn.Module):
@@ -30,15 +34,21 @@ class _TargetLoss(torch.nn.Module):
 
 
 def opacus_step(
-    engine: Engine, corpus: Corpus, mode: str, physical_batches: Sequence[Rows], clip: float
+    engine: Engine,
+    corpus: Corpus,
+    mode: str,
+    physical_batches: Sequence[Rows],
+    clip: float,
+    plain: Backbone | None = None,
 ) -> Callable[[], None]:
     """A step on the engine's model. Each physical batch is padded to its own longest record.
 
-    The batches are built beforehand and the backbone's dropout is off; both favour Opacus.
+    The batches are built beforehand and the backbone's dropout is off; both favour Opacus. With
+    `plain`, the same model in bf16, it computes in bf16.
     """
     warnings.filterwarnings("ignore", "Full backward hook is firing")
     is_causal, device = engine.spec.head == "causal", engine.backbone.device
-    model = (LanguageModel if is_causal else Classifier)(engine.backbone, engine.spec)
+    model = (LanguageModel if is_causal else Classifier)(plain or engine.backbone, engine.spec)
     model.load(engine.tensors(model.initial_weights(0)))
     trained = [model.weights[name] for name in model.trained_names(lora=True)]
     model.requires_grad_(False)
@@ -47,12 +57,16 @@ def opacus_step(
     for module in model.modules():
         module.training = not isinstance(module, torch.nn.Dropout)
 
+    hooked: Any
+    optimizer: Any
     settings = {"noise_multiplier": 1.0, "max_grad_norm": clip, "expected_batch_size": len(corpus)}
     adam, loss = (
         torch.optim.AdamW(trained),
         _TargetLoss() if is_causal else torch.nn.CrossEntropyLoss(),
     )
-    if mode == "hooks":
+    if mode == PLAIN:
+        hooked, optimizer = model, adam
+    elif mode == "hooks":
         hooked, optimizer = GradSampleModule(model, strict=False), DPOptimizer(adam, **settings)
     else:
         hooked = GradSampleModuleFastGradientClipping(model, max_grad_norm=clip, strict=False)
@@ -69,9 +83,13 @@ def opacus_step(
 
     def step() -> None:
         for count, (inputs, labels) in enumerate(batches, 1):
-            optimizer.signal_skip_step(count < len(batches))
-            loss(hooked(**inputs), labels).backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            with torch.autocast(device.type, torch.bfloat16, enabled=plain is not None):
+                value = loss(hooked(**inputs), labels)
+            value.backward()
+            if mode != PLAIN:
+                optimizer.signal_skip_step(count < len(batches))
+            if mode != PLAIN or count == len(batches):
+                optimizer.step()
+                optimizer.zero_grad()
 
     return step

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from fedml_ops.config.pipeline import ModelConfig, load_pipeline
-from fedml_ops.model.backbone import load_backbone
+from fedml_ops.model.backbone import Backbone, load_backbone
 from fedml_ops.model.engines import make_engine
 from fedml_ops.model.spec import resolve_model
 from fedml_ops.privacy.noise import Mechanism, Randomness
-from fedml_ops.protocol.recipe import Compute, Phase
+from fedml_ops.protocol.recipe import Compute, ModelSpec, Phase
 from fedml_ops.protocol.release import Release
 from fedml_ops.site.cache import ActivationCache
 from fedml_ops.site.training import LocalTrainer
@@ -40,6 +40,14 @@ def sample(file: Path, count: int) -> Records:
     return Records([(text,) for text in texts], labels, np.arange(count + 1), texts)
 
 
+def causal_spec(backbone: Backbone, max_length: int = 512) -> ModelSpec:
+    """The adapter that `task: generate` makes by default."""
+    keys = {"task": "generate", "data": {"synthetic": "vitals"}, "privacy": "off"}
+    pipeline = load_pipeline(keys | {"model": {"max_length": max_length}})
+    config = task_of(pipeline).model_config(pipeline)
+    return resolve_model(config, backbone, labels=(), pairs=False, task="generate", head="causal")
+
+
 def learner_for(
     records: Records,
     model: str,
@@ -47,25 +55,11 @@ def learner_for(
     compute: Compute | None = None,
     cache: ActivationCache | None = None,
 ) -> Learner:
-    """LoRA of rank 4 on query and value, with A, B and the head all trained.
-
-    For records with targets, the adapter that `task: generate` makes by default.
-    """
+    """LoRA of rank 4 on query and value, with A, B and the head all trained; or `causal_spec`."""
     is_causal = records.labels.dtype == object
-    backbone = load_backbone(model, device="cpu", head="causal" if is_causal else "centred")
+    backbone = load_backbone(model, head="causal" if is_causal else "centred")
     if is_causal:
-        pipeline = load_pipeline(
-            {"task": "generate", "data": {"synthetic": "vitals"}, "privacy": "off"}
-        )
-        config = task_of(pipeline).model_config(pipeline)
-        spec = resolve_model(
-            config,
-            backbone,
-            labels=(),
-            pairs=False,
-            task="generate",
-            head="causal",
-        )
+        spec = causal_spec(backbone)
     else:
         labels = tuple(map(str, range(records.labels.max() + 1)))
         config = ModelConfig(layers=layers, train_a=True)

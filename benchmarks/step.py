@@ -52,6 +52,8 @@ E2E_RECORDS = 32
 def seconds(step: Step) -> float:
     start = time.perf_counter()
     step()
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
@@ -76,21 +78,28 @@ def fastest_opacus(learner: Learner) -> tuple[str, int]:
     return min(times, key=times.__getitem__)
 
 
-def floor_seconds(learner: Learner, precision: str) -> float:
-    """The frozen products of one step on real tokens, at the best rate that torch reaches.
+def floor_operations(learner: Learner) -> float:
+    """Those of the frozen products of one step on real tokens.
 
     Each weight takes part once forwards and once backwards, the vocabulary's at the target tokens
     alone. Nothing goes back through the lowest layer's query, key and value.
     """
     backbone, corpus = learner.engine.backbone, learner.corpus
-    lowest = (backbone.decoder_parts or backbone.parts).layers + ".0"
-    layer = backbone.model.base_model.get_submodule(lowest)
-    weights = backbone.depth * sum(w.numel() for w in layer.parameters() if w.ndim == 2)
-    by_token, by_target = 2 * weights - 3 * backbone.width**2, 0
-    if parts := backbone.decoder_parts:
-        by_token = 2 * weights - sum(layer.get_submodule(p).weight.numel() for p in parts.attention)
-        by_target = 2 * backbone.model.get_output_embeddings().weight.numel()
-    operations = 2 * (by_token * corpus.lengths.sum() + by_target * corpus.target_lengths.sum())
+    modules = backbone.linear_modules
+    sizes = {
+        p: m.get_parameter("weight").numel() for p, m in modules.items() if re.search(r"\.\d+\.", p)
+    }
+    unused = r"\.0\..*(query|key|value|c_attn|\b[qkv]_(lin|proj))$"
+    by_token = sum(size * (1 if re.search(unused, path) else 2) for path, size in sizes.items())
+    is_causal = learner.engine.spec.head == "causal"
+    by_target = 2 * backbone.model.get_output_embeddings().weight.numel() if is_causal else 0
+    return 2.0 * (
+        by_token * int(corpus.lengths.sum()) + by_target * int(corpus.target_lengths.sum())
+    )
+
+
+def floor_seconds(learner: Learner, precision: str) -> float:
+    """At the best rate that torch reaches."""
     left, right, product = torch.randn(2048, 768), torch.randn(768, 3072), torch.empty(2048, 3072)
     frozen = FrozenProduct(right.T, None, precision)
     rounded = left.to(frozen.dtype)
@@ -99,7 +108,7 @@ def floor_seconds(learner: Learner, precision: str) -> float:
         lambda: frozen.forwards(rounded),
     ]
     quickest = min(seconds(kernel) for kernel in kernels for _ in range(8))
-    return float(operations * quickest / (2 * left.numel() * right.shape[1]))
+    return floor_operations(learner) * quickest / (2 * left.numel() * right.shape[1])
 
 
 def take_turns(timers: Mapping[str, Callable[[], float]], turns: int) -> dict[str, list[float]]:
