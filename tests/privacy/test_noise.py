@@ -19,6 +19,15 @@ def test_noise_is_normal_with_deviation_sigma_times_clip():
 
 
 @pytest.mark.unseeded
+def test_noise_that_is_drawn_meanwhile_in_parts_is_whole_and_never_repeats():
+    release, exact = steps(1, 3, 1).model_copy(update={"clip": 0.5}), np.arange(300_000.0)
+    noise = Mechanism(release, Randomness()).step(5, lambda units, clip: exact, len(exact)) - exact
+    assert noise.reshape(30, -1).std(1) == pytest.approx(1.5, rel=0.05)
+    correlations = np.fft.irfft(np.abs(np.fft.rfft(noise)) ** 2)
+    assert np.abs(correlations[1:]).max() < 0.02 * correlations[0]
+
+
+@pytest.mark.unseeded
 def test_no_seed_makes_noise_or_sampling_repeat():
     def draw():
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
