@@ -32,7 +32,7 @@ def noise_divided_twice(patch: pytest.MonkeyPatch) -> None:
     """The noise is scaled for a mean and added to the sum, which is then divided again."""
     step = Mechanism.step
 
-    def faulty(mechanism: Mechanism, units: int, clipped_sum: Callable[..., Any]) -> Any:
+    def faulty(mechanism: Mechanism, units: int, clipped_sum: Callable[..., Any], *_: int) -> Any:
         sums = []
 
         def remembered(*draw: Any) -> Any:

@@ -16,6 +16,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -75,21 +76,17 @@ def settings_of(learner: Learner) -> dict[str, Any]:
 
 
 def quickest(learner: Learner, plain: Backbone, modes: tuple[str, ...]) -> Step:
-    rows, times = np.arange(len(learner.corpus)), {}
-    for mode in modes:
-        for tokens in BATCH_TOKENS:
-            batches = list(learner.corpus.micro_batches(rows, MicroBatchSize(tokens, tokens)))
-            make = partial(
-                opacus_step, learner.engine, learner.corpus, mode, clip=CLIP, plain=plain
-            )
-            gc.collect()
-            with suppress(torch.OutOfMemoryError):
-                trial = make(batches[-2:])
-                taken = min(seconds(trial) for _ in range(2))
-                rate = learner.corpus.lengths[np.concatenate(batches[-2:])].sum() / taken
-                times[rate] = partial(make, batches)
-            trial = None
-    return times[max(times)]()
+    """The step in the mode and with the batches that are quickest on the longest records."""
+    corpus, rates = learner.corpus, {}
+    make = partial(opacus_step, learner.engine, corpus, clip=CLIP, plain=plain)
+    for mode, tokens in product(modes, BATCH_TOKENS):
+        batches = list(corpus.micro_batches(np.arange(len(corpus)), MicroBatchSize(tokens, tokens)))
+        gc.collect()
+        with suppress(torch.OutOfMemoryError):
+            taken = min(map(seconds, [make(mode, batches[-2:])] * 2))
+            rate = corpus.lengths[np.concatenate(batches[-2:])].sum() / taken
+            rates[rate] = mode, batches
+    return make(*rates[max(rates)])
 
 
 def product_rate(backbone: Backbone) -> float:

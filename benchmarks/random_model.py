@@ -39,7 +39,8 @@ def random_model(shape: str, parent: Path) -> Path:
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
     torch.manual_seed(0)
-    files, device = {}, "cuda" if torch.cuda.is_available() else "cpu"
+    files: dict[str, str] = {}
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     for name, like in model.named_parameters():
         weight = torch.ones(like.shape, dtype=torch.bfloat16, device=device)
         if weight.ndim == 2:

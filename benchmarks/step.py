@@ -52,7 +52,7 @@ E2E_RECORDS = 32
 def seconds(step: Step) -> float:
     start = time.perf_counter()
     step()
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter() - start
 

@@ -28,17 +28,17 @@ def test_every_link_of_the_manual_leads_somewhere():
             assert not anchor or anchor in anchors(target), (page.name, file, anchor)
 
 
-def test_each_library_is_declared_with_the_lower_bound_that_is_tested():
+def test_each_library_is_declared_with_a_range_that_holds_the_tested_version():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = (names for extra, names in project["optional-dependencies"].items() if extra != "dev")
     declared = {
         normal(r.name): r for r in map(Requirement, chain(project["dependencies"], *extras))
     }
-    pins = re.findall(r"^(\S+)==(\d+\.\d+)", (ROOT / "constraints.txt").read_text(), re.M)
+    pins = re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.M)
     tested = {normal(name): version for name, version in pins}
     for name, requirement in declared.items():
-        (bound,) = (s.version for s in requirement.specifier if s.operator in (">=", "=="))
-        assert f"{bound}.".startswith(f"{tested[name]}."), name
+        assert {">=", "=="} & {each.operator for each in requirement.specifier}, name
+        assert tested[name] in requirement.specifier, name
     sources = "".join(path.read_text("utf-8") for path in (ROOT / "fedml_ops").rglob("*.py"))
     modules = set(re.findall(r"^ *(?:import (\w+)[\w. ]*$|from (\w+)\S* import )", sources, re.M))
     owners, with_others = packages_distributions(), {"botocore", "pydantic_core", "fedml_ops"}

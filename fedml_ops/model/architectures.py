@@ -1,4 +1,4 @@
-"""Where the fast engine's encoders keep their parts, and what models call their modules."""
+"""What models call their linear modules, and where BERT's relatives keep their heads."""
 
 from dataclasses import dataclass, replace
 
@@ -8,19 +8,16 @@ ROLES = ("query", "key", "value", "output", "up", "down")
 
 @dataclass(frozen=True)
 class Architecture:
-    """Module paths of a post-norm transformer encoder."""
+    """Module paths of an encoder."""
 
     layers: str
-    """Within the encoder. The next nine are within a layer."""
+    """Within the encoder. The next six are within a layer."""
     query: str
     key: str
     value: str
     output: str
-    attention_norm: str
     up: str
-    activation: str
     down: str
-    output_norm: str
     head_hidden: str
     """Within the model for sequence classification, as is `head_output`."""
     head_activation: str
@@ -34,11 +31,8 @@ _BERT = Architecture(
     key="attention.self.key",
     value="attention.self.value",
     output="attention.output.dense",
-    attention_norm="attention.output.LayerNorm",
     up="intermediate.dense",
-    activation="intermediate.intermediate_act_fn",
     down="output.dense",
-    output_norm="output.LayerNorm",
     head_hidden="bert.pooler.dense",
     head_activation="tanh",
     head_output="classifier",
@@ -50,11 +44,8 @@ _DISTILBERT = Architecture(
     key="attention.k_lin",
     value="attention.v_lin",
     output="attention.out_lin",
-    attention_norm="sa_layer_norm",
     up="ffn.lin1",
-    activation="ffn.activation",
     down="ffn.lin2",
-    output_norm="output_layer_norm",
     head_hidden="pre_classifier",
     head_activation="relu",
     head_output="classifier",

@@ -129,7 +129,7 @@ class Backbone:
     def parts(self) -> Architecture:
         """The architecture, for callers that have found it to be known."""
         if self.architecture is None:
-            raise ValueError(f"the fast engine does not know {self.name}")
+            raise ValueError(f"the parts of {self.name} are not known")
         return self.architecture
 
     @cached_property

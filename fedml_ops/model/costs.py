@@ -200,7 +200,7 @@ class Costs:
         with_lora = (r for r in plan.of_kind("gradient") if self.recipe.phase(r.round).lora)
         passes = sum(release.steps * release.sampling_rate for release in with_lora)
         by_layer = 2 * shape.layer_parameters / shape.depth
-        logits = shape.vocabulary * shape.width * self._is_causal  # At half of the tokens.
+        logits = shape.vocabulary * shape.width if self._is_causal else 0  # At half of the tokens.
         by_token = by_layer * top + 2 * passes * (by_layer * trained_layers + logits)
         return plan.size.train * self._tokens_read * by_token / ASSUMED_FLOPS[self.home]
 
@@ -211,11 +211,11 @@ class Costs:
     @property
     def writing_mb(self) -> float:
         """What the coordinator needs besides, to answer public prompts with a causal model."""
+        if not self._is_causal or self.home != "memory":
+            return 0
         shape = self.shape
         floats = 2 * shape.depth * shape.sides("key")[1] + self._layer_floats
-        return round(4 * floats * writing.TOKENS_AT_ONCE / 1e6, -1) * (
-            self._is_causal and self.home == "memory"
-        )
+        return round(4 * floats * writing.TOKENS_AT_ONCE / 1e6, -1)
 
     def step_mb(self, tokens_at_once: int) -> float:
         """The activations and per-record gradients of one micro-batch."""

@@ -81,7 +81,7 @@ def convert(source: Path, form: Form, folder: Path) -> None:
         with _explaining_faults():
             exporting.save_base(folder, manifest | {"form": "adapter", "base_model": base})
     elif form == "merged":
-        if is_on_disk(predictor := load_predictor(folder, ON_CPU)):
+        if (predictor := load_predictor(folder, ON_CPU)).is_on_disk:
             raise RefusedError(
                 "the merged form needs the whole model in fp32, which takes over 60% of this "
                 "machine's memory; choose adapter or bundle"
@@ -119,13 +119,6 @@ def load_predictor(folder: Path, placement: Placement = ANYWHERE) -> Predictor |
         return load(folder, moved(base["name"]), placement)
 
 
-def is_on_disk(predictor: Predictor | TextGenerator) -> bool:
-    from fedml_ops.serving.weights import is_stored
-
-    model = predictor.model if isinstance(predictor, TextGenerator) else None
-    return model is not None and model.device.type == "cpu" and is_stored(model)
-
-
 def measure(
     predictor: Predictor | TextGenerator, folder: Path, public: Records | None
 ) -> Measurement:
@@ -136,7 +129,7 @@ def measure(
     from fedml_ops.model.corpus import invented_texts
 
     texts = invented_texts(_WARM_UP + _TIMED, pairs=predictor.manifest["pairs"])
-    texts, public = ([], None) if is_on_disk(predictor) else (texts, public)
+    texts, public = ([], None) if predictor.is_on_disk else (texts, public)
     times = [_latency_ms(predictor, text) for text in texts]
     public = public and public.spaced(task_served(predictor).most_measured or len(public))
     scores = public and exact_scores(predictor, public)

@@ -35,6 +35,13 @@ class TextGenerator:
         self.model, self.outputs = trained_model(folder, manifest, placement), ["prediction"]
         check_probe(manifest, self.logits)
 
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether each pass reads the weights from their files."""
+        from .weights import is_stored
+
+        return self.model.device.type == "cpu" and is_stored(self.model)
+
     def write(self, prompts: Sequence[Sequence[str]], most_tokens: int = MOST_TOKENS) -> list[str]:
         return writing.write(self.model, self.prompter, prompts, most_tokens)
 

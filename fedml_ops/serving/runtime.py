@@ -32,6 +32,8 @@ _TOKENS_AT_ONCE = 2048
 class Predictor:
     """A text's probabilities do not depend on the others: in fp32 to rounding, in int8 at all."""
 
+    is_on_disk = False
+
     def __init__(
         self, folder: Path | str, base_model: str | None = None, placement: Placement = ANYWHERE
     ) -> None:

@@ -87,4 +87,4 @@ def test_a_model_too_large_for_memory_is_trained_registered_and_served(
         fedml_ops.export("models:/large@champion", tmp_path / "bundle", form="bundle")
     shutil.rmtree(tmp_path / "large")
     fedml_ops.verify(tmp_path / "bundle")
-    assert not forms.is_on_disk(forms.load_predictor(tmp_path / "bundle/data/classifier"))
+    assert not forms.load_predictor(tmp_path / "bundle/data/classifier").is_on_disk

@@ -152,7 +152,7 @@ class Observer:
             self.records = evaluation._records
             return score(evaluation)
 
-        def without_the_odd(mechanism, units, clipped_sum):
+        def without_the_odd(mechanism, units, clipped_sum, size=0):
             def zeroed(batch, clip):
                 texts, offsets = self.records.texts, self.records.offsets
                 self.work += sum(len(texts[row][0]) for row in self.records.rows_of(batch))
@@ -160,7 +160,7 @@ class Observer:
                 return clipped_sum(batch[~odd], clip)
 
             mechanism._randomness = Randomness.repeatable(rng.random())
-            return step(mechanism, units, zeroed)
+            return step(mechanism, units, zeroed, size)
 
         patch.setattr(LocalTransport, "exchange", noting)
         patch.setattr(TrainingSession, "_once", noting_the_side)

@@ -11,6 +11,7 @@ from fedml_ops.model.corpus import Corpus
 from fedml_ops.model.engines import make_engine
 from fedml_ops.model.spec import resolve_model
 from fedml_ops.protocol.recipe import Compute
+from fedml_ops.serving.placement import ON_CPU
 from fedml_ops.tables.records import Records
 from fedml_ops.tasks import TASKS
 from tests.support import SIGNS, note_rows
@@ -18,10 +19,10 @@ from tests.support import SIGNS, note_rows
 LABELS, TASK = tuple(SIGNS), TASKS["classify"]
 
 
-def engine_for(folder, *, double=True, pairs=False, cache=None, compute=None, **model):
+def engine_for(folder, *, double=True, pairs=False, cache=None, compute=None, on=ON_CPU, **model):
     config = ModelConfig(**{"rank": 2, "pool_layers": None} | model)
     head = TASK.head(config)
-    backbone = load_backbone(str(folder), head=head, classes=3)
+    backbone = load_backbone(str(folder), head=head, classes=3, placement=on)
     if double:
         backbone = dataclasses.replace(backbone, model=copy.deepcopy(backbone.model).double())
     spec = resolve_model(config, backbone, labels=LABELS, pairs=pairs, task=TASK.name, head=head)

@@ -8,6 +8,7 @@ from fedml_ops.model import engines, head
 from fedml_ops.model.architectures import ROLES
 from fedml_ops.model.engines.products import cpu_is_x86
 from fedml_ops.protocol.recipe import Compute
+from fedml_ops.serving.placement import ANYWHERE, ON_CPU
 from fedml_ops.tasks.learner import Learner
 from tests.model.parts import TASK, corpus_of, engine_for, notes, random_weights
 from tests.support import MINILM, build_tiny_model
@@ -49,8 +50,13 @@ def one_at_a_time(engine, corpus, weights, trained, clip):
 
 
 def skip_without(precision):
-    if precision in ("mixed", "int8") and (torch.cuda.is_available() or not cpu_is_x86()):
+    if precision in ("mixed", "int8") and not cpu_is_x86():
         pytest.skip("int8 is for x86 CPUs")
+
+
+def placed(precision):
+    """On a GPU if there is one, and it has this precision."""
+    return ON_CPU if precision in ("mixed", "int8") else ANYWHERE
 
 
 def whole_sum(engine, records, clip, weights=None):
@@ -105,6 +111,21 @@ def test_the_fast_engine_equals_the_optimizer_of_opacus(tiny_model):
     torch.testing.assert_close(whole_sum(engine, records, 0.5), theirs, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("modernbert", {"local_attention": 4, "global_attn_every_n_layers": 2}),
+        ("electra", {"embedding_size": 16}),
+    ],
+)
+def test_other_encoders_need_no_code_of_ours(tmp_path, family, config):
+    folder, records = build_tiny_model(tmp_path, family, **config), notes([1, 2, 1, 1, 1])
+    engine = engine_for(folder, layers=2, pool_layers=(0, 3), on=ANYWHERE)
+    assert engine.name == "fast"
+    assert corpus_of(engine, records).lengths.min() > 4
+    assert_matches_the_definition(engine, records, clip=0.3)
+
+
 def test_unknown_architectures_fall_back_to_opacus(tmp_path):
     mpnet = build_tiny_model(tmp_path / "mpnet", "mpnet")
     for engine in (engine_for(mpnet, head="stock"), engine_for(mpnet)):
@@ -118,7 +139,9 @@ def test_unknown_architectures_fall_back_to_opacus(tmp_path):
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "mixed", "int8"])
 def test_one_unit_moves_the_sum_by_at_most_the_clip(tiny_model, size, precision):
     skip_without(precision)
-    engine = engine_for(tiny_model, double=False, compute={"precision": precision})
+    engine = engine_for(
+        tiny_model, double=False, compute={"precision": precision}, on=placed(precision)
+    )
     records = notes([1, 3, 1, 2, 1, 1, size])
     without = whole_sum(engine, records.select(np.arange(6)), 0.01)
     moved = (whole_sum(engine, records, 0.01) - without).norm()
@@ -205,7 +228,7 @@ def test_an_encoder_with_long_rope_runs_one_record_at_a_time(tmp_path, model, lo
     rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     layers = {"full_attention": dict(rope), "sliding_attention": dict(rope)}
     folder = build_tiny_model(tmp_path, "modernbert", rope_parameters=layers)
-    for length, name in ((200, "opacus"), (201, "loop")):
+    for length, name in ((200, "fast"), (201, "loop")):
         made = engine_for(folder, max_length=length, **model)
         checked = engines.checked_engine(
             made.backbone, made.spec, Compute(), TASK.loss, None, lora=lora
@@ -221,7 +244,8 @@ def test_an_encoder_with_long_rope_runs_one_record_at_a_time(tmp_path, model, lo
 def test_removing_a_unit_leaves_the_gradients_of_the_others_as_they_were(precision, tokens):
     skip_without(precision)
     compute = {"precision": precision, "micro_batch_tokens": tokens}
-    engine, records = engine_for(MINILM, double=False, compute=compute), notes([1] * 40)
+    engine = engine_for(MINILM, double=False, compute=compute, on=placed(precision))
+    records = notes([1] * 40)
     alone, others = (records.select(units) for units in np.split(np.arange(40), [1]))
     whole, *parts = (whole_sum(engine, part, 0.01) for part in (records, alone, others))
     assert (whole - sum(parts)).norm() < 1e-4 * 0.01

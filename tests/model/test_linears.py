@@ -19,7 +19,7 @@ def normal(*shapes, dtype=torch.float32):
 def test_the_gradients_are_those_of_finite_differences(dropout):
     x, a, b, *weights = normal((5, 4), (2, 4), (3, 2), (6, 4), (3, 4), dtype=torch.float64)
     frozen = [FrozenProduct(weight, None, "fp32") for weight in weights]
-    layout = Layout(np.array([2, 3]), x.device)
+    layout = Layout(np.array([2, 3]))
 
     def outputs(x, a, b):
         torch.manual_seed(1)

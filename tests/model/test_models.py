@@ -81,7 +81,7 @@ def test_a_long_text_is_cut_and_keeps_its_prompt(tiny_model):
 
 
 def test_micro_batches_stay_within_their_limit():
-    lengths = sorted(np.random.default_rng(0).integers(1, 90, 500).tolist())
+    lengths = np.random.default_rng(0).integers(1, 90, 500)
     runs = [lengths[part] for part in MicroBatchSize(tokens=200, rows=30).groups(lengths)]
-    assert [length for run in runs for length in run] == lengths
+    assert [length for run in runs for length in run] == sorted(lengths)
     assert all(sum(run) <= 200 and len(run) <= 30 for run in runs)

@@ -58,7 +58,7 @@ def test_each_release_is_charged_before_it_leaves_and_nothing_of_a_record_is_kep
     sent = releases(wire)
     assert [charges for _, _, charges in sent] == list(range(1, len(sent) + 1))
     names = {name for message, _, _ in sent for name in message.arrays}
-    assert names == {"shift", "update", "seconds", "counts", "latency"}
+    assert names == {"shift", "update", "seconds", "counts", "latency", "memory"}
     before_closing = wire[: -len(result.sites)]
     assert result.bytes == sum(len(request) + len(reply) for request, reply, _ in before_closing)
     stored = [path for path in Path(os.environ["FEDML_OPS_HOME"]).rglob("*") if path.is_file()]

@@ -127,6 +127,7 @@ def test_a_run_that_breaks_off_has_its_spending_on_record(
         raise error("the patient collapsed")
 
     monkeypatch.setattr("fedml_ops.model.engines.base.Engine.clipped_sum", break_off)
+    monkeypatch.setattr("fedml_ops.site.training.invented_pace", lambda *_, lora: (0, 0))
     with pytest.raises(error):
         fedml_ops.run(pipeline)
     (run,) = client.search_runs([client.get_experiment_by_name("notes").experiment_id])

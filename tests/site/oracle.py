@@ -34,7 +34,7 @@ class Oracle:
             self._now = evaluation._request.run_id, evaluation._records
             return score(evaluation)
 
-        def counting(mechanism, units, clipped_sum):
+        def counting(mechanism, units, clipped_sum, size=0):
             """Those are covered whom the sum would get, were all of them drawn."""
             (run_id, records), release, batches = self._now, mechanism.release, []
             everyone = copy.copy(mechanism)
@@ -44,7 +44,7 @@ class Oracle:
             if release.kind != "metrics":
                 self._trained[run_id] |= patients
             self.steps.append((run_id, (release.sampling_rate, release.sigma), patients))
-            return step(mechanism, units, clipped_sum)
+            return step(mechanism, units, clipped_sum, size)
 
         patch.setattr(TrainingSession, "_once", noting_the_side)
         patch.setattr(EvaluationSession, "_score", noting_the_evaluation)

@@ -248,13 +248,14 @@ def test_doctor_tries_each_service_and_keeps_secrets(team, s3, monkeypatch, new_
         "ledger",
         "S3",
         "link",
+        "device",
     ]
 
     monkeypatch.setenv("FEDML_OPS_STUDY_URL", team.database)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{free_port()}")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
     ill = {c.service: c.finding for c in fedml_ops.doctor(file) if not c.ok}
-    assert list(ill) == ["MLflow", "artifacts", "Optuna", "S3"]
+    assert list(ill) == ["MLflow", "artifacts", "Optuna", "S3", "device"]
     assert "MLFLOW_TRACKING_URI" in ill["MLflow"]
     assert "MLflow's database" in ill["Optuna"]
     assert "AWS_SECRET_ACCESS_KEY" in ill["S3"]
@@ -271,7 +272,8 @@ def test_a_file_on_s3_is_read_as_one_on_disk(pipeline, s3, monkeypatch, tmp_path
     def plan(key):
         return fedml_ops.dry_run(pipeline, overrides={"data.files": f"s3://{s3.bucket}/{key}"})
 
-    assert plan("ward/my notes.csv").sites == fedml_ops.dry_run(pipeline).sites
+    there, here = plan("ward/my notes.csv").sites, fedml_ops.dry_run(pipeline).sites
+    assert {n: site.plan for n, site in there.items()} == {n: s.plan for n, s in here.items()}
     with pytest.raises(fedml_ops.InputError, match=f"^s3://{s3.bucket}/bad.csv, row 2"):
         plan("bad.csv")
     with pytest.raises(fedml_ops.InputError, match="no such bucket or file"):

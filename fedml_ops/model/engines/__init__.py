@@ -11,8 +11,9 @@ from fedml_ops.model import devices
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.engines.base import Cache, Engine
 from fedml_ops.model.engines.encoder import Loss
-from fedml_ops.model.engines.fast_decoder import FastDecoder, UnsupportedModelError
+from fedml_ops.model.engines.fast_decoder import FastDecoder
 from fedml_ops.model.engines.fast_encoder import FastEncoder
+from fedml_ops.model.engines.rounding import UnsupportedModelError
 from fedml_ops.protocol.recipe import GPU_TOKENS, Compute, ModelSpec
 
 __all__ = ["Engine", "checked_engine", "make_engine"]
@@ -36,17 +37,15 @@ def make_engine(
 
     The last two arguments are `FastDecoder`'s.
     """
-    if compute.engine != "opacus" and not loss:
-        with suppress(*[UnsupportedModelError] * (compute.engine == "auto")):
+    if compute.engine != "opacus":
+        try:
+            if loss:
+                return FastEncoder(backbone, spec, compute, loss, cache)
             checkpoints |= backbone.home == "disk"
             return FastDecoder(backbone, spec, compute, checkpoints=checkpoints, longest=longest)
-    if compute.engine != "opacus" and loss and backbone.architecture:
-        return FastEncoder(backbone, spec, compute, loss, cache)
-    if compute.engine == "fast":
-        raise InputError(
-            "training.engine: of encoders, the fast engine runs BERT, DistilBERT, RoBERTa and "
-            "XLM-RoBERTa. Use auto."
-        )
+        except UnsupportedModelError:
+            if compute.engine == "fast":
+                raise
     if compute.precision not in ("auto", "fp32"):
         raise InputError(f"training.precision: {compute.precision} is for the fast engine only.")
     from fedml_ops.model.engines import reference  # Opacus is slow to import.

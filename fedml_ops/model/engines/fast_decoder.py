@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedml_ops.common.errors import InputError, cause_of
+from fedml_ops.common.errors import cause_of
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.corpus import Corpus, PackedRowSize, Rows
 from fedml_ops.model.devices import repeatable_kernels
 from fedml_ops.model.engines.base import Tensors
 from fedml_ops.model.engines.decoder import DecoderEngine
-from fedml_ops.model.engines.layouts import FixedLayout
-from fedml_ops.model.engines.packed import LogitCurve, PackedModel
+from fedml_ops.model.engines.layouts import Layout
+from fedml_ops.model.engines.packed import LogitCurve, PackedDecoder
 from fedml_ops.model.engines.passes import Pass
-from fedml_ops.model.engines.products import Arithmetic
-from fedml_ops.model.engines.rounding import Rounding
+from fedml_ops.model.engines.products import EXACT, Arithmetic
+from fedml_ops.model.engines.rounding import Rounding, UnsupportedModelError
 from fedml_ops.model.engines.vocabulary import Shortlist, Vocabulary
 from fedml_ops.protocol.recipe import Compute, ModelSpec
 from fedml_ops.serving import writing
@@ -26,11 +26,6 @@ _SHORT, _FEWEST_TARGETS = 12, 128
 _SAME_LOSS = 1e-3
 """In nats, between two fp32 passes. Real models show about 1e-5."""
 _STORED_MULTIPLE = 16
-_EXACT = Arithmetic("fp32", None)
-
-
-class UnsupportedModelError(InputError):
-    pass
 
 
 class FastDecoder(Rounding, DecoderEngine):
@@ -70,10 +65,10 @@ class FastDecoder(Rounding, DecoderEngine):
         layers = self.backbone.model.get_decoder()
         has_matrices_only = all(weight.ndim <= 2 for weight in layers.parameters())
         fault = "its loss is not the library's"
-        for packs in (True, False)[not has_matrices_only :]:
+        for packs in (True, False) if has_matrices_only else (False,):
             self._packs, self.one_at_a_time = packs, not packs
             try:
-                self._exact = PackedModel(self.backbone, "fp32", packs=packs)
+                self._exact = PackedDecoder(self.backbone, "fp32", packs=packs)
                 batches = [np.arange(2)] if packs else np.arange(2)[:, None]
                 found = [self._exact_states(corpus, rows, weights) for rows in batches]
                 states, targets = (torch.cat(parts) for parts in zip(*found, strict=True))
@@ -86,10 +81,7 @@ class FastDecoder(Rounding, DecoderEngine):
                 raise
             except Exception as error:  # Each architecture fails in its own way.
                 fault = cause_of(error)
-        raise UnsupportedModelError(
-            f"training.engine: the fast engine cannot run {self.backbone.name!r} ({fault}). "
-            "Use auto."
-        )
+        raise UnsupportedModelError(self.backbone.name, fault)
 
     def _plain_losses(self, corpus: Corpus, row: int) -> Tensor:
         ids, count = corpus.tokens_of(row)[0].tolist(), int(corpus.target_lengths[row])
@@ -106,16 +98,16 @@ class FastDecoder(Rounding, DecoderEngine):
         return torch.equal(states[-count:], again[-count:])
 
     def _exact_states(self, corpus: Corpus, rows: Rows, weights: Tensors) -> tuple[Tensor, Tensor]:
-        with self._pass(self._exact, _EXACT, corpus, rows, Pass.of(self.spec, weights)) as found:
+        with self._pass(self._exact, EXACT, corpus, rows, Pass.of(self.spec, weights)) as found:
             return found
 
     def _use(self, arithmetic: Arithmetic) -> None:
         backbone, precision = self.backbone, arithmetic.precision
-        model = PackedModel(
+        model = PackedDecoder(
             backbone, precision, packs=self._packs, checkpoints=self.checkpoints, like=self._exact
         )
         self._training = model, arithmetic
-        self._reading = self._training if precision == "bf16" else (self._exact, _EXACT)
+        self._reading = self._training if precision == "bf16" else (self._exact, EXACT)
         self._vocabulary = self._vocabulary_in(self._reading[1].precision)
         is_plain = self._exact.curve == LogitCurve(1, None)
         if precision in ("int8", "mixed"):
@@ -170,7 +162,12 @@ class FastDecoder(Rounding, DecoderEngine):
 
     @contextmanager
     def _pass(
-        self, model: PackedModel, arithmetic: Arithmetic, corpus: Corpus, rows: Rows, current: Pass
+        self,
+        model: PackedDecoder,
+        arithmetic: Arithmetic,
+        corpus: Corpus,
+        rows: Rows,
+        current: Pass,
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """The states that predict a target token, and the tokens.
 
@@ -178,8 +175,8 @@ class FastDecoder(Rounding, DecoderEngine):
         """
         device, real = self.backbone.device, corpus.lengths[rows] - 1
         lengths = self._limit(1).taken(corpus.lengths[rows])
-        layout = FixedLayout(lengths, device, None, arithmetic)
-        steps, ends = np.concatenate([np.arange(n) for n in lengths]), np.repeat(real, lengths)
+        layout = Layout(lengths, arithmetic)
+        steps, ends = layout.positions, np.repeat(real, lengths)
         positions = np.minimum(steps, ends - 1)
         places = np.repeat(corpus.starts[rows], lengths) + positions
         is_read = (steps < ends) & (steps >= ends - np.repeat(corpus.target_lengths[rows], lengths))

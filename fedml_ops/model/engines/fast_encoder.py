@@ -8,19 +8,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedml_ops.common.errors import cause_of
 from fedml_ops.model import head
-from fedml_ops.model.architectures import ROLES
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.corpus import Corpus, Rows
+from fedml_ops.model.devices import repeatable_kernels
 from fedml_ops.model.engines.base import Cache, Tensors
 from fedml_ops.model.engines.encoder import EncoderEngine, Loss
-from fedml_ops.model.engines.layouts import Layout, layout_of
+from fedml_ops.model.engines.layouts import Layout
+from fedml_ops.model.engines.packed import PackedEncoder
 from fedml_ops.model.engines.passes import Pass, Tap
-from fedml_ops.model.engines.products import Arithmetic, frozen_product
-from fedml_ops.model.engines.rounding import Rounding
+from fedml_ops.model.engines.products import EXACT, Arithmetic
+from fedml_ops.model.engines.rounding import Rounding, UnsupportedModelError
 from fedml_ops.model.networks import peft_name
 from fedml_ops.protocol.recipe import Compute, ModelSpec
 from fedml_ops.serving.windows import join
+
+_SHORT = 12
+_SAME = 1e-4
+"""The relative difference between two fp32 passes. Real models show about 1e-6."""
 
 
 def centred_logits(pooled: Tensor, current: Pass) -> Tensor:
@@ -48,63 +54,45 @@ def stock_logits(first_tokens: Tensor, current: Pass, backbone: Backbone) -> Ten
     return linear(parts.head_output, activation(linear(parts.head_hidden, first_tokens)))
 
 
-class PackedEncoder:
-    """Runs the layers up to the highest pooled one; those below LoRA once for each record.
-
-    Records lie end to end in one [tokens, features] matrix, so no matrix product sees padding. Only
-    attention, a small part of the work, looks at them padded.
-    """
+class _Pooler:
+    """Runs the layers up to the highest pooled one; those below LoRA once for each record."""
 
     def __init__(
-        self, backbone: Backbone, spec: ModelSpec, arithmetic: Arithmetic, cache: Cache | None
+        self,
+        backbone: Backbone,
+        spec: ModelSpec,
+        model: PackedEncoder,
+        arithmetic: Arithmetic,
+        cache: Cache | None = None,
     ) -> None:
         self.backbone, self.spec, self.cache = backbone, spec, cache
-        self._precision, self._rows, self._arithmetic = *arithmetic[:2], arithmetic
+        self._model, self._arithmetic = model, arithmetic
         self._top = max(spec.pool_layers, default=backbone.depth)
         self._frozen_depth = min(spec.layers, default=max(0, self._top - 1))
-        self._layers = [_Layer(backbone, i, self._precision) for i in range(self._top)]
 
     def frozen_features(self, corpus: Corpus, rows: Rows) -> Tensor:
         def compute(rows: Rows) -> Sequence[Tensor]:
-            return self.pooled(corpus, rows, None).to(self.backbone.dtype).split(1)
+            return self.pooled(corpus, rows, Pass({})).to(self.backbone.dtype).split(1)
 
         width = self.backbone.width * self.spec.pooled_vectors
         return torch.cat(self._cached("pooled", width, corpus, rows, compute))
 
-    def pooled(self, corpus: Corpus, rows: Rows, current: Pass | None) -> Tensor:
-        layout = self._layout(corpus, rows)
-        x, read = self._frozen_state(corpus, rows, layout)
-        if self._top == 0 or layout.token is None or self._rows:
-            x, read = self._climb(x, read, range(self._frozen_depth, self._top), layout, current)
-            if self.spec.head == "stock":
-                return layout.pool(x)
-            return join([*read, *self._read(self._top, x, layout)])
-        last = self._top - 1
-        x, read = self._climb(x, read, range(self._frozen_depth, last), layout, current)
-        top = self._layers[last].at_token(x, layout, current)
+    def pooled(self, corpus: Corpus, rows: Rows, current: Pass) -> Tensor:
+        layout = Layout(corpus.lengths[rows], self._arithmetic)
+        x, below = self._frozen_state(corpus, rows, layout)
+        states = self._model.states(x, range(self._frozen_depth, self._top), layout, current)
         if self.spec.head == "stock":
-            return top
-        return join([*read, *self._read(last, x, layout), top])
+            return layout.pool(states[-1], 0)
+        return join([*below, *self._read(states, self._frozen_depth, corpus, layout)])
 
-    def _read(self, index: int, x: Tensor, layout: Layout) -> list[Tensor]:
-        """The vectors that the head takes from hidden state `index`."""
-        if index not in self.spec.pool_layers:
-            return []
-        return [layout.pool(x), *([layout.first_tokens(x)] if self.spec.pool_first_token else [])]
-
-    def _layout(self, corpus: Corpus, rows: Rows) -> Layout:
-        mask = -corpus.mask_from_end if corpus.mask_from_end else None
-        token = 0 if self.spec.head == "stock" else mask
-        return layout_of(corpus.lengths[rows], self.backbone.device, self._arithmetic, token)
-
-    def _climb(
-        self, x: Tensor, read: list[Tensor], layers: range, layout: Layout, current: Pass | None
-    ) -> tuple[Tensor, list[Tensor]]:
-        """Runs `layers`, and adds to `read` what the head takes from the states that enter them."""
-        for index in layers:
-            read = [*read, *self._read(index, x, layout)]
-            x = self._layers[index](x, layout, current)
-        return x, read
+    def _read(
+        self, states: Sequence[Tensor], first: int, corpus: Corpus, layout: Layout
+    ) -> list[Tensor]:
+        """The vectors that the head takes from the hidden states numbered from `first`."""
+        pooled = -corpus.mask_from_end if corpus.mask_from_end else None
+        tokens = (pooled, 0) if self.spec.pool_first_token else (pooled,)
+        read = (x for index, x in enumerate(states, first) if index in self.spec.pool_layers)
+        return [layout.pool(x, token) for x in read for token in tokens]
 
     @torch.no_grad()
     def _frozen_state(
@@ -112,15 +100,14 @@ class PackedEncoder:
     ) -> tuple[Tensor, list[Tensor]]:
         """The tokens that enter the lowest LoRA layer, and the pooled states below it."""
 
-        def run(rows: Rows, layout: Layout) -> tuple[Tensor, list[Tensor]]:
-            batch = corpus.padded(rows, self.backbone.device)
-            del batch["attention_mask"]
-            x = layout.pack(self.backbone.model.base_model.embeddings(**batch))
-            return self._climb(x, [], range(self._frozen_depth), layout, None)
+        def run(rows: Rows) -> tuple[Tensor, list[Tensor]]:
+            layout = Layout(corpus.lengths[rows], self._arithmetic)
+            x = layout.filled(self._model.embedded(corpus.padded(rows, self.backbone.device)))
+            *lower, x = self._model.states(x, range(self._frozen_depth), layout, Pass({}))
+            return x, self._read(lower, 0, corpus, layout)
 
         def by_record(rows: Rows) -> Sequence[Tensor]:
-            x, read = run(rows, self._layout(corpus, rows))
-            lengths = corpus.lengths[rows].tolist()
+            (x, read), lengths = run(rows), corpus.lengths[rows].tolist()
             return [
                 torch.cat([*(vector[i : i + 1].to(x.dtype) for vector in read), tokens])
                 for i, tokens in enumerate(x[: sum(lengths)].split(lengths))
@@ -128,14 +115,13 @@ class PackedEncoder:
 
         is_needed_again = self.spec.layers or self.spec.head == "stock"
         if self.cache is None or self._frozen_depth == 0 or not is_needed_again:
-            return run(rows, layout)
+            return run(rows)
         below = sum(layer < self._frozen_depth for layer in self.spec.pool_layers)
         below *= 1 + self.spec.pool_first_token
         what = f"layer {self._frozen_depth}"
         states = self._cached(what, self.backbone.width, corpus, rows, by_record)
-        read = torch.stack([state[:below] for state in states], 1).unbind()
-        tokens = layout.filled(torch.cat([state[below:] for state in states]))
-        return tokens, [vector.double() if self._rows else vector for vector in read]
+        read = torch.stack([state[:below] for state in states], 1).double().unbind()
+        return layout.filled(torch.cat([state[below:] for state in states])), list(read)
 
     def _cached(
         self,
@@ -150,7 +136,7 @@ class PackedEncoder:
             return list(compute(rows))
         pooling = (self.spec.pool_layers, self.spec.pool_first_token, corpus.mask_from_end)
         model = self.backbone.fingerprint, self.backbone.config_sha256
-        settings = (model, self._precision, pooling, what)
+        settings = (model, self._arithmetic.precision, pooling, what)
         recipe = hashlib.sha256(repr(settings).encode()).digest()
         keys = [hashlib.sha256(corpus.tokens_of(row).tobytes()).digest() for row in rows]
         found = {
@@ -164,60 +150,12 @@ class PackedEncoder:
         return [found[i].to(self.backbone.device) for i in range(len(rows))]
 
 
-class _Layer:
-    """One transformer layer of a backbone whose architecture is known."""
-
-    def __init__(self, backbone: Backbone, index: int, precision: str) -> None:
-        model, parts = backbone.model, backbone.parts
-        prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
-        path = f"{parts.layers}.{index}"
-        find = model.base_model.get_submodule(path).get_submodule
-        self._targets = {role: f"{prefix}{path}.{getattr(parts, role)}" for role in ROLES}
-        self._products = {
-            role: frozen_product(find(getattr(parts, role)), precision) for role in ROLES
-        }
-        self._attention_norm = find(parts.attention_norm)
-        self._activation = find(parts.activation)
-        self._output_norm = find(parts.output_norm)
-        self._heads = backbone.model.config.num_attention_heads
-
-    def __call__(self, x: Tensor, layout: Layout, current: Pass | None) -> Tensor:
-        return self._forward(x, layout, x, layout, current)
-
-    def at_token(self, x: Tensor, layout: Layout, current: Pass | None) -> Tensor:
-        """The output for each record's pooled token. The others serve only as context."""
-        pooled = layout.pool(x)
-        return self._forward(pooled, Layout.one_each(pooled), x, layout, current)
-
-    def _forward(
-        self,
-        x: Tensor,
-        layout: Layout,
-        context: Tensor,
-        context_layout: Layout,
-        current: Pass | None,
-    ) -> Tensor:
-        def linears(value: Tensor, layout: Layout, *roles: str) -> Sequence[Tensor]:
-            products = {self._targets[role]: self._products[role] for role in roles}
-            return (current or Pass({})).linears(products, value, layout)
-
-        if x is context:
-            found = linears(x, layout, "query", "key", "value")
-        else:
-            found = [
-                *linears(x, layout, "query"),
-                *linears(context, context_layout, "key", "value"),
-            ]
-        query, key, value = (part.unflatten(1, (self._heads, -1)) for part in found)
-        attended = layout.attend(query, key, value, context_layout)
-        x = self._attention_norm(x + linears(attended, layout, "output")[0])
-        inner = self._activation(linears(x, layout, "up")[0])
-        output: Tensor = self._output_norm(x + linears(inner, layout, "down")[0])
-        return output
-
-
 class FastEncoder(Rounding, EncoderEngine):
-    """`auto` rounds only LoRA's steps. Features and predictions are those of a served model."""
+    """`auto` rounds only LoRA's steps. Features and predictions are those of a served model.
+
+    Raises:
+        UnsupportedModelError: It differs from the library, or lets a record move another.
+    """
 
     name = "fast"
 
@@ -225,16 +163,45 @@ class FastEncoder(Rounding, EncoderEngine):
         self, backbone: Backbone, spec: ModelSpec, compute: Compute, loss: Loss, cache: Cache | None
     ) -> None:
         super().__init__(backbone, spec, compute, loss)
+        if spec.head == "stock" and not backbone.architecture:
+            raise UnsupportedModelError(backbone.name, "it does not know its stock head")
+        try:
+            self._exact = PackedEncoder(backbone, "fp32")
+            self._reading = _Pooler(backbone, spec, self._exact, EXACT)
+            self._compare_with_the_library()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Each architecture fails in its own way.
+            raise UnsupportedModelError(backbone.name, cause_of(error)) from error
         self._choose_arithmetic(compute.precision)
-        self._training.cache = (
-            cache  # Only now, or it would answer for the kernels that are checked.
+        if compute.precision != "auto":
+            self._reading = self._training
+        # Only now, or the cache would answer for the kernels that are checked.
+        self._training.cache = self._reading.cache = cache
+
+    @torch.no_grad()
+    def _compare_with_the_library(self) -> None:
+        longest, weights = self.spec.max_length, self._random_weights()
+        short = min(longest, max(_SHORT, self._invented().mask_from_end or 0))
+        corpus, rows = self._invented_rows([short, longest]), np.arange(2)
+        self.network.eval().load(weights)
+        plain = self.network if self.spec.head == "stock" else self.network.pooled
+        own = self._logits if self.spec.head == "stock" else self._features
+        expected = torch.cat(
+            [plain(**corpus.padded(r, self.backbone.device)) for r in rows[:, None]]
         )
-        self._reading = self._training
-        if compute.precision == "auto":
-            self._reading = PackedEncoder(backbone, spec, Arithmetic("fp32", None), cache)
+        found = own(corpus, rows, weights)
+        if not ((found - expected).norm(dim=1) <= _SAME * expected.norm(dim=1)).all():
+            raise ValueError("its outputs are not the library's")
+        corpus.tokens[:, short:] = corpus.tokens[:, :1]
+        if not torch.equal(found[0], own(corpus, rows, weights)[0]):
+            raise ValueError("a record's tokens reach the next record")
 
     def _use(self, arithmetic: Arithmetic) -> None:
-        self._training = PackedEncoder(self.backbone, self.spec, arithmetic, None)
+        model = self._exact
+        if arithmetic.precision != "fp32":
+            model = PackedEncoder(self.backbone, arithmetic.precision, like=model)
+        self._training = _Pooler(self.backbone, self.spec, model, arithmetic)
 
     def _frozen_features(self, corpus: Corpus, rows: Rows) -> Tensor:
         return self._reading.frozen_features(corpus, rows)
@@ -265,11 +232,12 @@ class FastEncoder(Rounding, EncoderEngine):
         dropout: bool = True,
     ) -> list[Tensor]:
         current = Pass.of(self.spec, weights, trained, dropout=dropout, by_record=True)
-        logits = self._forward(self._training, corpus, rows, current)
-        errors = self.loss.errors(logits.detach(), self._labels(corpus, rows))
-        return [corpus.chunk_sums(g, rows) for g in current.gradients(trained, logits, errors)]
+        with repeatable_kernels(self.backbone.device):
+            logits = self._forward(self._training, corpus, rows, current)
+            errors = self.loss.errors(logits.detach(), self._labels(corpus, rows))
+            return [corpus.chunk_sums(g, rows) for g in current.gradients(trained, logits, errors)]
 
-    def _forward(self, encoder: PackedEncoder, corpus: Corpus, rows: Rows, current: Pass) -> Tensor:
+    def _forward(self, encoder: _Pooler, corpus: Corpus, rows: Rows, current: Pass) -> Tensor:
         pooled = encoder.pooled(corpus.chunks, corpus.chunks_of(rows), current)
         if self.spec.head == "stock":
             return corpus.chunk_means(stock_logits(pooled, current, self.backbone), rows)

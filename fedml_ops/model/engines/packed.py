@@ -1,10 +1,10 @@
-"""The library's own causal model on one row of packed records.
+"""The library's own model on one row of packed records.
 
-Three things are replaced: the linear modules, the attention function and the vocabulary. No code
-here knows a family of models.
+The linear modules and the attention function are replaced. No code here knows a family of models.
 """
 
 import math
+import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import masking_utils
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fedml_ops.model.backbone import LINEAR_KINDS, Backbone
-from fedml_ops.model.engines.layouts import FixedLayout, attention
+from fedml_ops.model.engines.layouts import Layout
 from fedml_ops.model.engines.passes import Pass
 from fedml_ops.model.engines.products import frozen_product, widened
 from fedml_ops.model.engines.shortcuts import take_shortcuts
@@ -29,31 +30,12 @@ _SMALL_LOGIT, _HUGE_LOGIT = 2.0**-10, 2.0**20
 Masks = Callable[..., Tensor | None]
 
 
-class LogitCurve(NamedTuple):
-    """What a model does to its logits at the end: it may scale them, and then cap them softly."""
-
-    scale: float
-    cap: float | None
-
-    @classmethod
-    def through(cls, small: float, huge: float) -> "LogitCurve":
-        """From what became of `_SMALL_LOGIT` and `_HUGE_LOGIT`."""
-        scale = small / _SMALL_LOGIT
-        is_capped = not math.isclose(huge, scale * _HUGE_LOGIT, rel_tol=0.01)
-        return cls(
-            1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, huge if is_capped else None
-        )
-
-
 class PackedModel:
     """Unless it `packs`, it keeps the library's attention, and a row must be one record.
 
     Its first pass finds which linear modules read one input, such as query, key and value. From
     then on, and in a model that is `like` it, they make one step.
     """
-
-    curve: LogitCurve
-    """Known after the first pass."""
 
     def __init__(
         self,
@@ -65,19 +47,16 @@ class PackedModel:
         like: "PackedModel | None" = None,
     ) -> None:
         self._model = model = backbone.twin()
-        self._is_eager = model.get_decoder().config._attn_implementation == "eager"
+        self._is_eager = backbone.config._attn_implementation == "eager"
         self._rounds = precision == "bf16" and backbone.is_stored
         self._products = {}
         self._packs = packs
         self._readers: dict[str, list[str]] = like._readers if like else {}
         self._last: tuple[Tensor, str, dict[str, Tensor]] | None = None
-        self._now: tuple[FixedLayout, Pass] | None = None
-        self._states: Tensor | None = None
-        vocabulary = model.get_output_embeddings()
-        vocabulary.forward = self._keep_states
+        self._now: tuple[Layout, Pass] | None = None
         for path, module in model.named_modules():
             module.packed_attention = self._attend
-            if type(module) in LINEAR_KINDS and module is not vocabulary:
+            if type(module) in LINEAR_KINDS and re.search(r"\.\d+\.", path):
                 self._products[path] = frozen_product(module, precision)
                 module.forward = partial(self._linear, path)
             elif checkpoints and isinstance(module, GradientCheckpointingLayer):
@@ -86,30 +65,16 @@ class PackedModel:
         if packs:
             model.set_attn_implementation(_PACKED)
 
-    def states(self, ids: Tensor, positions: Tensor, layout: FixedLayout, current: Pass) -> Tensor:
-        """What the vocabulary reads for each token. The way back is open until `finish`."""
-        self._now = layout, current
+    def _call(
+        self, model: nn.Module, ids: Tensor, layout: Layout, current: Pass, **more: Any
+    ) -> Any:
+        """The way back is open until `finish`."""
+        self._now, row = (layout, current), ids[None]
         with torch.autocast(ids.device.type, torch.bfloat16, enabled=self._rounds):
-            logits = self._model(
-                input_ids=ids[None],
-                position_ids=positions[None],
-                attention_mask=torch.ones_like(ids[None]),
-                use_cache=False,
-                logits_to_keep=slice(None),  # Given a number, some models cut their masks.
-            ).logits
-        states, self._states, self._last = self._states, None, None
-        if states is None:
-            raise ValueError("its logits do not come from its output embeddings")
-        if not hasattr(self, "curve"):
-            self.curve = LogitCurve.through(*logits.flatten().tolist())
-        return widened(states.flatten(0, -2))
+            return model(input_ids=row, attention_mask=torch.ones_like(row), **more)
 
     def finish(self) -> None:
         self._now = self._last = None
-
-    def _keep_states(self, states: Tensor) -> Tensor:
-        self._states = states
-        return widened(states[:0]).new_tensor([[[_SMALL_LOGIT, _HUGE_LOGIT]]])
 
     def _linear(self, path: str, x: Tensor) -> Tensor:
         layout, current = self._pass
@@ -143,7 +108,11 @@ class PackedModel:
         def plainly(*run: Tensor) -> Tensor:
             mask = masks(run[0].shape[1], is_bool=True)
             causal, scale = is_causal and mask is None, options.get("scaling")
-            return attention(*run, attn_mask=mask, is_causal=causal, scale=scale)
+            q, k, v = (part.transpose(1, 2) for part in run)
+            is_grouped = q.shape[1] > k.shape[1]
+            return functional.scaled_dot_product_attention(
+                q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=is_grouped
+            ).transpose(1, 2)
 
         def eagerly(*record: Tensor) -> Tensor:
             """Soft caps and sinks are in the family's own function."""
@@ -155,10 +124,96 @@ class PackedModel:
         return layout.by_run(attend, query, key, value, alone=self._is_eager)[None]
 
     @property
-    def _pass(self) -> tuple[FixedLayout, Pass]:
+    def _pass(self) -> tuple[Layout, Pass]:
         if self._now is None:
             raise RuntimeError("no pass is under way")
         return self._now
+
+
+class LogitCurve(NamedTuple):
+    """What a model does to its logits at the end: it may scale them, and then cap them softly."""
+
+    scale: float
+    cap: float | None
+
+    @classmethod
+    def through(cls, small: float, huge: float) -> "LogitCurve":
+        """From what became of `_SMALL_LOGIT` and `_HUGE_LOGIT`."""
+        scale = small / _SMALL_LOGIT
+        is_capped = not math.isclose(huge, scale * _HUGE_LOGIT, rel_tol=0.01)
+        return cls(
+            1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, huge if is_capped else None
+        )
+
+
+class PackedDecoder(PackedModel):
+    """It stops before the vocabulary."""
+
+    curve: LogitCurve
+    """Known after the first pass."""
+
+    def states(self, ids: Tensor, positions: Tensor, layout: Layout, current: Pass) -> Tensor:
+        """What the vocabulary reads for each token."""
+        read = []
+
+        def vocabulary(states: Tensor) -> Tensor:
+            read.append(widened(states.flatten(0, -2)))
+            return read[0].new_tensor([[[_SMALL_LOGIT, _HUGE_LOGIT]]])
+
+        self._model.get_output_embeddings().forward = vocabulary
+        # Given a number of logits to keep, some models cut their masks.
+        options = {"position_ids": positions[None], "logits_to_keep": slice(None)}
+        logits = self._call(self._model, ids, layout, current, use_cache=False, **options).logits
+        if len(read) != 1:
+            raise ValueError("its logits do not come from its output embeddings")
+        if not hasattr(self, "curve"):
+            self.curve = LogitCurve.through(*logits.flatten().tolist())
+        return read.pop()
+
+
+class PackedEncoder(PackedModel):
+    """It runs any range of its layers."""
+
+    def __init__(self, backbone: Backbone, precision: str, like: PackedModel | None = None) -> None:
+        super().__init__(backbone, precision, packs=True, like=like)
+        layers = [m for m in self._model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        if len(layers) != backbone.depth:
+            raise ValueError("its layers are not one module each")
+        for index, layer in enumerate(layers):
+            layer.forward = partial(self._layer, index, layer.forward)
+        self._depth, self._wanted = backbone.depth, range(0)
+        self._states: list[Tensor] = []
+
+    def embedded(self, padded: dict[str, Tensor]) -> Tensor:
+        """The tokens that enter the first layer, without the padding."""
+        self._wanted = range(0)
+        self._model.base_model(**padded)
+        return self._states.pop()[padded["attention_mask"].bool()]
+
+    def states(self, x: Tensor, layers: range, layout: Layout, current: Pass) -> list[Tensor]:
+        """What enters each of `layers`, from `x` on, and what leaves the last."""
+        if not layers:
+            return [x]
+        self._wanted, self._states = layers, [x[None]]
+        at = layout.filled(torch.from_numpy(layout.positions).to(x.device))
+        try:
+            model, ids = self._model.base_model, torch.zeros_like(at)
+            output = self._call(model, ids, layout, current, position_ids=at[None])
+            if layers.stop == self._depth:  # It may end with a norm.
+                self._states[-1] = output.last_hidden_state
+            return [state[0] for state in self._states]
+        finally:
+            self._states = []
+            self.finish()
+
+    def _layer(
+        self, index: int, forward: Callable[..., Tensor], x: Tensor, *more: Any, **options: Any
+    ) -> Tensor:
+        if index in self._wanted:
+            self._states.append(forward(self._states[-1], *more, **options))
+        elif not self._wanted:
+            self._states = [x]
+        return self._states[-1] if self._wanted.stop == self._depth else x
 
 
 def _repeated(heads: Tensor, times: int) -> Tensor:

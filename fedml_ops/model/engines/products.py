@@ -32,6 +32,9 @@ class Arithmetic(NamedTuple):
     """Whether attention takes one record at a time, and not all those of one length."""
 
 
+EXACT = Arithmetic("fp32", None)
+
+
 def widened(values: Tensor) -> Tensor:
     return values.float() if values.dtype == torch.bfloat16 else values
 

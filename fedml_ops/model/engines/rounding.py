@@ -23,8 +23,17 @@ _LAST_BITS = 1e-5
 """What fp32 leaves in a record's gradient. One step of coarse rounding leaves 100 times more."""
 
 
+class UnsupportedModelError(InputError):
+    """The fast engine differs from the library on invented records."""
+
+    def __init__(self, name: str, fault: str) -> None:
+        super().__init__(
+            f"training.engine: the fast engine cannot run {name!r} ({fault}). Use auto."
+        )
+
+
 class Rounding(Engine):
-    """See `FixedLayout`. Where this machine's kernels defeat it, it gives up speed step by step.
+    """See `Layout`. Where this machine's kernels defeat it, it gives up speed step by step.
 
     At the last, `auto` on a CPU falls back on fp32, and all else on one record at a time.
     """

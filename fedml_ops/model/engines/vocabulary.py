@@ -57,7 +57,7 @@ class Vocabulary:
     def _logits(self, states: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         scale, cap = self._curve
         for part, ids in zip(*(t.split(self._at_once) for t in (states, targets)), strict=True):
-            filler = (self._at_once - len(part)) * self._is_fixed
+            filler = self._at_once - len(part) if self._is_fixed else 0
             padded = functional.pad(part.to(self._product.dtype), (0, 0, 0, filler))
             if head := self._head:
                 logits = wide_product(padded[None], head.weight.to(padded.dtype).T[None])[0]
