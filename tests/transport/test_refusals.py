@@ -271,7 +271,7 @@ def test_flower_doctor_checks_a_site_and_names_those_that_are_away(ward, client,
     pipeline = ward.pipeline | {"data": {"sites": {"ward": "a.csv", "icu": "b.csv"}}}
     *local, link, device = fedml_ops.doctor(write_yaml(tmp_path / "pipeline.yaml", pipeline))
     assert all(checkup.ok for checkup in local)
-    assert not (link.ok or device.ok)
+    assert (link.ok, device.ok) == (False, False)
     assert "not connected: icu." in link.finding
 
 
