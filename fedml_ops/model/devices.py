@@ -23,8 +23,6 @@ def for_training(device: str) -> Placement:
     if device == "cuda" and not torch.cuda.is_available():
         reason = unused_gpu() or "This machine has no NVIDIA GPU."
         raise InputError(f"The device is cuda, but torch finds no GPU. {reason} Or use cpu.")
-    # cuBLAS reads it when it starts, and is not deterministic without it.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     found = Placement(device).torch_device
     return Placement(found.type, _SHARE_FOR_WEIGHTS * memory_bytes())
 
@@ -81,6 +79,7 @@ def repeatable_kernels(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Or older torch refuses.
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     before = torch.are_deterministic_algorithms_enabled()

@@ -1,8 +1,9 @@
 """Products with frozen weights, which take most of a step's time, at each precision."""
 
 import math
+import timeit
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial, reduce
+from functools import cache, cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,8 @@ _FEW_TOKENS = 64
 """oneDNN compiles a kernel for each new shape, which takes longer than a product this small."""
 _ROWS_A_KERNEL = 16
 """For the same reason, int8 products take a multiple of this many rows."""
+_LEAST_GAIN = 1.2
+"""Processors gain about 1 or about 2 by int8, so a noisy timing rarely changes the choice."""
 _ZERO = 128
 _WHOLE = 1.5 * 2**23
 """Adding it to a small float32 rounds that to a whole number, which is then in the lowest byte."""
@@ -61,6 +64,16 @@ def cpu_has_bf16() -> bool:
 def cpu_is_x86() -> bool:
     has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     return has_avx2 and torch.backends.mkldnn.is_available()
+
+
+@cache
+def int8_is_quicker() -> bool:
+    """Timed, since the instruction set does not tell: on AMD's first Zen, fp32 is quicker."""
+    x, weight = torch.ones(256, 512), torch.ones(1024, 512)
+    products = [FrozenProduct(weight, None, precision).forwards for precision in ("int8", "fp32")]
+    turns = [[timeit.timeit(partial(each, x), number=1) for each in products] for _ in range(8)]
+    int8, fp32 = map(min, zip(*turns, strict=True))
+    return bool(_LEAST_GAIN * int8 < fp32)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

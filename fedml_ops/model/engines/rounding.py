@@ -11,7 +11,7 @@ from fedml_ops.common import process
 from fedml_ops.common.errors import InputError
 from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines.base import Engine, record_norms
-from fedml_ops.model.engines.products import Arithmetic, cpu_has_bf16, cpu_is_x86
+from fedml_ops.model.engines.products import Arithmetic, cpu_has_bf16, cpu_is_x86, int8_is_quicker
 from fedml_ops.protocol.recipe import Precision
 from fedml_ops.serving.weights import is_bf16_native
 
@@ -73,7 +73,7 @@ class Rounding(Engine):
         if not trains_lora or backbone.dtype != torch.float32:
             return "fp32"
         if is_x86 and backbone.width >= _NARROWEST:
-            return "bf16" if cpu_has_bf16() else "int8"
+            return "bf16" if cpu_has_bf16() else "int8" if int8_is_quicker() else "fp32"
         return "bf16" if is_bf16_native(backbone.device) else "fp32"
 
     @abstractmethod
