@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import signal
 import sqlite3
 import sys
@@ -33,6 +34,7 @@ settings.load_profile("seeded")
 
 LONGEST = ("registry/test_commands.py", "generation/test_runs.py", "test_transcript.py")
 LONGEST += ("test_ui.py", "test_histories.py", "test_search.py", "test_samples.py")
+DRAWN = {}
 
 
 @sa.event.listens_for(sa.Engine, "connect")
@@ -102,6 +104,21 @@ def few_timings(monkeypatch):
     for timer in (latency, forms):
         monkeypatch.setattr(timer, "_WARM_UP", 1)
         monkeypatch.setattr(timer, "_TIMED", 2)
+
+
+@pytest.fixture(autouse=True)
+def few_drawings(request, monkeypatch):
+    """Drawing is slow, so charts that differ only in their numbers share one picture."""
+    from fedml_ops.runs import log
+
+    def shared(chart, draw=log.png):
+        key = re.sub(r"[-\d.e]+", "0", repr(chart))
+        if key not in DRAWN:
+            DRAWN[key] = draw(chart)
+        return DRAWN[key]
+
+    if request.path.name != "test_transcript.py":  # It compares every stored byte.
+        monkeypatch.setattr(log, "png", shared)
 
 
 @pytest.fixture

@@ -78,6 +78,7 @@ def test_a_broken_engine_exceeds_the_claim_and_fails_the_command(command, monkey
 
 
 @pytest.mark.parametrize("is_broken", [False, True])
+@pytest.mark.exhaustive(routine=["True"])
 def test_lora_with_sampled_batches_is_audited_too(command, monkeypatch, is_broken):
     if is_broken:
         no_clipping(monkeypatch)

@@ -57,6 +57,7 @@ def restart_from(copy, site):
 
 
 @pytest.mark.parametrize("honest_sites", [1, 2])
+@pytest.mark.exhaustive(routine=["2"])
 def test_it_releases_nothing_until_it_is_repaired(pair, tmp_path, monkeypatch, honest_sites):
     icu, copy = pair.icu, tmp_path / "copy"
 
