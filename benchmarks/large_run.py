@@ -3,6 +3,7 @@
     python benchmarks/large_run.py --shape llama-3.1-8b
 
 It uses a GPU if there is one. On a CPU, the model stays on disk if it does not fit in memory.
+No command's peak reads lower than this script's own, which is about 1 GB.
 """
 
 import argparse

@@ -62,7 +62,7 @@ def plan(
     ] = None,
     epsilon: Annotated[Text, _value("E", "Goal: a stated ε, as from a policy.")] = None,
     delta: Annotated[Text, _value("P", "Default: min(1e-5, 1/(10n)).")] = None,
-    memory_mb: Annotated[Text, _value("MB,...", "The memory of every site, or of each.")] = None,
+    memory_mb: Annotated[Text, _value("MB,...", "Of every site and GPU, or of each.")] = None,
     device: Annotated[Text, _value("cpu|cuda", "What the sites train on. Default: cpu.")] = None,
     rounds: Annotated[Text, _value("N", "Rounds of training.")] = None,
     target_accuracy: Annotated[Text, _value("P", "Warn if this looks out of reach.")] = None,

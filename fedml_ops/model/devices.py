@@ -21,8 +21,11 @@ _SHARE_FOR_WEIGHTS = 0.3
 def for_training(device: str) -> Placement:
     """Raises `InputError` if `cuda` is asked for and cannot be had."""
     if device == "cuda" and not torch.cuda.is_available():
-        reason = unused_gpu() or "This machine has no NVIDIA GPU."
-        raise InputError(f"The device is cuda, but torch finds no GPU. {reason} Or use cpu.")
+        reason = unused_gpu() or "Use a machine with an NVIDIA GPU."
+        raise InputError(
+            f"The device is cuda, but torch finds no GPU. {reason} Or set `device: cpu`, under "
+            "`training` or in the site file."
+        )
     found = Placement(device).torch_device
     return Placement(found.type, _SHARE_FOR_WEIGHTS * memory_bytes())
 

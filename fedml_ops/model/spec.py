@@ -60,8 +60,9 @@ def _causal(spec: ModelSpec, backbone: Backbone) -> ModelSpec:
     least = 2 * PROMPT_SHARE * max(len(backbone.tokenizer.tokenize(end)) for end in ends)
     if spec.max_length < min(least, backbone.window):
         raise InputError(
-            f"model.max_length: the chat template of {backbone.name!r} leaves a prompt no room in "
-            f"{spec.max_length} tokens. Give at least {least}."
+            f"model.max_length: the chat template of {backbone.name!r} is so long that a "
+            f"prompt that is cut to fit {spec.max_length} tokens could lose part of it. Give at "
+            f"least {least}."
         )
     transposed = not isinstance(backbone.linear_modules[spec.targets[0]], nn.Linear)
     return spec.model_copy(update={"chat_format": around, "transposed": transposed})

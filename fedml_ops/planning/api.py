@@ -64,7 +64,8 @@ def plan(
     is_informed = accuracy < target or (bool(earlier) and low >= target)
     sites = {name: _site(candidate, name) for name in candidate.plans}
     epsilon, delta = (max(getattr(s, key) for s in sites.values()) for key in ("epsilon", "delta"))
-    memory = goals.memory_checks(request, {name: site.memory_mb for name, site in sites.items()})
+    on_gpu = candidate.costs.gpu_memory_mb or 0
+    memory = goals.memory_checks(request, {n: max(s.memory_mb, on_gpu) for n, s in sites.items()})
     samplers = {site.sampler for site in sites.values()}
     is_skewed = candidate.pipeline.data.sizes_depend_on_labels
     shared = _shared_noise(candidate, outlook) if len(plans) > 1 else None
@@ -81,6 +82,7 @@ def plan(
         memory_mb=candidate.costs.memory_mb(list(request.records.values()))
         + candidate.costs.writing_mb,
         device=request.device,
+        tokens=request.tokens,
         gpu_memory_mb=candidate.costs.gpu_memory_mb,
         accuracy=round(accuracy, 3),
         accuracy_range=(round(low, 3), round(high, 3)),

@@ -68,9 +68,10 @@ class SharedNoise(Schema):
             "{:.2f} to {:.2f}".format(*r) for r in (self.own_accuracy_range, self.accuracy_range)
         )
         offer = "" if self.is_planned else f" --honest-sites {self.honest_sites} plans that."
+        gain = "" if shared == own else f", and an accuracy of {shared} in place of {own}"
         return (
             f"If {self.honest_sites} sites are honest, shared noise leaves {self.noise_ratio:.0%} "
-            f"of the noise, and an accuracy of {shared} in place of {own}. If all others collude, "
+            f"of the noise{gain}. If all others collude, "
             f"ε is then {figures.epsilon(self.epsilon_alone)}.{offer}"
         )
 
@@ -98,6 +99,8 @@ class Proposal(Guarantee, Result):
     """The peak of `run`, which holds all sites in one process."""
     device: Literal["cpu", "cuda"]
     """Times assume 0.2 TFLOP/s of a CPU, and 100 of a GPU."""
+    tokens: int
+    """Of a unit, as the estimates assume."""
     gpu_memory_mb: float | None
     """The least that a site's GPU needs. Training takes more if there is more."""
     accuracy: float
@@ -159,17 +162,15 @@ class Proposal(Guarantee, Result):
             if runs
             else f"not known before a first run: anything from {low:.2f}, by chance, to {high:.2f}"
         )
-        yield "Memory", f"{self.memory_mb:,.0f} MB, for all sites in one process"
+        yield "Memory", f"{self.memory_mb:,.0f} MB of main memory, for all sites in one process"
         longest = figures.duration(max(site.seconds for site in self.sites.values()))
         if self.gpu_memory_mb:
-            yield "Device", f"a GPU with at least {self.gpu_memory_mb / 1000:.1f} GB"
+            yield "Device", f"a GPU with at least {self.gpu_memory_mb:,.0f} MB"
         else:
             yield "Device", "a CPU; --device cuda plans for a GPU"
-        assumed = "a mid-range GPU" if self.gpu_memory_mb else "two cores"
-        yield (
-            "Time",
-            f"about {longest} at the largest site, on {assumed}; `run --dry-run` times yours",
-        )
+        assumed = "a GPU of 100 TFLOP/s" if self.gpu_memory_mb else "two cores"
+        length = f"if a unit has {self.tokens:,} tokens (--set tokens=N)"
+        yield "Time", f"about {longest} at the largest site, on {assumed}, {length}"
         yield "Accuracy", accuracy
         if self.samplers:
             options = [

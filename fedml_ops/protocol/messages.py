@@ -191,6 +191,8 @@ class Expected(Schema):
     """What a run will take at a site. It follows from public facts and invented records."""
 
     device: Annotated[str, Field(max_length=200)]
+    engine: Annotated[str, Field(max_length=20)]
+    one_at_a_time: bool
     precision: Precision
     seconds: float
     """Of its training, if every unit is one record of `tokens` tokens."""
@@ -200,9 +202,11 @@ class Expected(Schema):
 
     def __str__(self) -> str:
         gpu = f" and {self.gpu_memory_mb:,.0f} MB of the GPU's" if self.gpu_memory_mb else ""
+        how = ", one record at a time" if self.one_at_a_time else ""
         return (
-            f"{self.device}, in {self.precision}: about {self.memory_mb:,.0f} MB of memory{gpu}, "
-            f"and {figures.duration(self.seconds)} if a unit has {self.tokens} tokens"
+            f"{self.device}, with the {self.engine} engine in {self.precision}{how}. It needs "
+            f"about {self.memory_mb:,.0f} MB of memory{gpu}, and {figures.duration(self.seconds)} "
+            f"for all rounds if a unit has {self.tokens} tokens"
         )
 
 

@@ -52,9 +52,8 @@ def execute(
     if not (progress and progress.exists()):
         expected = [site.expected for site in prepared.plan.sites.values() if site.expected]
         facts = {
-            "engine": engine.name,
-            "device": "; ".join(dict.fromkeys(site.device for site in expected)),
-            "precision": "; ".join(dict.fromkeys(site.precision for site in expected)),
+            key: "; ".join(dict.fromkeys(getattr(site, key) for site in expected))
+            for key in ("engine", "device", "precision")
         }
         log.started(prepared.pipeline, facts)
         run.try_upload(_largest_file(prepared))

@@ -113,6 +113,8 @@ class TrainingSession(SiteSession):
         rounds = {release.round for release in plan.of_kind("gradient")}
         return messages.Expected(
             device=devices.device_name(engine.backbone.device),
+            engine=engine.name,
+            one_at_a_time=engine.one_at_a_time,
             precision=engine.precision,
             seconds=round(sum(self._invented_seconds(plan, round) for round in rounds), 1),
             tokens=round(engine.corpus(engine.invented_records).lengths.mean()),

@@ -30,6 +30,8 @@ def test_a_plan_for_a_gpu_needs_only_the_config_and_has_larger_defaults(tmp_path
     assert gpu.memory_mb < 8000 < 32_000 < cpu.memory_mb
     passes = [sum(s.steps * s.batch_size for s in p.sites.values()) for p in (cpu, gpu)]
     assert passes[1] > 2 * passes[0]
+    small_card = fedml_ops.plan(keys | {"device": "cuda", "memory_mb": 16_000})
+    assert {v.met for v in small_card.requirements if v.requirement == "memory_mb"} == {False}
     assert "a GPU with at least" in gpu._repr_html_()
 
 
@@ -37,7 +39,7 @@ def test_the_plan_and_the_doctor_name_the_device_with_memory_and_time(pipeline, 
     name = devices.device_name(placement.ANYWHERE.torch_device)
     *_, checkup = fedml_ops.doctor(write_yaml(tmp_path / "notes.yaml", pipeline))
     assert (checkup.service, checkup.ok) == ("device", True)
-    assert f"The slowest of 2 sites trains on {name}, in " in checkup.finding
+    assert f"The slowest of 2 sites trains on {name}, with the fast engine" in checkup.finding
     assert "MB of memory" in checkup.finding
     assert fedml_ops.budget() == []
 
