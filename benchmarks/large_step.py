@@ -13,6 +13,7 @@ import gc
 import json
 import statistics
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -113,11 +114,15 @@ def largest_influence(learner: Learner) -> float:
     return max(float((whole - total(np.delete(units, at))).norm()) / clip for at in (0, 3, -1))
 
 
-def noise_seconds(size: int) -> float:
-    """Of drawing, adding and rounding it. In a step, the drawing overlaps the gradients."""
+def noise_seconds(size: int, busy: float) -> float:
+    """What noise adds to a step whose gradients keep the GPU `busy` for so many seconds."""
     release = Release(kind="gradient", round=1, sigma=1, clip=CLIP)
-    zeros = np.zeros(size, np.float32)
-    return seconds(lambda: Mechanism(release, Randomness()).step(1, lambda *_: zeros))
+
+    def gradients(*_: object) -> Any:
+        time.sleep(busy)
+        return np.zeros(size, np.float32)
+
+    return seconds(lambda: Mechanism(release, Randomness()).step(1, gradients, size)) - busy
 
 
 def measure(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
@@ -139,7 +144,7 @@ def measure(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     steps["ours"]()
     timers = {name: partial(seconds, step) for name, step in steps.items()}
     timers["floor"] = partial(lambda: floor_operations(learner) / product_rate(backbone))
-    timers["noise"] = partial(noise_seconds, size)
+    timers["noise"] = partial(noise_seconds, size, seconds(steps["ours"]))
     times, tokens = take_turns(timers, options.turns), learner.corpus.lengths.sum()
     ratios = {k: round(statistics.median(np.divide(v, times["ours"])), 3) for k, v in times.items()}
     return {
