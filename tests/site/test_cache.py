@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedml_ops.model.engines.fast_encoder import _Layer
+from fedml_ops.model.engines.fast_encoder import FastEncoder
+from fedml_ops.model.engines.packed import PackedEncoder
 from fedml_ops.site.cache import ActivationCache
 from tests.model.parts import corpus_of, engine_for, notes, random_weights
 from tests.support import build_tiny_model
@@ -31,10 +32,16 @@ def test_a_later_run_skips_the_frozen_layers_and_gets_the_same_result(
     records = notes([1] * 20)
     uncached = outputs(tiny_model, records)
     torch.testing.assert_close(outputs(tiny_model, records, path), uncached)
-    ran, forward = set(), _Layer.__call__
-    monkeypatch.setattr(_Layer, "__call__", lambda *given: ran.add(given[0]) or forward(*given))
+    ran, states = set(), PackedEncoder.states
+
+    def noting(model, x, layers, *rest):
+        ran.update(layers)
+        return states(model, x, layers, *rest)
+
+    monkeypatch.setattr(PackedEncoder, "states", noting)
+    monkeypatch.setattr(FastEncoder, "_compare_with_the_library", lambda engine: None)
     torch.testing.assert_close(outputs(tiny_model, records, path), uncached)
-    assert len(ran) == 1  # The one layer that has LoRA.
+    assert ran == {2}  # The one layer that has LoRA.
     assert path.stat().st_mode & 0o077 == 0
 
 

@@ -72,10 +72,10 @@ class Node:
             except LinkError as error:
                 if (problem := self._problem(error)) != said:
                     self._say(said := problem)
-                with suppress(LinkError):
-                    self._fleet.leave()  # The heartbeat may have been quicker than this loop.
                 between()
                 time.sleep(_RETRY_SECONDS)
+                with suppress(LinkError):
+                    self._fleet.leave()  # Last, since each heartbeat marks the site as connected.
             else:
                 return self._say(f"Connected to {self._address}.")
 
