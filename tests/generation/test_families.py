@@ -87,7 +87,7 @@ def error_of(engine, clip=0.5):
     return float((found - expected).norm() / expected.norm())
 
 
-@pytest.mark.exhaustive(routine=[*list(PACKED)[:13], "mixtral", "lfm2"])
+@pytest.mark.exhaustive(routine=[*list(PACKED)[:11], "gemma4_text", "mixtral"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_clipped_sum_is_that_of_a_loop_over_records(tmp_path, family):
     engine = engine_of(build_tiny_writer(tmp_path, family, **FAMILIES[family]))

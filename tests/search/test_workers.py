@@ -130,6 +130,7 @@ class Greedy(optuna.samplers.RandomSampler):
         return super().sample_independent(study, trial, name, distribution)
 
 
+@pytest.mark.exhaustive(routine=[])
 def test_workers_starts_more_processes_and_the_budget_binds_a_greedy_sampler_in_each(search):
     """This process waits after its first trial, so that the other has to do the rest."""
 

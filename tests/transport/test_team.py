@@ -207,6 +207,7 @@ def test_flower_run_drops_a_late_site_and_gets_its_signature_later(team, tmp_pat
     register_and_predict(result.run_id, "late", tmp_path)
 
 
+@pytest.mark.exhaustive(routine=[])
 def test_flower_search_keeps_to_a_budget_that_the_sites_enforce(team, monkeypatch, new_database):
     monkeypatch.setenv("FEDML_OPS_STUDY_URL", studies := new_database())
     search = {
