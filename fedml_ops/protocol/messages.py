@@ -201,7 +201,9 @@ class Expected(Schema):
     gpu_memory_mb: float | None
 
     def __str__(self) -> str:
-        gpu = f" and {self.gpu_memory_mb:,.0f} MB of the GPU's" if self.gpu_memory_mb else ""
+        gpu = (
+            f" and at least {self.gpu_memory_mb:,.0f} MB of the GPU's" if self.gpu_memory_mb else ""
+        )
         how = ", one record at a time" if self.one_at_a_time else ""
         return (
             f"{self.device}, with the {self.engine} engine in {self.precision}{how}. It needs "

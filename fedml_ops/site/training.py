@@ -86,6 +86,7 @@ class TrainingSession(SiteSession):
         self._is_private = not books.data.config.is_stand_in
         self._recipe = request.recipe.for_site(books.data.name)
         self._engine = engine_for(request.recipe)
+        self._costs = self._engine.backbone.costs(self._recipe)
         self._elapsed: dict[int, float] = defaultdict(float)
         self._latency_ms: float | None = None
 
@@ -118,8 +119,8 @@ class TrainingSession(SiteSession):
             precision=engine.precision,
             seconds=round(sum(self._invented_seconds(plan, round) for round in rounds), 1),
             tokens=round(engine.corpus(engine.invented_records).lengths.mean()),
-            memory_mb=self._planned_mb(plan),
-            gpu_memory_mb=engine.gpu_memory_mb,
+            memory_mb=self._costs.memory_mb([plan.size.total]),
+            gpu_memory_mb=self._costs.gpu_memory_mb,
         )
 
     def answer(self, message: Message) -> Arrays | None:
@@ -245,14 +246,11 @@ class TrainingSession(SiteSession):
     def _memory(self) -> Arrays:
         """The peaks. For private records, those that were planned."""
         if self._is_private:
-            own, gpu = self._planned_mb(self._plan), self._engine.gpu_memory_mb
+            own, gpu = self._costs.memory_mb([self._plan.size.total]), self._costs.gpu_memory_mb
         else:
             own = process.peak_memory_mb()
             gpu = devices.peak_gpu_memory_mb(self._engine.backbone.device)
         return {"memory": np.array([own])} | ({"gpu_memory": np.array([gpu])} if gpu else {})
-
-    def _planned_mb(self, plan: SitePlan) -> float:
-        return self._engine.backbone.costs(self._recipe).memory_mb([plan.size.total])
 
     def _seconds(self, round: int, elapsed: float) -> Arrays:
         """The time of a round. For private records, that of as many invented ones."""

@@ -105,10 +105,9 @@ def _sizes(compute: Compute, *, can_checkpoint: bool) -> Iterator[tuple[int, boo
 
 
 def _rehearsed(engine: Engine, compute: Compute, loss: Loss | None, lora: bool) -> Engine:
-    engine, device = _checked(engine, compute, loss, lora), engine.backbone.device
-    devices.free_gpu_memory(device)
+    engine = _checked(engine, compute, loss, lora)
+    devices.free_gpu_memory(engine.backbone.device)
     engine.rehearse(lora=lora)
-    engine.gpu_memory_mb = devices.peak_gpu_memory_mb(device)
     return engine
 
 

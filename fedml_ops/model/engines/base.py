@@ -59,8 +59,6 @@ class Engine(ABC):
         self._probed: tuple[bytes, Tensor] | None = None
         self.tokens = compute.micro_batch_tokens or spec.usual_tokens
         """Of a micro-batch."""
-        self.gpu_memory_mb: float | None = None
-        """The peak of `rehearse`, which says nothing of any record."""
         self.on_progress: Callable[[int], None] = lambda records: None
         """Called with the number of records just done. For a progress bar at the site."""
 
