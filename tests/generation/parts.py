@@ -14,7 +14,7 @@ from fedml_ops.model.spec import resolve_model
 from fedml_ops.protocol.recipe import Compute
 from fedml_ops.serving.placement import ON_CPU
 from fedml_ops.tables.records import Records
-from tests.model.parts import random_weights
+from tests.model.parts import looped_sum, random_weights
 from tests.support import note_rows
 
 
@@ -44,7 +44,7 @@ def whole_sum(engine, records, clip):
 
 def one_at_a_time(engine, records, clip):
     """The definition, with nothing but autograd on the PEFT model."""
-    network, total = engine.network.eval(), 0
+    network = engine.network.eval()
     network.load(random_weights(engine))
     leaves = [network.weights[n].requires_grad_() for n in network.trained_names(lora=True)]
 
@@ -54,9 +54,4 @@ def one_at_a_time(engine, records, clip):
         logits = network.adapted(input_ids=ids).logits[0, len(record.prompt) - 1 : -1]
         return torch.nn.functional.cross_entropy(logits, ids[0, len(record.prompt) :])
 
-    for unit in range(records.units):
-        losses = [loss(row) for row in records.rows_of(np.array([unit]))]
-        parts = torch.autograd.grad(sum(losses) / len(losses), leaves)
-        gradient = torch.cat([part.flatten() for part in parts])
-        total = total + gradient * (1 if clip is None else min(1, clip / gradient.norm()))
-    return total
+    return looped_sum(records, loss, leaves, clip)

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 
 import numpy as np
+import torch
 
 from fedml_ops.config.pipeline import ModelConfig
 from fedml_ops.model.backbone import load_backbone
@@ -47,3 +48,14 @@ def random_weights(engine):
     return engine.tensors(
         {name: random.normal(0, 0.1, tuple(shapes[name].shape)) for name in sorted(shapes)}
     )
+
+
+def looped_sum(records, loss, leaves, clip):
+    """The definition of a clipped sum, by autograd on the `loss` of one row at a time."""
+    total = 0
+    for unit in range(records.units):
+        losses = [loss(row) for row in records.rows_of(np.array([unit]))]
+        parts = torch.autograd.grad(sum(losses) / len(losses), leaves)
+        gradient = torch.cat([part.flatten() for part in parts])
+        total = total + gradient * (1 if clip is None else min(1, clip / gradient.norm()))
+    return total

@@ -12,7 +12,7 @@ from fedml_ops.registry import forms
 from fedml_ops.serving.windows import windows
 from fedml_ops.tables.records import text_batches
 from fedml_ops.tasks.learner import Learner
-from tests.model.parts import corpus_of, engine_for, notes, random_weights
+from tests.model.parts import corpus_of, engine_for, looped_sum, notes, random_weights
 
 CHUNKS = {"long_text": "chunks", "max_length": 8, "max_chunks": 3}
 KINDS = {
@@ -62,7 +62,7 @@ def test_long_texts_are_tokenised_a_few_at_a_time():
 
 def by_definition(engine, corpus, weights, trained, clip):
     """Autograd on the PEFT model, one chunk at a time."""
-    classifier, records, total = engine.network.eval(), corpus.records, 0
+    classifier, records = engine.network.eval(), corpus.records
     classifier.load(weights)
     leaves = [classifier.weights[name].requires_grad_() for name in trained]
 
@@ -72,12 +72,7 @@ def by_definition(engine, corpus, weights, trained, clip):
         label = torch.tensor([records.labels[row]], device=engine.backbone.device)
         return functional.cross_entropy(sum(logits) / len(logits), label)
 
-    for unit in range(records.units):
-        losses = [loss(row) for row in records.rows_of(np.array([unit]))]
-        parts = torch.autograd.grad(sum(losses) / len(losses), leaves)
-        gradient = torch.cat([part.flatten() for part in parts])
-        total = total + gradient * (1 if clip is None else min(1, clip / gradient.norm()))
-    return total
+    return looped_sum(records, loss, leaves, clip)
 
 
 @pytest.mark.parametrize("clip", [0.05, None])
