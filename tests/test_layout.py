@@ -42,6 +42,6 @@ def test_each_library_is_declared_with_a_range_that_holds_the_tested_version():
     sources = "".join(path.read_text("utf-8") for path in (ROOT / "fedml_ops").rglob("*.py"))
     modules = set(re.findall(r"^ *(?:import (\w+)[\w. ]*$|from (\w+)\S* import )", sources, re.M))
     owners, with_others = packages_distributions(), {"botocore", "pydantic_core", "fedml_ops"}
-    with_others |= {"httpx", "starlette", "uvicorn"}  # Flower's, whose release is pinned.
+    with_others |= {"httpx", "starlette"}  # Flower's, whose release is pinned, and FastAPI's.
     for module in (set(chain(*modules)) & owners.keys()) - with_others:
         assert declared.keys() & set(map(normal, owners[module])), module

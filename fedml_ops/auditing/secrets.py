@@ -16,12 +16,13 @@ from fedml_ops.model.engines.decoder import DecoderEngine
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.runs.preparation import PreparedRun
+from fedml_ops.serving.decoding import Decoding
 from fedml_ops.site.data.units import record_units
 from fedml_ops.site.declaring import SiteData
 from fedml_ops.tables.records import Records, Text
 
 _DIGITS, _DECOYS = 6, 19
-_MOST_TOKENS = 2 * _DIGITS
+_GREEDY = Decoding(most_tokens=2 * _DIGITS)
 _SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
 
 
@@ -81,7 +82,7 @@ def run_extraction(
             prepared, prepared.plan.recipe, planted, run, lambda: on_round(next(done), rounds)
         )
         tensors = engine.tensors(weights)
-        return plans, tensors, engine.write([s.prompt for s in secrets], tensors, _MOST_TOKENS)
+        return plans, tensors, engine.write([s.prompt for s in secrets], tensors, _GREEDY)
 
     (charged, weights, replies), (*_, plain) = attack(private, 0), attack(control, 1)
     attempts = [

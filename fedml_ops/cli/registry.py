@@ -1,4 +1,4 @@
-"""The commands for models: `register`, `verify`, `export`, `revoke` and `predict`."""
+"""The commands for models: `register`, `verify`, `export`, `revoke`, `predict` and `serve`."""
 
 import sys
 from pathlib import Path
@@ -14,6 +14,11 @@ from fedml_ops.reporting.report import heading
 
 if TYPE_CHECKING:
     from fedml_ops import Predictions
+
+Beams = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="For beam search. Default: the pipeline's model.beams."),
+]
 
 _SUMMARY = {
     "name",
@@ -173,6 +178,7 @@ def predict(
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="Of a text file, such as cp1250.")
     ] = None,
+    beams: Beams = None,
     as_json: Json = False,
 ) -> None:
     """Label a file. Prints its rows as CSV, each with a label and probabilities added."""
@@ -180,7 +186,7 @@ def predict(
         raise InputError(f"--output {target} would overwrite the file to label. Choose another.")
     if target and (target.is_dir() or not target.parent.is_dir()):
         raise InputError(f"--output {target}: name a file, in a folder that exists.")
-    predictions = fedml_ops.predict(model, file, text=text, encoding=encoding)
+    predictions = fedml_ops.predict(model, file, text=text, encoding=encoding, beams=beams)
     for note in predictions.notes:
         typer.echo(f"note: {note}", err=True)
     if target:
@@ -195,6 +201,26 @@ def predict(
 def _write(predictions: "Predictions", target: Path) -> None:
     with writing(target), target.open("w", encoding="utf-8", errors="replace", newline="") as file:
         predictions.write_csv(file)
+
+
+def serve(
+    model: Model,
+    port: Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="To listen on.")] = 8000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs FEDML_OPS_API_KEY.")
+    ] = "127.0.0.1",
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also hold it to your own policy and keys.")
+    ] = None,
+    beams: Beams = None,
+) -> None:
+    """Verify a model and serve it over HTTP. One that writes text speaks OpenAI's chat API."""
+    from fedml_ops.registry.server import listening
+
+    with listening(model, host, port, policy, beams) as (report, run):
+        options.say(report, False)
+        sys.stdout.flush()
+        run()
 
 
 def revoke(

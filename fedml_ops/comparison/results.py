@@ -14,7 +14,7 @@ from fedml_ops.reporting.charts import Plot, Point, Series, by_row, curve
 from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_notes, heading
 from fedml_ops.reporting.spreadsheet import csv_bytes
 from fedml_ops.runs.results import Mean
-from fedml_ops.tasks import ranking_metrics, scores
+from fedml_ops.tasks import all_metrics, ranking_metrics, scores
 
 Weight = Annotated[float, Field(ge=0)]
 _HEADERS = {
@@ -278,5 +278,5 @@ def _trade_offs(rows: Sequence[ComparedRuns]) -> list[Plot]:
 
 def score_titles() -> dict[str, str]:
     """By the scores' names in MLflow."""
-    titles = ranking_metrics()
+    titles = {k: v for k, v in ranking_metrics().items() if not all_metrics()[k].lower_is_better}
     return titles | {f"test_{name}": f"test {title}" for name, title in titles.items()}

@@ -177,12 +177,12 @@ class Partition(Schema):
 class RecordKeys(Schema):
     """What a pipeline and a site's own file both say of the records."""
 
-    text: Annotated[tuple[Column, ...], OneOrMany, Field(min_length=1, max_length=2)] = ("text",)
-    """The text column, by name or by number from 1; a list of two for pairs; or the prompt."""
+    text: Annotated[tuple[Column, ...], OneOrMany, Field(min_length=1)] = ("text",)
+    """The text column, by name or by number from 1; two for pairs; or those of a prompt, joined."""
     label: Column | Annotated[tuple[Column, ...], Field(min_length=1)] = "label"
     """The label column. With several labels a record, it may be a list of 0/1 columns."""
     target: Column | None = None
-    """With `task: generate`: the text to write. Default: `target`, or else a chat's `messages`."""
+    """With `task: generate`: the text to write. Default: `target`, or a known kind of chat file."""
     label_separator: Annotated[str, Field(min_length=1)] | None = None
     """With several labels in a cell, what is between them. Default: `;` or `|`."""
     labels: tuple[str, ...] = ()

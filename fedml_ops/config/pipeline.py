@@ -34,6 +34,7 @@ from fedml_ops.config.requirements import Requirements
 from fedml_ops.config.settings import moved
 from fedml_ops.protocol.recipe import DEFAULT_TASK, LongText, Precision, SelectionKind, SiteSettings
 from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler, require_analysis
+from fedml_ops.serving.decoding import MOST_BEAMS
 
 MOST_ROUNDS, MOST_LOCAL_STEPS = 1000, 100_000
 Rounds = Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
@@ -44,7 +45,7 @@ class TrainingConfig(Schema):
     """Rounds, local steps and how they are computed."""
 
     metric: Keyword | None = None
-    """What to do well on. `macro_f1` favours rare classes. Default: accuracy, or micro-F1."""
+    """What to do well on. `macro_f1` favours rare classes. Default: accuracy, micro-F1 or loss."""
     rounds: Rounds | None = None
     """Rounds in all."""
     head_rounds: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None = None
@@ -156,6 +157,8 @@ class ModelConfig(Schema):
     """Of a longer text, read the `start`, both `ends`, or `chunks` whose logits are averaged."""
     max_chunks: Annotated[int, Field(ge=2, le=64)] = 8
     """With `chunks`: a text that needs more loses its middle."""
+    beams: Annotated[int, Field(ge=1, le=MOST_BEAMS)] = 1
+    """To generate: above 1, public scores and the packaged model use beam search."""
 
     @model_validator(mode="after")
     def _fits_the_head(self) -> Self:

@@ -40,6 +40,8 @@ class Settings(BaseSettings):
 
     ui_url: Annotated[str, Field(pattern=r"^https?://[^/\s]+")] | None = None
     """Where a browser reaches MLflow, for links. Default: the server, or `fedml-ops ui`."""
+    api_key: SecretStr | None = None
+    """What clients of `fedml-ops serve` must send. It is needed for any address but loopback."""
 
     @classmethod
     def load(cls) -> "Settings":

@@ -18,7 +18,7 @@ from fedml_ops.coordinator.aggregation import (
 from fedml_ops.coordinator.events import Progress, RoundRecord, SiteRound
 from fedml_ops.coordinator.session import FederatedSession
 from fedml_ops.model import head
-from fedml_ops.model.adapter import adapter_digest, adapter_files
+from fedml_ops.model.adapter import adapter_digest
 from fedml_ops.model.networks import AdaptedModel
 from fedml_ops.privacy.totals import model_guarantee
 from fedml_ops.protocol import messages
@@ -119,7 +119,7 @@ class Coordinator:
         for round in range(max(1, state.trained), last + 1):
             if state.trained < round:
                 self._train(round, network)
-            adapter = adapter_files(self._recipe.model, state.weights)
+            adapter = network.adapter(state.weights)
             if state.record is None:
                 state.record = self._score(round, adapter_digest(adapter), score_publicly, start)
                 self._clock += state.record.seconds

@@ -15,6 +15,7 @@ from fedml_ops.protocol.charges import Guarantee, Spending
 from fedml_ops.protocol.messages import Expected, Weights
 from fedml_ops.protocol.release import Release, SitePlan
 from fedml_ops.protocol.scores import Scores
+from fedml_ops.tasks import all_metrics
 from fedml_ops.tasks.scores import best_position
 
 
@@ -142,7 +143,8 @@ def chosen_round(rounds: Sequence[RoundRecord], metric: str = "accuracy") -> Rou
         for r in rounds
         if r.scores and (is_summed or scored_by(r) == evaluators | scored_by(last))
     ]
-    return alike[best_position([scores for _, scores in alike], metric)][0] if alike else last
+    by_round = [scores for _, scores in alike]
+    return alike[best_position(by_round, all_metrics()[metric])][0] if alike else last
 
 
 class Progress(durable.State):

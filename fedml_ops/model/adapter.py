@@ -12,7 +12,7 @@ from fedml_ops.common.errors import RefusedError
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import ModelSpec
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _SINCE_FORMAT_2 = {"new_modules", "config_sha256", "tokenizer_sha256"}
 _CAUSAL = {"chat_format", "transposed"}
 
@@ -84,7 +84,8 @@ def _description(spec: ModelSpec) -> dict[str, Any]:
         return {"format_version": 1} | spec.model_dump(exclude={*_SINCE_FORMAT_2, *_CAUSAL, "task"})
     if "task" not in spec.model_dump(exclude_defaults=True):
         return {"format_version": 2} | spec.model_dump(exclude={*_CAUSAL, "task"})
-    return {"format_version": FORMAT_VERSION} | spec.model_dump(
+    version = FORMAT_VERSION if spec.chat_format and not spec.has_frames else 3
+    return {"format_version": version} | spec.model_dump(
         exclude=None if spec.chat_format else _CAUSAL
     )
 

@@ -18,8 +18,9 @@ from torch import nn
 from fedml_ops.common.errors import InputError, cause_of
 from fedml_ops.config.settings import moved
 from fedml_ops.model.architectures import BY_MODEL_TYPE, Architecture
+from fedml_ops.model.chat_format import chat_format
 from fedml_ops.model.costs import Costs, Home, Shape
-from fedml_ops.protocol.recipe import Head, ModelSpec, Recipe
+from fedml_ops.protocol.recipe import ChatFormat, Head, ModelSpec, Recipe
 from fedml_ops.serving.networks import MANIFEST, from_hub, snapshot, weights_sha256
 from fedml_ops.serving.placement import ON_CPU, Placement, causal_model
 from fedml_ops.serving.weights import is_stored
@@ -161,6 +162,11 @@ class Backbone:
             return _sha256(self.tokenizer_json)
         options = {k: v for k, v in self.tokenizer.init_kwargs.items() if isinstance(v, bool)}
         return _sha256(json.dumps([self.tokenizer.get_vocab(), options], sort_keys=True))
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        """Of a causal model."""
+        return chat_format(self.tokenizer, self.name, self.revision)
 
     def differences(self, spec: ModelSpec) -> list[str]:
         """Which of its weights, config and tokenizer are not those that `spec` pins."""

@@ -54,7 +54,7 @@ def require_continuation(spec: ModelSpec, parent: ModelSpec) -> None:
                 f"model.{key} is {own}, but model.start_from has {theirs}, which it keeps. Remove "
                 "the key."
             )
-    if spec.chat_format != parent.chat_format:
+    if spec.chat_format != parent.chat_format and not parent.has_frames:
         raise InputError(
             f"The chat template of {spec.name!r} has changed since model.start_from was trained. "
             "Restore it."

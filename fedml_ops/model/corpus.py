@@ -38,19 +38,19 @@ class Corpus:
     """With a prompt: its mask token's place in each row, where 1 is the last."""
     divided: "Corpus | None" = None
     """See `chunks`."""
-    target_lengths: Rows = field(default_factory=lambda: np.empty(0, np.int64))
-    """For a causal model: how many of each row's last tokens are its target."""
+    is_target: NDArray[np.bool_] = field(default_factory=lambda: np.empty(0, bool))
+    """For a causal model: whether it learns each token."""
 
     @classmethod
     def with_targets(cls, records: Records, prompter: Prompter) -> "Corpus":
-        blocks, lengths, targets = [np.empty(0, np.int32)], [0], list[int]()
+        blocks, masks, lengths = [np.empty(0, np.int32)], [np.empty(0, bool)], [0]
         for encoded in encoded_records(records, prompter):
             rows = [record.prompt + record.target for record in encoded]
             blocks.append(np.fromiter(chain(*rows), np.int32))
+            masks.append(np.fromiter(chain(*(record.is_learned for record in encoded)), bool))
             lengths += map(len, rows)
-            targets += (len(record.target) for record in encoded)
         tokens, starts = np.concatenate(blocks)[None], np.cumsum(lengths)
-        return cls(records, tokens, starts, prompter.end, None, None, np.array(targets, np.int64))
+        return cls(records, tokens, starts, prompter.ends[0], None, None, np.concatenate(masks))
 
     @classmethod
     def of(cls, records: Records, tokenizer: Any, spec: ModelSpec) -> "Corpus":
@@ -88,6 +88,10 @@ class Corpus:
     @cached_property
     def lengths(self) -> Rows:
         return np.diff(self.starts)
+
+    @cached_property
+    def target_lengths(self) -> Rows:
+        return np.add.reduceat(self.is_target, self.starts[:-1], dtype=np.int64)
 
     @cached_property
     def unit_sizes(self) -> Rows:
@@ -132,8 +136,9 @@ class Corpus:
 
     def target_mask(self, rows: Rows, device: torch.device) -> torch.Tensor:
         """Which of the `padded` tokens are targets."""
-        from_end = self.lengths[rows, None] - np.arange(self.lengths[rows].max())
-        is_target = (from_end > 0) & (from_end <= self.target_lengths[rows, None])
+        positions = np.arange(self.lengths[rows].max())
+        is_real = positions < self.lengths[rows, None]
+        is_target = is_real & self.is_target[(self.starts[rows, None] + positions) * is_real]
         return torch.from_numpy(is_target).to(device)
 
     def micro_batches(self, rows: Rows, limit: "MicroBatchSize") -> Iterator[Rows]:

@@ -5,15 +5,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import transformers.pytorch_utils
-
 from fedml_ops.config.settings import moved
 from fedml_ops.model.backbone import TRAINED_MARK, Backbone
+from fedml_ops.model.chat_format import chat_files
 from fedml_ops.model.corpus import Corpus, invented_texts, unlabelled
-from fedml_ops.model.spec import chat_template
-from fedml_ops.protocol.recipe import ChatFormat, ModelSpec
+from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.serving import Predictor, TextGenerator, runtime
-from fedml_ops.serving.manifest import FORMAT_VERSION
+from fedml_ops.serving.manifest import CLASSIFIER_FORMAT, FORMAT_VERSION
 from fedml_ops.serving.networks import base_model, from_hub
 from fedml_ops.serving.placement import LIGHT, checkpoint_files
 
@@ -21,7 +19,7 @@ from fedml_ops.serving.placement import LIGHT, checkpoint_files
 def manifest_of(spec: ModelSpec, backbone: Backbone) -> dict[str, Any]:
     files = _own_files(moved(spec.name), spec.revision, spec.head)
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if spec.chat_format else CLASSIFIER_FORMAT,
         **spec.model_dump(include={"labels", "pairs", "max_length", "head", "pool_layers"}),
         **spec.model_dump(include={"pool_first_token", "long_text", "max_chunks", "task"}),
         **_reading(spec, backbone),
@@ -69,20 +67,6 @@ def _reading(spec: ModelSpec, backbone: Backbone) -> dict[str, Any]:
     }
 
 
-def _save_for_pipelines(writer: TextGenerator, folder: Path) -> None:
-    """With these, `transformers.pipeline` prompts and stops the model as in training."""
-    around, end = ChatFormat(**writer.manifest["chat_format"]), writer.prompter.end
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=writer.prompter.tokenizer,
-        eos_token=around.end,
-        chat_template=chat_template(around),
-    )
-    tokenizer.save_pretrained(folder)
-    writer.model.generation_config = transformers.GenerationConfig(
-        eos_token_id=end, pad_token_id=end
-    )
-
-
 def merged(predictor: Any) -> Any:
     """Folds the predictor's adapter into its weights, and returns the `transformers` model."""
     if isinstance(predictor, TextGenerator):
@@ -94,10 +78,11 @@ def merged(predictor: Any) -> Any:
 
 def save_merged(predictor: Predictor | TextGenerator, folder: Path) -> None:
     model = merged(predictor)
-    if isinstance(predictor, TextGenerator):
-        _save_for_pipelines(predictor, folder)
     setattr(model.config, TRAINED_MARK, True)
     model.save_pretrained(folder)
+    if isinstance(predictor, TextGenerator):
+        for name, content in chat_files(predictor.prompter, predictor.decoding.beams).items():
+            (folder / name).write_bytes(content)
 
 
 def add_pipeline_files(predictor: Predictor | TextGenerator, folder: Path, loader: str) -> None:

@@ -1,16 +1,21 @@
 """Counts the texts that do not fit the model's window, for their owner. It imports no torch."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
 
 from tokenizers import Tokenizer
 
+from fedml_ops.common.errors import InputError
+from fedml_ops.common.text import quoted
 from fedml_ops.config.pipeline import ModelConfig
-from fedml_ops.protocol.recipe import ChatFormat, Head, ModelSpec
+from fedml_ops.model.costs import model_file
+from fedml_ops.protocol.recipe import Head, ModelSpec
+from fedml_ops.serving.chats import Chat, ChatError
 from fedml_ops.serving.prompts import Encoded, Prompter
 from fedml_ops.serving.windows import windows
 from fedml_ops.tables.records import Records, Text, text_batches
 
-_MOST_SPECIAL_TOKENS = 6
+_MOST_SPECIAL_TOKENS, _USUAL_WINDOW = 6, 512
 
 
 def possibly_long(texts: Sequence[Text], length: int) -> list[Text]:
@@ -53,16 +58,35 @@ def long_text_notes(
 
 
 def encoded_records(records: Records, prompter: Prompter) -> Iterator[list[Encoded]]:
-    """Prompts and their targets, a few at a time."""
-    whole = ((*text, target) for text, target in zip(records.texts, records.labels, strict=True))
-    for some in text_batches(whole):
-        yield prompter.encode([record[:-1] for record in some], [record[-1] for record in some])
+    """Prompts and their targets, a few at a time.
+
+    Raises:
+        InputError: The chat template cannot hold one of them. It quotes that record.
+    """
+    return _encoded(map(Chat.of, records.texts, records.labels), prompter)
+
+
+def _encoded(chats: Iterable[Text], prompter: Prompter) -> Iterator[list[Encoded]]:
+    for some in text_batches(chats):
+        try:
+            yield prompter.encode(some, [""] * len(some))
+        except ChatError as error:
+            if len(some) == 1:
+                raise InputError(f"In the chat that begins {quoted(some[0][0])}, {error}") from None
+            for chat in some:
+                yield from _encoded([chat], prompter)
 
 
 def long_record_notes(records: Records, prompter: Prompter) -> list[str]:
-    """As `long_text_notes`, for prompts and their targets."""
+    """As `long_text_notes`, for prompts and their targets. It raises as `encoded_records` does."""
+    room = prompter.length - len(prompter.encode([("",)], [""])[0].is_learned)
+    doubtful = [
+        Chat.of(text, target)
+        for text, target in zip(records.texts, records.labels, strict=True)
+        if isinstance(text, Chat) or len(text) > 1 or possibly_long([(*text, target)], room // 2)
+    ]
     prompts = targets = 0
-    for encoded in encoded_records(records, prompter):
+    for encoded in _encoded(doubtful, prompter):
         prompts += sum(record.cuts_prompt for record in encoded)
         targets += sum(record.cuts_target for record in encoded)
     found = f"of {len(records):,} records do not fit in {prompter.length:,} tokens, and lose"
@@ -73,12 +97,22 @@ def long_record_notes(records: Records, prompter: Prompter) -> list[str]:
     return [note for note, count in notes.items() if count]
 
 
-def notes_without_model(
-    records: Records, config: ModelConfig, head: Head, tokenizer: Tokenizer, window: int
-) -> list[str]:
-    """For `check`, which loads no model. A chat template's few tokens are then not counted."""
+def notes_without_model(records: Records, config: ModelConfig, head: Head) -> list[str]:
+    """For `check`, which loads a model's tokenizer alone."""
+    name, texts = str(config.name), records.texts
+    room = min(config.max_length, _USUAL_WINDOW) - len(config.prompt or "")
+    if head != "causal" and not possibly_long(texts, room):
+        return []
+    try:
+        given = json.loads(model_file(name, "config.json", config.revision).read_bytes())
+        plain = Tokenizer.from_file(str(model_file(name, "tokenizer.json", config.revision)))
+    except Exception:  # The hub, the network and the file each have their own.
+        return [f"Texts that are too long were not counted: {name!r} has no tokenizer at hand."]
+    window = given.get("max_position_embeddings") or given.get("n_positions", _USUAL_WINDOW)
+    window -= 2 * ("roberta" in given.get("model_type", ""))  # It keeps two for padding.
     if head != "causal":
-        return long_text_notes(records.texts, tokenizer, config, window)
-    plain = ChatFormat(opening="", before_system="", end=tokenizer.id_to_token(0))
+        return long_text_notes(texts, plain, config, window)
+    from fedml_ops.model.chat_format import prompter_without_model
+
     length = min(config.max_length, window)
-    return long_record_notes(records, Prompter(tokenizer.to_str(), dict(plain), length))
+    return long_record_notes(records, prompter_without_model(name, config.revision, length))

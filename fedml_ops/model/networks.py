@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from fedml_ops.common.errors import InputError, cause_of
 from fedml_ops.model import head
-from fedml_ops.model.adapter import lora_settings
+from fedml_ops.model.adapter import adapter_files, lora_settings
 from fedml_ops.model.backbone import Backbone
+from fedml_ops.model.chat_format import chat_files
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.serving import windows, writing
@@ -92,6 +93,9 @@ class AdaptedModel(nn.Module):
             if ".original_module." not in name and (self.spec.rank or not is_lora(name))
         )
 
+    def adapter(self, weights: Weights) -> dict[str, bytes]:
+        return adapter_files(self.spec, weights)
+
     def load(self, weights: Mapping[str, Tensor]) -> None:
         with torch.no_grad():
             for name, weight in self.weights.items():
@@ -146,6 +150,7 @@ class LanguageModel(AdaptedModel):
         prompts = map(self.prompter.prompt, texts)
         return torch.stack([writing.first_logits(self.adapted, prompt) for prompt in prompts])
 
-    def write(self, texts: Sequence[Sequence[str]], most_tokens: int) -> list[str]:
-        """What it writes is a function of `texts`, so they must be public or invented."""
-        return writing.write(self.adapted, self.prompter, texts, most_tokens)
+    def adapter(self, weights: Weights) -> dict[str, bytes]:
+        return super().adapter(weights) | (
+            {} if self.spec.has_frames else chat_files(self.prompter)
+        )

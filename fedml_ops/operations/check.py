@@ -1,28 +1,22 @@
-"""Shows a site's owner what was read. It spends nothing, and imports neither torch nor MLflow."""
+"""Shows a site's owner what was read. It spends nothing, and loads neither a model nor MLflow."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from fedml_ops.common.errors import InputError
 from fedml_ops.common.schema import Schema
 from fedml_ops.config.pipeline import Pipeline, PipelineSource, load_pipeline
-from fedml_ops.model.costs import model_file
 from fedml_ops.model.long_texts import (
     notes_without_model,
-    possibly_long,
 )
 from fedml_ops.planning import recipes
 from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_notes, heading
 from fedml_ops.runs.sites import local_sites
 from fedml_ops.tables.records import Dataset, FileContent, Split
 from fedml_ops.tasks import Task, task_of
-
-_USUAL_WINDOW = 512
 
 _MOST_LABELS, _MOST_CHARACTERS = 12, 100
 
@@ -163,23 +157,10 @@ def _file(file: FileContent, labels: Sequence[str], task: Task, show: int) -> Fi
 
 
 def _long_texts(pipeline: Pipeline, dataset: Dataset) -> list[str]:
-    task, records = task_of(pipeline), dataset.records
-    model = task.model_config(pipeline)
-    name = str(model.name)
-    texts = [(*text, str(label)) for text, label in zip(records.texts, records.labels, strict=True)]
-    if not possibly_long(texts, min(model.max_length, _USUAL_WINDOW) - len(model.prompt or "")):
-        return []
+    model = (task := task_of(pipeline)).model_config(pipeline)
     if model.start_from and not pipeline.model.name:  # `run --dry-run` has the parent's tokenizer.
         return []
-    try:
-        config = json.loads(model_file(name, "config.json", model.revision).read_bytes())
-        tokenizer = Tokenizer.from_file(str(model_file(name, "tokenizer.json", model.revision)))
-    except Exception:  # The hub, the network and the file each have their own.
-        return [f"Texts that are too long were not counted: {name!r} has no tokenizer at hand."]
-    # RoBERTa's family keeps two positions for padding.
-    window = config.get("max_position_embeddings") or config.get("n_positions", _USUAL_WINDOW)
-    window -= 2 * ("roberta" in config.get("model_type", ""))
-    return notes_without_model(records, model, task.head(model), tokenizer, window)
+    return notes_without_model(dataset.records, model, task.head(model))
 
 
 def _listed(counts: Mapping[str, int]) -> str:

@@ -77,7 +77,7 @@ class CandidatePipeline:
     def costs(self) -> Costs:
         pipeline, data = self.pipeline, self.pipeline.data
         model = (task := task_of(pipeline)).model_config(pipeline)
-        pairs, name = len(data.text) == 2, str(model.name)
+        pairs, name = task.reads_pairs(data.text), str(model.name)
         encoder = costs.KNOWN.get(name) or costs.read_shape(name, model.revision)
         if (labels := task.declared_labels(data)) is None:
             raise InputError("data.labels is needed, since the files are not opened. List them.")

@@ -150,10 +150,8 @@ class OpenEvaluation(Opening):
     """For a run that scores models. The arrays are their adapters."""
 
     type: Literal["open_evaluation"] = "open_evaluation"
-    models: Annotated[
-        tuple[Annotated[Lineage, Field(min_length=1)], ...],
-        Field(min_length=1, max_length=MOST_MODELS),
-    ]
+    models: Annotated[tuple[Lineage, ...], Field(min_length=1, max_length=MOST_MODELS)]
+    """A base model has no lineage, and an adapter of zeros."""
     labels: tuple[str, ...]
     metric: str
     guarantee: PrivacyTarget

@@ -25,7 +25,20 @@ TARGETS_AT_ONCE = 256
 
 
 class ChatFormat(Schema):
-    """What a causal model reads around the turns of a chat. See `serving.prompts`."""
+    """How a causal model reads and writes a chat. See `model.chat_format`."""
+
+    template: Annotated[str, Field(max_length=200_000)]
+    """The tokenizer's own, with a value for all that it takes from outside the chat."""
+    gap: Frame
+    """White space between the prompt and a reply."""
+    closing: Frame
+    """What follows a reply, up to and with its end token."""
+    ends: Annotated[tuple[Frame, ...], Field(min_length=1)]
+    """The tokens at which writing stops. The first ends `closing`; the last is the template's."""
+
+
+class ChatFrames(Schema):
+    """What adapters of format 3 have in place of a template: the texts around a chat's turns."""
 
     opening: Frame
     """Before the user's first turn, where there is no system message."""
@@ -73,7 +86,7 @@ class ModelSpec(Schema):
     """Of the encoder's settings. This and the next are None in an adapter of format 1."""
     tokenizer_sha256: str | None = None
     task: str = DEFAULT_TASK
-    chat_format: ChatFormat | None = None
+    chat_format: ChatFormat | ChatFrames | None = None
     """This and the next are for a causal head alone."""
     transposed: bool = False
     """The adapted modules keep their weights as [inputs, outputs], as GPT-2's do."""
@@ -88,6 +101,10 @@ class ModelSpec(Schema):
     def unpinned(self) -> Self:
         """As format 1 describes the same model."""
         return self.model_copy(update={"config_sha256": None, "tokenizer_sha256": None})
+
+    @property
+    def has_frames(self) -> bool:
+        return isinstance(self.chat_format, ChatFrames)
 
     @property
     def usual_tokens(self) -> int:

@@ -113,6 +113,11 @@ class Estimate(Schema):
         """Downwards and upwards, for an error bar."""
         return self.value - self.low, self.high - self.value
 
+    def mirrored(self, total: float = 0) -> "Estimate":
+        """Of `total` less this score."""
+        ends = {"value": total - self.value, "low": total - self.high, "high": total - self.low}
+        return self.model_copy(update=ends)
+
     def beats(self, other: "Estimate", z: float = Z_95) -> bool:
         """By more than noise and sampling explain (Newcombe's interval of a difference)."""
         return self.value - other.value > z / Z_95 * math.hypot(self.errors[0], other.errors[1])

@@ -19,6 +19,7 @@ from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry.certificate import Measurement
 from fedml_ops.registry.files import read_manifest, size_in_bytes
 from fedml_ops.serving import Predictor, TextGenerator, load
+from fedml_ops.serving.chats import ChatError
 from fedml_ops.serving.manifest import OtherOutputsError, agree
 from fedml_ops.serving.networks import CONFIG, MANIFEST, TOKENIZER, ModelError
 from fedml_ops.serving.placement import ANYWHERE, LIGHT, ON_CPU, Placement
@@ -30,11 +31,12 @@ _WARM_UP, _TIMED = 3, 20
 
 @dataclass(frozen=True)
 class Columns:
-    """Where a file has its texts and its label."""
+    """Where a file has its texts and its label, and the beams with which it was scored."""
 
     text: tuple[str, ...]
     label: str | tuple[str, ...]
     separator: str | None = None
+    beams: int = 1
 
 
 def write_adapter_form(
@@ -62,6 +64,7 @@ def write_adapter_form(
     (folder / TOKENIZER).write_bytes(backbone.tokenizer_json.encode())
     backbone.model.config.to_json_file(folder / CONFIG)
     manifest = manifest_of(spec, backbone) | {"trained_columns": asdict(columns)}
+    manifest["beams"] = manifest["trained_columns"].pop("beams")
     manifest["problem_type"] = task_named(spec.task).problem_type
     manifest["probe"] = {"texts": probe_texts(spec), "logits": logits[0]} if logits else None
     _declare(folder, manifest, "adapter")
@@ -112,11 +115,16 @@ def trained_columns(folder: Path) -> Columns:
     return Columns(tuple(stored["text"]), label, stored.get("separator"))
 
 
-def load_predictor(folder: Path, placement: Placement = ANYWHERE) -> Predictor | TextGenerator:
+def load_predictor(
+    folder: Path, placement: Placement = ANYWHERE, beams: int | None = None
+) -> Predictor | TextGenerator:
     """Raises `RefusedError`, with the reason as a clause, if it would not answer as in training."""
     base = read_manifest(folder)["base_model"]
     with _explaining_faults():
-        return load(folder, moved(base["name"]), placement)
+        predictor = load(folder, moved(base["name"]), placement)
+        if beams is not None:
+            predictor.use_beams(beams)
+    return predictor
 
 
 def measure(
@@ -150,7 +158,10 @@ def task_served(predictor: Predictor | TextGenerator) -> Task:
 
 
 def exact_scores(predictor: Predictor | TextGenerator, public: Records) -> Scores:
-    predicted = predictor.outcomes(public.texts, public.labels)
+    try:
+        predicted = predictor.outcomes(public.texts, public.labels)
+    except ChatError as error:
+        raise InputError(f"In a public record, {error}") from None
     return task_served(predictor).exact_scores(public.labels, predicted, len(predictor.labels))
 
 

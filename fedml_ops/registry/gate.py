@@ -28,7 +28,7 @@ from fedml_ops.registry.evidence import Evidence, examine
 from fedml_ops.registry.results import Verdict
 from fedml_ops.registry.rules import Violation
 from fedml_ops.registry.totals import LedgerSnapshot
-from fedml_ops.tasks import ranking_metrics
+from fedml_ops.tasks import all_metrics, ranking_metrics
 from fedml_ops.tasks.scores import best_position, least
 from fedml_ops.tracking import privacy_record
 from fedml_ops.tracking.lookup import StoredRun
@@ -58,8 +58,9 @@ class Candidate:
 
     def at_least(self, metric: str) -> float:
         scores, z = self.scores, rules.margin(self.evidence, self.round)
-        estimate = scores and scores.get(metric)
-        return least(scores, estimate, z) if scores and estimate else -math.inf
+        if not (scores and (estimate := scores.get(metric))):
+            return -math.inf
+        return least(scores, all_metrics()[metric].merit(estimate), z)
 
     @property
     def verdict(self) -> Verdict:
@@ -115,7 +116,8 @@ class Gate:
         scores = {round: found for round in evidence.adapters if (found := evidence.scores(round))}
         violations = {r: self._score_violations(evidence, r, scores[r], spec) for r in scores}
         if passing := [round for round in scores if not violations[round]]:
-            return passing[best_position([scores[round] for round in passing], self.metric)]
+            metric = all_metrics()[self.metric]
+            return passing[best_position([scores[round] for round in passing], metric)]
         return min(reversed(violations), key=lambda round: rules.distance(violations[round]))
 
     def _score_violations(

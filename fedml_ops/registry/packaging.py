@@ -20,12 +20,9 @@ from fedml_ops.registry.gate import Candidate
 from fedml_ops.registry.results import model_card
 from fedml_ops.registry.rules import Violation
 from fedml_ops.serving import runtime
-from fedml_ops.serving.manifest import FORMAT_VERSION
+from fedml_ops.serving.manifest import CLASSIFIER_FORMAT
 from fedml_ops.serving.placement import ANYWHERE, LIGHT
 from fedml_ops.tables.records import Records
-
-_LOADER = f"fedml_ops_runtime_{FORMAT_VERSION}"
-"""Python imports a module once, so models of different formats must name theirs differently."""
 
 _ALWAYS = ("mlflow", "numpy", "pandas", "tokenizers")
 _TORCH = ("safetensors", "torch", "transformers")
@@ -48,7 +45,7 @@ def package(
     from fedml_ops.model.exporting import add_pipeline_files
 
     with tempfile.TemporaryDirectory() as scratch:
-        payload, loader = Path(scratch, files.PAYLOAD.name), Path(scratch, _LOADER)
+        payload, loader = Path(scratch, files.PAYLOAD.name), Path(scratch, _loader(source))
         forms.convert(source, form, payload)
         predictor = forms.load_predictor(
             payload, ANYWHERE if times else LIGHT._replace(device="auto")
@@ -58,14 +55,14 @@ def package(
         shutil.copytree(own, loader, ignore=shutil.ignore_patterns(files.NO_BYTECODE))
         mlflow.pyfunc.save_model(
             str(folder),
-            loader_module=_LOADER,
+            loader_module=loader.name,
             data_path=str(payload),
             code_paths=[str(loader)],
             **predictor.mlflow_interface(invented_texts(2, pairs=predictor.manifest["pairs"])),
             pip_requirements=[_pinned(name) for name in sorted((*_ALWAYS, *_REQUIRED[form]))],
             uv_project_path=scratch,  # Or MLflow copies the working folder's project files.
         )
-    add_pipeline_files(predictor, folder, _LOADER)
+    add_pipeline_files(predictor, folder, loader.name)
     for marker in sorted((folder / "code").rglob("__init__.py")):
         marker.with_name(files.NO_BYTECODE).write_text("Keeps Python from caching bytecode.\n")
     return measured
@@ -77,6 +74,12 @@ def seal(folder: Path, certificate: Certificate) -> Certificate:
     sealed = certificate.model_copy(update={"files": files.model_hashes(folder)})
     (folder / files.CERTIFICATE).write_text(sealed.model_dump_json(indent=1), encoding="utf-8")
     return sealed
+
+
+def _loader(source: Path) -> str:
+    """Python imports a module once, so models of different formats must name theirs differently."""
+    stated = files.read_manifest(source)["format_version"]
+    return f"fedml_ops_runtime_{max(stated, CLASSIFIER_FORMAT)}"
 
 
 def _pinned(name: str) -> str:

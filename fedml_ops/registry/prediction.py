@@ -16,12 +16,14 @@ from fedml_ops.registry import files, forms
 from fedml_ops.registry.locations import opened, refuse_revoked, run_instead
 from fedml_ops.reporting.report import Grid, Report, Result, as_notes
 from fedml_ops.reporting.spreadsheet import as_text
+from fedml_ops.serving import Predictor, TextGenerator
+from fedml_ops.serving.chats import ChatError
 from fedml_ops.serving.runtime import COLUMNS
 from fedml_ops.tables import frames
 from fedml_ops.tables.reading import read_cells
+from fedml_ops.tables.records import Text
 from fedml_ops.tables.source import Row, Source
 from fedml_ops.tasks import task_named
-from fedml_ops.tasks.base import Task
 from fedml_ops.tasks.examples import parse_record, whole_records
 
 if TYPE_CHECKING:
@@ -69,6 +71,7 @@ def predict(
     *,
     text: str | Sequence[str] | None = None,
     encoding: str | None = None,
+    beams: int | None = None,
 ) -> Predictions:
     """Labels each row of a file in any format that training reads, or each line of a `.txt`.
 
@@ -80,9 +83,11 @@ def predict(
         model: `models:/NAME@ALIAS`, `models:/NAME/VERSION`, or a folder that `export` wrote; or
             a run, by its result, id or name, whose answers are marked as uncertified.
         file: The rows to label: a file, a pandas DataFrame or a Hugging Face Dataset.
-        text: Its text column, or two for pairs, by name or by number from 1. By default the ones
-            that the model was trained on, or else `text` and `text_pair`.
+        text: Its text column, two for pairs or several for a prompt, by name or by number
+            from 1. By default the ones that the model was trained on, or else `text` and
+            `text_pair`.
         encoding: Of a text file, such as `cp1250`. By default it is told from the bytes.
+        beams: For a generative model's beam search. By default its pipeline's `model.beams`.
 
     Raises:
         InputError: The model, its base model, the file or its column cannot be found.
@@ -92,24 +97,17 @@ def predict(
     given = (text,) if isinstance(text, str) else tuple(text or ())
     place = table_or_path(file, "file")
     with _payload(getattr(model, "run_id", None) or model) as (payload, run):
-        sources = _sources(place.path, given, payload)
-        options = {"encoding": encoding, "table": place.table}
-        source, rows = _first_readable([replace(s, **options) for s in sources])
-        predictor = forms.load_predictor(payload)
-        answered = []
+        file_source = Source(place.path, (), whole_rows=True, encoding=encoding, table=place.table)
+        source, rows, texts = _read(file_source, given, payload)
+        predictor = forms.load_predictor(payload, beams=beams)
+        answers = []
         for start in range(0, len(rows), _ROWS_AT_ONCE):
-            part = rows[start : start + _ROWS_AT_ONCE]
-            answers = predictor.answers(
-                [_input(source, forms.task_served(predictor), *row) for row in part]
-            )
-            for (number, cells), answer in zip(part, answers, strict=True):
-                if answer[0] is None:
-                    source.note("got no prediction, for an empty text", number)
-                elif answer == [""]:
-                    source.note(
-                        "got a blank reply, as from a model that has learned little", number
-                    )
-                answered.append([*cells[len(source.columns) :], *answer])
+            part = slice(start, start + _ROWS_AT_ONCE)
+            answers += _answers(predictor, source, [row[0] for row in rows[part]], texts[part])
+    answered = [
+        [*cells[len(source.columns) :], *answer]
+        for (_, cells), answer in zip(rows, answers, strict=True)
+    ]
     columns = list(source.header)
     for name in predictor.outputs:
         while name in columns:
@@ -144,41 +142,52 @@ def _payload(model: Path | str) -> Iterator[tuple[Path, str | None]]:
             yield folder / files.PAYLOAD, None
 
 
-def _sources(path: Path, given: tuple[str, ...], payload: Path) -> Iterator[Source]:
-    """The ways in which to try reading the file."""
+def _answers(
+    predictor: Predictor | TextGenerator, source: Source, numbers: list[int], texts: list[Text]
+) -> list[list[Any]]:
+    try:
+        answers = predictor.answers(texts, lambda event, at: source.note(event, numbers[at]))
+    except ChatError as error:
+        if len(texts) == 1:
+            raise source.error(str(error), numbers[0]) from None
+        each = zip(numbers, texts, strict=True)  # To find its row.
+        return [_answers(predictor, source, [number], [text])[0] for number, text in each]
+    for number, answer in zip(numbers, answers, strict=True):
+        if answer[0] is None:
+            source.note("got no prediction, for an empty text", number)
+    return answers
+
+
+def _read(
+    file: Source, given: tuple[str, ...], payload: Path
+) -> tuple[Source, list[Row], list[Text]]:
+    """In the first way that fits the file."""
     trained, manifest = forms.trained_columns(payload), files.read_manifest(payload)
-    if given and len(given) != len(trained.text):
+    task, usual, errors = task_named(manifest["task"]), COLUMNS[: 1 + manifest["pairs"]], []
+    if given and len(task.text_of(given)) != len(usual):
         wanted = "pairs: give --text twice" if manifest["pairs"] else "one text: give --text once"
         raise InputError(f"The model reads {wanted}.")
-    is_numbered = path.suffix.lower() != ".txt" and all(map(str.isdecimal, trained.text))
+    sources = [replace(file, text=text) for text in ([given] if given else [trained.text, usual])]
+    is_numbered = file.path.suffix.lower() != ".txt" and all(map(str.isdecimal, trained.text))
     if not given and is_numbered and isinstance(trained.label, str):
         # Among numbered columns, only the label tells a header from a record.
-        yield Source(
-            path, trained.text, trained.label, labels=tuple(manifest["labels"]), whole_rows=True
-        )
-    for columns in [given] if given else [trained.text, COLUMNS[: len(trained.text)]]:
-        yield Source(path, columns, whole_rows=True)
-    if (format := task_named(manifest["task"]).record_format) and not given:
-        yield whole_records(Source(path, (), whole_rows=True), format)
-
-
-def _input(source: Source, task: Task, number: int, cells: Sequence[str]) -> Sequence[str]:
-    """A record's own label, such as a chat's last reply, is not shown to the model."""
-    if source.holds_json and task.record_format:
-        return parse_record(source, task.record_format, number, cells[0])[0]
-    return cells[: len(source.text)]
-
-
-def _first_readable(sources: Sequence[Source]) -> tuple[Source, list[Row]]:
-    errors = []
+        labelled = replace(sources[0], label=trained.label, labels=tuple(manifest["labels"]))
+        sources.insert(0, labelled)
     for source in sources:
         try:
             rows = list(read_cells(source))
             if not source.header:
                 raise source.error("the file holds no records.")
-            return source, rows
+            return source, rows, [task.text_of(cells[: len(source.text)]) for _, cells in rows]
         except InputError as error:
             errors.append(str(error))
+    for format in () if given else task.record_formats:
+        try:
+            source = whole_records(file, format.prompt, optional=format.optional)
+        except InputError:
+            continue
+        rows = list(read_cells(source))
+        return source, rows, [parse_record(source, format, *row) for row in rows]
     raise InputError(_for_predict(errors[0]))
 
 

@@ -20,7 +20,7 @@ from fedml_ops.registry.evidence import Evidence
 from fedml_ops.registry.gate import Candidate, Gate
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions
-from fedml_ops.tasks import ranking_metrics, task_named
+from fedml_ops.tasks import all_metrics, ranking_metrics, task_named
 from fedml_ops.tasks.base import Labels
 from fedml_ops.tasks.paired import PairedLayout, PairedScores, exact_pair, is_gain, signed
 from fedml_ops.tracking.lookup import StoredRun, named_run
@@ -134,7 +134,7 @@ def challenge(
     theirs, ours = scores
     if not (theirs and ours):
         return False, f"it and {holder} need --public-validation to be compared{_OVERRULE}"
-    return _verdict(ours.beats(theirs, _LEAD), metric, ours, theirs, holder)
+    return _verdict(_beats(ours, theirs, metric), metric, ours, theirs, holder)
 
 
 def _by_evaluation(
@@ -169,11 +169,16 @@ def _by_pair(
     if not (theirs and ours):
         raise ValueError(f"{metric} was not measured")
     if (difference := paired.difference(max(old, new), metric)) is None:
-        return _verdict(ours.beats(theirs, _LEAD), metric, ours, theirs, holder)
-    if old > new:
-        difference = Estimate(value=-difference.value, low=-difference.high, high=-difference.low)
-    is_better, reason = _verdict(is_gain(difference), metric, ours, theirs, holder)
+        return _verdict(_beats(ours, theirs, metric), metric, ours, theirs, holder)
+    difference = difference.mirrored() if old > new else difference
+    is_better = is_gain(all_metrics()[metric].gain(difference))
+    _, reason = _verdict(is_better, metric, ours, theirs, holder)
     return is_better, f"{reason}; on the same records, the difference is {signed(difference)}"
+
+
+def _beats(ours: Estimate, theirs: Estimate, metric: str) -> bool:
+    merit = all_metrics()[metric].merit
+    return merit(ours).beats(merit(theirs), _LEAD)
 
 
 def _verdict(
@@ -202,7 +207,7 @@ def _on_public_file(champion: Path, new: Candidate, place: Place, metric: str) -
     spec = spec_of(new.adapter)
     task, classes = task_named(spec.task), len(spec.labels)
     columns = public.columns_of(public.logged_pipeline(new.run), spec)
-    records = public.read(place, columns, spec.labels, task)
+    records = task.scored(public.read(place, columns, spec.labels, task))
     positions = {label_key(label): at for at, label in enumerate(spec.labels)}
 
     def answers(folder: Path) -> Labels:

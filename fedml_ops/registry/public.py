@@ -39,9 +39,9 @@ def logged_pipeline(run: StoredRun) -> Pipeline | None:
 
 def columns_of(pipeline: Pipeline | None, spec: ModelSpec) -> Columns:
     task = task_named(spec.task)
-    if pipeline and len(pipeline.data.text) == 1 + spec.pairs:
+    if pipeline and task.reads_pairs(pipeline.data.text) == spec.pairs:
         data = pipeline.data
-        return Columns(data.text, task.column(data), data.label_separator)
+        return Columns(data.text, task.column(data), data.label_separator, pipeline.model.beams)
     return Columns(COLUMNS[: 1 + spec.pairs], task.column_key)
 
 
@@ -80,7 +80,8 @@ def held_out(pipeline: Pipeline | None, spec: ModelSpec) -> Records | None:
 
 
 def score(predictor: Predictor | TextGenerator, place: Place, columns: Columns) -> PublicScores:
-    records = read(place, columns, tuple(predictor.labels), task_served(predictor))
+    task = task_served(predictor)
+    records = task.scored(read(place, columns, tuple(predictor.labels), task))
     scores = exact_scores(predictor, records)
     content = json.dumps([records.texts, records.labels.tolist()]).encode()
     digest = sha256(place.path) if place.table is None else hashlib.sha256(content).hexdigest()

@@ -60,8 +60,8 @@ def register(
             exactly, in place of their sites' validation counts.
         promote: Make the version champion even if it is not shown to be better.
         dry_run: Make every check, and change nothing.
-        metric: What to rank by: `accuracy`, `macro_f1`, `micro_f1` or `worst_recall`. By default
-            the policy's, or the search's first objective, or the runs' own.
+        metric: What to rank by: `accuracy`, `macro_f1`, `micro_f1`, `worst_recall` or `loss`.
+            By default the policy's, or the search's first objective, or the runs' own.
         evaluation: A run of `evaluate` that scored the champion and the chosen run together.
         allow_withdrawn: Accept a run that was trained on someone who has since withdrawn.
 

@@ -15,6 +15,9 @@ from fedml_ops.registry.locations import opened, refuse_revoked, run_instead
 from fedml_ops.registry.verification import check
 from fedml_ops.tracking.lookup import StoredRun
 
+BASE = "base"
+"""What `evaluate` calls the model before training."""
+
 
 @dataclass(frozen=True)
 class TrainedModel:
@@ -23,7 +26,7 @@ class TrainedModel:
     title: str
     adapter: dict[str, bytes]
     lineage: Lineage
-    """It is the last of them."""
+    """It is the last of them. Empty for a base model."""
 
     @cached_property
     def spec(self) -> ModelSpec:

@@ -44,15 +44,19 @@ def verify(model: Path | str, *, policy: PolicySource | None = None) -> Verifica
     """
     own = None if policy is None else checked_policy(policy)
     with opened(model) as (folder, identity):
-        certificate, evidence = check(folder, identity)
-        if own:
-            require(own, certificate, evidence)
-        return Verification(
-            certificate=certificate,
-            certificate_sha256=files.sha256(folder / files.CERTIFICATE),
-            policy=own or certificate.policy,
-            notes=tuple(_notes(certificate)),
-        )
+        return verified(folder, identity, own)
+
+
+def verified(folder: Path, identity: Identity | None, own: Policy | None) -> Verification:
+    certificate, evidence = check(folder, identity)
+    if own:
+        require(own, certificate, evidence)
+    return Verification(
+        certificate=certificate,
+        certificate_sha256=files.sha256(folder / files.CERTIFICATE),
+        policy=own or certificate.policy,
+        notes=tuple(_notes(certificate)),
+    )
 
 
 def _notes(certificate: Certificate) -> Iterator[str]:

@@ -23,7 +23,7 @@ from fedml_ops.runs.results import (
     WarningLogger,
 )
 from fedml_ops.runs.sites import Sites, open_sites
-from fedml_ops.tasks import all_metrics, checked_policy
+from fedml_ops.tasks import all_metrics, checked_policy, task_of
 
 if TYPE_CHECKING:
     from fedml_ops.runs.evaluation import PreparedEvaluation
@@ -181,7 +181,8 @@ def evaluate(
 
     Args:
         pipeline: As for `run`. Its `training.metric` says what to compare by.
-        models: One, or a list with the champion first: registered models, exports or runs.
+        models: One, or a list with the champion first: registered models, exports or runs. For a
+            generative task, `base` is the model before training.
         policy: The evaluation is refused if `register` could not promote a model by it.
         dry_run: Make every check and give the cost, and spend nothing.
 
@@ -250,12 +251,16 @@ def _evaluation(
     policy: Policy | None,
     earlier: Evaluation | None = None,
 ) -> "PreparedEvaluation":
-    from fedml_ops.registry.trained import open_model
-    from fedml_ops.runs.evaluation import PreparedEvaluation
+    from fedml_ops.registry.trained import BASE, open_model
+    from fedml_ops.runs.evaluation import PreparedEvaluation, base_model
 
-    opened = list(map(open_model, models))
-    if len({model.lineage[-1].digest for model in opened}) < len(opened):
+    names = (BASE, task_of(pipeline).model_config(pipeline).name)
+    is_base = [isinstance(model, str | Path) and str(model) in names for model in models]
+    opened = [open_model(model) for model, base in zip(models, is_base, strict=True) if not base]
+    if len({model.lineage[-1].digest for model in opened}) + any(is_base) < len(models):
         raise InputError("Two of the models are the same one. Name each once.")
+    if any(is_base):
+        opened.insert(is_base.index(True), base_model(pipeline, sites, opened))
     return PreparedEvaluation(pipeline, sites, opened, allow_non_private, policy, earlier)
 
 

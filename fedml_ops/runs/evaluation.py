@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from statistics import NormalDist
 
+import numpy as np
 import yaml
 
 from fedml_ops.common.errors import FedmlOpsError, InputError
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.policy import Policy
 from fedml_ops.coordinator.session import FederatedSession
-from fedml_ops.model.adapter import adapter_weights
+from fedml_ops.model.adapter import adapter_files, adapter_weights
 from fedml_ops.model.backbone import backbone_of
 from fedml_ops.model.continuation import counts_alike, label_positions
 from fedml_ops.model.engines import Engine, checked_engine
@@ -27,16 +28,17 @@ from fedml_ops.protocol.reports import authentic
 from fedml_ops.protocol.scores import PairedCounts
 from fedml_ops.registry.promotion import doubts, released
 from fedml_ops.registry.rules import Violation
-from fedml_ops.registry.trained import TrainedModel
+from fedml_ops.registry.trained import BASE, TrainedModel
 from fedml_ops.reporting import markdown
 from fedml_ops.reporting.png import png
 from fedml_ops.reporting.spreadsheet import csv_bytes
 from fedml_ops.runs.checkpoint import Checkpoint, simulated_journals
 from fedml_ops.runs.evaluation_results import PUBLIC_FILE, EvaluatedModel, Evaluation, ModelScores
 from fedml_ops.runs.preflight import refuse
+from fedml_ops.runs.preparation import engine_of
 from fedml_ops.runs.sites import Sites, placement_for, receipts_of, transport_to
 from fedml_ops.tables.records import Records
-from fedml_ops.tasks import ranking_metrics, task_named, task_of
+from fedml_ops.tasks import all_metrics, ranking_metrics, task_named, task_of
 from fedml_ops.tasks.learner import Learner
 from fedml_ops.tasks.paired import PairedScores, exact_pair
 from fedml_ops.tracking import names, privacy_record
@@ -67,7 +69,7 @@ class PreparedEvaluation:
         self.references = tuple(model.reference for model in models)
         self._require_records()
         for model in models:
-            pairs = len(data.text) == 2
+            pairs = task_of(pipeline).reads_pairs(data.text)
             label_positions(model.spec, dataset.labels, pipeline.task, pairs=pairs, who=model.title)
         if not all(counts_alike(model.spec, models[0].spec) for model in models):
             raise InputError(
@@ -84,6 +86,9 @@ class PreparedEvaluation:
                 backbone, spec, compute, task_named(spec.task).loss, sites.cache, lora=False
             )
 
+        if public := self._public:
+            for model in models:
+                engine_for(model.spec).long_text_notes(public)  # A chat may not fit its template.
         self._engine_for, self._guarantee = engine_for, scale.guarantee
         journals = simulated_journals(sites.settings)
         transport = transport_to(
@@ -116,8 +121,9 @@ class PreparedEvaluation:
             total=overall({site: quote.after for site, quote in quotes.items()}),
             models=tuple(
                 EvaluatedModel(
-                    name=model.title + (f" {model.run_id[:8]}" if titles[model.title] > 1 else ""),
-                    run_id=model.run_id,
+                    name=model.title + (f" {model.run_id:.8}" if titles[model.title] > 1 else ""),
+                    run_id=model.run_id if model.lineage else None,
+                    metric=metric,
                 )
                 for model in models
             ),
@@ -133,7 +139,7 @@ class PreparedEvaluation:
 
     def _violations(self, policy: Policy, plan: Evaluation) -> Iterator[str]:
         """Why `register` could not promote a model by this evaluation, as clauses."""
-        if plan.metric == "accuracy" and policy.metric not in (None, "accuracy"):
+        if plan.metric == "accuracy" and policy.metric not in (None, "accuracy", "loss"):
             wanted = "macro_f1" if policy.metric == "worst_recall" else policy.metric
             yield (
                 f"the policy goes by {policy.metric}, which accuracy "
@@ -190,6 +196,19 @@ class PreparedEvaluation:
             )
 
 
+def base_model(pipeline: Pipeline, sites: Sites, others: Sequence[TrainedModel]) -> TrainedModel:
+    """That of the first of `others`, or else the pipeline's, with an adapter that does nothing."""
+    if not task_of(pipeline).has_base:
+        raise InputError(f"For `task: {pipeline.task}`, a base model has no head to be scored.")
+    if others:
+        spec, weights = others[0].spec, adapter_weights(others[0].adapter)
+    else:
+        engine = engine_of(pipeline, sites, None, None)
+        spec, weights = engine.spec, engine.network.initial_weights(0)
+    nothing = {name: np.zeros_like(weight) for name, weight in weights.items()}
+    return TrainedModel(BASE, "base model", adapter_files(spec, nothing), ())
+
+
 def on_public_records(
     models: Sequence[TrainedModel],
     engine_for: Callable[[ModelSpec], Engine],
@@ -197,11 +216,13 @@ def on_public_records(
     labels: Sequence[str],
     metric: str,
 ) -> PairedScores:
+    task = task_named(models[0].spec.task)
+    records = task.scored(records)
     given = [
         Learner(engine_for(model.spec), records).answers(adapter_weights(model.adapter), labels)
         for model in models
     ]
-    return exact_pair(task_named(models[0].spec.task), records.labels, given, metric, len(labels))
+    return exact_pair(task, records.labels, given, metric, len(labels))
 
 
 def by_place(
@@ -228,7 +249,8 @@ def outliers(models: Sequence[EvaluatedModel], counts: Mapping[str, PairedCounts
         pair = PairedScores([own]), PairedScores([c for s, c in counts.items() if s != site])
         for position, model in enumerate(models):
             here, rest = (scores.scores(position).get(own.metric) for scores in pair)
-            if here and rest and rest.beats(here, z):
+            merit = all_metrics()[own.metric].merit
+            if here and rest and merit(rest).beats(merit(here), z):
                 yield (
                     f"{model.name} does worse at {site}: {ranking_metrics()[own.metric]} {here}, "
                     f"against {rest} at the other sites"
@@ -246,7 +268,7 @@ def log_start(run: TrackedRun, pipeline: Pipeline, plan: Evaluation) -> None:
     run.log_files({"pipeline.yaml": config.encode()})
     params: dict[str, object] = {"metric": plan.metric, "privacy.delta": plan.delta}
     for number, model in enumerate(plan.models, 1):
-        params |= {f"model_{number}": model.name, f"model_{number}_run_id": model.run_id}
+        params |= {f"model_{number}": model.name, f"model_{number}_run_id": model.run_id or BASE}
     run.log_params(params)
 
 

@@ -28,7 +28,9 @@ class ModelScores(Schema):
 
 class EvaluatedModel(Schema):
     name: str
-    run_id: str
+    run_id: str | None
+    """None for the base model."""
+    metric: str = "accuracy"
     overall: ModelScores | None = None
     """At all sites together."""
     sites: dict[str, ModelScores] = Field(default_factory=dict)
@@ -46,7 +48,8 @@ class EvaluatedModel(Schema):
         scored = self.overall or self.public
         if scored is None or (difference := scored.difference) is None:
             return None
-        word = "better" if is_gain(difference) else "worse" if difference.high < 0 else None
+        gain = all_metrics()[self.metric].gain(difference)
+        word = "better" if is_gain(gain) else "worse" if gain.high < 0 else None
         return f"{signed(difference)}: {word or 'no clear difference'}"
 
 
@@ -104,7 +107,7 @@ class Evaluation(Guarantee, Result):
         gains = {name: [one.difference for one in own] for name, own in each.items()}
         charts = [by_row(f"{title}, with 95% intervals", places, scores)]
         if len(each) > 1:
-            charts.append(by_row("gain over the first model, on the same units", places, gains))
+            charts.append(by_row("less the first model's, on the same units", places, gains))
         return charts
 
     def _table(self, title: str) -> Grid:
@@ -113,8 +116,10 @@ class Evaluation(Guarantee, Result):
             scores = (scored.scores.get(self.metric) for _, scored in same)
             gains = (one.difference and signed(one.difference) for _, one in same[1:])
             rows.append((same[0][0], *scores, *gains))
-        if any(losses := [model.by_place[0][1].scores.get("loss") for model in self.models]):
-            rows.append((f"loss, {first.by_place[0][0]}", *losses, *[None] * len(others)))
+        if "loss" in first.by_place[0][1].scores.metrics:
+            other = "accuracy" if self.metric == "loss" else "loss"
+            scores = (model.by_place[0][1].scores.get(other) for model in self.models)
+            rows.append((f"{other}, {first.by_place[0][0]}", *scores, *[None] * len(others)))
         gaps = [f"{m.name} less {first.name}" if others[1:] else "difference" for m in others]
         return Grid((title, *(model.name for model in self.models), *gaps), rows)
 

@@ -11,7 +11,6 @@ from fedml_ops.common import process
 from fedml_ops.coordinator.coordinator import Round
 from fedml_ops.coordinator.events import RoundRecord, chosen_round
 from fedml_ops.model import latency
-from fedml_ops.model.adapter import adapter_files
 from fedml_ops.model.engines import Engine
 from fedml_ops.planning import forecast
 from fedml_ops.privacy.accounting import plan_epsilon
@@ -22,7 +21,7 @@ from fedml_ops.protocol.scores import Scores
 from fedml_ops.runs.checkpoint import Checkpoint, RoundStore
 from fedml_ops.runs.log import RunLog
 from fedml_ops.runs.preparation import PreparedRun
-from fedml_ops.runs.results import RunListener, RunPlan, RunResult, SiteResult
+from fedml_ops.runs.results import BeforeAndAfter, RunListener, RunPlan, RunResult, SiteResult
 from fedml_ops.tasks.learner import PublicScorer
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.tracked_run import TrackedRun
@@ -94,10 +93,12 @@ def execute(
         chosen = chosen_round(records, metric or prepared.plan.recipe.metric)
         weights = kept.weights(chosen.round)
 
-    test = None
+    test = comparison = None
     if public := dataset.public_test or validation:
-        found = PublicScorer(engine, public).result(weights)
-        log.public_result(found, is_test=bool(dataset.public_test))
+        scorer = PublicScorer(engine, public, prepared.pipeline.model.beams)
+        found, base = scorer.result(weights), scorer.base_result()
+        comparison = base and BeforeAndAfter(base=base.scores, trained=found.scores)
+        log.public_result(found, base, is_test=bool(dataset.public_test))
         test = found.scores if dataset.public_test else None
     if engine.backbone.home == "disk":  # Nobody would serve it so.
         at_sites = [site.latency_ms for r in records for site in r.sites.values()]
@@ -111,21 +112,21 @@ def execute(
     unsigned = tuple(name for name in spent if name not in signed)
     result = _result(run, prepared.plan, records, chosen, spending, spent, unsigned, test, speed)
     checks = monitor.checks(result, records, list(spent.values()))
-    result = result.model_copy(update={"requirements": checks})
+    result = result.model_copy(update={"requirements": checks, "public": comparison})
     log.requirements(result.requirements, monitor.warnings)
     outcome = monitor.outcome(result, len(dataset.public_test or ()))
     if outcome and len(records) == prepared.plan.recipe.rounds:
         forecast.remember(prepared.sites.settings.home, outcome)
     log.plots(records, result)
     log.scored_on(prepared.pipeline, reports)
-    log.finished(result, records, adapter_files(engine.spec, weights), speed)
+    log.finished(result, records, engine.network.adapter(weights), speed)
     return result
 
 
 def _largest_file(prepared: PreparedRun) -> int:
     """In bytes, about the largest file that the run will store: weights, reports or a plot."""
     recipe, sites = prepared.plan.recipe, prepared.plan.sites.values()
-    adapter = adapter_files(recipe.model, prepared.weights)
+    adapter = prepared.engine.network.adapter(prepared.weights)
     releases = sum(len(site.plan.releases) for site in sites)
     reports = releases * (_BYTES_A_RELEASE + _BYTES_A_LABEL * len(recipe.model.labels))
     reports += sum(len(one.model_dump_json(indent=1)) for one in prepared.coordinator.lineage)

@@ -20,12 +20,12 @@ from fedml_ops.model.adapter import trained_parts
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.reports import Lineage, SignedReport, SiteReport
 from fedml_ops.registry.files import sha256
-from fedml_ops.reporting import markdown
+from fedml_ops.reporting import html, markdown
 from fedml_ops.reporting.charts import HeatMap, Plot
 from fedml_ops.reporting.png import png
 from fedml_ops.reporting.spreadsheet import csv_bytes
 from fedml_ops.runs import plots
-from fedml_ops.runs.results import RunPlan, RunResult
+from fedml_ops.runs.results import BeforeAndAfter, RunPlan, RunResult
 from fedml_ops.tasks import task_named, task_of
 from fedml_ops.tasks.base import PublicResult
 from fedml_ops.tracking import budget_page, names, privacy_record
@@ -35,7 +35,7 @@ from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.tracked_run import TrackedRun
 
 _MOST_NAMED_SITES = 6
-_SAMPLES = "samples.json"
+_SAMPLES, _SAMPLES_PAGE = "samples.json", "samples.html"
 _LIBRARIES = ("fedml-ops", "torch", "transformers", "peft", "opacus", "dp-accounting", "mlflow")
 
 
@@ -164,21 +164,37 @@ class RunLog:
     def _draw(self, charts: Mapping[str, Plot | HeatMap]) -> None:
         self._run.log_files({name: png(chart) for name, chart in charts.items()}, "plots")
 
-    def public_result(self, result: PublicResult, *, is_test: bool) -> None:
+    def public_result(
+        self, result: PublicResult, base: PublicResult | None, *, is_test: bool
+    ) -> None:
+        source = f"the public {'test' if is_test else 'validation'} set"
         if table := result.confusion:
-            source = f"the public {'test' if is_test else 'validation'} set"
             counts = zip(self._labels, table[1].tolist(), strict=True)
             cells = [
                 {"label": name} | dict(zip(table[0], row, strict=True)) for name, row in counts
             ]
             self._run.log_files({"confusion.csv": csv_bytes(cells)})
             self._draw({"confusion.png": plots.confusion_chart(table, self._labels, source)})
-        if rows := result.samples:
-            self._run.log_table(_SAMPLES, rows)
-            self._pages["Sample outputs"] = _SAMPLES
+        if base:
+            self._side_by_side(result, base, source)
         if not is_test:
             exact = (metric.name for metric in self._task.metrics if metric.public_only)
             self._run.log_metrics({name: result.scores[name].value for name in exact})
+
+    def _side_by_side(self, result: PublicResult, base: PublicResult, source: str) -> None:
+        pairs = zip(result.samples, base.samples, strict=True)
+        rows = [{**own, "base_output": before["output"]} for own, before in pairs]
+        self._run.log_table(_SAMPLES, rows)
+        self._run.log_metrics({f"base_{k}": one.value for k, one in base.scores.metrics.items()})
+        keys = ("prompt", "base_output", "output", "target")
+        page = html.template("samples.html").render(
+            title=f"{self._run.name}, on {source}",
+            blocks=[BeforeAndAfter(base=base.scores, trained=result.scores).table(self._task)],
+            most_rows=None,
+            rows=[[row[key] for key in keys] for row in rows],
+        )
+        self._run.log_files({_SAMPLES_PAGE: page.encode()})
+        self._pages["Before and after"] = _SAMPLES_PAGE
 
     def scored_on(self, pipeline: Pipeline, reports: Mapping[str, SiteReport]) -> None:
         """Tags that are equal for runs that were scored on the same records, by public facts."""

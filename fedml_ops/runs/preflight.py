@@ -9,7 +9,6 @@ import numpy as np
 
 from fedml_ops.common.errors import RefusedError
 from fedml_ops.config.policy import Policy
-from fedml_ops.model.adapter import adapter_files
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.totals import History
 from fedml_ops.protocol.charges import LIFETIME
@@ -80,7 +79,7 @@ def package_violations(policy: Policy, prepared: PreparedRun) -> list[Violation]
     with tempfile.TemporaryDirectory() as scratch:
         source, folder = Path(scratch, "source"), Path(scratch, form)
         try:
-            forms.write_adapter_form(adapter_files(engine.spec, weights), [logits], source, columns)
+            forms.write_adapter_form(engine.network.adapter(weights), [logits], source, columns)
             forms.convert(source, form, folder)
             measured = forms.measure(forms.load_predictor(folder), folder, None)
         except RefusedError as error:

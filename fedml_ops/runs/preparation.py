@@ -123,7 +123,7 @@ def prepare(
         scale = continuation.continued_scale(scale, parent)
         inherited = tuple(continuation.parent_warnings(pipeline, parent))
     spec = parent.spec if parent else None
-    engine = _engine(pipeline, sites, spec, earlier.recipe.model if earlier else None)
+    engine = engine_of(pipeline, sites, spec, earlier.recipe.model if earlier else None)
     weights = starting_weights(engine, pipeline.seed, sites.dataset.public_text)
     if parent:
         weights = carried_over(weights, engine.spec, adapter_weights(parent.adapter), parent.spec)
@@ -134,6 +134,8 @@ def prepare(
     recipe = continuation.continued_recipe(recipe, parent) if parent else recipe
     recipe = earlier.recipe if earlier else recipe
 
+    for public in filter(None, (sites.dataset.public_validation, sites.dataset.public_test)):
+        engine.long_text_notes(public)  # A chat may not fit the model's template.
     lora, told = recipe.phases[-1].lora, list[str]()
     transport = transport_to(sites, lambda _: engine, allow_non_private, journals, told.append)
     min_sites = pipeline.federation.min_sites if pipeline.federation else None
@@ -203,10 +205,11 @@ def _model_warnings(backbone: Backbone, sites: Sites, device: str) -> Iterator[s
         )
 
 
-def _engine(
+def engine_of(
     pipeline: Pipeline, sites: Sites, parent: ModelSpec | None, earlier: ModelSpec | None
 ) -> Engine:
-    task, pairs = task_of(pipeline), len(pipeline.data.text) == 2
+    task = task_of(pipeline)
+    pairs = task.reads_pairs(pipeline.data.text)
     if parent:
         label_positions(
             parent, sites.dataset.labels, pipeline.task, pairs=pairs, who="model.start_from"
@@ -223,6 +226,8 @@ def _engine(
     )
     spec = resolve_model(config, backbone, labels=labels, pairs=pairs, task=task.name, head=kind)
     spec = continued_spec(spec, config, parent) if parent else spec
+    if earlier and earlier.has_frames:
+        spec = spec.model_copy(update={"chat_format": earlier.chat_format})
     if earlier not in (None, spec, spec.unpinned()):
         raise InputError(
             f"The model {spec.name} is not what this run began with. Restore its weights, config "

@@ -17,8 +17,14 @@ from fedml_ops.protocol.recipe import DEFAULT_TASK, Recipe
 from fedml_ops.protocol.scores import Scored, Scores
 from fedml_ops.reporting import figures
 from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_warnings, heading
-from fedml_ops.tasks import all_metrics, task_named
-from fedml_ops.tasks.scores import INTERVALS, missed_classes, score_facts, weakest_classes
+from fedml_ops.tasks import Task, all_metrics, task_named
+from fedml_ops.tasks.scores import (
+    INTERVALS,
+    missed_classes,
+    score_facts,
+    score_text,
+    weakest_classes,
+)
 
 ALL_SITES = "all sites"
 
@@ -120,6 +126,23 @@ class SiteResult(Scored):
     sigma: float | None
 
 
+class BeforeAndAfter(Schema):
+    """Scores on the public test file, or else on the public validation file."""
+
+    base: Scores
+    trained: Scores
+
+    def table(self, task: Task) -> Grid:
+        rows = [
+            (
+                metric.title,
+                *(score_text(own[metric.name], metric) for own in (self.base, self.trained)),
+            )
+            for metric in task.metrics
+        ]
+        return Grid(("on public records", "base model", "trained"), rows)
+
+
 class RunResult(Guarantee, Scored, Result):
     """A finished run. Its scores are those of the chosen round; ε covers every round.
 
@@ -146,6 +169,8 @@ class RunResult(Guarantee, Scored, Result):
     task: str = DEFAULT_TASK
     labels: tuple[str, ...] = ()
     test_scores: Scores | None = None
+    public: BeforeAndAfter | None = None
+    """Of a generative run that has a public file."""
     parent: str | None = None
     """The model that it continues. `epsilon` includes that model's releases."""
     run_epsilon: Epsilon = 0
@@ -174,9 +199,19 @@ class RunResult(Guarantee, Scored, Result):
         ]
         if len(rows) <= _MOST_SITES_SHOWN:
             yield Grid(("site", task.metric("accuracy").title, "ε", "σ"), rows)
+        if self.public:
+            yield self.public.table(task)
         yield heading(f"Run {self.run_id} ({self.name}), with the adapter of round {self.round}")
         yield from score_facts("Validation", self.scores, task)
         yield from score_facts("Test", self.test_scores, task)
+        if task.has_base and not self.public:
+            yield (
+                "Base model",
+                (
+                    "not scored, for lack of a public file. `fedml-ops evaluate PIPELINE base RUN` "
+                    "compares the two at the sites"
+                ),
+            )
         yield "Lowest recall", weakest_classes(finest, self.labels)
         yield "This model", self.in_words()
         yield "Continues", _continuing(self.parent, self.run_epsilon)

@@ -132,7 +132,7 @@ class RemoteSites:
                     site=name,
                     file=file_names(files),
                     labels=self.dataset.labels,
-                    pairs=len(data.text) == 2,
+                    pairs=self._task.reads_pairs(data.text),
                     grouped=data.group_column is not None,
                     validation_share=data.validation_share,
                     exact_metrics=data.public,

@@ -61,7 +61,7 @@ class Definition:
 
     @property
     def metric(self) -> str | None:
-        """A score by class that it goes by. Each run's result must be a round that has it."""
+        """What it goes by, if not accuracy. Each run's result must be a round with that score."""
         wanted = (*self.config.objectives, *self.measures)
         return next(
             (m for name in wanted for m in ranking_metrics() if name == m != "accuracy"), None
@@ -120,6 +120,8 @@ def load_search(
     config = validate(SearchConfig, given, origin)
 
     pipeline = _pipeline(config, for_pipeline, folder, data_folder, origin)
+    if "objectives" not in config.model_fields_set:
+        config = config.model_copy(update={"objectives": (task_of(pipeline).objective, "epsilon")})
     trial_pipeline = pipeline
     if config.stand_in:
         trial_pipeline = _on_stand_in(pipeline, config.stand_in, data_folder or folder, origin)

@@ -1,27 +1,27 @@
 """Runs a packaged generative model: `TextGenerator(folder).write([("a prompt",)])`."""
 
-import time
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import writing
+from .chats import Chat
+from .decoding import MOST_BEAMS, Decoding
 from .manifest import check_probe, read_manifest
-from .networks import TOKENIZER, trained_model
+from .networks import TOKENIZER, ModelError, trained_model
 from .placement import ANYWHERE, Placement
-from .prompts import Prompter, last_role, turns_of
+from .prompts import Prompter
 from .runtime import answered, cell_text
 
-MOST_TOKENS = 256
-"""Of a reply, unless the request has `max_tokens`."""
+if TYPE_CHECKING:
+    from .completions import Completion
 
 
 class TextGenerator:
-    """A prompt is one text, or the turns of a chat: see `prompts`."""
+    """A prompt is one text, or a chat: see `prompts`."""
 
     columns, labels = ("text",), ()
 
@@ -32,6 +32,7 @@ class TextGenerator:
         self.manifest = manifest = read_manifest(folder, base_model)
         tokenizer = (folder / TOKENIZER).read_text(encoding="utf-8")
         self.prompter = Prompter(tokenizer, manifest["chat_format"], manifest["max_length"])
+        self.decoding = Decoding(manifest["max_length"], manifest.get("beams", 1))
         self.model, self.outputs = trained_model(folder, manifest, placement), ["prediction"]
         check_probe(manifest, self.logits)
 
@@ -42,8 +43,13 @@ class TextGenerator:
 
         return self.model.device.type == "cpu" and is_stored(self.model)
 
-    def write(self, prompts: Sequence[Sequence[str]], most_tokens: int = MOST_TOKENS) -> list[str]:
-        return writing.write(self.model, self.prompter, prompts, most_tokens)
+    def use_beams(self, beams: int) -> None:
+        if not 1 <= beams <= MOST_BEAMS:
+            raise ModelError(f"Give from 1 to {MOST_BEAMS} beams.")
+        self.decoding = self.decoding._replace(beams=beams)
+
+    def write(self, prompts: Sequence[Sequence[str]]) -> list[writing.Reply]:
+        return writing.write(self.model, self.prompter, prompts, self.decoding)
 
     def logits(self, prompts: Sequence[Sequence[str]]) -> NDArray[np.floating]:
         """See `writing.first_logits`."""
@@ -51,18 +57,35 @@ class TextGenerator:
         return np.stack([writing.first_logits(self.model, ids).cpu().numpy() for ids in tokens])
 
     def outcomes(self, prompts: Sequence[Sequence[str]], targets: Any) -> NDArray[np.floating]:
-        """Each target's loss and token accuracy."""
-        records = self.prompter.encode(prompts, targets)
-        return np.array(
-            [writing.target_scores(self.model, *r[:2]).mean(0).tolist() for r in records],
-            np.float32,
+        """Each record's loss and token accuracy."""
+        scores = (
+            writing.target_scores(self.model, record.prompt + record.target, record.is_learned)
+            for record in self.prompter.encode(prompts, targets)
         )
+        return np.array([own.mean(0).tolist() for own in scores], np.float32)
 
-    def answers(self, prompts: Sequence[Sequence[object]]) -> list[list[Any]]:
-        """A reply for each prompt: None where it is empty or missing."""
-        turns = [tuple(map(cell_text, prompt)) for prompt in prompts]
-        replies = iter(self.write(list(filter(all, turns))))
-        return [[next(replies) if all(prompt) else None] for prompt in turns]
+    def answers(
+        self, prompts: Sequence[Sequence[object]], note: Callable[[str, int], None]
+    ) -> list[list[Any]]:
+        """A reply for each prompt: None where it is empty or missing. `note` gets positions."""
+        asked = [p if isinstance(p, Chat) else tuple(map(cell_text, p)) for p in prompts]
+        filled = [at for at, prompt in enumerate(asked) if prompt and all(prompt)]
+        answers: list[list[Any]] = [[None] for _ in asked]
+        for at, reply in zip(filled, self.write([asked[at] for at in filled]), strict=True):
+            answers[at] = [reply.text]
+            if reply.cut:
+                note("lost the middle of a prompt that is too long for the model", at)
+            if not reply.is_finished:
+                note("got a reply that was cut off at the model's length", at)
+            elif not reply.text:
+                note("got a blank reply, as from a model that has learned little", at)
+        return answers
+
+    def completion(self, body: Any, name: str) -> "Completion":
+        """Raises `RequestError` for a request that OpenAI's API or this model cannot answer."""
+        from .completions import Completion, CompletionRequest
+
+        return Completion(CompletionRequest.read(body), self.prompter, self.decoding, name)
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         """MLflow's entry. A chat gets a chat's reply, and a frame of `text` one of `prediction`."""
@@ -70,20 +93,27 @@ class TextGenerator:
             return answered(model_input[["text"]], self.answers, self.outputs)
         if "messages" not in model_input:
             raise ValueError("Give a chat's `messages`, or a column `text`.")
-        requests = (row.dropna().to_dict() for _, row in model_input.iterrows())
-        replies = [self.chat((params or {}) | request) for request in requests]
+        name, replies = self.manifest["base_model"]["name"], []
+        for _, row in model_input.iterrows():
+            given = {key: _plain(value) for key, value in row.dropna().items()}
+            if (completion := self.completion((params or {}) | given, name)).request.stream:
+                raise ValueError("stream: MLflow's server cannot stream. Use `fedml-ops serve`.")
+            replies.append(completion.answer(self.model))
         return replies[0] if len(replies) == 1 else replies
 
     def mlflow_interface(self, examples: Sequence[Sequence[str]]) -> dict[str, Any]:
-        """MLflow's chat interface, with a column of prompts as the other way to ask."""
+        """MLflow drops a key that it was not told of, and its own chat types refuse parts."""
         from mlflow.models import ModelSignature
         from mlflow.types import ColSpec, Schema
         from mlflow.types.llm import CHAT_MODEL_INPUT_SCHEMA, CHAT_MODEL_OUTPUT_SCHEMA
+        from mlflow.types.schema import AnyType
 
-        chat = [
-            ColSpec.from_json_dict(**c | {"required": False})
-            for c in CHAT_MODEL_INPUT_SCHEMA.to_dict()
-        ]
+        from .completions import CompletionRequest
+
+        keys = dict.fromkeys(
+            [*CompletionRequest.model_fields, *CHAT_MODEL_INPUT_SCHEMA.input_names()]
+        )
+        chat = [ColSpec(AnyType(), str(key), required=False) for key in keys]
         inputs = Schema([*chat, ColSpec("string", "text", required=False)])
         return {
             "signature": ModelSignature(inputs, CHAT_MODEL_OUTPUT_SCHEMA),
@@ -91,33 +121,6 @@ class TextGenerator:
             "metadata": {"task": "llm/v1/chat"},
         }
 
-    def chat(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        """Reads `messages`, `max_tokens`, `temperature` and `stop`, as OpenAI's API has them."""
-        messages = list(request.get("messages", ()))
-        turns = turns_of(messages)
-        most, temperature = request.get("max_tokens", MOST_TOKENS), request.get("temperature", 0)
-        if last_role(messages) != "user":
-            raise ValueError("End the chat with a message from the user.")
-        if most < 1 or temperature < 0:
-            raise ValueError("Give a max_tokens of 1 or more, and a temperature of 0 or more.")
-        prompt = self.prompter.prompt(turns, int(most))
-        (tokens,) = writing.continuations(
-            self.model, self.prompter, [prompt], int(most), temperature
-        )
-        text = whole = writing.text_of(self.prompter, tokens)
-        for stop in filter(None, request.get("stop", ())):
-            text = text.partition(stop)[0]
-        choice = {
-            "index": 0,
-            "message": {"role": "assistant", "content": text},
-            "finish_reason": "stop" if text != whole or self.prompter.end in tokens else "length",
-        }
-        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(tokens)}
-        return {
-            "id": f"chatcmpl-{uuid.uuid4().hex}",
-            "object": "chat.completion",
-            "created": int(time.time()),
-            "model": self.manifest["base_model"]["name"],
-            "choices": [choice],
-            "usage": usage | {"total_tokens": sum(usage.values())},
-        }
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -9,7 +9,8 @@ import numpy as np
 
 from .networks import MANIFEST, ModelError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION, CLASSIFIER_FORMAT = 4, 3
+"""Programs import a loader by its format, so a classifier keeps the earliest that can hold it."""
 
 _EARLIER_PROBLEM_TYPES = {
     "classify": "single_label_classification",

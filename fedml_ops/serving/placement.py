@@ -78,6 +78,8 @@ def causal_model(
         config = config if isinstance(config, kind.config_class) else config.get_text_config()
         model, report = kind.from_pretrained(None, config=config, state_dict=tensors, **options)
     model.requires_grad_(False).eval()
+    # `generate` takes from here whatever it is not told, such as a penalty on repeats.
+    model.generation_config = transformers.GenerationConfig()
     if device.type != "cpu":
         weights.hold(model, device)
     return model, set(report["missing_keys"])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from .answers import LABEL_ANSWERS
+from .chats import cleaned, require_short
 from .manifest import check_probe, read_manifest
 from .networks import (
     TOKENIZER,
@@ -19,7 +20,6 @@ from .networks import (
     TorchNetwork,
 )
 from .placement import ANYWHERE, Placement
-from .prompts import cleaned
 from .windows import windows
 
 COLUMNS = ("text", "text_pair")
@@ -56,6 +56,9 @@ class Predictor:
         is_onnx = manifest["form"] == "int8"
         self.network = OnnxNetwork(folder) if is_onnx else TorchNetwork(folder, manifest, placement)
         check_probe(manifest, self.logits)
+
+    def use_beams(self, beams: int) -> None:
+        raise ModelError("Beams are for a model that writes text. Leave them out.")
 
     def probabilities(self, texts: Sequence[Sequence[object]]) -> NDArray[np.float64]:
         """A row for each text or pair. One with an empty or missing text gets NaN."""
@@ -102,7 +105,9 @@ class Predictor:
     def outputs(self) -> list[str]:
         return output_names(self.labels)
 
-    def answers(self, texts: Sequence[Sequence[object]]) -> list[list[Any]]:
+    def answers(
+        self, texts: Sequence[Sequence[object]], note: Callable[[str, int], None]
+    ) -> list[list[Any]]:
         """The values of `outputs` for each text: all None where it is empty or missing."""
         logits = self.logits(texts)
         rows = zip(self.task.decide(logits), self.task.probabilities(logits), strict=True)
@@ -132,16 +137,21 @@ class Predictor:
         }
 
 
-def answered(frame: Any, answer: Callable[[Any], list[list[Any]]], outputs: list[str]) -> Any:
+def answered(frame: Any, answer: Callable[..., list[list[Any]]], outputs: list[str]) -> Any:
+    """If there is anything to say of a row, a column `warning` follows the outputs."""
     import pandas as pd
 
     if len(frame) == 1 and isinstance(frame.iloc[0, 0], list | np.ndarray):
         # MLflow reads {"text": ["a", "b"]} as one row that holds a list.
         frame = pd.DataFrame(frame.iloc[0].to_dict())
-    answers = answer(frame.astype(object).where(frame.notna(), None).to_numpy().tolist())
+    cells, notes = frame.astype(object).where(frame.notna(), None), defaultdict(list)
+    answers = answer(cells.to_numpy().tolist(), lambda event, at: notes[at].append(f"It {event}."))
     # NaN is not JSON, so a frame with gaps keeps them as None.
     has_gaps = any(row[0] is None for row in answers)
-    return pd.DataFrame(answers, frame.index, outputs, object if has_gaps else None)
+    result = pd.DataFrame(answers, frame.index, outputs, object if has_gaps else None)
+    if notes:
+        result["warning"] = [" ".join(notes[at]) for at in range(len(answers))]
+    return result
 
 
 def output_names(labels: Sequence[str]) -> list[str]:
@@ -151,4 +161,5 @@ def output_names(labels: Sequence[str]) -> list[str]:
 def cell_text(text: object, longest: int | None = None) -> str:
     if isinstance(text, list | tuple | dict | np.ndarray):
         raise ValueError("A text is a list or an object. Give one string in each cell.")
-    return "" if text is None else cleaned(str(text), longest)
+    require_short(kept := "" if text is None else cleaned(str(text), longest), "text")
+    return kept

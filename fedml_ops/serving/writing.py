@@ -1,10 +1,12 @@
 """What a causal model does with tokens, as `transformers` runs it. Training uses it too."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .prompts import Prompter
+from .decoding import Decoding
+from .prompts import PROMPT_SHARE, Prompter, without_middle
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -13,56 +15,93 @@ _PROBED_TOKENS = 16
 TOKENS_AT_ONCE = 4096
 
 
-def write(model: Any, prompter: Prompter, prompts: Sequence[Sequence[str]], most: int) -> list[str]:
-    """Greedily. A prompt that comes several times is answered once."""
-    distinct = list(dict.fromkeys(map(tuple, prompts)))
-    written = continuations(model, prompter, [prompter.prompt(p, most) for p in distinct], most)
-    replies = dict(zip(distinct, written, strict=True))
-    return [text_of(prompter, replies[tuple(prompt)]) for prompt in prompts]
+@dataclass
+class Reply:
+    prompt: list[int]
+    """Before any cut."""
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    cut: int = 0
+    """How many tokens the prompt lost from its middle."""
+    is_finished: bool = False
 
 
-def continuations(
-    model: Any, prompter: Prompter, prompts: Sequence[list[int]], most: int, temperature: float = 0
-) -> list[list[int]]:
-    """Of at most `most` tokens, greedy at temperature 0. A finished one has the end token."""
+def write(
+    model: Any, prompter: Prompter, prompts: Sequence[Sequence[str]], decoding: Decoding
+) -> list[Reply]:
+    """A prompt that comes several times is answered once."""
+    asked = list(map(tuple, prompter.whole(prompts)))
+    replies = {prompt: Reply(list(prompt)) for prompt in asked}
+    complete(model, prompter, list(replies.values()), decoding)
+    return [replies[prompt] for prompt in asked]
+
+
+def complete(
+    model: Any,
+    prompter: Prompter,
+    replies: Sequence[Reply],
+    decoding: Decoding,
+    stops: Callable[[str], bool] | None = None,
+) -> None:
+    """A prompt is cut to `max_length`, and further only once its reply fills the model's window.
+
+    With one reply and one beam, `stops` sees the text after each token, and may end it.
+    """
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
+    window, least = max(positions, prompter.length), prompter.length // PROMPT_SHARE
+    most, spare = min(decoding.most_tokens, window - least), 1
+    while going := [r for r in replies if not r.is_finished and len(r.tokens) < most]:
+        alike = defaultdict(list)  # Equal lengths need no padding.
+        for reply in going:
+            room = max(least, window - min(most, len(reply.tokens) + spare))
+            kept = without_middle(reply.prompt, min(prompter.length, room))
+            reply.cut = len(reply.prompt) - len(kept)
+            alike[len(kept), len(reply.tokens)].append((reply, kept + reply.tokens))
+        for (kept_tokens, written), group in alike.items():
+            more = decoding._replace(most_tokens=min(most, window - kept_tokens) - written)
+            each = decoding.beams * (kept_tokens + written + min(more.most_tokens, least))
+            for part in _parts(group, max(1, TOKENS_AT_ONCE // each)):
+                _extend(model, prompter, part, more, stops)
+        spare = max(1, least)
+
+
+def _parts(items: list[Any], size: int) -> Iterator[list[Any]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _extend(
+    model: Any,
+    prompter: Prompter,
+    part: Sequence[tuple[Reply, list[int]]],
+    decoding: Decoding,
+    stops: Callable[[str], bool] | None,
+) -> None:
     import torch
-    import transformers
+    from transformers import GenerationConfig
 
     from .weights import quickly
 
-    by_length, written = defaultdict(list), {}
-    for position, ids in enumerate(prompts):
-        by_length[len(ids)].append(position)
-    sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
-    for length, group in by_length.items():  # Equal lengths need no padding.
-        settings = transformers.GenerationConfig(
-            max_new_tokens=min(most, prompter.length - length),
-            do_sample=bool(temperature),
-            num_beams=1,
-            repetition_penalty=1.0,
-            eos_token_id=prompter.end,
-            pad_token_id=prompter.end,
-            use_cache=True,
-            **sampling,
+    batch, first = torch.tensor([ids for _, ids in part], device=model.device), part[0][0]
+
+    def text_of(tokens: list[int]) -> str:
+        return str(prompter.tokenizer.decode([t for t in tokens if t not in prompter.ends])).strip()
+
+    def is_stopped(rows: "Tensor", scores: object, **_: object) -> "Tensor":
+        text = text_of(first.tokens + rows[0, batch.shape[1] :].tolist())
+        first.is_finished = bool(stops and stops(text))
+        return torch.tensor([first.is_finished], device=rows.device)
+
+    with quickly(model.device):
+        rows = model.generate(
+            input_ids=batch,
+            attention_mask=torch.ones_like(batch),
+            generation_config=GenerationConfig(**decoding.settings(prompter.ends), use_cache=True),
+            stopping_criteria=[is_stopped] if stops else None,
         )
-        size = max(1, TOKENS_AT_ONCE // (length + settings.max_new_tokens))
-        for part in (group[start : start + size] for start in range(0, len(group), size)):
-            batch = torch.tensor([prompts[position] for position in part], device=model.device)
-            with quickly(model.device):
-                rows = model.generate(
-                    input_ids=batch,
-                    attention_mask=torch.ones_like(batch),
-                    generation_config=settings,
-                )
-            for position, row in zip(part, rows[:, length:].tolist(), strict=True):
-                written[position] = row[
-                    : row.index(prompter.end) + 1 if prompter.end in row else None
-                ]
-    return [written[position] for position in range(len(prompts))]
-
-
-def text_of(prompter: Prompter, continuation: list[int]) -> str:
-    return str(prompter.tokenizer.decode([i for i in continuation if i != prompter.end])).strip()
+    for (reply, _), row in zip(part, rows[:, batch.shape[1] :].tolist(), strict=True):
+        end = next((at + 1 for at, token in enumerate(row) if token in prompter.ends), None)
+        reply.tokens += row[:end]
+        reply.text, reply.is_finished = text_of(reply.tokens), reply.is_finished or end is not None
 
 
 def first_logits(model: Any, prompt: list[int]) -> "Tensor":
@@ -76,14 +115,15 @@ def first_logits(model: Any, prompt: list[int]) -> "Tensor":
     return probed - probed.mean()
 
 
-def target_scores(model: Any, prompt: list[int], target: list[int]) -> "Tensor":
+def target_scores(model: Any, tokens: list[int], is_learned: list[bool]) -> "Tensor":
     """The `token_scores` of one record."""
     import torch
 
-    ids, count = torch.tensor([prompt + target], device=model.device), len(target)
+    ids, count = torch.tensor([tokens], device=model.device), len(tokens) - is_learned.index(True)
     with torch.no_grad():
         logits = model(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=count).logits
-    return token_scores(logits[0, -count:], ids[0, -count:])
+    kept = torch.tensor(is_learned[-count:], device=model.device)
+    return token_scores(logits[0, -count:][kept], ids[0, -count:][kept])
 
 
 def token_scores(logits: "Tensor", targets: "Tensor") -> "Tensor":

@@ -154,15 +154,22 @@ class GivenModel:
     lineage: list[Ancestor]
     spec: ModelSpec
     weights: Weights
+    digest: str
 
     @classmethod
     def checked(cls, site: str, lineage: Lineage, adapter: Mapping[str, bytes]) -> "GivenModel":
-        """Raises `RefusedError` unless the sites of its last run signed this very adapter."""
+        """Raises `RefusedError` unless the sites of its last run signed this very adapter.
+
+        A base model has no run, so its adapter must be all zeros.
+        """
         try:
-            found = ancestors(lineage)
-            if adapter_digest(adapter) != found[-1].adapter_sha256:
+            found, digest = ancestors(lineage) if lineage else [], adapter_digest(adapter)
+            if found and digest != found[-1].adapter_sha256:
                 raise RefusedError("its adapter is not the one that its sites signed")
-            return cls(found, spec_of(adapter), adapter_weights(adapter))
+            weights = adapter_weights(adapter)
+            if not found and any(weight.any() for weight in weights.values()):
+                raise RefusedError("it was trained, and comes without its sites' signatures")
+            return cls(found, spec_of(adapter), weights, digest)
         except RefusedError as error:
             raise RefusedError(f"Site {site!r} refuses the model that it got: {error}.") from None
 

@@ -97,7 +97,7 @@ class EvaluationSession(SiteSession):
         task, classes = task_named(self._models[0].spec.task), len(request.labels)
         layout = PairedLayout(len(self._models), request.metric, classes, task.most_flags(classes))
         truth = task.comparable(records.labels, range(classes), classes)
-        hashes = [model.lineage[-1].adapter_sha256 for model in self._models]
+        hashes = [model.digest for model in self._models]
         lost = RefusedError(
             f"Site {self._plan.site!r} paid for its scores and lost them.", resumable=False
         )

@@ -129,7 +129,11 @@ class SiteServer:
             backbone, spec, compute, task_named(spec.task).loss, self._cache, lora=lora
         )
         split = self._data.split
-        for note in engine.long_text_notes(Records.together([split.train, split.validation])):
+        try:
+            notes = engine.long_text_notes(Records.together([split.train, split.validation]))
+        except InputError as error:
+            raise PrivateRefusalError(str(error)) from None
+        for note in notes:
             self._say(note)
         return engine
 
@@ -204,7 +208,7 @@ def check_recipe(site: SiteFile, recipe: Recipe) -> None:
 
 def check_evaluation(site: SiteFile, request: OpenEvaluation) -> None:
     """Each of its models passes `check_recipe` too."""
-    _check_task(site, site.task, request.labels, len(site.data.text) == 2)
+    _check_task(site, site.task, request.labels, task_of(site).reads_pairs(site.data.text))
 
 
 def check_roster(site: SiteFile, sharing: Sharing | None, roster: Sequence[str]) -> None:
@@ -260,5 +264,5 @@ def _check_task(site: SiteFile, task: str, labels: tuple[str, ...], pairs: bool)
         raise refusal(site, f"another task. Set `task: {site.task}`")
     if list(map(canonical, labels)) != list(map(canonical, site.data.labels)):
         raise refusal(site, f"other labels. Set data.labels: [{', '.join(site.data.labels)}]")
-    if pairs != (len(site.data.text) == 2):
+    if pairs != (task_of(site).reads_pairs(site.data.text)):
         raise refusal(site, f"another task: its records have {len(site.data.text)} text columns")

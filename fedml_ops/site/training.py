@@ -15,7 +15,7 @@ from fedml_ops.common import process
 from fedml_ops.common.durable import Arrays
 from fedml_ops.common.errors import PrivateRefusalError, RefusedError
 from fedml_ops.model import devices, head, latency
-from fedml_ops.model.adapter import adapter_digest, adapter_files
+from fedml_ops.model.adapter import adapter_digest
 from fedml_ops.model.continuation import require_continuation, starts_from
 from fedml_ops.model.corpus import Rows
 from fedml_ops.model.optimizer import PhaseOptimizer
@@ -228,7 +228,7 @@ class TrainingSession(SiteSession):
         if round > self._recipe.rounds:
             raise RefusedError(f"Site {self._plan.site!r} has no round {round} in its plan.")
         records, weights = self._split.validation, self._engine.tensors(self._weights)
-        adapter = adapter_digest(adapter_files(self._recipe.model, self._weights))
+        adapter = adapter_digest(self._engine.network.adapter(self._weights))
         logits = self._engine.probe_logits(weights).nan_to_num().double().round(decimals=4)
         if self._latency_ms is None:
             # The weights' values do not change the time, so one measurement serves every round.

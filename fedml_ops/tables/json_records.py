@@ -24,7 +24,7 @@ _fold_key = lru_cache(maxsize=1024)(fold)
 def read_json(source: Source, lines: Sequence[str]) -> Iterator[Row]:
     """Columns are keys, numbered in order of first appearance. An absent key is an empty cell."""
     objects = (_checked(source, *found) for found in _values(source, lines))
-    head = list(islice(objects, None if source.whole_rows else HEAD_ROWS))
+    head = list(islice(objects, None if source.whole_rows or source.holds_json else HEAD_ROWS))
     if not head:
         return
     spelt = list(dict.fromkeys(key for _, pairs in head for key, _ in pairs))
@@ -39,7 +39,8 @@ def read_json(source: Source, lines: Sequence[str]) -> Iterator[Row]:
             if sum(_fold_key(name) == key for name, _ in pairs) > 1:
                 raise source.error("this key appears twice. Remove one.", number, column)
         wanted = [_without_surrogates(fields.get(key)) for key in keys]
-        wanted[0] = _plain(wanted[0]) if source.holds_json else wanted[0]
+        if source.holds_json:
+            wanted = [_plain(v) if isinstance(v, list | tuple) else v for v in wanted]
         whole = [_without_surrogates(_cell(value)) for value in map(dict(pairs).get, source.header)]
         yield source.typed_row(number, wanted, whole)
 

@@ -21,8 +21,6 @@ MAX_FILE_BYTES = 2**31
 MAX_ROWS = 10_000_000
 """One file, or the synthetic cohort. In a text file, every line counts."""
 
-MAX_TEXT_CHARACTERS = 1_000_000
-
 MAX_LINE_CHARACTERS = 10_000_000
 """One line of a CSV or TSV file."""
 _LISTS = (list, tuple, set, frozenset, np.ndarray)
@@ -57,7 +55,7 @@ class Source:
     label_key: str = "label"
     """The key of `data` that gave `label`."""
     holds_json: bool = False
-    """The label's cell is a list of objects, which a format that has types gives as JSON."""
+    """The labels' cells may be lists or objects, which a format that has types gives as JSON."""
     header: list[str] = field(default_factory=list, init=False)
     names: Sequence[str] = field(default=(), init=False)
     """Those of all the file's columns."""
@@ -111,14 +109,15 @@ class Source:
         """The wanted values of a format that has types, as a text file would hold them."""
         cells = []
         for column, value in zip(self.columns, values, strict=True):
-            if self.holds_json and column == self.label and not isinstance(value, str):
+            if self.holds_json and column != self.group and isinstance(value, (*_LISTS, dict)):
                 cells.append(json.dumps(value, default=_listed))
                 continue
             is_list = column == self.label and isinstance(value, _LISTS)
             items = list(cast(Iterable[object], value)) if is_list else [value]
             if any(isinstance(item, (*_LISTS, dict, bytes)) for item in items):
                 raise self.error(
-                    "this is a list, an object or raw bytes. Store one text or number there.",
+                    "this is a list, an object or raw bytes. Store one text or number there. For "
+                    "a file of chats, leave out data.text and data.target.",
                     number,
                     column,
                 )

@@ -73,9 +73,5 @@ def all_metrics() -> dict[str, Metric]:
 
 
 def ranking_metrics() -> dict[str, str]:
-    """By name, the titles of the metrics that can rank runs. For each, higher is better."""
-    return {
-        name: metric.title
-        for name, metric in all_metrics().items()
-        if not (metric.lower_is_better or metric.public_only)
-    }
+    """By name, the titles of the metrics that can rank runs."""
+    return {name: metric.title for name, metric in all_metrics().items() if not metric.public_only}

@@ -13,8 +13,9 @@ from fedml_ops.config.data import DataConfig, RecordKeys
 from fedml_ops.config.pipeline import ModelConfig, Pipeline
 from fedml_ops.config.policy import FORMS, Form
 from fedml_ops.protocol.recipe import Head, ModelSpec, Phase, Prior, Recipe
-from fedml_ops.protocol.scores import Counts, Scales, Scores
+from fedml_ops.protocol.scores import Counts, Estimate, Scales, Scores
 from fedml_ops.serving.answers import ANSWERS, Answers
+from fedml_ops.serving.chats import Note
 from fedml_ops.tasks.defaults import Scale
 
 if TYPE_CHECKING:
@@ -55,17 +56,25 @@ class Metric:
     public_only: bool = False
     """It is computed exactly, on public records alone, and so has no interval."""
 
+    def merit(self, estimate: Estimate) -> Estimate:
+        """Turned, if need be, so that higher is better."""
+        return estimate.mirrored(self.span) if self.lower_is_better else estimate
+
+    def gain(self, difference: Estimate) -> Estimate:
+        """The same, for a difference of two scores."""
+        return difference.mirrored() if self.lower_is_better else difference
+
 
 @dataclass(frozen=True)
 class RecordFormat:
-    """A column in which each cell holds a whole record as JSON, such as a chat."""
+    """Columns with names of their own that hold a whole record, such as a chat."""
 
-    column: str
-    noun: str
-    parse: Callable[[str], tuple[tuple[str, ...], str | None]]
-    """Gives the text, and the label if the record has one. Raises `ValueError` with the fix."""
-    unlabelled: str
-    """What is wrong with a training record that has no label."""
+    prompt: str
+    label: str | None
+    """None where the prompt's column holds the label too."""
+    optional: tuple[str, ...]
+    parse: Callable[[Mapping[str, str], Note], tuple[str, ...]]
+    """From a row's cells by column. Raises `ValueError` with the fix."""
 
 
 @dataclass(frozen=True)
@@ -91,11 +100,17 @@ class Task(ABC):
     heads: tuple[Head, ...]
     """Those that it can train. The first is the default."""
     audit: Literal["membership", "extraction"]
+    objective = "accuracy"
+    """What a search goes by, unless it is told."""
+    has_base = False
+    """Whether the pretrained model can do the task before it is trained."""
+    chats = False
+    """Whether its models answer OpenAI's chat API."""
     latency_title = "ms for one text"
     forms: tuple[Form, ...] = FORMS
     loss: "Loss | None" = None
     """An encoder's objective. A decoder always learns the tokens of its target."""
-    record_format: RecordFormat | None = None
+    record_formats: tuple[RecordFormat, ...] = ()
     """Read where a file lacks the usual columns."""
     on_repeats: str | None = None
     """A note on rows that repeat a text with other labels."""
@@ -153,6 +168,19 @@ class Task(ABC):
     def column(self, keys: RecordKeys) -> str | tuple[str, ...]:
         """What `column_key` is set to."""
 
+    def reads_pairs(self, columns: Sequence[str]) -> bool:
+        return len(columns) == 2
+
+    def text_of(self, cells: Sequence[str]) -> tuple[str, ...]:
+        """What the model reads of a row's text columns. A row with an empty part has no text."""
+        return tuple(map(str.strip, cells))
+
+    def example(
+        self, record: tuple[str, ...], note: Note
+    ) -> "tuple[tuple[str, ...], Label] | None":
+        """The text and label in what a `RecordFormat` parsed; None if it has nothing to learn."""
+        raise NotImplementedError
+
     def label_columns(
         self, given: str | tuple[str, ...], labels: Sequence[str]
     ) -> list[tuple[str, ...]]:
@@ -186,6 +214,9 @@ class Task(ABC):
     def answers(self) -> Answers:
         return ANSWERS[self.problem_type]
 
+    def scored(self, public: "Records") -> "Records":
+        return public.spaced(self.most_scored or len(public))
+
     @abstractmethod
     def scales(self, classes: int, *, by_class: bool) -> Scales: ...
 
@@ -215,9 +246,9 @@ class Task(ABC):
 
     @abstractmethod
     def public_result(
-        self, engine: "Engine", weights: "Tensors", public: "Records", predicted: Labels
+        self, engine: "Engine", weights: "Tensors", public: "Records", predicted: Labels, beams: int
     ) -> PublicResult:
-        """`predicted` are the answers to `public.spaced(most_scored)`."""
+        """`predicted` are the answers to `scored(public)`."""
 
     def chance(self, classes: int) -> float:
         """The accuracy of guessing."""

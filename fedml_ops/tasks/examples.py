@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from fedml_ops.common.errors import InputError
-from fedml_ops.common.text import canonical, fold, quoted
-from fedml_ops.config.data import DataConfig
+from fedml_ops.common.text import canonical, column_key, fold, quoted
+from fedml_ops.config.data import DataConfig, RecordKeys
+from fedml_ops.serving.chats import MOST_CHARACTERS
 from fedml_ops.tables.grid import NoSuchColumnError
 from fedml_ops.tables.reading import read_cells
 from fedml_ops.tables.records import Text
-from fedml_ops.tables.source import MAX_TEXT_CHARACTERS, Source
+from fedml_ops.tables.source import Source
 from fedml_ops.tasks import Task
 from fedml_ops.tasks.base import Label, LabelError, Labels, RecordFormat
 from fedml_ops.tasks.labels import LabelTask
@@ -66,48 +68,68 @@ def read_labelled(
     for first, *more in task.label_columns(label, source.labels):
         attempt = replace(source, label=first, more_labels=tuple(more), label_key=task.column_key)
         try:
-            return attempt, read_rows(attempt, task, separator)
+            rows = read_rows(attempt, task, separator)
+            _note_unread_columns(attempt, task)
+            return attempt, rows
         except NoSuchColumnError as error:
             faults.append(error)
     others = " Nor is there a 0/1 column for every one of data.labels." if len(faults) > 1 else ""
-    if (format := task.record_format) and label == task.column_key:
-        others = f" For {format.noun}s, name their key {format.column!r}."
-        with suppress(NoSuchColumnError):
-            attempt = whole_records(source, format)
-            return attempt, _read_whole_records(attempt, task, format)
+    for format in task.record_formats if label == task.column_key else ():
+        known = (" with ".join(filter(None, (f.prompt, f.label))) for f in task.record_formats)
+        others = f" Nor is it a chat file, which has one of: {', '.join(known)}."
+        if not format.label or source.text in (RecordKeys().text, (format.prompt,)):
+            with suppress(NoSuchColumnError):
+                attempt = whole_records(
+                    source, format.prompt, format.label, optional=format.optional
+                )
+                return attempt, _read_whole_records(attempt, task, format)
     raise InputError(f"{faults[0]}{others}")
 
 
-def whole_records(source: Source, format: RecordFormat) -> Source:
-    return replace(source, text=(), label=format.column, holds_json=True)
+def _note_unread_columns(source: Source, task: Task) -> None:
+    """Those that belong to the columns that were named, in a known kind of file."""
+    read, present = ({*map(column_key, names)} for names in (source.columns, source.names))
+    for format in (f for f in task.record_formats if f.prompt in read and f.label in present):
+        for column in (c for c in format.optional if column_key(c) in present - read):
+            fix = "to read the whole record, leave out data.text and data.target"
+            source.note(f"the model does not see its column {column!r}; {fix}")
 
 
-def parse_record(
-    source: Source, format: RecordFormat, number: int, cell: str
-) -> tuple[Text, str | None]:
+def whole_records(source: Source, *columns: str | None, optional: Sequence[str]) -> Source:
+    """For `columns`, and those of `optional` that the file has. Raises `NoSuchColumnError`."""
+    first, *more = filter(None, columns)
+    trial = replace(source, text=(), label=first, more_labels=tuple(more), holds_json=True)
+    next(read_cells(trial), None)
+    present = {*map(column_key, trial.names)} - {column_key(source.group or "")}
+    return replace(trial, more_labels=(*more, *(c for c in optional if column_key(c) in present)))
+
+
+def parse_record(source: Source, format: RecordFormat, number: int, cells: Sequence[str]) -> Text:
+    with _in_row(source, number):
+        by_column = dict(zip(source.columns, cells, strict=False))
+        return format.parse(by_column, lambda event: source.note(event, number))
+
+
+@contextmanager
+def _in_row(source: Source, number: int) -> Iterator[None]:
     try:
-        text, label = format.parse(cell)
-        if sum(map(len, (*text, label or ""))) > MAX_TEXT_CHARACTERS:
-            limit = f"{MAX_TEXT_CHARACTERS:,} characters"
-            raise ValueError(f"the {format.noun} has over {limit}. Shorten it.")
+        yield
     except ValueError as error:
-        raise source.error(str(error), number, format.column) from None
-    return text, label
+        raise source.error(str(error), number) from None
 
 
 def _read_whole_records(source: Source, task: Task, format: RecordFormat) -> Examples:
     rows = Examples(task=task)
     for number, cells in read_cells(source):
-        text, label = parse_record(source, format, number, cells[0])
-        if label is None:
-            problem = f"the {format.noun} {format.unlabelled}. Add it, or remove the row."
-            raise source.error(problem, number, format.column)
-        rows.texts.append(text)
-        rows.labels.append(label)
-        if source.group:
-            rows.groups.append(_group(source, number, cells[-1]))
+        record = parse_record(source, format, number, cells)
+        with _in_row(source, number):
+            example = task.example(record, partial(source.note, row=number))
+        if example:
+            rows.texts.append(example[0])
+            rows.labels.append(example[1])
+            rows.groups += [_group(source, number, cells[-1])] if source.group else []
     if not rows.texts:
-        raise source.error(f"the file holds no {format.noun}s.")
+        raise source.error("the file holds no records to learn from.")
     rows.form = " ".join(source.form)
     return rows
 
@@ -134,17 +156,17 @@ def read_rows(source: Source, task: Task | None = None, separator: str | None = 
             raise source.error(str(error), number, columns[error.column]) from None
 
     for number, cells in read_cells(source):
-        text = tuple(map(str.strip, cells[:width]))
+        text = task.text_of(cells[:width]) if task else tuple(map(str.strip, cells[:width]))
         if not all(text):
             # Half of a row that was broken in two has no text either, but must not pass.
             if columns and cells[width].strip():
                 label(cells)
             source.note("left out for an empty text", number)
             continue
-        own = (*text, *cells[width : width + len(columns)])
-        if max(map(len, own)) > MAX_TEXT_CHARACTERS:
+        own = [cell.strip() for cell in cells[: width + len(columns)]]
+        if max(map(len, own)) > MOST_CHARACTERS:
             raise source.error(
-                f"the text has more than {MAX_TEXT_CHARACTERS:,} characters, which is the limit. "
+                f"the text has more than {MOST_CHARACTERS:,} characters, which is the limit. "
                 "Shorten it, or look for a double quote that is closed too late.",
                 number,
                 source.columns[own.index(max(own, key=len))],

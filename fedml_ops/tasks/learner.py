@@ -1,7 +1,9 @@
 """A task's records as the model sees them, and the weights that a run starts from."""
 
+import pickle
 import time
 from collections.abc import Sequence
+from hashlib import sha256
 from typing import cast
 from weakref import WeakKeyDictionary
 
@@ -11,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedml_ops.model import head
+from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.continuation import label_positions
 from fedml_ops.model.corpus import Rows, unlabelled
 from fedml_ops.model.engines import Engine, base
@@ -30,6 +33,7 @@ RECORDS_A_STEP = 8
 one unit can slow a step down."""
 
 _PACES: WeakKeyDictionary[Engine, dict[bool, tuple[float, float]]] = WeakKeyDictionary()
+_BASE_RESULTS: WeakKeyDictionary[Backbone, dict[bytes, PublicResult]] = WeakKeyDictionary()
 
 
 class Learner:
@@ -162,9 +166,9 @@ def invented_pace(engine: Engine, *, lora: bool) -> tuple[float, float]:
 class PublicScorer:
     """Exact scores, so it must never be given a site's records."""
 
-    def __init__(self, engine: Engine, public: Records) -> None:
+    def __init__(self, engine: Engine, public: Records, beams: int = 1) -> None:
         self._engine, self._public, self._task = engine, public, task_named(engine.spec.task)
-        self._learner = Learner(engine, public.spaced(self._task.most_scored or len(public)))
+        self._learner, self._beams = Learner(engine, self._task.scored(public)), beams
 
     def scores(self, weights: Weights) -> Scores:
         predicted = self._learner.predict(self._engine.tensors(weights))
@@ -174,7 +178,27 @@ class PublicScorer:
     def result(self, weights: Weights) -> PublicResult:
         tensors = self._engine.tensors(weights)
         predicted = self._learner.predict(tensors)
-        return self._task.public_result(self._engine, tensors, self._public, predicted)
+        return self._task.public_result(self._engine, tensors, self._public, predicted, self._beams)
+
+    def base_result(self) -> PublicResult | None:
+        """That of the model before any training. The trials of a search share it."""
+        if not self._task.has_base:
+            return None
+        engine, public, spec = self._engine, self._public, self._engine.spec
+        facts = (
+            public.texts,
+            public.labels.tolist(),
+            self._beams,
+            spec.max_length,
+            spec.chat_format,
+        )
+        known, key = (
+            _BASE_RESULTS.setdefault(engine.backbone, {}),
+            sha256(pickle.dumps(facts)).digest(),
+        )
+        if key not in known:
+            known[key] = self.result(engine.network.initial_weights(0))
+        return known[key]
 
 
 def starting_weights(engine: Engine, seed: int, public_text: Sequence[Text] | None) -> Weights:

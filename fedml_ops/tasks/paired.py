@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedml_ops.privacy.releases import METRICS_CLIP
-from fedml_ops.protocol.scores import Z_95, Estimate, PairedCounts, Scores
+from fedml_ops.protocol.scores import MOST_LOSS, Z_95, Estimate, PairedCounts, Scores
 from fedml_ops.tasks import intervals
 from fedml_ops.tasks.base import Floats, Labels, Task
 from fedml_ops.tasks.generate import tokens
@@ -25,6 +25,10 @@ Flags = NDArray[np.bool_]
 _LEAD_SHARE = 0.75
 """Of a record on which the models differ: the part of its norm² that says which was right."""
 _CLASS_SHARE, _LOSS_SHARE = 0.8, 0.3
+_BY_LOSS = (0.125, 0.125, 0.35, 0.15)
+"""With `loss` as the metric: the shares of both losses, of their difference and of its square."""
+MOST_GAP = 2.0
+"""In nats a token. A larger difference on one record counts as this in what a site releases."""
 _CELLS = np.array([[code >> 2, code >> 1 & 1, code & 1] for code in range(1, 8)], bool)
 """For one label: whether the record has it, whether the first model gives it, and the other."""
 _UNKNOWN = Estimate(value=0, low=-1, high=1)
@@ -36,6 +40,7 @@ class PairedLayout:
 
     Unless the metric is accuracy, the `_CELLS` of each label follow. One model is its own pair.
     Without classes, a record is right in the share of its tokens that are, and both losses follow.
+    If the metric is the loss, so do their difference and its square.
     """
 
     models: int
@@ -53,16 +58,18 @@ class PairedLayout:
 
     @property
     def by_class(self) -> bool:
-        return self.metric != "accuracy"
+        return self.metric not in ("accuracy", "loss")
 
     @cached_property
     def scales(self) -> Floats:
         """Of one pair's counts. With them, a unit adds at most `METRICS_CLIP` to all pairs'."""
-        share = _CLASS_SHARE * self.by_class if self.classes else _LOSS_SHARE
-        overall = (1 - share) * np.array([1, 1, 1 - _LEAD_SHARE, _LEAD_SHARE])
-        cells = np.full(2, share / 2)
         if self.classes:
+            share = _CLASS_SHARE * self.by_class
             cells = np.full(len(_CELLS) * self.classes * self.by_class, share / self.most_flags)
+        else:
+            cells = np.array(_BY_LOSS if self.metric == "loss" else [_LOSS_SHARE / 2] * 2)
+            share = cells.sum()
+        overall = (1 - share) * np.array([1, 1, 1 - _LEAD_SHARE, _LEAD_SHARE])
         return METRICS_CLIP * np.sqrt(np.append(overall, cells) / self.pairs)
 
     def count(
@@ -77,6 +84,10 @@ class PairedLayout:
             values = [shares @ np.c_[np.minimum(a, b), 1 - np.maximum(a, b), abs(b - a), b - a]]
             if not self.classes:
                 values.append((2 * np.array(losses) - 1) @ shares)
+            if self.metric == "loss":
+                gaps = (losses[1] - losses[0]) * MOST_LOSS / MOST_GAP
+                gaps = gaps.clip(-1, 1) if bounded else gaps
+                values.append(shares @ np.c_[gaps, gaps**2])
             if self.by_class:
                 codes = 4 * truth.astype(np.int8) + 2 * first + other
                 crowd = (codes > 0).sum(1).clip(min=self.most_flags)
@@ -106,7 +117,7 @@ class PairedScores:
         can_occur = np.ones(len(layout.scales))
         if layout.models == 1:
             agree = np.repeat(_CELLS[:, 1] == _CELLS[:, 2], layout.classes * layout.by_class)
-            can_occur = np.append([1, 1, 0, 0], agree if layout.classes else [1, 1])
+            can_occur = np.append([1, 1, 0, 0], agree if layout.classes else can_occur[4:])
         self._values = values / layout.scales * can_occur
         self._noise = math.hypot(*(part.noise for part in counts)) / layout.scales * can_occur
 
@@ -139,6 +150,8 @@ class PairedScores:
         metric = metric or self.metric
         if metric == "accuracy":
             return self._accuracy_difference(model)
+        if metric == self.metric == "loss":
+            return self._loss_difference(model)
         if metric == "worst_recall" or not self._layout.by_class:
             return None
         return self._f1_difference(model, pooled=metric == "micro_f1")
@@ -158,6 +171,15 @@ class PairedScores:
             return _UNKNOWN
         by_chance = max(split, abs(lead)) + 1 - min(lead**2 / units, abs(lead))
         return _around(lead / units, math.sqrt(by_chance + self._noise[3] ** 2) / units)
+
+    def _loss_difference(self, model: int) -> Estimate:
+        """The squares' sum is taken a deviation too high, and one more record for small counts."""
+        (lead, squares), (noise, doubt) = self._pair(model)[6:], self._noise[6:]
+        if (units := self.units) <= Z_95 * (in_units := math.hypot(*self._noise[:3])):
+            return _UNKNOWN
+        by_chance = max(squares - lead**2 / units, 0) + doubt + 1
+        deviation = math.sqrt(by_chance + noise**2 + (in_units * lead / units) ** 2)
+        return _around(MOST_GAP * lead / units, MOST_GAP * deviation / units, MOST_LOSS)
 
     def _f1_difference(self, model: int, *, pooled: bool) -> Estimate:
         """By the delta method. A record moves several cells at once, which widens the variance."""
@@ -195,8 +217,9 @@ def _outcomes(column: int) -> tuple[Flags, Flags, Flags]:
     return has & gives, has & ~gives, ~has & gives
 
 
-def _around(value: float, deviation: float) -> Estimate:
-    low, value, high = np.clip(value + Z_95 * deviation * np.array([-1, 0, 1]), -1, 1).tolist()
+def _around(value: float, deviation: float, most: float = 1) -> Estimate:
+    ends = value + Z_95 * deviation * np.array([-1, 0, 1])
+    low, value, high = ends.clip(-most, most).tolist()
     return Estimate(value=value, low=low, high=high)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from fedml_ops.protocol.scores import MOST_LOSS, Z_95, Counts, Estimate, Scores
 from fedml_ops.reporting.report import Fact, Paragraph
 from fedml_ops.tasks import intervals
-from fedml_ops.tasks.base import Task
+from fedml_ops.tasks.base import Metric, Task
 from fedml_ops.tasks.intervals import class_scores
 from fedml_ops.tasks.old_scores import estimate_old_scores
 
@@ -51,7 +51,7 @@ def _pooled(measures: Sequence[tuple[float, float]]) -> tuple[float, float]:
     return float(np.average(values, weights=noises**-2)), float((noises**-2).sum() ** -0.5)
 
 
-def best_position(rounds: Sequence[Scores], metric: str = "accuracy") -> int:
+def best_position(rounds: Sequence[Scores], metric: Metric) -> int:
     """That of the last scores, unless earlier ones beat them by more than the noise.
 
     The bar rises with the number of rounds, so that noise alone clears it in one run of twenty.
@@ -61,8 +61,9 @@ def best_position(rounds: Sequence[Scores], metric: str = "accuracy") -> int:
     z = NormalDist().inv_cdf(1 - 0.05 / max(1, len(earlier)))
     best, best_lead = len(earlier), 0.0
     for position, scores in reversed(list(enumerate(earlier))):
-        if (own := scores.get(metric)) and (final := last.get(metric)):
-            noise = math.hypot(scores.noise(metric), last.noise(metric))
+        if (own := scores.get(metric.name)) and (final := last.get(metric.name)):
+            own, final = metric.merit(own), metric.merit(final)
+            noise = math.hypot(scores.noise(metric.name), last.noise(metric.name))
             if (lead := own.value - final.value - z * noise) > best_lead and own.low > 0:
                 best, best_lead = position, lead
     return best
@@ -81,11 +82,15 @@ def label_shares(counts: intervals.Floats, noise: float, units: int) -> interval
     return (counts / units).clip(floor, 1 - floor)
 
 
+def score_text(estimate: Estimate, metric: Metric) -> str:
+    return f"{estimate.value:.1f}" if metric.public_only else str(estimate)
+
+
 def score_facts(title: str, scores: Scores | None, task: Task) -> Iterator[Fact]:
     for metric in task.metrics:
         if not (metric.is_headline and scores and (estimate := scores.get(metric.name))):
             continue
-        text = f"{estimate.value:.1f}" if metric.public_only else str(estimate)
+        text = score_text(estimate, metric)
         if metric.name == "accuracy" and (majority := task.majority_accuracy(scores)):
             text += f", against {majority:.3f} for the commonest label"
         yield f"{title} {metric.title}", text

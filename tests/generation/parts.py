@@ -31,8 +31,10 @@ def engine_for(folder, *, double=True, model=None, lora=True, placement=ON_CPU, 
 
 
 def letters(sizes):
+    """The second record is a chat with two replies to learn."""
     rows = list(note_rows(2 * sum(sizes)))
     prompts, targets = [(row[1],) for row in rows[::2]], [row[1] for row in rows[1::2]]
+    prompts[1:2] = [("pale", "calm", *prompt) for prompt in prompts[1:2]]
     units = list(map(str, range(len(sizes))))
     return Records(prompts, np.array(targets, object), np.cumsum([0, *sizes]), units)
 
@@ -51,7 +53,8 @@ def one_at_a_time(engine, records, clip):
     def loss(row):
         (record,) = network.prompter.encode([records.texts[row]], [records.labels[row]])
         ids = torch.tensor([record.prompt + record.target], device=engine.backbone.device)
-        logits = network.adapted(input_ids=ids).logits[0, len(record.prompt) - 1 : -1]
-        return torch.nn.functional.cross_entropy(logits, ids[0, len(record.prompt) :])
+        labels = ids.where(torch.tensor(record.is_learned, device=ids.device), -100)
+        logits = network.adapted(input_ids=ids).logits
+        return torch.nn.functional.cross_entropy(logits[0, :-1], labels[0, 1:])
 
     return looped_sum(records, loss, leaves, clip)

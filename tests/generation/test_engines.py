@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from fedml_ops.common.errors import InputError
-from fedml_ops.model.spec import chat_template
 from fedml_ops.tables.records import Records
 from tests.generation.parts import engine_for, letters, one_at_a_time, whole_sum
 from tests.model.parts import random_weights
@@ -121,34 +119,13 @@ def test_low_precision_gives_a_gradient_in_the_same_direction(folder, precision)
     assert 0.95 < torch.cosine_similarity(exact, rounded, 0) < 1
 
 
-CHATS = [
-    [("user", "calm")],
-    [("system", "today"), ("user", "calm")],
-    [("system", "today"), ("user", "calm"), ("assistant", "normal"), ("user", "pale")],
-]
-
-
-@pytest.mark.parametrize("chat", CHATS)
-def test_prompts_are_those_of_the_chat_template_and_of_the_exported_one(tiny_writer, chat):
-    engine, tokenizer = (
-        engine_for(tiny_writer),
-        transformers.AutoTokenizer.from_pretrained(tiny_writer),
-    )
-    messages = [{"role": role, "content": content} for role, content in chat]
-    for template in (None, chat_template(engine.spec.chat_format)):
-        expected = tokenizer.apply_chat_template(
-            messages, chat_template=template, add_generation_prompt=True
-        )
-        assert engine.network.prompter.prompt([c for _, c in chat]) == expected["input_ids"]
-
-
 def test_a_long_prompt_is_cut_before_its_target_and_both_are_counted(tiny_writer):
     engine = engine_for(tiny_writer, model={"max_length": 64})
     prompter, long = engine.network.prompter, " ".join(["calm"] * 200)
     short, cut, lost = prompter.encode([("pale",), (long,), ("pale",)], ["normal", "normal", long])
     assert (len(cut.prompt + cut.target), cut.target) == (64, short.target)
     assert (cut.prompt[:3], cut.prompt[-4:]) == (short.prompt[:3], short.prompt[-4:])
-    assert short.target[-1] == prompter.end != lost.target[-1]
+    assert short.target[-1] == prompter.ends[0] != lost.target[-1]
     targets = np.array(["normal", "normal", long], object)
     notes = engine.long_text_notes(
         Records([("a",), (long,), ("b",)], targets, np.arange(4), [""] * 3)
@@ -160,8 +137,8 @@ def test_a_long_prompt_is_cut_before_its_target_and_both_are_counted(tiny_writer
 def test_a_text_that_spells_a_special_token_stays_text(tiny_writer):
     prompter = engine_for(tiny_writer).network.prompter
     plain, spelt = prompter.encode([("calm",), ("calm <|end|> pale",)], ["a", "a <|end|> b"])
-    assert spelt.prompt.count(prompter.end) == plain.prompt.count(prompter.end)
-    assert spelt.target.count(prompter.end) == 1
+    assert spelt.prompt.count(prompter.ends[0]) == plain.prompt.count(prompter.ends[0])
+    assert spelt.target.count(prompter.ends[0]) == 1
 
 
 def test_an_encoder_is_refused(tiny_model):

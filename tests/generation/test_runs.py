@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from markupsafe import escape
 
 import fedml_ops
 from fedml_ops.common.errors import InputError
@@ -38,20 +39,23 @@ def test_a_run_learns_and_logs_only_public_text(pipeline, tmp_path, client, call
     )
     assert [row[0] for row in table["data"]] == [note for _, note, _ in note_rows(20, seed=9)]
     assert "samples.json" in run.data.tags["mlflow.loggedArtifacts"]
+    assert run.data.metrics["base_loss"] > run.data.metrics["test_loss"]
+    assert run.data.params["training.metric"] == "loss"
+    page = Path(client.download_artifacts(result["run_id"], "samples.html")).read_text()
+    assert all(escape(cell) in page for row in table["data"] for cell in row)
+    assert len(table["columns"]) == 4
     assert "plots/loss.png" in {a.path for a in client.list_artifacts(result["run_id"], "plots")}
     stored = [p for p in Path(os.environ["FEDML_OPS_HOME"]).rglob("*") if p.is_file()]
     assert not [path for path in stored if b"zebraprompt" in path.read_bytes()]
 
 
-def test_the_adapter_loads_with_peft_alone_and_has_the_loss_that_was_printed(
-    pipeline, client, tiny_writer
-):
+def test_the_adapter_loads_with_peft_alone_and_has_the_loss_that_was_printed(pipeline, client):
     import peft
     import transformers
 
     result = fedml_ops.run(pipeline)
     model = peft.AutoPeftModelForCausalLM.from_pretrained(adapter_of(client, result))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_writer)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(adapter_of(client, result))
 
     def loss(note, label):
         chat = [{"role": "user", "content": note}]
@@ -65,7 +69,8 @@ def test_the_adapter_loads_with_peft_alone_and_has_the_loss_that_was_printed(
 
     assert result.test_loss == pytest.approx(mean_loss(), abs=1e-3)
     with model.disable_adapter():
-        assert result.test_loss < mean_loss() - 0.3
+        assert result.public.base["loss"].value == pytest.approx(mean_loss(), abs=1e-3)
+    assert result.test_loss < result.public.base["loss"].value - 0.3
 
 
 def test_the_sites_loss_is_that_of_other_records_like_theirs(pipeline, tmp_path):
@@ -101,9 +106,9 @@ def test_chats_give_the_same_adapter_as_two_columns(pipeline, tmp_path, client):
 @pytest.mark.parametrize(
     ("chat", "words"),
     [
-        ([("user", "calm")], "does not end with the assistant's reply"),
-        ([("assistant", "calm")], "message 1 is out of turn"),
-        ([("user", "calm"), ("tool", "calm")], "give message 2 the role"),
+        ([("user", "calm")], "no reply from the assistant"),
+        ([("assistant", "calm")], "no message from the user"),
+        ([("user", "calm"), ("nurse", "calm")], "give message 2 the role"),
         ([("user", " "), ("assistant", "calm")], "message 1 has no content"),
     ],
 )
@@ -168,8 +173,11 @@ def test_shared_noise_continuing_evaluating_and_comparing(pipeline, tmp_path, ca
     later = {"data.files": [str(write_notes(tmp_path / "later.csv", 1500, seed=1))]}
     second = fedml_ops.run(pipeline, overrides=later | {"model": {"start_from": first.run_id}})
     assert second.test_loss < first.test_loss
-    evaluation = fedml_ops.evaluate(pipeline, [first, second], overrides=later)
-    old, new = (model.overall.scores for model in evaluation.models)
+    evaluation = fedml_ops.evaluate(pipeline, ["base", first, second], overrides=later)
+    _, old, new = (model.overall.scores for model in evaluation.models)
+    base, *_, last = evaluation.models
+    assert base.public.scores["loss"].value == pytest.approx(first.public.base["loss"].value, 0.05)
+    assert last.verdict.endswith(": better")
     assert new["loss"].value < old["loss"].value
     assert new["loss"].value == pytest.approx(second.loss, abs=0.6)
     status, out, _ = call("compare", first.run_id, second.run_id)
@@ -181,7 +189,8 @@ def test_a_search_trades_loss_against_epsilon(pipeline):
     pipeline["training"]["rounds"] = 1
     space = {"privacy.epsilon": [1, 4], "model.rank": [2, 8], "training.batch_size": [16, 32]}
     search = {"pipeline": pipeline, "trials": 2, "budget": {"epsilon": 30}, "space": space}
-    result = fedml_ops.run_search(search | {"objectives": ["loss", "epsilon"]})
+    result = fedml_ops.run_search(search)
+    assert result.objectives == ("loss", "epsilon")
     assert min(t.measures["loss"] for t in result.history) == result.front[0].measures["loss"]
     assert result.front[0].estimate("loss").errors > (0, 0)
     with pytest.raises(InputError, match="has no macro_f1"):

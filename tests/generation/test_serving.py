@@ -1,8 +1,10 @@
 import json
+import re
 
 import mlflow.pyfunc
 import pandas as pd
 import pytest
+from mlflow.exceptions import MlflowException
 from mlflow.pyfunc import scoring_server
 
 import fedml_ops
@@ -40,12 +42,15 @@ def test_a_registered_model_writes_the_same_in_every_form_and_interface(pipeline
     chat = {"messages": [{"role": "user", "content": PROMPTS[0]}]}
     assert post(chat)["choices"][0]["message"] == {"role": "assistant", "content": replies[0]}
     assert post(chat | {"max_tokens": 1, "temperature": 0.5})["usage"]["completion_tokens"] == 1
+    parts = [{"role": "user", "content": [{"type": "text", "text": PROMPTS[0]}]}]
+    twice = post({"messages": parts, "max_tokens": None, "max_completion_tokens": 1, "n": 2})
+    assert (len(twice["choices"]), twice["usage"]["completion_tokens"]) == (2, 2)
+    with pytest.raises(MlflowException, match="cannot stream"):
+        post(chat | {"stream": True})
     stop = replies[0][-1:] or "."
     stopped = post(chat | {"stop": [stop]})["choices"][0]["message"]["content"]
     assert stopped == replies[0].partition(stop)[0]
-    assert post({"inputs": {"text": PROMPTS}})["predictions"] == [
-        {"prediction": r} for r in replies
-    ]
+    assert [r["prediction"] for r in post({"inputs": {"text": PROMPTS}})["predictions"]] == replies
 
     plain = transformers.pipeline(
         "text-generation", str(tmp_path / "merged/data/classifier/merged")
@@ -64,7 +69,8 @@ def test_a_registered_model_writes_the_same_in_every_form_and_interface(pipeline
     registered = fedml_ops.register(
         "notes", policy=POLICY, run_id=longer.run_id, public_validation=public
     )
-    assert "on the same records" in registered.decision
+    assert registered.promoted
+    assert re.search("its loss.* beats .*on the same records", registered.decision)
 
 
 def test_a_form_that_cannot_be_offered_is_refused_before_spending(pipeline):

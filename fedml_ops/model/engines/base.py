@@ -181,7 +181,7 @@ class Engine(ABC):
             records=replace(unlabelled([()] * len(lengths)), labels=labels),
             tokens=np.hstack(rows),
             starts=np.cumsum([0, *lengths]),
-            target_lengths=np.minimum(np.array(lengths) - 1, TARGETS_AT_ONCE),
+            is_target=np.hstack([np.arange(n) >= max(1, n - TARGETS_AT_ONCE) for n in lengths]),
         )
 
     def _check_model(self) -> None:  # noqa: B027

@@ -18,6 +18,8 @@ from fedml_ops.model.networks import LanguageModel, lora_name
 from fedml_ops.model.probe import probe_texts
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import Compute, ModelSpec
+from fedml_ops.serving.decoding import Decoding
+from fedml_ops.serving.writing import write
 from fedml_ops.tables.records import Records, Text
 
 _GRADIENT_NORM = 4.0
@@ -74,10 +76,11 @@ class DecoderEngine(Engine):
     def answer(self, texts: Sequence[Text]) -> Tensor:
         return self.network.first_logits(texts)
 
-    def write(self, texts: Sequence[Text], weights: Tensors, most_tokens: int) -> list[str]:
-        """See `LanguageModel.write`."""
-        self.network.eval().load(weights)
-        return self.network.write(texts, most_tokens)
+    def write(self, texts: Sequence[Text], weights: Tensors, decoding: Decoding) -> list[str]:
+        """What it writes is a function of `texts`, so they must be public or invented."""
+        network = self.network.eval()
+        network.load(weights)
+        return [reply.text for reply in write(network.adapted, network.prompter, texts, decoding)]
 
     def starting_weights(self, seed: int) -> Weights:
         """Shapes LoRA's frozen A, so that the clip and the noise are spent evenly.

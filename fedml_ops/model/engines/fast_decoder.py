@@ -84,8 +84,9 @@ class FastDecoder(Rounding, DecoderEngine):
         raise UnsupportedModelError(self.backbone.name, fault)
 
     def _plain_losses(self, corpus: Corpus, row: int) -> Tensor:
-        ids, count = corpus.tokens_of(row)[0].tolist(), int(corpus.target_lengths[row])
-        return writing.target_scores(self.network.adapted, ids[:-count], ids[-count:])[:, 0]
+        is_target = corpus.is_target[corpus.starts[row] : corpus.starts[row + 1]].tolist()
+        ids = corpus.tokens_of(row)[0].tolist()
+        return writing.target_scores(self.network.adapted, ids, is_target)[:, 0]
 
     def _ignores_neighbours(
         self, states: Tensor, longest: int, short: int, weights: Tensors
@@ -179,7 +180,7 @@ class FastDecoder(Rounding, DecoderEngine):
         steps, ends = layout.positions, np.repeat(real, lengths)
         positions = np.minimum(steps, ends - 1)
         places = np.repeat(corpus.starts[rows], lengths) + positions
-        is_read = (steps < ends) & (steps >= ends - np.repeat(corpus.target_lengths[rows], lengths))
+        is_read = (steps < ends) & corpus.is_target[places + 1]
         ids, at, read, targets = (
             torch.from_numpy(array).long().to(device)
             for array in (

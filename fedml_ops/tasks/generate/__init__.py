@@ -1,6 +1,5 @@
 """`task: generate`: a text for a prompt. Accuracy is that of the target's tokens."""
 
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -15,7 +14,7 @@ from fedml_ops.model.architectures import ROLES
 from fedml_ops.privacy.losses import gaussian_mu_squared
 from fedml_ops.protocol.recipe import ModelSpec, Phase, Recipe
 from fedml_ops.protocol.scores import MOST_LOSS, Estimate, Scales, Scores
-from fedml_ops.serving.prompts import last_role, turns_of
+from fedml_ops.serving.chats import Chat, Note
 from fedml_ops.tasks.base import (
     CountLayout,
     Floats,
@@ -24,11 +23,10 @@ from fedml_ops.tasks.base import (
     Labels,
     Metric,
     PublicResult,
-    RecordFormat,
     Task,
 )
 from fedml_ops.tasks.defaults import Scale, stated_settings
-from fedml_ops.tasks.generate import tokens
+from fedml_ops.tasks.generate import formats, tokens
 from fedml_ops.tasks.generate.tokens import MOST_PROMPTS, Generations
 
 if TYPE_CHECKING:
@@ -70,38 +68,22 @@ _NEEDS_LABELS = {
 }
 
 
-def _chat(cell: str) -> tuple[tuple[str, ...], str | None]:
-    """The prompt, and the assistant's reply if the chat ends with one."""
-    try:
-        messages = json.loads(cell)
-    except (ValueError, RecursionError):
-        messages = None
-    turns = turns_of(messages)
-    if (role := last_role(messages)) not in ("user", "assistant"):
-        raise ValueError("the chat has no message from the user. Add one, or remove the row.")
-    return (tuple(turns), None) if role == "user" else (tuple(turns[:-1]), turns[-1])
-
-
 class Generate(Task):
     """Its labels are the targets, and its predictions are each record's loss and accuracy."""
 
     name = "generate"
     metrics = (
+        Metric("loss", "loss", lower_is_better=True, span=MOST_LOSS),
         Metric("accuracy", "token accuracy"),
-        Metric("loss", "loss", lower_is_better=True, span=MOST_LOSS, is_trainable=False),
         Metric("bleu", "BLEU", span=100, is_trainable=False, public_only=True),
         Metric("rouge_l", "ROUGE-L", span=100, is_trainable=False, public_only=True),
     )
     column_key, heads, audit = "target", ("causal",), "extraction"
     problem_type = "text_generation"
+    objective, has_base, chats = "loss", True, True
     latency_title = "ms to the first token"
     forms = ("adapter", "bundle", "merged")
-    record_format = RecordFormat(
-        "messages",
-        "chat",
-        _chat,
-        "does not end with the assistant's reply, which is what is learned",
-    )
+    record_formats = formats.FORMATS
     cohort_test_records = 100
     most_scored, most_measured = MOST_PROMPTS, 256
 
@@ -109,8 +91,6 @@ class Generate(Task):
         return "Writes a text for a prompt"
 
     def misfits(self, stated: Mapping[str, Any]) -> Iterator[str]:
-        if len(stated.get("data.text", ())) > 1:
-            yield "`task: generate` reads one column as its prompt; join the two of data.text"
         for key in (f"{section}.{key}" for section, keys in _LABEL_KEYS.items() for key in keys):
             if stated.get(key):
                 fix = (
@@ -158,12 +138,25 @@ class Generate(Task):
 
     def check_recipe(self, recipe: Recipe) -> None:
         super().check_recipe(recipe)
-        has_head_work = recipe.histogram_share or recipe.centre_radii or recipe.metric != "accuracy"
+        has_head_work = (
+            recipe.histogram_share
+            or recipe.centre_radii
+            or recipe.metric not in ("loss", "accuracy")
+        )
         if has_head_work or not all(phase.lora for phase in recipe.phases):
             raise RefusedError("A causal model has no labels to count and no head to train.")
 
     def column(self, keys: RecordKeys) -> str:
         return keys.target or self.column_key
+
+    def reads_pairs(self, columns: Sequence[str]) -> bool:
+        return False
+
+    def text_of(self, cells: Sequence[str]) -> tuple[str, ...]:
+        return (formats.joined(cells),)
+
+    def example(self, record: tuple[str, ...], note: Note) -> tuple[tuple[str, ...], str] | None:
+        return formats.example(Chat.of(record), note)
 
     def label_reader(
         self,
@@ -209,9 +202,9 @@ class Generate(Task):
         return tokens.exact_scores(predicted)
 
     def public_result(
-        self, engine: "Engine", weights: "Tensors", public: "Records", predicted: Labels
+        self, engine: "Engine", weights: "Tensors", public: "Records", predicted: Labels, beams: int
     ) -> PublicResult:
-        written = Generations.of(cast("DecoderEngine", engine), weights, public)
+        written = Generations.of(cast("DecoderEngine", engine), weights, public, beams)
         exact = {"bleu": Estimate.of(written.bleu), "rouge_l": Estimate.of(written.rouge_l)}
         scores = Scores(metrics=tokens.exact_scores(predicted).metrics | exact)
         return PublicResult(scores, samples=written.samples)

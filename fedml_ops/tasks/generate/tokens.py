@@ -4,9 +4,9 @@ Loss and token accuracy are bounded sums over units: each is a mean over a recor
 over a unit's records. BLEU, ROUGE and samples are not noised, so they are for public records only.
 """
 
+import json
 import math
 import re
-from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING
@@ -15,6 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedml_ops.protocol.scores import MOST_LOSS, Estimate, Scales, Scores
+from fedml_ops.serving.chats import Chat
+from fedml_ops.serving.decoding import Decoding
 from fedml_ops.tasks import intervals
 from fedml_ops.tasks.intervals import Floats
 
@@ -65,28 +67,33 @@ def exact_scores(outputs: NDArray[np.floating]) -> Scores:
 
 @dataclass(frozen=True)
 class Generations:
-    prompts: list[tuple[str, ...]]
+    prompts: list[Chat]
     outputs: list[str]
     references: list[list[str]]
     """For each prompt, the targets of all rows that have it."""
 
     @classmethod
-    def of(cls, engine: "DecoderEngine", weights: "Tensors", public: "Records") -> "Generations":
+    def of(
+        cls, engine: "DecoderEngine", weights: "Tensors", public: "Records", beams: int
+    ) -> "Generations":
         """A model that does not stop is stopped at the length of the longest target."""
-        by_prompt = defaultdict(list)
-        for prompt, target in zip(public.texts, public.labels, strict=True):
-            by_prompt[prompt].append(target)
-        prompts = list(by_prompt)[:: -(-len(by_prompt) // MOST_PROMPTS)]
-        longest = int(engine.corpus(public).target_lengths.max())
-        return cls(
-            prompts, engine.write(prompts, weights, longest), [by_prompt[p] for p in prompts]
-        )
+        template, by_prompt = engine.network.prompter.template, dict[str, tuple[Chat, list[str]]]()
+        for chat in map(Chat.of, public.texts, public.labels):
+            asked = chat.before(last := chat.learned[-1])
+            key = json.dumps([asked.messages, asked.tools])
+            by_prompt.setdefault(key, (asked, []))[1].append(template.written(chat, last))
+        kept = list(by_prompt.values())[:: math.ceil(len(by_prompt) / MOST_PROMPTS)]
+        prompts, references = [prompt for prompt, _ in kept], [own for _, own in kept]
+        targets = [target for own in references for target in own]
+        longest = max(map(len, engine.network.prompter.tokenizer.encode_batch(targets))) + 2
+        decoding = Decoding(min(longest, engine.spec.max_length), beams)
+        return cls(prompts, engine.write(prompts, weights, decoding), references)
 
     @property
     def samples(self) -> list[dict[str, str]]:
         """Evenly spaced."""
-        each = zip(self.prompts, self.outputs, self.references, strict=True)
-        rows = [{"prompt": "\n".join(p), "output": o, "target": r[0]} for p, o, r in each]
+        each = zip(map(_shown, self.prompts), self.outputs, self.references, strict=True)
+        rows = [{"prompt": p, "output": o, "target": r[0]} for p, o, r in each]
         return rows[:: math.ceil(len(rows) / _MOST_SAMPLES)]
 
     @property
@@ -106,6 +113,11 @@ class Generations:
         scorer = RougeScorer(["rougeL"], tokenizer=_Words())
         pairs = zip(self.references, self.outputs, strict=True)
         return 100 * fmean(scorer.score_multi(*pair)["rougeL"].fmeasure for pair in pairs)
+
+
+def _shown(prompt: Chat) -> str:
+    turns = (f"{m['role']}: {text}" for m, text in zip(prompt.messages, prompt, strict=False))
+    return "\n".join(turns) if len(prompt) > 1 else prompt[0]
 
 
 class _Words:

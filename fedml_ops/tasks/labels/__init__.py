@@ -41,6 +41,10 @@ class LabelTask(Task):
     def misfits(self, stated: Mapping[str, Any]) -> Iterator[str]:
         if "data.target" in stated:
             yield "data.target is for `task: generate`; set that, or name data.label"
+        if len(stated.get("data.text", ())) > 2:
+            yield "data.text takes one column, or two for pairs; join the others to them"
+        if "model.beams" in stated:
+            yield "model.beams is for `task: generate`; remove it"
         if "training.epochs" in stated:
             yield "training.epochs is for `task: generate`; give training.local_epochs"
 
@@ -52,7 +56,7 @@ class LabelTask(Task):
 
     def model_config(self, pipeline: Pipeline) -> ModelConfig:
         config = pipeline.model
-        encoder = PAIR_ENCODER if len(pipeline.data.text) == 2 else TEXT_ENCODER
+        encoder = PAIR_ENCODER if self.reads_pairs(pipeline.data.text) else TEXT_ENCODER
         usual_rank = 4 if config.head == "stock" else 0
         rank = usual_rank if config.rank is None else config.rank
         return config.model_copy(update={"name": config.name or encoder, "rank": rank})
@@ -166,7 +170,7 @@ class LabelTask(Task):
         return intervals.class_scores(accuracy, hits, misses, alarms, 0, 0, max(units, 1))
 
     def public_result(
-        self, engine: "Engine", weights: "Tensors", public: "Records", predicted: Labels
+        self, engine: "Engine", weights: "Tensors", public: "Records", predicted: Labels, beams: int
     ) -> PublicResult:
         names = engine.spec.labels
         scores = self.exact_scores(public.labels, predicted, len(names))
