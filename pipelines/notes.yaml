@@ -3,16 +3,18 @@ name: notes
 task: generate
 data:
   synthetic: vitals       # brings its notes, and 100 public ones to test on
-  records_per_site: 1000
-  validation: 0.04
+  records_per_site: 5000
+  validation: 0.01
   partition: {sites: 3}
 model:
   name: distilbert/distilgpt2
 training:
-  rounds: 8
-  batch_size: 16
-  epochs: 0.8
-  learning_rate: 0.01     # much higher, and the model may call nearly every patient normal
+  rounds: 4
+  batch_size: 11          # at each site
+  epochs: 0.267           # 120 steps
+  learning_rate: 0.009
 privacy:
   epsilon: 8
   delta: 1e-4
+  clip: 1.5               # a lower one favours the notes that are easy to write
+  honest_sites: 3         # the sites share one dose of noise

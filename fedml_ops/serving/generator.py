@@ -106,14 +106,15 @@ class TextGenerator:
         from mlflow.models import ModelSignature
         from mlflow.types import ColSpec, Schema
         from mlflow.types.llm import CHAT_MODEL_INPUT_SCHEMA, CHAT_MODEL_OUTPUT_SCHEMA
-        from mlflow.types.schema import AnyType
+        from mlflow.types.schema import AnyType, Array
 
         from .completions import CompletionRequest
 
         keys = dict.fromkeys(
             [*CompletionRequest.model_fields, *CHAT_MODEL_INPUT_SCHEMA.input_names()]
         )
-        chat = [ColSpec(AnyType(), str(key), required=False) for key in keys]
+        kinds: dict[object, Any] = {"messages": Array(AnyType())}
+        chat = [ColSpec(kinds.get(key, AnyType()), str(key), required=False) for key in keys]
         inputs = Schema([*chat, ColSpec("string", "text", required=False)])
         return {
             "signature": ModelSignature(inputs, CHAT_MODEL_OUTPUT_SCHEMA),
