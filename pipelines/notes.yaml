@@ -11,10 +11,10 @@ model:
 training:
   rounds: 4
   batch_size: 11          # at each site
-  epochs: 0.267           # 120 steps
+  epochs: 0.267           # 120 steps; with half as many, "Warning" is seldom written
   learning_rate: 0.009
 privacy:
   epsilon: 8
   delta: 1e-4
-  clip: 1.5               # a lower one favours the notes that are easy to write
+  clip: 1.5               # notes that are already learned then weigh less
   honest_sites: 3         # the sites share one dose of noise

@@ -26,6 +26,7 @@ from fedml_ops.registry.verification import verified
 from fedml_ops.reporting.report import Paragraph, Report
 from fedml_ops.serving import Predictor, TextGenerator
 from fedml_ops.serving.completions import Completion, RequestError
+from fedml_ops.serving.runtime import answered
 from fedml_ops.tasks import checked_policy
 
 MOST_BYTES = 8 * 2**20
@@ -197,7 +198,7 @@ def _predictions(predictor: Predictor | TextGenerator, body: dict[str, Any]) -> 
     except (KeyError, TypeError, ValueError, StopIteration):
         raise RequestError(f"Send the texts as {example}.") from None
     try:
-        return predictor.predict(frame).to_dict("records")
+        return answered(frame, predictor.answers, predictor.outputs).to_dict("records")
     except ValueError as error:
         raise RequestError(f"A text is refused: {error}") from None
 

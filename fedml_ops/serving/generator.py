@@ -89,17 +89,25 @@ class TextGenerator:
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         """MLflow's entry. A chat gets a chat's reply, and a frame of `text` one of `prediction`."""
-        if "text" in model_input:
-            return answered(model_input[["text"]], self.answers, self.outputs)
-        if "messages" not in model_input:
-            raise ValueError("Give a chat's `messages`, or a column `text`.")
-        name, replies = self.manifest["base_model"]["name"], []
-        for _, row in model_input.iterrows():
-            given = {key: _plain(value) for key, value in row.dropna().items()}
-            if (completion := self.completion((params or {}) | given, name)).request.stream:
-                raise ValueError("stream: MLflow's server cannot stream. Use `fedml-ops serve`.")
-            replies.append(completion.answer(self.model))
+        from mlflow.exceptions import MlflowException
+
+        try:
+            if "text" in model_input:
+                return answered(model_input[["text"]], self.answers, self.outputs)
+            if "messages" not in model_input:
+                raise ValueError("Give a chat's `messages`, or a column `text`.")
+            rows = (row.dropna().to_dict() for _, row in model_input.iterrows())
+            replies = [self._whole_answer((params or {}) | row) for row in rows]
+        except ValueError as error:  # MLflow's server shows the message of no other kind.
+            raise MlflowException.invalid_parameter_value(str(error)) from None
         return replies[0] if len(replies) == 1 else replies
+
+    def _whole_answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        body = {key: _plain(value) for key, value in request.items()}
+        completion = self.completion(body, self.manifest["base_model"]["name"])
+        if completion.request.stream:
+            raise ValueError("stream: MLflow's server cannot stream. Use `fedml-ops serve`.")
+        return completion.answer(self.model)
 
     def mlflow_interface(self, examples: Sequence[Sequence[str]]) -> dict[str, Any]:
         """MLflow drops a key that it was not told of, and its own chat types refuse parts."""

@@ -120,6 +120,12 @@ def test_a_generative_model_verifies_writes_and_is_continued(tmp_path, monkeypat
         "notes.yaml", overrides={"model": {"start_from": "writer"}, "data.group": "none"}
     )
     assert child.epsilon > run["epsilon"]
+    scored = fedml_ops.evaluate("notes.yaml", ["writer", child], overrides={"data.group": "none"})
+    assert scored.models[1].overall.difference
+    fedml_ops.export("writer", "merged", form="merged")
+    assert (
+        fedml_ops.predict("merged", "new.txt").rows == fedml_ops.predict("writer", "new.txt").rows
+    )
 
 
 @pytest.fixture
