@@ -72,7 +72,8 @@ def _encoded(chats: Iterable[Text], prompter: Prompter) -> Iterator[list[Encoded
             yield prompter.encode(some, [""] * len(some))
         except ChatError as error:
             if len(some) == 1:
-                raise InputError(f"In the chat that begins {quoted(some[0][0])}, {error}") from None
+                asked = next(m["content"] for m in Chat.of(some[0]).messages if m["role"] == "user")
+                raise InputError(f"In the chat that begins {quoted(asked)}, {error}") from None
             for chat in some:
                 yield from _encoded([chat], prompter)
 

@@ -181,6 +181,10 @@ class Task(ABC):
         """The text and label in what a `RecordFormat` parsed; None if it has nothing to learn."""
         raise NotImplementedError
 
+    def shown(self, text: tuple[str, ...], label: str) -> tuple[str, ...]:
+        """A record, for its owner to check."""
+        return (*text, label)
+
     def label_columns(
         self, given: str | tuple[str, ...], labels: Sequence[str]
     ) -> list[tuple[str, ...]]:

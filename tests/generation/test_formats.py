@@ -112,6 +112,12 @@ def test_a_ledger_knows_a_chat_by_its_texts_alone(pipeline_for):
     assert records.identities == [record_identity(tuple(prompt), reply)]
 
 
+def test_check_shows_which_replies_are_not_learned(pipeline_for):
+    pipeline = pipeline_for([{"prompt": CHAT[:-1], "completion": CHAT[-1:]}])
+    (row,) = fedml_ops.check(pipeline, show=1).files[0].first_rows
+    assert row[2::2] == ("assistant (not learned): warning", "assistant: normal")
+
+
 def test_a_prompt_joins_its_columns_and_one_that_is_left_out_is_named(pipeline_for):
     rows = [{"instruction": "seen", "input": text, "output": "normal"} for text in ("calm", "")]
     both, _ = read(pipeline_for(rows, text=["instruction", "input"], target="output"))

@@ -158,6 +158,9 @@ class Generate(Task):
     def example(self, record: tuple[str, ...], note: Note) -> tuple[tuple[str, ...], str] | None:
         return formats.example(Chat.of(record), note)
 
+    def shown(self, text: tuple[str, ...], label: str) -> tuple[str, ...]:
+        return formats.shown(text) if isinstance(text, Chat) else (*text, label)
+
     def label_reader(
         self,
         labels: Sequence[str],

@@ -33,6 +33,13 @@ def example(chat: Chat, note: Note) -> tuple[tuple[str, ...], str] | None:
     return tuple(chat) if is_plain else chat, text_of(chat.messages[-1])
 
 
+def shown(chat: Chat) -> tuple[str, ...]:
+    return tuple(
+        f"{m['role']}{' (not learned)' if 'weight' in m else ''}: {text_of(m)}"
+        for m in chat.messages
+    )
+
+
 def _chat(messages: Any, cells: Mapping[str, str], note: Note) -> Chat:
     for column in _UNSUPPORTED:
         if from_json(cells.get(column, "").strip()):

@@ -18,6 +18,7 @@ from fedml_ops.protocol.scores import MOST_LOSS, Estimate, Scales, Scores
 from fedml_ops.serving.chats import Chat
 from fedml_ops.serving.decoding import Decoding
 from fedml_ops.tasks import intervals
+from fedml_ops.tasks.generate.formats import shown
 from fedml_ops.tasks.intervals import Floats
 
 if TYPE_CHECKING:
@@ -116,8 +117,7 @@ class Generations:
 
 
 def _shown(prompt: Chat) -> str:
-    turns = (f"{m['role']}: {text}" for m, text in zip(prompt.messages, prompt, strict=False))
-    return "\n".join(turns) if len(prompt) > 1 else prompt[0]
+    return "\n".join(shown(prompt)) if len(prompt) > 1 else prompt[0]
 
 
 class _Words:
