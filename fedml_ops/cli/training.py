@@ -95,7 +95,7 @@ def evaluate(
     pipeline: Annotated[Path, typer.Argument(help="Its sites, its ε and its metric are used.")],
     models: Annotated[
         list[str] | None,
-        typer.Argument(help="Registered models, exports or runs; the champion first."),
+        typer.Argument(help="Registered models, exports, runs or `base`; the champion first."),
     ] = None,
     overrides: Overrides = None,
     data: DataFolder = None,

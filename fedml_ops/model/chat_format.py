@@ -5,12 +5,14 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
+from functools import partial
 from typing import Any
 
 import transformers
 
-from fedml_ops.common.errors import InputError
+from fedml_ops.common.errors import InputError, cause_of
 from fedml_ops.config.settings import moved
+from fedml_ops.model.costs import model_file
 from fedml_ops.protocol.recipe import ChatFormat
 from fedml_ops.serving.chats import ChatError
 from fedml_ops.serving.decoding import Decoding
@@ -50,7 +52,11 @@ def chat_format(tokenizer: Any, name: str, revision: str | None) -> ChatFormat:
 
 
 def prompter_without_model(name: str, revision: str | None, length: int) -> Prompter:
-    tokenizer = from_hub(moved(name), revision, transformers.AutoTokenizer.from_pretrained)
+    load = partial(transformers.AutoTokenizer.from_pretrained, trust_remote_code=False)
+    try:
+        tokenizer = from_hub(moved(name), revision, load)
+    except (OSError, ValueError) as error:
+        raise InputError(f"model.name: cannot load {name!r} ({cause_of(error)}).") from error
     found = chat_format(tokenizer, name, revision)
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
@@ -126,10 +132,10 @@ def _ending(source: str, tokenizer: Any, own: Sequence[str]) -> tuple[str, tuple
 def _own_ends(tokenizer: Any, name: str, revision: str | None) -> list[str]:
     """Those at which its makers stop the model."""
     ids: Any = None
-    for kind in (transformers.GenerationConfig, transformers.AutoConfig):
-        with suppress(OSError):  # It has no such file.
-            config = from_hub(moved(name), revision, kind.from_pretrained)
-            ids = getattr(config, "eos_token_id", None) if ids is None else ids
+    for file in ("generation_config.json", "config.json"):
+        with suppress(Exception):  # It lacks the file, which a hub that is away cannot confirm.
+            settings = json.loads(model_file(moved(name), file, revision).read_bytes())
+            ids = settings.get("eos_token_id") if ids is None else ids
     listed = [ids] if isinstance(ids, int) else ids or []
     added = tokenizer.added_tokens_decoder
     return [added[id].content for id in listed if id in added] or [tokenizer.eos_token]

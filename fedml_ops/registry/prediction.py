@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from fedml_ops.common.errors import InputError
+from fedml_ops.common.text import column_key
 from fedml_ops.config.data import RecordKeys, Table, table_or_path
 from fedml_ops.config.loading import validate
 from fedml_ops.model.adapter import spec_of
@@ -173,15 +174,20 @@ def _read(
         # Among numbered columns, only the label tells a header from a record.
         labelled = replace(sources[0], label=trained.label, labels=tuple(manifest["labels"]))
         sources.insert(0, labelled)
+    formats = () if given else task.record_formats
     for source in sources:
         try:
             rows = list(read_cells(source))
+            names = {*map(column_key, source.names)}
+            is_known = any({f.prompt, f.label or f.prompt} <= names for f in formats)
+            if is_known and source.text == usual and task.column_key not in names:
+                break  # As training does. Alpaca's files may have a `text` with the reply in it.
             if not source.header:
                 raise source.error("the file holds no records.")
             return source, rows, [task.text_of(cells[: len(source.text)]) for _, cells in rows]
         except InputError as error:
             errors.append(str(error))
-    for format in () if given else task.record_formats:
+    for format in formats:
         try:
             source = whole_records(file, format.prompt, optional=format.optional)
         except InputError:

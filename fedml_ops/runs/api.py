@@ -23,7 +23,7 @@ from fedml_ops.runs.results import (
     WarningLogger,
 )
 from fedml_ops.runs.sites import Sites, open_sites
-from fedml_ops.tasks import all_metrics, checked_policy, task_of
+from fedml_ops.tasks import all_metrics, checked_policy
 
 if TYPE_CHECKING:
     from fedml_ops.runs.evaluation import PreparedEvaluation
@@ -251,16 +251,16 @@ def _evaluation(
     policy: Policy | None,
     earlier: Evaluation | None = None,
 ) -> "PreparedEvaluation":
-    from fedml_ops.registry.trained import BASE, open_model
-    from fedml_ops.runs.evaluation import PreparedEvaluation, base_model
+    from fedml_ops.registry.trained import open_model
+    from fedml_ops.runs.evaluation import PreparedEvaluation, base_model, names_base
 
-    names = (BASE, task_of(pipeline).model_config(pipeline).name)
-    is_base = [isinstance(model, str | Path) and str(model) in names for model in models]
+    is_base = [names_base(model, pipeline) for model in models]
     opened = [open_model(model) for model, base in zip(models, is_base, strict=True) if not base]
     if len({model.lineage[-1].digest for model in opened}) + any(is_base) < len(models):
         raise InputError("Two of the models are the same one. Name each once.")
     if any(is_base):
-        opened.insert(is_base.index(True), base_model(pipeline, sites, opened))
+        at = is_base.index(True)
+        opened.insert(at, base_model(str(models[at]), pipeline, sites, opened))
     return PreparedEvaluation(pipeline, sites, opened, allow_non_private, policy, earlier)
 
 

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from statistics import NormalDist
 
 import numpy as np
@@ -196,17 +197,29 @@ class PreparedEvaluation:
             )
 
 
-def base_model(pipeline: Pipeline, sites: Sites, others: Sequence[TrainedModel]) -> TrainedModel:
+def names_base(model: object, pipeline: Pipeline) -> bool:
+    """By the word for it, or as the pipeline does."""
+    task = task_of(pipeline)
+    if not (task.has_base and isinstance(model, str | Path)):
+        return False
+    name = str(task.model_config(pipeline).name)
+    return model == BASE or Path(model).resolve() == Path(name).resolve()
+
+
+def base_model(
+    given: str, pipeline: Pipeline, sites: Sites, others: Sequence[TrainedModel]
+) -> TrainedModel:
     """That of the first of `others`, or else the pipeline's, with an adapter that does nothing."""
-    if not task_of(pipeline).has_base:
-        raise InputError(f"For `task: {pipeline.task}`, a base model has no head to be scored.")
-    if others:
+    name = task_of(pipeline).model_config(pipeline).name
+    if others and (given == BASE or others[0].spec.name == name):
         spec, weights = others[0].spec, adapter_weights(others[0].adapter)
     else:
         engine = engine_of(pipeline, sites, None, None)
         spec, weights = engine.spec, engine.network.initial_weights(0)
     nothing = {name: np.zeros_like(weight) for name, weight in weights.items()}
-    return TrainedModel(BASE, "base model", adapter_files(spec, nothing), ())
+    return TrainedModel(
+        BASE if given == BASE else str(name), "base model", adapter_files(spec, nothing), ()
+    )
 
 
 def on_public_records(

@@ -105,7 +105,8 @@ def require_short(text: str, noun: str) -> None:
 
 
 def _message(given: Mapping[str, Any], number: int, note: Note) -> Message:
-    given = {key: value for key, value in given.items() if value not in (None, "", [], {})}
+    # A table gives every message every key, with None or NaN where it has no value.
+    given = {k: v for k, v in given.items() if v not in (None, "", [], {}) and v == v}
     speaker = str(given.get("role", given.get("from"))).strip().casefold()
     if (role := _ROLES.get(speaker)) is None:
         raise ChatError(f"give message {number} the role system, user, assistant or tool.")

@@ -103,7 +103,9 @@ class Completion:
     def answer(self, model: Any, tell: Tell = lambda chunk: True) -> dict[str, Any]:
         import torch
 
-        torch.manual_seed(secrets.randbits(63) if self.request.seed is None else self.request.seed)
+        if self._decoding.temperature:
+            seed = self.request.seed
+            torch.manual_seed(secrets.randbits(63) if seed is None else seed)
         replies = [writing.Reply(self.prompt) for _ in range(self.request.n)]
         choices = [self._choice(model, reply, index, tell) for index, reply in enumerate(replies)]
         if cut := max(reply.cut for reply in replies):

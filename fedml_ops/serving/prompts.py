@@ -1,6 +1,7 @@
 """From a chat to a causal model's tokens. Training uses it too."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -63,10 +64,14 @@ class Prompter:
         return records
 
     def _earlier(self, chat: Chat, text: str, encoding: Encoding) -> list[bool]:
+        """The tokens that overlap a reply. Nothing predicts the first."""
         is_learned = [False] * len(encoding)
-        for start, end in self.template.spans(chat, text):
-            for at, (first, last) in enumerate(encoding.offsets):
-                is_learned[at] |= at > 0 and first < end and max(last, first + 1) > start
+        if spans := list(self.template.spans(chat, text)):
+            firsts = [first for first, _ in encoding.offsets]
+            lasts = [max(last, first + 1) for first, last in encoding.offsets]
+            for start, end in spans:
+                for at in range(max(1, bisect_right(lasts, start)), bisect_left(firsts, end)):
+                    is_learned[at] = True
         return is_learned
 
     def _fitted(self, prompt: list[int], target: list[int], earlier: list[bool]) -> Encoded:

@@ -81,7 +81,7 @@ def _records(source: Source, value: Any) -> list[Any]:
     if not isinstance(value, tuple):
         return [value]
     fields = dict(value)
-    if source.holds_json and _has_columns(source, fields):
+    if source.holds_json and _is_record(source, value):
         return [value]
     if isinstance(fields.get("columns"), list) and isinstance(rows := fields.get("data"), list):
         return (
@@ -112,6 +112,9 @@ def _is_record(source: Source, value: Any) -> bool:
     if not isinstance(value, tuple):
         return False
     plain = [key for key, item in value if not isinstance(item, list | tuple)]
+    if source.holds_json:  # A chat is a list of objects.
+        lists = ((key, item) for key, item in value if isinstance(item, list))
+        plain += [key for key, item in lists if item and isinstance(item[0], tuple)]
     return _has_columns(source, plain) if wanted_names(source) else bool(plain)
 
 

@@ -106,7 +106,7 @@ def whole_records(source: Source, *columns: str | None, optional: Sequence[str])
 
 def parse_record(source: Source, format: RecordFormat, number: int, cells: Sequence[str]) -> Text:
     with _in_row(source, number):
-        by_column = dict(zip(source.columns, cells, strict=False))
+        by_column = dict(zip((source.label or "", *source.more_labels), cells, strict=False))
         return format.parse(by_column, lambda event: source.note(event, number))
 
 

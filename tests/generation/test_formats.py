@@ -55,6 +55,10 @@ def pipeline_for(tmp_path, tiny_writer):
             path.write_text("\n".join(map(json.dumps, rows)))
         elif kind == "json":
             path.write_text(json.dumps(rows, indent=1))
+        elif kind == "columns.json":
+            frame.to_json(path)
+        elif kind == "wrapped.json":
+            path.write_text(json.dumps({"version": 1, "data": rows}))
         elif kind == "csv":
             frame.map(lambda c: c if isinstance(c, str) else json.dumps(c)).to_csv(
                 path, index=False
@@ -82,7 +86,9 @@ def learned(tiny_writer, records):
     return tokenizer.decode(corpus.tokens[0, corpus.is_target].tolist(), skip_special_tokens=False)
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "parquet", "frame"])
+@pytest.mark.parametrize(
+    "kind", ["jsonl", "json", "columns.json", "wrapped.json", "csv", "parquet", "frame"]
+)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_shape_gives_the_same_chat(pipeline_for, shape, kind):
     records, notes = read(pipeline_for([SHAPES[shape]] * 2, kind))

@@ -27,6 +27,8 @@ def test_a_registered_model_writes_the_same_in_every_form_and_interface(pipeline
     assert nothing is None
     chats = write_chats(tmp_path / "chats.jsonl", [[("user", prompt)] for prompt in PROMPTS])
     assert [row[-1] for row in fedml_ops.predict(run, chats).rows] == replies
+    alpaca = pd.DataFrame({"instruction": PROMPTS, "output": "normal", "text": "all of it"})
+    assert [row[-1] for row in fedml_ops.predict(MODEL, alpaca).rows] == replies
 
     for form in ("bundle", "merged"):
         fedml_ops.export(MODEL, tmp_path / form, form=form)

@@ -41,6 +41,9 @@ def shown(chat: Chat) -> tuple[str, ...]:
 
 
 def _chat(messages: Any, cells: Mapping[str, str], note: Note) -> Chat:
+    for column in ("prompt", "completion", "output"):
+        if column in cells and not cells[column].strip():
+            raise ChatError(f"`{column}` is empty. Fill it in or remove the row.")
     for column in _UNSUPPORTED:
         if from_json(cells.get(column, "").strip()):
             raise ChatError(
