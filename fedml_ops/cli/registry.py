@@ -186,6 +186,10 @@ def predict(
         raise InputError(f"--output {target} would overwrite the file to label. Choose another.")
     if target and (target.is_dir() or not target.parent.is_dir()):
         raise InputError(f"--output {target}: name a file, in a folder that exists.")
+    if target and target.suffix.lower() in (".json", ".jsonl", ".parquet", ".xlsx"):
+        raise InputError(
+            f"--output {target} would hold CSV. End its name with .csv, or use --json."
+        )
     predictions = fedml_ops.predict(model, file, text=text, encoding=encoding, beams=beams)
     for note in predictions.notes:
         typer.echo(f"note: {note}", err=True)

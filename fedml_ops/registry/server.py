@@ -32,6 +32,7 @@ from fedml_ops.tasks import checked_policy
 MOST_BYTES = 8 * 2**20
 """Of a request."""
 _SHORTEST_KEY = 16
+_STOPPING = "The server is stopping. Send the request again later."
 
 
 @contextmanager
@@ -50,12 +51,12 @@ def listening(
         verification = verified(folder, identity, checked_policy(policy) if policy else None)
         predictor = forms.load_predictor(folder / files.PAYLOAD, beams=beams)
         app = application(predictor, verification.certificate.name, key)
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)
+        app.state.server = server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         paths = "/invocations" + (" and /v1" if forms.task_served(predictor).chats else "")
         report = [*verification.report(), Paragraph(f"Serving {paths} at {address}. Ctrl-C stops.")]
         with suppress(KeyboardInterrupt):
-            yield report, lambda: uvicorn.Server(config).run([listener])
+            yield report, lambda: server.run([listener])
 
 
 def _socket(host: str, port: int) -> socket.socket:
@@ -94,7 +95,9 @@ def application(predictor: Predictor | TextGenerator, name: str, key: str | None
 
     @routes.post("/invocations")
     async def invocations(request: Request) -> Response:
-        rows = worker.submit(_predictions, predictor, await _body(request))
+        if "messages" in (body := await _body(request)) and forms.task_served(predictor).chats:
+            raise RequestError("Send a chat to /v1/chat/completions.")
+        rows = worker.submit(_predictions, predictor, body)
         return JSONResponse({"predictions": await asyncio.wrap_future(rows)})
 
     if forms.task_served(predictor).chats:
@@ -121,21 +124,24 @@ def _add_chat(routes: APIRouter, writer: TextGenerator, name: str, worker: Execu
     @routes.post("/v1/chat/completions")
     async def completions(request: Request) -> Response:
         completion = await asyncio.to_thread(writer.completion, await _body(request), name)
-        job = _Job(completion, writer.model, worker)
+        job = _Job(completion, writer.model, worker, request.app.state.server)
         if completion.request.stream:
             return StreamingResponse(job.events(), media_type="text/event-stream")
         return JSONResponse(await job.whole(request))
 
 
 class _Job:
-    """A reply in the making. It stops once its client has gone."""
+    """A reply in the making. It is abandoned once its client has gone, or the server stops."""
 
-    def __init__(self, completion: Completion, model: Any, worker: Executor) -> None:
+    def __init__(
+        self, completion: Completion, model: Any, worker: Executor, server: uvicorn.Server
+    ) -> None:
         self._completion, self._model, self._worker = completion, model, worker
-        self._is_wanted = True
+        self._server, self._is_wanted = server, True
 
     def _start(self, tell: Callable[[dict[str, Any]], object]) -> asyncio.Future[dict[str, Any]]:
         def told(chunk: dict[str, Any]) -> bool:
+            self._is_wanted &= not self._server.should_exit
             if chunk and self._is_wanted:
                 tell(chunk)
             return self._is_wanted
@@ -149,6 +155,8 @@ class _Job:
                 await asyncio.wait([answer], timeout=0.2)
         finally:
             self._is_wanted = False
+        if self._server.should_exit:
+            raise HTTPException(503, _STOPPING)
         return await answer
 
     async def events(self) -> AsyncIterator[str]:
@@ -161,7 +169,8 @@ class _Job:
         finally:
             self._is_wanted = False
         await answer
-        yield "data: [DONE]\n\n"
+        ending = json.dumps({"error": {"message": _STOPPING}})
+        yield f"data: {ending if self._server.should_exit else '[DONE]'}\n\n"
 
 
 async def _body(request: Request) -> dict[str, Any]:
@@ -208,5 +217,8 @@ async def _error(request: Request, error: Exception) -> Response:
     status, message = 400, str(error)
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
+    if message == "Not Found":
+        paths = ", ".join(request.app.openapi()["paths"])
+        message = f"There is no such path. This server has {paths}."
     details = {"message": message, "type": "invalid_request_error", "code": None}
     return JSONResponse({"error": details | {"param": getattr(error, "parameter", None)}}, status)

@@ -30,6 +30,10 @@ class ChatError(ValueError):
     """The fault and its fix, with none of the content."""
 
 
+class EmptyChatError(ChatError):
+    """It lacks a text, so a file goes on without its row."""
+
+
 class Chat(tuple[str, ...]):
     """As a tuple, the texts of its messages but for a reply at the end: a ledger knows it by them.
 
@@ -93,7 +97,7 @@ def read_chat(messages: Any, tools: Any, note: Note) -> Chat:
         else:
             read.append(message)
     if not any(message["role"] == "user" for message in read):
-        raise ChatError("the chat has no message from the user. Add one.")
+        raise EmptyChatError("the chat has no message from the user. Add one.")
     chat = Chat(read, _tools(tools))
     require_short(json.dumps([chat.messages, chat.tools], ensure_ascii=False), "chat")
     return chat
@@ -114,6 +118,8 @@ def _message(given: Mapping[str, Any], number: int, note: Note) -> Message:
     calls = given.get("tool_calls", given.get("function_call"))
     if speaker == "function_call":
         content, calls = "", content
+    if role == "tool" and isinstance(content, Mapping):
+        content = json.dumps(content, ensure_ascii=False)
     message: Message = {"role": role, "content": _content(content, number)}
     own = ("name", "tool_call_id") if role == "tool" else ()
     message |= {key: str(given[key]) for key in own if key in given}
@@ -128,13 +134,13 @@ def _message(given: Mapping[str, Any], number: int, note: Note) -> Message:
                 "content, or remove it."
             )
         note(f"had the key {key[:40]!r} in a message, which the model does not see")
-    if role != "system" and not text_of(message):
-        raise ChatError(f"message {number} has no content. Fill it in or remove it.")
+    if role == "user" and not text_of(message):
+        raise EmptyChatError(f"message {number} has no content. Fill it in or remove it.")
     if role == "assistant":
         weight = next((given[key] for key in _WEIGHTS if key in given), 1)
         if weight not in (0, 1):
             raise ChatError(f"give message {number} a weight of 0 or 1.")
-        message |= {} if weight else {"weight": 0}
+        message |= {} if weight and text_of(message) else {"weight": 0}
     return message
 
 

@@ -84,7 +84,7 @@ class Completion:
                 prompter.template.calls_in("")
         except (ChatError, RecursionError) as error:
             raise RequestError(f"The chat is refused: {error}", "messages") from None
-        self._has_tools = bool(chat.tools)
+        self._tools = {tool["function"]["name"] for tool in chat.tools}
         self._stops = [
             *filter(None, [request.stop] if isinstance(request.stop, str) else request.stop)
         ]
@@ -135,7 +135,7 @@ class Completion:
             nonlocal told
             if len(self._before_stop(text)) < len(text):
                 return True
-            new = "" if self._has_tools else self._settled(text)[len(told) :]
+            new = "" if self._tools else self._settled(text)[len(told) :]
             told += new
             return not (say(content=new) if new else tell({}))
 
@@ -146,11 +146,13 @@ class Completion:
         reason = "stop" if reply.is_finished or text != reply.text else "length"
         if text != reply.text:  # Beams go on past a stop.
             reply.tokens = self._up_to_stop(reply.tokens)
-        if self._has_tools:
+        if self._tools:
             text, calls = self._prompter.template.calls_in(text)
         message: dict[str, Any] = {"role": "assistant", "content": text or (None if calls else "")}
         if rest := text[len(told) :]:
             say(content=rest)
+        if any(call["name"] not in self._tools for call in calls):
+            self._warnings.append("The model calls a tool that it was not offered.")
         if calls:
             reason, message["tool_calls"] = "tool_calls", list(map(_tool_call, calls))
             say(tool_calls=[{"index": at} | call for at, call in enumerate(message["tool_calls"])])

@@ -69,7 +69,7 @@ class TextGenerator:
     ) -> list[list[Any]]:
         """A reply for each prompt: None where it is empty or missing. `note` gets positions."""
         asked = [p if isinstance(p, Chat) else tuple(map(cell_text, p)) for p in prompts]
-        filled = [at for at, prompt in enumerate(asked) if prompt and all(prompt)]
+        filled = [at for at, prompt in enumerate(asked) if any(prompt)]
         answers: list[list[Any]] = [[None] for _ in asked]
         for at, reply in zip(filled, self.write([asked[at] for at in filled]), strict=True):
             answers[at] = [reply.text]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
@@ -14,7 +14,7 @@ import numpy as np
 from fedml_ops.common.errors import InputError
 from fedml_ops.common.text import canonical, column_key, fold, quoted
 from fedml_ops.config.data import DataConfig, RecordKeys
-from fedml_ops.serving.chats import MOST_CHARACTERS
+from fedml_ops.serving.chats import MOST_CHARACTERS, EmptyChatError
 from fedml_ops.tables.grid import NoSuchColumnError
 from fedml_ops.tables.reading import read_cells
 from fedml_ops.tables.records import Text
@@ -105,15 +105,12 @@ def whole_records(source: Source, *columns: str | None, optional: Sequence[str])
 
 
 def parse_record(source: Source, format: RecordFormat, number: int, cells: Sequence[str]) -> Text:
-    with _in_row(source, number):
-        by_column = dict(zip((source.label or "", *source.more_labels), cells, strict=False))
-        return format.parse(by_column, lambda event: source.note(event, number))
-
-
-@contextmanager
-def _in_row(source: Source, number: int) -> Iterator[None]:
+    """Nothing, for a row with an empty text."""
+    by_column = dict(zip((source.label or "", *source.more_labels), cells, strict=False))
     try:
-        yield
+        return format.parse(by_column, partial(source.note, row=number))
+    except EmptyChatError:
+        return ()
     except ValueError as error:
         raise source.error(str(error), number) from None
 
@@ -121,15 +118,14 @@ def _in_row(source: Source, number: int) -> Iterator[None]:
 def _read_whole_records(source: Source, task: Task, format: RecordFormat) -> Examples:
     rows = Examples(task=task)
     for number, cells in read_cells(source):
-        record = parse_record(source, format, number, cells)
-        with _in_row(source, number):
-            example = task.example(record, partial(source.note, row=number))
-        if example:
+        if not (record := parse_record(source, format, number, cells)):
+            source.note("left out for an empty text", number)
+        elif example := task.example(record, partial(source.note, row=number)):
             rows.texts.append(example[0])
             rows.labels.append(example[1])
             rows.groups += [_group(source, number, cells[-1])] if source.group else []
     if not rows.texts:
-        raise source.error("the file holds no records to learn from.")
+        raise source.error("the file holds no prompt with a reply to learn.")
     rows.form = " ".join(source.form)
     return rows
 

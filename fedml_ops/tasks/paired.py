@@ -29,6 +29,8 @@ _BY_LOSS = (0.125, 0.125, 0.35, 0.15)
 """With `loss` as the metric: the shares of both losses, of their difference and of its square."""
 MOST_GAP = 2.0
 """In nats a token. A larger difference on one record counts as this in what a site releases."""
+_OFTEN_CAPPED = 0.3
+"""From this mean square of the differences, as a share of the cap's, the cap would bias them."""
 _CELLS = np.array([[code >> 2, code >> 1 & 1, code & 1] for code in range(1, 8)], bool)
 """For one label: whether the record has it, whether the first model gives it, and the other."""
 _UNKNOWN = Estimate(value=0, low=-1, high=1)
@@ -179,7 +181,16 @@ class PairedScores:
             return _UNKNOWN
         by_chance = max(squares - lead**2 / units, 0) + doubt + 1
         deviation = math.sqrt(by_chance + noise**2 + (in_units * lead / units) ** 2)
-        return _around(MOST_GAP * lead / units, MOST_GAP * deviation / units, MOST_LOSS)
+        capped = _around(MOST_GAP * lead / units, MOST_GAP * deviation / units, MOST_LOSS)
+        if not noise or squares - 2 * doubt < _OFTEN_CAPPED * units:
+            return capped
+        # The two losses give the gap's size, and the capped differences what it is at least.
+        first, other = (self.scores(each)["loss"] for each in (0, model))
+        gap = other.value - first.value
+        low = gap - math.hypot(other.errors[0], first.errors[1])
+        high = gap + math.hypot(other.errors[1], first.errors[0])
+        low, high = (low, min(high, capped.high)) if gap < 0 else (max(low, capped.low), high)
+        return Estimate(value=gap, low=min(low, gap), high=max(high, gap))
 
     def _f1_difference(self, model: int, *, pooled: bool) -> Estimate:
         """By the delta method. A record moves several cells at once, which widens the variance."""

@@ -142,7 +142,11 @@ def test_tools_are_read_from_a_late_row(pipeline_for):
     [
         ([*CHAT, said("user", "thanks")], "messages after the last reply"),
         ([said("user", "pale", name="Ana"), CHAT[2]], "the key 'name'"),
-        ([CHAT[1], CHAT[2] | {"weight": 0}], "left out, since every reply has a weight of 0"),
+        ([CHAT[1], CHAT[2] | {"weight": 0}], "1 row (row 2) left out, with no reply to learn"),
+        ([CHAT[1]], "left out, with no reply to learn"),
+        ([CHAT[1], said("assistant", "")], "left out, with no reply to learn"),
+        ([said("user", " "), CHAT[2]], "left out for an empty text"),
+        ([], "left out for an empty text"),
     ],
 )
 def test_nothing_is_dropped_in_silence(pipeline_for, messages, words):

@@ -106,10 +106,8 @@ def test_chats_give_the_same_adapter_as_two_columns(pipeline, tmp_path, client):
 @pytest.mark.parametrize(
     ("chat", "words"),
     [
-        ([("user", "calm")], "no reply from the assistant"),
-        ([("assistant", "calm")], "no message from the user"),
+        ([("user", "calm"), ("system", "calm")], "message 2 is out of turn"),
         ([("user", "calm"), ("nurse", "calm")], "give message 2 the role"),
-        ([("user", " "), ("assistant", "calm")], "message 1 has no content"),
     ],
 )
 def test_a_faulty_chat_is_named_by_its_line(pipeline, tmp_path, chat, words):
@@ -155,6 +153,7 @@ def test_bleu_takes_all_rows_of_a_prompt_as_its_references():
     )
     assert (same.bleu, same.rouge_l) == pytest.approx((100, 100))
     assert (other.bleu, other.rouge_l) == (0, 0)
+    assert Generations([("x",)], ["Fever."], [["Fever."]]).bleu == pytest.approx(100)
 
 
 def test_a_plan_gives_the_run_its_traffic(pipeline):

@@ -1,5 +1,8 @@
 """`fedml-ops serve`, with OpenAI's own client."""
 
+import os
+import signal
+
 import httpx
 import openai
 import pandas as pd
@@ -26,6 +29,7 @@ def serve(tmp_path):
         started[-1].wait_for("Serving")
         return f"http://127.0.0.1:{port}"
 
+    serve.started = started
     yield serve
     for server in started:
         assert "pale" not in server.output
@@ -84,6 +88,16 @@ def test_the_openai_package_chats_with_a_served_model(pipeline, serve):
         ask(messages=[{"role": "user", "content": "a" * 10_000_000}])
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
+    with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
+        client.completions.create(model="notes", prompt="pale")
+    assert ask(messages=[*CHAT, {"role": "assistant", "content": ""}, *CHAT], max_tokens=1).choices
+
+    next(endless := ask(stream=True, n=16, temperature=2, max_tokens=100))
+    os.kill(serve.started[-1].fork.pid, signal.SIGINT)
+    with pytest.raises(openai.APIError, match="The server is stopping"):
+        list(endless)
+    serve.started[-1].fork.join()
+    assert serve.started[-1].status == 0
 
 
 def test_a_classifier_is_served_to_loopback_alone(registered, serve):

@@ -71,18 +71,18 @@ def test_the_round_with_the_lower_loss_wins_whatever_its_token_accuracy():
     assert best_position([scores(2, 0.9), scores(1, 0.8)], TASKS["generate"].metrics[0]) == 1
 
 
-@pytest.mark.parametrize("units", [100, 1000])
-def test_the_interval_of_a_difference_in_loss_holds_the_true_one(units):
+@pytest.mark.parametrize(("units", "gap"), [(100, -0.2), (1000, -0.2), (1000, -1.8), (300, 2.5)])
+def test_the_interval_of_a_difference_in_loss_holds_the_true_one(units, gap):
     random, layout, held = np.random.default_rng(0), PairedLayout(2, "loss", 0, 0), 0
     for _ in range(300):
-        first = np.c_[random.uniform(2, 5, units), random.uniform(0, 1, units)]
-        second = first + np.c_[random.normal(-0.2, 0.4, units), np.zeros(units)]
+        first = np.c_[random.uniform(3, 4, units), random.uniform(0, 1, units)]
+        second = first + np.c_[random.normal(gap, 0.4, units), np.zeros(units)]
         values = layout.count(first, [first, second], np.ones(units), bounded=True)
         noised = layout.counts(["", ""], values + random.normal(0, 4, len(values)), 4)
         difference = PairedScores([noised]).difference(1)
-        held += difference.low < -0.2 < difference.high
+        held += difference.low < gap < difference.high
     assert held >= 280
-    assert difference.high - difference.low < 40 / units + 0.05
+    assert abs(gap) > 1 or difference.high - difference.low < 40 / units + 0.05
 
 
 def test_a_public_difference_in_loss_is_not_clipped():

@@ -18,14 +18,12 @@ def joined(parts: Iterable[str]) -> str:
 def example(chat: Chat, note: Note) -> tuple[tuple[str, ...], str] | None:
     """Its prompt and its last reply. A lone exchange is kept as two columns would give it."""
     replies = [at for at, message in enumerate(chat.messages) if message["role"] == "assistant"]
-    if not replies or not any(m["role"] == "user" for m in chat.messages[: replies[-1]]):
-        raise ChatError(
-            "the chat has no reply from the assistant, which is what is learned. Add it, or "
-            "remove the row."
-        )
-    if not chat.learned or chat.learned == [0]:
-        note("left out, since every reply has a weight of 0")
+    asked = next(at for at, message in enumerate(chat.messages) if message["role"] == "user")
+    if not chat.learned or chat.learned[-1] < asked:
+        note("left out, with no reply to learn: it is missing, empty or has a weight of 0")
         return None
+    if not all(text_of(chat.messages[at]) for at in replies):
+        note("had an empty reply, which is not learned")
     if chat.messages[replies[-1] + 1 :]:
         note("had messages after the last reply, from which nothing is learned")
     chat = chat.before(replies[-1] + 1)
@@ -41,9 +39,6 @@ def shown(chat: Chat) -> tuple[str, ...]:
 
 
 def _chat(messages: Any, cells: Mapping[str, str], note: Note) -> Chat:
-    for column in ("prompt", "completion", "output"):
-        if column in cells and not cells[column].strip():
-            raise ChatError(f"`{column}` is empty. Fill it in or remove the row.")
     for column in _UNSUPPORTED:
         if from_json(cells.get(column, "").strip()):
             raise ChatError(
@@ -55,7 +50,7 @@ def _chat(messages: Any, cells: Mapping[str, str], note: Note) -> Chat:
 
 
 def _whole(column: str, cells: Mapping[str, str], note: Note) -> Chat:
-    return _chat(from_json(cells[column]), cells, note)
+    return _chat(from_json(cells[column].strip() or []), cells, note)
 
 
 def _turns(cell: str, role: str) -> list[Any]:

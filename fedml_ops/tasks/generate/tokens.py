@@ -80,9 +80,10 @@ class Generations:
         """A model that does not stop is stopped at the length of the longest target."""
         template, by_prompt = engine.network.prompter.template, dict[str, tuple[Chat, list[str]]]()
         for chat in map(Chat.of, public.texts, public.labels):
-            asked = chat.before(last := chat.learned[-1])
-            key = json.dumps([asked.messages, asked.tools])
-            by_prompt.setdefault(key, (asked, []))[1].append(template.written(chat, last))
+            for at in filter(None, chat.learned):  # A greeting has no prompt.
+                asked = chat.before(at)
+                key = json.dumps([asked.messages, asked.tools])
+                by_prompt.setdefault(key, (asked, []))[1].append(template.written(chat, at))
         kept = list(by_prompt.values())[:: math.ceil(len(by_prompt) / MOST_PROMPTS)]
         prompts, references = [prompt for prompt, _ in kept], [own for _, own in kept]
         targets = [target for own in references for target in own]
@@ -99,12 +100,16 @@ class Generations:
 
     @property
     def bleu(self) -> float:
-        """SacreBLEU's default corpus score, from 0 to 100."""
+        """SacreBLEU's corpus score, from 0 to 100. Replies of under four words can score too."""
         from sacrebleu.metrics.bleu import BLEU
 
         most = max(map(len, self.references))
         padded = [[*own, *[None] * (most - len(own))] for own in self.references]
-        return BLEU(force=True).corpus_score(self.outputs, list(zip(*padded, strict=True))).score
+        return (
+            BLEU(force=True, effective_order=True)
+            .corpus_score(self.outputs, list(zip(*padded, strict=True)))
+            .score
+        )
 
     @property
     def rouge_l(self) -> float:
