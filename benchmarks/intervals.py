@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedml_ops.privacy.losses import gaussian_mu_squared
-from fedml_ops.privacy.releases import LAST_ROUND_SHARE, METRICS_CLIP
+from fedml_ops.privacy.releases import METRICS_CLIP, last_round_share
 from fedml_ops.protocol.scores import Counts
 from fedml_ops.tasks import label_task
 from fedml_ops.tasks.base import CountLayout
 from fedml_ops.tasks.scores import estimate_scores
 
-NOISE = METRICS_CLIP * math.sqrt(4 / gaussian_mu_squared(3, 1e-5) / LAST_ROUND_SHARE["last_round"])
+NOISE = METRICS_CLIP * math.sqrt(4 / gaussian_mu_squared(3, 1e-5) / last_round_share(10))
 
 
 def population(classes: int, accuracy: float, *, skewed: bool) -> NDArray[np.float64]:

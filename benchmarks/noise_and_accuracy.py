@@ -56,21 +56,16 @@ def held_out_accuracy(pipeline: Pipeline, sites: LocalSites) -> tuple[float, Run
     return last.record.scores["accuracy"].value, prepared.plan
 
 
-def ranges_that_hold(rows: list[dict[str, Any]]) -> dict[str, str]:
-    """With no earlier run, and with one at each other ε of the same task."""
+def ranges_that_hold(rows: list[dict[str, Any]]) -> str:
+    """After one earlier run, at each other ε of the same task."""
 
-    def holds(row: dict[str, Any], earlier: list[dict[str, Any]]) -> bool:
-        seen = [
-            Outcome(task="", noise=e["noise"], accuracy=e["accuracy"], error=0.02) for e in earlier
-        ]
-        low, high = Forecast(row["chance"], seen).range(row["noise"])
-        return bool(low <= row["accuracy"] <= high)
+    def holds(row: dict[str, Any], earlier: dict[str, Any]) -> bool:
+        seen = Outcome(task="", noise=earlier["noise"], accuracy=earlier["accuracy"], error=0.02)
+        span = Forecast(row["chance"], [seen]).range(row["noise"])
+        return bool(span and span[0] <= row["accuracy"] <= span[1])
 
     pairs = [(a, b) for a in rows for b in rows if a is not b and a["task"] == b["task"]]
-    return {
-        "first run": f"{sum(holds(row, []) for row in rows)} of {len(rows)}",
-        "after one": f"{sum(holds(row, [other]) for row, other in pairs)} of {len(pairs)}",
-    }
+    return f"{sum(holds(row, other) for row, other in pairs)} of {len(pairs)}"
 
 
 def main() -> None:

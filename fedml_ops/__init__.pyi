@@ -23,6 +23,8 @@ from .operations.withdrawal import Usage as Usage
 from .operations.withdrawal import Withdrawal as Withdrawal
 from .operations.withdrawal import usage as usage
 from .operations.withdrawal import withdraw as withdraw
+from .personal.api import personalize as personalize
+from .personal.results import Personalization as Personalization
 from .planning.api import plan as plan
 from .planning.proposal import Proposal as Proposal
 from .registry.certificate import Certificate as Certificate

@@ -41,6 +41,10 @@ AllowNonPrivate = Annotated[
     bool,
     typer.Option("--allow-non-private", help="Accept that `privacy: off` charges ε = ∞ for good."),
 ]
+AllowInconclusive = Annotated[
+    bool,
+    typer.Option("--allow-inconclusive", help="Spend ε even on scores too noisy to decide by."),
+]
 
 
 def parsed_tags(tags: list[str] | None) -> dict[str, str]:

@@ -165,7 +165,7 @@ def _summary(certificate: "fedml_ops.Certificate") -> dict[str, Any]:
 def predict(
     model: Annotated[
         str,
-        typer.Argument(help="models:/NAME@champion, an exported folder, or a run (uncertified)."),
+        typer.Argument(help="models:/NAME@champion, an export, a personal model or a run."),
     ],
     file: Annotated[Path, typer.Argument(help="A table, or a .txt file of one text a line.")],
     text: Annotated[
@@ -208,7 +208,9 @@ def _write(predictions: "Predictions", target: Path) -> None:
 
 
 def serve(
-    model: Model,
+    model: Annotated[
+        str, typer.Argument(help="models:/NAME@champion, an export or a personal model.")
+    ],
     port: Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="To listen on.")] = 8000,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Any but loopback needs FEDML_OPS_API_KEY.")

@@ -1,4 +1,4 @@
-"""The commands that train and score: `run`, `evaluate`, `search`, `compare` and `audit`."""
+"""The commands that train, score and compare models."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +7,7 @@ import typer
 
 import fedml_ops
 from fedml_ops.cli.options import (
+    AllowInconclusive,
     AllowNonPrivate,
     DataFolder,
     Json,
@@ -86,7 +87,9 @@ def _plan_json(plan: "fedml_ops.RunPlan") -> dict[str, Any]:
         | {"sigma": site.plan.last_sigma, "steps": site.steps, "units": site.plan.size.model_dump()}
         for name, site in plan.sites.items()
     }
-    facts = plan.model_dump(include={*dict(plan.guarantee), "parent", "total", "warnings"})
+    facts = plan.model_dump(
+        include={*dict(plan.guarantee), "parent", "total", "widths", "warnings"}
+    )
     facts |= {"run_id": None, "run_epsilon": plan.run_epsilon, "rounds": plan.recipe.rounds}
     return facts | {"sites": sites}
 
@@ -102,6 +105,7 @@ def evaluate(
     policy: Policy = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the cost, and stop.")] = False,
     allow_non_private: AllowNonPrivate = False,
+    allow_inconclusive: AllowInconclusive = False,
     name: Annotated[str | None, typer.Option(help="The run's name in MLflow.")] = None,
     tags: Tags = None,
     as_json: Json = False,
@@ -117,8 +121,40 @@ def evaluate(
             allow_non_private=allow_non_private,
             policy=policy,
             dry_run=dry_run,
+            allow_inconclusive=allow_inconclusive,
             run_name=name,
             tags=parsed_tags(tags),
+        )
+    show(result, as_json)
+
+
+def personalize(
+    model: Annotated[str, typer.Argument(help="A registered model, an export or a run.")],
+    pipeline: Annotated[Path, typer.Argument(help="A pipeline, or a real site's own file.")],
+    output: Annotated[Path, typer.Option(metavar="FOLDER", help="A new folder to write it to.")],
+    site: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose records, if there are several sites.")
+    ] = None,
+    overrides: Overrides = None,
+    data: DataFolder = None,
+    as_json: Json = False,
+) -> None:
+    """Tune a model on one site's records, at no ε, and show whether joining paid."""
+    read = 0
+
+    def count(records: int) -> None:
+        nonlocal read
+        status.update(f"Tuning: {(read := read + records):,} records read")
+
+    with terminal.console(as_json=as_json).status("Tuning") as status:
+        result = fedml_ops.personalize(
+            model,
+            pipeline,
+            output=output,
+            site=site,
+            overrides=parsed(overrides),
+            data_folder=data,
+            on_records=count,
         )
     show(result, as_json)
 
@@ -132,6 +168,7 @@ def search(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show how many trials fit, and stop.")
     ] = False,
+    allow_inconclusive: AllowInconclusive = False,
     as_json: Json = False,
 ) -> None:
     """Find the trade-offs between accuracy and cost, within a privacy budget. Rerun to resume."""
@@ -144,9 +181,15 @@ def search(
         return
     listener = SearchProgress(terminal.console(as_json=as_json))
     result = fedml_ops.run_search(
-        space, overrides=values, data_folder=data, workers=workers, policy=policy, listener=listener
+        space,
+        overrides=values,
+        data_folder=data,
+        workers=workers,
+        policy=policy,
+        listener=listener,
+        allow_inconclusive=allow_inconclusive,
     )
-    files = "front.html, front.csv and recommended.yaml" if result.front else "trials.csv"
+    files = "front.html, front.csv and recommended.yaml" if result.recommended else "trials.csv"
     say([Paragraph(f"\nThe run {result.run_id} holds {files}.\n")], as_json)
     show(result, as_json, result.model_dump() | {"epsilon_spent": result.epsilon_spent})
     if not result.front:

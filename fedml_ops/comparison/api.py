@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
@@ -144,7 +144,7 @@ def _row(
         {name: run.metrics.get(name) for name in scores}
         | {ours: run.metrics.get(theirs) for ours, theirs in _COSTS.items()}
         | {
-            "worst_site_accuracy": min(run.sites.values(), default=None),
+            "worst_site_accuracy": _worst(run.sites.values()),
             "composite": summaries.score(part, weights),
         }
         for run, part in zip(group, parts, strict=True)
@@ -168,6 +168,11 @@ def _row(
         estimates=estimates(group),
         parts={name: mean.value for name, mean in _means(parts).items()},
     )
+
+
+def _worst(accuracies: Collection[float | None]) -> float | None:
+    known = [accuracy for accuracy in accuracies if accuracy is not None]
+    return min(known, default=None) if len(known) == len(accuracies) else None
 
 
 def _means(runs: Sequence[Mapping[str, float | None]]) -> dict[str, Mean]:

@@ -122,7 +122,7 @@ def flat(row: ComparedRuns) -> dict[str, object]:
         **row.model_dump(include={"epsilon", "total_epsilon", "total_is_certified", "public_data"}),
         **row.model_dump(include={"epsilon_alone"}, exclude_none=True),
         **(row.model_dump(include=searched) if row.search_epsilon is not None else {}),
-        **dict.fromkeys(name for name in row.estimates if not name.startswith("site/")),
+        **dict.fromkeys(row.estimates),
         **with_intervals(row.metrics, "{}"),
         "accuracy_noise": row.accuracy_noise,
         **with_intervals(row.sites, "site/{}/accuracy"),
@@ -149,7 +149,7 @@ def comparison_report(comparison: Comparison) -> Report:
     }
     for name in _HEADERS.keys() & score_titles().keys():
         results[_HEADERS[name]] = [row.estimates.get(name) for row in rows]
-    drowned = {row.name for row in rows if not all(_site_is_known(row, s) for s in row.sites)}
+    drowned = {r.name for r in rows if not all(e.is_known for e in _by_site(r).values())}
     worst = zip(rows, results[_HEADERS["worst_site_accuracy"]], strict=True)
     results["worst site"] = ["unknown" if row.name in drowned else cell for row, cell in worst]
     results["ε"] = [figures.epsilon(row.epsilon) for row in rows]
@@ -182,11 +182,11 @@ def comparison_report(comparison: Comparison) -> Report:
         if drowned & {row.name, comparison.baseline}:
             deltas["worst site"][position] = None
     yield table(f"Against {comparison.baseline}", deltas)
-    sites = list(dict.fromkeys(site for row in rows for site in row.sites))
+    sites = list(dict.fromkeys(site for row in rows for site in _by_site(row)))
     shown = sites[:_MOST_SITES]
     yield table(
         "Accuracy by site",
-        {s: [r.estimates.get(f"site/{s}/accuracy") for r in rows] for s in shown},
+        {s: [_by_site(r).get(s) for r in rows] for s in shown},
     )
     if len(sites) > len(shown):
         yield Paragraph(f"--output and --json give all {len(sites)} sites.")
@@ -201,9 +201,8 @@ def comparison_report(comparison: Comparison) -> Report:
         yield Paragraph(f"Left out {run_id[:8]}: {reason}.", "aside")
 
 
-def _site_is_known(row: ComparedRuns, site: str) -> bool:
-    estimate = row.estimates.get(f"site/{site}/accuracy")
-    return estimate is None or estimate.is_known
+def _by_site(row: ComparedRuns) -> dict[str, Estimate]:
+    return {key.split("/")[1]: e for key, e in row.estimates.items() if key.startswith("site/")}
 
 
 def _setting(value: str | None) -> str | None:
@@ -243,7 +242,7 @@ def comparison_files(
         lines = [curve(name, own.items(), kind="band") for name, own in curves.items()]
         title = "Validation accuracy by round, with 95% intervals"
         charts["rounds.png"] = [Plot(title, "round", "accuracy", lines, "whole")]
-    if sites := {site: f"site/{site}/accuracy" for row in rows for site in row.sites}:
+    if sites := {site: f"site/{site}/accuracy" for row in rows for site in _by_site(row)}:
         charts["sites.png"] = scores("Validation accuracy by site", sites)
     if whole := [row for row in rows if "composite" in row.metrics]:
         weights = {name: weight for name, weight in comparison.weights if weight}

@@ -4,6 +4,7 @@ import math
 import re
 import sys
 from dataclasses import dataclass
+from statistics import fmean
 
 from mlflow.entities import Run
 
@@ -28,8 +29,8 @@ class Summary:
     tags: dict[str, str]
     """Ours, without their prefix."""
     metrics: dict[str, float]
-    sites: dict[str, float]
-    """Accuracy by site."""
+    sites: dict[str, float | None]
+    """Accuracy by site; None where it is unknown."""
     site_count: int
     curve: dict[int, Estimate]
     """Accuracy by round."""
@@ -58,7 +59,10 @@ def summarise(store: Store, run: Run) -> Summary:
     # SQL stores hand infinity back as the largest float.
     metrics = {k: math.inf if v >= sys.float_info.max else v for k, v in run.data.metrics.items()}
     values, lows, highs = (history(f"accuracy{end}") for end in ("", "_low", "_high"))
-    curve = {r: Estimate.of(v, (lows.get(r, v), highs.get(r, v))) for r, v in values.items()}
+    ends = {r: (lows.get(r, v), highs.get(r, v)) for r, v in values.items()}
+    curve = {
+        r: Estimate.of(fmean(ends[r]) if math.isnan(v) else v, ends[r]) for r, v in values.items()
+    }
     sites = {found[1]: key for key in metrics if (found := _SITE_ACCURACY.fullmatch(key))}
     if (chosen := int(metrics["chosen_round"])) != max(curve, default=chosen):
         scores = "|".join(name for name, m in all_metrics().items() if not m.public_only)
@@ -72,7 +76,11 @@ def summarise(store: Store, run: Run) -> Summary:
         params=run.data.params,
         tags={key.removeprefix(TAG): tags[key] for key in tags if key.startswith(TAG)},
         metrics=metrics,
-        sites={site: metrics[key] for site, key in sorted(sites.items()) if key in metrics},
+        sites={
+            site: metrics.get(key)
+            for site, key in sorted(sites.items())
+            if metrics.keys() & {key, f"{key}_low"}
+        },
         site_count=sum(key.startswith("site/") and key.endswith("/epsilon") for key in metrics),
         curve=curve,
     )
@@ -113,6 +121,7 @@ def parts(run: Summary, budget: float | None) -> dict[str, float]:
             float(run.params.get("training.site_fraction", 1)) * run.site_count - 1e-9
         )
         rounds = max(run.curve, default=int(run.params.get("training.rounds", 1)))
+        rounds *= int(run.params.get("training.aggregations", 1))
         whole = 2 * sites * rounds * weights * _BYTES_PER_WEIGHT
         found["communication"] = 1 - metrics["bytes_total"] / whole
     if metrics.get("latency_p95_ms"):

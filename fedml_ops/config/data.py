@@ -5,6 +5,7 @@ A config holds only a placeholder for a table, so that logging or saving it stor
 
 import codecs
 import os
+import statistics
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -36,6 +37,10 @@ MOST_SITES, MOST_LABELS = 1000, 1000
 PUBLIC_FILES = ("public_validation", "public_test", "public_text")
 
 NO_GROUP = "none"
+
+_USUAL_SHARE = 0.2
+_USABLE_AT_A_SITE, _AMPLE_AT_A_SITE, _AMPLE_A_CLASS = 20, 150, 125
+"""Numbers of validation units."""
 
 _KEPT = "\0"
 
@@ -226,7 +231,7 @@ class DataConfig(RecordKeys):
     ) = 50
     """Size of each site of the synthetic cohort: one for all, or by site name."""
     validation: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """Each site's private validation share: 0.2, or 0 with `public_validation`."""
+    """Each site's private validation share. Default: by their sizes; 0 with `public_validation`."""
     public_validation: Location | None = None
     """A public file that is scored exactly after each round."""
     public_test: Location | None = None
@@ -252,9 +257,26 @@ class DataConfig(RecordKeys):
 
     @property
     def validation_share(self) -> float:
+        """See `for_sizes`. Without it, the share is that of a real site's own file."""
         if self.validation is not None:
             return self.validation
-        return 0.0 if self.public_validation else 0.2
+        return 0.0 if self.public_validation else _USUAL_SHARE
+
+    def for_sizes(self, units: Iterable[int], classes: int) -> Self:
+        """With the default validation share for sites that have so many units.
+
+        Large sites hold back less, and train on more. Small ones hold back more, if that gives
+        them a usable score.
+        """
+        if self.validation is not None or self.public_validation or self.round_sizes_to > 1:
+            return self  # The share would tell of the sizes that rounding hides.
+        typical, total = statistics.median(sizes := list(units)), sum(sizes)
+        wanted = _AMPLE_A_CLASS * max(classes, 6)
+        ample = (s for s in (0.05, 0.1) if s * typical >= _AMPLE_AT_A_SITE and s * total >= wanted)
+        is_short = _USUAL_SHARE * typical < _USABLE_AT_A_SITE <= 0.3 * typical
+        return self.model_copy(
+            update={"validation": next(ample, 0.3 if is_short else _USUAL_SHARE)}
+        )
 
     @property
     def site_files(self) -> dict[str, tuple[Path, ...]]:

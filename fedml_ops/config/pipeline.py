@@ -47,7 +47,9 @@ class TrainingConfig(Schema):
     metric: Keyword | None = None
     """What to do well on. `macro_f1` favours rare classes. Default: accuracy, micro-F1 or loss."""
     rounds: Rounds | None = None
-    """Rounds in all."""
+    """Rounds in all. Default: as many as can each get a usable score."""
+    aggregations: Rounds | None = None
+    """In each round. Default: 1 with `rounds`, and else as many as the usual training needs."""
     head_rounds: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None = None
     """How many of the first rounds train the head alone, before LoRA joins."""
     batch_size: Count | Literal["full"] | None = None
@@ -57,9 +59,9 @@ class TrainingConfig(Schema):
     max_batch_size: Count | None = None
     """The cap of a `truncated` batch. Default: one that a step in a billion reaches."""
     local_steps: Annotated[int, Field(ge=1, le=MOST_LOCAL_STEPS)] | None = None
-    """Steps that a site takes in a round."""
+    """Steps that a site takes for each aggregation."""
     local_epochs: Annotated[float, Field(gt=0, le=1000)] | None = None
-    """Or: passes over its units that a site makes in a round."""
+    """Or: passes over its units that a site makes for each."""
     epochs: Annotated[float, Field(gt=0, le=100)] | None = None
     """Or, to generate: passes in all rounds together. Default: 1 to 6 by ε, or to 10 on `cuda`."""
     optimizer: Literal["sgd", "adamw"] | None = None
@@ -95,6 +97,10 @@ class TrainingConfig(Schema):
             raise ValueError("give local_steps or local_epochs, not both")
         if self.epochs and (self.local_steps or self.local_epochs):
             raise ValueError("give epochs, or local_steps or local_epochs, not both")
+        if self.aggregations and not self.rounds:
+            raise ValueError("aggregations are those of one round; give rounds too")
+        if (self.aggregations or 1) * (self.rounds or 1) > MOST_ROUNDS:
+            raise ValueError(f"rounds times aggregations is above {MOST_ROUNDS:,}; lower one")
         if self.site_selection == "all" and self.site_fraction < 1:
             raise ValueError("site_selection `all` needs a site_fraction of 1")
         if self.site_selection in ("size", "labels") and self.site_fraction == 1:

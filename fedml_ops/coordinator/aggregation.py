@@ -81,8 +81,9 @@ class Aggregator:
     def update(
         self, state: Progress, round: int, network: AdaptedModel, size: int
     ) -> tuple[Update | None, dict[str, Message]]:
-        """The change of the trained weights in one round, and the sites' last answers."""
-        request = messages.Train(run_id=self._session.run_id, round=round)
+        """The change of the trained weights in the next aggregation, and the sites' answers."""
+        step = state.aggregations_done
+        request = messages.Train(run_id=self._session.run_id, round=round, step=step)
         answers = self._session.ask(request, state.participants(round), state.weights)
         changes = replies.updates(answers, size)
         return weighted_mean(changes, self._units) if changes else None, answers
@@ -114,26 +115,28 @@ class MaskedAggregator(Aggregator):
     def update(
         self, state: Progress, round: int, network: AdaptedModel, size: int
     ) -> tuple[Update, dict[str, Message]]:
-        index = self._recipe.phase_index(round)
-        optimizer = PhaseOptimizer(network, self._recipe.phases[index])
-        rounds_done = self._recipe.rounds_of(index).index(round)
-        if rounds_done or state.steps_done:
+        phase = self._recipe.phase(round)
+        optimizer = PhaseOptimizer(network, phase)
+        done = self._recipe.aggregations_before(round) + state.aggregations_done
+        if done or state.steps_done:
             optimizer.restore(durable.under("optimizer", state.stepping))
         moved = durable.under("weights", state.stepping) if state.steps_done else {}
         weights = state.weights | {name: w.astype(np.float32) for name, w in moved.items()}
         steps = len(next(iter(self._session.plans.values())).find("gradient", round))
+        steps //= phase.aggregations
         for step in range(state.steps_done, steps):
             if step > state.steps_done:
                 state.steps_done = step
                 self._save()
-            request = messages.Train(run_id=self._session.run_id, round=round, step=step)
+            in_round = state.aggregations_done * steps + step
+            request = messages.Train(run_id=self._session.run_id, round=round, step=in_round)
             answers = self._session.ask(request, weights=weights)
-            release = self._release("gradient", round, step)
+            release = self._release("gradient", round, in_round)
             expected_batch = release.sampling_rate * sum(self._units.values())
             gradient = self._sum(answers, release, size) / expected_batch
             for name, weight in optimizer.trained.items():
                 weight.copy_(torch.from_numpy(weights[name]))
-            optimizer.step(gradient, rounds_done + step / steps)
+            optimizer.step(gradient, done + step / steps)
             moved = {name: w.float().cpu().numpy().copy() for name, w in optimizer.trained.items()}
             weights = weights | {name: w.astype(np.float32) for name, w in moved.items()}
             state.stepping = durable.prefixed("optimizer", optimizer.state())

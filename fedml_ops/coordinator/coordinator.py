@@ -116,9 +116,9 @@ class Coordinator:
         self._centre()
         if state.record and state.record.round == last and state.record.absent:
             state.record, state.silent = None, ()  # They have yet to vouch for the result.
-        for round in range(max(1, state.trained), last + 1):
-            if state.trained < round:
-                self._train(round, network)
+        for round in range(max(1, state.trained + bool(state.aggregations_done)), last + 1):
+            while state.trained < round:
+                self._aggregate(round, network)
             adapter = network.adapter(state.weights)
             if state.record is None:
                 state.record = self._score(round, adapter_digest(adapter), score_publicly, start)
@@ -170,27 +170,36 @@ class Coordinator:
             state.weights, state.centre_steps = state.weights | {head.CENTRE: centre}, step + 1
             self._save()
 
-    def _train(self, round: int, network: AdaptedModel) -> None:
-        state, index = self._state, self._recipe.phase_index(round)
-        if round > 1 and not state.steps_done:
+    def _aggregate(self, round: int, network: AdaptedModel) -> None:
+        """Makes the round's next aggregation."""
+        state, phase = self._state, self._recipe.phase(round)
+        if round > 1 and not (state.aggregations_done or state.steps_done):
             self._channel.bytes_up.clear()
             self._channel.bytes_down.clear()
-        phase = self._recipe.phases[index]
+            state.missed = ()
         trained = network.trained_names(lora=phase.lora)
         server = ServerOptimizer(state.weights, trained, phase.server_momentum)
-        if round > self._recipe.rounds_of(index).start:
+        if self._recipe.aggregations_before(round) + state.aggregations_done:
             server.velocity = state.velocity
         update, answers = self._aggregator.update(state, round, network, server.velocity.size)
         if update is not None:
             state.weights = server.step(state.weights, update)
+        state.velocity = server.velocity
+        state.aggregations_done = (state.aggregations_done + 1) % phase.aggregations
+        if state.aggregations_done:
+            sent = {name for name, answer in answers.items() if answer.arrays}
+            state.missed = tuple(sorted({*state.missed} | {*state.participants(round)} - sent))
+        else:
+            self._end_training(round, answers)
+        self._save()
+
+    def _end_training(self, round: int, answers: Mapping[str, Message]) -> None:
+        state = self._state
         if round == self._recipe.rounds and (prior := self._recipe.prior) and state.log_prior:
             state.weights = head.with_bias(state.weights, prior.at_end * np.array(state.log_prior))
         state.train_seconds = replies.numbers(answers, "seconds")
-        state.silent = tuple(
-            name for name in self._state.participants(round) if name not in answers
-        )
-        state.trained, state.velocity, state.record = round, server.velocity, None
-        self._save()
+        state.silent = tuple(name for name in state.participants(round) if name not in answers)
+        state.trained, state.record = round, None
 
     def _evaluators(self, round: int) -> list[str]:
         """The sites that are shown the round's weights, and score them if they have the units."""
@@ -221,9 +230,8 @@ class Coordinator:
             by_site = state.train_seconds.values()
             seconds = sum(by_site) if self._takes_turns else max(by_site, default=0)
         scores, lost = self._aggregator.overall(round, answers, counts)
-        absent = {*evaluators} - {*answers} | {*self._state.participants(round)} - {
-            *state.train_seconds
-        }
+        untrained = {*state.participants(round)} - {*state.train_seconds}
+        absent = {*evaluators} - {*answers} | untrained | {*state.missed}
         return RoundRecord(
             round=round,
             trained_lora=self._recipe.phase(round).lora,

@@ -159,12 +159,16 @@ class Progress(durable.State):
     centre_steps: int = 0
     trained: int = 0
     """The last round whose updates are in `weights`."""
+    aggregations_done: int = 0
+    """Of the round after that. They are in `weights` too."""
     steps_done: int = 0
-    """With shared noise: of the round after that. `stepping` has its weights and optimiser."""
+    """With shared noise: of the next aggregation. `stepping` has its weights and optimiser."""
     train_seconds: dict[str, float] = {}
     """Of the sites that sent an update in that round."""
     silent: tuple[str, ...] = ()
-    """The sites that did not answer when asked for one."""
+    """The sites that did not answer when last asked for one."""
+    missed: tuple[str, ...] = ()
+    """Those that sent no update for one of the round's earlier aggregations."""
     record: RoundRecord | None = None
     """Of that round, once it has been scored."""
     ended_at: float = 0

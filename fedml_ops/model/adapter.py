@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,27 @@ from fedml_ops.protocol.recipe import ModelSpec
 FORMAT_VERSION = 4
 _SINCE_FORMAT_2 = {"new_modules", "config_sha256", "tokenizer_sha256"}
 _CAUSAL = {"chat_format", "transposed"}
+
+PERSONAL = "personal.json"
+"""The file that marks the folder of a personal model."""
+NO_GUARANTEE = (
+    "This is a personal model, with no privacy guarantee. It was tuned on one site's records "
+    "without noise, and can reveal them. Keep it as private as those records."
+)
+
+
+def is_personal(path: Path | str) -> bool:
+    """Whether it is the folder of a personal model, or the adapter in one."""
+    folder = Path(path).expanduser().absolute()
+    return any((place / PERSONAL).is_file() for place in (folder, *folder.parents[2:3]))
+
+
+def refuse_personal(path: Path | str) -> None:
+    if is_personal(path):
+        raise RefusedError(
+            f"{path} is a personal model. It has no privacy guarantee, so only `predict` and "
+            "`serve` take it. Name the federated model that it came from."
+        )
 
 
 def lora_settings(spec: ModelSpec) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from torch import nn
 
 from fedml_ops.common.errors import InputError, cause_of
 from fedml_ops.config.settings import moved
+from fedml_ops.model.adapter import refuse_personal
 from fedml_ops.model.architectures import BY_MODEL_TYPE, Architecture
 from fedml_ops.model.chat_format import chat_format
 from fedml_ops.model.costs import Costs, Home, Shape
@@ -200,6 +201,7 @@ def load_backbone(
         raise InputError(f"model.name: the folder {name} does not exist. Correct the path.")
     files = sorted(folder.iterdir()) if folder.is_dir() else []
     if files and _was_trained_here(folder):
+        refuse_personal(folder)
         raise _trained_model(name)
     edition = tuple(file.stat().st_mtime_ns for file in files)
     if head != "causal":  # An encoder is always whole, so one copy serves every use.

@@ -154,8 +154,9 @@ class Costs:
             matrices = len(recipe.model.targets) * (1 + recipe.model.train_a) if phase.lora else 0
             trained = self._trained(lora=phase.lora)
             update = math.ceil(trained * compression.bits / 8)
-            up += phase.rounds * (_message(update, 2) + _message(8 * 4, 3))
-            down += phase.rounds * (_message(0, 0) + _message(4 * trained, 1 + matrices))
+            up += phase.all_aggregations * _message(update, 2) + phase.rounds * _message(8 * 4, 3)
+            down += phase.all_aggregations * _message(4 * trained, 1 + matrices)
+            down += phase.rounds * _message(0, 0)
         by_class = sum(map(recipe.counts_classes, range(1, recipe.rounds + 1)))
         return up + by_class * 8 * 3 * len(recipe.model.labels), down
 

@@ -43,9 +43,9 @@ class PhaseOptimizer:
             saved["state"].setdefault(int(index), {})[name] = torch.tensor(value)
         self._optimizer.load_state_dict(saved)
 
-    def step(self, gradient: NDArray[np.float64], rounds_done: float) -> None:
-        """`gradient` spans the trained weights end to end. `rounds_done` is within the phase."""
-        factor, weights = self._phase.rate_factor(rounds_done), list(self.trained.values())
+    def step(self, gradient: NDArray[np.float64], done: float) -> None:
+        """`gradient` spans the trained weights end to end. See `Phase.rate_factor` for `done`."""
+        factor, weights = self._phase.rate_factor(done), list(self.trained.values())
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             group["lr"] = factor * rate
         parts = weights[0].new_tensor(gradient).split([weight.numel() for weight in weights])

@@ -7,6 +7,7 @@ from pathlib import Path
 from fedml_ops.config.federation import CONTROL_ADDRESS, SITES_ADDRESS, load_site_file
 from fedml_ops.config.settings import Settings
 from fedml_ops.privacy.budget import Budget
+from fedml_ops.reporting import figures
 from fedml_ops.site.local import LocalSites
 from fedml_ops.tasks import task_of
 from fedml_ops.transport import flower
@@ -71,6 +72,6 @@ def serve_site(
     with closing(SiteServer(file, local, log)) as server:
         budget = Budget.of(file.budget.epsilon, file.budget.delta, file.honest_sites)
         for account in local.ledger.set_budget(local.identities[0], budget, replace=replace_budget):
-            spent = f"{account.spent.epsilon:g} of its ε = {budget.epsilon:g}"
+            spent = f"{figures.epsilon(account.spent.epsilon)} of its ε = {budget.epsilon:g}"
             log(f"Account {account.account} has spent {spent} at δ = {budget.delta:g}.")
         node.serve(server.handle, server.tidy)

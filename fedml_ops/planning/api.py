@@ -17,6 +17,7 @@ from fedml_ops.planning.candidates import CandidatePipeline, first_candidate, sa
 from fedml_ops.planning.forecast import Forecast
 from fedml_ops.planning.proposal import AttackBounds, Proposal, SharedNoise, SiteProposal
 from fedml_ops.planning.request import PlanRequest
+from fedml_ops.planning.widths import small_cohort
 from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.attacks import TradeOff
 from fedml_ops.privacy.losses import gaussian_epsilon, gaussian_mu_squared
@@ -57,11 +58,18 @@ def plan(
 
     earlier = forecast.comparable(Settings.load().home, forecast.kind_of(candidate.pipeline, spec))
     outlook = Forecast(task_named(spec.task).chance(len(spec.labels)), earlier)
-    accuracy = outlook.accuracy(forecast.total_noise(plans))
-    low, high = outlook.range(forecast.total_noise(plans))
+    noise, rounds = forecast.total_noise(plans), candidate.recipe.rounds
+    accuracy, span = outlook.accuracy(noise), outlook.range(noise)
+    scoring = recipes.scoring_of(
+        candidate.pipeline,
+        len(spec.labels),
+        candidate.scale,
+        rounds=rounds,
+        accuracy=outlook.assumed(noise),
+    )
     # An easy task's accuracy can show that a target is out of reach, but not that it is within.
     target = request.target_accuracy or 0
-    is_informed = accuracy < target or (bool(earlier) and low >= target)
+    is_informed = accuracy < target or (span is not None and span[0] >= target)
     sites = {name: _site(candidate, name) for name in candidate.plans}
     epsilon, delta = (max(getattr(s, key) for s in sites.values()) for key in ("epsilon", "delta"))
     on_gpu = candidate.costs.gpu_memory_mb or 0
@@ -76,7 +84,8 @@ def plan(
         accountant=request.accountant,
         adjacency=request.adjacency,
         model=spec.name,
-        rounds=candidate.recipe.rounds,
+        rounds=rounds,
+        aggregations=candidate.recipe.aggregations,
         sites=sites,
         bytes=sum(site.bytes_up + site.bytes_down for site in sites.values()),
         memory_mb=candidate.costs.memory_mb(list(request.records.values()))
@@ -85,7 +94,8 @@ def plan(
         tokens=request.tokens,
         gpu_memory_mb=candidate.costs.gpu_memory_mb,
         accuracy=round(accuracy, 3),
-        accuracy_range=(round(low, 3), round(high, 3)),
+        accuracy_range=span,
+        widths=scoring.widths(list(sites)),
         comparable_runs=len(earlier),
         attacks=_bounds(candidate.trade_off),
         samplers=sampler_options(candidate, outlook) if compare_samplers else (),
@@ -99,6 +109,7 @@ def plan(
             *recipes.guarantee_warnings(candidate.scale),
             *([uncertified(BREACHES["sizes_depend_on_labels"])] if is_skewed else []),
             *forecast.out_of_reach(request.target_accuracy, plans, outlook),
+            *filter(None, (scoring.advice(), small_cohort(candidate.scale))),
             *(
                 f"{v.site} needs about {v.value:,.0f} MB and has {v.limit:,.0f}, even with the "
                 "smallest micro-batches. Choose a smaller model.name, or fewer model.pool_layers."
@@ -145,12 +156,10 @@ def _shared_noise(candidate: CandidatePipeline, outlook: Forecast) -> SharedNois
     if is_planned := honest_sites > 1:
         noise, alone = noise * math.sqrt(honest_sites), model_guarantee(plans[0]).accepting(1)
     else:
-        honest_sites = math.ceil(0.75 * len(plans))
+        honest_sites = candidate.scale.usual_honest_sites
         mu_squared = honest_sites * gaussian_mu_squared(guarantee.epsilon or 0, guarantee.delta)
         alone = round_up(gaussian_epsilon(mu_squared, guarantee.delta))
-    own, shared = (
-        np.round(outlook.range(noise / math.sqrt(h)), 3).tolist() for h in (1, honest_sites)
-    )
+    own, shared = (outlook.range(noise / math.sqrt(h)) for h in (1, honest_sites))
     return SharedNoise(
         honest_sites=honest_sites,
         is_planned=is_planned,

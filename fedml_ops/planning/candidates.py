@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedml_ops.common.errors import InputError
-from fedml_ops.config.data import refuse_unused_keys
+from fedml_ops.config.data import DataConfig, refuse_unused_keys
 from fedml_ops.config.loading import validate, with_overrides
 from fedml_ops.config.pipeline import Pipeline, locate_paths
 from fedml_ops.config.requirements import Requirements
@@ -65,8 +65,13 @@ class CandidatePipeline:
         return validate(Pipeline, self.config, "the planned pipeline")
 
     @cached_property
+    def data(self) -> DataConfig:
+        labels = task_of(self.pipeline).declared_labels(self.pipeline.data) or ()
+        return self.pipeline.data.for_sizes(self.request.records.values(), len(labels))
+
+    @cached_property
     def sizes(self) -> dict[str, SiteSize]:
-        share = self.request.data.validation_share
+        share = self.data.validation_share
         return {name: SiteSize.of(units, share) for name, units in self.request.records.items()}
 
     @cached_property
@@ -117,7 +122,7 @@ class CandidatePipeline:
 
     @cached_property
     def _plans(self) -> site_plans.SitePlans:
-        return site_plans.site_plans(self.recipe, self.sizes, self.pipeline.data)
+        return site_plans.site_plans(self.recipe, self.sizes, self.data)
 
 
 def first_candidate(request: PlanRequest, folder: Path) -> CandidatePipeline:
@@ -269,7 +274,7 @@ def _within_cap(candidate: CandidatePipeline, cap: int) -> CandidatePipeline:
 
     def noise(candidate: CandidatePipeline) -> float:
         sizes = {large: candidate.sizes[large]}
-        plans = site_plans.site_plans(candidate.recipe, sizes, request.data, exact=False)
+        plans = site_plans.site_plans(candidate.recipe, sizes, candidate.data, exact=False)
         return forecast.site_noise(plans.by_site[large])
 
     return min(candidates, key=noise)

@@ -19,6 +19,7 @@ from pydantic import ValidationError, field_validator
 from fedml_ops.common.schema import Schema
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.coordinator.events import RoundRecord
+from fedml_ops.planning.widths import USUAL_ACCURACY
 from fedml_ops.privacy import accounting
 from fedml_ops.privacy.calibration import rough_sigma
 from fedml_ops.protocol.recipe import DEFAULT_TASK, ModelSpec
@@ -106,18 +107,26 @@ class Forecast:
     def accuracy(self, noise: float) -> float:
         return float((self._weights * self._curves(noise)).sum())
 
-    def range(self, noise: float) -> tuple[float, float]:
-        """Where a run should land. Without outcomes, from chance to the easiest task's accuracy."""
+    def assumed(self, noise: float) -> float:
+        """The accuracy for which to give the widths of intervals."""
+        return (
+            round(min(max(self.accuracy(noise), 0.02), 0.98), 2)
+            if self.outcomes
+            else USUAL_ACCURACY
+        )
+
+    def range(self, noise: float) -> tuple[float, float] | None:
+        """Where a run should land. Without outcomes, nothing tells how hard the task is."""
         if not self.outcomes:
-            halfway = _HALFWAY * math.exp(2 * _HALFWAY_SPREAD)
-            return self._chance, self._chance + (1 - self._chance) / (1 + (noise / halfway) ** 2)
+            return None
         curves = self._curves(noise)
         ends = np.quantile(curves, (0.025, 0.975), weights=self._weights, method="inverted_cdf")
         # The curve's shape is a guess, which counts for more the further it is taken.
         tried = (outcome.noise for outcome in self.outcomes)
         reach = min(abs(math.log((noise + 1e-4) / (other + 1e-4))) for other in tried)
         slack = 2 * _CURVE_ERROR * (1 + reach)
-        return max(0.0, float(ends[0]) - slack), min(1.0, float(ends[1]) + slack)
+        low, high = (ends + np.array([-slack, slack])).clip(0, 1).round(3).tolist()
+        return low, high
 
     def noise_for(self, accuracy: float) -> float | None:
         """The most noise at which `accuracy` is reached; None if less noise would not reach it."""
@@ -140,7 +149,7 @@ def projection(records: Sequence[RoundRecord], last_round: int) -> tuple[float, 
     than that, so it errs on the high side. None until a third of the rounds have been scored.
     """
     by_round = {record.round: record.scores["accuracy"] for record in records if record.scores}
-    scored = [(round, accuracy.value, accuracy.noise) for round, accuracy in by_round.items()]
+    scored = [(round, one.value, one.noise) for round, one in by_round.items() if one.is_known]
     if len(scored) < max(_LEAST_TREND_ROUNDS, last_round / 3):
         return None
     rounds, accuracies, noises = np.array(scored).T

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from fedml_ops.common.schema import Schema
 from fedml_ops.config.requirements import RequirementCheck
+from fedml_ops.planning.widths import Widths
 from fedml_ops.protocol.charges import Guarantee
 from fedml_ops.protocol.release import Accountant, Adjacency, Sampler
 from fedml_ops.reporting import figures
@@ -60,12 +61,13 @@ class SharedNoise(Schema):
     """The noise in the sum, relative to that of sites that each add their own."""
     epsilon_alone: float
     """If all other sites collude after all."""
-    own_accuracy_range: tuple[float, float]
-    accuracy_range: tuple[float, float]
+    own_accuracy_range: tuple[float, float] | None
+    accuracy_range: tuple[float, float] | None
 
     def __str__(self) -> str:
         own, shared = (
-            "{:.2f} to {:.2f}".format(*r) for r in (self.own_accuracy_range, self.accuracy_range)
+            r and "{:.2f} to {:.2f}".format(*r)
+            for r in (self.own_accuracy_range, self.accuracy_range)
         )
         offer = "" if self.is_planned else f" --honest-sites {self.honest_sites} plans that."
         gain = "" if shared == own else f", and an accuracy of {shared} in place of {own}"
@@ -93,6 +95,7 @@ class Proposal(Guarantee, Result):
     adjacency: Adjacency
     model: str
     rounds: int
+    aggregations: int
     sites: dict[str, SiteProposal]
     bytes: int
     memory_mb: float
@@ -105,8 +108,10 @@ class Proposal(Guarantee, Result):
     """The least that a site's GPU needs. Training takes more if there is more."""
     accuracy: float
     """A forecast. Without `comparable_runs` it is that of an easy task."""
-    accuracy_range: tuple[float, float]
-    """Where accuracy should land. Without `comparable_runs` it starts at chance."""
+    accuracy_range: tuple[float, float] | None
+    """Where accuracy should land. None without `comparable_runs`."""
+    widths: Widths | None
+    """Of the scores' intervals."""
     comparable_runs: int
     attacks: AttackBounds
     samplers: tuple[SamplerOption, ...]
@@ -123,11 +128,10 @@ class Proposal(Guarantee, Result):
         adjacency = {"add_remove": "add/remove", "replace_one": "replace-one"}[self.adjacency]
         basis = f"{self.accountant.upper()}, {adjacency}"
         if (shared := self.shared_noise) and shared.is_planned:
-            basis += (
-                f"; if {shared.honest_sites} sites are honest, and {shared.epsilon_alone:g} alone"
-            )
+            alone = figures.epsilon(shared.epsilon_alone)
+            basis += f"; if {shared.honest_sites} sites are honest, and {alone} alone"
         yield heading(f"ε = {self.epsilon:g} at δ = {self.delta:g} ({basis})")
-        yield Paragraph(f"{self.model}, {self.rounds} rounds")
+        yield Paragraph(f"{self.model}, {figures.rounds(self.rounds, self.aggregations)}")
         headers = (
             "site",
             "records",
@@ -156,12 +160,7 @@ class Proposal(Guarantee, Result):
             for name, site in self.sites.items()
         ]
         yield Grid(headers, rows)
-        runs, (low, high) = self.comparable_runs, self.accuracy_range
-        accuracy = (
-            f"{low:.2f} to {high:.2f}, from {figures.count(runs, 'comparable run')}"
-            if runs
-            else f"not known before a first run: anything from {low:.2f}, by chance, to {high:.2f}"
-        )
+        runs = self.comparable_runs
         yield "Memory", f"{self.memory_mb:,.0f} MB of main memory, for all sites in one process"
         longest = figures.duration(max(site.seconds for site in self.sites.values()))
         if self.gpu_memory_mb:
@@ -171,7 +170,10 @@ class Proposal(Guarantee, Result):
         assumed = "a GPU of 100 TFLOP/s" if self.gpu_memory_mb else "two cores"
         length = f"if a unit has {self.tokens:,} tokens (--set tokens=N)"
         yield "Time", f"about {longest} at the largest site, on {assumed}, {length}"
-        yield "Accuracy", accuracy
+        if span := self.accuracy_range:
+            basis = figures.count(runs, "comparable run")
+            yield "Accuracy", f"{span[0]:.2f} to {span[1]:.2f}, from {basis}"
+        yield from self.widths.report() if self.widths else ()
         if self.samplers:
             options = [
                 (

@@ -2,14 +2,17 @@
 
 import difflib
 from collections.abc import Mapping
+from typing import Any
 
 from fedml_ops.common.errors import InputError
 from fedml_ops.config.pipeline import Pipeline
+from fedml_ops.planning.widths import Scoring
 from fedml_ops.privacy.releases import default_delta
 from fedml_ops.protocol.recipe import (
     Compression,
     Compute,
     ModelSpec,
+    Phase,
     PrivacyTarget,
     Recipe,
     Selection,
@@ -18,6 +21,7 @@ from fedml_ops.protocol.release import BREACHES, SiteSize, uncertified
 from fedml_ops.tasks import defaults, task_of
 
 _HISTOGRAM_SHARE = 0.05
+_MOST_ROUNDS_A_PHASE = 10
 
 
 def scale_of(pipeline: Pipeline, sizes: Mapping[str, SiteSize]) -> defaults.Scale:
@@ -54,14 +58,25 @@ def compute_of(pipeline: Pipeline) -> Compute:
     return Compute(**pipeline.training.model_dump(include=set(Compute.model_fields)))
 
 
+def metric_of(pipeline: Pipeline) -> str:
+    return pipeline.training.metric or task_of(pipeline).metrics[0].name
+
+
+def scoring_of(pipeline: Pipeline, classes: int, scale: defaults.Scale, **more: Any) -> Scoring:
+    """At the sites. `more` has further fields of it."""
+    task, metric = task_of(pipeline), metric_of(pipeline)
+    return Scoring(task, classes, metric, scale, is_exact=pipeline.data.public, **more)
+
+
 def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width: int) -> Recipe:
     """For `run` and `plan` alike. `width` is the length of the centre to find, or 0."""
     width = 0 if pipeline.data.public_text else width
     training = pipeline.training
     task = task_of(pipeline)
-    metric = training.metric or task.metrics[0].name
-    prior = task.prior(metric, scale)
+    metric = metric_of(pipeline)
     histogram = pipeline.privacy.histogram_share if pipeline.privacy else None
+    is_declined = histogram == 0 and metric == task.metrics[0].name == "accuracy"
+    prior = None if is_declined else task.prior(metric, scale, len(spec.labels))
     if histogram is None:
         histogram = _HISTOGRAM_SHARE if prior or training.site_selection == "labels" else 0.0
     elif prior and not histogram:
@@ -78,7 +93,7 @@ def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width:
         centre_radii=radii,
         centre_share=centre * (1 - histogram),
         histogram_share=histogram,
-        phases=task.phases(pipeline, spec, scale, (1 - centre) * (1 - histogram)),
+        phases=_phases(pipeline, spec, scale, (1 - centre) * (1 - histogram)),
         compression=Compression(bits=training.update_bits, top_k=training.top_k),
         selection=Selection(
             kind=training.site_selection, fraction=training.site_fraction, seed=pipeline.seed
@@ -89,6 +104,26 @@ def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width:
         prior=prior,
         class_counts="every_round" if is_exact else "last_round",
     )
+
+
+def _phases(
+    pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, share: float
+) -> tuple[Phase, ...]:
+    """A task plans one aggregation a round. Gathering them into rounds changes only the scores."""
+    task, training = task_of(pipeline), pipeline.training
+    phases = task.phases(pipeline, spec, scale, share)
+    if each := training.aggregations:
+        counts = {"rounds": each * sum(phase.rounds for phase in phases)}
+        counts["head_rounds"] = each * sum(phase.rounds for phase in phases if not phase.lora)
+        longer = pipeline.model_copy(update={"training": training.model_copy(update=counts)})
+        return tuple(p.in_rounds(p.rounds // each) for p in task.phases(longer, spec, scale, share))
+    if training.rounds or training.head_rounds or training.site_fraction < 1:
+        return phases
+    for most in range(_MOST_ROUNDS_A_PHASE, 0, -1):
+        rounds = [max(n for n in range(1, most + 1) if p.rounds % n == 0) for p in phases]
+        if scoring_of(pipeline, len(spec.labels), scale, rounds=sum(rounds)).has_usable_rounds:
+            break
+    return tuple(map(Phase.in_rounds, phases, rounds))
 
 
 def guarantee_warnings(scale: defaults.Scale) -> list[str]:

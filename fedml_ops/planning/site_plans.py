@@ -94,8 +94,8 @@ def _estimated(
     done = [(pairs.gaussian(spent**-0.5)[0], 1)] if spent else []
     releases = [release for release in full if release.kind != "gradient"]
     for index, step in enumerate(steps):
-        rounds = recipe.rounds_of(index)
-        share = accounting.mu_squared(gradients[rounds.start - 1 : rounds.stop - 1])
+        planned = [r for r in gradients if r.round in recipe.rounds_of(index)]
+        rounds, share = [r.round for r in planned], accounting.mu_squared(planned)
         spent, count = spent + share, step.steps * len(rounds)
         epsilon = accounting.gaussian_epsilon(spent, delta)
         guess = rough_sigma([step] * len(rounds), epsilon, delta, share / spent)

@@ -21,8 +21,6 @@ HISTOGRAM_CLIP = 1.0
 _TRUNCATION_CHANCE = 1e-9
 _OWN_SCORES = 0.4
 """With shared noise: the budget of a site's own scores, relative to that of the sum's."""
-LAST_ROUND_SHARE = {"last_round": 0.8, "every_round": 0.4, None: 0.4}
-"""Of the validation units' budget, by `class_counts`. The last scores are the ones acted on."""
 MOST_STEPS = 1_000_000
 """In one site's run."""
 MOST_SUMS = 5000
@@ -133,7 +131,8 @@ def _training_stages(recipe: Recipe, size: SiteSize, rounds: Collection[int]) ->
     for index, phase in enumerate(recipe.phases):
         release = gradient_release(phase, size, recipe.guarantee)
         joined = (round for round in recipe.rounds_of(index) if round in rounds)
-        releases = tuple(release.model_copy(update={"round": round}) for round in joined)
+        by_round = (release.model_copy(update={"round": round}) for round in joined)
+        releases = tuple(one for one in by_round for _ in range(phase.aggregations))
         stages.append(Stage(releases, phase.share))
     return stages
 
@@ -169,12 +168,17 @@ def _scoring(round: int, guarantee: PrivacyTarget) -> Release:
     return Release(kind="metrics", round=round, sigma=0, clip=METRICS_CLIP, **guarantee.neighbours)
 
 
+def last_round_share(rounds: int, class_counts: str | None = "last_round") -> float:
+    """Of the validation units' budget. The last scores are the ones acted on."""
+    return max(0.8 if class_counts == "last_round" else 0.4, 1 / rounds)
+
+
 def _metrics_stages(recipe: Recipe, rounds: Collection[int]) -> list[Stage]:
     last, guarantee = recipe.rounds, recipe.guarantee
     # Where turns can move, the number of releases must not depend on who gets the last round.
     unscored = max(rounds, default=last) if recipe.selection.kind == "labels" else last
     earlier = tuple(_scoring(round, guarantee) for round in sorted(rounds) if round != unscored)
-    share = max(LAST_ROUND_SHARE[recipe.class_counts], 1 / (len(earlier) + 1))
+    share = last_round_share(len(earlier) + 1, recipe.class_counts)
     return [Stage(earlier, 1 - share), Stage((_scoring(last, guarantee),), share)]
 
 
@@ -228,7 +232,7 @@ def out_of_range(recipe: Recipe, reused: Sequence[Release], *, trains: bool = Tr
 def require_few_steps(recipe: Recipe, units: int) -> None:
     """Raises `InputError` if a site of that size would take more steps than the limits allow."""
     in_a_round = max(phase.steps(units) for phase in recipe.phases)
-    in_all = sum(phase.rounds * phase.steps(units) for phase in recipe.phases)
+    in_all = sum(phase.all_aggregations * phase.steps(units) for phase in recipe.phases)
     for steps, where, most in (
         (in_a_round, "a round", MOST_LOCAL_STEPS),
         (in_all, "the run", MOST_SUMS if recipe.sharing else MOST_STEPS),
@@ -247,6 +251,7 @@ def _ranges(recipe: Recipe, reused: Sequence[Release], trains: bool) -> Iterator
     yield "a δ", guarantee.delta, schema.LEAST_DELTA, 1
     yield "a number of sites per person", guarantee.sites_per_person, 1, MOST_SITES
     yield "a number of rounds", recipe.rounds, trains, MOST_ROUNDS
+    yield "a number of aggregations", recipe.aggregations, 0, MOST_ROUNDS
     yield "a rank", model.rank, 0, HIGHEST_RANK
     yield "a dropout", model.dropout, 0, 1
     yield "a number of bits", recipe.compression.bits, 16, 32

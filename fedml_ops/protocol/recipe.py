@@ -146,19 +146,30 @@ class Phase(Schema):
     max_batch_size: Count | None = None
     decay: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The last share of the phase's steps, over which the learning rates fall towards 0."""
+    aggregations: Count = 1
+    """In each round. The model is scored and logged after the last of them."""
+
+    @property
+    def all_aggregations(self) -> int:
+        return self.rounds * self.aggregations
+
+    def in_rounds(self, rounds: int) -> Self:
+        """The same training, in a number of rounds that divides `all_aggregations`."""
+        each = self.all_aggregations // rounds
+        return self.model_copy(update={"rounds": rounds, "aggregations": each})
 
     def sampling_rate(self, units: int) -> float:
         return min(1.0, self.batch_size / units) if self.batch_size else 1.0
 
     def steps(self, units: int) -> int:
-        """The steps that a site of `units` takes in one round."""
+        """The steps that a site of `units` takes for one aggregation."""
         if self.local_steps:
             return self.local_steps
         return max(1, math.ceil((self.local_epochs or 1) / self.sampling_rate(units) - 1e-9))
 
-    def rate_factor(self, rounds_done: float) -> float:
-        """What is left of the learning rates for the step that begins after `rounds_done`."""
-        return min(1.0, (1 - rounds_done / self.rounds) / self.decay) if self.decay else 1.0
+    def rate_factor(self, done: float) -> float:
+        """What is left of the learning rates once so many aggregations are `done`."""
+        return min(1.0, (1 - done / self.all_aggregations) / self.decay) if self.decay else 1.0
 
 
 class SiteSettings(Schema):
@@ -274,6 +285,10 @@ class Recipe(Schema):
         return sum(phase.rounds for phase in self.phases)
 
     @property
+    def aggregations(self) -> int:
+        return sum(phase.all_aggregations for phase in self.phases)
+
+    @property
     def sums_scores(self) -> bool:
         """Whether the score over all sites is a masked sum. Exact counts need none."""
         is_noised = self.class_counts == "last_round"
@@ -288,6 +303,11 @@ class Recipe(Schema):
 
     def phase_index(self, round: int) -> int:
         return next(i for i in range(len(self.phases)) if round in self.rounds_of(i))
+
+    def aggregations_before(self, round: int) -> int:
+        """Within its phase."""
+        rounds = self.rounds_of(self.phase_index(round))
+        return rounds.index(round) * self.phase(round).aggregations
 
     def phase(self, round: int) -> Phase:
         return self.phases[self.phase_index(round)]

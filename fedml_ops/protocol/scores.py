@@ -104,6 +104,10 @@ class Estimate(Schema):
         return self.high - self.low < _DROWNED * self.span
 
     @property
+    def known(self) -> float | None:
+        return self.value if self.is_known else None
+
+    @property
     def figure(self) -> float:
         """For a table of numbers: NaN if it is unknown."""
         return self.value if self.is_known else math.nan
@@ -127,10 +131,9 @@ class Estimate(Schema):
         return value if self.low == self.high else f"{value} [{self.low:.3f}, {self.high:.3f}]"
 
     def columns(self, name: str) -> dict[str, float]:
-        """For a table of numbers. A score that is unknown is NaN, except for accuracy."""
+        """For a table of numbers. A score that is unknown is NaN."""
         score, slash, label = name.partition("/")
-        value = self.value if score.endswith("accuracy") else self.figure
-        figures = {"": value, "_low": self.low, "_high": self.high}
+        figures = {"": self.figure, "_low": self.low, "_high": self.high}
         return {f"{score}{end}{slash}{label}": figure for end, figure in figures.items()}
 
     @classmethod
@@ -211,7 +214,7 @@ class Scored(Schema):
     def flat_scores(self) -> dict[str, Any]:
         accuracy = self.scores and self.scores["accuracy"]
         return {
-            "accuracy": accuracy and accuracy.value,
+            "accuracy": accuracy and accuracy.known,
             "accuracy_noise": accuracy and accuracy.noise,
             "accuracy_interval": accuracy and accuracy.interval,
         }

@@ -1,9 +1,8 @@
 """Writes a registered model to a folder, in any form."""
 
-import tempfile
 from pathlib import Path
 
-from fedml_ops.common.errors import InputError, writing
+from fedml_ops.common.errors import InputError
 from fedml_ops.config.data import Table, table_or_path
 from fedml_ops.config.policy import FORMS, Form
 from fedml_ops.config.settings import Settings
@@ -40,7 +39,7 @@ def export(
     target = Path(folder).expanduser().absolute()
     if form not in FORMS:
         raise InputError(f"There is no form {form!r}. Choose from {', '.join(FORMS)}.")
-    with opened(model) as (source, identity), _staging(target) as scratch:
+    with opened(model) as (source, identity), files.staging(target) as scratch:
         certificate, _ = check(source, identity)
         adapter = files.read_adapter(source / files.PAYLOAD / "adapter")
         spec, columns = spec_of(adapter), forms.trained_columns(source / files.PAYLOAD)
@@ -72,12 +71,3 @@ def export(
             log_forms(store, exported)
         Path(scratch, form).replace(target)
     return exported
-
-
-def _staging(target: Path) -> "tempfile.TemporaryDirectory[str]":
-    """A folder beside `target`, so that the export appears whole or not at all."""
-    with writing(target):
-        if target.exists() and (target.is_file() or any(target.iterdir())):
-            raise InputError(f"{target} already exists. Choose a new folder, or remove it.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent)

@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
 
-from fedml_ops.common.errors import InputError, RefusedError
-from fedml_ops.model.adapter import spec_of
+from fedml_ops.common.errors import InputError, RefusedError, writing
+from fedml_ops.model.adapter import NO_GUARANTEE, PERSONAL, spec_of
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.serving import manifest as serving_manifest
 from fedml_ops.serving.networks import MANIFEST, ModelError
@@ -80,12 +82,47 @@ def read_certificate(folder: Path) -> Certificate:
         raise RefusedError(f"it has no {CERTIFICATE}") from None
     except (IsADirectoryError, ValueError, KeyError, TypeError):
         raise RefusedError(f"its {CERTIFICATE} is damaged") from None
-    found, listed = model_hashes(folder), certificate.files
+    _require_unchanged(model_hashes(folder), certificate.files, "the certificate")
+    return certificate
+
+
+def seal_personal(folder: Path, evidence: Mapping[str, Any]) -> None:
+    document = {
+        "format_version": 1,
+        "warning": NO_GUARANTEE,
+        **evidence,
+        "files": model_hashes(folder),
+    }
+    (folder / PERSONAL).write_text(json.dumps(document, indent=1))
+
+
+def check_personal(folder: Path) -> None:
+    """As `read_certificate`, for a personal model."""
+    try:
+        document = json.loads((folder / PERSONAL).read_bytes())
+        if document["format_version"] > 1:
+            raise InputError(f"The model's {PERSONAL} has a later format. Upgrade fedml-ops.")
+        listed = dict(document["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise RefusedError(f"its {PERSONAL} is damaged") from None
+    found = {name: digest for name, digest in model_hashes(folder).items() if name != PERSONAL}
+    _require_unchanged(found, listed, PERSONAL)
+
+
+def _require_unchanged(found: Mapping[str, str], listed: Mapping[str, str], list_name: str) -> None:
     for name in sorted(found.keys() | listed.keys()):
         if found.get(name) != listed.get(name):
             change = "removed" if name not in found else "changed" if name in listed else "added"
-            raise RefusedError(f"its file {name} was {change} after the certificate was written")
-    return certificate
+            raise RefusedError(f"its file {name} was {change} after {list_name} was written")
+
+
+def staging(target: Path) -> "tempfile.TemporaryDirectory[str]":
+    """A folder beside `target`, so that a model appears there whole or not at all."""
+    with writing(target):
+        if target.exists() and (target.is_file() or any(target.iterdir())):
+            raise InputError(f"{target} already exists. Choose a new folder, or remove it.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent)
 
 
 def _files(folder: Path) -> dict[str, Path]:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from fedml_ops.common.errors import AmbiguousNameError, InputError, RefusedError
 from fedml_ops.config.settings import Settings
+from fedml_ops.model.adapter import PERSONAL, refuse_personal
 from fedml_ops.protocol.reports import Lineage
-from fedml_ops.registry.files import CERTIFICATE
+from fedml_ops.registry.files import CERTIFICATE, PAYLOAD, check_personal
 from fedml_ops.site.ledger import open_ledger
 
 if TYPE_CHECKING:
@@ -27,8 +28,10 @@ def opened(model: Path | str) -> Iterator[tuple[Path, Identity | None]]:
 
     Raises:
         InputError: There is no such model.
-        RefusedError: It is a registered version, and its run or an ancestor was revoked.
+        RefusedError: It is a registered version, and its run or an ancestor was revoked. Or it
+            is a personal model.
     """
+    refuse_personal(model)
     folder = Path(model).expanduser()
     is_model = (folder / CERTIFICATE).exists() or (folder / "MLmodel").exists()
     is_path = isinstance(model, Path) or ("/" in model and not model.startswith("models:/"))
@@ -51,6 +54,18 @@ def opened(model: Path | str) -> Iterator[tuple[Path, Identity | None]]:
                 yield fetched, (versions.name, number)
     except RefusedError as error:
         raise RefusedError(f"{model} is refused: {error}.") from None
+
+
+def personal_payload(model: Path | str) -> Path | None:
+    """The folder to load, if it is a personal model. Raises `RefusedError` if that was changed."""
+    folder = Path(model).expanduser()
+    if not (folder / PERSONAL).is_file():
+        return None
+    try:
+        check_personal(folder)
+    except RefusedError as error:
+        raise RefusedError(f"{model} is refused: {error}.") from None
+    return folder / PAYLOAD
 
 
 def refuse_revoked(name: object, run_id: str, lineage: "Lineage") -> None:

@@ -12,9 +12,9 @@ from fedml_ops.common.errors import InputError
 from fedml_ops.common.text import column_key
 from fedml_ops.config.data import RecordKeys, Table, table_or_path
 from fedml_ops.config.loading import validate
-from fedml_ops.model.adapter import spec_of
+from fedml_ops.model.adapter import NO_GUARANTEE, spec_of
 from fedml_ops.registry import files, forms
-from fedml_ops.registry.locations import opened, refuse_revoked, run_instead
+from fedml_ops.registry.locations import opened, personal_payload, refuse_revoked, run_instead
 from fedml_ops.reporting.report import Grid, Report, Result, as_notes
 from fedml_ops.reporting.spreadsheet import as_text
 from fedml_ops.serving import Predictor, TextGenerator
@@ -43,7 +43,7 @@ class Predictions(Result):
     """The answers are None where a text is empty."""
     notes: tuple[str, ...]
     certified: bool = True
-    """False for a run's adapter, which no policy has judged."""
+    """False for a run's adapter or a personal model, which no policy has judged."""
     _given: "pd.DataFrame | None" = field(default=None, repr=False, compare=False)
 
     def to_frame(self) -> "pd.DataFrame":
@@ -81,8 +81,8 @@ def predict(
     The model's files must match its certificate, and none of the code in it is run.
 
     Args:
-        model: `models:/NAME@ALIAS`, `models:/NAME/VERSION`, or a folder that `export` wrote; or
-            a run, by its result, id or name, whose answers are marked as uncertified.
+        model: `models:/NAME@ALIAS`, `models:/NAME/VERSION`, or a folder that `export` wrote. Or a
+            personal model, or a run by its result, id or name, which are marked as uncertified.
         file: The rows to label: a file, a pandas DataFrame or a Hugging Face Dataset.
         text: Its text column, two for pairs or several for a prompt, by name or by number
             from 1. By default the ones that the model was trained on, or else `text` and
@@ -97,7 +97,10 @@ def predict(
     encoding = validate(RecordKeys, {"encoding": encoding}, "predict").encoding
     given = (text,) if isinstance(text, str) else tuple(text or ())
     place = table_or_path(file, "file")
-    with _payload(getattr(model, "run_id", None) or model) as (payload, run):
+    with _payload(getattr(model, "run_id", None) or getattr(model, "folder", model)) as (
+        payload,
+        caveat,
+    ):
         file_source = Source(place.path, (), whole_rows=True, encoding=encoding, table=place.table)
         source, rows, texts = _read(file_source, given, payload)
         predictor = forms.load_predictor(payload, beams=beams)
@@ -114,15 +117,18 @@ def predict(
         while name in columns:
             name = f"new_{name}"
         columns.append(name)
-    notes = [f"Run {run} is uncertified: no policy has judged it. {_REGISTER}"] if run else []
+    notes = [caveat] if caveat else []
     notes += map(_for_predict, source.notes())
     given_frame = None if place.table is None else frames.as_frame(place.table).copy()
-    return Predictions(tuple(columns), answered, tuple(notes), not run, given_frame)
+    return Predictions(tuple(columns), answered, tuple(notes), not caveat, given_frame)
 
 
 @contextmanager
 def _payload(model: Path | str) -> Iterator[tuple[Path, str | None]]:
-    """The folder to load, and the run's id if it is no registered model."""
+    """The folder to load, and what to say of it if it has no certificate."""
+    if personal := personal_payload(model):
+        yield personal, NO_GUARANTEE
+        return
     with ExitStack() as stack:
         try:
             folder, _ = stack.enter_context(opened(model))
@@ -137,7 +143,7 @@ def _payload(model: Path | str) -> Iterator[tuple[Path, str | None]]:
                 raise InputError(f"Run {run.id} has no adapter. Name a finished run.") from None
             columns = public.columns_of(public.logged_pipeline(run), spec_of(adapter))
             forms.write_adapter_form(adapter, [], scratch, columns)
-            yield scratch, run.id
+            yield scratch, f"Run {run.id} is uncertified: no policy has judged it. {_REGISTER}"
         else:
             files.read_certificate(folder)
             yield folder / files.PAYLOAD, None

@@ -219,4 +219,4 @@ def _on_public_file(champion: Path, new: Candidate, place: Place, metric: str) -
     with tempfile.TemporaryDirectory() as scratch:
         forms.write_adapter_form(new.adapter, [], Path(scratch), columns)
         given = [answers(champion / files.PAYLOAD), answers(Path(scratch))]
-    return exact_pair(task, records.labels, given, metric, classes)
+    return exact_pair(task, records, given, metric, classes)

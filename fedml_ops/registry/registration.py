@@ -11,7 +11,7 @@ from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.config.data import Table, table_or_path
 from fedml_ops.config.policy import Policy, PolicySource
 from fedml_ops.config.settings import Settings
-from fedml_ops.model.adapter import spec_of
+from fedml_ops.model.adapter import refuse_personal, spec_of
 from fedml_ops.registry import files, rules, totals
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.gate import Candidate, Gate, RankingKey
@@ -21,6 +21,7 @@ from fedml_ops.registry.promotion import challenge, data_of, read_evaluation
 from fedml_ops.registry.results import Registration, Verdict
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import Versions, log_forms
+from fedml_ops.reporting import figures
 from fedml_ops.site.ledger import open_ledger
 from fedml_ops.tasks import checked_policy, ranking_metrics, require_ranking_metric, scores
 from fedml_ops.tracking import budget_page
@@ -71,6 +72,7 @@ def register(
     """
     if sum(source is not None for source in (experiment, study, run_id)) != 1:
         raise InputError("Give exactly one of --experiment, --study and --run.")
+    refuse_personal(run_id or experiment or study or "")
     limits, settings = checked_policy(policy), Settings.load()
     store = Store(settings)
     store.catch_up()
@@ -234,7 +236,7 @@ def _notes(
         yield "This ledger did not pay for the run, so the total is the one its sites signed."
     now = totals.total(chosen.evidence, chosen.accounts)
     if now.epsilon > certificate.total.epsilon:
-        yield f"Since this version was registered, the total has risen to ε = {now.epsilon:g}."
+        yield f"Since it was registered, the total has risen to ε = {figures.epsilon(now.epsilon)}."
     if note := withdrawal_note(chosen.run.id, certificate.lineage):
         yield note
     if not policy.site_keys:

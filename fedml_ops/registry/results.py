@@ -268,7 +268,7 @@ def _releases(c: Certificate) -> Report:
     sites, releases = [], []
     for name, signed in c.sites.items():
         plan = signed.read().plan
-        guarantee = f"{c.site_epsilons[name]:g}", f"{plan.delta:g}"
+        guarantee = figures.epsilon(c.site_epsilons[name]), f"{plan.delta:g}"
         sites.append((name, plan.size.train, plan.size.validation, *guarantee, signed.public_key))
         for prefix, made in (("reused ", plan.reused), ("", plan.releases)):
             releases += [

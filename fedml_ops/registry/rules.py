@@ -1,6 +1,5 @@
 """A policy's limits, applied to what the sites signed, the ledger holds and the gate measured."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -167,7 +166,8 @@ def _loss_violations(policy: Policy, scores: Scores, z: float) -> Iterator[Viola
     limit, loss = policy.max_loss, scores.get("loss")
     if limit and loss and (sure := loss.high + (z - Z_95) * loss.noise) > limit:
         verdict = "above" if loss.is_known and loss.value > limit else "not surely below"
-        yield Violation(f"its loss is {loss}, {verdict} max_loss = {limit:g}", 1 - limit / sure)
+        shown = _as_tested(loss, high=min(sure, loss.span))
+        yield Violation(f"its loss is {shown}, {verdict} max_loss = {limit:g}", 1 - limit / sure)
 
 
 def _minimums(policy: Policy) -> dict[str, float]:
@@ -328,7 +328,7 @@ def _recall_violations(
 
 def _over(what: str, value: float, most: float | None, key: str) -> Iterator[Violation]:
     if most is not None and value > most:
-        shown = "∞" if math.isinf(value) else f"{value:g}"
+        shown = figures.epsilon(value) if key.endswith("epsilon") else f"{value:g}"
         yield Violation(f"{what} {shown}, above {key} = {most:g}", 1 - most / value, key)
 
 
@@ -350,4 +350,12 @@ def _unproven(
     elif lowest and estimate and (sure := least(scores, estimate, z)) < lowest:
         verdict = "below" if estimate.is_known and estimate.value < lowest else "not surely above"
         gap = 1 - max(0.0, sure) / lowest
-        yield Violation(f"{what} is {estimate}, {verdict} {key} = {lowest:g}", gap)
+        shown = _as_tested(estimate, low=max(0.0, sure))
+        yield Violation(f"{what} is {shown}, {verdict} {key} = {lowest:g}", gap)
+
+
+def _as_tested(estimate: Estimate, **ends: float) -> str:
+    """An earlier round is one of many tries, so it is held to a wider interval."""
+    tested = estimate.model_copy(update=ends)
+    is_wider = tested.high - tested.low > estimate.high - estimate.low + 5e-4
+    return f"{tested}" + " (widened for the choice among rounds)" * is_wider

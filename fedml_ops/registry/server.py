@@ -18,12 +18,13 @@ from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 
-from fedml_ops.common.errors import InputError, cause_of
+from fedml_ops.common.errors import InputError, RefusedError, cause_of
 from fedml_ops.config.settings import Settings
+from fedml_ops.model.adapter import NO_GUARANTEE
 from fedml_ops.registry import files, forms
-from fedml_ops.registry.locations import opened
+from fedml_ops.registry.locations import opened, personal_payload
 from fedml_ops.registry.verification import verified
-from fedml_ops.reporting.report import Paragraph, Report
+from fedml_ops.reporting.report import Paragraph, Report, as_warnings
 from fedml_ops.serving import Predictor, TextGenerator
 from fedml_ops.serving.completions import Completion, RequestError
 from fedml_ops.serving.runtime import answered
@@ -47,16 +48,30 @@ def listening(
             f"Serving on {host} needs an API key of at least {_SHORTEST_KEY} characters. Set "
             "FEDML_OPS_API_KEY to one, such as what `openssl rand -hex 24` prints."
         )
-    with _socket(host, port) as listener, opened(model) as (folder, identity):
-        verification = verified(folder, identity, checked_policy(policy) if policy else None)
-        predictor = forms.load_predictor(folder / files.PAYLOAD, beams=beams)
-        app = application(predictor, verification.certificate.name, key)
+    with _socket(host, port) as listener, _checked(model, policy) as (payload, name, findings):
+        predictor = forms.load_predictor(payload, beams=beams)
+        app = application(predictor, name, key)
         app.state.server = server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         paths = "/invocations" + (" and /v1" if forms.task_served(predictor).chats else "")
-        report = [*verification.report(), Paragraph(f"Serving {paths} at {address}. Ctrl-C stops.")]
+        report = [*findings, Paragraph(f"Serving {paths} at {address}. Ctrl-C stops.")]
         with suppress(KeyboardInterrupt):
             yield report, lambda: server.run([listener])
+
+
+@contextmanager
+def _checked(model: str, policy: Path | None) -> Iterator[tuple[Path, str, Report]]:
+    """The folder to load, the model's name, and what to say of it."""
+    if personal := personal_payload(model):
+        if policy:
+            raise RefusedError(
+                f"{model} is a personal model, and meets no policy. Remove --policy."
+            )
+        yield personal, Path(model).resolve().name, as_warnings([NO_GUARANTEE])
+        return
+    with opened(model) as (folder, identity):
+        verification = verified(folder, identity, checked_policy(policy) if policy else None)
+        yield folder / files.PAYLOAD, verification.certificate.name, verification.report()
 
 
 def _socket(host: str, port: int) -> socket.socket:

@@ -89,8 +89,9 @@ def by_row(
 
 
 def curve(name: str, pairs: Iterable[tuple[float, float | Estimated]], **style: Any) -> Series:
+    """A score that is unknown is left out."""
     style.setdefault("kind", "line")
-    return Series(name, [Point(x, y) for x, y in pairs], **style)
+    return Series(name, [Point(x, y) for x, y in pairs if getattr(y, "is_known", True)], **style)
 
 
 def attack_plot(title: str, allowed: Series, found: Series) -> Plot:

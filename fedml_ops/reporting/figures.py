@@ -18,6 +18,12 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def rounds(number: int, aggregations: int) -> str:
+    return count(number, "round") + (
+        f" with {aggregations:,} aggregations" * (aggregations > number)
+    )
+
+
 def size(count: float) -> str:
     return f"{count / 1e6:,.2f} MB" if count >= 1e6 else f"{count / 1e3:,.1f} kB"
 

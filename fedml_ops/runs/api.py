@@ -11,7 +11,7 @@ from fedml_ops.config.policy import Policy, PolicySource
 from fedml_ops.config.settings import Settings
 from fedml_ops.protocol.charges import weakest
 from fedml_ops.protocol.messages import MOST_MODELS
-from fedml_ops.runs.checkpoint import Setup, simulated_journals
+from fedml_ops.runs.checkpoint import simulated_journals
 from fedml_ops.runs.evaluation_results import Evaluation
 from fedml_ops.runs.naming import Labelling, load_for_run
 from fedml_ops.runs.results import (
@@ -94,15 +94,15 @@ def resume(
     listener = listener or RunListener()
     with driver.reopened(Store(Settings.load(), listener.on_warning), run_id, overrides) as found:
         pipeline, setup, checkpoint = found.pipeline, found.setup, found.checkpoint
+        sites = found.sites()
         if setup.models:
-            sites = open_sites(pipeline, Settings.load(), cohort_account=setup.cohort_account)
             scoring = _evaluation(
                 pipeline, sites, setup.models, setup.allow_non_private, None, setup.plan
             )
             return driver.carry_out(
                 found.tracked(), pipeline, checkpoint, scoring.execute, listener
             )
-        prepared = _prepare(pipeline, setup.allow_non_private, setup)
+        prepared = _prepare(pipeline, setup.allow_non_private, sites, setup.plan)
         listener.on_plan(prepared.plan)
         work = partial(execute, prepared, listener)
         return driver.carry_out(found.tracked(), pipeline, checkpoint, work, listener)
@@ -171,6 +171,7 @@ def evaluate(
     allow_non_private: bool = False,
     policy: PolicySource | None = None,
     dry_run: bool = False,
+    allow_inconclusive: bool = False,
     run_name: str | None = None,
     tags: Mapping[str, Any] | None = None,
 ) -> Evaluation:
@@ -185,6 +186,7 @@ def evaluate(
             generative task, `base` is the model before training.
         policy: The evaluation is refused if `register` could not promote a model by it.
         dry_run: Make every check and give the cost, and spend nothing.
+        allow_inconclusive: Spend ε even on intervals that will be too wide to decide anything.
 
     The other arguments are those of `run`.
 
@@ -203,6 +205,8 @@ def evaluate(
     scoring = _evaluation(loaded, sites, given, allow_non_private, limits)
     if dry_run:
         return scoring.plan
+    if not allow_inconclusive:
+        scoring.require_conclusive()
 
     from fedml_ops.runs import driver
     from fedml_ops.tracking.store import Store
@@ -281,12 +285,10 @@ def _vetted(
 def _prepare(
     pipeline: Pipeline,
     allow_non_private: bool,
-    setup: Setup[RunPlan] | None = None,
     sites: Sites | None = None,
+    earlier: RunPlan | None = None,
 ) -> "PreparedRun":
-    settings, account = Settings.load(), setup.cohort_account if setup else None
-    sizes = {n: site.plan.size for n, site in setup.plan.sites.items()} if setup else None
-    sites = sites or open_sites(pipeline, settings, cohort_account=account, sizes=sizes)
+    sites = sites or open_sites(pipeline, Settings.load())
     # torch takes seconds to import, so a mistake in the files is reported first.
     from fedml_ops.runs.preparation import prepare
 
@@ -294,6 +296,6 @@ def _prepare(
         pipeline,
         sites,
         allow_non_private=allow_non_private,
-        journals=simulated_journals(settings),
-        earlier=setup.plan if setup else None,
+        journals=simulated_journals(sites.settings),
+        earlier=earlier,
     )

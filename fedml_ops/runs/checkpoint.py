@@ -39,6 +39,8 @@ class Setup(Schema, Generic[Plan]):
     """The `Store.name` of the run's store. Format 1 lacks it."""
     models: tuple[str, ...] = ()
     """Those that an evaluation scores."""
+    validation_share: float | None = None
+    """If it is missing, it is the pipeline's own `validation_share`."""
 
     @model_validator(mode="before")
     @classmethod

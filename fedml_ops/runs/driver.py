@@ -10,7 +10,7 @@ from fedml_ops.config.pipeline import Pipeline, load_pipeline
 from fedml_ops.runs.checkpoint import Checkpoint, Setup, remove_abandoned, unfinished
 from fedml_ops.runs.evaluation_results import Evaluation
 from fedml_ops.runs.results import RunListener, RunPlan, RunResult
-from fedml_ops.runs.sites import Sites
+from fedml_ops.runs.sites import Sites, open_sites
 from fedml_ops.tracking import budget_page
 from fedml_ops.tracking.lookup import end_dead_runs, named_run
 from fedml_ops.tracking.names import FINAL_OF_TRIAL
@@ -44,6 +44,7 @@ def begin(
         allow_non_private=allow_non_private,
         store=tracked.store.name,
         models=models,
+        validation_share=sites.dataset.validation_share,
     )
     checkpoint = Checkpoint(sites.settings, tracked.id)
     with checkpoint.held():
@@ -95,6 +96,17 @@ class Unfinished:
     checkpoint: Checkpoint
     setup: Setup[Any]
     pipeline: Pipeline
+
+    def sites(self) -> Sites:
+        setup, pipeline = self.setup, self.pipeline
+        sizes = None if setup.models else {n: s.plan.size for n, s in setup.plan.sites.items()}
+        return open_sites(
+            pipeline,
+            self.store.settings,
+            cohort_account=setup.cohort_account,
+            sizes=sizes,
+            validation_share=setup.validation_share or pipeline.data.validation_share,
+        )
 
     def tracked(self) -> TrackedRun:
         if (run := TrackedRun.resume(self.store, self.checkpoint.run_id)) is None:

@@ -20,6 +20,7 @@ from fedml_ops.model.backbone import backbone_of
 from fedml_ops.model.continuation import counts_alike, label_positions
 from fedml_ops.model.engines import Engine, checked_engine
 from fedml_ops.planning import recipes
+from fedml_ops.planning.widths import INCONCLUSIVE, inconclusive
 from fedml_ops.privacy.totals import overall
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.charges import weakest
@@ -30,7 +31,7 @@ from fedml_ops.protocol.scores import PairedCounts
 from fedml_ops.registry.promotion import doubts, released
 from fedml_ops.registry.rules import Violation
 from fedml_ops.registry.trained import BASE, TrainedModel
-from fedml_ops.reporting import markdown
+from fedml_ops.reporting import figures, markdown
 from fedml_ops.reporting.png import png
 from fedml_ops.reporting.spreadsheet import csv_bytes
 from fedml_ops.runs.checkpoint import Checkpoint, simulated_journals
@@ -78,7 +79,9 @@ class PreparedEvaluation:
                 "compare. Evaluate each alone, or compare their runs' BLEU on a public test set."
             )
         scale, compute = recipes.scale_of(pipeline, sites.sizes), recipes.compute_of(pipeline)
-        metric = pipeline.training.metric or task_of(pipeline).metrics[0].name
+        metric = recipes.metric_of(pipeline)
+        scoring = recipes.scoring_of(pipeline, len(dataset.labels), scale, models=len(models))
+        self._scoring = scoring if scoring.has_units else scoring.or_on(self._public)
 
         @cache
         def engine_for(spec: ModelSpec) -> Engine:
@@ -132,11 +135,17 @@ class PreparedEvaluation:
                 *self._sites.notes,
                 *told,
                 *(f"`register` will refuse this evaluation: {doubt}." for doubt in unsure),
+                *filter(None, [self._scoring.advice()]),
             ),
+            widths=self._scoring.widths(list(quotes)),
         )
         if policy:
             refuse([Violation(reason) for reason in (*unsure, *self._violations(policy, plan))])
         return plan
+
+    def require_conclusive(self) -> None:
+        if self._scoring.is_noised and self._scoring.width > INCONCLUSIVE:
+            raise inconclusive("evaluation", self._scoring.advice())
 
     def _violations(self, policy: Policy, plan: Evaluation) -> Iterator[str]:
         """Why `register` could not promote a model by this evaluation, as clauses."""
@@ -149,10 +158,9 @@ class PreparedEvaluation:
         for site in self._sites.sizes if policy.site_keys else ():
             if policy.site_keys.get(site) != self._sites.public_key(site):
                 yield f"site {site!r} does not sign with a key that site_keys pins for it"
-        if (total := plan.total.accepting(policy.honest_sites)) > (
-            policy.total_epsilon or math.inf
-        ):
-            yield f"the total ε would be {total:g}, above total_epsilon = {policy.total_epsilon:g}"
+        most = policy.total_epsilon or math.inf
+        if (total := plan.total.accepting(policy.honest_sites)) > most:
+            yield f"the total ε would be {figures.epsilon(total)}, above total_epsilon = {most:g}"
 
     def execute(self, run: TrackedRun, checkpoint: Checkpoint) -> Evaluation:
         """However it ends, the sites free what they did not spend, and `run` has their reports."""
@@ -235,7 +243,7 @@ def on_public_records(
         Learner(engine_for(model.spec), records).answers(adapter_weights(model.adapter), labels)
         for model in models
     ]
-    return exact_pair(task, records.labels, given, metric, len(labels))
+    return exact_pair(task, records, given, metric, len(labels))
 
 
 def by_place(

@@ -6,13 +6,14 @@ from typing import Any
 from pydantic import Field
 
 from fedml_ops.common.schema import Schema
+from fedml_ops.planning.widths import Widths
 from fedml_ops.protocol.charges import Guarantee, Spending
 from fedml_ops.protocol.scores import Estimate, Scores
 from fedml_ops.reporting.charts import Plot, by_row
 from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_warnings, heading
 from fedml_ops.runs.results import ALL_SITES
 from fedml_ops.tasks import all_metrics
-from fedml_ops.tasks.paired import is_gain, signed
+from fedml_ops.tasks.paired import signed, verdict
 from fedml_ops.tasks.scores import INTERVALS
 
 PUBLIC_FILE = "public file"
@@ -48,9 +49,7 @@ class EvaluatedModel(Schema):
         scored = self.overall or self.public
         if scored is None or (difference := scored.difference) is None:
             return None
-        gain = all_metrics()[self.metric].gain(difference)
-        word = "better" if is_gain(gain) else "worse" if gain.high < 0 else None
-        return f"{signed(difference)}: {word or 'no clear difference'}"
+        return verdict(difference, all_metrics()[self.metric])
 
 
 class Evaluation(Guarantee, Result):
@@ -70,18 +69,21 @@ class Evaluation(Guarantee, Result):
     warnings: tuple[str, ...] = ()
     """For the data's owner. They may count private rows, so they are never logged."""
     url: str | None = None
+    widths: Widths | None = None
+    """Of its intervals, as they were forecast."""
 
     def report(self) -> Report:
         (first, *others), title = self.models, all_metrics()[self.metric].title
         yield from as_warnings(self.warnings)
         if self.run_id is None:
             yield heading(f"Would score {', '.join(model.name for model in self.models)}")
+            yield from self.widths.report() if self.widths else ()
         else:
             yield self._table(title)
             yield heading(f"Evaluation {self.run_id}")
         for model in others:
-            verdict = model.verdict
-            yield "Difference", verdict and f"{model.name} less {first.name}, {title} {verdict}"
+            found = model.verdict
+            yield "Difference", found and f"{model.name} less {first.name}, {title} {found}"
         yield from (("Stands out", note) for note in self.notes)
         yield (
             "This evaluation",

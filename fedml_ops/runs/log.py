@@ -203,7 +203,7 @@ class RunLog:
         owners: object = sorted({(r.ledger, r.accounts) for r in reports.values()}, key=repr)
         if data.synthetic or data.public:
             owners = [path.name for path in data.private_files]
-        own = (owners, units, data.unit, data.validation_share, drawn)
+        own = (owners, units, data.unit, self._plan.validation_share, drawn)
         facts = {
             "scored_on": _public_file(data.public_validation) or own,
             "tested_on": _public_file(data.public_test) or (data.synthetic and drawn),
@@ -226,7 +226,7 @@ def _params(pipeline: Pipeline, plan: RunPlan) -> dict[str, Any]:
     recipe, last = plan.recipe, plan.recipe.phases[-1]
     derived = flatten(
         {
-            "data": {"validation": pipeline.data.validation_share},
+            "data": {"validation": plan.validation_share},
             "model": recipe.model.model_dump(mode="json"),
             "training": last.model_dump()
             | {

@@ -8,6 +8,7 @@ from fedml_ops.coordinator.events import RoundRecord
 from fedml_ops.planning import forecast, goals
 from fedml_ops.planning.forecast import Forecast, Outcome, out_of_reach, remedies
 from fedml_ops.protocol.release import SitePlan
+from fedml_ops.reporting import figures
 from fedml_ops.runs.results import RunPlan, RunResult
 from fedml_ops.tasks import task_named
 
@@ -22,15 +23,14 @@ class RequirementMonitor:
         self._plans = [site.plan for site in plan.sites.values()]
         model = plan.recipe.model
         self._earlier, self._chance = earlier, task_named(model.task).chance(len(model.labels))
-        self._has_warned_of_trend = False
+        self.curve, self._has_warned_of_trend = Forecast(self._chance, earlier), False
         self.warnings = self._before()
         """All that it has warned of. None of it is private."""
 
     def _before(self) -> list[str]:
         checks = goals.privacy_checks(self._requirements, self._plans)
         unmet = [f"This run will miss a requirement. {v}." for v in checks if not v.met]
-        curve = Forecast(self._chance, self._earlier)
-        return unmet + out_of_reach(self._requirements.target_accuracy, self._plans, curve)
+        return unmet + out_of_reach(self._requirements.target_accuracy, self._plans, self.curve)
 
     def during(self, records: Sequence[RoundRecord]) -> str | None:
         """A warning, once, if the trend ends below the target by more than twice its error."""
@@ -45,7 +45,7 @@ class RequirementMonitor:
         self.warnings.append(
             f"Accuracy {target:g} looks out of reach: after round {done} of {rounds}, the trend "
             f"ends at {final:.2f} ± {2 * error:.2f}. {remedies(target, self._plans, curve)}\n"
-            f"  - Stopping now would leave this run's cost at ε = {records[-1].epsilon:g}."
+            f"  - Stopping now would leave its cost at ε = {figures.epsilon(records[-1].epsilon)}."
         )
         return self.warnings[-1]
 

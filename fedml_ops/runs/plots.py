@@ -60,7 +60,8 @@ def _by_site(
         if pairs := tuple((r.round, y) for r in rounds if (y := value(r.sites[name])) is not None):
             lines[pairs].append(name)
     if len(lines) > _MOST_NAMED_SITES:
-        cloud = [(x, y.value if isinstance(y, Estimate) else y) for own in lines for x, y in own]
+        pairs_of_all = (pair for own in lines for pair in own)
+        cloud = [(x, y.figure if isinstance(y, Estimate) else y) for x, y in pairs_of_all]
         return [curve("one site", cloud, kind="points", colour="#1f77b433")]
     series = []
     for pairs, names in lines.items():

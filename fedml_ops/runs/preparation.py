@@ -24,6 +24,7 @@ from fedml_ops.model.devices import unused_gpu
 from fedml_ops.model.engines import Engine, checked_engine
 from fedml_ops.model.spec import resolve_model
 from fedml_ops.planning import forecast, recipes
+from fedml_ops.planning.widths import small_cohort
 from fedml_ops.privacy import totals
 from fedml_ops.protocol.charges import LedgerEntry, weakest
 from fedml_ops.protocol.messages import Weights
@@ -179,7 +180,13 @@ def prepare(
     task = forecast.kind_of(pipeline, engine.spec)
     comparable = forecast.comparable(sites.settings.home, task)
     monitor = RequirementMonitor(pipeline.requirements, plan, task, comparable)
-    plan = plan.model_copy(update={"warnings": (*plan.warnings, *monitor.warnings)})
+    accuracy = monitor.curve.assumed(forecast.total_noise([q.plan for q in quotes.values()]))
+    scoring = recipes.scoring_of(
+        pipeline, len(engine.spec.labels), scale, rounds=recipe.rounds, accuracy=accuracy
+    ).or_on(sites.dataset.public_validation)
+    advice = filter(None, (scoring.advice(), None if parent else small_cohort(scale)))
+    warnings = (*plan.warnings, *monitor.warnings, *advice)
+    plan = plan.model_copy(update={"warnings": warnings, "widths": scoring.widths(list(sizes))})
     return PreparedRun(pipeline, sites, plan, engine, weights, coordinator, monitor)
 
 

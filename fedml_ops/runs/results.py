@@ -11,6 +11,7 @@ from fedml_ops.common.schema import Epsilon, Schema
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.coordinator.events import RoundRecord, SiteQuote, round_figures, site_figures
 from fedml_ops.model.adapter import trained_parts
+from fedml_ops.planning.widths import Widths
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.protocol.charges import Guarantee, Spending, weakest
 from fedml_ops.protocol.recipe import DEFAULT_TASK, Recipe
@@ -46,6 +47,8 @@ class RunPlan(Guarantee, Result):
     """What all runs on the data will have cost. None in a plan that format 1 stored."""
     parent: str | None = None
     """The model that it continues."""
+    widths: Widths | None = None
+    """Of its scores' intervals."""
 
     @model_validator(mode="before")
     @classmethod
@@ -62,6 +65,10 @@ class RunPlan(Guarantee, Result):
         """What this run adds. `epsilon` is its model's, with the ancestors'."""
         return max(plan_epsilon(site.plan) for site in self.sites.values())
 
+    @property
+    def validation_share(self) -> float:
+        return next(iter(self.sites.values())).plan.validation_share
+
     def devices(self) -> Iterator[str]:
         """A sentence for each kind of device, about the site that takes longest on it."""
         expected = {name: site.expected for name, site in self.sites.items() if site.expected}
@@ -73,10 +80,11 @@ class RunPlan(Guarantee, Result):
 
     def report(self) -> Report:
         model, first = self.recipe.model, next(iter(self.sites.values())).plan
+        rounds = figures.rounds(self.recipe.rounds, self.recipe.aggregations)
         yield heading(f"Plan for {self.name}")
         yield Paragraph(
             f"{model.name}, {trained_parts(model)}: {self.trained_parameters:,} of "
-            f"{self.total_parameters:,} weights, {self.recipe.rounds} rounds"
+            f"{self.total_parameters:,} weights, {rounds}"
         )
         rows = [
             (
@@ -112,6 +120,7 @@ class RunPlan(Guarantee, Result):
         elif self.total:
             yield Paragraph("Before and after give the ε of all runs on a site's data.")
             yield Paragraph(f"They will have cost {self.total}.")
+        yield from self.widths.report() if self.widths else ()
         yield from as_warnings(self.warnings)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
@@ -143,10 +152,25 @@ class BeforeAndAfter(Schema):
         return Grid(("on public records", "base model", "trained"), rows)
 
 
-class RunResult(Guarantee, Scored, Result):
+class ScoredAndTested(Scored):
+    """With scores on the public test file too."""
+
+    test_scores: Scores | None = None
+
+    @property
+    def flat_scores(self) -> dict[str, Any]:
+        flat = super().flat_scores
+        for prefix, scores in (("", self.scores), ("test_", self.test_scores)):
+            for name in all_metrics():
+                estimate = scores and scores.get(name)
+                flat[prefix + name] = estimate and estimate.known
+        return flat
+
+
+class RunResult(Guarantee, ScoredAndTested, Result):
     """A finished run. Its scores are those of the chosen round; ε covers every round.
 
-    Each score is an attribute too, such as `macro_f1` or `test_accuracy`.
+    Each score is an attribute too, such as `macro_f1` or `test_accuracy`; None if unknown.
     `to_frame` has a row for each round, for all sites together and for each.
     """
 
@@ -168,7 +192,6 @@ class RunResult(Guarantee, Scored, Result):
     """Of its page in MLflow."""
     task: str = DEFAULT_TASK
     labels: tuple[str, ...] = ()
-    test_scores: Scores | None = None
     public: BeforeAndAfter | None = None
     """Of a generative run that has a public file."""
     parent: str | None = None
@@ -177,17 +200,8 @@ class RunResult(Guarantee, Scored, Result):
     """Of this run's own releases."""
     rounds: tuple[RoundRecord, ...] = Field(default=(), exclude=True, repr=False)
 
-    @property
-    def flat_scores(self) -> dict[str, Any]:
-        flat = super().flat_scores
-        for prefix, scores in (("", self.scores), ("test_", self.test_scores)):
-            for name in all_metrics():
-                estimate = scores and scores.get(name)
-                flat[prefix + name] = estimate and estimate.value
-        return flat
-
     def report(self) -> Report:
-        task, finest = task_named(self.task), self.test_scores or self.scores
+        task = task_named(self.task)
         rows = [
             (
                 name,
@@ -212,14 +226,15 @@ class RunResult(Guarantee, Scored, Result):
                     "compares the two at the sites"
                 ),
             )
-        yield "Lowest recall", weakest_classes(finest, self.labels)
+        yield "Lowest recall", weakest_classes(self.scores, self.labels)
+        yield "Lowest test recall", weakest_classes(self.test_scores, self.labels)
         yield "This model", self.in_words()
         yield "Continues", _continuing(self.parent, self.run_epsilon)
         yield "All runs on the data", self.total.epsilon and self.total
         yield "Traffic", figures.size(self.bytes)
         yield from (("Requirement", check) for check in self.requirements)
-        yield "Warning", missed_classes(finest, self.labels)
-        if finest:
+        yield "Warning", missed_classes(self.scores, self.labels)
+        if self.scores or self.test_scores:
             yield INTERVALS
 
     def _rows(self) -> Iterator[dict[str, Any]]:

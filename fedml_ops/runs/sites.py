@@ -154,11 +154,16 @@ def open_sites(
     cohort_account: str | None = None,
     sizes: Mapping[str, SiteSize] | None = None,
     stands_in_for: Sites | None = None,
+    validation_share: float | None = None,
 ) -> Sites:
+    """Work that is resumed gives the `sizes` and the `validation_share` that it began with."""
+    data = pipeline.data
+    if validation_share is not None:
+        data = data.model_copy(update={"validation": validation_share})
     if pipeline.federation:
-        return RemoteSites(pipeline.data, task_of(pipeline), pipeline.federation, settings, sizes)
+        return RemoteSites(data, task_of(pipeline), pipeline.federation, settings, sizes)
     return LocalSites(
-        pipeline.data,
+        data,
         settings,
         task=task_of(pipeline),
         seed=pipeline.seed,

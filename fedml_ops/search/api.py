@@ -31,6 +31,7 @@ def run_search(
     policy: PolicySource | None = None,
     listener: SearchListener | None = None,
     sampler: "BaseSampler | None" = None,
+    allow_inconclusive: bool = False,
 ) -> SearchResult:
     """Runs a study's trials within its budget, or resumes the study of that name.
 
@@ -44,6 +45,7 @@ def run_search(
         policy: A policy file or mapping. Trials stay within it; a search that cannot is refused.
         listener: Told of the plan, and of each trial as it ends.
         sampler: Any Optuna sampler, in place of the file's. The budget binds what it proposes.
+        allow_inconclusive: Start even if the trials' intervals will be too wide to rank them.
 
     Raises:
         InputError: A key, a file or the model is wrong, or the study was defined differently.
@@ -63,7 +65,10 @@ def run_search(
     )
     listener = listener or SearchListener()
     with session.study.explaining_faults():
-        listener.on_plan(session.plan())
+        plan = session.plan()
+        if not allow_inconclusive:
+            session.require_conclusive()
+        listener.on_plan(plan)
         session.open()
         try:
             with session.parent:

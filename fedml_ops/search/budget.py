@@ -189,6 +189,15 @@ class Pace:
         return min(self.most_epsilon, epsilon_within(self.allowance, self.delta))
 
     @property
+    def usual_epsilon(self) -> float:
+        """The middle of what a trial may take, or less if that would outrun an even share."""
+        middle = float(np.median(_spread(self.epsilons.up_to(self.largest_epsilon))))
+        if math.isinf(self.left) or not self.fits:
+            return middle
+        even = epsilon_within(self.left / max(1, self.trials), self.delta)
+        return max(self.epsilons.low, min(middle, even))
+
+    @property
     def trials_that_fit(self) -> int:
         """Were each to cost the mean of what it is allowed."""
         pace, count = self, 0

@@ -61,12 +61,13 @@ def level_traffic(sent: float, earlier: Iterable[Trial]) -> float:
 def pareto_front(trials: Iterable[Trial], objectives: Sequence[Measure]) -> list[Trial]:
     """The feasible trials that no other dominates, the best in the first objective first."""
     feasible = [trial for trial in trials if trial.feasible]
+    ranked = {trial.number: trial.ranked_measures for trial in feasible}
     front = [
         trial
         for trial in feasible
-        if not any(dominates(other.measures, trial.measures, objectives) for other in feasible)
+        if not any(dominates(other, ranked[trial.number], objectives) for other in ranked.values())
     ]
-    return sorted(front, key=lambda trial: [loss(m, trial.measures[m]) for m in objectives])
+    return sorted(front, key=lambda trial: [loss(m, ranked[trial.number][m]) for m in objectives])
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,11 @@ class Normaliser:
 
 
 def recommend(front: Sequence[Trial], objectives: Sequence[Measure]) -> Trial | None:
-    """The best in the first objective, or a cheaper member whose score is within its interval."""
+    """The best in the first objective, or a cheaper member whose score is within its interval.
+
+    An unknown score never wins.
+    """
+    front = [trial for trial in front if all(trial.estimate(m).is_known for m in objectives)]
     if not front:
         return None
     best, *others = front
@@ -166,7 +171,7 @@ def reason_to_stop(
             return f"it cannot meet the constraint on {name}"
     if outlook.keys() >= set(config.objectives) and any(map(is_maximised, config.objectives)):
         for other in others:
-            if other.feasible and dominates(other.measures, outlook, config.objectives):
+            if other.feasible and dominates(other.ranked_measures, outlook, config.objectives):
                 return f"it cannot catch up with trial {other.number}"
     return None
 

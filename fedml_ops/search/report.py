@@ -24,7 +24,7 @@ from fedml_ops.search.session import Session
 from fedml_ops.tracking import budget_page, links
 from fedml_ops.tracking.names import PARENT, TAG
 
-_LEAST_FOR_IMPORTANCE = 4
+_LEAST_FOR_IMPORTANCE, _TRIALS_A_KEY = 8, 3
 _MARKS: dict[str, dict[str, Any]] = {
     "stopped early": {"marker": "x", "colour": "#999999"},
     "breaks a constraint": {"marker": "square", "colour": "#d55e00"},
@@ -39,7 +39,9 @@ class Findings:
 
     def __init__(self, result: SearchResult, space: Space, url: Callable[[str], str]) -> None:
         self.result, self._space, self._url = result, space, url
-        feasible = {trial.number: trial.measures for trial in result.history if trial.feasible}
+        feasible = {
+            trial.number: trial.ranked_measures for trial in result.history if trial.feasible
+        }
         self.hypervolumes: dict[int, float] = {}
         """By the number of each feasible trial: that of the front up to it."""
         if points := list(feasible.values()):
@@ -99,7 +101,7 @@ class Findings:
             details = [f"trial {trial.number}"]
             details += [f"{key}: {_cell(value)}" for key, value in trial.params.items()]
             details += [f"{title(name)}: {trial.text(name)}" for name in trial.values]
-            details.append(f"ε of the whole search: {result.spent.epsilon:g}")
+            details.append(f"ε of the whole search: {figures.epsilon(result.spent.epsilon)}")
             place = trial.estimate(x) if x else trial.number, trial.estimate(y)
             label = str(trial.number) if trial in result.front else ""
             point = Point(*place, label, details, self._url(trial.run_id or ""))
@@ -126,7 +128,9 @@ class Findings:
         found = {name: _importances(finished, self._space, name) for name in self.result.objectives}
         shares = {name: list(map(own.get, self._space)) for name, own in found.items() if own}
         if not shares:
-            return Paragraph("There are too few trials to tell which settings matter.", "aside")
+            return Paragraph(
+                "The trials are too few or too alike to tell which settings matter.", "aside"
+            )
         return by_row("Parameter importance, by fANOVA", list(self._space), shares, "bars")
 
     def _table(self) -> Grid:
@@ -154,14 +158,21 @@ def _cell(value: Any) -> Any:
 
 
 def _importances(trials: Sequence[Trial], space: Space, measure: Measure) -> dict[str, float]:
-    """By fANOVA, on the scale on which the sampler sees each key and objective."""
+    """By fANOVA, on the scale on which the sampler sees each key and objective.
+
+    Empty unless there are enough trials, and the best of them is surely ahead of the worst.
+    """
+    trials = [trial for trial in trials if trial.estimate(measure).is_known]
     varied = {
         key: dimension
         for key, dimension in space.items()
         if any(trial.params[key] != trials[0].params[key] for trial in trials)
     }
     losses = [front.loss(measure, trial.measures[measure]) for trial in trials]
-    if len(trials) < _LEAST_FOR_IMPORTANCE or not varied or len(set(losses)) < 2:
+    if not varied or len(trials) < max(_LEAST_FOR_IMPORTANCE, _TRIALS_A_KEY * len(varied)):
+        return {}
+    lowest, *_, highest = sorted((t.estimate(measure) for t in trials), key=lambda e: e.value)
+    if highest.low <= lowest.high:
         return {}
     study = optuna.create_study()
     study.add_trials(

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from fedml_ops.common.schema import Schema
+from fedml_ops.planning.widths import Widths
 from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.scores import Z_95, Estimate, Interval
 from fedml_ops.reporting import figures
@@ -70,10 +71,13 @@ class Trial(Schema):
     @property
     def known_measures(self) -> dict[str, float]:
         """`measures`, with NaN for a score that noise has drowned."""
-        return {
-            name: self.estimate(name).figure if name != "accuracy" else value
-            for name, value in self.measures.items()
-        }
+        return {name: self.estimate(name).figure for name in self.measures}
+
+    @property
+    def ranked_measures(self) -> dict[Measure, float]:
+        """`measures`, with the worst value of its range for a score that noise has drowned."""
+        drowned = (name for name in self.measures if not self.estimate(name).is_known)
+        return self.measures | {m: 0 if is_maximised(m) else self.estimate(m).span for m in drowned}
 
 
 class SearchPlan(Schema, Result):
@@ -92,6 +96,9 @@ class SearchPlan(Schema, Result):
     delta: float
     warnings: tuple[str, ...]
     """For the data's owner. They may count private rows, so they are never logged."""
+    usual_epsilon: float
+    widths: Widths | None
+    """Of the intervals of a trial with the `usual_epsilon`."""
 
     def report(self) -> Report:
         budget = f"ε = {self.epsilon:g} at δ = {self.delta:g}"
@@ -108,10 +115,13 @@ class SearchPlan(Schema, Result):
             fit = f"About {self.trials_that_fit} of the {wanted} trials to run will fit."
             most = f"The next may take up to ε = {self.largest_epsilon:.3g}."
             yield Paragraph(f"{fit} {most}" if self.trials_that_fit else fit)
+        if self.widths:
+            yield Paragraph(f"A usual trial has ε = {self.usual_epsilon:.2g}.")
+            yield from self.widths.report()
         yield from as_warnings(self.warnings)
 
     def _rows(self) -> list[dict[str, Any]]:
-        return [self.model_dump(exclude={"warnings"})]
+        return [self.model_dump(exclude={"warnings", "widths"})]
 
 
 class SearchResult(Schema, Result):
@@ -131,6 +141,7 @@ class SearchResult(Schema, Result):
     front: tuple[Trial, ...]
     """The feasible trials that no other beats in every objective. Empty if none is feasible."""
     recommended: Trial | None
+    """None if no member of the front has a known score."""
     final: RunResult | None
     """The run that followed the trials, with `final_share` or `stand_in`."""
     history: tuple[Trial, ...]
@@ -145,14 +156,16 @@ class SearchResult(Schema, Result):
 
     @property
     def warning(self) -> str | None:
-        """If noise has drowned an objective of the recommended trial."""
-        winner = self.recommended
-        drowned = [m for m in self.objectives if winner and not winner.estimate(m).is_known]
-        if not drowned:
+        """If noise has drowned an objective of every trial on the front."""
+        if self.recommended or not self.front:
             return None
+        drowned = [
+            m for m in self.objectives if not all(t.estimate(m).is_known for t in self.front)
+        ]
         return (
-            f"Noise has drowned {' and '.join(drowned)}, so the front cannot tell the trials apart "
-            "by it. Give data.public_validation, more validation units, or a larger ε a trial."
+            f"Noise has drowned {' and '.join(drowned)}, so no trial is recommended, and nothing "
+            "was spent on a final run. Give data.public_validation or stand_in, more validation "
+            "units, or a larger ε a trial."
         )
 
     @property
@@ -169,8 +182,9 @@ class SearchResult(Schema, Result):
         return f"nothing for the trials, which ran on public data{after}"
 
     def report(self) -> Report:
-        if winner := self.recommended:
-            names, params = winner.shown_measures, winner.params
+        winner = self.recommended
+        if self.front:
+            names, params = self.front[0].shown_measures, self.front[0].params
             varied = [
                 key for key in params if any(t.params[key] != params[key] for t in self.history)
             ]
@@ -185,6 +199,7 @@ class SearchResult(Schema, Result):
             ]
             keys = [key.partition(".")[2].replace("epsilon", "ε asked") for key in varied]
             yield Grid(("front", *keys, *names, "run"), rows)
+        if winner:
             values = ", ".join(f"{title(name)} {winner.text(name)}" for name in winner.values)
             yield "Recommended", f"trial {winner.number}: {values}"
         yield "Trials", f"{self.tally}, and {len(self.front)} on the front; {self.ended}"
@@ -195,14 +210,14 @@ class SearchResult(Schema, Result):
         yield "The whole search", self.cost
         yield "All runs on the data", self.total.epsilon and self.total
         yield "Warning", self.warning
-        if winner:
+        if self.front:
             yield INTERVALS
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for trial in self.history:
             row: dict[str, Any] = {"trial": trial.number, "state": trial.state}
             row |= {"front": trial in self.front, "recommended": trial == self.recommended}
-            row |= trial.params | trial.measures
+            row |= trial.params | trial.known_measures
             for name in trial.intervals:
                 row |= trial.estimate(name).columns(name)
             facts = {"accuracy_noise", "epsilon_alone", "epsilon_spent", "run_id", "reason"}
@@ -257,3 +272,5 @@ class StudyManifest(Schema):
     cohort_account: str
     run_id: str
     """The parent run."""
+    validation_shares: tuple[float, float] | None = None
+    """Of the pipeline and of its trials. If missing, they are each one's `validation_share`."""

@@ -15,13 +15,14 @@ from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.settings import Settings
 from fedml_ops.model import latency
 from fedml_ops.planning import recipes
+from fedml_ops.planning.widths import INCONCLUSIVE, Scoring, inconclusive
 from fedml_ops.privacy.losses import gaussian_mu_squared
 from fedml_ops.privacy.releases import default_delta
 from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.runs.sites import Sites, open_sites
 from fedml_ops.search import sampler
 from fedml_ops.search.budget import Pace, SearchAccounts, epsilon_within, markup
-from fedml_ops.search.config import Params
+from fedml_ops.search.config import COSTS, EPSILON, Params
 from fedml_ops.search.definition import Definition
 from fedml_ops.search.results import SearchPlan, StudyManifest, TrialRecord
 from fedml_ops.search.study import Study
@@ -30,7 +31,7 @@ from fedml_ops.tracking.names import PARENT, TAG
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.tracked_run import TrackedRun
 
-_PROBES = 8
+_PROBES, _SEVERAL_ROUNDS = 8, 5
 _BYTES_A_PAGE = 5_500_000
 """front.html holds Plotly itself."""
 
@@ -113,6 +114,10 @@ class Session:
                 ledger_id=self.accounts.ledger_id,
                 cohort_account=self._cohort_account,
                 run_id=self.parent.id,
+                validation_shares=(
+                    self.sites.dataset.validation_share,
+                    self.trial_sites.dataset.validation_share,
+                ),
             )
             self.parent.log_params({k: v for k, v in self._identity.items() if v is not None})
             self.study.create(self._manifest)
@@ -124,6 +129,8 @@ class Session:
         if not records:
             self._probe(pace)
         epsilons = self.definition.epsilons.up_to(pace.largest_epsilon)
+        scoring = self._scoring(pace)
+        widths = scoring.widths(list(self.trial_sites.sizes)) if scoring else None
         return SearchPlan(
             study=self.config.name,
             trials=self.config.trials,
@@ -133,8 +140,38 @@ class Session:
             scope=self.scope,
             epsilon=self.config.budget.epsilon,
             delta=self.config.budget.delta,
-            warnings=(*self.sites.notes, *self._delta_warnings()),
+            warnings=(
+                *self.sites.notes,
+                *self._delta_warnings(),
+                *filter(None, [self._advice(pace)]),
+            ),
+            widths=widths and widths.model_copy(update={"earlier_rounds": None}),
+            usual_epsilon=pace.usual_epsilon,
         )
+
+    def require_conclusive(self) -> None:
+        """Refuses a new study if the difference between two trials would say nothing."""
+        scoring = None if self._manifest else self._scoring(pace := self.pace([]))
+        if scoring and scoring.is_noised and math.sqrt(2) * scoring.width > INCONCLUSIVE:
+            raise inconclusive("search", self._advice(pace))
+
+    def _scoring(self, pace: Pace) -> Scoring | None:
+        """That of a usual trial. None if no trial is left, or if none is ranked by a score."""
+        if not (pace.fits and pace.trials > 0 and self.definition.measures - COSTS.keys()):
+            return None
+        pipeline, dataset = self.pipeline({EPSILON: pace.usual_epsilon}), self.trial_sites.dataset
+        scale = recipes.scale_of(pipeline, self.trial_sites.sizes)
+        scoring = recipes.scoring_of(pipeline, len(dataset.labels), scale, rounds=_SEVERAL_ROUNDS)
+        metric = self.definition.metric or "accuracy"
+        return replace(scoring, metric=metric).or_on(dataset.public_validation)
+
+    def _advice(self, pace: Pace) -> str | None:
+        if not (scoring := self._scoring(pace)):
+            return None
+        fewer = replace(pace, trials=max(2, pace.trials // 4))
+        less = replace(scoring, scale=scoring.scale.at_epsilon(fewer.usual_epsilon))
+        free = "Trials on public records, as `stand_in`, which are scored exactly and for free."
+        return scoring.advice([(f"Fewer scores, with {fewer.trials} trials", less)], free)
 
     def records(self) -> list[TrialRecord]:
         return self.study.records() if self._manifest else []
@@ -196,10 +233,17 @@ class Session:
         definition, settings, self._manifest = self.definition, self._settings, manifest
         account = manifest.cohort_account if manifest else f"synthetic-{secrets.token_hex(4)}"
         self._cohort_account = account
-        self.sites = open_sites(definition.pipeline, settings, cohort_account=account)
+        pipelines = definition.pipeline, definition.trial_pipeline
+        kept = manifest and (
+            manifest.validation_shares or [p.data.validation_share for p in pipelines]
+        )
+        own, of_trials = kept or (None, None)
+        self.sites = open_sites(
+            definition.pipeline, settings, cohort_account=account, validation_share=own
+        )
         self.accounts = SearchAccounts(self.config, definition.pipeline, self.sites)
         if self.config.stand_in:
-            self.trial_sites = self._stand_in()
+            self.trial_sites = self._stand_in(of_trials)
         else:
             self.trial_sites = copy.copy(self.sites)
         # No trial sees the test set, so nobody can choose among them by it.
@@ -248,10 +292,13 @@ class Session:
             "restore the run, or give this search a new `name`."
         )
 
-    def _stand_in(self) -> Sites:
+    def _stand_in(self, share: float | None) -> Sites:
         try:
             return open_sites(
-                self.definition.trial_pipeline, self._settings, stands_in_for=self.sites
+                self.definition.trial_pipeline,
+                self._settings,
+                stands_in_for=self.sites,
+                validation_share=share,
             )
         except InputError as error:
             raise InputError(f"stand_in: {error}") from None

@@ -178,9 +178,9 @@ class Study:
             values = None
             if record.state == "finished":
                 trial = optuna.Trial(self._study, id)
-                for name, excess in front.violations(config.bounds, record.measures).items():
+                for name, excess in front.violations(config.bounds, record.ranked_measures).items():
                     trial.set_constraint(name, excess)
-                values = [record.values[name] for name in config.objectives]
+                values = [record.ranked_measures[name] for name in config.objectives]
             if record.state != "running":
                 self._storage.set_trial_state_values(id, _STATES[record.state], values)
 

@@ -232,7 +232,6 @@ class _Watcher(RunListener):
             "latency_ms": round(result.latency_p50_ms, 2),
             "memory_mb": result.peak_memory_mb,
         }
-        excess = max(front.violations(config.bounds, measures).values(), default=0)
         changes = {
             "state": "finished",
             "values": {name: measures[name] for name in config.objectives if name in measures},
@@ -240,9 +239,10 @@ class _Watcher(RunListener):
             "intervals": {name: estimate.interval for name, estimate in estimates.items()},
             "epsilon_alone": result.epsilon_alone,
             "accuracy_noise": result.accuracy_noise,
-            "feasible": excess <= 0,
             "curve": tuple(round.scores["accuracy"].value for round in rounds if round.scores),
         }
+        ranked = self._record.model_copy(update=changes).ranked_measures
+        changes["feasible"] = max(front.violations(config.bounds, ranked).values(), default=0) <= 0
         if self._reason:
             changes |= {
                 "state": "stopped",

@@ -26,7 +26,7 @@ from fedml_ops.protocol.reports import (
 from fedml_ops.site.declaring import SiteData
 from fedml_ops.site.journal import Journal
 from fedml_ops.site.keys import PinnedKeys, SigningKey
-from fedml_ops.site.ledger import Booking, Ledger, Reservation
+from fedml_ops.site.ledger import Booking, DataIdentity, Ledger, Reservation
 from fedml_ops.site.ledger.ledger import changed_records
 
 EngineFactory = Callable[[Recipe], Engine]
@@ -175,15 +175,19 @@ class GivenModel:
 
 
 def overlaps(
-    ledger: Ledger, booking: Booking, lineage: Sequence[Ancestor], roster: Sequence[str]
+    ledger: Ledger,
+    identity: DataIdentity,
+    name: str,
+    lineage: Sequence[Ancestor],
+    roster: Sequence[str],
 ) -> list[tuple[LedgerEntry, bool]]:
-    """Each part of an ancestor that may have a unit of `booking`, and whether it was charged here.
+    """Each part of an ancestor that may have a unit of the site, and whether it was charged here.
 
     The ledger answers for the runs that it knows, by their accounts: a unit of another account
     adds zero here. Of another run, a site of a federation that goes on has only its own part,
     since each site's plan is priced for all of a person's sites. Anything else may hold anyone.
     """
-    identity, found = booking.identity, []
+    found = []
     known = ledger.register.known_runs([ancestor.run_id for ancestor in lineage])
     own = {(x.run_id, x.plan.site): x for h in ledger.histories(identity) for x in h.entries}
     for ancestor in lineage:
@@ -192,10 +196,10 @@ def overlaps(
         goes_on = bool(identity.site) and not ancestor.reports.keys().isdisjoint(roster)
         for site, report in ancestor.reports.items():
             if entry := own.get((ancestor.run_id, site)):
-                _require_same(booking, entry, report.plan)
+                _require_same(name, entry, report.plan)
                 found.append((replace(entry, plan=report.covered_plan), True))
             elif identity.is_cohort or (
-                ancestor.run_id not in known and (site == booking.plan.site or not goes_on)
+                ancestor.run_id not in known and (site == name or not goes_on)
             ):
                 plan = report.covered_plan
                 found.append(
@@ -208,7 +212,7 @@ def inheritance(
     ledger: Ledger, booking: Booking, lineage: Sequence[Ancestor], roster: Sequence[str]
 ) -> Inheritance:
     plan, shared = booking.plan, {}
-    parts = overlaps(ledger, booking, lineage, roster)
+    parts = overlaps(ledger, booking.identity, plan.site, lineage, roster)
     unit = unit_of(ledger.histories(booking.identity), plan.unit, new_ids=plan.new_ids)
     for entry, _ in parts:
         charge = entry.planned
@@ -251,9 +255,9 @@ def _cap(histories: Sequence[History], charges: Sequence[Charge], delta: float) 
     return max(budget.epsilon_at(delta) for budget in budgets)
 
 
-def _require_same(booking: Booking, entry: LedgerEntry, signed: SitePlan) -> None:
+def _require_same(site: str, entry: LedgerEntry, signed: SitePlan) -> None:
     if set(counted_together(signed.releases)) != set(entry.planned.releases):
         raise RefusedError(
-            f"Site {booking.plan.site!r} refuses the model that it got: the ledger has other "
+            f"Site {site!r} refuses the model that it got: the ledger has other "
             f"releases for run {entry.run_id} than its lineage shows."
         )

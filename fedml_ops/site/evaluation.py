@@ -1,5 +1,6 @@
 """One evaluation at one site: models are scored on validation units that none was trained on."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import cast
@@ -17,11 +18,13 @@ from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Message
 from fedml_ops.protocol.recipe import Compression, Recipe
 from fedml_ops.protocol.release import Side
+from fedml_ops.protocol.reports import Ancestor
 from fedml_ops.site import bookkeeper, keys
 from fedml_ops.site.bookkeeper import Bookkeeper, EngineFactory, GivenModel
 from fedml_ops.site.data.identity import Mask
+from fedml_ops.site.declaring import SiteData
 from fedml_ops.site.journal import Journal
-from fedml_ops.site.ledger import Booking
+from fedml_ops.site.ledger import Ledger
 from fedml_ops.site.session import SiteSession, require_shapes
 from fedml_ops.tables.records import Records
 from fedml_ops.tasks import task_named
@@ -56,7 +59,9 @@ class EvaluationSession(SiteSession):
         self._engines = list(map(engine_for, recipes))
         for engine, model in zip(self._engines, self._models, strict=True):
             require_shapes(engine, model.weights, whole=True)
-        self._unseen, unsure = self._untrained(booking)
+        self._unseen, unsure = untrained_units(
+            data, books.ledger, self._records.units, self._lineage, request.roster
+        )
         plan = booking.plan.model_copy(update={"unsure_of": unsure})
         units: dict[Side, slice] = {"validation": data.units["validation"]} if data.units else {}
         booking = replace(booking, plan=plan, units=units, skipped=~self._unseen)
@@ -155,28 +160,25 @@ class EvaluationSession(SiteSession):
             return Records.together([split.train, split.validation])
         return split.validation
 
-    def _untrained(self, booking: Booking) -> tuple[Mask, tuple[str, ...]]:
-        """The units that no model was trained on, and the runs of which that is not sure."""
-        data, ledger, plan = self._books.data, self._books.ledger, booking.plan
-        unseen, unsure = np.ones(self._records.units, bool), []
-        entries = [
-            entry for history in ledger.histories(data.identity) for entry in history.entries
-        ]
-        unit = unit_of(ledger.histories(data.identity), plan.unit, new_ids=plan.new_ids)
-        renamed_at = max((entry.created_at for entry in entries if entry.plan.new_ids), default=0)
-        for entry, is_here in bookkeeper.overlaps(
-            ledger, booking, self._lineage, self._request.roster
+
+def untrained_units(
+    data: SiteData, ledger: Ledger, units: int, lineage: Sequence[Ancestor], roster: Sequence[str]
+) -> tuple[Mask, tuple[str, ...]]:
+    """The validation units that no model was trained on, and the runs of which that is not sure."""
+    unseen, unsure, config = np.ones(units, bool), [], data.config
+    histories = ledger.histories(data.identity)
+    unit = unit_of(histories, config.unit, new_ids=config.new_ids)
+    entries = [entry for history in histories for entry in history.entries]
+    renamed_at = max((entry.created_at for entry in entries if entry.plan.new_ids), default=0)
+    for entry, is_here in bookkeeper.overlaps(ledger, data.identity, data.name, lineage, roster):
+        if config.new_ids or entry.created_at < renamed_at:
+            unsure.append(entry.run_id)
+        elif data.units and entry.unit_set and entry.planned.ledger_unit in (unit, "record"):
+            unseen &= ~ledger.register.trained_on(entry.unit_set, data.fingerprints("validation"))
+        elif not (
+            (is_here or data.identity.is_cohort)  # So the same key split the units.
+            and entry.planned.ledger_unit == unit
+            and entry.plan.validation_share >= config.validation_share
         ):
-            if plan.new_ids or entry.created_at < renamed_at:
-                unsure.append(entry.run_id)
-            elif data.units and entry.unit_set and entry.planned.ledger_unit in (unit, "record"):
-                unseen &= ~ledger.register.trained_on(
-                    entry.unit_set, data.fingerprints("validation")
-                )
-            elif not (
-                (is_here or data.identity.is_cohort)  # So the same key split the units.
-                and entry.planned.ledger_unit == unit
-                and entry.plan.validation_share >= plan.validation_share
-            ):
-                unsure.append(entry.run_id)
-        return unseen, tuple(dict.fromkeys(unsure))
+            unsure.append(entry.run_id)
+    return unseen, tuple(dict.fromkeys(unsure))

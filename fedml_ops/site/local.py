@@ -84,7 +84,8 @@ class LocalSites:
 
     @cached_property
     def data(self) -> dict[str, SiteData]:
-        config, splits = self._config, self.dataset.sites
+        config = self._config.model_copy(update={"validation": self.dataset.validation_share})
+        splits = self.dataset.sites
         if not config.is_stand_in:
             return private_sites(self.dataset, config, self.ledger, self._sites_per_person)
         cohort = DataIdentity((self.cohort_account,), is_cohort=True)

@@ -47,19 +47,17 @@ class LocalTrainer:
         self.optimizer = PhaseOptimizer(learner.engine.network, phase)
         self._trained = self.optimizer.trained
 
-    def update(
-        self, start: Weights, mechanism: Mechanism, rounds_done: int = 0
-    ) -> NDArray[np.float32]:
+    def update(self, start: Weights, mechanism: Mechanism, done: int = 0) -> NDArray[np.float32]:
         """Takes the release's steps from `start`. Returns the trained weights' change, flat.
 
-        `rounds_done` counts the phase's earlier rounds, whether or not this site joined them.
+        `done` counts the phase's earlier aggregations, whether or not this site joined them.
         """
         weights = self._learner.engine.tensors(start)
         before = torch.cat([weights[name].flatten() for name in self._trained])
         for name, weight in self._trained.items():
             weights[name] = weight.copy_(weights[name])
 
-        turns = count(rounds_done * mechanism.release.steps)
+        turns = count(done * mechanism.release.steps)
 
         def clipped_sum(units: Rows, clip: float | None) -> NDArray[np.floating]:
             total = self._learner.gradient_sum(
@@ -72,7 +70,7 @@ class LocalTrainer:
         for step in range(mechanism.release.steps):
             noised = mechanism.step(self._learner.records.units, clipped_sum, len(before))
             noised /= expected_batch
-            self.optimizer.step(noised, rounds_done + step / mechanism.release.steps)
+            self.optimizer.step(noised, done + step / mechanism.release.steps)
         after = torch.cat([weight.flatten() for weight in self._trained.values()])
         return (after - before).float().cpu().numpy()
 
@@ -181,18 +179,19 @@ class TrainingSession(SiteSession):
         return self._once("centre", 0, release, step)
 
     def _update(self, round: int, step: int) -> Arrays:
-        """The change of the weights after all of a round's local steps."""
+        """The change of the weights after the local steps of the round's aggregation `step`."""
 
         def release(mechanism: Mechanism) -> Arrays:
             start, index = time.perf_counter(), self._recipe.phase_index(round)
             trainer, compressor = self._phase(index)
-            rounds_done = self._recipe.rounds_of(index).index(round)
-            update = compressor.compress(trainer.update(self._weights, mechanism, rounds_done))
+            done = self._recipe.aggregations_before(round) + step
+            update = compressor.compress(trainer.update(self._weights, mechanism, done))
             self.journal.drop("gradient")  # Only the last update is ever asked for again.
             self.journal.drop("state")
             self.journal.put(f"state/{index}/optimizer", trainer.optimizer.state())
             self.journal.put(f"state/{index}/compressor", compressor.state())
-            return update | self._seconds(round, time.perf_counter() - start)
+            self._elapsed[round] += time.perf_counter() - start
+            return update | self._seconds(round)
 
         return self._once("gradient", round, release, step)
 
@@ -215,7 +214,7 @@ class TrainingSession(SiteSession):
 
         start, share = time.perf_counter(), self._share("gradient", round, step, gradient)
         self._elapsed[round] += time.perf_counter() - start
-        return share | (self._seconds(round, self._elapsed[round]) if step + 1 == steps else {})
+        return share | (self._seconds(round) if step + 1 == steps else {})
 
     def _is_due(self, position: int) -> bool:
         """Whether the release has yet to be made. A lost share is made again, with no data."""
@@ -252,9 +251,11 @@ class TrainingSession(SiteSession):
             gpu = devices.peak_gpu_memory_mb(self._engine.backbone.device)
         return {"memory": np.array([own])} | ({"gpu_memory": np.array([gpu])} if gpu else {})
 
-    def _seconds(self, round: int, elapsed: float) -> Arrays:
+    def _seconds(self, round: int) -> Arrays:
         """The time of a round. For private records, that of as many invented ones."""
-        elapsed = self._invented_seconds(self._plan, round) if self._is_private else elapsed
+        elapsed = (
+            self._invented_seconds(self._plan, round) if self._is_private else self._elapsed[round]
+        )
         return {"seconds": np.ceil([10 * elapsed]) / 10}
 
     def _invented_seconds(self, plan: SitePlan, round: int) -> float:
@@ -321,7 +322,7 @@ class TrainingSession(SiteSession):
             self.journal.drop("parent")
 
     def _phase(self, index: int) -> tuple[LocalTrainer, Compressor]:
-        """Made anew each round, since simulated sites share a GPU that is sized for one."""
+        """Made anew each time, since simulated sites share a GPU that is sized for one."""
         trainer = LocalTrainer(self._training, self._recipe.phases[index], self._plan.size.train)
         trainer.optimizer.restore(self.journal.get(f"state/{index}/optimizer"))
         compressor = Compressor(self._recipe.compression)

@@ -140,6 +140,7 @@ class Dataset:
 
     labels: tuple[str, ...]
     sites: Mapping[str, Split]
+    validation_share: float = 0
     public_validation: Records | None = None
     public_test: Records | None = None
     public_text: list[Text] | None = None

@@ -102,6 +102,8 @@ class Task(ABC):
     audit: Literal["membership", "extraction"]
     objective = "accuracy"
     """What a search goes by, unless it is told."""
+    finest_metric = "macro_f1"
+    """Its paired counts give every other score too."""
     has_base = False
     """Whether the pretrained model can do the task before it is trained."""
     chats = False
@@ -153,7 +155,7 @@ class Task(ABC):
     ) -> tuple[Phase, ...]:
         """The rounds of training, which together have `share` of the budget."""
 
-    def prior(self, metric: str, scale: Scale) -> Prior | None:
+    def prior(self, metric: str, scale: Scale, classes: int) -> Prior | None:
         """How the labels' released counts move the head's bias, if they do."""
         return None
 
@@ -239,6 +241,12 @@ class Task(ABC):
     @abstractmethod
     def flawless_counts(self, units: int, layout: "CountLayout") -> Floats:
         """Of a model that is never wrong, with every class as large as it could be."""
+
+    @abstractmethod
+    def answering(
+        self, chosen: NDArray[np.int64], right: NDArray[np.int64], classes: int
+    ) -> Labels:
+        """For forecasts: the predictions of a model that chooses these classes, or tokens."""
 
     @abstractmethod
     def count_format(self, *, by_class: bool) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """The public numbers from which a task derives the settings that a pipeline leaves out."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
+from fedml_ops.common.schema import MOST_EPSILON
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.privacy.losses import gaussian_mu_squared
 from fedml_ops.protocol.recipe import Phase, PrivacyTarget, Sharing
@@ -61,6 +63,33 @@ class Scale:
         """Scales a continued model's learning rate down, by its share of all units so far."""
         return max(math.sqrt(self.units / (self.units + self.earlier_units)), _MIN_CONTINUED_RATE)
 
+    def at_epsilon(self, epsilon: float) -> "Scale":
+        """Each site's own ε changes by the same factor."""
+        factor = epsilon / (self.guarantee.epsilon or epsilon)
+        first, *own = (
+            g.model_copy(update={"epsilon": g.epsilon and min(factor * g.epsilon, MOST_EPSILON)})
+            for g in (self.guarantee, *self.own)
+        )
+        return replace(self, guarantee=first, own=tuple(own))
+
+    @property
+    def usual_honest_sites(self) -> int:
+        """What advice assumes: three sites in four."""
+        return math.ceil(0.75 * len(self.sizes))
+
+    def with_less_noise(self) -> Iterator[tuple[str, "Scale"]]:
+        """What a consortium could change, in words and as it would then be."""
+        if not self.sharing and (honest := self.usual_honest_sites) > 1:
+            yield (
+                f"Shared noise, with privacy.honest_sites: {honest}",
+                replace(self, honest_sites=honest),
+            )
+        sizes = tuple(SiteSize(train=4 * s.train, validation=4 * s.validation) for s in self.sizes)
+        units = sum(size.total for size in sizes)
+        yield f"Four times the units, {units:,} in all", replace(self, sizes=sizes)
+        larger = self.at_epsilon(2 * (self.guarantee.epsilon or 1))
+        yield f"Twice the ε, {larger.guarantee.epsilon or 0:.3g}", larger
+
     @property
     def is_ample(self) -> bool:
         """Whether training is private, and has records enough for the noise to matter little."""
@@ -77,7 +106,7 @@ def centring(pipeline: Pipeline, scale: Scale, width: int) -> tuple[tuple[float,
 
 def stated_settings(pipeline: Pipeline) -> dict[str, Any]:
     """The settings of a phase that the pipeline states; they hold for every phase."""
-    keys = set(Phase.model_fields) - {"rounds"}
+    keys = set(Phase.model_fields) - {"rounds", "aggregations"}
     given = pipeline.training.model_dump(include=keys, exclude_none=True)
     if given.keys() & {"local_steps", "local_epochs"}:
         given = {"local_steps": None, "local_epochs": None} | given

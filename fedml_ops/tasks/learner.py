@@ -82,7 +82,7 @@ class Learner:
 
     def predict(self, weights: Tensors) -> Labels:
         if head.WEIGHT in weights:
-            logits = self._head_inputs(weights) @ weights[head.WEIGHT].T
+            logits = self.head_inputs(weights) @ weights[head.WEIGHT].T
         else:
             logits = self.engine.outputs(self.corpus, weights)
         return task_named(self.engine.spec.task).answers.decide(logits.cpu().numpy())
@@ -104,7 +104,7 @@ class Learner:
             self._features = self._encoder.frozen_features(self.corpus)
         return self._features
 
-    def _head_inputs(self, weights: Tensors) -> Tensor:
+    def head_inputs(self, weights: Tensors) -> Tensor:
         below = {name: weight for name, weight in weights.items() if name != head.WEIGHT}
         known = self._inputs[0] if self._inputs else None
         if not (self._inputs and known and all(torch.equal(known[n], below[n]) for n in below)):
@@ -121,7 +121,7 @@ class Learner:
     def _head_sum(self, units: Rows, weights: Tensors, clip: float | None) -> Tensor:
         """A record's gradient is `error ⊗ input`, whose norm is the product of theirs."""
         rows, sizes = self.records.rows_of(units), self.corpus.unit_sizes[units]
-        inputs = self._head_inputs(weights)
+        inputs = self.head_inputs(weights)
         if not np.array_equal(rows, np.arange(len(inputs))):
             inputs = inputs[rows]
         labels = torch.from_numpy(self.records.labels[rows]).to(inputs.device)

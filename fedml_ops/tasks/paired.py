@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +16,12 @@ from numpy.typing import NDArray
 from fedml_ops.privacy.releases import METRICS_CLIP
 from fedml_ops.protocol.scores import MOST_LOSS, Z_95, Estimate, PairedCounts, Scores
 from fedml_ops.tasks import intervals
-from fedml_ops.tasks.base import Floats, Labels, Task
+from fedml_ops.tasks.base import Floats, Labels, Metric, Task
 from fedml_ops.tasks.generate import tokens
 from fedml_ops.tasks.intervals import class_scores
+
+if TYPE_CHECKING:
+    from fedml_ops.tables.records import Records
 
 Flags = NDArray[np.bool_]
 """A row for each record, and a column for each label."""
@@ -222,6 +226,12 @@ def signed(difference: Estimate) -> str:
     return f"{difference.value:+.3f} [{difference.low:+.3f}, {difference.high:+.3f}]"
 
 
+def verdict(difference: Estimate, metric: Metric) -> str:
+    gain = metric.gain(difference)
+    word = "better" if is_gain(gain) else "worse" if gain.high < 0 else "no clear difference"
+    return f"{signed(difference)}: {word}"
+
+
 def _outcomes(column: int) -> tuple[Flags, Flags, Flags]:
     """The cells of one model's true positives, false negatives and false positives."""
     has, gives = _CELLS[:, 0], _CELLS[:, column]
@@ -235,10 +245,10 @@ def _around(value: float, deviation: float, most: float = 1) -> Estimate:
 
 
 def exact_pair(
-    task: Task, labels: Labels, given: Sequence[Labels], metric: str, classes: int
+    task: Task, records: "Records", given: Sequence[Labels], metric: str, classes: int
 ) -> PairedScores:
-    """For public records only, each its own unit."""
+    """Without noise: for public records, or for their owner's eyes alone."""
     layout = PairedLayout(len(given), metric, classes, task.most_flags(classes))
-    truth = task.comparable(labels, range(classes), classes)
-    values = layout.count(truth, given, np.ones(len(labels)), bounded=False)
+    truth = task.comparable(records.labels, range(classes), classes)
+    values = layout.count(truth, given, records.shares, bounded=False)
     return PairedScores([layout.counts([""] * len(given), values, 0)])

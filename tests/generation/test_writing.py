@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from fedml_ops.model.corpus import unlabelled
 from fedml_ops.protocol.scores import Estimate, Scores
 from fedml_ops.serving import writing
 from fedml_ops.serving.decoding import Decoding
@@ -87,7 +88,7 @@ def test_the_interval_of_a_difference_in_loss_holds_the_true_one(units, gap):
 
 def test_a_public_difference_in_loss_is_not_clipped():
     given = [np.array([[7.0, 0]] * 50), np.array([[1.0, 1]] * 50)]
-    paired = exact_pair(TASKS["generate"], np.zeros(50), given, "loss", 0)
+    paired = exact_pair(TASKS["generate"], unlabelled([("",)] * 50), given, "loss", 0)
     assert paired.difference(1).value == pytest.approx(-6)
 
 

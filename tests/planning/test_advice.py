@@ -106,9 +106,8 @@ def test_a_run_warns_from_its_trend_and_the_next_one_beforehand(pipeline, client
     assert "from 1 comparable run" in fedml_ops.dry_run(pipeline, overrides=overrides).warnings[-1]
 
 
-def test_the_range_starts_at_chance_and_narrows_only_near_earlier_runs():
-    low, high = Forecast(0.25).range(0.01)
-    assert (low, high > 0.95) == (0.25, True)
+def test_only_earlier_runs_give_a_range_and_it_is_narrow_only_near_them():
+    assert Forecast(0.25).range(0.01) is None
     informed = Forecast(0.25, [Outcome(task="", noise=0.01, accuracy=0.6, error=0.01)] * 3)
     near, far = informed.range(0.01), informed.range(0.001)
     assert 0.5 < near[0] < 0.6 < near[1] < 0.7 < far[1]

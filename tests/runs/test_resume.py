@@ -3,8 +3,10 @@ import threading
 import pytest
 
 import fedml_ops
+from fedml_ops.config.data import DataConfig
 from fedml_ops.privacy.noise import Mechanism
 from fedml_ops.protocol.messages import Message
+from fedml_ops.runs.checkpoint import Checkpoint
 from fedml_ops.runs.log import RunLog
 from fedml_ops.site.ledger import Ledger
 from fedml_ops.site.site import Site
@@ -220,3 +222,42 @@ def test_a_checkpoint_with_one_flipped_bit_is_refused(bench, tmp_path):
             fedml_ops.resume(run_id)
         file.write_bytes(whole)
     assert fedml_ops.resume(run_id).run_id == run_id
+
+
+@pytest.mark.parametrize("honest_sites", [1, 2])
+def test_gathering_aggregations_into_rounds_changes_only_the_scores(pipeline, client, honest_sites):
+    """Even when the run is stopped within a round. The seed's noise is that of the same steps."""
+    pipeline["privacy"] |= {"honest_sites": honest_sites, "repeatable_noise": True}
+    pipeline["data"] |= {"validation": 0, "public": True}
+    pipeline["training"] = {"decay": 1, "server_momentum": 0.5, "batch_size": 60, "local_steps": 1}
+    apart = fedml_ops.run(pipeline, overrides={"training.rounds": 9, "training.head_rounds": 6})
+    gathered = {"training.rounds": 3, "training.head_rounds": 2, "training.aggregations": 3}
+    run_id = interrupted(pipeline, Site, "handle", request("train", round=2, step=1), gathered)
+    resumed = fedml_ops.resume(run_id)
+    digests = [record.adapter_sha256 for record in resumed.rounds]
+    assert digests == [record.adapter_sha256 for record in apart.rounds[2::3]]
+    assert resumed.epsilon == apart.epsilon
+    assert steps(client, run_id, "bytes_up") == [1, 2, 3]
+
+
+def test_a_run_keeps_the_validation_share_that_it_began_with(quick, tmp_path, monkeypatch):
+    quick["data"]["partition"]["sites"] = 3
+    with (
+        monkeypatch.context() as earlier
+    ):  # Earlier releases held back a fifth, and stored no share.
+        earlier.setattr(DataConfig, "for_sizes", lambda self, *_: self)
+        earlier.setattr(
+            Checkpoint,
+            "begin",
+            lambda self, setup, begin=Checkpoint.begin: begin(
+                self, setup.model_copy(update={"validation_share": None})
+            ),
+        )
+        old = interrupted(quick, Site, "handle", request("train", round=1))
+    new = interrupted(quick, Site, "handle", request("train", round=1))
+    for run_id, units in ((old, 16), (new, 24)):
+        plans = []
+        follower = Follower()
+        follower.on_plan = plans.append
+        assert fedml_ops.resume(run_id, listener=follower).scores
+        assert plans[0].sites["site-1"].plan.size.validation == units

@@ -16,6 +16,7 @@ from fedml_ops.search.budget import Pace
 from fedml_ops.search.config import Choices, Interval
 from fedml_ops.search.definition import load_search
 from fedml_ops.search.front import reason_to_stop
+from fedml_ops.search.report import _importances
 from fedml_ops.search.results import TrialRecord
 from fedml_ops.search.sampler import Proposer
 
@@ -80,7 +81,7 @@ def test_hypervolume_is_the_area_that_the_front_dominates():
 
 @pytest.mark.parametrize(("noise", "winner"), [(0.001, 0), (0.01, 1)])
 def test_a_cheaper_trial_is_recommended_if_only_noise_puts_it_behind(noise, winner):
-    trials = [finished(0, 0.91, 2, accuracy_noise=noise), finished(1, 0.9, 1, accuracy_noise=0.5)]
+    trials = [finished(0, 0.91, 2, accuracy_noise=noise), finished(1, 0.9, 1, accuracy_noise=0.15)]
     assert front.recommend([*trials, finished(2, 0.5, 0.1)], BOTH).number == winner
 
 
@@ -134,3 +135,32 @@ def test_only_a_hopeless_trial_is_stopped(so_far, epsilon, curve, stops):
     others = [finished(number, 0.9, 1, curve=curve) for number in range(3)]
     config = definition({"model.rank": 0}).config
     assert bool(reason_to_stop(config, plan, so_far, others)) == stops
+
+
+def test_an_unknown_score_never_wins():
+    drowned = {"intervals": {"accuracy": (0, 1)}}
+    trials = [finished(0, 0.99, 0.5, **drowned), finished(1, 0.6, 1), finished(2, 1, 2, **drowned)]
+    members = front.pareto_front(trials, BOTH)
+    assert [trial.number for trial in members] == [1, 0]
+    for objectives in (BOTH, BOTH[::-1]):
+        assert front.recommend(members, objectives).number == 1
+    assert front.recommend(members[1:], BOTH) is None
+
+
+@pytest.mark.parametrize(
+    ("count", "margin", "is_drawn"), [(4, 0.01, False), (9, 0.2, False), (9, 0.01, True)]
+)
+def test_importance_needs_enough_trials_that_differ_by_more_than_noise(count, margin, is_drawn):
+    trials = [
+        finished(
+            n,
+            score,
+            1,
+            {"training.rounds": n},
+            intervals={"accuracy": (score - margin, score + margin)},
+        )
+        for n in range(count)
+        for score in [0.5 + n / 50]
+    ]
+    space = {"training.rounds": Choices(tuple(range(count)))}
+    assert bool(_importances(trials, space, "accuracy")) == is_drawn

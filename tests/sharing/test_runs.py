@@ -171,7 +171,7 @@ def test_plan_shows_what_the_assumption_buys():
     offered, planned = fedml_ops.plan(request), fedml_ops.plan(request | {"honest_sites": 15})
     assert (offered.epsilon_alone, offered.shared_noise.is_planned) == (1, False)
     assert planned.epsilon_alone == pytest.approx(offered.shared_noise.epsilon_alone, abs=2e-3)
-    assert planned.accuracy_range[1] > offered.accuracy_range[1] + 0.03
+    assert planned.widths.overall["accuracy"] < 0.6 * offered.widths.overall["accuracy"]
     assert planned.pipeline["privacy"]["honest_sites"] == 15
 
 

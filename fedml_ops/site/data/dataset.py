@@ -60,7 +60,7 @@ def load_public(config: DataConfig, task: Task, recognise: Recogniser) -> Datase
     if (labels := task.declared_labels(config)) is None:
         raise InputError("data.labels: list every label, in the order of the sites' own files.")
     notes: list[str] = []
-    dataset = Dataset(labels=labels, sites={})
+    dataset = Dataset(labels=labels, sites={}, validation_share=config.validation_share)
     with s3.local_copies(config.model_copy(update={"sites": {}})) as (local, with_urls):
         dataset = _with_public_files(dataset, local, task, {}, recognise, notes)
     return _named(replace(dataset, notes=tuple(notes)), with_urls)
@@ -88,10 +88,12 @@ def _load(
     contents = tuple(_content(path, rows, is_public=False) for path, rows in files.items())
     dataset = Dataset(labels, sites={}, files=contents)
     if config.synthetic:
+        each = config.records_per_site
+        sizes = [each] * config.partition.sites if isinstance(each, int) else list(each.values())
         dataset = vitals.cohort(
             sites=config.partition.sites,
             records_per_site=config.records_per_site,
-            validation_share=config.validation_share,
+            validation_share=config.for_sizes(sizes, len(labels)).validation_share,
             seed=seed,
             task=task,
             labels=labels,
@@ -102,9 +104,12 @@ def _load(
         if config.group_column and private:
             files = {path: _own_notes(rows, dataset) for path, rows in files.items()}
         sites = _own_sites(config, files, notes) or _pooled_sites(config, task, files, seed, notes)
-        share, key = config.validation_share, PUBLIC_KEY if config.public else key
+        share = config.for_sizes(
+            (one.units for one in sites.values()), len(labels)
+        ).validation_share
+        key = PUBLIC_KEY if config.public else key
         splits = {name: split(records, share=share, key=key) for name, records in sites.items()}
-        dataset = replace(dataset, sites=splits)
+        dataset = replace(dataset, sites=splits, validation_share=share)
     _require_training_units(dataset)
     return replace(dataset, notes=tuple(notes))
 

@@ -72,6 +72,7 @@ def cohort(
             name: _split_exactly(drawn(records_per_site[name], shares[name], rng), validation_share)
             for name, rng in zip(shares, site_rngs, strict=True)
         },
+        validation_share=validation_share,
         public_test=drawn(
             task.cohort_test_records,
             np.mean(list(shares.values()), axis=0).tolist(),

@@ -9,6 +9,7 @@ from fedml_ops.privacy.budget import Budget, total_epsilon
 from fedml_ops.privacy.totals import History
 from fedml_ops.protocol.charges import LIFETIME, LedgerEntry
 from fedml_ops.protocol.release import Charge
+from fedml_ops.reporting import figures
 
 _LEAVE_OUT = (
     " With `data.spent_units: leave_out`, each unit has that budget, and a run goes on without "
@@ -125,14 +126,16 @@ def _refusal(history: History, budget: Budget, scope: str, entry: LedgerEntry) -
         cost = total_epsilon([entry.planned], budget.delta, None, budget.honest_sites)
         head += (
             f". It accepts honest_sites: {budget.honest_sites}, not {planned}, and with that the "
-            f"run costs ε = {cost:g}"
+            f"run costs ε = {figures.epsilon(cost)}"
         )
         if scope == LIFETIME:
             head += f" (`budget set --honest-sites {planned}` would accept more)"
     earlier = [charge for charge in history.committed if charge.run_id != entry.run_id]
     if not any(charge.releases for charge in earlier):
         return f"{head}. Set privacy.epsilon and privacy.delta within the budget."
-    spent = f"{head}, and ε = {history.spending(earlier).epsilon:g} is spent or reserved"
+    spent = (
+        f"{head}, and ε = {figures.epsilon(history.spending(earlier).epsilon)} is spent or reserved"
+    )
     room = 0 if history.is_closed else math.floor(budget.room(earlier) * 100) / 100
     option = _LEAVE_OUT if scope == LIFETIME and not history.is_cohort else ""
     if room == 0:

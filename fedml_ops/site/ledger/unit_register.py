@@ -53,6 +53,12 @@ class UnitRegister:
             self.store.journal_ahead()
         return is_met
 
+    def withdrawn(self, identity: DataIdentity) -> Mask:
+        """Which of its units are on the exclusion list."""
+        with self.store.transaction() as db:
+            units.require_ids(db, self.index(db), identity)
+            return identity.records.having(exclusions(db, identity))
+
     def of_unit(self, name: str, site: str) -> UnitHistory:
         """With a `site`, the id is that site's own."""
         unit = units.named_units([name], self.store.key)

@@ -80,7 +80,8 @@ class Generate(Task):
     )
     column_key, heads, audit = "target", ("causal",), "extraction"
     problem_type = "text_generation"
-    objective, has_base, chats = "loss", True, True
+    objective = finest_metric = "loss"
+    has_base = chats = True
     latency_title = "ms to the first token"
     forms = ("adapter", "bundle", "merged")
     record_formats = formats.FORMATS
@@ -197,6 +198,11 @@ class Generate(Task):
 
     def flawless_counts(self, units: int, layout: CountLayout) -> Floats:
         return tokens.counts(np.array([0.0, 1]), np.array([units]))
+
+    def answering(
+        self, chosen: NDArray[np.int64], right: NDArray[np.int64], classes: int
+    ) -> Labels:
+        return np.c_[MOST_LOSS * (chosen != right), chosen == right]
 
     def count_format(self, *, by_class: bool) -> dict[str, Any]:
         return {"attendance": "counted", "of_tokens": True}

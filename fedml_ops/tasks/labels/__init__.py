@@ -21,6 +21,7 @@ from fedml_ops.tasks.labels.names import index_labels
 
 if TYPE_CHECKING:
     from fedml_ops.model.engines.base import Engine, Tensors
+    from fedml_ops.model.engines.encoder import Loss
     from fedml_ops.tables.records import Records
 
 ACCURACY, MACRO_F1 = Metric("accuracy", "accuracy"), Metric("macro_f1", "macro-F1")
@@ -30,6 +31,7 @@ WORST_RECALL = Metric("worst_recall", "worst recall", is_headline=False, is_trai
 
 class LabelTask(Task):
     column_key, heads, audit = "label", ("centred", "stock"), "membership"
+    loss: "Loss"
     gives: str
     """How many labels, in words."""
     counts_units: bool
@@ -156,6 +158,11 @@ class LabelTask(Task):
         values[0] = layout.scales[0] * units
         values[2 : 2 + layout.classes] = layout.scales[1] * units
         return values
+
+    def answering(
+        self, chosen: NDArray[np.int64], right: NDArray[np.int64], classes: int
+    ) -> Labels:
+        return self.answers.decide(2 * np.eye(classes)[chosen] - 1)
 
     def count_format(self, *, by_class: bool) -> dict[str, Any]:
         return {"attendance": "counted_by_class" if by_class and self.counts_units else "counted"}

@@ -17,6 +17,9 @@ from fedml_ops.tasks.defaults import Scale
 from fedml_ops.tasks.labels import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask
 from fedml_ops.tasks.labels.names import LabelMatcher, split_names
 
+_SLIGHT_NOISE = 0.03
+_MANY_CLASSES, _CLEAR_COUNTS = 4, 0.02
+"""With fewer classes, one is seldom rare. Above that noise, a mean class's count is off by 9%."""
 _SEVERAL = "If a record can have several labels, set `task: multilabel`."
 
 
@@ -43,11 +46,17 @@ class Classify(LabelTask):
     loss = CrossEntropy()
     counts_units = True
 
-    def prior(self, metric: str, scale: Scale) -> Prior | None:
-        """More noise leaves rare classes further below their thresholds, so those move more."""
-        if metric != "macro_f1":
-            return None
-        return Prior(at_start=0.5, at_end=-min(max(18 * math.sqrt(scale.noise), 0.3), 0.55))
+    def prior(self, metric: str, scale: Scale, classes: int) -> Prior | None:
+        """More noise leaves rare classes further below their thresholds, so those move more.
+
+        Moving them back about half as far costs no accuracy, if the counts are clear of the noise.
+        """
+        root = math.sqrt(scale.noise)
+        if metric == "macro_f1":
+            return Prior(at_start=0.5, at_end=-min(max(18 * root, 0.3), 0.55))
+        if classes >= _MANY_CLASSES and 0 < classes * scale.noise < _CLEAR_COUNTS:
+            return Prior(at_start=0.5, at_end=-min(11 * root, 0.3))
+        return None
 
     def label_columns(
         self, given: str | tuple[str, ...], labels: Sequence[str]
@@ -109,8 +118,9 @@ class Classify(LabelTask):
         return 1 / classes
 
     def majority_accuracy(self, scores: Scores) -> float | None:
+        """The largest of several noised counts is too high, unless the noise is slight."""
         share = scores.get("majority_share")
-        return share.value if share else None
+        return share.value if share and share.noise <= _SLIGHT_NOISE else None
 
     def confusion(self, labels: Labels, predicted: Labels, names: Sequence[str]) -> Confusion:
         cells = np.bincount(labels * len(names) + predicted, minlength=len(names) ** 2)

@@ -66,7 +66,7 @@ class Multilabel(LabelTask):
         favours_rare = pipeline.training.metric == "macro_f1"
         return _RARE_LABELS_CLIP if favours_rare else super().head_clip(pipeline)
 
-    def prior(self, metric: str, scale: Scale) -> Prior:
+    def prior(self, metric: str, scale: Scale, classes: int) -> Prior:
         """More noise leaves rare labels further below their thresholds, so those move more."""
         shift = min(0.42 + 7 * math.sqrt(scale.noise), 0.75)
         return Prior(at_start=1, at_end=-(shift + 0.08 if metric == "macro_f1" else shift))
