@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import re
 import signal
@@ -119,6 +120,14 @@ def few_drawings(request, monkeypatch):
 
     if request.path.name != "test_transcript.py":  # It compares every stored byte.
         monkeypatch.setattr(log, "png", shared)
+
+
+@pytest.fixture(autouse=True)
+def tiny_cohorts(request, monkeypatch):
+    """Most searches and evaluations here have too few units to start without a flag."""
+    if request.path.name not in ("test_widths.py", "test_tutorial.py"):
+        for module in ("search.session", "runs.evaluation"):
+            monkeypatch.setattr(f"fedml_ops.{module}.INCONCLUSIVE", math.inf)
 
 
 @pytest.fixture

@@ -310,3 +310,8 @@ def build_tiny_writer(
     model = transformers.AutoModelForCausalLM.from_config(whole(config) if whole else config)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     return folder
+
+
+def about_the_data(plan):
+    """Its warnings, less the advice that any tiny cohort gets."""
+    return [line for line in plan.warnings if not re.search("will say little|few for this", line)]

@@ -53,6 +53,9 @@ def chat_format(tokenizer: Any, name: str, revision: str | None) -> ChatFormat:
 
 def prompter_without_model(name: str, revision: str | None, length: int) -> Prompter:
     load = partial(transformers.AutoTokenizer.from_pretrained, trust_remote_code=False)
+    for file in ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
+        with suppress(Exception):  # A download without them would load too. A model may lack some.
+            model_file(moved(name), file, revision)
     try:
         tokenizer = from_hub(moved(name), revision, load)
     except (OSError, ValueError) as error:

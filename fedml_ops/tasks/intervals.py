@@ -146,7 +146,7 @@ def class_scores(
     spread = np.hypot((1 - values) * hit_noise, values * noise)
     noises = np.minimum(1, spread / (hits.clip(min=0) + misses.clip(min=0)).clip(min=1e-9)).tolist()
     recall = [r.model_copy(update={"noise": n}) for r, n in zip(recall, noises, strict=True)]
-    majority = share(support.max(), units, math.hypot(hit_noise, noise))
+    majority = Estimate.of(float(np.clip(support.max() / units, 0, 1)))
     metrics = {"accuracy": accuracy, "macro_f1": macro, "micro_f1": micro, "worst_recall": worst}
     return Scores(
         metrics=metrics | {"majority_share": majority},

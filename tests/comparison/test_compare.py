@@ -96,7 +96,7 @@ def test_the_files_and_the_table_keep_text_as_text(call, log, client, tmp_path):
     assert plots == {"accuracy", "trade_offs", "rounds", "sites", "composite"}
 
 
-def test_an_unknown_score_is_plotted_with_its_interval(log, tmp_path, monkeypatch):
+def test_an_unknown_score_is_not_plotted(log, tmp_path, monkeypatch):
     drawn = []
     monkeypatch.setattr("fedml_ops.reporting.png.png", lambda *c: drawn.extend(c) or png(*c))
     run_id, client = log("drowned"), Store(Settings.load()).client
@@ -104,7 +104,7 @@ def test_an_unknown_score_is_plotted_with_its_interval(log, tmp_path, monkeypatc
         client.log_metric(run_id, key, value, step=7)
     fedml_ops.compare([run_id], output=tmp_path / "out")
     (line,) = next(chart.series for chart in drawn if chart.x == "round")
-    assert (line.points[-1].x, line.points[-1].y.interval) == (7, (0, 1))
+    assert line.points[-1].x == 5
 
 
 def test_a_mistake_is_named(log, tmp_path):

@@ -17,7 +17,7 @@ def number(pattern, text):
 
 
 def test_the_warning_names_the_limiting_site_and_its_remedies_work():
-    (warning,) = fedml_ops.plan(SMALL).warnings
+    warning, *_ = fedml_ops.plan(SMALL).warnings
     assert "The limiting site is icu" in warning
     assert re.search(r"Fewer rounds: \d+ .* lower σ from [\d.]+ to [\d.]+", warning)
     more = int(number(r"More records: ([\d,]+) more", warning))
@@ -30,7 +30,7 @@ def test_the_warning_names_the_limiting_site_and_its_remedies_work():
 
 def test_the_sampler_remedy_gives_the_other_samplers_sigma():
     keys = SMALL | {"records": [300], "batch_size": 100}
-    (warning,) = fedml_ops.plan(keys | {"sampler": "fixed"}).warnings
+    warning, *_ = fedml_ops.plan(keys | {"sampler": "fixed"}).warnings
     other = fedml_ops.plan(keys | {"sampler": "truncated"})
     promised = number(r"truncated .* σ = ([\d.]+)", warning)
     assert promised == pytest.approx(other.sites["site-1"].sigma, rel=0.01)

@@ -138,7 +138,9 @@ def test_the_samplers_side_by_side():
     ],
 )
 def test_among_many_sites_sigma_is_marked_as_an_estimate_and_is_close(keys):
-    keys = keys | {"data": {"public_text": "any.csv"}}  # A centre's share depends on all sites.
+    keys = keys | {
+        "data": {"public_text": "any.csv", "validation": 0.2}
+    }  # Or both depend on all sites.
     sizes = np.geomspace(1000, 10_000, 100).astype(int).tolist()
     sites = list(plan(records=sizes, **keys).sites.values())
     assert all(site.sigma_is_estimate for site in sites)

@@ -95,12 +95,12 @@ def test_what_cannot_decide_anything_starts_only_with_a_flag(small, client):
         "space": {"privacy.epsilon": [0.05, 0.06]},
     }
     search["space"]["training.rounds"] = [1, 2]
-    spent, noisy = fedml_ops.budget().to_frame(), {"privacy.epsilon": 0.05}
+    spent, noisy = fedml_ops.budget(), {"privacy.epsilon": 0.05}
     with pytest.raises(fedml_ops.RefusedError, match=r"(?s)stand_in.*--allow-inconclusive"):
         fedml_ops.run_search(search)
     with pytest.raises(fedml_ops.RefusedError, match=r"(?s)could not decide.*--allow-inconclusive"):
         fedml_ops.evaluate(small, run, overrides=noisy)
-    assert fedml_ops.budget().to_frame().equals(spent)
+    assert fedml_ops.budget() == spent
     assert fedml_ops.evaluate(small, run, overrides=noisy, allow_inconclusive=True).run_id
 
     result = fedml_ops.run_search(search, allow_inconclusive=True)

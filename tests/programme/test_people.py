@@ -12,7 +12,7 @@ from fedml_ops import InputError, RefusedError
 from fedml_ops.site.ledger.journal import LedgerJournal
 from tests.programme.conftest import POLICY
 from tests.site.oracle import GRID, Oracle
-from tests.support import SIGNS, Follower, free_port, interrupt, write_rows
+from tests.support import SIGNS, Follower, about_the_data, free_port, interrupt, write_rows
 
 ANY = {"epsilon": 100, "delta": 1e-5}
 
@@ -179,7 +179,9 @@ def test_a_restored_run_counts_only_against_the_budget_that_paid(consortium, ora
         fedml_ops.run(pipeline)
     shutil.rmtree(tmp_path / "site-home")
     fedml_ops.repair_ledger()
-    assert fedml_ops.dry_run(ward, overrides=(small := {"privacy.epsilon": 0.5})).warnings == ()
+    assert not about_the_data(
+        fedml_ops.dry_run(ward, overrides=(small := {"privacy.epsilon": 0.5}))
+    )
     assert oracle.patients(fedml_ops.run(ward, overrides=small).run_id) == set(range(60))
 
 

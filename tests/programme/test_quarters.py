@@ -106,7 +106,7 @@ def test_leaving_units_out_needs_a_budget_that_the_run_fits(consortium):
     with pytest.raises(fedml_ops.RefusedError, match="within the budget"):
         fedml_ops.dry_run(pipeline)
     fedml_ops.run(pipeline, overrides={"privacy.epsilon": 4})
-    (warning,) = fedml_ops.dry_run(pipeline, overrides={"privacy.epsilon": 0.1}).warnings
+    warning, *_ = fedml_ops.dry_run(pipeline, overrides={"privacy.epsilon": 0.1}).warnings
     assert "leaves out 50 of 50 units" in warning
 
 

@@ -7,7 +7,7 @@ import pytest
 import fedml_ops
 from fedml_ops.tables.records import Records
 from tests.site.oracle import Oracle
-from tests.support import build_tiny_writer, note_rows, write_rows
+from tests.support import about_the_data, build_tiny_writer, note_rows, write_rows
 
 HEADER = ("text", "label")
 
@@ -35,7 +35,7 @@ def test_sites_that_share_prompts_and_no_record_are_certified(consortium, tmp_pa
         "model": {"name": str(build_tiny_writer(tmp_path / "writer")), "max_length": 64},
         "training": {"rounds": 1, "local_steps": 1},
     }
-    assert fedml_ops.dry_run(pipeline, overrides={"data.group": "none"}).warnings == ()
+    assert not about_the_data(fedml_ops.dry_run(pipeline, overrides={"data.group": "none"}))
     run = fedml_ops.run(pipeline)
     assert consortium.register(run, dry_run=True).certificate.total.epsilon == run.epsilon
 

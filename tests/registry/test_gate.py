@@ -6,6 +6,7 @@ import pytest
 
 import fedml_ops
 from fedml_ops.protocol.messages import Message, Train
+from fedml_ops.reporting import figures
 from fedml_ops.site.ledger import Reservation
 from fedml_ops.transport import LocalTransport
 from tests.support import write_notes, write_yaml
@@ -189,7 +190,7 @@ def test_the_total_counts_every_run_up_to_registration(bench, monkeypatch, tmp_p
     unlimited = bench.register(winner, limits={"epsilon": 3}, dry_run=True).certificate
     assert unlimited.epsilon <= 3 < 5 < unlimited.total.epsilon
     assert not unlimited.total.certified
-    assert f"is {unlimited.total.epsilon:g}, above" in reason
+    assert f"is {figures.epsilon(unlimited.total.epsilon)}, above" in reason
     barely = limits | {"total_epsilon": unlimited.total.epsilon}
     assert "by the ledger's filter" in bench.refusal(winner, limits=barely)
 

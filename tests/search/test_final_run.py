@@ -89,7 +89,7 @@ def search_until_killed(search, environment):
         log_round(*arguments)
 
     RunLog.round = dying
-    run_search(search)
+    run_search(search, allow_inconclusive=True)
 
 
 @forking

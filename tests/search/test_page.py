@@ -25,7 +25,8 @@ def test_the_page_shows_in_a_browser_and_leads_to_the_runs(search, client):
         page.on("request", lambda r: r.url.startswith("file:") or problems.append(r.url))
         page.goto(f"file://{client.download_artifacts(result.run_id, 'front.html')}")
         expect(page.locator("h1")).to_have_text(f"Search {NAME}")
-        expect(page.locator(".js-plotly-plot")).to_have_count(5)
+        expect(page.locator(".js-plotly-plot")).to_have_count(4)
+        expect(page.locator("body")).to_contain_text("too few or too alike")
         front = page.locator(".js-plotly-plot").first
         expect(front.locator(".scatterlayer .point")).to_have_count(5)
         expect(front.locator(".errorbar")).to_have_count(5)

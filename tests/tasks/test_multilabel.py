@@ -182,7 +182,10 @@ def test_it_is_planned_and_audited(coded, client):
     data = {"files": "unopened.csv", "labels": LABELS, "partition": {"sites": 1}}
     keys = {"task": "multilabel", "data": data, "records": [500], "epsilon": 2}
     proposal = fedml_ops.plan(keys | {"model": coded["model"]})
-    assert (proposal.pipeline["task"], proposal.accuracy_range[0]) == ("multilabel", 0.125)
+    assert (proposal.pipeline["task"], next(iter(proposal.widths.overall))) == (
+        "multilabel",
+        "micro_f1",
+    )
     coded["data"] |= {"public": True, "sample": 100}
     small = {"model.rank": 0, "training": {"rounds": 1, "local_steps": 2}}
     private, naked = (

@@ -114,7 +114,7 @@ def test_a_score_that_noise_has_drowned_decides_nothing_unannounced(pipeline, cl
     search = {"name": "blind", "pipeline": pipeline, "trials": 2, "budget": {"epsilon": 20}}
     search |= {"space": {"privacy.epsilon": [0.001, 0.002]}, "objectives": ["worst_recall"]}
     found = fedml_ops.run_search(search)
-    assert "cannot tell the trials apart" in found.warning
+    assert "no trial is recommended" in found.warning
     assert found.to_frame()["worst_recall"].isna().all()
     assert found.to_frame()["worst_recall_high"].gt(0.6).all()
 

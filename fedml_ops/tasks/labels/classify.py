@@ -17,7 +17,7 @@ from fedml_ops.tasks.defaults import Scale
 from fedml_ops.tasks.labels import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask
 from fedml_ops.tasks.labels.names import LabelMatcher, split_names
 
-_SLIGHT_NOISE = 0.03
+_SLIGHT_NOISE = 0.02
 _MANY_CLASSES, _CLEAR_COUNTS = 4, 0.02
 """With fewer classes, one is seldom rare. Above that noise, a mean class's count is off by 9%."""
 _SEVERAL = "If a record can have several labels, set `task: multilabel`."
@@ -120,7 +120,7 @@ class Classify(LabelTask):
     def majority_accuracy(self, scores: Scores) -> float | None:
         """The largest of several noised counts is too high, unless the noise is slight."""
         share = scores.get("majority_share")
-        return share.value if share and share.noise <= _SLIGHT_NOISE else None
+        return share.value if share and scores["accuracy"].noise <= _SLIGHT_NOISE else None
 
     def confusion(self, labels: Labels, predicted: Labels, names: Sequence[str]) -> Confusion:
         cells = np.bincount(labels * len(names) + predicted, minlength=len(names) ** 2)
