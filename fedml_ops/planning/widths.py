@@ -31,6 +31,8 @@ INCONCLUSIVE = 0.5
 """With a wider interval, two models that are 25 points apart cannot be told apart."""
 _DISAGREEMENT = 0.15
 """The share of units on which only one of two models is right."""
+_SKEW = 1.5
+"""The classes' sizes fall with this power of their rank."""
 _WORTH_NAMING = 0.95
 _HEAVY_NOISE = 0.006
 """A `Scale.noise`. At 0.008, a model of medical abstracts hardly beat the commonest label."""
@@ -68,6 +70,8 @@ class Widths(Schema):
         yield Paragraph(
             f"At an accuracy of {self.accuracy:.2f}, the 95% intervals will be this wide: "
             f"{', '.join(parts)}."
+            + " Rare classes widen that of macro-F1."
+            * ("macro_f1" in self.overall)
         )
 
 
@@ -225,18 +229,19 @@ class Scoring:
 
     @cached_property
     def _typical(self) -> tuple[Labels, Labels, Labels, Floats]:
-        """Records' labels, two models' answers, and their shares. The n-th class is 1/n as common.
+        """Records' labels, two models' answers, and the records' shares.
 
-        For each class, both models are right, both wrong, or only one is right.
+        For each class, both models are right, both wrong, or only one is right. A wrong answer is
+        the commonest other class.
         """
         classes, accuracy = max(2, self.classes), self.accuracy
         one = min(_DISAGREEMENT / 2, accuracy / 2, (1 - accuracy) / 2)
-        sizes = 1 / np.arange(1, classes + 1)
+        sizes = np.arange(1, classes + 1) ** -_SKEW
         shares = np.outer([accuracy - one, 1 - accuracy - one, one, one], sizes / sizes.sum())
         right = np.tile(np.arange(classes), 4)
 
         def answers(*is_wrong: int) -> Labels:
-            chosen: NDArray[np.int64] = (right - np.repeat(is_wrong, classes)) % classes
+            chosen: NDArray[np.int64] = np.where(np.repeat(is_wrong, classes), right == 0, right)
             return self.task.answering(chosen, right, classes)
 
         return answers(0, 0, 0, 0), answers(0, 1, 0, 1), answers(0, 1, 1, 0), shares.ravel()

@@ -1,6 +1,7 @@
 """Which run and round wins. The sites' reports are written here, so their scores are known."""
 
 import math
+import re
 
 import pytest
 
@@ -51,6 +52,9 @@ def test_an_earlier_round_must_win_by_more_than_noise_and_pays_for_every_round(b
     assert "not surely above min_accuracy = 0.8" in bench.refusal(limits={"min_accuracy": 0.8})
     set_scores(bench, run, (0.5, 0), (0.5, 0), (0.82, 0), units=400)
     assert "0.820 [0.779, 0.855], not surely" in bench.refusal(limits={"min_accuracy": 0.8})
+    set_scores(bench, run, (0.9, 0.05), (0.5, 0.05), (0.5, 0.05))
+    reason = bench.refusal(limits={"min_accuracy": 0.8})
+    assert float(re.search(r"0.900 \[(.*?), .*?\] \(widened", reason)[1]) < 0.8
 
 
 def test_the_best_compliant_run_wins_allowing_for_noise(bench):
