@@ -126,8 +126,7 @@ def few_drawings(request, monkeypatch):
 def tiny_cohorts(request, monkeypatch):
     """Most searches and evaluations here have too few units to start without a flag."""
     if request.path.name not in ("test_widths.py", "test_tutorial.py"):
-        for module in ("search.session", "runs.evaluation"):
-            monkeypatch.setattr(f"fedml_ops.{module}.INCONCLUSIVE", math.inf)
+        monkeypatch.setattr("fedml_ops.planning.widths.INCONCLUSIVE", math.inf)
 
 
 @pytest.fixture

@@ -93,7 +93,8 @@ class Withdrawal(Schema, Result):
                 f"Put {figures.count(len(units), 'unit')} on the exclusion list.\n"
                 "A later run leaves out a patient by their id in data.group, and a record by its "
                 "text.\n"
-                "What was released stays released. `fedml-ops budget --unit ID` lists the models."
+                "What was released stays released. `fedml-ops budget --unit ID` lists the models.\n"
+                "Delete any personal model that was tuned on them, and personalize again."
             )
         if unknown:
             finding = "The list did not have" if self.undone else "This ledger has never met"

@@ -88,7 +88,7 @@ def personalize(
         result = Personalization(
             site=site,
             folder=target,
-            model=parent.reference,
+            model=f"{parent.title}, of run {parent.run_id}, on {spec.name}",
             task=spec.task,
             metric=recipes.metric_of(loaded),
             method=personal.method,

@@ -15,6 +15,11 @@ from fedml_ops.tasks.paired import verdict
 from fedml_ops.tasks.scores import score_text
 
 MODELS = ("alone", "federated", "personal")
+_READING = (
+    "The scores have no privacy noise, and cost no ε. Each held-out unit weighs the same. [ , ] is "
+    "a 95% interval from sampling; where few records leave it very wide, the score is unknown. "
+    "Without a clear difference, either model will do."
+)
 
 
 class Personalization(Schema, Result):
@@ -58,11 +63,12 @@ class Personalization(Schema, Result):
             yield Grid((where, *MODELS), rows)
         yield heading(f"Personal model of {self.site}, in {self.folder}")
         yield "Starts from", self.model
-        yield "Is", f"{self.method}, on {figures.count(self.training_units, 'unit')}"
+        yield "Training units", f"{self.training_units:,}"
+        yield "Result", self.method
         metric = task.metric(self.metric)
         for where, _, gain in places:
-            yield "Personal less alone", gain and f"{metric.title} {verdict(gain, metric)}, {where}"
-        yield Paragraph("[ , ] is a 95% interval. The scores are exact, and cost no ε.", "aside")
+            yield "Gain over alone", gain and f"{metric.title} {verdict(gain, metric)}, {where}"
+        yield Paragraph(_READING, "aside")
         yield Paragraph(NO_GUARANTEE, "warning")
 
     def _rows(self) -> Iterator[dict[str, Any]]:

@@ -87,6 +87,7 @@ class Scoring:
     models: int = 0
     accuracy: float = USUAL_ACCURACY
     is_exact: bool = False
+    is_trial: bool = False
 
     def or_on(self, public: Sized | None) -> "Scoring":
         """A public validation file is scored exactly, in place of the sites."""
@@ -145,34 +146,60 @@ class Scoring:
             early <= USABLE_AT_A_SITE for early, final in pairs if final <= USABLE_AT_A_SITE
         )
 
-    def advice(self, more: Sequence[tuple[str, "Scoring"]] = (), other: str = "") -> str | None:
-        """If the result will say little. `more` are further remedies, and `other` is a last one."""
+    @property
+    def most_width(self) -> float:
+        """Above it, an evaluation or a search is inconclusive. A run always starts."""
+        if self.is_trial:  # The difference between two is wider than each.
+            return INCONCLUSIVE / math.sqrt(2)
+        return INCONCLUSIVE if self.models else math.inf
+
+    def require_conclusive(self, advice: str | None) -> None:
+        if self.is_noised and self.width > self.most_width:
+            raise RefusedError(f"Nothing was spent. {advice}")
+
+    def advice(self, more: Sequence[tuple[str, "Scoring"]] = ()) -> str | None:
+        """If the result will say little. `more` are further remedies."""
         if not self.is_noised or self.width <= USABLE:
             return None
-        what = "A difference in" if self.models > 1 else "The"
+        what = "A difference in" if self.models > 1 else "A trial's" if self.is_trial else "The"
         head = (
             f"{what} {self.task.metric(self.judged).title} will say little: its interval will be "
-            f"{self.width:.2f} wide. These would narrow it:"
+            f"{self.width:.2f} wide, and a usable one is at most {USABLE}."
         )
+        if self.width > self.most_width:
+            head += (
+                f" Above {self.most_width:.2f} it could not decide anything, so it starts only "
+                "with --allow-inconclusive."
+            )
         lines = [
-            f"{remedy}: {changed.width:.2f}."
+            f"{remedy} would make it {changed.width:.2f}."
             for remedy, changed in (*self._remedies(), *more)
             if changed.width < _WORTH_NAMING * self.width
         ]
-        public = "A public file as data.public_validation, which is scored exactly and for free."
-        return "\n  - ".join([head, *lines, other or public])
+        public = "`stand_in`" if self.is_trial else "`data.public_validation`"
+        return "\n  - ".join(
+            [head, *lines, f"Public records as {public} are scored exactly, for free."]
+        )
 
     def _remedies(self) -> Iterator[tuple[str, "Scoring"]]:
-        for remedy, scale in self.scale.with_less_noise():
-            yield remedy, replace(self, scale=scale)
+        options = [
+            (words, replace(self, scale=less)) for words, less in self.scale.with_less_noise()
+        ]
+        yield from options
+        if min(changed.width for _, changed in options) > USABLE:
+            larger = (
+                self.scale.at_epsilon(n * (self.scale.guarantee.epsilon or 1)) for n in (4, 8, 16)
+            )
+            for scale in [s for s in larger if replace(self, scale=s).width <= USABLE][:1]:
+                yield f"An ε of {scale.guarantee.epsilon:.2g}", replace(self, scale=scale)
         sizes = tuple(SiteSize.of(size.total, 0.5) for size in self.scale.sizes)
         if not self.models:  # Earlier models were trained on the other units.
             halves = replace(self, scale=replace(self.scale, sizes=sizes))
-            yield "data.validation: 0.5, which leaves less to train on", halves
-        yield "Fewer scores, with one round", replace(self, rounds=1)
-        yield "Fewer scores, with two models", replace(self, models=min(self.models, 2))
+            yield "Holding back half of the units (`data.validation: 0.5`)", halves
+        yield "Fewer scores (one round)", replace(self, rounds=1)
+        yield "Fewer scores (two models)", replace(self, models=min(self.models, 2))
         if self.judged == self.metric:
-            yield "Fewer scores, with accuracy as the metric", replace(self, metric="accuracy")
+            yield "Fewer scores (accuracy as the metric)", replace(self, metric="accuracy")
 
     @property
     def _units(self) -> int:
@@ -252,22 +279,15 @@ def small_cohort(scale: Scale) -> str | None:
     if scale.noise <= _HEAVY_NOISE:
         return None
     head = (
-        f"{scale.units:,} training units are few for this ε. Unless the task is easy, each site's "
-        "own model will be better, which `fedml-ops personalize` shows for free. The noise is "
-        f"{scale.noise / _HEAVY_NOISE:.1f} times the most that we advise, and these would leave:"
+        f"{sum(size.total for size in scale.sizes):,} units are few for this ε. Unless the task is "
+        "easy, noise will leave the model no better than each site's own. We advise at most "
+        f"{_HEAVY_NOISE / scale.noise:.0%} of this noise."
     )
     lines = (
-        f"{words}: {less.noise / _HEAVY_NOISE:.1f} times."
+        f"{words} would leave {less.noise / scale.noise:.0%}."
         for words, less in scale.with_less_noise()
     )
     return "\n  - ".join([head, *lines])
-
-
-def inconclusive(what: str, advice: str | None) -> RefusedError:
-    return RefusedError(
-        f"This {what} could not decide anything, so nothing was spent. {advice}\n"
-        "To start it all the same, add --allow-inconclusive."
-    )
 
 
 def _width(estimate: Estimate) -> float:

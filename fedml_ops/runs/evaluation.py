@@ -20,7 +20,6 @@ from fedml_ops.model.backbone import backbone_of
 from fedml_ops.model.continuation import counts_alike, label_positions
 from fedml_ops.model.engines import Engine, checked_engine
 from fedml_ops.planning import recipes
-from fedml_ops.planning.widths import INCONCLUSIVE, inconclusive
 from fedml_ops.privacy.totals import overall
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.charges import weakest
@@ -144,8 +143,7 @@ class PreparedEvaluation:
         return plan
 
     def require_conclusive(self) -> None:
-        if self._scoring.is_noised and self._scoring.width > INCONCLUSIVE:
-            raise inconclusive("evaluation", self._scoring.advice())
+        self._scoring.require_conclusive(self._scoring.advice())
 
     def _violations(self, policy: Policy, plan: Evaluation) -> Iterator[str]:
         """Why `register` could not promote a model by this evaluation, as clauses."""

@@ -15,7 +15,7 @@ from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.settings import Settings
 from fedml_ops.model import latency
 from fedml_ops.planning import recipes
-from fedml_ops.planning.widths import INCONCLUSIVE, Scoring, inconclusive
+from fedml_ops.planning.widths import Scoring
 from fedml_ops.privacy.losses import gaussian_mu_squared
 from fedml_ops.privacy.releases import default_delta
 from fedml_ops.runs.preparation import PreparedRun, prepare
@@ -151,9 +151,8 @@ class Session:
 
     def require_conclusive(self) -> None:
         """Refuses a new study if the difference between two trials would say nothing."""
-        scoring = None if self._manifest else self._scoring(pace := self.pace([]))
-        if scoring and scoring.is_noised and math.sqrt(2) * scoring.width > INCONCLUSIVE:
-            raise inconclusive("search", self._advice(pace))
+        if not self._manifest and (scoring := self._scoring(pace := self.pace([]))):
+            scoring.require_conclusive(self._advice(pace))
 
     def _scoring(self, pace: Pace) -> Scoring | None:
         """That of a usual trial. None if no trial is left, or if none is ranked by a score."""
@@ -163,15 +162,18 @@ class Session:
         scale = recipes.scale_of(pipeline, self.trial_sites.sizes)
         scoring = recipes.scoring_of(pipeline, len(dataset.labels), scale, rounds=_SEVERAL_ROUNDS)
         metric = self.definition.metric or "accuracy"
-        return replace(scoring, metric=metric).or_on(dataset.public_validation)
+        return replace(scoring, metric=metric, is_trial=True).or_on(dataset.public_validation)
 
     def _advice(self, pace: Pace) -> str | None:
         if not (scoring := self._scoring(pace)):
             return None
         fewer = replace(pace, trials=max(2, pace.trials // 4))
         less = replace(scoring, scale=scoring.scale.at_epsilon(fewer.usual_epsilon))
-        free = "Trials on public records, as `stand_in`, which are scored exactly and for free."
-        return scoring.advice([(f"Fewer scores, with {fewer.trials} trials", less)], free)
+        advice = scoring.advice([(f"Fewer scores ({fewer.trials} trials)", less)])
+        usual = (
+            f"ε = {pace.usual_epsilon:.2g}, within budget.epsilon and the space's privacy.epsilon"
+        )
+        return advice and f"A usual trial has {usual}. {advice}"
 
     def records(self) -> list[TrialRecord]:
         return self.study.records() if self._manifest else []

@@ -81,14 +81,14 @@ class Scale:
         """What a consortium could change, in words and as it would then be."""
         if not self.sharing and (honest := self.usual_honest_sites) > 1:
             yield (
-                f"Shared noise, with privacy.honest_sites: {honest}",
+                f"Shared noise (`privacy.honest_sites: {honest}`)",
                 replace(self, honest_sites=honest),
             )
         sizes = tuple(SiteSize(train=4 * s.train, validation=4 * s.validation) for s in self.sizes)
         units = sum(size.total for size in sizes)
-        yield f"Four times the units, {units:,} in all", replace(self, sizes=sizes)
+        yield f"Four times the units ({units:,})", replace(self, sizes=sizes)
         larger = self.at_epsilon(2 * (self.guarantee.epsilon or 1))
-        yield f"Twice the ε, {larger.guarantee.epsilon or 0:.3g}", larger
+        yield f"Twice the ε ({larger.guarantee.epsilon:.2g})", larger
 
     @property
     def is_ample(self) -> bool:

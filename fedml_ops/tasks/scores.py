@@ -101,7 +101,7 @@ def weakest_classes(scores: Scores | None, labels: Sequence[str]) -> str:
     recalls = scores.of_classes("recall", labels) if scores else {}
     known = sorted((k for k in recalls if recalls[k].is_known), key=lambda k: recalls[k].value)
     unknown = [label for label in recalls if not recalls[label].is_known]
-    parts = [f"unknown for {_listed(unknown)} (too few validation units)"] if unknown else []
+    parts = [f"unknown for {_listed(unknown)} (too few units)"] if unknown else []
     return "; ".join([*parts, *(f"{label} {recalls[label]}" for label in known[:_WEAKEST])])
 
 

@@ -81,8 +81,11 @@ def test_a_small_cohort_is_told_what_would_help_and_by_how_much(small):
     scores, cohort = plan.warnings[-2:]
     assert f"interval will be {plan.widths.overall['accuracy']:.2f} wide" in scores
     shared = fedml_ops.dry_run(small, overrides={"privacy.epsilon": 1, "privacy.honest_sites": 4})
-    assert f"privacy.honest_sites: 4: {shared.widths.overall['accuracy']:.2f}." in scores
-    assert "315 training units are few" in cohort
+    assert (
+        f"privacy.honest_sites: 4`) would make it {shared.widths.overall['accuracy']:.2f}."
+        in scores
+    )
+    assert "450 units are few" in cohort
     assert fedml_ops.plan({"records": [2000] * 5, "epsilon": 3}).warnings == ()
 
 
@@ -96,10 +99,11 @@ def test_what_cannot_decide_anything_starts_only_with_a_flag(small, client):
     }
     search["space"]["training.rounds"] = [1, 2]
     spent, noisy = fedml_ops.budget(), {"privacy.epsilon": 0.05}
-    with pytest.raises(fedml_ops.RefusedError, match=r"(?s)stand_in.*--allow-inconclusive"):
+    with pytest.raises(fedml_ops.RefusedError, match=r"(?s)--allow-inconclusive.*stand_in"):
         fedml_ops.run_search(search)
     with pytest.raises(fedml_ops.RefusedError, match=r"(?s)could not decide.*--allow-inconclusive"):
         fedml_ops.evaluate(small, run, overrides=noisy)
+    assert "--allow-inconclusive" in fedml_ops.plan_search(search).warnings[-1]
     assert fedml_ops.budget() == spent
     assert fedml_ops.evaluate(small, run, overrides=noisy, allow_inconclusive=True).run_id
 
