@@ -29,8 +29,9 @@ from fedml_ops.runs.sites import local_sites
 from fedml_ops.site.local import LocalSites
 from fedml_ops.tables.records import Records
 from fedml_ops.tasks import label_task
-from fedml_ops.tasks.base import Floats, Labels
+from fedml_ops.tasks.base import CountLayout, Floats, Labels
 from fedml_ops.tasks.learner import Learner
+from fedml_ops.tasks.scores import estimate_scores
 
 MINILM = {"name": "sentence-transformers/all-MiniLM-L6-v2"}
 STRENGTHS, SHIFTS = (3, 10, 100), np.arange(0, 2.5, 0.25)
@@ -44,12 +45,23 @@ def federated(pipeline: Pipeline, sites: LocalSites) -> tuple[Engine, Weights]:
     return prepared.engine, last.weights
 
 
-def score(pipeline: Pipeline, records: Records, predicted: Labels) -> float:
+def score(
+    pipeline: Pipeline, records: Records, predicted: Labels, site: Records | None = None
+) -> float:
+    """With a `site`, the records are weighted to have its mix of labels."""
     task, classes = label_task(pipeline.task), len(pipeline.data.labels)
-    return task.exact_scores(records.labels, predicted, classes)[metric_of(pipeline)].value
+    strata, shares = task.strata(records.labels), records.shares
+    if site:
+        own = np.bincount(task.strata(site.labels), minlength=classes + 1)
+        shares = own[strata] / np.bincount(strata)[strata]
+    layout = CountLayout(task, classes, by_class=True)
+    counts = layout.counts(
+        len(records), task.counts(records.labels, predicted, shares, layout, bounded=False), 0
+    )
+    return estimate_scores([counts])[metric_of(pipeline)].value
 
 
-def tf_idf(pipeline: Pipeline, train: Records, scored: list[Records]) -> list[float]:
+def tf_idf(pipeline: Pipeline, train: Records, scored: list[Records]) -> list[Labels]:
     """Its regularisation and its threshold are chosen on a fifth of the training records."""
     task, classes = label_task(pipeline.task), len(pipeline.data.labels)
 
@@ -72,8 +84,7 @@ def tf_idf(pipeline: Pipeline, train: Records, scored: list[Records]) -> list[fl
         itertools.product(STRENGTHS, SHIFTS),
         key=lambda pair: score(pipeline, checked, task.answers.decide(tried[pair[0]] + pair[1])),
     )
-    each = zip(scored, logits(train, strength, scored), strict=True)
-    return [score(pipeline, records, task.answers.decide(x + shift)) for records, x in each]
+    return [task.answers.decide(x + shift) for x in logits(train, strength, scored)]
 
 
 def one_run(pipeline: Pipeline, most_sites: int) -> Iterator[tuple[str, list[float]]]:
@@ -97,9 +108,12 @@ def one_run(pipeline: Pipeline, most_sites: int) -> Iterator[tuple[str, list[flo
                 f"federated, {noise}": model,
                 f"personal, {noise}": tuner.personal(model).weights,
             }
-        yield "TF-IDF", tf_idf(pipeline, split.train, [each.records for each in learners])
-        for name, tensors in ((name, engine.tensors(own)) for name, own in weights.items()):
-            yield name, [score(pipeline, each.records, each.predict(tensors)) for each in learners]
+        answers = {"TF-IDF": tf_idf(pipeline, split.train, [each.records for each in learners])}
+        for name, own in weights.items():
+            answers[name] = [each.predict(engine.tensors(own)) for each in learners]
+        for name, (held_out, tested) in answers.items():
+            on_test = score(pipeline, test.records, tested, split.train)
+            yield name, [score(pipeline, split.validation, held_out), on_test]
 
 
 def main() -> None:
@@ -118,7 +132,7 @@ def main() -> None:
             pipeline = load_pipeline(given | {"model": MINILM}, changes)
             for name, pair in one_run(pipeline, options.most_sites):
                 scores[name].append(pair)
-        for at, where in enumerate(("held out", "test")):
+        for at, where in enumerate(("held out", "test, in the site's mix")):
             means = {name: round(fmean(p[at] for p in each), 4) for name, each in scores.items()}
             print(json.dumps({"sites": count, "partition": kind, "on": where} | means), flush=True)
 
