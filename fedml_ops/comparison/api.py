@@ -195,7 +195,7 @@ def _mean(repeats: Sequence[Estimate]) -> Estimate:
     value, low, high = map(
         statistics.mean, zip(*((e.value, *e.interval) for e in repeats), strict=True)
     )
-    return Estimate.of(value, (low, high))
+    return Estimate.of(value, (low, high), noise=max(e.noise for e in repeats))
 
 
 def _write(comparison: Comparison, groups: Mapping[str, _Group], folder: Path) -> None:
@@ -220,7 +220,9 @@ def estimates(group: Sequence[Summary]) -> dict[str, Estimate]:
             values = [e.value for e in each]
             mean, spread = fmean(values), Z_95 * pstdev(values) / max(1, len(values) - 1) ** 0.5
             down, up = (max(fmean(e.errors[i] for e in each), spread) for i in (0, 1))
-            found[key] = Estimate(value=mean, low=max(0, mean - down), high=min(1, mean + up))
+            found[key] = Estimate.of(
+                mean, (max(0, mean - down), min(1, mean + up)), noise=max(e.noise for e in each)
+            )
     return found
 
 

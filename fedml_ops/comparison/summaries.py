@@ -4,7 +4,6 @@ import math
 import re
 import sys
 from dataclasses import dataclass
-from statistics import fmean
 
 from mlflow.entities import Run
 
@@ -38,14 +37,21 @@ class Summary:
     def estimate(self, key: str) -> Estimate | None:
         """A run from before 0.3.0 has an interval for accuracy alone, and only of its noise."""
         low, high = (self.metrics.get(f"{key}_{end}") for end in ("low", "high"))
-        if low is not None and high is not None:  # An unknown score has no value of its own.
-            return Estimate.of(self.metrics.get(key, (low + high) / 2), (low, high))
+        if low is not None and high is not None:
+            return _logged(self.metrics.get(key, math.nan), low, high)
         value, noise = self.metrics.get(key), Z_95 * self.metrics.get(f"{key}_noise", 0)
         return (
             None
             if value is None
             else Estimate.of(value, (max(0, value - noise), min(1, value + noise)))
         )
+
+
+def _logged(value: float, low: float, high: float) -> Estimate:
+    """An unknown score has no value of its own."""
+    if math.isnan(value):
+        return Estimate.of((low + high) / 2, (low, high), noise=1)
+    return Estimate.of(value, (low, high))
 
 
 def summarise(store: Store, run: Run) -> Summary:
@@ -59,10 +65,7 @@ def summarise(store: Store, run: Run) -> Summary:
     # SQL stores hand infinity back as the largest float.
     metrics = {k: math.inf if v >= sys.float_info.max else v for k, v in run.data.metrics.items()}
     values, lows, highs = (history(f"accuracy{end}") for end in ("", "_low", "_high"))
-    ends = {r: (lows.get(r, v), highs.get(r, v)) for r, v in values.items()}
-    curve = {
-        r: Estimate.of(fmean(ends[r]) if math.isnan(v) else v, ends[r]) for r, v in values.items()
-    }
+    curve = {r: _logged(v, lows.get(r, v), highs.get(r, v)) for r, v in values.items()}
     sites = {found[1]: key for key in metrics if (found := _SITE_ACCURACY.fullmatch(key))}
     if (chosen := int(metrics["chosen_round"])) != max(curve, default=chosen):
         scores = "|".join(name for name, m in all_metrics().items() if not m.public_only)

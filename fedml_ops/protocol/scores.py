@@ -101,7 +101,8 @@ class Estimate(Schema):
 
     @property
     def is_known(self) -> bool:
-        return self.high - self.low < _DROWNED * self.span
+        """Noise may push it to an end of the range, which would cut its interval short."""
+        return max(self.high - self.low, 2 * Z_95 * self.noise) < _DROWNED * self.span
 
     @property
     def known(self) -> float | None:

@@ -47,10 +47,10 @@ class Trial(Schema):
     def estimate(self, measure: Measure) -> Estimate:
         """A cost has an interval of no width. Format 1 stored only accuracy's noise."""
         value = self.measures[measure]
-        noise = Z_95 * (self.accuracy_noise or 0) if measure == "accuracy" else 0
-        low, high = self.intervals.get(measure, (value - noise, value + noise))
+        noise = (self.accuracy_noise or 0) if measure == "accuracy" else 0
+        low, high = self.intervals.get(measure, (value - Z_95 * noise, value + Z_95 * noise))
         span = score_measures()[measure].span if measure in score_measures() else 1
-        return Estimate(value=value, low=low, high=high, span=span)
+        return Estimate(value=value, low=low, high=high, noise=noise, span=span)
 
     @property
     def shown_measures(self) -> list[Measure]:

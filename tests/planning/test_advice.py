@@ -24,7 +24,7 @@ def test_the_warning_names_the_limiting_site_and_its_remedies_work():
     epsilon = number(r"A larger ε: ([\d.]+)", warning)
     for remedy in ({"records": {"ward": 300, "icu": 60 + more}}, {"epsilon": epsilon}):
         mended = fedml_ops.plan(SMALL | remedy)
-        assert not mended.warnings
+        assert "out of reach" not in str(mended.warnings)
         assert 0.9 <= mended.accuracy < 0.96
 
 

@@ -95,7 +95,7 @@ def test_what_cannot_decide_anything_starts_only_with_a_flag(small, client):
     search = {"pipeline": small, "trials": 4, "sampler": "random", "name": "small"}
     search |= {
         "budget": {"epsilon": 3, "final_share": 0.4},
-        "space": {"privacy.epsilon": [0.05, 0.06]},
+        "space": {"privacy.epsilon": [0.005, 0.006]},
     }
     search["space"]["training.rounds"] = [1, 2]
     spent, noisy = fedml_ops.budget(), {"privacy.epsilon": 0.05}

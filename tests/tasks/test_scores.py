@@ -10,7 +10,7 @@ from sklearn import metrics
 from fedml_ops.coordinator.events import RoundRecord, SiteRound, chosen_round
 from fedml_ops.privacy.releases import METRICS_CLIP
 from fedml_ops.protocol.scores import Counts, Estimate, Scores
-from fedml_ops.tasks import TASKS
+from fedml_ops.tasks import TASKS, intervals
 from fedml_ops.tasks.base import CountLayout
 from fedml_ops.tasks.scores import estimate_scores
 from fedml_ops.tracking.names import score_metrics
@@ -89,3 +89,8 @@ def test_the_last_round_wins_unless_beaten_by_more_than_the_noise(accuracies, no
         sites = {"ward": SiteRound.model_construct(scores=scores, releases=())}
         rounds.append(RoundRecord.model_construct(round=number, scores=scores, sites=sites))
     assert chosen_round(rounds).round == chosen
+
+
+def test_a_score_that_noise_has_pushed_to_one_is_unknown():
+    lucky = intervals.noised_ratio(40, -15, (10, 10))
+    assert (lucky.value, lucky.low > 0.5, lucky.known) == (1, True, None)
