@@ -59,7 +59,7 @@ def kill(bench, round, during=lambda round: None):
         raise KeyboardInterrupt
 
     follower = Follower()
-    with pytest.MonkeyPatch.context() as patch, interrupt(Coordinator, "_train", is_time):
+    with pytest.MonkeyPatch.context() as patch, interrupt(Coordinator, "_aggregate", is_time):
         patch.setattr("fedml_ops.coordinator.session.FederatedSession.close", die)
         bench.run({"training.rounds": 4}, listener=follower)
     return follower.run_id
