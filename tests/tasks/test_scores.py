@@ -92,5 +92,5 @@ def test_the_last_round_wins_unless_beaten_by_more_than_the_noise(accuracies, no
 
 
 def test_a_score_that_noise_has_pushed_to_one_is_unknown():
-    lucky = intervals.noised_ratio(40, -15, (10, 10))
+    lucky = intervals.noised_ratio(50, -15, (10, 10))
     assert (lucky.value, lucky.low > 0.5, lucky.known) == (1, True, None)
