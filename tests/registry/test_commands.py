@@ -48,7 +48,7 @@ def serving(script, port, log, **options):
         for _ in range(600):
             assert server.poll() is None, log.read_text()
             try:
-                urllib.request.urlopen(f"http://127.0.0.1:{port}/ping", timeout=5).close()
+                urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
                 break
             except OSError:
                 time.sleep(0.5)
@@ -65,7 +65,7 @@ def test_from_a_run_to_a_prediction_over_http(call, client, tmp_path, monkeypatc
     port = free_port()
     given = blocks("README.md", "From a run to a served model", "sh")
     steps, request = (block.replace("5001", str(port)) for block in given)
-    prepare, export, serve = steps.partition("export ")
+    prepare, command, arguments_of_serve = steps.partition("fedml-ops serve ")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     options = {"cwd": tmp_path, "env": os.environ | {"PATH": path}}
 
@@ -87,7 +87,7 @@ def test_from_a_run_to_a_prediction_over_http(call, client, tmp_path, monkeypatc
         assert status == 0, error
     assert "Verified triage, version 1" in printed
     (text,) = json.loads(request.split("'")[-2])["inputs"]["text"]
-    with serving(export + serve, port, tmp_path / "server.log", **options):
+    with serving(command + arguments_of_serve, port, tmp_path / "server.log", **options):
         (answer,) = json.loads(shell(request))["predictions"]
         texts = [text, "", None, "病人很平静", "word " * 50_000]
         answers = post({"dataframe_records": [{"text": each} for each in texts]})
