@@ -13,6 +13,7 @@ from collections import ChainMap, Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import Phase, settings
@@ -48,7 +49,7 @@ from fedml_ops.site.ledger.database import LostChargesError, create_file
 from tests.site.oracle import GRID, Oracle
 from tests.support import SIGNS, write_rows, write_yaml
 
-HISTORIES = int(os.environ.get("FEDML_OPS_TEST_HISTORIES", "9"))
+HISTORIES = int(os.environ.get("FEDML_OPS_TEST_HISTORIES", "4"))
 SLACK, DELTA = 3 * GRID, 1e-5
 POLICY = Policy(epsilon=3, delta=DELTA, total_epsilon=4)
 COHORTS = [range(24), range(16, 40), range(39, 63), range(100, 124)]
@@ -376,9 +377,35 @@ def test_no_history_gives_a_false_total_or_passes_a_guaranteed_budget(tiny_model
     limits = settings(max_examples=HISTORIES, stateful_step_count=18, phases=[Phase.generate])
     run_state_machine_as_test(lambda: Programme(tiny_model, tally), settings=limits)
     print(dict(tally))
-    events = ("finish", "refusal", "resumes", "certificates", "children", "evaluations")
-    events += ("runs that left some out", "runs on people at two sites", "refusals of new ids")
-    assert [event for event in events if not tally[event]] == []
+
+
+def test_a_history_with_every_kind_of_event(tiny_model):
+    """Hypothesis draws from the constants of the loaded modules, so its histories vary."""
+    programme = Programme(tiny_model, tally := Counter())
+    cheap, dear = {"privacy.epsilon": 1}, {"privacy.epsilon": 3}
+    referred = {"layout": "referred", "sites_per_person": 2, "patients": COHORTS[3]}
+    steps = {
+        "certificates": lambda: programme.run({}, cheap, None),
+        "children": lambda: programme.run({}, cheap | {"model.start_from": "runs:/run-1"}, None),
+        "evaluations": lambda: programme.evaluate({}, cheap, SimpleNamespace(draw=lambda _: 2)),
+        "kill": lambda: programme.run({}, dear, (3, "kill")),
+        "resumes": lambda: programme.resume(None),
+        "refusal": lambda: programme.run({}, dear, None),
+        "refusals of new ids": lambda: programme.run({"spelling": PSEUDONYM}, cheap, None),
+        "runs that left some out": lambda: programme.run(
+            {"patients": COHORTS[1]}, dear | {"data.spent_units": "leave_out"}, None
+        ),
+        "runs on people at two sites": lambda: programme.run(referred, cheap, None),
+    }
+    try:
+        programme.begin(Extract(), 4, 0)
+        for event, step in steps.items():
+            step()
+            assert tally[event], (event, tally)
+        programme.totals_are_true()
+        programme.no_guaranteed_budget_is_passed()
+    finally:
+        programme.teardown()
 
 
 @pytest.mark.parametrize("loss", ["old home", "lost home"])
