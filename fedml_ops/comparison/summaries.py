@@ -124,8 +124,8 @@ def parts(run: Summary, budget: float | None) -> dict[str, float]:
             float(run.params.get("training.site_fraction", 1)) * run.site_count - 1e-9
         )
         rounds = max(run.curve, default=int(run.params.get("training.rounds", 1)))
-        rounds *= int(run.params.get("training.aggregations", 1))
-        whole = 2 * sites * rounds * weights * _BYTES_PER_WEIGHT
+        aggregations = int(run.params.get("all_aggregations", rounds))
+        whole = 2 * sites * aggregations * weights * _BYTES_PER_WEIGHT
         found["communication"] = 1 - metrics["bytes_total"] / whole
     if metrics.get("latency_p95_ms"):
         found["latency"] = _GOOD_LATENCY_MS / metrics["latency_p95_ms"]

@@ -250,7 +250,8 @@ def _params(pipeline: Pipeline, plan: RunPlan) -> dict[str, Any]:
         task_of(pipeline).model_config(pipeline).model_dump(mode="json", exclude={"name", "rank"})
     )
     given |= flatten({"model": usual | {"head": recipe.model.head}})
-    return {k: derived.get(k, v) if v is None or v == [] else v for k, v in given.items()}
+    filled = {k: derived.get(k, v) if v is None or v == [] else v for k, v in given.items()}
+    return filled | {"all_aggregations": recipe.aggregations}
 
 
 def dataset_inputs(

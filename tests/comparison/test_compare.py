@@ -53,6 +53,13 @@ def test_the_composite_score_is_the_notebooks_and_its_weights_can_change(log):
     assert composite(weights=dict.fromkeys(others, 0)) == pytest.approx(5)
 
 
+def test_traffic_is_judged_against_every_aggregation(log):
+    weights = dict.fromkeys(("utility", "privacy", "parameters", "latency", "memory"), 0)
+    (row,) = fedml_ops.compare([log("run", {"all_aggregations": 45})], weights=weights).rows
+    whole = 2 * 3 * 45 * 4 * NOTEBOOK["parameters_total"]
+    assert row.metrics["composite"].value == pytest.approx(100 * (1 - 80e6 / whole))
+
+
 def test_repeats_become_means_with_deltas_against_the_baseline(log):
     scores = [0.5, 0.6, 0.8]
     repeats = [log("small", accuracy=score) for score in scores]
