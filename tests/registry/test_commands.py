@@ -92,6 +92,9 @@ def test_from_a_run_to_a_prediction_over_http(call, client, tmp_path, monkeypatc
         texts = [text, "", None, "病人很平静", "word " * 50_000]
         answers = post({"dataframe_records": [{"text": each} for each in texts]})
         assert post({"inputs": {"text": texts}}) == answers
+    (with_mlflow,) = blocks("docs/serving.md", "With MLflow", "sh")
+    with serving(with_mlflow.replace("5001", str(port)), port, tmp_path / "mlflow.log", **options):
+        assert post({"inputs": {"text": texts}}) == answers
 
     (tmp_path / "one.txt").write_text(text, encoding="utf-8")
     local = fedml_ops.predict("triage", tmp_path / "one.txt")
