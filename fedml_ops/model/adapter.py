@@ -28,7 +28,8 @@ NO_GUARANTEE = (
 def is_personal(path: Path | str) -> bool:
     """Whether it is the folder of a personal model, or the adapter in one."""
     folder = Path(path).expanduser().absolute()
-    return any((place / PERSONAL).is_file() for place in (folder, *folder.parents[2:3]))
+    is_inside = folder.match("data/classifier/adapter")
+    return ((folder.parents[2] if is_inside else folder) / PERSONAL).is_file()
 
 
 def refuse_personal(path: Path | str) -> None:

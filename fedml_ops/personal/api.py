@@ -173,9 +173,9 @@ def _write(
     """Only its owner may read it. The probe lets `predict` check that it answers as it did here."""
     folder.mkdir(mode=0o700)
     adapter = engine.network.adapter(weights) | {"README.md": f"{NO_GUARANTEE}\n".encode()}
-    logits = engine.probe_logits(engine.tensors(weights)).double().round(decimals=4).tolist()
+    logits = engine.signed_logits(weights)
     columns = public.columns_of(pipeline, engine.spec)
-    forms.write_adapter_form(adapter, [tuple(map(tuple, logits))], folder / files.PAYLOAD, columns)
+    forms.write_adapter_form(adapter, [logits], folder / files.PAYLOAD, columns)
     card = markdown.document("Personal model: no privacy guarantee", result.report())
     (folder / files.CARD).write_text(card, encoding="utf-8")
     files.seal_personal(folder, result.model_dump(mode="json", exclude={"folder"}))

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from fedml_ops.model.corpus import Rows
 from fedml_ops.model.engines.encoder import Loss
 from fedml_ops.model.head import BIAS_INPUT
-
-Rows = NDArray[np.int64]
 
 PENALTIES = tuple(3.0**-step for step in range(-2, 7))
 """On the squared distance, beside the sum of the units' losses. The strongest is first."""

@@ -13,8 +13,9 @@ import torch
 
 from fedml_ops.config.pipeline import Pipeline, TrainingConfig
 from fedml_ops.model import head
+from fedml_ops.model.corpus import Rows
 from fedml_ops.model.engines import Engine
-from fedml_ops.personal.linear import LinearProblem, Rows
+from fedml_ops.personal.linear import LinearProblem
 from fedml_ops.planning import recipes
 from fedml_ops.privacy.noise import Mechanism, Randomness
 from fedml_ops.privacy.releases import gradient_release
@@ -84,9 +85,8 @@ class _HeadTuner(Tuner):
     def __init__(self, pipeline: Pipeline, engine: Engine, records: Records) -> None:
         super().__init__(pipeline, engine, records)
         self._learner = Learner(engine, records)
-        parts = np.array_split(self._order, FOLDS)[
-            : math.ceil(FOLDS * _ENOUGH_TO_CHOOSE / records.units)
-        ]
+        needed = math.ceil(FOLDS * _ENOUGH_TO_CHOOSE / records.units)
+        parts = np.array_split(self._order, FOLDS)[:needed]
         held_out = [records.rows_of(np.sort(units)) for units in parts]
         self._folds = [(np.setdiff1d(np.arange(len(records)), rows), rows) for rows in held_out]
         self._checked: Rows = np.concatenate(held_out)
@@ -117,17 +117,13 @@ class _HeadTuner(Tuner):
         scores = [self._merit(truth, task.answers.decide(logits + shift)) for shift in shifts]
         weights = start | {head.WEIGHT: problem.weight(fit).float().cpu().numpy()}
         method = f"the head, tuned with a penalty of {best.penalty:.2g} on its change"
-        return Tuned(head.with_bias(weights, shifts[np.argmax(scores)]), method, -best.loss), max(
-            scores
-        )
+        shifted = head.with_bias(weights, shifts[np.argmax(scores)])
+        return Tuned(shifted, method, -best.loss), max(scores)
 
     def _shifts(self) -> list[Floats]:
         """Of the logits. F1 gains from lower thresholds, for rare labels or for all."""
-        task, records, classes = (
-            label_task(self._task.name),
-            self._records,
-            len(self._engine.spec.labels),
-        )
+        task, records = label_task(self._task.name), self._records
+        classes = len(self._engine.spec.labels)
         if self._metric.name == "accuracy":
             return [np.zeros(classes)]
         counts = task.tally(records.labels, records.shares, classes)

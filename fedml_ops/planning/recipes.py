@@ -75,7 +75,7 @@ def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width:
     task = task_of(pipeline)
     metric = metric_of(pipeline)
     histogram = pipeline.privacy.histogram_share if pipeline.privacy else None
-    is_declined = histogram == 0 and metric == task.metrics[0].name == "accuracy"
+    is_declined = histogram == 0 and not task.needs_prior(metric)
     prior = None if is_declined else task.prior(metric, scale, len(spec.labels))
     if histogram is None:
         histogram = _HISTOGRAM_SHARE if prior or training.site_selection == "labels" else 0.0

@@ -67,11 +67,10 @@ class Widths(Schema):
         if self.difference:
             models = f"models that disagree on {_DISAGREEMENT:.0%} of units"
             parts.append(f"{self.difference:.2f} for the difference between {models}")
+        caveat = " Rare classes widen that of macro-F1." if "macro_f1" in self.overall else ""
         yield Paragraph(
             f"At an accuracy of {self.accuracy:.2f}, the 95% intervals will be this wide: "
-            f"{', '.join(parts)}."
-            + " Rare classes widen that of macro-F1."
-            * ("macro_f1" in self.overall)
+            f"{', '.join(parts)}.{caveat}"
         )
 
 
@@ -125,7 +124,7 @@ class Scoring:
         """The metric whose width decides. A loss has no scale on which to call it wide."""
         return self.metric if self.task.metric(self.metric).span == 1 else "accuracy"
 
-    @property
+    @cached_property
     def width(self) -> float:
         """Of what is acted on: the final score, or the difference between models."""
         if self.models > 1:
@@ -238,10 +237,8 @@ class Scoring:
             return self._paired(units, noise).scores(0)
         final = last_round_share(self.rounds)
         share = final if last else (1 - final) / (self.rounds - 1)
-        layout, (truth, first, _, shares) = (
-            CountLayout(self.task, self.classes, by_class),
-            self._typical,
-        )
+        layout = CountLayout(self.task, self.classes, by_class)
+        truth, first, _, shares = self._typical
         values = self.task.counts(truth, first, units * shares, layout)
         return estimate_scores([layout.counts(units, values, noise / math.sqrt(share))])
 

@@ -74,7 +74,7 @@ def plan_violations(
 def package_violations(policy: Policy, prepared: PreparedRun) -> list[Violation]:
     """Packages the untrained model, whose size and latency training does not change."""
     engine, weights, form = prepared.engine, prepared.weights, policy.form or "adapter"
-    logits = tuple(map(tuple, engine.probe_logits(engine.tensors(weights)).tolist()))
+    logits = engine.signed_logits(weights)
     columns = forms.Columns(COLUMNS[: 1 + engine.spec.pairs], "label")
     with tempfile.TemporaryDirectory() as scratch:
         source, folder = Path(scratch, "source"), Path(scratch, form)

@@ -228,7 +228,7 @@ class TrainingSession(SiteSession):
             raise RefusedError(f"Site {self._plan.site!r} has no round {round} in its plan.")
         records, weights = self._split.validation, self._engine.tensors(self._weights)
         adapter = adapter_digest(self._engine.network.adapter(self._weights))
-        logits = self._engine.probe_logits(weights).nan_to_num().double().round(decimals=4)
+        logits = self._engine.signed_logits(self._weights)
         if self._latency_ms is None:
             # The weights' values do not change the time, so one measurement serves every round.
             self._latency_ms = min(latency.latencies_ms(self._engine, self._weights, repeats=2))
@@ -239,7 +239,7 @@ class TrainingSession(SiteSession):
         if self._recipe.sums_scores:
             arrays |= self._summed_scores(round, predicted)
         self.journal.adapters[round] = adapter
-        self.journal.logits[round] = tuple(map(tuple, logits.tolist()))
+        self.journal.logits[round] = logits
         return arrays | self._memory() | {"latency": np.array([self._latency_ms]).round(1)}
 
     def _memory(self) -> Arrays:

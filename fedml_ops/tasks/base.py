@@ -159,6 +159,10 @@ class Task(ABC):
         """How the labels' released counts move the head's bias, if they do."""
         return None
 
+    def needs_prior(self, metric: str) -> bool:
+        """Whether `prior` is more than a small gain, which a pipeline may decline."""
+        return True
+
     def check_recipe(self, recipe: Recipe) -> None:
         """Raises `RefusedError` for a recipe that no pipeline of this task compiles to."""
         if recipe.model.head not in self.heads:

@@ -142,10 +142,8 @@ def invented_pace(engine: Engine, *, lora: bool) -> tuple[float, float]:
     """Seconds for one invented record: to read it the first time, and then for each step."""
     paces = _PACES.setdefault(engine, {})
     if lora not in paces:
-        learner, trained = (
-            Learner(engine, engine.invented_records),
-            engine.network.trained_names(lora=lora),
-        )
+        learner = Learner(engine, engine.invented_records)
+        trained = engine.network.trained_names(lora=lora)
         weights = engine.tensors(engine.network.initial_weights(0))
 
         def seconds_each(copies: int) -> float:
@@ -185,17 +183,9 @@ class PublicScorer:
         if not self._task.has_base:
             return None
         engine, public, spec = self._engine, self._public, self._engine.spec
-        facts = (
-            public.texts,
-            public.labels.tolist(),
-            self._beams,
-            spec.max_length,
-            spec.chat_format,
-        )
-        known, key = (
-            _BASE_RESULTS.setdefault(engine.backbone, {}),
-            sha256(pickle.dumps(facts)).digest(),
-        )
+        reading = self._beams, spec.max_length, spec.chat_format
+        key = sha256(pickle.dumps((public.texts, public.labels.tolist(), reading))).digest()
+        known = _BASE_RESULTS.setdefault(engine.backbone, {})
         if key not in known:
             known[key] = self.result(engine.network.initial_weights(0))
         return known[key]

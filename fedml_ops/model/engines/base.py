@@ -88,6 +88,11 @@ class Engine(ABC):
             self._probed = key, self._probe_logits(weights)
         return self._probed[1]
 
+    def signed_logits(self, weights: Weights) -> tuple[tuple[float, ...], ...]:
+        """The `probe_logits` as a site signs them, and as a packaged model keeps them."""
+        logits = self.probe_logits(self.tensors(weights)).nan_to_num().double().round(decimals=4)
+        return tuple(map(tuple, logits.tolist()))
+
     @property
     def invented_records(self) -> Records:
         return self._invented().records

@@ -117,10 +117,8 @@ class Generate(Task):
     ) -> tuple[Phase, ...]:
         """Adam's steps are mostly noise, which averaging several sites' own steps reduces."""
         given, rounds = stated_settings(pipeline), pipeline.training.rounds or _ROUNDS
-        units, passes = (
-            scale.units / len(scale.sizes),
-            pipeline.training.epochs or _epochs(scale, _effort(pipeline)),
-        )
+        units = scale.units / len(scale.sizes)
+        passes = pipeline.training.epochs or _epochs(scale, _effort(pipeline))
         batch = given.get("batch_size", max(8, round(units * passes / _STEPS))) or units
         by_epoch = units / min(batch, units)
         steps = max(1, round(passes * by_epoch / rounds))

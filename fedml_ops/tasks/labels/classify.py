@@ -58,6 +58,9 @@ class Classify(LabelTask):
             return Prior(at_start=0.5, at_end=-min(11 * root, 0.3))
         return None
 
+    def needs_prior(self, metric: str) -> bool:
+        return metric != "accuracy"
+
     def label_columns(
         self, given: str | tuple[str, ...], labels: Sequence[str]
     ) -> list[tuple[str, ...]]:
