@@ -52,7 +52,8 @@ def pytest_addoption(parser):
 
 def is_routine(item):
     mark = item.get_closest_marker("exhaustive")
-    return mark is None or any(item.name.endswith(f"[{id}]") for id in mark.kwargs["routine"])
+    routine = mark and mark.kwargs.get("routine", ())
+    return mark is None or any(item.name.endswith(f"[{id}]") for id in routine)
 
 
 @pytest.hookimpl(tryfirst=True)

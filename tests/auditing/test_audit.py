@@ -77,8 +77,8 @@ def test_a_broken_engine_exceeds_the_claim_and_fails_the_command(command, monkey
     assert result["epsilon_lower"] > result["epsilon_claimed"] == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("is_broken", [False, True])
-@pytest.mark.exhaustive(routine=["True"])
 def test_lora_with_sampled_batches_is_audited_too(command, monkeypatch, is_broken):
     if is_broken:
         no_clipping(monkeypatch)

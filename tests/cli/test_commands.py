@@ -83,6 +83,7 @@ def without_nohup():
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+@pytest.mark.exhaustive(routine=["terminated"])
 @pytest.mark.parametrize("kind", [signal.SIGTERM, signal.SIGHUP], ids=["terminated", "hung up"])
 @forking
 def test_a_signal_ends_a_run_as_killed(quick, file, client, tmp_path, kind):

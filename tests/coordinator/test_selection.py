@@ -67,6 +67,7 @@ def test_a_reservation_moves_releases_but_never_adds_or_repeats_one():
         reservation.reschedule(plan((first,)))
 
 
+@pytest.mark.exhaustive(routine=["truncated-pld-add_remove"])
 @pytest.mark.parametrize(
     ("sampler", "accountant", "adjacency"),
     [("fixed", "fsrdp", "replace_one"), ("truncated", "pld", "add_remove")],

@@ -64,6 +64,7 @@ def test_the_plan_says_that_experts_stay_frozen(pipeline, tmp_path):
     assert any("leaves the experts" in w for w in fedml_ops.dry_run(pipeline).warnings)
 
 
+@pytest.mark.exhaustive
 @without_a_gpu
 def test_a_model_too_large_for_memory_is_trained_registered_and_served(
     pipeline, tmp_path, monkeypatch, client

@@ -149,7 +149,7 @@ def test_modules_that_peft_cannot_adapt_are_named(tmp_path):
         engine_of(build_tiny_writer(tmp_path, "mamba", **PLAIN))
 
 
-@pytest.mark.exhaustive(routine=["600-expected2"])
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("room", "expected"), [(9000, (8192, False)), (3000, (2048, False)), (600, (4096, True))]
 )

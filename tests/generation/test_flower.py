@@ -13,6 +13,7 @@ pytest.importorskip("flwr")
 pytestmark = forking
 
 
+@pytest.mark.exhaustive
 def test_a_real_site_is_charged_and_learns_as_a_simulated_one(
     tmp_path, tiny_writer, pipeline, monkeypatch
 ):

@@ -49,6 +49,7 @@ def test_a_run_learns_and_logs_only_public_text(pipeline, tmp_path, client, call
     assert not [path for path in stored if b"zebraprompt" in path.read_bytes()]
 
 
+@pytest.mark.exhaustive
 def test_the_adapter_loads_with_peft_alone_and_has_the_loss_that_was_printed(pipeline, client):
     import peft
     import transformers
@@ -73,6 +74,7 @@ def test_the_adapter_loads_with_peft_alone_and_has_the_loss_that_was_printed(pip
     assert result.test_loss < result.public.base["loss"].value - 0.3
 
 
+@pytest.mark.exhaustive
 def test_the_sites_loss_is_that_of_other_records_like_theirs(pipeline, tmp_path):
     rows = random.Random(0).sample(list(note_rows(900)), 900)
     write_rows(tmp_path / "notes.csv", rows[:600])
@@ -94,6 +96,7 @@ def as_chats(pipeline, path, chats):
     return pipeline | {"data": data}
 
 
+@pytest.mark.exhaustive
 def test_chats_give_the_same_adapter_as_two_columns(pipeline, tmp_path, client):
     pipeline["training"]["rounds"] = 1
     chats = [[("user", note), ("assistant", label)] for _, note, label in note_rows(240)]
@@ -156,6 +159,7 @@ def test_bleu_takes_all_rows_of_a_prompt_as_its_references():
     assert Generations([("x",)], ["Fever."], [["Fever."]]).bleu == pytest.approx(100)
 
 
+@pytest.mark.exhaustive
 def test_a_plan_gives_the_run_its_traffic(pipeline):
     data = {key: pipeline["data"][key] for key in ("files", "text", "target", "group", "partition")}
     wanted = {"task": "generate", "records": [120, 120], "epsilon": 8, "rounds": 2}
@@ -165,6 +169,7 @@ def test_a_plan_gives_the_run_its_traffic(pipeline):
     assert result.bytes == pytest.approx(proposal.bytes, rel=0.15)
 
 
+@pytest.mark.exhaustive
 def test_shared_noise_continuing_evaluating_and_comparing(pipeline, tmp_path, call):
     shared = {"privacy.honest_sites": 2, "training.local_steps": None}
     first = fedml_ops.run(pipeline, overrides=shared)
@@ -184,6 +189,7 @@ def test_shared_noise_continuing_evaluating_and_comparing(pipeline, tmp_path, ca
     assert "BLEU" in out
 
 
+@pytest.mark.exhaustive
 def test_a_search_trades_loss_against_epsilon(pipeline):
     pipeline["training"]["rounds"] = 1
     space = {"privacy.epsilon": [1, 4], "model.rank": [2, 8], "training.batch_size": [16, 32]}
@@ -209,6 +215,7 @@ def test_secrets_are_extracted_without_privacy_and_not_with_it(audited):
     assert (result.extracted, result.extracted_without_privacy, result.refuted) == (0, 2, False)
 
 
+@pytest.mark.exhaustive
 def test_the_audit_of_secrets_catches_a_build_without_noise(audited, monkeypatch):
     from fedml_ops.privacy.noise import Randomness
 
@@ -230,7 +237,7 @@ def test_the_default_model_has_a_chat_format_that_the_records_fit(pipeline, tmp_
     assert any("1 of 31 records" in note for note in fedml_ops.check(pipeline).notes)
 
 
-@pytest.mark.exhaustive(routine=[])
+@pytest.mark.exhaustive
 def test_the_default_model_learns_to_answer_in_a_word(pipeline, tmp_path):
     write_notes(tmp_path / "notes.csv", 12)
     write_notes(tmp_path / "public.csv", 3, seed=9)

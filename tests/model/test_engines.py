@@ -236,11 +236,9 @@ def test_an_encoder_with_long_rope_runs_one_record_at_a_time(tmp_path, model, lo
         assert checked.name == name
 
 
+@pytest.mark.exhaustive(routine=["auto-80", "auto-256", "mixed-80", "int8-80", "int8-256"])
 @pytest.mark.parametrize("tokens", [80, 256])
 @pytest.mark.parametrize("precision", ["auto", "bf16", "mixed", "int8"])
-@pytest.mark.exhaustive(
-    routine=[*(f"{p}-{n}" for p in ("auto", "mixed", "int8") for n in (80, 256)), "bf16-80"]
-)
 def test_removing_a_unit_leaves_the_gradients_of_the_others_as_they_were(precision, tokens):
     skip_without(precision)
     compute = {"precision": precision, "micro_batch_tokens": tokens}

@@ -176,6 +176,7 @@ def test_a_backup_of_another_ledger_or_a_stray_file_is_refused(home, tmp_path, m
     assert spent().limit == 5
 
 
+@pytest.mark.exhaustive
 def test_a_postgresql_ledger_is_backed_up_and_repaired(bench, postgres_url, tmp_path, monkeypatch):
     monkeypatch.setenv("FEDML_OPS_LEDGER_URL", postgres_url)
     fedml_ops.set_budget(write_yaml(tmp_path / "notes.yaml", bench.pipeline), epsilon=5)

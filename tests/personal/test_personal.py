@@ -170,6 +170,7 @@ def test_mistakes_are_named_and_leave_no_folder(hospitals, tmp_path):
     assert list(folder.parent.iterdir()) == []
 
 
+@pytest.mark.exhaustive(routine=["LoRA", "generate"])
 @pytest.mark.parametrize("kind", ["several labels", "LoRA", "stock head", "generate"])
 def test_every_kind_of_model_is_tuned_and_then_predicts(kind, pipeline, tmp_path):
     pipeline["privacy"]["epsilon"], pipeline["training"] = 0.3, {"rounds": 2}

@@ -128,6 +128,7 @@ def test_the_samplers_side_by_side():
     assert truncated.accuracy > fixed.accuracy
 
 
+@pytest.mark.exhaustive(routine=["keys0"])
 @pytest.mark.parametrize(
     "keys",
     [

@@ -24,6 +24,7 @@ def small(quick, tmp_path):
     return quick | {"training": {}, "privacy": {"epsilon": 3, "delta": 1e-5}}
 
 
+@pytest.mark.exhaustive(routine=["1"])
 @pytest.mark.parametrize("honest_sites", [1, 3])
 def test_a_plan_gives_the_widths_that_the_run_then_has(quick, tmp_path, honest_sites):
     rng, path = np.random.default_rng(0), write_notes(tmp_path / "notes.csv", 3000)

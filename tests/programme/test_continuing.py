@@ -27,6 +27,7 @@ def prepared(pipeline, overrides=None):
     return prepare(loaded, local_sites(loaded))
 
 
+@pytest.mark.exhaustive(routine=["centred"])
 @pytest.mark.parametrize("kind", ["centred", "stock"])
 def test_a_child_keeps_the_weights_and_adds_lora_labels_and_sites(kind, consortium):
     two = ("critical", "normal")
@@ -172,6 +173,7 @@ def test_a_lineage_cannot_be_cut(consortium, client):
         file.write_text(whole)
 
 
+@pytest.mark.exhaustive
 def test_a_search_continues_a_model_within_a_budget_for_each_unit(consortium):
     first = consortium.pipeline({"north": range(80)}, epsilon=3, spent_units="leave_out")
     fedml_ops.set_budget(first, epsilon=4)

@@ -98,6 +98,7 @@ def test_no_site_pays_until_all_are_ready(consortium):
         fedml_ops.evaluate(pipeline, run, overrides={"data.validation": 0})
 
 
+@pytest.mark.exhaustive(routine=["1"])
 @pytest.mark.parametrize("honest_sites", [1, 2])
 def test_an_interrupted_evaluation_resumes_and_pays_once(consortium, call, honest_sites):
     pipeline = consortium.pipeline({"north": range(80), "south": range(100, 180)})

@@ -112,6 +112,7 @@ def test_it_outlives_the_version_the_model_and_the_run(consortium, client, famil
     assert client.get_experiment(record).lifecycle_stage == "active"
 
 
+@pytest.mark.exhaustive(routine=["Versions-create-champion1"])
 @pytest.mark.parametrize(
     ("owner", "step", "champion"),
     [

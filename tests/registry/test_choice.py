@@ -70,6 +70,7 @@ def test_the_best_compliant_run_wins_allowing_for_noise(bench):
     assert f"Nearest miss: {steady}" in bench.refusal(limits={"min_accuracy": 0.86})
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_is_too_large_gives_way_to_the_next(bench):
     small = scored(bench, 0.7)
     size = bench.register(small, dry_run=True).certificate.forms["adapter"].size_mb
@@ -122,6 +123,7 @@ def test_the_alias_moves_only_to_a_better_model_and_can_be_rolled_back(bench):
     assert bench.client.get_registered_model("triage").description == "Ours."
 
 
+@pytest.mark.exhaustive
 def test_a_champion_that_fails_a_new_policy_is_replaced_and_not_restored(bench):
     bench.register(scored(bench, 0.95))
     scored(bench, 0.7, overrides={"privacy.epsilon": 2})
@@ -135,6 +137,7 @@ def test_a_champion_that_fails_a_new_policy_is_replaced_and_not_restored(bench):
     assert fedml_ops.rollback("triage", policy={"epsilon": 8, "delta": 1e-5}).champion == 1
 
 
+@pytest.mark.exhaustive
 def test_scores_on_another_task_or_other_data_do_not_move_the_alias(bench, tmp_path):
     bench.register(scored(bench, 0.6))
     files = [str(write_notes(tmp_path / "other.csv", 240, seed=1))]
@@ -151,6 +154,7 @@ def test_scores_on_another_task_or_other_data_do_not_move_the_alias(bench, tmp_p
     assert "another task" in other_task.decision
 
 
+@pytest.mark.exhaustive
 def test_runs_without_signed_counts_are_scored_on_a_public_file(bench, tmp_path):
     public = write_notes(tmp_path / "public.csv", 90, seed=2)
     bench.pipeline["data"]["public_validation"] = str(public)

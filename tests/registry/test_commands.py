@@ -115,6 +115,7 @@ def test_from_a_run_to_a_prediction_over_http(call, client, tmp_path, monkeypatc
     assert [model.name for model in client.search_registered_models()] == ["triage"]
 
 
+@pytest.mark.exhaustive
 def test_what_the_commands_print(bench, tmp_path, monkeypatch, trained, quick):
     monkeypatch.chdir(tmp_path)
     run, over = trained.run_id, bench.run({"privacy.epsilon": 9})

@@ -50,9 +50,9 @@ def assert_serves_what_was_scored(bench, result, test):
     assert certificate.forms["adapter"].accuracy == result.test_accuracy
 
 
+@pytest.mark.exhaustive(routine=["distilbert-stock"])
 @pytest.mark.parametrize("head", ["centred", "stock"])
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.exhaustive(routine=["distilbert-stock", "deberta-v2-stock", "modernbert-centred"])
 def test_each_family_trains_registers_and_predicts_as_it_was_scored(bench, tmp_path, family, head):
     """Saved as after masked-LM training, and so without a pooler."""
     base = build_tiny_model(

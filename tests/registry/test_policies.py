@@ -5,8 +5,8 @@ from fedml_ops.config.policy import load_policy
 from tests.support import ROOT
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("profile", ["medical", "edge", "performance"])
-@pytest.mark.exhaustive(routine=["edge"])
 def test_each_profile_has_a_pipeline_that_passes_it(bench, profile):
     fedml_ops.run(ROOT / f"pipelines/{profile}.yaml")
     # Latency depends on what else the machine is doing.

@@ -55,6 +55,7 @@ def at_write(number, fault):
         sa.event.remove(sa.Engine, "before_cursor_execute", before)
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_at_any_point(quick, client, released):
     def interrupt():
         raise KeyboardInterrupt
@@ -73,6 +74,7 @@ def test_ctrl_c_at_any_point(quick, client, released):
     assert client.get_run(result.run_id).info.status == "FINISHED"
 
 
+@pytest.mark.exhaustive
 def test_a_disk_that_fills_at_any_point(quick, client, released):
     """Past the limit on file size, the system refuses writes as it does on a full disk."""
     resource = pytest.importorskip("resource")
@@ -115,6 +117,7 @@ def test_a_read_only_database_stops_the_run_before_it_spends(
     assert [hashlib.sha256(path.read_bytes()).digest() for path in databases()] == before
 
 
+@pytest.mark.exhaustive
 @forking
 def test_four_commands_start_together_on_a_new_store_and_ledger(quick):
     context = forks()

@@ -126,8 +126,8 @@ def pages_in_this_process(notebook, model):
     return pages
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("where", ["here", "kernel"])
-@pytest.mark.exhaustive(routine=["here"])
 def test_the_example_notebook_runs(where, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))

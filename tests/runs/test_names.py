@@ -30,6 +30,7 @@ def no_formula(text):
     return not any(re.match(r"[=@]|[+-]\D", cell) for cell in cells)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("error::UserWarning:fedml_ops")
 def test_from_the_run_to_the_prediction(pipeline, client, tmp_path):
     name = "=SUM(../<script>'\"%_\\ 重症"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import safetensors.numpy
 
 import fedml_ops
@@ -32,6 +33,7 @@ VARIANTS = [
 ]
 
 
+@pytest.mark.exhaustive
 def test_plain_transformers_and_peft_give_the_same_predictions(
     pipeline, client, tmp_path, monkeypatch, registered
 ):

@@ -92,6 +92,7 @@ def test_the_total_counts_earlier_runs_and_every_repeat(bench, tmp_path, quick, 
     assert len(fedml_ops.budget()[0].runs) == 2
 
 
+@pytest.mark.exhaustive(routine=["limits1-all that the search may spend"])
 @pytest.mark.parametrize(
     ("limits", "reason"),
     [

@@ -63,6 +63,7 @@ STOPS = {
 }
 
 
+@pytest.mark.exhaustive(routine=["centring, logging and training"])
 @pytest.mark.parametrize("case", STOPS)
 def test_a_resumed_run_equals_one_that_never_stopped(pipeline, client, tmp_path, case):
     more, first, *later = STOPS[case]
@@ -147,6 +148,7 @@ def stall():
     RunLog.round = stalling
 
 
+@pytest.mark.exhaustive
 @forking
 def test_a_simulation_that_was_killed_resumes_once_it_is_dead(pipeline, client, tmp_path):
     pipeline |= {"data": {"synthetic": "vitals"}, "training": {"rounds": 4, "head_rounds": 2}}
@@ -190,6 +192,7 @@ def test_an_interrupt_while_a_site_scores_loses_no_score(bench):
     assert all(site.scores for site in follower.rounds[-1].sites.values())
 
 
+@pytest.mark.exhaustive
 def test_a_round_that_lost_a_score_is_no_candidate(bench):
     def is_last_score(mechanism, *_):
         return (mechanism.release.kind, mechanism.release.round) == ("metrics", 3)
@@ -210,6 +213,7 @@ def test_a_round_that_lost_a_score_is_no_candidate(bench):
     assert "signed no score of round 3" in bench.refusal(run_id)
 
 
+@pytest.mark.exhaustive
 def test_a_checkpoint_with_one_flipped_bit_is_refused(bench, tmp_path):
     run_id = interrupted(bench.pipeline, RunLog, "round", lambda *_: True)
     files = [*tmp_path.glob("*/checkpoints/*/*.safetensors"), *tmp_path.glob("*/simulated/*/*")]
@@ -224,6 +228,7 @@ def test_a_checkpoint_with_one_flipped_bit_is_refused(bench, tmp_path):
     assert fedml_ops.resume(run_id).run_id == run_id
 
 
+@pytest.mark.exhaustive(routine=["2"])
 @pytest.mark.parametrize("honest_sites", [1, 2])
 def test_gathering_aggregations_into_rounds_changes_only_the_scores(pipeline, client, honest_sites):
     """Even when the run is stopped within a round. The seed's noise is that of the same steps."""

@@ -23,6 +23,7 @@ def least_costs(search, params):
     return {one.measure: one.least for one in broken_constraints(session, prepared)}
 
 
+@pytest.mark.exhaustive(routine=["bytes"])
 @pytest.mark.parametrize("measure", IMPOSSIBLE)
 def test_a_limit_that_no_setting_meets_is_refused_and_can_be_mended(search, measure):
     constraints = {measure: {"max": IMPOSSIBLE[measure]}}
@@ -33,6 +34,7 @@ def test_a_limit_that_no_setting_meets_is_refused_and_can_be_mended(search, meas
     assert fedml_ops.plan_search(search | {"constraints": {measure: {"max": 1e9}}}).trials_done == 0
 
 
+@pytest.mark.exhaustive
 def test_a_limit_below_the_parent_s_epsilon_is_refused(search):
     parent = fedml_ops.run(search["pipeline"], overrides={"privacy.epsilon": 3})
     search["pipeline"]["model"] = {"start_from": parent.run_id}
@@ -41,6 +43,7 @@ def test_a_limit_below_the_parent_s_epsilon_is_refused(search):
     assert {run for run, _, _ in charges()} == {parent.run_id}
 
 
+@pytest.mark.exhaustive
 def test_one_feasible_corner_of_a_large_space_is_enough(search):
     search["pipeline"]["training"]["head_rounds"] = 2  # So 1 or 2 rounds are invalid.
     rounds = {"low": 1, "high": 200}
@@ -52,6 +55,7 @@ def test_one_feasible_corner_of_a_large_space_is_enough(search):
         fedml_ops.plan_search(search | {"constraints": {"bytes": {"max": cheapest - 1}}})
 
 
+@pytest.mark.exhaustive
 def test_a_trial_that_is_sure_to_break_a_limit_is_not_paid_for(search):
     search["space"] = {"privacy.epsilon": 2, "training.rounds": [2, 40]}
     result = run_search(search | {"constraints": {"bytes": {"max": 40_000}}})

@@ -55,6 +55,7 @@ def assert_resumed(result, client, paid_before):
     assert certificate.epsilon == result.final.epsilon
 
 
+@pytest.mark.exhaustive
 def test_after_ctrl_c_it_goes_on_before_any_new_trial(search, client, caplog):
     run_id, paid = interrupted(search, client), charges()
     assert "To go on with this run: repeat the search" in caplog.text
@@ -66,6 +67,7 @@ def test_after_ctrl_c_it_goes_on_before_any_new_trial(search, client, caplog):
     assert run_search(search).final == result.final
 
 
+@pytest.mark.exhaustive
 def test_after_a_stand_in_it_goes_on_within_the_same_policy(search, client, tmp_path):
     del search["budget"]["final_share"]
     files = [str(write_notes(tmp_path / "public.csv", 240, seed=5))]
@@ -103,6 +105,7 @@ def test_after_a_kill_it_goes_on(search, client):
     assert_resumed(run_search(search), client, paid)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("step", [(RunLog, "finished"), (Study, "keep_final")])
 def test_an_interrupt_after_the_last_round_costs_nothing(search, client, step):
     with interrupt(*step, lambda *_: final_runs(client)):
@@ -112,12 +115,14 @@ def test_an_interrupt_after_the_last_round_costs_nothing(search, client, step):
     assert charges() == paid
 
 
+@pytest.mark.exhaustive
 def test_one_that_was_interrupted_before_it_paid_begins_anew(search, client):
     with interrupt(RunLog, "started", lambda *_: final_runs(client)):
         run_search(search)
     assert run_search(search).final.epsilon > 4.95
 
 
+@pytest.mark.exhaustive
 def test_without_its_checkpoint_it_pays_nothing_until_the_run_is_given_up(search, client):
     run_id, paid = interrupted(search, client), charges()
     Checkpoint(Settings.load(), run_id).remove()

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from fedml_ops import run_search
@@ -11,6 +12,7 @@ NAME = "<script>window.broken = 1</script> & 'notes'"
 PROMPTS = ["it was {mask}", "<b>{mask}</b></script>"]
 
 
+@pytest.mark.exhaustive
 def test_the_page_shows_in_a_browser_and_leads_to_the_runs(search, client):
     search["space"] |= {"model.prompt": PROMPTS, "training.rounds": [1, 2, 3]}
     search["pipeline"]["model"]["max_length"] = 64

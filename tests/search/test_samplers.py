@@ -10,6 +10,7 @@ from fedml_ops.search.results import TrialRecord
 from fedml_ops.search.sampler import Proposer
 
 
+@pytest.mark.exhaustive
 def test_a_grid_is_searched_once_and_then_ends(search):
     search |= {"trials": 9, "space": {"privacy.epsilon": [1, 2], "training.rounds": [1, 2, 3]}}
     grid = optuna.samplers.GridSampler({"privacy.epsilon": [1.0], "training.rounds": [1, 3]})

@@ -55,6 +55,7 @@ def test_a_search_is_tracked_linked_and_within_its_budget(search, client):
     assert plan.recipe.guarantee.epsilon == result.recommended.params["privacy.epsilon"]
 
 
+@pytest.mark.exhaustive
 def test_it_stops_when_nothing_fits_and_pays_for_the_centre_once(search, client, tmp_path):
     search["pipeline"]["data"]["public_test"] = str(write_notes(tmp_path / "test.csv", 30, seed=9))
     search |= {"trials": 50, "space": {"privacy.epsilon": 3, "privacy.clip": {"low": 1, "high": 2}}}
@@ -71,6 +72,7 @@ def test_it_stops_when_nothing_fits_and_pays_for_the_centre_once(search, client,
     assert "test_accuracy" not in client.get_run(first.run_id).data.metrics
 
 
+@pytest.mark.exhaustive
 def test_a_centre_is_reused_only_for_the_same_features(search):
     space = {"privacy.epsilon": 2, "model.alpha": [1, 2], "model.pool_layers": [[1], [3]]}
     result = run_search(search | {"space": space, "trials": 4, "stop_early": False})
@@ -79,6 +81,7 @@ def test_a_centre_is_reused_only_for_the_same_features(search):
     assert (result.trials, sorted(layers)) == (4, [[1], [3]])
 
 
+@pytest.mark.exhaustive
 def test_a_setting_that_cannot_fit_or_work_is_rejected_for_free(search):
     search["pipeline"]["model"]["rank"] = 2
     # Small sampled batches cost the filter far more than their ε, and two rounds leave LoRA none.
@@ -124,6 +127,7 @@ def test_a_stopped_trial_pays_only_for_its_rounds(search, client):
     assert client.get_run(long.run_id).data.tags["fedml_ops.trial_state"] == "stopped"
 
 
+@pytest.mark.exhaustive
 def test_per_trial_shows_the_composed_epsilon(call, search, tmp_path):
     search["budget"] = {"epsilon": 3, "scope": "per_trial"}
     search["space"]["privacy.epsilon"]["low"] = 2.5
@@ -148,6 +152,7 @@ def test_a_budget_with_a_large_delta_draws_a_warning(search):
     assert "budget.delta" in warning
 
 
+@pytest.mark.exhaustive
 def test_without_a_feasible_trial_it_exits_with_3(call, search, tmp_path):
     search |= {"trials": 1, "stop_early": False, "constraints": {"accuracy": {"min": 1}}}
     status, out, err = call("search", write_yaml(tmp_path / "s.yaml", search), "--json")
@@ -156,6 +161,7 @@ def test_without_a_feasible_trial_it_exits_with_3(call, search, tmp_path):
     assert plain_study().best_trials == []
 
 
+@pytest.mark.exhaustive
 def test_the_final_run_gets_the_share_that_was_kept(search, client):
     search["budget"]["final_share"] = 0.5
     search["space"]["privacy.epsilon"] = {"low": 2, "high": 8}
@@ -180,6 +186,7 @@ def test_a_search_on_a_stand_in_charges_one_private_run(search, tmp_path):
     assert (result.recommended.accuracy_noise, result.final.accuracy_noise > 0) == (0, True)
 
 
+@pytest.mark.exhaustive
 def test_resuming_continues_the_same_study_and_cohort(search, client):
     search["pipeline"]["data"] = {"synthetic": "vitals"}
     first = run_search(search | {"trials": 1})
@@ -194,6 +201,7 @@ def test_resuming_continues_the_same_study_and_cohort(search, client):
     assert (len(account.runs), account.spent.certified) == (3, True)
 
 
+@pytest.mark.exhaustive
 def test_a_study_refuses_another_definition_ledger_or_store(search, tmp_path, monkeypatch, client):
     run_search(search | {"trials": 1})
     shutil.copytree(tmp_path / "site-home", tmp_path / "copy")

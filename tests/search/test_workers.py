@@ -68,6 +68,7 @@ def test_four_racing_workers_stay_within_one_budget(search, start, database, req
     assert len(query("SELECT DISTINCT pid FROM ledger_reservations")) > 1
 
 
+@pytest.mark.exhaustive
 @forking
 def test_killed_workers_lose_only_their_trials(search, start, client):
     search["space"] = {"privacy.epsilon": {"low": 0.5, "high": 4}, "training.batch_size": [48]}
@@ -104,6 +105,7 @@ def test_killed_workers_lose_only_their_trials(search, start, client):
         assert trial.run_id is None or client.get_run(trial.run_id).info.status != "RUNNING"
 
 
+@pytest.mark.exhaustive
 def test_a_trial_on_another_host_is_lost_once_its_heartbeat_stops(search, monkeypatch):
     monkeypatch.setattr(study_module, "HEARTBEAT_SECONDS", 1)
     monkeypatch.setattr(study_module, "SILENT_SECONDS", 3)
@@ -130,7 +132,7 @@ class Greedy(optuna.samplers.RandomSampler):
         return super().sample_independent(study, trial, name, distribution)
 
 
-@pytest.mark.exhaustive(routine=[])
+@pytest.mark.exhaustive
 def test_workers_starts_more_processes_and_the_budget_binds_a_greedy_sampler_in_each(search):
     """This process waits after its first trial, so that the other has to do the rest."""
 

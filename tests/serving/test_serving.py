@@ -108,6 +108,7 @@ def test_the_pyfunc_takes_the_usual_inputs_and_answers_empty_texts_with_nothing(
     assert fedml_ops.verify("triage").certificate.version == 1
 
 
+@pytest.mark.exhaustive
 def test_only_the_adapter_form_needs_its_base_model_and_it_must_be_the_same(
     bench, tiny_model, tmp_path, quick
 ):
@@ -138,8 +139,8 @@ def test_only_the_adapter_form_needs_its_base_model_and_it_must_be_the_same(
         fedml_ops.predict("triage", notes)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model_type", ["distilbert", "roberta", "electra"])
-@pytest.mark.exhaustive(routine=["roberta"])
 def test_other_encoders_export(bench, tmp_path, model_type, quick):
     base = build_tiny_model(tmp_path / "base", model_type)
     bench.run({"model.name": str(base), "model.pool_layers": [1, 2], "model.rank": 2})
@@ -153,6 +154,7 @@ def test_other_encoders_export(bench, tmp_path, model_type, quick):
     assert np.abs(int8 - merged).mean() < 0.06
 
 
+@pytest.mark.exhaustive
 def test_a_checkpoint_with_a_head_for_other_classes_takes_the_stock_head(bench, tmp_path):
     base = build_tiny_model(tmp_path / "base")
     AutoModelForSequenceClassification.from_pretrained(base, num_labels=1).save_pretrained(base)
@@ -165,6 +167,7 @@ def test_a_checkpoint_with_a_head_for_other_classes_takes_the_stock_head(bench, 
     assert served.accuracy == pytest.approx(result.test_accuracy)
 
 
+@pytest.mark.exhaustive
 def test_what_int8_loses_counts_against_min_accuracy(bench, tmp_path, monkeypatch, quick):
     test_file = write_notes(tmp_path / "test.csv", 60, seed=1)
     bench.run(

@@ -49,6 +49,7 @@ def ring(tmp_path_factory, tiny_model):
         yield SimpleNamespace(sites=sites, pipeline=pipeline, keys=keys)
 
 
+@pytest.mark.exhaustive
 def test_a_site_is_killed_in_mid_aggregation_and_the_run_goes_on(ring):
     icu = ring.sites["icu"]
     icu.hold(2)

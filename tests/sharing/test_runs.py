@@ -138,6 +138,7 @@ def test_a_site_with_an_older_journal_sends_nothing_again(shared, monkeypatch):
         next(rounds)
 
 
+@pytest.mark.exhaustive
 def test_it_is_continued_evaluated_and_searched_under_a_budget_for_each_unit(shared):
     shared["training"]["rounds"] = 1
     shared["data"] |= {"group": "patient", "spent_units": "leave_out"}

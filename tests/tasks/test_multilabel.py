@@ -143,6 +143,7 @@ def coded(pipeline):
     return pipeline | {"task": "multilabel"}
 
 
+@pytest.mark.exhaustive
 def test_it_is_trained_searched_registered_and_served_in_every_form(coded, client, tmp_path):
     import mlflow.pyfunc
     import transformers

@@ -36,6 +36,7 @@ def rare(pipeline, tmp_path, monkeypatch):
     return pipeline
 
 
+@pytest.mark.exhaustive
 def test_a_class_that_is_missed_is_warned_of_and_macro_f1_finds_it(rare, client):
     usual, favoured = (
         fedml_ops.run(rare, overrides={"training.metric": m}) for m in (None, "macro_f1")
@@ -89,6 +90,7 @@ def test_compare_says_when_scores_do_not_compare_or_hardly_differ(pipeline, clie
     assert "accuracy differs from that of first by less than their noise" in level
 
 
+@pytest.mark.exhaustive
 def test_a_study_is_registered_by_its_own_objective_and_from_its_front(pipeline, client):
     pipeline["model"]["rank"], pipeline["training"] = 0, {"rounds": 2}
     search = {"pipeline": pipeline, "trials": 2, "budget": {"epsilon": 20}, "stop_early": False}
@@ -109,6 +111,7 @@ def test_a_study_is_registered_by_its_own_objective_and_from_its_front(pipeline,
     assert registration.certificate.run_id in {trial.run_id for trial in fair.front}
 
 
+@pytest.mark.exhaustive
 def test_a_score_that_noise_has_drowned_decides_nothing_unannounced(pipeline, client):
     pipeline["model"]["rank"], pipeline["training"] = 0, {"rounds": 2}
     search = {"name": "blind", "pipeline": pipeline, "trials": 2, "budget": {"epsilon": 20}}

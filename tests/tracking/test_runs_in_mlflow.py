@@ -42,8 +42,8 @@ def test_a_bad_tag_or_name_is_refused_before_spending(option, call, file):
     assert (status, option.partition("=")[0] in error, fedml_ops.budget()) == (2, True, [])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("store", ["mlruns", "mlflows-own"])
-@pytest.mark.exhaustive(routine=["mlflows-own"])
 def test_a_pipeline_without_a_name_follows_the_active_run(store, pipeline, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # MLflow's own experiments keep their artifacts in ./mlruns.
     database = tmp_path / store / "mlflow.db"

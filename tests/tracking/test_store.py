@@ -30,6 +30,7 @@ def interrupted(pipeline):
     return follower.run_id
 
 
+@pytest.mark.exhaustive(routine=["copied"])
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree], ids=["moved", "copied"])
 def test_a_moved_or_copied_folder_keeps_to_itself(move, pipeline, tmp_path, monkeypatch, quick):
     old, new = tmp_path / "old", tmp_path / "josé 100%"

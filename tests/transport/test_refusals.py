@@ -186,6 +186,7 @@ def test_flower_site_refuses_bad_weights_and_releases_outside_its_plan(ward, pre
     assert (first, ward.charges()) == (again, before + 4)  # With the centre, which it skipped.
 
 
+@pytest.mark.exhaustive
 def test_flower_site_keeps_the_runs_of_two_coordinators_apart(ward):
     pipeline = load_pipeline(ward.pipeline, {"privacy.epsilon": 1})
     runs = {id: prepare(pipeline, open_sites(pipeline, Settings.load())) for id in "xy"}
@@ -275,6 +276,7 @@ def test_flower_doctor_checks_a_site_and_names_those_that_are_away(ward, client,
     assert "not connected: icu." in link.finding
 
 
+@pytest.mark.exhaustive
 def test_a_site_trains_several_labels_only_if_its_own_file_says_so(ward, tiny_model):
     pipeline = ward.link.pipeline(tiny_model, ["coder"], deadline=120) | {"task": "multilabel"}
     pipeline["data"] |= {"label": "codes", "public_test": coded_notes(200, random.Random(1))}
@@ -289,6 +291,7 @@ def test_a_site_trains_several_labels_only_if_its_own_file_says_so(ward, tiny_mo
     assert ward.charges() == before
 
 
+@pytest.mark.exhaustive
 def test_a_real_site_continues_evaluates_and_leaves_out_spent_units(ward, tiny_model, monkeypatch):
     pipeline = ward.link.pipeline(tiny_model, ["clinic"], deadline=120)
     pipeline["data"] |= {"sites": {"clinic": ["q2.csv", "clinic.csv"]}, "group": "patient"}

@@ -172,6 +172,7 @@ def test_flower_gives_the_simulations_result_even_if_its_coordinator_is_killed(t
         assert ours[2] == theirs[2]
 
 
+@pytest.mark.exhaustive
 def test_flower_run_trains_on_while_mlflow_is_killed(team):
     ward, follower = team.sites["ward"], Follower()
     ward.hold(2)
@@ -190,6 +191,7 @@ def test_flower_run_trains_on_while_mlflow_is_killed(team):
     assert adapter(team, follower.run_id, team.folder)
 
 
+@pytest.mark.exhaustive
 def test_flower_run_drops_a_late_site_and_gets_its_signature_later(team, tmp_path):
     clinic, overrides = team.sites["clinic"], {"federation.min_sites": 2, "federation.deadline": 8}
     clinic.hold(2)
@@ -207,7 +209,7 @@ def test_flower_run_drops_a_late_site_and_gets_its_signature_later(team, tmp_pat
     register_and_predict(result.run_id, "late", tmp_path)
 
 
-@pytest.mark.exhaustive(routine=[])
+@pytest.mark.exhaustive
 def test_flower_search_keeps_to_a_budget_that_the_sites_enforce(team, monkeypatch, new_database):
     monkeypatch.setenv("FEDML_OPS_STUDY_URL", studies := new_database())
     search = {
@@ -299,6 +301,7 @@ def test_the_printed_links_lead_to_the_server_and_hold_no_password(
     assert all(f"the reports that {site} signed" in page.read_text() for site in SITES)
 
 
+@pytest.mark.exhaustive
 def test_a_proxys_limit_is_found_before_spending_or_sets_one_write_aside(
     team, pipeline, monkeypatch
 ):
