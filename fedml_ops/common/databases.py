@@ -18,9 +18,7 @@ def database_url(location: Path | str | None, variable: str) -> sa.URL:
     except (sa.exc.ArgumentError, ValueError):
         raise InputError(wrong) from None
     if url.get_backend_name() == "postgresql":
-        if not find_spec("psycopg"):
-            raise InputError(f'{variable}: PostgreSQL needs its driver: pip install ".[postgres]".')
-        return url.set(drivername="postgresql+psycopg")
+        return with_psycopg(url, variable)
     if url.get_backend_name() != "sqlite":
         raise InputError(wrong)
     name = (url.database or "").strip()
@@ -29,6 +27,12 @@ def database_url(location: Path | str | None, variable: str) -> sa.URL:
     if name in ("", ":memory:"):
         raise InputError(f"{wrong} It names no file, so all would be forgotten at exit.")
     return url.set(database=name).difference_update_query(["uri"])
+
+
+def with_psycopg(url: sa.URL, where: str) -> sa.URL:
+    if not find_spec("psycopg"):
+        raise InputError(f'{where}: PostgreSQL needs its driver: pip install ".[postgres]".')
+    return url.set(drivername="postgresql+psycopg")
 
 
 def file_of(url: sa.URL) -> Path | None:

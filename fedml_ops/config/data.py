@@ -13,6 +13,7 @@ from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import quote, unquote
 
 from pydantic import (
     AfterValidator,
@@ -26,8 +27,10 @@ from pydantic import (
 )
 
 from fedml_ops.common.errors import InputError
+from fedml_ops.common.queries import Query
 from fedml_ops.common.schema import Count, Name, OneOrMany, Positive, Schema, SiteName
 from fedml_ops.common.text import canonical
+from fedml_ops.config.loading import validate
 
 _MARK = "<table in "
 Column = Annotated[str, Field(min_length=1)]
@@ -42,7 +45,7 @@ _USUAL_SHARE = 0.2
 _USABLE_AT_A_SITE, _AMPLE_AT_A_SITE, _AMPLE_A_CLASS = 20, 150, 125
 """Numbers of validation units."""
 
-_KEPT = "\0"
+_KEPT, _SQL = "\0", ("sql:",)
 
 
 VITALS_LABELS = ("normal", "warning", "critical")
@@ -95,7 +98,7 @@ def without_tables(config: Mapping[str, Any], frames: Frames, prefix: str = "") 
 
 
 Table = Any
-"""A file's path, a pandas DataFrame or a Hugging Face Dataset."""
+"""A file's path, a pandas DataFrame, a Hugging Face Dataset, or `{"url": …, "query": …}`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +112,8 @@ class Place:
 def table_or_path(given: Table, argument: str) -> Place:
     if is_table(given):
         return Place(placeholder(argument), given)
+    if isinstance(given, Mapping) and "query" in given:
+        return Place(placeholder("the query"), validate(Query, given, argument))
     if not isinstance(given, str | os.PathLike):
         raise InputError(
             f"{argument}: give a file, a pandas DataFrame or a Hugging Face Dataset. For a list or "
@@ -126,18 +131,41 @@ def location_text(path: Path) -> str:
     return f"s3://{'/'.join(path.parts[1:])}".replace(_KEPT, "") if is_s3(path) else str(path)
 
 
-def _keeping_keys(location: object) -> object:
+def query_of(path: Path) -> Query | None:
+    return Query.model_validate_json(unquote(path.parts[1])) if path.parts[:1] == _SQL else None
+
+
+def _query_path(query: Query) -> Path:
+    """Its name is what a coordinator calls the records."""
+    return Path(*_SQL, quote(query.model_dump_json(), ""), "query")
+
+
+def is_file_location(path: Path) -> bool:
+    return not (is_s3(path) or is_placeholder(path) or query_of(path))
+
+
+def starting_at(path: Path, folder: Path) -> Path:
+    if query := query_of(path):
+        return _query_path(query.starting_at(folder))
+    return folder / path.expanduser() if is_file_location(path) else path
+
+
+def as_written(path: Path) -> str | dict[str, str]:
+    return query.model_dump() if (query := query_of(path)) else location_text(path)
+
+
+def _as_path(location: object) -> object:
     """To S3, `a//b` and `a/./b` are other keys than `a/b`. A `Path` would drop those parts."""
+    if isinstance(location, Mapping):
+        return _query_path(Query.model_validate(location))
     if not (isinstance(location, str) and location.startswith("s3://")):
         return location
     parts = location.removeprefix("s3://").split("/")
     return "s3://" + "/".join(_KEPT + part if part in ("", ".") else part for part in parts)
 
 
-Location = Annotated[
-    Path, BeforeValidator(_keeping_keys), PlainSerializer(location_text, when_used="json")
-]
-"""A file's path, or its `s3://` URL."""
+Location = Annotated[Path, BeforeValidator(_as_path), PlainSerializer(as_written, when_used="json")]
+"""A file's path, its `s3://` URL, or a SQL query."""
 
 
 def _one_or_several(given: object) -> str:
@@ -192,6 +220,8 @@ class RecordKeys(Schema):
     """With several labels in a cell, what is between them. Default: `;` or `|`."""
     labels: tuple[str, ...] = ()
     """Every label. The list is public, so it is declared and never read from the records."""
+    aliases: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """For entities: by label, the files' other names for it. Those under `ignored` are left out."""
     group: Column | None = None
     """A column, such as a patient id, whose rows are protected as one unit; `none` for each row."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
@@ -292,6 +322,20 @@ class DataConfig(RecordKeys):
         public = (getattr(self, key) for key in PUBLIC_FILES)
         return [*self.private_files, *filter(None, public)]
 
+    def relocated(self, places: Mapping[Path, Path]) -> Self:
+        changes = {key: places.get(getattr(self, key), getattr(self, key)) for key in PUBLIC_FILES}
+        files = tuple(places.get(path, path) for path in self.files)
+        sites = {n: tuple(places.get(p, p) for p in own) for n, own in self.site_files.items()}
+        return self.model_copy(update={**changes, "files": files, "sites": sites})
+
+    def with_queries_as_tables(self) -> Self:
+        """Each has a placeholder, which is short enough for a message."""
+        queries = dict.fromkeys(filter(query_of, self.locations))
+        names = {path: placeholder(f"query {at}") for at, path in enumerate(queries, 1)}
+        config = self.relocated(names) if names else self
+        config.hold(self.frames | {name: Frame(query_of(path)) for path, name in names.items()})
+        return config
+
     def hold(self, frames: Frames) -> None:
         """Takes those of `frames` that its placeholders stand for."""
         self._frames = {path: frames[path] for path in self.locations if path in frames}
@@ -343,6 +387,7 @@ _UNUSED_KEYS = {
         "label",
         "target",
         "label_separator",
+        "aliases",
         "group_column",
         "local_ids",
         "max_records_per_unit",

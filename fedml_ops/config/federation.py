@@ -15,7 +15,7 @@ from fedml_ops.common.schema import (
     Schema,
     SiteName,
 )
-from fedml_ops.config.data import DataConfig, Locations, RecordKeys, is_s3, listed
+from fedml_ops.config.data import DataConfig, Locations, RecordKeys, listed, starting_at
 from fedml_ops.config.loading import read_yaml, validate
 from fedml_ops.config.policy import PublicKey
 from fedml_ops.protocol.recipe import DEFAULT_TASK
@@ -57,7 +57,7 @@ class SiteRecords(RecordKeys):
     """A site's own records. The other keys are those of a pipeline's `data`."""
 
     file: Locations
-    """A path or an `s3://` address, or a list of them."""
+    """A path, an `s3://` address or `{url: …, query: …}`, or a list of them."""
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """The private validation share."""
 
@@ -130,7 +130,7 @@ def load_site_file(path: Path | str) -> SiteFile:
         located = folder / Path(name).expanduser()
         return str(located.resolve()) if located.is_dir() or name.startswith((".", "~")) else name
 
-    files = tuple(f if is_s3(f) else folder / f.expanduser() for f in listed(site.data.file))
+    files = tuple(starting_at(file, folder) for file in listed(site.data.file))
     file = files if len(files) > 1 else files[0]
     return site.model_copy(
         update={

@@ -23,9 +23,10 @@ from fedml_ops.config.data import (
     PUBLIC_FILES,
     DataConfig,
     Frames,
+    as_written,
+    is_file_location,
     is_placeholder,
-    is_s3,
-    location_text,
+    starting_at,
     without_tables,
 )
 from fedml_ops.config.federation import FederationConfig
@@ -339,9 +340,9 @@ def locate_paths(
 ) -> dict[str, Any]:
     """The pipeline's paths, made absolute, by dotted key. See `load_pipeline`."""
 
-    def locate(key: str, path: Path, base: Path) -> str:
-        if is_s3(path) or is_placeholder(path):
-            return location_text(path)
+    def locate(key: str, path: Path, base: Path) -> Any:
+        if not is_file_location(path):
+            return as_written(starting_at(path, base))
         found = (base / path.expanduser()).absolute()
         is_overridden = any(f"{key}.".startswith(f"{given}.") for given in overrides)
         is_here = is_overridden and not found.exists() and path.exists()

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from mlflow.entities import Dataset, DatasetInput, InputTag
 
-from fedml_ops.config.data import DataConfig, is_s3
+from fedml_ops.config.data import DataConfig, is_file_location
 from fedml_ops.config.loading import flatten
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.requirements import RequirementCheck
@@ -215,10 +215,10 @@ class RunLog:
 
 
 def _public_file(path: Path | None) -> str | None:
-    """Its hash; or its name, if it is on S3 or in memory."""
+    """Its hash; or its name, if it is no local file."""
     if path is None:
         return None
-    return sha256(path) if not is_s3(path) and path.is_file() else str(path)
+    return sha256(path) if is_file_location(path) and path.is_file() else str(path)
 
 
 def _params(pipeline: Pipeline, plan: RunPlan) -> dict[str, Any]:

@@ -113,4 +113,4 @@ def _unquoted(cell: str) -> str:
 
 
 def _split(line: str, separator: str) -> list[str]:
-    return line.removesuffix("\n").split(separator)
+    return line.rstrip("\r\n").split(separator)

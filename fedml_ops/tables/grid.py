@@ -85,6 +85,16 @@ def read_grid(source: Source, rows: Iterable[Row], separator: str | None = None)
         yield number, [cells[position] for position in (*layout.positions, *kept)]
 
 
+def read_values(
+    source: Source, header: Sequence[str], rows: Iterable[tuple[int, Sequence[object]]]
+) -> Iterator[Row]:
+    """The same, for a format that has types and one header."""
+    wanted = locate(source, header)
+    source.header = list(header) if source.whole_rows else []
+    for number, values in rows:
+        yield source.typed_row(number, [values[at] for at in wanted], values[: len(source.header)])
+
+
 def _likeness(cells: Sequence[str], names: set[str]) -> int:
     return len(names.intersection(map(column_key, cells)))
 

@@ -6,7 +6,9 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
+from fedml_ops.common.errors import InputError
 from fedml_ops.common.text import column_key, fold, quoted
+from fedml_ops.tables import exports
 from fedml_ops.tables.grid import HEAD_ROWS, locate, wanted_names
 from fedml_ops.tables.source import Row, Source
 
@@ -23,7 +25,7 @@ _fold_key = lru_cache(maxsize=1024)(fold)
 
 def read_json(source: Source, lines: Sequence[str]) -> Iterator[Row]:
     """Columns are keys, numbered in order of first appearance. An absent key is an empty cell."""
-    objects = (_checked(source, *found) for found in _values(source, lines))
+    objects = _flat(source, (_checked(source, *found) for found in _values(source, lines)))
     head = list(islice(objects, None if source.whole_rows or source.holds_json else HEAD_ROWS))
     if not head:
         return
@@ -43,6 +45,23 @@ def read_json(source: Source, lines: Sequence[str]) -> Iterator[Row]:
             wanted = [_plain(v) if isinstance(v, list | tuple) else v for v in wanted]
         whole = [_without_surrogates(_cell(value)) for value in map(dict(pairs).get, source.header)]
         yield source.typed_row(number, wanted, whole)
+
+
+def _flat(source: Source, objects: Iterable[tuple[int, _Object]]) -> Iterator[tuple[int, _Object]]:
+    for number, pairs in objects:
+        if not (format := exports.format_of(dict(pairs))):
+            yield number, pairs
+            continue
+        source.form[-1], flatten = format
+        try:
+            flat = flatten(source, number, _plain(pairs))
+        except InputError:
+            raise
+        except (LookupError, AttributeError, TypeError, ValueError):
+            problem = f"this is damaged, or not as {format[0]} has it. Export it again."
+            raise source.error(problem, number) from None
+        if flat is not None:
+            yield number, tuple(flat.items())
 
 
 def _values(source: Source, lines: Sequence[str]) -> Iterable[tuple[int, Any]]:
@@ -81,7 +100,7 @@ def _records(source: Source, value: Any) -> list[Any]:
     if not isinstance(value, tuple):
         return [value]
     fields = dict(value)
-    if source.holds_json and _is_record(source, value):
+    if exports.format_of(fields) or (source.holds_json and _is_record(source, value)):
         return [value]
     if isinstance(fields.get("columns"), list) and isinstance(rows := fields.get("data"), list):
         return (

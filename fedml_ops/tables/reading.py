@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
+from fedml_ops.common.queries import Query
 from fedml_ops.common.text import decode
+from fedml_ops.tables import annotations
 from fedml_ops.tables.delimited import read_delimited
 from fedml_ops.tables.json_records import read_json
 from fedml_ops.tables.source import MAX_FILE_BYTES, MAX_ROWS, Row, Source, too_large
@@ -21,13 +23,7 @@ def read_cells(source: Source) -> Iterator[Row]:
     Raises:
         InputError: if the file is absent, unreadable, past a limit, or without those columns.
     """
-    if source.table is not None:
-        from fedml_ops.tables.frames import read_frame
-
-        yield from read_frame(source)
-        return
     try:
-        _check_file(source)
         for count, row in enumerate(_open(source)):
             if count == MAX_ROWS:
                 raise source.error(too_large(f"{MAX_ROWS:,} rows"))
@@ -50,6 +46,17 @@ def _check_file(source: Source) -> None:
 
 
 def _open(source: Source) -> Iterator[Row]:
+    if isinstance(source.table, Query):
+        from fedml_ops.tables.sql import read_query
+
+        return read_query(source, source.table)
+    if source.table is not None:
+        from fedml_ops.tables.frames import read_frame
+
+        return read_frame(source)
+    if source.verbatim and source.path.is_dir():
+        return annotations.read_brat(source)
+    _check_file(source)
     with source.path.open("rb") as file:
         signature = file.read(4)
     if signature == b"PAR1":
@@ -70,7 +77,7 @@ def _open(source: Source) -> Iterator[Row]:
 
 
 def _lines(source: Source) -> list[str]:
-    """Each ends in a plain line feed, whatever ended it in the file."""
+    """Each ends in a plain line feed, whatever ended it in the file, unless it is `verbatim`."""
     _refuse_many_lines(source)
     try:
         content, encoding = decode(source.path.read_bytes(), source.encoding)
@@ -96,6 +103,9 @@ def _lines(source: Source) -> list[str]:
         fix = "if that is wrong, set data.encoding or save it as UTF-8"
         source.note(f"not UTF-8, so read as {encoding}; {fix}")
     # Joined files keep their byte-order marks, databases pad with NUL, and DOS appends Ctrl-Z.
+    if source.verbatim:
+        content = re.sub("(?m)^\ufeff", "", content).rstrip("\0\x1a")
+        return io.StringIO(content, newline="").readlines()
     content = content.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
     return io.StringIO(content, newline=None).readlines()
 
@@ -115,13 +125,15 @@ def _open_text(source: Source, lines: list[str]) -> Iterator[Row]:
     first = "".join(line[:100] for line in islice(filter(str.strip, lines), 2))
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_OBJECT.match(first):
         return read_json(source, lines)
+    if source.verbatim and (reader := annotations.reader_of(lines)):
+        return reader(source, lines)
     if suffix == ".txt" and source.label is None:
         if len(source.text) > 1:
             raise source.error("one text a line cannot hold pairs. Use a table of two columns.")
         source.form.append("text, one a line")
         source.header = ["text"] if source.whole_rows else []
         return (
-            (number, [line.removesuffix("\n")] * (1 + source.whole_rows))
+            (number, [line.rstrip("\r\n")] * (1 + source.whole_rows))
             for number, line in enumerate(lines, start=1)
             if line.strip()
         )

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
@@ -49,13 +49,19 @@ class Source:
     whole_rows: bool = False
     encoding: str | None = None
     table: Any = field(default=None, repr=False)
-    """A DataFrame or a Dataset to read, for which `path` is only a name."""
+    """A DataFrame, a Dataset or a `Query` to read, for which `path` is only a name."""
     more_labels: tuple[str, ...] = ()
     """With a column for each label: those after `label`."""
     label_key: str = "label"
     """The key of `data` that gave `label`."""
     holds_json: bool = False
     """The labels' cells may be lists or objects, which a format that has types gives as JSON."""
+    verbatim: bool = False
+    """Offsets point into the texts, so each keeps every character. Annotation files are read."""
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """See `RecordKeys.aliases`."""
+    row_names: dict[int, str] = field(default_factory=dict, init=False)
+    """Of a folder: the file that each row came from."""
     header: list[str] = field(default_factory=list, init=False)
     names: Sequence[str] = field(default=(), init=False)
     """Those of all the file's columns."""
@@ -85,7 +91,7 @@ class Source:
     ) -> InputError:
         place = str(self.path)
         if row is not None:
-            place += f", row {row}"
+            place += f", {self._row(row)}"
         if column is not None:
             place += f", column {column if column.isdecimal() else repr(column)}"
         return kind(f"{place}: {problem}")
@@ -103,7 +109,14 @@ class Source:
         count, first = self._counts[event], self._first_rows[event]
         if first is None:
             return ""
-        return f"1 row (row {first}) " if count == 1 else f"{count:,} rows (first: row {first}) "
+        row = self._row(first)
+        return f"1 row ({row}) " if count == 1 else f"{count:,} rows (first: {row}) "
+
+    def _row(self, number: int) -> str:
+        return self.row_names.get(number, f"row {number}")
+
+    def _cell(self, value: object) -> str:
+        return value if self.verbatim and isinstance(value, str) else cell_text(value)
 
     def typed_row(self, number: int, values: Sequence[object], whole: Sequence[object] = ()) -> Row:
         """The wanted values of a format that has types, as a text file would hold them."""
@@ -121,8 +134,8 @@ class Source:
                     number,
                     column,
                 )
-            cells.append(NameList.of([*map(cell_text, items)]) if is_list else cell_text(value))
-        return number, [*cells, *map(cell_text, whole)]
+            cells.append(NameList.of([*map(cell_text, items)]) if is_list else self._cell(value))
+        return number, [*cells, *map(self._cell, whole)]
 
 
 def _listed(value: object) -> object:

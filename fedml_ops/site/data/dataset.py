@@ -50,7 +50,7 @@ def load_dataset(
             certainty. It may quote a label or a header, so it must stay at the site.
     """
     refuse_unused_keys(config)
-    with s3.local_copies(config) as (local, with_urls):
+    with s3.local_copies(config.with_queries_as_tables()) as (local, with_urls):
         return _named(_load(local, task, seed, key, recognise, sites_per_person), with_urls)
 
 
@@ -61,7 +61,8 @@ def load_public(config: DataConfig, task: Task, recognise: Recogniser) -> Datase
         raise InputError("data.labels: list every label, in the order of the sites' own files.")
     notes: list[str] = []
     dataset = Dataset(labels=labels, sites={}, validation_share=config.validation_share)
-    with s3.local_copies(config.model_copy(update={"sites": {}})) as (local, with_urls):
+    public = config.model_copy(update={"sites": {}}).with_queries_as_tables()
+    with s3.local_copies(public) as (local, with_urls):
         dataset = _with_public_files(dataset, local, task, {}, recognise, notes)
     return _named(replace(dataset, notes=tuple(notes)), with_urls)
 

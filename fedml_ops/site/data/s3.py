@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedml_ops.common.errors import FedmlOpsError, InputError
-from fedml_ops.config.data import PUBLIC_FILES, DataConfig, is_s3, location_text
+from fedml_ops.config.data import DataConfig, is_s3, location_text
 
 
 @contextmanager
@@ -28,13 +28,8 @@ def local_copies(config: DataConfig) -> Iterator[tuple[DataConfig, Callable[[str
                 text = text.replace(str(copy), location_text(url))
             return text
 
-        changes = {
-            key: copies.get(getattr(config, key), getattr(config, key)) for key in PUBLIC_FILES
-        }
-        files = tuple(copies.get(path, path) for path in config.files)
-        sites = {n: tuple(copies.get(p, p) for p in own) for n, own in config.site_files.items()}
         try:
-            yield config.model_copy(update={**changes, "files": files, "sites": sites}), with_urls
+            yield config.relocated(copies), with_urls
         except InputError as error:
             raise InputError(with_urls(str(error))) from None
 
