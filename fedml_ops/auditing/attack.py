@@ -25,7 +25,7 @@ from fedml_ops.protocol.release import SiteSize
 from fedml_ops.site.data.units import record_units
 from fedml_ops.site.declaring import SiteData
 from fedml_ops.tables.records import Records, Split
-from fedml_ops.tasks import label_task
+from fedml_ops.tasks import task_named
 from fedml_ops.tasks.learner import Learner
 
 _TOKENS = 6
@@ -53,7 +53,7 @@ class Canaries:
         words = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
         drawn = random.choice(words, (count, 1 + spec.pairs, _TOKENS)).tolist()
         texts = [tuple(tokenizer.decode(ids) for ids in record) for record in drawn]
-        labels, others = label_task(spec.task).random_labels(count, len(spec.labels), random)
+        labels, others = task_named(spec.task).random_labels(texts, len(spec.labels), random)
         if swap:
             texts, labels = texts * 2, np.concatenate([labels, others])
         return cls(record_units(texts, labels), count)

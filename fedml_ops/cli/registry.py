@@ -13,7 +13,7 @@ from fedml_ops.common.errors import InputError, writing
 from fedml_ops.reporting.report import heading
 
 if TYPE_CHECKING:
-    from fedml_ops import Predictions
+    pass
 
 Beams = Annotated[
     int | None,
@@ -167,44 +167,67 @@ def predict(
         str,
         typer.Argument(help="models:/NAME@champion, an export, a personal model or a run."),
     ],
-    file: Annotated[Path, typer.Argument(help="A table, or a .txt file of one text a line.")],
+    file: Annotated[
+        str, typer.Argument(help="A table, a .txt file of one text a line, or a database's URL.")
+    ],
+    query: Annotated[
+        str | None, typer.Option(metavar="SQL", help="The rows to read from a database.")
+    ] = None,
     text: Annotated[
         list[str] | None,
         typer.Option(metavar="COLUMN", help="The text column, if not as trained; twice for pairs."),
     ] = None,
     target: Annotated[
-        Path | None, typer.Option("--output", metavar="FILE", help="Write the CSV here.")
+        Path | None, typer.Option("--output", metavar="FILE", help="Write the result here.")
     ] = None,
+    format: Annotated[
+        Literal["csv", "jsonl", "note_nlp"] | None,
+        typer.Option(help="Default: jsonl for such an --output, else csv. note_nlp is OMOP's."),
+    ] = None,
+    redact: Annotated[
+        bool, typer.Option("--redact", help="For entities: replace each span by its type.")
+    ] = False,
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="Of a text file, such as cp1250.")
     ] = None,
     beams: Beams = None,
     as_json: Json = False,
 ) -> None:
-    """Label a file. Prints its rows as CSV, each with a label and probabilities added."""
-    if target and target.exists() and file.exists() and target.samefile(file):
+    """Label a file. Prints its rows, each with the model's answer added."""
+    suffix = target.suffix.lower() if target else ""
+    format = format or ("jsonl" if suffix == ".jsonl" else "csv")
+    if target and target.exists() and not query and Path(file).exists() and target.samefile(file):
         raise InputError(f"--output {target} would overwrite the file to label. Choose another.")
     if target and (target.is_dir() or not target.parent.is_dir()):
         raise InputError(f"--output {target}: name a file, in a folder that exists.")
-    if target and target.suffix.lower() in (".json", ".jsonl", ".parquet", ".xlsx"):
-        raise InputError(
-            f"--output {target} would hold CSV. End its name with .csv, or use --json."
-        )
-    predictions = fedml_ops.predict(model, file, text=text, encoding=encoding, beams=beams)
+    if format != "jsonl" and suffix in (".json", ".jsonl", ".parquet", ".xlsx"):
+        raise InputError(f"--output {target} would hold CSV. End its name with .csv or .jsonl.")
+    if redact and format == "note_nlp":
+        raise InputError("NOTE_NLP quotes the spans, which --redact removes. Choose one of them.")
+    if "://" in file and not query:
+        raise InputError("A database needs --query. For any other URL, download the file first.")
+    predictions = fedml_ops.predict(
+        model,
+        {"url": file, "query": query} if query else file,
+        text=text,
+        encoding=encoding,
+        beams=beams,
+        spans_as="redacted" if redact else "note_nlp" if format == "note_nlp" else "list",
+    )
+    write = predictions.write_jsonl if format == "jsonl" else predictions.write_csv
     for note in predictions.notes:
         typer.echo(f"note: {note}", err=True)
     if target:
-        _write(predictions, target)
+        with (
+            writing(target),
+            target.open("w", encoding="utf-8", errors="replace", newline="") as out,
+        ):
+            write(out)
         typer.echo(f"Wrote {len(predictions.rows):,} rows to {target}.", err=True)
     if as_json:
         options.print_json({k: v for k, v in vars(predictions).items() if not k.startswith("_")})
     elif not target:
-        predictions.write_csv(sys.stdout)
-
-
-def _write(predictions: "Predictions", target: Path) -> None:
-    with writing(target), target.open("w", encoding="utf-8", errors="replace", newline="") as file:
-        predictions.write_csv(file)
+        write(sys.stdout)
 
 
 def serve(

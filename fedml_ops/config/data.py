@@ -220,7 +220,7 @@ class RecordKeys(Schema):
     """With several labels in a cell, what is between them. Default: `;` or `|`."""
     labels: tuple[str, ...] = ()
     """Every label. The list is public, so it is declared and never read from the records."""
-    aliases: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    aliases: dict[str, Annotated[tuple[str, ...], OneOrMany]] = Field(default_factory=dict)
     """For entities: by label, the files' other names for it. Those under `ignored` are left out."""
     group: Column | None = None
     """A column, such as a patient id, whose rows are protected as one unit; `none` for each row."""

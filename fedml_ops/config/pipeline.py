@@ -161,7 +161,10 @@ class ModelConfig(Schema):
     max_length: Annotated[int, Field(ge=8)] = 256
     """Tokens read at once, at most the model's window. To generate: 512, or 2,048 on `cuda`."""
     long_text: LongText = "start"
-    """Of a longer text, read the `start`, both `ends`, or `chunks` whose logits are averaged."""
+    """Of a longer text, read the `start`, both `ends`, or `chunks` whose logits are averaged.
+
+    Entities are always read whole, in `windows`.
+    """
     max_chunks: Annotated[int, Field(ge=2, le=64)] = 8
     """With `chunks`: a text that needs more loses its middle."""
     beams: Annotated[int, Field(ge=1, le=MOST_BEAMS)] = 1

@@ -49,6 +49,12 @@ class Policy(Schema):
     """As `min_accuracy`."""
     min_micro_f1: Share | None = None
     """As `min_accuracy`."""
+    min_micro_precision: Share | None = None
+    """For entities. This and the next are of exact spans, of all types together."""
+    min_micro_recall: Share | None = None
+    """As `min_micro_precision`."""
+    min_word_recall: Share | None = None
+    """For entities: the share of the spans' words that get any type."""
     min_recall: Share | dict[str, Share] | None = None
     """For every class, or by label."""
     min_site_accuracy: Share | None = None

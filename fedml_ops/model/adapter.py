@@ -107,7 +107,7 @@ def _description(spec: ModelSpec) -> dict[str, Any]:
         return {"format_version": 1} | spec.model_dump(exclude={*_SINCE_FORMAT_2, *_CAUSAL, "task"})
     if "task" not in spec.model_dump(exclude_defaults=True):
         return {"format_version": 2} | spec.model_dump(exclude={*_CAUSAL, "task"})
-    version = FORMAT_VERSION if spec.chat_format and not spec.has_frames else 3
+    version = FORMAT_VERSION if spec.tags_words or (spec.chat_format and not spec.has_frames) else 3
     return {"format_version": version} | spec.model_dump(
         exclude=None if spec.chat_format else _CAUSAL
     )

@@ -8,6 +8,7 @@ from fedml_ops.common.errors import InputError
 from fedml_ops.common.text import label_key
 from fedml_ops.config.pipeline import ModelConfig
 from fedml_ops.model import head
+from fedml_ops.model.layers import head_rows
 from fedml_ops.model.networks import is_lora
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import ModelSpec
@@ -92,7 +93,7 @@ def kept_labels(spec: ModelSpec, parent: ModelSpec) -> list[int]:
 
 def carried_over(start: Weights, spec: ModelSpec, old: Weights, parent: ModelSpec) -> Weights:
     """`start`, with the parent's weights `old` in their places. New labels keep their rows."""
-    weights, rows = dict(start), kept_labels(spec, parent)
+    weights, rows = dict(start), head_rows(spec, kept_labels(spec, parent))
     by_label = _by_label(start, spec)
     for name, value in old.items():
         if name in by_label:

@@ -39,7 +39,7 @@ class Corpus:
     divided: "Corpus | None" = None
     """See `chunks`."""
     is_target: NDArray[np.bool_] = field(default_factory=lambda: np.empty(0, bool))
-    """For a causal model: whether it learns each token."""
+    """For a causal model or a tagger: whether it learns from each token."""
 
     @classmethod
     def with_targets(cls, records: Records, prompter: Prompter) -> "Corpus":
@@ -123,6 +123,9 @@ class Corpus:
 
     def tokens_of(self, row: int) -> NDArray[np.int32]:
         return self.tokens[:, self.starts[row] : self.starts[row + 1]]
+
+    def targets_of(self, row: int) -> NDArray[np.bool_]:
+        return self.is_target[self.starts[row] : self.starts[row + 1]]
 
     def padded(self, rows: Rows, device: torch.device) -> dict[str, torch.Tensor]:
         """A Hugging Face model's arguments, padded to the longest of `rows`."""

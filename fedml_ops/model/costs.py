@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from fedml_ops.common.errors import InputError, cause_of
 from fedml_ops.model.architectures import ROLES
+from fedml_ops.model.layers import head_rows
 from fedml_ops.protocol.recipe import GPU_TOKENS, TARGETS_AT_ONCE, Recipe
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.serving import writing
@@ -207,7 +208,9 @@ class Costs:
 
     @property
     def _tokens_read(self) -> int:
-        return min(self.tokens, self.recipe.model.max_length * self.recipe.model.max_chunks)
+        model = self.recipe.model
+        most = self.tokens if model.tags_words else model.max_length * model.max_chunks
+        return min(self.tokens, most)
 
     @property
     def writing_mb(self) -> float:
@@ -248,7 +251,7 @@ class Costs:
 
     @property
     def _head(self) -> int:
-        classes, width = len(self.recipe.model.labels), self.shape.width
+        classes, width = len(head_rows(self.recipe.model)), self.shape.width
         if self.recipe.model.head == "stock":
             return (width + 1) * (width + classes)
         return (self._features + 1) * classes

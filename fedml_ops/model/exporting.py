@@ -10,7 +10,7 @@ from fedml_ops.model.backbone import TRAINED_MARK, Backbone
 from fedml_ops.model.chat_format import chat_files
 from fedml_ops.model.corpus import Corpus, invented_texts, unlabelled
 from fedml_ops.protocol.recipe import ModelSpec
-from fedml_ops.serving import Predictor, TextGenerator, runtime
+from fedml_ops.serving import Predictor, Tagger, TextGenerator, runtime
 from fedml_ops.serving.manifest import CLASSIFIER_FORMAT, FORMAT_VERSION
 from fedml_ops.serving.networks import base_model, from_hub
 from fedml_ops.serving.placement import LIGHT, checkpoint_files
@@ -19,7 +19,9 @@ from fedml_ops.serving.placement import LIGHT, checkpoint_files
 def manifest_of(spec: ModelSpec, backbone: Backbone) -> dict[str, Any]:
     files = _own_files(moved(spec.name), spec.revision, spec.head)
     return {
-        "format_version": FORMAT_VERSION if spec.chat_format else CLASSIFIER_FORMAT,
+        "format_version": FORMAT_VERSION
+        if spec.chat_format or spec.tags_words
+        else CLASSIFIER_FORMAT,
         **spec.model_dump(include={"labels", "pairs", "max_length", "head", "pool_layers"}),
         **spec.model_dump(include={"pool_first_token", "long_text", "max_chunks", "task"}),
         **_reading(spec, backbone),
@@ -56,7 +58,8 @@ def _reading(spec: ModelSpec, backbone: Backbone) -> dict[str, Any]:
     if spec.chat_format:
         return spec.model_dump(include={"chat_format"})
     tokenizer = backbone.tokenizer
-    corpus = Corpus.of(unlabelled(invented_texts(1, pairs=spec.pairs)), tokenizer, spec)
+    cut = spec.model_copy(update={"long_text": "start"})
+    corpus = Corpus.of(unlabelled(invented_texts(1, pairs=spec.pairs)), tokenizer, cut)
     prompt = tokenizer(f" {spec.prompt}", add_special_tokens=False) if spec.prompt else {}
     known = backbone.architecture if spec.head == "centred" else None
     return {
@@ -86,8 +89,8 @@ def save_merged(predictor: Predictor | TextGenerator, folder: Path) -> None:
 
 
 def add_pipeline_files(predictor: Predictor | TextGenerator, folder: Path, loader: str) -> None:
-    """Lets `transformers.pipeline` run an encoder's package. A decoder needs the merged form."""
-    if isinstance(predictor, TextGenerator):
+    """Lets `transformers.pipeline` run a classifier's package."""
+    if isinstance(predictor, TextGenerator | Tagger):
         return
     module = "modeling_fedml_ops"
     shutil.copy(Path(runtime.__file__).with_name("for_transformers.py"), folder / f"{module}.py")

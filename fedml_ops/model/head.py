@@ -23,7 +23,7 @@ def mean_over_tokens(hidden: Tensor, mask: Tensor) -> Tensor:
 
 
 def inputs(pooled: Tensor, centre: Tensor) -> Tensor:
-    return functional.pad(functional.normalize(pooled - centre, dim=1), (0, 1), value=BIAS_INPUT)
+    return functional.pad(functional.normalize(pooled - centre, dim=-1), (0, 1), value=BIAS_INPUT)
 
 
 def with_bias(weights: Weights, shift: NDArray[np.float64]) -> Weights:

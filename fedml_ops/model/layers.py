@@ -1,10 +1,12 @@
 """The model that a pipeline makes of a backbone's layers. It imports no torch."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from fedml_ops.common.errors import InputError
 from fedml_ops.config.pipeline import ModelConfig
 from fedml_ops.protocol.recipe import Head, ModelSpec
+from fedml_ops.serving.spans import MORE_LOGITS, SETS
 
 TEXT_ENCODER = "intfloat/e5-base-v2"
 """On medical sentences it is 2 to 7 points ahead of RoBERTa, DistilBERT and MiniLM."""
@@ -16,6 +18,16 @@ _MANY_CLASSES = 10
 class _Pooling(NamedTuple):
     layers: tuple[int, ...]
     first_token: bool
+
+
+def head_rows(spec: ModelSpec, labels: Iterable[int] | None = None) -> list[int]:
+    """Those of the head's last layer: all, or those that a model of only these `labels` has."""
+    count = len(spec.labels)
+    rows = list(range(count) if labels is None else labels)
+    if not spec.tags_words:
+        return rows
+    each = count + MORE_LOGITS
+    return [each * part + row for part in range(SETS) for row in (*rows, *range(count, each))]
 
 
 def _default_pooling(name: str, depth: int, classes: int) -> _Pooling:
@@ -71,6 +83,8 @@ def outline(
 
 def _pooled(config: ModelConfig, name: str, depth: int, classes: int) -> _Pooling:
     usual = _default_pooling(name, depth, classes)
+    if config.long_text == "windows":
+        usual = _Pooling((2 * depth // 3,), first_token=False)
     wanted, first_token = config.pool_layers or usual.layers, config.pool_first_token
     return _Pooling(
         _positions("model.pool_layers", wanted, depth + 1, "hidden states"),

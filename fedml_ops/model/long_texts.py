@@ -102,7 +102,7 @@ def notes_without_model(records: Records, config: ModelConfig, head: Head) -> li
     """For `check`, which loads a model's tokenizer alone."""
     name, texts = str(config.name), records.texts
     room = min(config.max_length, _USUAL_WINDOW) - len(config.prompt or "")
-    if head != "causal" and not possibly_long(texts, room):
+    if config.long_text == "windows" or (head != "causal" and not possibly_long(texts, room)):
         return []
     try:
         given = json.loads(model_file(name, "config.json", config.revision).read_bytes())

@@ -13,6 +13,7 @@ from fedml_ops.model import head
 from fedml_ops.model.adapter import adapter_files, lora_settings
 from fedml_ops.model.backbone import Backbone
 from fedml_ops.model.chat_format import chat_files
+from fedml_ops.model.layers import head_rows
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.serving import windows, writing
@@ -111,7 +112,7 @@ class Classifier(AdaptedModel):
         if spec.head == "centred":
             width = backbone.width * spec.pooled_vectors
             like = {"device": backbone.device, "dtype": backbone.dtype}
-            self.head = nn.Linear(width + 1, len(spec.labels), bias=False, **like)
+            self.head = nn.Linear(width + 1, len(head_rows(spec)), bias=False, **like)
             self.register_buffer("centre", self.head.weight.new_zeros(width))
             self.weights |= {head.WEIGHT: self.head.weight, head.CENTRE: self.centre}
         self.eval()
@@ -123,7 +124,9 @@ class Classifier(AdaptedModel):
             # The prompt's mask token is the last one; a record's own text may hold others.
             is_mask = batch["input_ids"] == self._mask_id
             mask = is_mask & (is_mask.cumsum(1) == is_mask.sum(1, keepdim=True))
-        states = (hidden[layer] for layer in self.spec.pool_layers)
+        states = [hidden[layer] for layer in self.spec.pool_layers]
+        if self.spec.tags_words:
+            return windows.join(states)
         mean = partial(head.mean_over_tokens, mask=mask)
         return windows.pooled(states, mean, first_token=self.spec.pool_first_token)
 

@@ -28,7 +28,10 @@ def resolve_model(
         config, backbone.name, backbone.depth, labels=labels, pairs=pairs, task=task, head=head
     )
     if config.long_text != "start" and not hasattr(backbone.tokenizer, "backend_tokenizer"):
-        raise InputError(f"model.long_text: the tokenizer of {backbone.name!r} allows only start.")
+        raise InputError(
+            f"The tokenizer of {backbone.name!r} gives no offsets, so it can read only the start "
+            "of a text. Choose another model, or remove model.long_text."
+        )
     linears = _linear_modules(backbone)
     is_shared = len(set(linears.values())) < backbone.depth  # ALBERT runs one layer many times.
     adapted = [path for path, layer in linears.items() if is_shared or layer in spec.layers]

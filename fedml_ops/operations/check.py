@@ -150,7 +150,7 @@ def _file(file: FileContent, labels: Sequence[str], task: Task, show: int) -> Fi
         rows=len(file.texts),
         labels={} if found is None else task.label_counts(found, labels),
         first_rows=tuple(
-            text if found is None else task.shown(text, task.answers.name(found[row], labels))
+            text if found is None else task.shown(text, task.label_name(found[row], labels))
             for row, text in enumerate(file.texts[:show])
         ),
     )

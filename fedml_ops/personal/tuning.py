@@ -25,7 +25,7 @@ from fedml_ops.site.training import LocalTrainer
 from fedml_ops.tables.records import Records
 from fedml_ops.tasks import label_task, task_of
 from fedml_ops.tasks.base import Floats, Labels
-from fedml_ops.tasks.learner import Learner, starting_weights
+from fedml_ops.tasks.learner import Learner, keeps_features, starting_weights
 from fedml_ops.tasks.scores import label_shares
 
 FOLDS = 5
@@ -47,8 +47,15 @@ class Tuned:
 
 
 def tuner_for(pipeline: Pipeline, engine: Engine, records: Records) -> "Tuner":
-    has_linear_head = head.WEIGHT in engine.network.weights
-    return (_HeadTuner if has_linear_head else _StepTuner)(pipeline, engine, records)
+    return (_HeadTuner if keeps_features(engine) else _StepTuner)(pipeline, engine, records)
+
+
+def _centred(weights: Weights, learner: Learner) -> Weights:
+    if head.CENTRE not in weights:
+        return weights
+    origin, units = learner.engine.tensors(weights)[head.CENTRE], learner.records.units
+    centre = origin + learner.centre_sum(np.arange(units), origin, None) / units
+    return weights | {head.CENTRE: centre.float().cpu().numpy()}
 
 
 class Tuner(ABC):
@@ -92,9 +99,7 @@ class _HeadTuner(Tuner):
         self._checked: Rows = np.concatenate(held_out)
 
     def _from_scratch(self, start: Weights) -> Tuned:
-        origin, units = self._engine.tensors(start)[head.CENTRE], self._records.units
-        centre = origin + self._learner.centre_sum(np.arange(units), origin, None) / units
-        return self._tuned(start | {head.CENTRE: centre.float().cpu().numpy()})[0]
+        return self._tuned(_centred(start, self._learner))[0]
 
     def _from_federated(self, federated: Weights) -> Tuned:
         tuned, score = self._tuned(federated)
@@ -142,7 +147,7 @@ class _StepTuner(Tuner):
         self._trained = Learner(engine, records.select(trained))
 
     def _from_scratch(self, start: Weights) -> Tuned:
-        return self._tuned(start, 1)
+        return self._tuned(_centred(start, self._trained), 1)
 
     def _from_federated(self, federated: Weights) -> Tuned:
         return self._tuned(federated, _GENTLER)
@@ -155,7 +160,9 @@ class _StepTuner(Tuner):
         )
         size = SiteSize(train=self._trained.records.units, validation=0)
         scale = recipes.scale_of(plain, {"site": size})
-        phase = self._task.phases(plain, self._engine.spec, scale, 1)[-1]
+        spec = self._engine.spec
+        trained = spec.model_copy(update={"rank": 0}) if spec.head == "centred" else spec
+        phase = self._task.phases(plain, trained, scale, 1)[-1]
         rates = {key: rate * getattr(phase, key) for key in ("learning_rate", "lora_learning_rate")}
         trainer = LocalTrainer(self._trained, phase.model_copy(update=rates), size.train)
         steps = gradient_release(phase, size, scale.guarantee).model_copy(update={"clip": None})

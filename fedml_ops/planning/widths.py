@@ -245,7 +245,7 @@ class Scoring:
     def _paired(self, units: int, noise: float) -> PairedScores:
         task, classes, (*answers, shares) = self.task, self.classes, self._typical
         truth, first, other = (task.comparable(each, range(classes), classes) for each in answers)
-        layout = PairedLayout(self.models, self.metric, classes, task.most_flags(classes))
+        layout = PairedLayout.for_task(task, self.models, self.metric, classes)
         values = layout.count(
             truth, [first, *[other] * (self.models - 1)], units * shares, bounded=True
         )
@@ -258,7 +258,7 @@ class Scoring:
         For each class, both models are right, both wrong, or only one is right. A wrong answer is
         the commonest other class.
         """
-        classes, accuracy = max(2, self.classes), self.accuracy
+        classes, accuracy = max(1, self.classes), self.accuracy
         one = min(_DISAGREEMENT / 2, accuracy / 2, (1 - accuracy) / 2)
         sizes = np.arange(1, classes + 1) ** -_SKEW
         shares = np.outer([accuracy - one, 1 - accuracy - one, one, one], sizes / sizes.sum())

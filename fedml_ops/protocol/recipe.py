@@ -10,7 +10,7 @@ from fedml_ops.protocol.release import Accountant, Adjacency, BatchSampler, requ
 
 DEFAULT_TASK = "classify"
 Head = Literal["centred", "stock", "causal"]
-LongText = Literal["start", "ends", "chunks"]
+LongText = Literal["start", "ends", "chunks", "windows"]
 SelectionKind = Literal["all", "random", "size", "labels"]
 Precision = Literal["auto", "fp32", "mixed", "int8", "bf16"]
 """`mixed` is fp32 forwards and int8 backwards: predictions are exact, and gradients nearly so."""
@@ -105,6 +105,11 @@ class ModelSpec(Schema):
     @property
     def has_frames(self) -> bool:
         return isinstance(self.chat_format, ChatFrames)
+
+    @property
+    def tags_words(self) -> bool:
+        """Whether the head answers for each word of overlapping windows, and not for the text."""
+        return self.long_text == "windows"
 
     @property
     def usual_tokens(self) -> int:

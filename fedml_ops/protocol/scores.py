@@ -50,6 +50,8 @@ class Counts(Schema):
     """In place of `values`, for a share of a sum: see `summed`."""
     of_tokens: bool = False
     """The values and scales are a generative model's: see `tasks.generate.tokens`."""
+    of_spans: bool = False
+    """The classes count spans, and one more counts words: see `tasks.entities.counts`."""
 
 
 class PairedCounts(Schema):
@@ -63,6 +65,7 @@ class PairedCounts(Schema):
     values: tuple[float, ...]
     noise: float
     masked: MaskedShare | None = None
+    of_spans: bool = False
 
 
 Summand = TypeVar("Summand", Counts, PairedCounts)
@@ -153,7 +156,7 @@ class Scores(Schema):
 
     metrics: dict[str, Estimate]
     by_class: dict[str, tuple[Estimate, ...]] = Field(default_factory=dict)
-    """`recall` and `precision`, in the order of the labels, if the counts were by class."""
+    """Such as `recall` and `precision`, in the order of the labels, if the counts were by class."""
 
     def __getitem__(self, metric: str) -> Estimate:
         return self.metrics[metric]

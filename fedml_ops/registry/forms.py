@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ class Columns:
     label: str | tuple[str, ...]
     separator: str | None = None
     beams: int = 1
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 def write_adapter_form(
@@ -112,7 +113,9 @@ def _declare(folder: Path, manifest: dict[str, Any], form: Form) -> None:
 def trained_columns(folder: Path) -> Columns:
     stored = read_manifest(folder)["trained_columns"]
     label = stored["label"] if isinstance(stored["label"], str) else tuple(stored["label"])
-    return Columns(tuple(stored["text"]), label, stored.get("separator"))
+    return Columns(
+        tuple(stored["text"]), label, stored.get("separator"), aliases=stored.get("aliases", {})
+    )
 
 
 def load_predictor(

@@ -1,16 +1,17 @@
 """Labels a file with a registered or exported model, or with a run."""
 
 import csv
+import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 from fedml_ops.common.errors import InputError
 from fedml_ops.common.text import column_key
-from fedml_ops.config.data import RecordKeys, Table, table_or_path
+from fedml_ops.config.data import RecordKeys, Table, is_table, table_or_path
 from fedml_ops.config.loading import validate
 from fedml_ops.model.adapter import NO_GUARANTEE, spec_of
 from fedml_ops.registry import files, forms
@@ -21,22 +22,25 @@ from fedml_ops.serving import Predictor, TextGenerator
 from fedml_ops.serving.chats import ChatError
 from fedml_ops.serving.runtime import COLUMNS
 from fedml_ops.tables import frames
+from fedml_ops.tables.grid import locate
 from fedml_ops.tables.reading import read_cells
 from fedml_ops.tables.records import Text
 from fedml_ops.tables.source import Row, Source
 from fedml_ops.tasks import task_named
+from fedml_ops.tasks.entities import outputs
 from fedml_ops.tasks.examples import parse_record, whole_records
 
 if TYPE_CHECKING:
     import pandas as pd
 
+SpanForm = Literal["list", "redacted", "note_nlp"]
 _ROWS_AT_ONCE = 4096
 _REGISTER = "Register it before you deploy it."
 
 
 @dataclass(frozen=True)
 class Predictions(Result):
-    """A file's rows in their order, each followed by its label and its probabilities."""
+    """A file's rows in their order, each followed by what the model answers."""
 
     columns: tuple[str, ...]
     rows: list[list[Any]]
@@ -62,8 +66,20 @@ class Predictions(Result):
 
     def write_csv(self, file: TextIO) -> None:
         """A cell that a spreadsheet would run as a formula gets an apostrophe before it."""
-        rows = (map(as_text, row) for row in (self.columns, *self.rows))
+
+        def cell(value: object) -> object:
+            return (
+                json.dumps(value, ensure_ascii=False) if isinstance(value, list) else as_text(value)
+            )
+
+        rows = (map(cell, row) for row in (self.columns, *self.rows))
         csv.writer(file, lineterminator="\n").writerows(rows)
+
+    def write_jsonl(self, file: TextIO) -> None:
+        for row in self.rows:
+            print(
+                json.dumps(dict(zip(self.columns, row, strict=True)), ensure_ascii=False), file=file
+            )
 
 
 def predict(
@@ -73,22 +89,26 @@ def predict(
     text: str | Sequence[str] | None = None,
     encoding: str | None = None,
     beams: int | None = None,
+    spans_as: SpanForm = "list",
 ) -> Predictions:
     """Labels each row of a file in any format that training reads, or each line of a `.txt`.
 
-    A generative model writes a reply to each prompt or chat.
+    A generative model writes a reply to each prompt or chat. A model of entities lists spans.
 
     The model's files must match its certificate, and none of the code in it is run.
 
     Args:
         model: `models:/NAME@ALIAS`, `models:/NAME/VERSION`, or a folder that `export` wrote. Or a
             personal model, or a run by its result, id or name, which are marked as uncertified.
-        file: The rows to label: a file, a pandas DataFrame or a Hugging Face Dataset.
+        file: The rows to label: a file, a pandas DataFrame, a Hugging Face Dataset, or a
+            mapping with the `url` of a database and a `query`.
         text: Its text column, two for pairs or several for a prompt, by name or by number
             from 1. By default the ones that the model was trained on, or else `text` and
             `text_pair`.
         encoding: Of a text file, such as `cp1250`. By default it is told from the bytes.
         beams: For a generative model's beam search. By default its pipeline's `model.beams`.
+        spans_as: For entities. `redacted` replaces each span in the text by its type, and
+            `note_nlp` gives the rows of OMOP's table of that name.
 
     Raises:
         InputError: The model, its base model, the file or its column cannot be found.
@@ -97,30 +117,46 @@ def predict(
     encoding = validate(RecordKeys, {"encoding": encoding}, "predict").encoding
     given = (text,) if isinstance(text, str) else tuple(text or ())
     place = table_or_path(file, "file")
-    with _payload(getattr(model, "run_id", None) or getattr(model, "folder", model)) as (
-        payload,
-        caveat,
-    ):
+    model = getattr(model, "run_id", None) or getattr(model, "folder", model)
+    with _payload(model) as (payload, caveat):
+        task = task_named(files.read_manifest(payload)["task"])
+        if spans_as != "list" and not task.tags_words:
+            raise InputError("Redaction and NOTE_NLP are for a model of `task: entities`.")
         file_source = Source(place.path, (), whole_rows=True, encoding=encoding, table=place.table)
-        source, rows, texts = _read(file_source, given, payload)
+        source, rows, texts = _read(replace(file_source, verbatim=task.tags_words), given, payload)
+        ids = _note_ids(source, rows) if spans_as == "note_nlp" else []
         predictor = forms.load_predictor(payload, beams=beams)
         answers = []
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
             answers += _answers(predictor, source, [row[0] for row in rows[part]], texts[part])
-    answered = [
-        [*cells[len(source.columns) :], *answer]
-        for (_, cells), answer in zip(rows, answers, strict=True)
-    ]
+    whole = [list(cells[len(source.columns) :]) for _, cells in rows]
+    notes = (*filter(None, [caveat]), *map(_for_predict, source.notes()))
+    if spans_as == "note_nlp":
+        each = ((id, t[0], a[0] or []) for id, t, a in zip(ids, texts, answers, strict=True))
+        found = outputs.note_nlp(each, f"fedml-ops {Path(str(model)).name}")
+        table = [[*map(row.get, outputs.NOTE_NLP)] for row in found]
+        return Predictions(outputs.NOTE_NLP, table, notes, not caveat)
     columns = list(source.header)
+    if spans_as == "redacted":
+        at = locate(source, columns)[0]
+        for cells, (entities,) in zip(whole, answers, strict=True):
+            cells[at] = outputs.redacted(cells[at], entities or [])
+        return Predictions(tuple(columns), whole, (*notes, outputs.REDACTION), not caveat)
     for name in predictor.outputs:
         while name in columns:
             name = f"new_{name}"
         columns.append(name)
-    notes = [caveat] if caveat else []
-    notes += map(_for_predict, source.notes())
-    given_frame = None if place.table is None else frames.as_frame(place.table).copy()
-    return Predictions(tuple(columns), answered, tuple(notes), not caveat, given_frame)
+    answered = [[*cells, *answer] for cells, answer in zip(whole, answers, strict=True)]
+    given_frame = frames.as_frame(place.table).copy() if is_table(place.table) else None
+    return Predictions(tuple(columns), answered, notes, not caveat, given_frame)
+
+
+def _note_ids(source: Source, rows: Sequence[Row]) -> list[str]:
+    names = [*map(column_key, source.header)]
+    if not (found := [names.index(name) for name in ("note id", "id") if name in names]):
+        raise source.error("NOTE_NLP needs each note's id. Add a column `note_id`.")
+    return [cells[len(source.columns) + found[0]] for _, cells in rows]
 
 
 @contextmanager

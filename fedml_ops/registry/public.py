@@ -3,6 +3,7 @@
 import hashlib
 import json
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from fedml_ops.common.errors import InputError
@@ -41,7 +42,8 @@ def columns_of(pipeline: Pipeline | None, spec: ModelSpec) -> Columns:
     task = task_named(spec.task)
     if pipeline and task.reads_pairs(pipeline.data.text) == spec.pairs:
         data = pipeline.data
-        return Columns(data.text, task.column(data), data.label_separator, pipeline.model.beams)
+        label, beams = task.column(data), pipeline.model.beams
+        return Columns(data.text, label, data.label_separator, beams, data.aliases)
     return Columns(COLUMNS[: 1 + spec.pairs], task.column_key)
 
 
@@ -50,6 +52,7 @@ def read(
 ) -> Records:
     """Raises `InputError` if the file cannot be read, or if it is private data."""
     source = Source(place.path, columns.text, labels=labels, encoding=encoding, table=place.table)
+    source = replace(source, aliases=columns.aliases)
     private = PrivateRecords(open_ledger(Settings.load()))
     source, rows = read_labelled(source, task, columns.label, columns.separator)
     refuse_private_texts(source, rows, {}, private)
@@ -84,5 +87,5 @@ def score(predictor: Predictor | TextGenerator, place: Place, columns: Columns) 
     records = task.scored(read(place, columns, tuple(predictor.labels), task))
     scores = exact_scores(predictor, records)
     content = json.dumps([records.texts, records.labels.tolist()]).encode()
-    digest = sha256(place.path) if place.table is None else hashlib.sha256(content).hexdigest()
+    digest = sha256(place.path) if place.path.is_file() else hashlib.sha256(content).hexdigest()
     return PublicScores(file_sha256=digest, scores=scores)

@@ -175,6 +175,12 @@ class RunLog:
             ]
             self._run.log_files({"confusion.csv": csv_bytes(cells)})
             self._draw({"confusion.png": plots.confusion_chart(table, self._labels, source)})
+        if result.highlights:
+            page = html.template("highlights.html").render(
+                title=f"{self._run.name}, on {source}", labels=self._labels, texts=result.highlights
+            )
+            self._run.log_files({_SAMPLES_PAGE: page.encode(errors="replace")})
+            self._pages["Samples"] = _SAMPLES_PAGE
         if base:
             self._side_by_side(result, base, source)
         if not is_test:

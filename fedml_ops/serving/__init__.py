@@ -10,15 +10,19 @@ from .generator import TextGenerator
 from .manifest import read_manifest
 from .placement import ANYWHERE, Placement
 from .runtime import Predictor
+from .tagger import Tagger
 
-__all__ = ["Predictor", "TextGenerator", "load"]
+__all__ = ["Predictor", "Tagger", "TextGenerator", "load"]
 
 
 def load(
     folder: Path | str, base_model: str | None = None, placement: Placement = ANYWHERE
 ) -> Predictor | TextGenerator:
-    is_causal = read_manifest(Path(folder))["head"] == "causal"
-    return (TextGenerator if is_causal else Predictor)(folder, base_model, placement)
+    manifest = read_manifest(Path(folder))
+    if manifest["head"] == "causal":
+        return TextGenerator(folder, base_model, placement)
+    kind = Tagger if manifest["long_text"] == "windows" else Predictor
+    return kind(folder, base_model, placement)
 
 
 def _load_pyfunc(path: str) -> Predictor | TextGenerator:

@@ -97,9 +97,15 @@ class TorchNetwork:
             return self.encoder(**batch).logits
         hidden = self.encoder(**batch, output_hidden_states=True).hidden_states
         back = self._manifest["mask_from_end"]
+
+        def pool(state: Any) -> Any:
+            if self._manifest["long_text"] == "windows":
+                return state.flatten(0, 1)
+            return state[:, -back] if back else state.mean(1)
+
         features = pooled(
             (hidden[layer] for layer in self._manifest["pool_layers"]),
-            lambda state: state[:, -back] if back else state.mean(1),
+            pool,
             first_token=self._manifest["pool_first_token"],
         )
         return linear(normalize(features - head["centre"]), head["weight"], head["bias"])

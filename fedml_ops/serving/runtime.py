@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from .answers import LABEL_ANSWERS
+from .answers import LABEL_ANSWERS, LabelAnswers
 from .chats import cleaned, require_short
 from .manifest import check_probe, read_manifest
 from .networks import (
@@ -20,6 +20,7 @@ from .networks import (
     TorchNetwork,
 )
 from .placement import ANYWHERE, Placement
+from .spans import plain
 from .windows import windows
 
 COLUMNS = ("text", "text_pair")
@@ -45,17 +46,20 @@ class Predictor:
                 "The model writes text, and has no labels. Load it with TextGenerator."
             )
         self.labels: list[str] = manifest["labels"]
-        self.task = LABEL_ANSWERS[manifest["problem_type"]]
         self.columns = COLUMNS[: 1 + manifest["pairs"]]
-        self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
+        self._tokenizer = plain(Tokenizer.from_file(str(folder / TOKENIZER)))
         self._length = manifest["max_length"] - len(manifest["prompt_ids"])
         if manifest["long_text"] == "start":
             self._tokenizer.enable_truncation(self._length)
         is_onnx = manifest["form"] == "int8"
         self.network = OnnxNetwork(folder) if is_onnx else TorchNetwork(folder, manifest, placement)
         check_probe(manifest, self.logits)
+
+    @property
+    def task(self) -> LabelAnswers:
+        if self.manifest["problem_type"] not in LABEL_ANSWERS:
+            raise ModelError("The model finds spans, and labels no text. Use `Tagger.entities`.")
+        return LABEL_ANSWERS[self.manifest["problem_type"]]
 
     def use_beams(self, beams: int) -> None:
         raise ModelError("Beams are for a model that writes text. Leave them out.")
@@ -128,13 +132,17 @@ class Predictor:
         from mlflow.models import ModelSignature
         from mlflow.types import ColSpec, Schema
 
-        label, *probabilities = self.outputs
         texts = [ColSpec("string", name) for name in self.columns]
-        answers = [ColSpec("string", label), *(ColSpec("double", name) for name in probabilities)]
         return {
-            "signature": ModelSignature(Schema([*texts]), Schema([*answers])),
+            "signature": ModelSignature(Schema([*texts]), Schema(self._output_specs())),
             "input_example": pd.DataFrame(examples, columns=self.columns),
         }
+
+    def _output_specs(self) -> list[Any]:
+        from mlflow.types import ColSpec
+
+        label, *probabilities = self.outputs
+        return [ColSpec("string", label), *(ColSpec("double", name) for name in probabilities)]
 
 
 def answered(frame: Any, answer: Callable[..., list[list[Any]]], outputs: list[str]) -> Any:

@@ -1,6 +1,7 @@
 """From a text to its words and windows, and from the words' logits to spans. Training uses it too.
 
-A word has a logit for each type, then one for having none, then one for beginning a span.
+A word has a logit for each type, then one for having none, then one for beginning a span. The head
+gives three such sets at each word: for the word itself, for the next one and for the one before.
 """
 
 import math
@@ -15,6 +16,8 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers
 Positions = NDArray[np.int64]
 
 MORE_LOGITS, OUTSIDE, BEGINS = 2, -2, -1
+SETS, OWN, NEIGHBOURS = 3, 0.7, 0.5
+"""The weights of the sets in a word's logits. Their squares add up to about 1."""
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
 _WORDS = pre_tokenizers.Split(
     Regex(rf"[\p{{L}}\p{{M}}\p{{N}}&&[^{_UNSPACED}]]+|[^\s\p{{C}}]"), "removed", invert=True
@@ -43,6 +46,15 @@ def touched(words: Positions, span: Span) -> range:
     )
 
 
+def pieces(text: str, spans: Iterable[tuple[int, int, str]]) -> list[tuple[str, str]]:
+    """All of the text, each piece with its label or an empty one. No character comes twice."""
+    found, done = [], 0
+    for start, end, label in sorted(spans):
+        found += [(text[done:start], ""), (text[max(done, start) : end], label)]
+        done = max(done, end)
+    return [piece for piece in (*found, (text[done:], "")) if piece[0]]
+
+
 class Marks(NamedTuple):
     """What is scored of a text's spans, whether they are true or predicted."""
 
@@ -63,13 +75,23 @@ def column_of(marks: Sequence[Marks]) -> NDArray[np.object_]:
     return np.fromiter(marks, object, len(marks))
 
 
+def plain(tokenizer: Tokenizer) -> Tokenizer:
+    """Turns its cutting and padding off."""
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 class Window(NamedTuple):
     ids: Positions
     is_read: NDArray[np.bool_]
 
 
 class Reading(NamedTuple):
-    """The tokens that are read, over all windows, give one row of logits each."""
+    """The tokens that are read, over all windows, give one row of logits each.
+
+    A window reads the first token of each word that it answers for, and of one more on either side.
+    """
 
     words: Positions
     rows: Positions
@@ -88,18 +110,41 @@ class Reading(NamedTuple):
         before, body, after = np.split(ids, [own[0], own[-1] + 1])
         ends = np.maximum.accumulate(np.array(encoded.offsets)[own, 1])
         firsts = np.searchsorted(ends, words[:, 0], "right").clip(max=len(body) - 1)
-        read, rows = np.unique(firsts, return_inverse=True)
-        windows = []
+        read, ranks = np.unique(firsts, return_inverse=True)
+        windows, rows, done = [], list[int](), 0
         for seen, owned in _overlapping(len(body), length - len(before) - len(after)):
-            if len(places := read[slice(*np.searchsorted(read, owned))]):
-                tokens = np.concatenate([before, body[seen], after])
-                is_read = np.isin(np.arange(len(tokens)), places - seen.start + len(before))
-                windows.append(Window(tokens, is_read))
-        return cls(words, rows, windows)
+            (first, end), (least, most) = np.searchsorted(read, [owned, seen])
+            if first < end:
+                start, stop = max(least, first - 1), min(most, end + 1)
+                tokens = np.concatenate([before, body[slice(*seen)], after])
+                places = read[start:stop] - seen[0] + len(before)
+                windows.append(Window(tokens, np.isin(np.arange(len(tokens)), places)))
+                rows += range(done + first - start, done + end - start)
+                done += stop - start
+        return cls(words, np.array(rows)[ranks], windows)
+
+    def tags(self, marks: Marks) -> NDArray[np.int16]:
+        """For each row: its type, or −1 for none; whether it begins a span; whether it is learned;
+        and whether the row before is of the same window.
+
+        Of spans that overlap, the longer is learned. Of words that share a token, the first is.
+        """
+        by_word = np.tile([-1, 0, 1], (len(self.words), 1))
+        for span in sorted(marks.spans, key=lambda span: span.start - span.end):
+            if (own := touched(self.words, span)) and (by_word[own, 0] < 0).all():
+                by_word[own, 0], by_word[own[0], 1] = span.type, 1
+        follows = np.concatenate([np.arange(window.is_read.sum()) > 0 for window in self.windows])
+        tags = np.c_[np.zeros((len(follows), 3)), follows].astype(np.int16)
+        rows, firsts = np.unique(self.rows, return_index=True)
+        tags[rows, :3] = by_word[firsts]
+        return tags
 
     def spans(self, logits: NDArray[np.floating]) -> list[tuple[Span, float]]:
         """The likeliest ones, each with the mean probability that its words have its type."""
-        by_word = np.nan_to_num(logits[self.rows].astype(np.float64))
+        padded = np.pad(np.nan_to_num(logits).astype(np.float64), [(1, 1), (0, 0)])
+        own, for_next, for_previous = np.split(padded, SETS, 1)
+        around = for_next[self.rows] + for_previous[self.rows + 2]
+        by_word = OWN * own[self.rows + 1] + NEIGHBOURS * around
         classes = by_word[:, :BEGINS] - np.logaddexp.reduce(by_word[:, :BEGINS], 1, keepdims=True)
         return [
             (
@@ -113,13 +158,13 @@ class Reading(NamedTuple):
         return Marks.of(self.words, (span for span, _ in self.spans(logits)))
 
 
-def _overlapping(tokens: int, room: int) -> list[tuple[slice, tuple[int, int]]]:
-    """The tokens that each window sees, and the range of those that it answers for."""
+def _overlapping(tokens: int, room: int) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+    """The range of tokens that each window sees, and of those that it answers for."""
     margin = room // _MARGIN
     count = max(1, math.ceil((tokens - 2 * margin) / (room - 2 * margin)))
     cuts = [margin + (tokens - 2 * margin) * part // count for part in range(1, count)]
     return [
-        (slice(max(0, start - margin), end + margin), (start, end))
+        ((max(0, start - margin), end + margin), (start, end))
         for start, end in pairwise([0, *cuts, tokens])
     ]
 

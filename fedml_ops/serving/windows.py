@@ -42,5 +42,5 @@ def join(vectors: "Sequence[Tensor]") -> "Tensor":
     """The features, of length 1, in which each of `vectors` has the same weight."""
     import torch
 
-    parts = [torch.nn.functional.normalize(part) for part in vectors]
-    return torch.cat(parts, 1) / len(parts) ** 0.5
+    parts = [torch.nn.functional.normalize(part, dim=-1) for part in vectors]
+    return torch.cat(parts, -1) / len(parts) ** 0.5

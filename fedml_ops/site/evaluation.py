@@ -100,7 +100,7 @@ class EvaluationSession(SiteSession):
     def _score(self) -> None:
         request, records, journal = self._request, self._records, self.journal
         task, classes = task_named(self._models[0].spec.task), len(request.labels)
-        layout = PairedLayout(len(self._models), request.metric, classes, task.most_flags(classes))
+        layout = PairedLayout.for_task(task, len(self._models), request.metric, classes)
         truth = task.comparable(records.labels, range(classes), classes)
         hashes = [model.digest for model in self._models]
         lost = RefusedError(

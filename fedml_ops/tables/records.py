@@ -51,7 +51,7 @@ class Records:
 
     @property
     def has_targets(self) -> bool:
-        return self.labels.dtype == object
+        return isinstance(next(iter(self.labels), None), str)
 
     @property
     def shares(self) -> NDArray[np.float64]:

@@ -75,6 +75,10 @@ class Source:
         """The wanted columns in the order that readers yield them: texts, label, group."""
         return (*self.text, *filter(None, (self.label, *self.more_labels, self.group)))
 
+    @property
+    def label_columns(self) -> tuple[str, ...]:
+        return (self.label, *self.more_labels) if self.label else ()
+
     @cached_property
     def _spellings(self) -> frozenset[str]:
         return frozenset(map(label_key, self.labels))

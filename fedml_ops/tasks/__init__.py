@@ -8,6 +8,7 @@ from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.config.policy import Policy, PolicySource, load_policy
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.tasks.base import CountLayout, Metric, Task
+from fedml_ops.tasks.entities import Entities
 from fedml_ops.tasks.generate import Generate
 from fedml_ops.tasks.labels import LabelTask
 from fedml_ops.tasks.labels.classify import Classify
@@ -15,7 +16,9 @@ from fedml_ops.tasks.labels.multilabel import Multilabel
 
 __all__ = ["TASKS", "LabelTask", "Task"]
 
-TASKS: dict[str, Task] = {task.name: task for task in (Classify(), Multilabel(), Generate())}
+TASKS: dict[str, Task] = {
+    task.name: task for task in (Classify(), Multilabel(), Generate(), Entities())
+}
 
 
 def task_named(name: str) -> Task:

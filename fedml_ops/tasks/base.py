@@ -16,15 +16,19 @@ from fedml_ops.protocol.recipe import Head, ModelSpec, Phase, Prior, Recipe
 from fedml_ops.protocol.scores import Counts, Estimate, Scales, Scores
 from fedml_ops.serving.answers import ANSWERS, Answers
 from fedml_ops.serving.chats import Note
+from fedml_ops.serving.spans import Marks
 from fedml_ops.tasks.defaults import Scale
 
 if TYPE_CHECKING:
     from fedml_ops.model.engines.base import Engine, Tensors
     from fedml_ops.model.engines.encoder import Loss
     from fedml_ops.tables.records import Records
+    from fedml_ops.tables.source import Source
 
-Label = int | tuple[int, ...] | str
-"""One record's: by position in the declared labels, or the text to write."""
+Label = int | tuple[int, ...] | str | Marks
+"""One record's: by position in the declared labels, the text to write, or its spans."""
+LabelReader = Callable[[Sequence[str], tuple[str, ...]], Label]
+"""From a row's label cells and its text. Raises `LabelError`."""
 Labels = NDArray[Any]
 """A row for each record."""
 Floats = NDArray[np.float64]
@@ -85,6 +89,18 @@ class PublicResult:
     confusion: Confusion | None = None
     samples: Sequence[Mapping[str, str]] = ()
     """Rows that show what it answered."""
+    highlights: Sequence[Mapping[str, Sequence[tuple[str, str]]]] = ()
+    """Some texts, by who marked them, in pieces. Each piece has its label, or an empty one."""
+
+
+@dataclass(frozen=True)
+class Patients:
+    """Some of the synthetic cohort."""
+
+    vitals: Sequence[str]
+    acuities: NDArray[np.int64]
+    triage_notes: Iterable[str]
+    random: np.random.Generator
 
 
 class Task(ABC):
@@ -108,6 +124,8 @@ class Task(ABC):
     """Whether the pretrained model can do the task before it is trained."""
     chats = False
     """Whether its models answer OpenAI's chat API."""
+    tags_words = False
+    """Whether its labels are spans of the text. See `ModelSpec.tags_words`."""
     latency_title = "ms for one text"
     forms: tuple[Form, ...] = FORMS
     loss: "Loss | None" = None
@@ -165,7 +183,7 @@ class Task(ABC):
 
     def check_recipe(self, recipe: Recipe) -> None:
         """Raises `RefusedError` for a recipe that no pipeline of this task compiles to."""
-        if recipe.model.head not in self.heads:
+        if recipe.model.head not in self.heads or recipe.model.tags_words != self.tags_words:
             raise RefusedError(f"A {recipe.model.head} head cannot {self.name}.")
 
     # Examples
@@ -199,20 +217,28 @@ class Task(ABC):
 
     @abstractmethod
     def label_reader(
-        self,
-        labels: Sequence[str],
-        separator: str | None,
-        columns: Sequence[str],
-        note: Callable[[str], None],
-    ) -> Callable[[Sequence[str]], Label]:
-        """Reads a row's cells of `columns`, or raises `LabelError`."""
+        self, source: "Source", separator: str | None, note: Callable[[str], None]
+    ) -> LabelReader: ...
 
     @abstractmethod
     def array(self, labels: Sequence[Any], classes: int) -> Labels: ...
 
     @abstractmethod
-    def cohort_labels(self, acuities: NDArray[np.int64], notes: Iterable[str]) -> Labels:
-        """What it learns of each patient in the synthetic cohort."""
+    def cohort(self, patients: Patients) -> tuple[Sequence[str], Labels]:
+        """What it reads and what it learns of each patient in the synthetic cohort."""
+
+    def names_in(self, cell: str, separator: str | None) -> Sequence[str]:
+        """The labels that a cell seems to hold."""
+        return [cell]
+
+    def random_labels(
+        self, texts: Sequence[tuple[str, ...]], classes: int, random: np.random.Generator
+    ) -> tuple[Labels, Labels]:
+        """For a membership audit's canaries: labels, and others that pull the model away."""
+        raise NotImplementedError
+
+    def label_name(self, label: Any, labels: Sequence[str]) -> str:
+        return self.answers.name(label, labels)
 
     def label_counts(self, labels: Labels, names: Sequence[str]) -> dict[str, int]:
         """Exact, for the data's owner."""
@@ -281,6 +307,11 @@ class Task(ABC):
     def most_flags(self, classes: int) -> int:
         """How many labels, true or predicted by either of two models, count in full."""
         return 0
+
+
+def misplaced_aliases(stated: Mapping[str, Any]) -> Iterator[str]:
+    if any(key.startswith("data.aliases") for key in stated):
+        yield "data.aliases is for `task: entities`; remove it"
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from fedml_ops.tables.records import Text
 from fedml_ops.tables.source import Source
 from fedml_ops.tasks import Task
 from fedml_ops.tasks.base import Label, LabelError, Labels, RecordFormat
-from fedml_ops.tasks.labels import LabelTask
 
 _LOST_ID = re.compile(r"na|n/a|nan|null|none|-?inf|#n/a|#[a-z/0]+[!?]|-?[0-9][.,][0-9]+e\+[0-9]+")
 """What programs write for an absent value or an error, and how spreadsheets round a long id."""
@@ -57,14 +56,22 @@ class Examples:
 
 def source_of(config: DataConfig, path: Path, **columns: Any) -> Source:
     """One of the files that `config` names, of which its texts and `columns` are wanted."""
-    return Source(path, config.text, encoding=config.encoding, table=config.table(path), **columns)
+    table, aliases = config.table(path), config.aliases
+    return Source(
+        path, config.text, encoding=config.encoding, table=table, aliases=aliases, **columns
+    )
+
+
+def for_task(source: Source, task: Task) -> Source:
+    """Spans are lists, and point into the text as it is stored."""
+    return replace(source, verbatim=True, holds_json=True) if task.tags_words else source
 
 
 def read_labelled(
     source: Source, task: Task, label: str | tuple[str, ...], separator: str | None
 ) -> tuple[Source, Examples]:
     """From the first of the task's label columns that the file has. Returns the source as read."""
-    faults = []
+    source, faults = for_task(source, task), []
     for first, *more in task.label_columns(label, source.labels):
         attempt = replace(source, label=first, more_labels=tuple(more), label_key=task.column_key)
         try:
@@ -73,7 +80,8 @@ def read_labelled(
             return attempt, rows
         except NoSuchColumnError as error:
             faults.append(error)
-    others = " Nor is there a 0/1 column for every one of data.labels." if len(faults) > 1 else ""
+    others = " Nor is there a 0/1 column for every one of data.labels."
+    others = others if len(faults) > 1 and not task.tags_words else ""
     for format in task.record_formats if label == task.column_key else ():
         known = (" with ".join(filter(None, (f.prompt, f.label))) for f in task.record_formats)
         others = f" Nor is it a chat file, which has one of: {', '.join(known)}."
@@ -138,16 +146,14 @@ def read_rows(source: Source, task: Task | None = None, separator: str | None = 
             `source.labels`, a group value is missing, or a text is too long.
     """
     rows, width, number = Examples(task=task, classes=len(source.labels)), len(source.text), 0
-    columns = (source.label, *source.more_labels) if task and source.label else ()
+    columns = source.label_columns if task else ()
     first_labels: dict[Text, Label] = {}
     if task and columns:
-        read = task.label_reader(
-            source.labels, separator, columns, lambda event: source.note(event, number)
-        )
+        read = task.label_reader(source, separator, lambda event: source.note(event, number))
 
-    def label(cells: Sequence[str]) -> Label:
+    def label(cells: Sequence[str], text: Text) -> Label:
         try:
-            return read(cells[width : width + len(columns)])
+            return read(cells[width : width + len(columns)], text)
         except LabelError as error:
             raise source.error(str(error), number, columns[error.column]) from None
 
@@ -156,7 +162,7 @@ def read_rows(source: Source, task: Task | None = None, separator: str | None = 
         if not all(text):
             # Half of a row that was broken in two has no text either, but must not pass.
             if columns and cells[width].strip():
-                label(cells)
+                label(cells, text)
             source.note("left out for an empty text", number)
             continue
         own = [cell.strip() for cell in cells[: width + len(columns)]]
@@ -169,7 +175,7 @@ def read_rows(source: Source, task: Task | None = None, separator: str | None = 
             )
         rows.texts.append(text)
         if columns:
-            rows.labels.append(label(cells))
+            rows.labels.append(label(cells, text))
         if source.group:
             rows.groups.append(_group(source, number, cells[-1]))
         if task and columns and task.on_repeats:
@@ -182,13 +188,13 @@ def read_rows(source: Source, task: Task | None = None, separator: str | None = 
     return rows
 
 
-def label_names(config: DataConfig, paths: Sequence[Path], task: LabelTask) -> Iterator[str]:
+def label_names(config: DataConfig, paths: Sequence[Path], task: Task) -> Iterator[str]:
     """Those in the label column of `paths`, unchecked; or the names of the label columns."""
     if not isinstance(config.label, str):
         yield from config.label
         return
     for path in paths:
-        for _, cells in read_cells(source_of(config, path, label=config.label)):
+        for _, cells in read_cells(for_task(source_of(config, path, label=config.label), task)):
             yield from task.names_in(cells[-1], config.label_separator)
 
 

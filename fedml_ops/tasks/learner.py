@@ -20,6 +20,7 @@ from fedml_ops.model.engines import Engine, base
 from fedml_ops.model.engines.base import Tensors
 from fedml_ops.model.engines.decoder import DecoderEngine
 from fedml_ops.model.engines.encoder import EncoderEngine
+from fedml_ops.model.engines.tagger import TaggerEngine
 from fedml_ops.model.networks import has_lora
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.scores import Scores
@@ -34,6 +35,11 @@ one unit can slow a step down."""
 
 _PACES: WeakKeyDictionary[Engine, dict[bool, tuple[float, float]]] = WeakKeyDictionary()
 _BASE_RESULTS: WeakKeyDictionary[Backbone, dict[bytes, PublicResult]] = WeakKeyDictionary()
+
+
+def keeps_features(engine: Engine) -> bool:
+    """Those of every word would not fit in memory. The site's cache has them."""
+    return engine.spec.head == "centred" and not engine.spec.tags_words
 
 
 class Learner:
@@ -54,7 +60,7 @@ class Learner:
         total = torch.zeros_like(centre)
         for part in np.array_split(units, len(units) // _UNITS_AT_ONCE + 1):
             sizes = torch.from_numpy(self.corpus.unit_sizes[part]).to(centre.device)
-            rows = self.records.rows_of(part)
+            rows = self.corpus.records.rows_of(part)
             by_chunk = self._frozen_features()[self.corpus.chunks_of(rows)]
             features = self.corpus.chunk_means(by_chunk, rows)
             sums = centre.new_zeros(len(part), len(centre))
@@ -71,17 +77,20 @@ class Learner:
         turn: int = 0,
     ) -> Tensor:
         """See `Engine.clipped_sum`. `turn` counts the steps, and picks a large unit's records."""
-        if list(trained) == [head.WEIGHT]:
+        is_head_alone = list(trained) == [head.WEIGHT]
+        if is_head_alone and keeps_features(self.engine):
             return self._head_sum(units, weights, clip)
         self._features = self._inputs = None
-        corpus = self.corpus
-        if clip is not None and (corpus.unit_sizes[units] > RECORDS_A_STEP).any():
+        corpus, sizes = self.corpus, np.diff(self.records.offsets)[units]
+        if clip is not None and not is_head_alone and (sizes > RECORDS_A_STEP).any():
             corpus = self.engine.corpus(self.records.window(units, RECORDS_A_STEP, turn))
             units = np.arange(len(units))
         return self.engine.clipped_sum(corpus, units, weights, trained, clip)
 
     def predict(self, weights: Tensors) -> Labels:
-        if head.WEIGHT in weights:
+        if isinstance(self.engine, TaggerEngine):
+            return self.engine.marks(self.corpus, weights)
+        if keeps_features(self.engine):
             logits = self.head_inputs(weights) @ weights[head.WEIGHT].T
         else:
             logits = self.engine.outputs(self.corpus, weights)
@@ -152,11 +161,9 @@ def invented_pace(engine: Engine, *, lora: bool) -> tuple[float, float]:
             return (time.perf_counter() - start) / len(units)
 
         # A step of the head alone is too quick to time on a few records.
-        filling = (
-            1 if trained == [head.WEIGHT] else max(1, engine.tokens // len(learner.corpus.tokens.T))
-        )
-        first = seconds_each(filling)
-        later = seconds_each(100 if trained == [head.WEIGHT] else filling)
+        is_quick = keeps_features(engine) and trained == [head.WEIGHT]
+        filling = 1 if is_quick else max(1, engine.tokens // len(learner.corpus.tokens.T))
+        first, later = seconds_each(filling), seconds_each(100 if is_quick else filling)
         paces[lora] = max(0.0, first - later), later
     return paces[lora]
 
@@ -205,7 +212,9 @@ def starting_weights(engine: Engine, seed: int, public_text: Sequence[Text] | No
 
     if public_text:
         weights[head.CENTRE] = features(public_text).mean(0).numpy()
-    if not spec.pairs:
+    if spec.tags_words:
+        weights[head.WEIGHT][len(spec.labels), -1] = _OUTSIDE_PRIOR / head.BIAS_INPUT
+    elif not spec.pairs:
         names = features([(label.replace("_", " "),) for label in spec.labels])
         directions = functional.normalize(names - names.mean(0), dim=1)
         weights[head.WEIGHT][:, :-1] = LABEL_PRIOR * directions.numpy()
@@ -214,3 +223,5 @@ def starting_weights(engine: Engine, seed: int, public_text: Sequence[Text] | No
 
 LABEL_PRIOR = 10.0
 """The length of each class's starting weights, which point at the features of its name."""
+_OUTSIDE_PRIOR = 4.0
+"""The first bias for a word's having no type. Learning that most have none would take the clip."""

@@ -17,6 +17,7 @@ from fedml_ops.privacy.releases import METRICS_CLIP
 from fedml_ops.protocol.scores import MOST_LOSS, Z_95, Estimate, PairedCounts, Scores
 from fedml_ops.tasks import intervals
 from fedml_ops.tasks.base import Floats, Labels, Metric, Task
+from fedml_ops.tasks.entities import counts as spans
 from fedml_ops.tasks.generate import tokens
 from fedml_ops.tasks.intervals import class_scores
 
@@ -37,6 +38,14 @@ _OFTEN_CAPPED = 0.3
 """From this mean square of the differences, as a share of the cap's, the cap would bias them."""
 _CELLS = np.array([[code >> 2, code >> 1 & 1, code & 1] for code in range(1, 8)], bool)
 """For one label: whether the record has it, whether the first model gives it, and the other."""
+_BY_MISSES = {
+    "macro_f1": 0.5,
+    "micro_f1": 0.5,
+    "micro_precision": 0,
+    "micro_recall": 1,
+    "word_recall": 1,
+}
+"""Each is hits over hits and errors. A miss is this much of an error, a false alarm the rest."""
 _UNKNOWN = Estimate(value=0, low=-1, high=1)
 
 
@@ -53,10 +62,18 @@ class PairedLayout:
     metric: str
     classes: int
     most_flags: int
+    of_spans: bool = False
+    """The cells count spans, and those of one more class count words."""
+
+    @classmethod
+    def for_task(cls, task: Task, models: int, metric: str, classes: int) -> "PairedLayout":
+        return cls(models, metric, classes, task.most_flags(classes), task.tags_words)
 
     @classmethod
     def of(cls, counts: PairedCounts) -> "PairedLayout":
-        return cls(len(counts.models), counts.metric, counts.classes, counts.most_flags)
+        return cls(
+            len(counts.models), counts.metric, counts.classes, counts.most_flags, counts.of_spans
+        )
 
     @property
     def pairs(self) -> int:
@@ -66,12 +83,17 @@ class PairedLayout:
     def by_class(self) -> bool:
         return self.metric not in ("accuracy", "loss")
 
+    @property
+    def columns(self) -> int:
+        """Of the cells."""
+        return (self.classes + self.of_spans) * self.by_class
+
     @cached_property
     def scales(self) -> Floats:
         """Of one pair's counts. With them, a unit adds at most `METRICS_CLIP` to all pairs'."""
         if self.classes:
             share = _CLASS_SHARE * self.by_class
-            cells = np.full(len(_CELLS) * self.classes * self.by_class, share / self.most_flags)
+            cells = np.full(len(_CELLS) * self.columns, share / self.most_flags)
         else:
             cells = np.array(_BY_LOSS if self.metric == "loss" else [_LOSS_SHARE / 2] * 2)
             share = cells.sum()
@@ -79,11 +101,13 @@ class PairedLayout:
         return METRICS_CLIP * np.sqrt(np.append(overall, cells) / self.pairs)
 
     def count(
-        self, truth: Flags, given: Sequence[Labels], shares: Floats, *, bounded: bool
+        self, truth: Labels, given: Sequence[Labels], shares: Floats, *, bounded: bool
     ) -> Floats:
         first, pairs = given[0], []
         for other in given[1:] or given:
-            if self.classes:
+            if self.of_spans:
+                a, b = (spans.accuracies(truth, marks) for marks in (first, other))
+            elif self.classes:
                 a, b = (1.0 * (flags == truth).all(1) for flags in (first, other))
             else:
                 (a, b), losses = zip(*map(tokens.bounded, (first, other)), strict=True)
@@ -94,7 +118,10 @@ class PairedLayout:
                 gaps = (losses[1] - losses[0]) * MOST_LOSS / MOST_GAP
                 gaps = gaps.clip(-1, 1) if bounded else gaps
                 values.append(shares @ np.c_[gaps, gaps**2])
-            if self.by_class:
+            if self.by_class and self.of_spans:
+                cells = spans.cells(truth, [first, other], shares, self.classes, bounded=bounded)
+                values.append(cells.ravel())
+            elif self.by_class:
                 codes = 4 * truth.astype(np.int8) + 2 * first + other
                 crowd = (codes > 0).sum(1).clip(min=self.most_flags)
                 weights = shares * np.sqrt(self.most_flags / crowd) if bounded else shares
@@ -108,6 +135,7 @@ class PairedLayout:
             metric=self.metric,
             classes=self.classes,
             most_flags=self.most_flags,
+            of_spans=self.of_spans,
             values=tuple(values),
             noise=noise,
         )
@@ -122,7 +150,7 @@ class PairedScores:
         values = np.sum([part.values for part in counts], 0).reshape(layout.pairs, -1)
         can_occur = np.ones(len(layout.scales))
         if layout.models == 1:
-            agree = np.repeat(_CELLS[:, 1] == _CELLS[:, 2], layout.classes * layout.by_class)
+            agree = np.repeat(_CELLS[:, 1] == _CELLS[:, 2], layout.columns)
             can_occur = np.append([1, 1, 0, 0], agree if layout.classes else can_occur[4:])
         self._values = values / layout.scales * can_occur
         self._noise = math.hypot(*(part.noise for part in counts)) / layout.scales * can_occur
@@ -144,7 +172,8 @@ class PairedScores:
             outcomes = _outcomes(2 if model else 1)
             each = math.hypot(*noises[outcomes[0], 0])
             hits, misses, alarms = (cells[rows].sum(0) for rows in outcomes)
-            return class_scores(metrics["accuracy"], hits, misses, alarms, each, each, units)
+            scores_of = spans.span_scores if self._layout.of_spans else class_scores
+            return scores_of(metrics["accuracy"], hits, misses, alarms, each, each, units)
         if not self._layout.classes:
             lead = self._pair(model)[5 if model else 4]
             doubt = math.hypot(*self._noise[:3]) * min(abs(lead) / units, 1)
@@ -158,9 +187,9 @@ class PairedScores:
             return self._accuracy_difference(model)
         if metric == self.metric == "loss":
             return self._loss_difference(model)
-        if metric == "worst_recall" or not self._layout.by_class:
+        if metric not in _BY_MISSES or not self._layout.by_class:
             return None
-        return self._f1_difference(model, pooled=metric == "micro_f1")
+        return self._ratio_difference(model, metric)
 
     def _pair(self, model: int) -> Floats:
         pair: Floats = self._values[max(0, model - 1)]
@@ -196,20 +225,22 @@ class PairedScores:
         low, high = (low, min(high, capped.high)) if gap < 0 else (max(low, capped.low), high)
         return Estimate(value=gap, low=min(low, gap), high=max(high, gap))
 
-    def _f1_difference(self, model: int, *, pooled: bool) -> Estimate:
+    def _ratio_difference(self, model: int, metric: str) -> Estimate:
         """By the delta method. A record moves several cells at once, which widens the variance."""
-        cells, noises = self._cells(model)
+        read = np.s_[:, -1:] if metric == "word_recall" else np.s_[:, : self._layout.classes]
+        cells, noises = (each[read] for each in self._cells(model))
         if (units := self.units) <= Z_95 * math.hypot(*self._noise[:3]):
             return _UNKNOWN
         clustering = max(2, cells.sum() / units)
-        if pooled:
+        if metric != "macro_f1":
             cells, noises = cells.sum(1, keepdims=True), np.hypot.reduce(noises, 1, keepdims=True)
         scores, slopes = [], []
         for hit, miss, alarm in (_outcomes(1), _outcomes(2)):
-            hits, errors = cells[hit].sum(0).clip(min=0), cells[miss | alarm].sum(0).clip(min=0) / 2
+            costs = _BY_MISSES[metric] * miss + (1 - _BY_MISSES[metric]) * alarm
+            hits, errors = cells[hit].sum(0).clip(min=0), (costs @ cells).clip(min=0)
             total = np.maximum(hits + errors, np.maximum(2 * noises.max(0), 1))
-            scores.append(f1 := hits / total)
-            slopes.append((np.outer(hit, 1 - f1) - np.outer(miss | alarm, f1 / 2)) / total)
+            scores.append(score := hits / total)
+            slopes.append((np.outer(hit, 1 - score) - np.outer(costs, score)) / total)
         variances = clustering * (cells.clip(min=0) + 0.5) + noises**2
         deviation = math.sqrt(((slopes[1] - slopes[0]) ** 2 * variances).sum()) / cells.shape[1]
         return _around(float(np.mean(scores[1] - scores[0])), deviation)
@@ -248,7 +279,7 @@ def exact_pair(
     task: Task, records: "Records", given: Sequence[Labels], metric: str, classes: int
 ) -> PairedScores:
     """Without noise: for public records, or for their owner's eyes alone."""
-    layout = PairedLayout(len(given), metric, classes, task.most_flags(classes))
+    layout = PairedLayout.for_task(task, len(given), metric, classes)
     truth = task.comparable(records.labels, range(classes), classes)
     values = layout.count(truth, given, records.shares, bounded=False)
     return PairedScores([layout.counts([""] * len(given), values, 0)])

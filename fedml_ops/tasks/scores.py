@@ -10,6 +10,7 @@ from fedml_ops.protocol.scores import MOST_LOSS, Z_95, Counts, Estimate, Scores
 from fedml_ops.reporting.report import Fact, Paragraph
 from fedml_ops.tasks import intervals
 from fedml_ops.tasks.base import Metric, Task
+from fedml_ops.tasks.entities.counts import span_scores
 from fedml_ops.tasks.intervals import class_scores
 from fedml_ops.tasks.old_scores import estimate_old_scores
 
@@ -40,7 +41,8 @@ def estimate_scores(counts: Sequence[Counts]) -> Scores:
     if not len(rest):
         return Scores(metrics={"accuracy": accuracy})
     units = max(right_count + wrong_count, 1)
-    return class_scores(accuracy, hits, misses, alarms, noises[1], noises[2], units)
+    scores_of = span_scores if counts[0].of_spans else class_scores
+    return scores_of(accuracy, hits, misses, alarms, noises[1], noises[2], units)
 
 
 def _pooled(measures: Sequence[tuple[float, float]]) -> tuple[float, float]:

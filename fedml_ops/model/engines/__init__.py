@@ -13,6 +13,7 @@ from fedml_ops.model.engines.base import Cache, Engine
 from fedml_ops.model.engines.encoder import Loss
 from fedml_ops.model.engines.fast_decoder import FastDecoder
 from fedml_ops.model.engines.fast_encoder import FastEncoder
+from fedml_ops.model.engines.fast_tagger import FastTagger
 from fedml_ops.model.engines.rounding import UnsupportedModelError
 from fedml_ops.protocol.recipe import GPU_TOKENS, Compute, ModelSpec
 
@@ -40,7 +41,9 @@ def make_engine(
     if compute.engine != "opacus":
         try:
             if loss:
-                return FastEncoder(backbone, spec, compute, loss, cache)
+                return (FastTagger if spec.tags_words else FastEncoder)(
+                    backbone, spec, compute, loss, cache
+                )
             checkpoints |= backbone.home == "disk"
             return FastDecoder(backbone, spec, compute, checkpoints=checkpoints, longest=longest)
         except UnsupportedModelError:
@@ -51,7 +54,8 @@ def make_engine(
     from fedml_ops.model.engines import reference  # Opacus is slow to import.
 
     if loss:
-        return reference.OpacusEncoder(backbone, spec, compute, loss)
+        kind = reference.OpacusTagger if spec.tags_words else reference.OpacusEncoder
+        return kind(backbone, spec, compute, loss)
     return reference.OpacusDecoder(backbone, spec, compute)
 
 
@@ -117,9 +121,10 @@ def _checked(engine: Engine, compute: Compute, loss: Loss | None, lora: bool) ->
         with suppress(InputError):
             engine.check(lora=lora)
             return engine
-        from fedml_ops.model.engines.reference import LoopDecoder, LoopEncoder
+        from fedml_ops.model.engines.reference import LoopDecoder, LoopEncoder, LoopTagger
 
         parts = engine.backbone, engine.spec, compute
-        engine = LoopEncoder(*parts, loss) if loss else LoopDecoder(*parts)
+        kind = LoopTagger if engine.spec.tags_words else LoopEncoder
+        engine = kind(*parts, loss) if loss else LoopDecoder(*parts)
     engine.check(lora=lora)
     return engine

@@ -75,10 +75,14 @@ class EncoderEngine(Engine):
     def _probe_logits(self, weights: Tensors) -> Tensor:
         return self._probe.logits(weights)
 
-    def _invented(self) -> Corpus:
+    @property
+    def invented_records(self) -> Records:
         records = unlabelled(invented_texts(INVENTED_RECORDS, pairs=self.spec.pairs))
         labels = self.loss.any_labels(len(records), len(self.spec.labels))
-        return self.corpus(replace(records, labels=labels))
+        return replace(records, labels=labels)
+
+    def _invented(self) -> Corpus:
+        return self.corpus(self.invented_records)
 
     def _labels(self, corpus: Corpus, rows: Rows) -> Tensor:
         return torch.from_numpy(corpus.records.labels[rows]).to(self.backbone.device)

@@ -29,10 +29,10 @@ _SAME = 1e-4
 """The relative difference between two fp32 passes. Real models show about 1e-6."""
 
 
-def centred_logits(pooled: Tensor, current: Pass) -> Tensor:
+def centred_logits(pooled: Tensor, current: Pass, layout: Layout) -> Tensor:
     inputs = head.inputs(pooled, current.weights[head.CENTRE])
     logits = inputs @ current.weights[head.WEIGHT].T.to(inputs.dtype)
-    current.taps[head.WEIGHT] = Tap(inputs, logits, Layout.one_each(pooled))
+    current.taps[head.WEIGHT] = Tap(inputs, logits, layout)
     return logits
 
 
@@ -54,7 +54,7 @@ def stock_logits(first_tokens: Tensor, current: Pass, backbone: Backbone) -> Ten
     return linear(parts.head_output, activation(linear(parts.head_hidden, first_tokens)))
 
 
-class _Pooler:
+class Pooler:
     """Runs the layers up to the highest pooled one; those below LoRA once for each record."""
 
     def __init__(
@@ -68,11 +68,15 @@ class _Pooler:
         self.backbone, self.spec, self.cache = backbone, spec, cache
         self._model, self._arithmetic = model, arithmetic
         self._top = max(spec.pool_layers, default=backbone.depth)
-        self._frozen_depth = min(spec.layers, default=max(0, self._top - 1))
+
+    @property
+    def _frozen_depth(self) -> int:
+        return min(self.spec.layers, default=max(0, self._top - 1))
 
     def frozen_features(self, corpus: Corpus, rows: Rows) -> Tensor:
         def compute(rows: Rows) -> Sequence[Tensor]:
-            return self.pooled(corpus, rows, Pass({})).to(self.backbone.dtype).split(1)
+            features = self.pooled(corpus, rows, Pass({})).to(self.backbone.dtype)
+            return features.split(self._vectors(corpus, rows).tolist())
 
         width = self.backbone.width * self.spec.pooled_vectors
         return torch.cat(self._cached("pooled", width, corpus, rows, compute))
@@ -83,10 +87,14 @@ class _Pooler:
         states = self._model.states(x, range(self._frozen_depth, self._top), layout, current)
         if self.spec.head == "stock":
             return layout.pool(states[-1], 0)
-        return join([*below, *self._read(states, self._frozen_depth, corpus, layout)])
+        return join([*below, *self._read(states, self._frozen_depth, corpus, rows, layout)])
+
+    def _vectors(self, corpus: Corpus, rows: Rows) -> Rows:
+        """How many rows of features each has."""
+        return np.ones_like(rows)
 
     def _read(
-        self, states: Sequence[Tensor], first: int, corpus: Corpus, layout: Layout
+        self, states: Sequence[Tensor], first: int, corpus: Corpus, rows: Rows, layout: Layout
     ) -> list[Tensor]:
         """The vectors that the head takes from the hidden states numbered from `first`."""
         pooled = -corpus.mask_from_end if corpus.mask_from_end else None
@@ -104,7 +112,7 @@ class _Pooler:
             layout = Layout(corpus.lengths[rows], self._arithmetic)
             x = layout.filled(self._model.embedded(corpus.padded(rows, self.backbone.device)))
             *lower, x = self._model.states(x, range(self._frozen_depth), layout, Pass({}))
-            return x, self._read(lower, 0, corpus, layout)
+            return x, self._read(lower, 0, corpus, rows, layout)
 
         def by_record(rows: Rows) -> Sequence[Tensor]:
             (x, read), lengths = run(rows), corpus.lengths[rows].tolist()
@@ -136,9 +144,11 @@ class _Pooler:
             return list(compute(rows))
         pooling = (self.spec.pool_layers, self.spec.pool_first_token, corpus.mask_from_end)
         model = self.backbone.fingerprint, self.backbone.config_sha256
-        settings = (model, self._arithmetic.precision, pooling, what)
+        settings: tuple[object, ...] = (model, self._arithmetic.precision, pooling, what)
+        settings += ("words",) * self.spec.tags_words
         recipe = hashlib.sha256(repr(settings).encode()).digest()
-        keys = [hashlib.sha256(corpus.tokens_of(row).tobytes()).digest() for row in rows]
+        inputs = (corpus.tokens_of(r).tobytes() + corpus.targets_of(r).tobytes() for r in rows)
+        keys = [hashlib.sha256(each).digest() for each in inputs]
         found = {
             i: torch.frombuffer(bytearray(stored), dtype=self.backbone.dtype).view(-1, width)
             for i, stored in enumerate(self.cache.get(recipe, keys))
@@ -158,6 +168,7 @@ class FastEncoder(Rounding, EncoderEngine):
     """
 
     name = "fast"
+    _pooler = Pooler
 
     def __init__(
         self, backbone: Backbone, spec: ModelSpec, compute: Compute, loss: Loss, cache: Cache | None
@@ -167,7 +178,7 @@ class FastEncoder(Rounding, EncoderEngine):
             raise UnsupportedModelError(backbone.name, "it does not know its stock head")
         try:
             self._exact = PackedEncoder(backbone, "fp32")
-            self._reading = _Pooler(backbone, spec, self._exact, EXACT)
+            self._reading = self._pooler(backbone, spec, self._exact, EXACT)
             self._compare_with_the_library()
         except torch.OutOfMemoryError:
             raise
@@ -185,11 +196,8 @@ class FastEncoder(Rounding, EncoderEngine):
         short = min(longest, max(_SHORT, self._invented().mask_from_end or 0))
         corpus, rows = self._invented_rows([short, longest]), np.arange(2)
         self.network.eval().load(weights)
-        plain = self.network if self.spec.head == "stock" else self.network.pooled
         own = self._logits if self.spec.head == "stock" else self._features
-        expected = torch.cat(
-            [plain(**corpus.padded(r, self.backbone.device)) for r in rows[:, None]]
-        )
+        expected = torch.cat([self._plain(corpus, row) for row in rows[:, None]])
         found = own(corpus, rows, weights)
         if not ((found - expected).norm(dim=1) <= _SAME * expected.norm(dim=1)).all():
             raise ValueError("its outputs are not the library's")
@@ -197,11 +205,16 @@ class FastEncoder(Rounding, EncoderEngine):
         if not torch.equal(found[0], own(corpus, rows, weights)[0]):
             raise ValueError("a record's tokens reach the next record")
 
+    def _plain(self, corpus: Corpus, rows: Rows) -> Tensor:
+        """The library's own logits, or for the centred head its features."""
+        plain = self.network.forward if self.spec.head == "stock" else self.network.pooled
+        return plain(**corpus.padded(rows, self.backbone.device))
+
     def _use(self, arithmetic: Arithmetic) -> None:
         model = self._exact
         if arithmetic.precision != "fp32":
             model = PackedEncoder(self.backbone, arithmetic.precision, like=model)
-        self._training = _Pooler(self.backbone, self.spec, model, arithmetic)
+        self._training = self._pooler(self.backbone, self.spec, model, arithmetic)
 
     def _frozen_features(self, corpus: Corpus, rows: Rows) -> Tensor:
         return self._reading.frozen_features(corpus, rows)
@@ -237,8 +250,8 @@ class FastEncoder(Rounding, EncoderEngine):
             errors = self.loss.errors(logits.detach(), self._labels(corpus, rows))
             return [corpus.chunk_sums(g, rows) for g in current.gradients(trained, logits, errors)]
 
-    def _forward(self, encoder: _Pooler, corpus: Corpus, rows: Rows, current: Pass) -> Tensor:
+    def _forward(self, encoder: Pooler, corpus: Corpus, rows: Rows, current: Pass) -> Tensor:
         pooled = encoder.pooled(corpus.chunks, corpus.chunks_of(rows), current)
         if self.spec.head == "stock":
             return corpus.chunk_means(stock_logits(pooled, current, self.backbone), rows)
-        return corpus.chunk_means(centred_logits(pooled, current), rows)
+        return corpus.chunk_means(centred_logits(pooled, current, Layout.one_each(pooled)), rows)

@@ -14,6 +14,7 @@ from fedml_ops.model.corpus import Corpus, Rows
 from fedml_ops.model.engines.base import Engine, Tensors
 from fedml_ops.model.engines.decoder import DecoderEngine
 from fedml_ops.model.engines.encoder import EncoderEngine
+from fedml_ops.model.engines.tagger import TaggerEngine
 from fedml_ops.serving.writing import token_scores
 
 _SHORT_RECORD_TOKENS = 4
@@ -149,6 +150,27 @@ class OpacusEncoder(OpacusEngine, EncoderEngine):
         return self.loss.losses(logits, self._labels(corpus, rows))
 
 
+class OpacusTagger(OpacusEngine, TaggerEngine):
+    def _frozen_features(self, corpus: Corpus, rows: Rows) -> Tensor:
+        with self.network.eval().adapted.disable_adapter():
+            return self._means(self._at_targets(self.network.pooled, corpus, rows), corpus, rows)
+
+    def _features(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
+        self.network.eval().load(weights)
+        return self._means(self._at_targets(self.network.pooled, corpus, rows), corpus, rows)
+
+    def _target_logits(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
+        self.network.eval().load(weights)
+        return self._at_targets(self.network, corpus, rows)
+
+    def _first_scores(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
+        return self._logits(corpus, rows, weights)[0]
+
+    @torch.enable_grad()
+    def _losses(self, corpus: Corpus, rows: Rows) -> Tensor:
+        return self._window_losses(self._at_targets(self.network, corpus, rows), corpus, rows)
+
+
 class OpacusDecoder(OpacusEngine, DecoderEngine):
     def _token_scores(self, corpus: Corpus, rows: Rows, weights: Tensors) -> Tensor:
         self.network.eval().load(weights)
@@ -169,6 +191,10 @@ class OpacusDecoder(OpacusEngine, DecoderEngine):
 
 
 class LoopEncoder(LoopEngine, OpacusEncoder):
+    pass
+
+
+class LoopTagger(LoopEngine, OpacusTagger):
     pass
 
 

@@ -22,8 +22,15 @@ from fedml_ops.site.data.units import (
     split,
 )
 from fedml_ops.tables.records import Dataset, FileContent, Records
-from fedml_ops.tasks import Task, label_task
-from fedml_ops.tasks.examples import Examples, label_names, read_labelled, read_rows, source_of
+from fedml_ops.tasks import Task
+from fedml_ops.tasks.examples import (
+    Examples,
+    for_task,
+    label_names,
+    read_labelled,
+    read_rows,
+    source_of,
+)
 from fedml_ops.tasks.labels.names import undeclared_labels
 
 
@@ -82,7 +89,7 @@ def _load(
 ) -> Dataset:
     notes: list[str] = []
     if (labels := task.declared_labels(config)) is None:
-        found = label_names(config, config.private_files, label_task(task.name))
+        found = label_names(config, config.private_files, task)
         raise InputError(undeclared_labels(found))
     files = {} if config.synthetic else _read_files(config, task, recognise, notes)
     overlap.refuse_split_patients(config, files, sites_per_person)
@@ -238,6 +245,7 @@ def _with_public_files(
         if labelled:
             source, rows = read_labelled(source, task, task.column(config), config.label_separator)
         else:
+            source = replace(for_task(source, task), holds_json=False)
             rows = read_rows(source)
         overlap.refuse_private_texts(source, rows, private, recognise)
         notes.extend(source.notes())

@@ -12,7 +12,7 @@ from fedml_ops.config.data import VITALS_LABELS
 from fedml_ops.site.data.units import record_units
 from fedml_ops.tables.records import Dataset, Records, Split
 from fedml_ops.tables.source import MAX_ROWS
-from fedml_ops.tasks.base import Task
+from fedml_ops.tasks.base import Patients, Task
 
 SENTENCE = (
     "Heart rate {:.0f} bpm, blood pressure {:.0f}/{:.0f} mmHg, temperature {:.1f} °C, "
@@ -86,8 +86,9 @@ def draw(records: int, shares: Sequence[float], rng: np.random.Generator, task: 
     labels = rng.permutation(np.repeat(np.arange(len(VITALS_LABELS)), _apportion(records, shares)))
     readings = rng.normal(MEANS[labels], DEVIATIONS[labels])
     readings[:, -1] = readings[:, -1].clip(*SATURATION_RANGE)
-    texts = [(SENTENCE.format(*row),) for row in readings.tolist()]
-    return record_units(texts, task.cohort_labels(labels, map(_note, labels, readings)))
+    vitals = [SENTENCE.format(*row) for row in readings.tolist()]
+    texts, learned = task.cohort(Patients(vitals, labels, map(_note, labels, readings), rng))
+    return record_units([(text,) for text in texts], learned)
 
 
 def _note(label: int, readings: NDArray[np.float64]) -> str:

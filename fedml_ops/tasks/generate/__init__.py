@@ -1,7 +1,7 @@
 """`task: generate`: a text for a prompt. Accuracy is that of the target's tokens."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
@@ -18,12 +18,14 @@ from fedml_ops.serving.chats import Chat, Note
 from fedml_ops.tasks.base import (
     CountLayout,
     Floats,
-    Label,
     LabelError,
+    LabelReader,
     Labels,
     Metric,
+    Patients,
     PublicResult,
     Task,
+    misplaced_aliases,
 )
 from fedml_ops.tasks.defaults import Scale, stated_settings
 from fedml_ops.tasks.generate import formats, tokens
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from fedml_ops.model.engines.base import Engine, Tensors
     from fedml_ops.model.engines.decoder import DecoderEngine
     from fedml_ops.tables.records import Records
+    from fedml_ops.tables.source import Source
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 """It follows instructions, has the Apache-2.0 licence, and is small enough to train on a CPU."""
@@ -98,6 +101,7 @@ class Generate(Task):
                     "name the text to write as data.target" if key == "data.label" else "remove it"
                 )
                 yield f"{key} has no meaning for `task: generate`; {fix}"
+        yield from misplaced_aliases(stated)
         for key, value in _NEEDS_LABELS.items():
             if stated.get(key) == value:
                 yield f"`task: generate` has no labels and no head, so {key} cannot be {value}"
@@ -161,13 +165,9 @@ class Generate(Task):
         return formats.shown(text) if isinstance(text, Chat) else (*text, label)
 
     def label_reader(
-        self,
-        labels: Sequence[str],
-        separator: str | None,
-        columns: Sequence[str],
-        note: Callable[[str], None],
-    ) -> Callable[[Sequence[str]], Label]:
-        def read(cells: Sequence[str]) -> str:
+        self, source: "Source", separator: str | None, note: Callable[[str], None]
+    ) -> LabelReader:
+        def read(cells: Sequence[str], text: object) -> str:
             if not (target := cells[0].strip()):
                 raise LabelError("the target is missing. Fill it in or remove the row.")
             return target
@@ -177,8 +177,8 @@ class Generate(Task):
     def array(self, labels: Sequence[Any], classes: int) -> Labels:
         return np.array(labels, object)
 
-    def cohort_labels(self, acuities: NDArray[np.int64], notes: Iterable[str]) -> Labels:
-        return np.array(list(notes), object)
+    def cohort(self, patients: Patients) -> tuple[Sequence[str], Labels]:
+        return patients.vitals, np.array(list(patients.triage_notes), object)
 
     def scales(self, classes: int, *, by_class: bool) -> Scales:
         return tokens.SCALES

@@ -1,7 +1,7 @@
 """What the tasks that choose among declared labels share."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,17 @@ from fedml_ops.privacy.releases import METRICS_CLIP
 from fedml_ops.protocol.recipe import ModelSpec, Phase
 from fedml_ops.protocol.scores import Scales, Scores
 from fedml_ops.tasks import intervals
-from fedml_ops.tasks.base import Confusion, CountLayout, Floats, Labels, Metric, PublicResult, Task
+from fedml_ops.tasks.base import (
+    Confusion,
+    CountLayout,
+    Floats,
+    Labels,
+    Metric,
+    Patients,
+    PublicResult,
+    Task,
+    misplaced_aliases,
+)
 from fedml_ops.tasks.defaults import Scale
 from fedml_ops.tasks.labels import defaults
 from fedml_ops.tasks.labels.names import index_labels
@@ -45,6 +55,9 @@ class LabelTask(Task):
             yield "data.target is for `task: generate`; set that, or name data.label"
         if len(stated.get("data.text", ())) > 2:
             yield "data.text takes one column, or two for pairs; join the others to them"
+        if stated.get("model.long_text") == "windows":
+            yield "model.long_text: windows is for `task: entities`; give chunks"
+        yield from misplaced_aliases(stated)
         if "model.beams" in stated:
             yield "model.beams is for `task: generate`; remove it"
         if "training.epochs" in stated:
@@ -72,8 +85,8 @@ class LabelTask(Task):
         """The default for rounds that train the head alone."""
         return defaults.HEAD_CLIP
 
-    def cohort_labels(self, acuities: NDArray[np.int64], notes: Iterable[str]) -> Labels:
-        return acuities
+    def cohort(self, patients: Patients) -> tuple[Sequence[str], Labels]:
+        return patients.vitals, patients.acuities
 
     def label_counts(self, labels: Labels, names: Sequence[str]) -> dict[str, int]:
         counts = self.tally(labels, np.ones(len(labels)), len(names))
@@ -102,15 +115,6 @@ class LabelTask(Task):
         moved = np.zeros((len(predicted), classes), bool)
         moved[:, list(order)] = self.flags(predicted, len(order))
         return moved
-
-    @abstractmethod
-    def names_in(self, cell: str, separator: str | None) -> Sequence[str]: ...
-
-    @abstractmethod
-    def random_labels(
-        self, count: int, classes: int, random: np.random.Generator
-    ) -> tuple[Labels, Labels]:
-        """For canaries: labels, and others that pull the model the other way."""
 
     @abstractmethod
     def histogram(self, labels: Labels, shares: Floats, classes: int) -> tuple[Floats, float]:

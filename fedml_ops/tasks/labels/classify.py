@@ -12,7 +12,7 @@ from fedml_ops.common.errors import InputError
 from fedml_ops.common.text import NameList
 from fedml_ops.protocol.recipe import Prior
 from fedml_ops.protocol.scores import Scales, Scores
-from fedml_ops.tasks.base import Confusion, Floats, Label, LabelError, Labels
+from fedml_ops.tasks.base import Confusion, Floats, LabelError, LabelReader, Labels
 from fedml_ops.tasks.defaults import Scale
 from fedml_ops.tasks.labels import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask
 from fedml_ops.tasks.labels.names import LabelMatcher, split_names
@@ -25,6 +25,8 @@ _SEVERAL = "If a record can have several labels, set `task: multilabel`."
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from fedml_ops.tables.source import Source
 
 
 class CrossEntropy:
@@ -69,17 +71,13 @@ class Classify(LabelTask):
         return super().label_columns(given, labels)
 
     def label_reader(
-        self,
-        labels: Sequence[str],
-        separator: str | None,
-        columns: Sequence[str],
-        note: Callable[[str], None],
-    ) -> Callable[[Sequence[str]], Label]:
-        matcher = LabelMatcher(labels, separator)
+        self, source: "Source", separator: str | None, note: Callable[[str], None]
+    ) -> LabelReader:
+        matcher = LabelMatcher(source.labels, separator)
         if separator:
             raise InputError(f"data.label_separator has no meaning for one label. {_SEVERAL}")
 
-        def read(cells: Sequence[str]) -> int:
+        def read(cells: Sequence[str], text: object) -> int:
             try:
                 return matcher.position(cells[0])
             except LabelError:
@@ -89,9 +87,6 @@ class Classify(LabelTask):
                 raise
 
         return read
-
-    def names_in(self, cell: str, separator: str | None) -> Sequence[str]:
-        return [cell]
 
     def array(self, labels: Sequence[Any], classes: int) -> Labels:
         return np.asarray(labels, np.int64)
@@ -109,10 +104,10 @@ class Classify(LabelTask):
         return labels
 
     def random_labels(
-        self, count: int, classes: int, random: np.random.Generator
+        self, texts: Sequence[tuple[str, ...]], classes: int, random: np.random.Generator
     ) -> tuple[Labels, Labels]:
-        labels = random.integers(classes, size=count)
-        return labels, (labels + random.integers(1, classes, count)) % classes
+        labels = random.integers(classes, size=len(texts))
+        return labels, (labels + random.integers(1, classes, len(texts))) % classes
 
     def histogram(self, labels: Labels, shares: Floats, classes: int) -> tuple[Floats, float]:
         return self.tally(labels, shares, classes), 1

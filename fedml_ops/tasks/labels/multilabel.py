@@ -13,7 +13,7 @@ from fedml_ops.common.text import label_key, quoted
 from fedml_ops.config.pipeline import Pipeline
 from fedml_ops.protocol.recipe import Prior
 from fedml_ops.protocol.scores import Scales
-from fedml_ops.tasks.base import Confusion, Floats, Label, LabelError, Labels
+from fedml_ops.tasks.base import Confusion, Floats, Label, LabelError, LabelReader, Labels
 from fedml_ops.tasks.defaults import Scale
 from fedml_ops.tasks.labels import ACCURACY, MACRO_F1, MICRO_F1, WORST_RECALL, LabelTask
 from fedml_ops.tasks.labels.names import LabelMatcher, split_names
@@ -30,6 +30,8 @@ _RARE_LABELS_CLIP = 0.6
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from fedml_ops.tables.source import Source
 
 
 class BinaryCrossEntropy:
@@ -88,15 +90,11 @@ class Multilabel(LabelTask):
         return [given]
 
     def label_reader(
-        self,
-        labels: Sequence[str],
-        separator: str | None,
-        columns: Sequence[str],
-        note: Callable[[str], None],
-    ) -> Callable[[Sequence[str]], Label]:
-        matcher = LabelMatcher(labels, separator)
+        self, source: "Source", separator: str | None, note: Callable[[str], None]
+    ) -> LabelReader:
+        matcher = LabelMatcher(source.labels, separator)
 
-        def from_names(cells: Sequence[str]) -> Label:
+        def from_names(cells: Sequence[str], text: object) -> Label:
             is_one = matcher.knows(cells[0])
             names = [cells[0]] if is_one else split_names(cells[0], matcher.separator)
             try:
@@ -114,10 +112,11 @@ class Multilabel(LabelTask):
                 ) from None
 
         # Columns that are named after the labels are matched by name, in whatever order.
+        columns = source.label_columns
         named = [matcher.position(c) for c in columns if matcher.knows(c) and not c.isdecimal()]
         order = named if len(set(named)) == len(columns) else range(len(columns))
 
-        def from_flags(cells: Sequence[str]) -> Label:
+        def from_flags(cells: Sequence[str], text: object) -> Label:
             flags = [_FLAGS.get(label_key(cell)) for cell in cells]
             if None in flags:
                 at = flags.index(None)
@@ -151,9 +150,9 @@ class Multilabel(LabelTask):
         return np.where(labels.any(1), labels.argmax(1), labels.shape[1])
 
     def random_labels(
-        self, count: int, classes: int, random: np.random.Generator
+        self, texts: Sequence[tuple[str, ...]], classes: int, random: np.random.Generator
     ) -> tuple[Labels, Labels]:
-        labels = random.random((count, classes)) < 0.5
+        labels = random.random((len(texts), classes)) < 0.5
         return labels, ~labels
 
     def histogram(self, labels: Labels, shares: Floats, classes: int) -> tuple[Floats, float]:

@@ -12,14 +12,16 @@ from fedml_ops.tasks.base import LabelError
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,;|][^,;|]*)""")
 
 
-def index_labels(labels: Sequence[str]) -> dict[str, int]:
+def index_labels(labels: Sequence[str], fewest: int = 2) -> dict[str, int]:
     """Each label's position, by its canonical spelling.
 
     Raises:
         InputError: if there are too few or too many labels, or one is blank or repeated.
     """
-    if not 2 <= len(labels) <= MOST_LABELS:
-        raise InputError(f"data.labels must list 2 to {MOST_LABELS:,} labels, not {len(labels):,}.")
+    if not fewest <= len(labels) <= MOST_LABELS:
+        raise InputError(
+            f"data.labels must list {fewest} to {MOST_LABELS:,} labels, not {len(labels):,}."
+        )
     index: dict[str, int] = {}
     for position, label in enumerate(labels):
         spelling = label_key(label)

@@ -1,0 +1,46 @@
+"""What `predict` can make of the spans that it finds."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+
+from fedml_ops.serving.spans import pieces
+from fedml_ops.serving.tagger import Entity
+
+REDACTION = (
+    "Redaction is no guarantee. The model misses some spans, what is left can still identify a "
+    "person, and the other columns are copied as they are. Have the result checked."
+)
+NOTE_NLP = (
+    *("note_nlp_id", "note_id", "section_concept_id", "snippet", "offset", "lexical_variant"),
+    *("note_nlp_concept_id", "note_nlp_source_concept_id", "nlp_system", "nlp_date"),
+    *("nlp_datetime", "term_exists", "term_temporal", "term_modifiers"),
+)
+"""The columns of that table in version 5.4 of OMOP's common data model."""
+_LONGEST, _CONTEXT = 250, 40
+
+
+def redacted(text: str, entities: Sequence[Entity]) -> str:
+    parts = pieces(text, ((e["start"], e["end"], e["type"]) for e in entities))
+    return "".join(f"[{label}]" if label else piece for piece, label in parts)
+
+
+def note_nlp(
+    notes: Iterable[tuple[str, str, Sequence[Entity]]], system: str
+) -> Iterator[dict[str, object]]:
+    """From each note's id, text and spans. The concept 0 says that none was looked up."""
+    now = datetime.now(UTC)
+    found = ((id, text, entity) for id, text, entities in notes for entity in entities)
+    for number, (id, text, entity) in enumerate(found, 1):
+        start, end = entity["start"], entity["end"]
+        yield {
+            "note_nlp_id": number,
+            "note_id": id,
+            "snippet": text[max(0, start - _CONTEXT) : end + _CONTEXT][:_LONGEST],
+            "offset": start,
+            "lexical_variant": entity["text"][:_LONGEST],
+            "note_nlp_concept_id": 0,
+            "nlp_system": system[:_LONGEST],
+            "nlp_date": f"{now:%Y-%m-%d}",
+            "nlp_datetime": f"{now:%Y-%m-%d %H:%M:%S}",
+            "term_modifiers": f"type={entity['type']};end={end};score={entity['score']:.3f}",
+        }
