@@ -33,9 +33,9 @@ def meddocan(data: Path, scratch: Path) -> tuple[dict[str, Any], int]:
 
 
 def ncbi(data: Path, scratch: Path) -> tuple[dict[str, Any], int]:
-    """The training file repeats one abstract, and one of its spans lacks the text's quotes."""
+    """The training file repeats one abstract, which would make two units of it."""
     text = (data / "ncbi_disease" / "train.pubtator").read_text("utf-8")
-    documents = dict.fromkeys(text.replace('"', " ").strip().split("\n\n"))
+    documents = dict.fromkeys(text.strip().split("\n\n"))
     (train := scratch / "train.pubtator").write_text("\n\n".join(documents), "utf-8")
     files = {"files": [train], "public_test": data / "ncbi_disease" / "test.pubtator"}
     return {"data": files | {"labels": ["Disease"], "aliases": {"Disease": _DISEASES}}}, len(

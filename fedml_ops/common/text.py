@@ -73,6 +73,17 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {quoted(match)}?" if match else ""
 
 
+class Counted(str):
+    """What happened to a part of a row, for a note that counts those parts and not the rows."""
+
+    noun: str
+
+    def __new__(cls, noun: str, event: str) -> "Counted":
+        counted = super().__new__(cls, event)
+        counted.noun = noun
+        return counted
+
+
 class NameList(str):
     """A cell that held a list, in a format that has them."""
 

@@ -51,7 +51,7 @@ class Tagger(Predictor):
         from mlflow.types.schema import Array, Object, Property
 
         entity = Object([Property(name, kind) for name, kind in FIELDS.items()])
-        return [ColSpec(Array(entity), *self.outputs)]
+        return [ColSpec(Array(entity), self.outputs[0])]
 
     def _chunks(self, reading: Reading) -> list[Tokens]:
         segments = ["token_type_ids"] * self.manifest["segments"]

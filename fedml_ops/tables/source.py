@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from fedml_ops.common.errors import InputError
-from fedml_ops.common.text import NameList, label_key
+from fedml_ops.common.text import Counted, NameList, label_key
 
 MAX_FILE_BYTES = 2**31
 """One file, on disk or unpacked."""
@@ -113,8 +113,8 @@ class Source:
         count, first = self._counts[event], self._first_rows[event]
         if first is None:
             return ""
-        row = self._row(first)
-        return f"1 row ({row}) " if count == 1 else f"{count:,} rows (first: {row}) "
+        row, noun = self._row(first), event.noun if isinstance(event, Counted) else "row"
+        return f"1 {noun} ({row}) " if count == 1 else f"{count:,} {noun}s (first: {row}) "
 
     def _row(self, number: int) -> str:
         return self.row_names.get(number, f"row {number}")

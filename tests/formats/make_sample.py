@@ -17,6 +17,7 @@ import fedml_ops
 from fedml_ops.common import process
 from fedml_ops.tracking import outbox
 from fedml_ops.tracking.outbox import Write
+from tests.entities.conftest import TYPES, marked_notes, write_jsonl
 from tests.support import SIGNS, build_tiny_model, build_tiny_writer, write_notes, write_yaml
 
 ORIGIN = Path("/tmp/fedml-ops-sample")
@@ -81,6 +82,22 @@ def fill_generative():
     Path("expected.json").write_text(json.dumps({"run": run.model_dump(mode="json")}, indent=1))
 
 
+def fill_entities():
+    build_tiny_model(Path("base"), intermediate_size=4, max_position_embeddings=32)
+    write_jsonl(Path("notes.jsonl"), marked_notes(120, 0))
+    data = {"sites": {"a": "notes.jsonl"}, "labels": TYPES, "group": "patient"}
+    keys = {"task": "entities", "data": data, "model": {"name": "./base", "pool_layers": [0]}}
+    run = fedml_ops.run(write_yaml(Path("notes.yaml"), keys | {"privacy": {"epsilon": 8}}))
+    fedml_ops.register("spans", policy={"epsilon": 8, "delta": 1e-5}, run_id=run.run_id)
+    fedml_ops.export("spans", "exported", form="bundle")
+    fedml_ops.personalize("spans", "notes.yaml", output="personal")
+    found = {
+        name: fedml_ops.predict(name, "notes.jsonl", spans_as="redacted").rows[:10]
+        for name in ("exported", "personal")
+    }
+    Path("expected.json").write_text(json.dumps(found, indent=1))
+
+
 def move_in(folder):
     folder.mkdir()
     os.chdir(folder)
@@ -104,6 +121,8 @@ if __name__ == "__main__":
         fill()
         move_in(ORIGIN / "generative")
         fill_generative()
+        move_in(ORIGIN / "entities")
+        fill_entities()
         os.chdir(ORIGIN)
         with tarfile.open(target, "x:xz") as archive:
             archive.add(".", filter=anonymous)

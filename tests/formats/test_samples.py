@@ -128,6 +128,15 @@ def test_a_generative_model_verifies_writes_and_is_continued(tmp_path, monkeypat
     )
 
 
+def test_a_model_of_entities_and_a_personal_one_answer_as_they_did(tmp_path, monkeypatch):
+    unpacked(Path(__file__).with_name("0.4.0-entities.tar.xz"), tmp_path, monkeypatch)
+    monkeypatch.chdir(tmp_path / "entities")
+    assert fedml_ops.verify("exported").certificate.task == "entities"
+    for name, rows in json.loads(Path("expected.json").read_text()).items():
+        assert any("[normal]" in row[2] for row in rows)
+        assert fedml_ops.predict(name, "notes.jsonl", spans_as="redacted").rows[:10] == rows
+
+
 @pytest.fixture
 def with_keys(tmp_path, monkeypatch):
     """The store of format 1 with its keys. Its data and its base model have moved with it."""

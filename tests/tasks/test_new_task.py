@@ -37,11 +37,11 @@ class Grade(Classify):
         if "model.prompt" in stated:
             yield "a grade has no prompt; remove model.prompt"
 
-    def label_reader(self, labels, separator, columns, note):
-        def read(cells):
+    def label_reader(self, source, separator, note):
+        def read(cells, text):
             if not cells[0].isdecimal() or int(cells[0]) > 100:
                 raise LabelError("the severity is not from 0 to 100. Correct the cell.")
-            return int(cells[0]) * len(labels) // 101
+            return int(cells[0]) * len(source.labels) // 101
 
         return read
 

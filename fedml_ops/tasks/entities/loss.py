@@ -1,6 +1,6 @@
 """A word's loss: the cross-entropy of its type, and within a span that of beginning it."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from fedml_ops.serving.spans import BEGINS, NEIGHBOURS, OUTSIDE, OWN, SETS, Marks, Span, column_of
 from fedml_ops.tasks.base import Labels
@@ -29,11 +29,9 @@ class WordLoss:
         return (of_type + _BEGINNING_WEIGHT * of_start * (types >= 0)) * is_learned
 
     def errors(self, logits: "Tensor", labels: "Tensor") -> "Tensor":
-        import torch
-
-        with torch.enable_grad():
-            tracked = logits.detach().requires_grad_()
-            return torch.autograd.grad(self.losses(tracked, labels).sum(), tracked)[0]
+        tracked = logits.detach().requires_grad_()
+        self.losses(tracked, labels).sum().backward()
+        return cast("Tensor", tracked.grad)
 
     def any_labels(self, records: int, classes: int) -> Labels:
         return column_of([Marks((Span(0, 1, 0),), ((0, 0),))] * records)

@@ -5,18 +5,20 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedml_ops.common.errors import InputError
-from fedml_ops.common.text import label_key, quoted, suggestion
+from fedml_ops.common.text import Counted, label_key, quoted, suggestion
 from fedml_ops.serving.spans import Marks, Positions, Span, touched, words_of
 from fedml_ops.tasks.base import LabelError
 from fedml_ops.tasks.labels.names import index_labels
 
 IGNORED = "ignored"
+OVERLAPS = Counted("span", "overlapped another. Both are scored, and the longer is learned")
+SPLITS = Counted("span", "split a word. The whole word is learned")
 _KEYS = (
     ("start", "start_offset", "begin"),
     ("end", "end_offset"),
@@ -86,10 +88,12 @@ class SpanReader:
         text, words = texts[0], words_of(texts[0])
         written = [span for span in written_spans(cells[0]) if self._type(span) is not None]
         spans = sorted({_trimmed(span, text) for span in self._placed(written, text, words)})
-        if any(first.end > second.start for first, second in pairwise(spans)):
-            self._note("had spans that overlap. All are scored, and the longest is learned")
-        if not all(_is_whole(span, words) for span in spans):
-            self._note("had a span that splits a word. The whole word is learned")
+        reach = accumulate((span.end for span in spans), max)
+        for span, earlier in zip(spans, (0, *reach), strict=False):
+            if span.start < earlier:
+                self._note(OVERLAPS)
+            if not _is_whole(span, words):
+                self._note(SPLITS)
         return Marks.of(words, spans)
 
     def _type(self, span: Written) -> int | None:
