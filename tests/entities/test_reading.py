@@ -84,6 +84,7 @@ QUOTES = [quote for quote, _ in FOUND[0]]
         ("\ufeff\r\n \r\n😀 ", 7),  # Without the byte-order mark.
         ("x\r\n \r\n😀 ", 6),  # A line end as one.
         ("x 😀😀 ", 7),  # In UTF-16.
+        ("Zoe\u0308 ", 4),  # Before its accent was stored apart.
     ],
 )
 def test_every_tool_and_way_of_counting_gives_the_same_spans(tmp_path, writer, before, counted):

@@ -50,7 +50,7 @@ def fill():
     write_yaml(Path("tuning.yaml"), SEARCH)
     fedml_ops.set_budget("notes.yaml", epsilon=20)
     run = fedml_ops.run("notes.yaml")
-    fedml_ops.run_search("tuning.yaml")
+    fedml_ops.run_search("tuning.yaml", allow_inconclusive=True)
     fedml_ops.register("triage", policy={"epsilon": 2, "delta": 1e-5}, run_id=run.run_id)
     fedml_ops.export("triage", "exported", form="bundle")
     with suppress(KeyboardInterrupt):

@@ -25,7 +25,7 @@ _KEYS = (
     ("label", "labels", "type", "entity_group"),
 )
 _ASTRAL = "[\U00010000-\U0010ffff]"
-_MISCOUNTS = (("\r(?=\n)", 0), ("^\ufeff", 0), (_ASTRAL, 2))
+_MISCOUNTS = (("\r(?=\n)", 0), ("^\ufeff", 0), ("[\u0300-\u036f]", 0), (_ASTRAL, 2))
 """What some tools count as no character, or as two."""
 _LONGEST_LITERAL = 1_000_000
 
@@ -117,7 +117,7 @@ class SpanReader:
 
         if not fits(as_written):
             for spans in filter(fits, _recounted(as_written, text)):
-                self._note("had offsets that count line ends, a byte-order mark or emoji otherwise")
+                self._note("had offsets that count line ends, accents, a BOM or emoji otherwise")
                 return spans
         for own, span in zip(written, as_written, strict=True):
             if fault := _fault(own, span, text):
@@ -133,10 +133,10 @@ def _recounted(spans: list[Span], text: str) -> Iterator[list[Span]]:
             ways += [np.where(np.isin(np.arange(len(text)), places), width, way) for way in ways]
     for widths in ways[1:]:
         counted = np.append(0, widths.cumsum())
-        yield [
-            Span(int(counted.searchsorted(a, "right")) - 1, int(counted.searchsorted(b)), kind)
-            for a, b, kind in spans
-        ]
+        if all(0 <= start < end <= counted[-1] for start, end, _ in spans):
+            ends = counted.searchsorted([span[:2] for span in spans], "right") - 1
+            each = zip(ends.tolist(), spans, strict=True)
+            yield [Span(start, end, span.type) for (start, end), span in each]
 
 
 def _fault(written: Written, span: Span, text: str) -> str | None:
