@@ -139,10 +139,9 @@ def predict(
         return Predictions(outputs.NOTE_NLP, table, notes, not caveat)
     columns = list(source.header)
     if spans_as == "redacted":
-        at = locate(source, columns)[0]
-        for cells, (entities,) in zip(whole, answers, strict=True):
-            cells[at] = outputs.redacted(cells[at], entities or [])
-        return Predictions(tuple(columns), whole, (*notes, outputs.REDACTION), not caveat)
+        marked = ((cells, a[0] or []) for cells, a in zip(whole, answers, strict=True))
+        columns, whole, warning = outputs.redacted(columns, marked, locate(source, columns)[0])
+        return Predictions(tuple(columns), whole, (*notes, warning), not caveat)
     for name in predictor.outputs:
         while name in columns:
             name = f"new_{name}"

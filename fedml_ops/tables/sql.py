@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import sqlalchemy as sa
 
-from fedml_ops.common.databases import file_of, with_psycopg
+from fedml_ops.common.databases import file_of, shown, with_psycopg
 from fedml_ops.common.queries import VARIABLE, Query
 from fedml_ops.tables.grid import read_values
 from fedml_ops.tables.source import Row, Source
@@ -40,8 +40,8 @@ def read_query(source: Source, query: Query) -> Iterator[Row]:
         reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
         secret = engine.url.password
         raise source.error(
-            f"the database says: {reason.replace(secret, '***') if secret else reason}. Check the "
-            "url, and that the query is one SELECT."
+            f"{shown(engine.url)} says: {reason.replace(secret, '***') if secret else reason}. "
+            "Check the url, and that the query is one SELECT."
         ) from None
 
 

@@ -12,6 +12,7 @@ from fedml_ops import InputError
 from fedml_ops.tables.source import Source
 from fedml_ops.tasks import TASKS
 from fedml_ops.tasks.examples import read_labelled
+from tests.entities.conftest import write_jsonl
 
 TEXT, LABELS = "Ann Lee has type 2 diabetes .", ("Name", "Disease")
 SPANS = [(0, 7, "Name"), (12, 27, "Disease")]
@@ -91,7 +92,7 @@ def test_every_tool_and_way_of_counting_gives_the_same_spans(tmp_path, writer, b
     spans = [(a + counted, b + counted, kind) for a, b, kind in SPANS]
     found, notes = read(writer(tmp_path, before + TEXT, spans, QUOTES))
     assert found == FOUND
-    assert ("count line ends" in notes) == (counted != len(before))
+    assert ("had offsets that count" in notes) == (counted != len(before))
 
 
 @pytest.mark.parametrize(
@@ -143,6 +144,29 @@ def test_a_span_that_does_not_match_its_text_is_named(tmp_path):
 def test_what_is_no_span_is_refused(tmp_path, spans, problem):
     with pytest.raises(InputError, match=f"row 1, column 'label': .*{problem}"):
         read(doccano(tmp_path, TEXT, spans, None))
+
+
+def test_one_way_of_counting_holds_for_a_whole_file(tmp_path):
+    """Counted as it is stored, the first note's span would be the whole word `Mrs`."""
+    texts = ("\r\n" * 4 + "Mrs Lee", "\r\nAnn Lee")
+    rows = [
+        {"text": t, "label": [[end - 3, end, "Name"]]}
+        for t, end in zip(texts, (11, 8), strict=True)
+    ]
+    assert read(write_jsonl(tmp_path / "a.jsonl", rows))[0] == 2 * [[("Lee", "Name")]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "problem"),
+    [
+        ([{"text": f"{TEXT}{n}", "label": [span]} for n in range(20) for span in SPANS], "one row"),
+        ([{"text": f"{TEXT}{n}", "label": [[0, 6, "Name"]]} for n in range(20)], "20 of 20 notes"),
+        ([{"text": TEXT, "label": [], "entities": SPANS}], "no spans in it. If they are in 'ent"),
+    ],
+)
+def test_a_file_that_would_teach_nonsense_is_refused(tmp_path, rows, problem):
+    with pytest.raises(InputError, match=problem):
+        read(write_jsonl(tmp_path / "a.jsonl", rows))
 
 
 def test_annotators_who_disagree_need_a_ground_truth(tmp_path):

@@ -61,7 +61,8 @@ def test_from_annotations_to_every_kind_of_answer(pipeline, bench, call, tmp_pat
     rows = list(csv.DictReader(io.StringIO(call(*predict, "--format", "note_nlp")[1], newline="")))
     signs = [(r["note_id"], int(r["offset"])) for r in rows if r["lexical_variant"] == SIGN]
     assert signs == [("7", start) for start, _ in PLACES]
-    _, printed, notes = call(*predict, "--redact")
+    write_jsonl(tmp_path / "found.jsonl", [row])
+    _, printed, notes = call("predict", "triage", tmp_path / "found.jsonl", "--redact")
     assert SIGN not in printed
     assert f"is [{TYPES[0]}] today" in printed
     assert "no guarantee" in notes

@@ -29,7 +29,8 @@ from fedml_ops.tasks.base import (
 from fedml_ops.tasks.defaults import Scale
 from fedml_ops.tasks.entities import cohort, counts, defaults
 from fedml_ops.tasks.entities.loss import WordLoss
-from fedml_ops.tasks.entities.reading import SpanReader, written_spans
+from fedml_ops.tasks.entities.offsets import written_spans
+from fedml_ops.tasks.entities.reading import COLUMNS, SpanReader
 from fedml_ops.tasks.labels import MACRO_F1, MICRO_F1, WORST_RECALL
 from fedml_ops.tasks.labels.names import index_labels
 
@@ -62,6 +63,9 @@ class Entities(Task):
         WORST_RECALL,
     )
     loss = WordLoss()
+    on_repeats = (
+        "had the text of an earlier row with other spans, and counted as a record of its own"
+    )
     cohort_test_records, most_measured = 200, 100
 
     def purpose(self, labels: str, *, pairs: bool) -> str:
@@ -118,13 +122,13 @@ class Entities(Task):
     def label_columns(
         self, given: str | tuple[str, ...], labels: Sequence[str]
     ) -> list[tuple[str, ...]]:
-        others = [("labels",), ("spans",), ("entities",)] if given == self.column_key else []
-        return [*super().label_columns(given, labels), *others]
+        is_usual = given == self.column_key
+        return [(name,) for name in COLUMNS] if is_usual else super().label_columns(given, labels)
 
     def label_reader(
         self, source: "Source", separator: str | None, note: Callable[[str], None]
     ) -> LabelReader:
-        return SpanReader(source.labels, source.aliases, note)
+        return SpanReader(source, note)
 
     def names_in(self, cell: str, separator: str | None) -> Sequence[str]:
         try:

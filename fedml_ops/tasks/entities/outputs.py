@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
+from fedml_ops.common.text import column_key
 from fedml_ops.serving.spans import pieces
 from fedml_ops.serving.tagger import Entity
+from fedml_ops.tasks.entities.reading import COLUMNS
 
-REDACTION = (
-    "Redaction is no guarantee. The model misses some spans, what is left can still identify a "
-    "person, and the other columns are copied as they are. Have the result checked."
-)
 NOTE_NLP = (
     *("note_nlp_id", "note_id", "section_concept_id", "snippet", "offset", "lexical_variant"),
     *("note_nlp_concept_id", "note_nlp_source_concept_id", "nlp_system", "nlp_date"),
@@ -19,9 +17,24 @@ NOTE_NLP = (
 _LONGEST, _CONTEXT = 250, 40
 
 
-def redacted(text: str, entities: Sequence[Entity]) -> str:
-    parts = pieces(text, ((e["start"], e["end"], e["type"]) for e in entities))
-    return "".join(f"[{label}]" if label else piece for piece, label in parts)
+def redacted(
+    header: Sequence[str], rows: Iterable[tuple[list[str], Sequence[Entity]]], text: int
+) -> tuple[list[str], list[list[str]], str]:
+    """The columns, the rows and a warning. Columns of spans may quote the text, and are dropped."""
+    names = [column_key(name).removeprefix("new ") for name in header]
+    kept = [at for at, name in enumerate(names) if at == text or name not in COLUMNS]
+    table = []
+    for cells, entities in rows:
+        parts = pieces(cells[text], ((e["start"], e["end"], e["type"]) for e in entities))
+        left = "".join(f"[{label}]" if label else piece for piece, label in parts)
+        table.append([left if at == text else cells[at] for at in kept])
+    others = ", ".join(repr(header[at]) for at in kept if at != text)
+    warning = (
+        "Redaction is no guarantee. The model misses some spans, and what is left can still "
+        "identify a person. Have the result checked."
+    )
+    copied = f" These columns are copied as they are: {others}." if others else ""
+    return [header[at] for at in kept], table, warning + copied
 
 
 def note_nlp(
