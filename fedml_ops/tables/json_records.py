@@ -100,7 +100,8 @@ def _records(source: Source, value: Any) -> list[Any]:
     if not isinstance(value, tuple):
         return [value]
     fields = dict(value)
-    if exports.format_of(fields) or (source.holds_json and _is_record(source, value)):
+    holds_lists = source.holds_json or source.verbatim
+    if exports.format_of(fields) or (holds_lists and _is_record(source, value)):
         return [value]
     if isinstance(fields.get("columns"), list) and isinstance(rows := fields.get("data"), list):
         return (

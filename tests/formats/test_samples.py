@@ -130,7 +130,9 @@ def test_a_generative_model_verifies_writes_and_is_continued(tmp_path, monkeypat
 
 def test_a_model_of_entities_and_a_personal_one_answer_as_they_did(tmp_path, monkeypatch):
     unpacked(Path(__file__).with_name("0.4.0-entities.tar.xz"), tmp_path, monkeypatch)
-    monkeypatch.chdir(tmp_path / "entities")
+    monkeypatch.chdir(folder := tmp_path / "entities")
+    monkeypatch.setenv("FEDML_OPS_HOME", str(folder / "mlruns"))
+    Store(Settings.load())  # It learns that the base model has moved.
     assert fedml_ops.verify("exported").certificate.task == "entities"
     for name, rows in json.loads(Path("expected.json").read_text()).items():
         assert any("[normal]" in row[2] for row in rows)
