@@ -156,7 +156,9 @@ def as_written(path: Path) -> str | dict[str, str]:
 
 def _as_path(location: object) -> object:
     """To S3, `a//b` and `a/./b` are other keys than `a/b`. A `Path` would drop those parts."""
-    if isinstance(location, Mapping):
+    if isinstance(location, Mapping) and location.keys() & Query.model_fields.keys():
+        if location.keys() != Query.model_fields.keys():
+            raise ValueError("a query has two keys, `url` and `query`; give both and no other")
         return _query_path(Query.model_validate(location))
     if not (isinstance(location, str) and location.startswith("s3://")):
         return location

@@ -87,7 +87,7 @@ class Window(NamedTuple):
     is_read: NDArray[np.bool_]
 
 
-class Reading(NamedTuple):
+class WindowedText(NamedTuple):
     """The tokens that are read, over all windows, give one row of logits each.
 
     A window reads the first token of each word that it answers for, and of one more on either side.
@@ -99,7 +99,7 @@ class Reading(NamedTuple):
     windows: list[Window]
 
     @classmethod
-    def of(cls, text: str, tokenizer: Tokenizer, length: int) -> "Reading":
+    def of(cls, text: str, tokenizer: Tokenizer, length: int) -> "WindowedText":
         """A text without words is read at one token, so that every window has a row."""
         encoded, words = tokenizer.encode(text), words_of(text)
         ids = np.array(encoded.ids, np.int64)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from .networks import Tokens
 from .runtime import Predictor, cell_text
-from .spans import Reading, column_of
+from .spans import WindowedText, column_of
 
 Entity = dict[str, Any]
 FIELDS = {"start": "long", "end": "long", "type": "string", "score": "double", "text": "string"}
@@ -35,7 +35,7 @@ class Tagger(Predictor):
         return column_of([reading.marks(logits) for _, reading, logits in read])
 
     def chunks(self, parts: Sequence[object]) -> list[Tokens]:
-        return self._chunks(Reading.of(str(parts[0]), self._tokenizer, self._length))
+        return self._chunks(WindowedText.of(str(parts[0]), self._tokenizer, self._length))
 
     @property
     def outputs(self) -> list[str]:
@@ -53,16 +53,16 @@ class Tagger(Predictor):
         entity = Object([Property(name, kind) for name, kind in FIELDS.items()])
         return [ColSpec(Array(entity), self.outputs[0])]
 
-    def _chunks(self, reading: Reading) -> list[Tokens]:
+    def _chunks(self, reading: WindowedText) -> list[Tokens]:
         segments = ["token_type_ids"] * self.manifest["segments"]
         return [
             {"input_ids": window.ids} | dict.fromkeys(segments, np.zeros_like(window.ids))
             for window in reading.windows
         ]
 
-    def _read(self, given: object) -> tuple[str, Reading, NDArray[np.float32]]:
+    def _read(self, given: object) -> tuple[str, WindowedText, NDArray[np.float32]]:
         text = str(given).encode(errors="replace").decode()  # Half of an emoji becomes `?`.
-        reading = Reading.of(text, self._tokenizer, self._length)
+        reading = WindowedText.of(text, self._tokenizer, self._length)
         logits = [
             self.network({name: ids[None] for name, ids in chunk.items()})[window.is_read]
             for chunk, window in zip(self._chunks(reading), reading.windows, strict=True)

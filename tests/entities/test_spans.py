@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from fedml_ops.serving.spans import SETS, Marks, Reading, Span, _likeliest, pieces, words_of
+from fedml_ops.serving.spans import SETS, Marks, Span, WindowedText, _likeliest, pieces, words_of
 
 TEXTS = st.text(st.sampled_from("ab  .\r\n\ufeffé😀発"), max_size=150)
 
@@ -46,7 +46,7 @@ def test_words_are_runs_of_letters_and_digits_or_single_signs():
 @given(TEXTS, st.integers(8, 40))
 def test_every_word_is_read_at_its_own_first_token_in_a_window_that_fits(text, length):
     tokenizer = by_byte()
-    reading, whole = Reading.of(text, tokenizer, length), tokenizer.encode(text)
+    reading, whole = WindowedText.of(text, tokenizer, length), tokenizer.encode(text)
     assert all(len(w.ids) <= length and w.is_read.any() for w in reading.windows)
     read = np.concatenate([window.ids[window.is_read] for window in reading.windows])
     firsts = [whole.ids[whole.char_to_token(start)] for start, _ in words_of(text).tolist()]
@@ -55,7 +55,7 @@ def test_every_word_is_read_at_its_own_first_token_in_a_window_that_fits(text, l
 
 @given(TEXTS.map(lambda text: text.replace("a.", "b.")), st.integers(8, 40), st.randoms())
 def test_logits_that_follow_the_tags_give_the_spans_back(text, length, random):
-    reading, spans, at = Reading.of(text, by_byte(), length), [], 0
+    reading, spans, at = WindowedText.of(text, by_byte(), length), [], 0
     while (end := (at := at + random.randint(0, 2)) + random.randint(1, 3)) <= len(reading.words):
         spans.append(Span(reading.words[at, 0], reading.words[end - 1, 1], random.randint(0, 1)))
         at = end

@@ -123,7 +123,7 @@ def test_a_package_that_answers_otherwise_is_not_registered_exported_or_loaded(
     bench, tmp_path, monkeypatch, registered
 ):
     with monkeypatch.context() as patch:  # As a later release of a library might.
-        patch.setattr("torch.nn.functional.normalize", lambda vectors: vectors.flip(-1))
+        patch.setattr("torch.nn.functional.normalize", lambda vectors, **_: vectors.flip(-1))
         assert "does not give the outputs" in bench.refusal(registered.run_id, name="other")
         for form in ("bundle", "merged", "int8"):
             with pytest.raises(RefusedError, match="does not give the outputs"):

@@ -96,7 +96,8 @@ def search_until_killed(search, environment):
 
 @forking
 def test_after_a_kill_it_goes_on(search, client):
-    search["pipeline"]["data"] = {"synthetic": "vitals"}
+    """The fork's noise is not seeded. With few records, it may leave the search no winner."""
+    search["pipeline"]["data"] = {"synthetic": "vitals", "records_per_site": 400}
     process = forks().Process(target=search_until_killed, args=(search, dict(os.environ)))
     process.start()
     process.join()

@@ -27,7 +27,7 @@ Setting = runpy.run_path(str(ROOT / "benchmarks/promotion.py"))["Setting"]
 def test_a_unit_adds_at_most_the_clip(task, metric, models, classes, records, seed):
     random = np.random.default_rng(seed)
     truth, *answers = (
-        task.flags(task.random_labels(records, classes, random)[0], classes)
+        task.flags(task.random_labels([()] * records, classes, random)[0], classes)
         for _ in range(models + 1)
     )
     layout = PairedLayout(models, metric, classes, task.most_flags(classes))

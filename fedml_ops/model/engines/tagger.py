@@ -19,7 +19,7 @@ from fedml_ops.model.corpus import Corpus, Rows, unlabelled
 from fedml_ops.model.engines.base import Tensors
 from fedml_ops.model.engines.encoder import EncoderEngine
 from fedml_ops.model.probe import probe_texts
-from fedml_ops.serving.spans import Marks, Reading, column_of, plain
+from fedml_ops.serving.spans import Marks, WindowedText, column_of, plain
 from fedml_ops.tables.records import Records, Text
 
 
@@ -28,13 +28,13 @@ class Windows(Corpus):
     """The targets are the words' first tokens."""
 
     tags: NDArray[np.int16] = field(default_factory=lambda: np.empty((0, 4), np.int16))
-    """For each token: see `Reading.tags`."""
-    readings: Sequence[Reading] = ()
+    """For each token: see `WindowedText.tags`."""
+    readings: Sequence[WindowedText] = ()
     """One for each text."""
 
     @classmethod
     def reading(cls, records: Records, tokenizer: Tokenizer, length: int, pad: int) -> "Windows":
-        readings = [Reading.of(text, tokenizer, length) for (text,) in records.texts]
+        readings = [WindowedText.of(text, tokenizer, length) for (text,) in records.texts]
         windows = [window for reading in readings for window in reading.windows]
         firsts = np.cumsum([0, *(len(reading.windows) for reading in readings)])
         rows = replace(
@@ -46,7 +46,7 @@ class Windows(Corpus):
         is_target = np.concatenate([np.empty(0, bool), *(window.is_read for window in windows)])
         tags = np.zeros((len(ids), 4), np.int16)
         if readings and isinstance(records.labels[0], Marks):
-            tags[is_target] = np.concatenate([*map(Reading.tags, readings, records.labels)])
+            tags[is_target] = np.concatenate([*map(WindowedText.tags, readings, records.labels)])
         starts = np.cumsum([0, *(len(window.ids) for window in windows)])
         return cls(rows, ids[None].astype("i"), starts, pad, None, None, is_target, tags, readings)
 

@@ -14,7 +14,7 @@ _BEGINNING_WEIGHT = 2.0
 
 
 class WordLoss:
-    """Its labels are `Reading.tags`. They keep a word from reading one of another window."""
+    """Its labels are `WindowedText.tags`. They keep a word from reading one of another window."""
 
     def losses(self, logits: "Tensor", labels: "Tensor") -> "Tensor":
         types, begins, is_learned, follows = labels.T

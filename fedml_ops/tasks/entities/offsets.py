@@ -68,7 +68,7 @@ def _written(item: Any) -> Iterator[Written]:
         yield Written(int(start), int(end), str(label), text)
 
 
-class Note:
+class MarkedText:
     """A text with its written spans."""
 
     def __init__(self, text: str, written: Sequence[Written]) -> None:

@@ -12,7 +12,7 @@ from fedml_ops.serving.spans import Marks
 from fedml_ops.tables.reading import read_cells
 from fedml_ops.tables.source import Source
 from fedml_ops.tasks.base import LabelError
-from fedml_ops.tasks.entities.offsets import COUNTINGS, Counting, Note, Written, written_spans
+from fedml_ops.tasks.entities.offsets import COUNTINGS, Counting, MarkedText, Written, written_spans
 from fedml_ops.tasks.labels.names import index_labels
 
 COLUMNS = ("label", "labels", "spans", "entities")
@@ -33,7 +33,7 @@ class SpanReader:
 
     def __call__(self, cells: Sequence[str], texts: Sequence[str]) -> Marks:
         typed = [(w, kind) for w in written_spans(cells[0]) if (kind := self._type(w)) is not None]
-        note, counting = Note(texts[0], [written for written, _ in typed]), self._counting
+        note, counting = MarkedText(texts[0], [written for written, _ in typed]), self._counting
         if all(written.text for written in note.written):  # Its quotes tell for certain.
             counting = next(filter(note.fits, (counting, *COUNTINGS)), counting)
         each = zip(note.spans(counting), typed, strict=True)
@@ -94,14 +94,14 @@ def _surveyed(source: Source) -> Counting:
     return counting
 
 
-def _marked_notes(source: Source) -> Iterator[Note]:
+def _marked_notes(source: Source) -> Iterator[MarkedText]:
     """A cell that holds no spans is refused later, with its row."""
     again, is_blank = replace(source), True
     for _, (text, cell, *_) in read_cells(again):
         written = None
         with suppress(LabelError):
             if written := written_spans(cell):
-                yield Note(text, written)
+                yield MarkedText(text, written)
         is_blank &= written == []
     unread = {*map(column_key, again.names)} & {*COLUMNS} - {*map(column_key, source.columns)}
     other = f" If they are in {min(unread)!r}, name that as data.label." if unread else ""
