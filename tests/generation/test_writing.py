@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from fedml_ops.model.corpus import unlabelled
 from fedml_ops.protocol.scores import Estimate, Scores
@@ -60,6 +61,18 @@ def test_beams_find_a_likelier_reply(tiny_writer):
         return scores[:, 0].mean()
 
     assert loss(5) < loss(1)
+
+
+def test_beams_do_not_prefer_a_reply_that_repeats_itself():
+    """After the word 2 comes the end, or the word 3, which then follows itself."""
+    following = torch.tensor([[1, 0, 0, 0], [0, 0, 1, 0], [0.5, 0, 0, 0.5], [0.1, 0, 0, 0.9]])
+    config = transformers.GPT2Config(vocab_size=4, n_embd=4, n_layer=1, n_head=1)
+    (reply,) = transformers.GPT2LMHeadModel(config).generate(
+        torch.tensor([[1]]),
+        generation_config=transformers.GenerationConfig(**Decoding(30, beams=2).settings([0])),
+        logits_processor=[lambda ids, scores: (following[ids[:, -1]] + 1e-9).log()],
+    )
+    assert reply.tolist() == [1, 2, 0]
 
 
 def test_the_round_with_the_lower_loss_wins_whatever_its_token_accuracy():
