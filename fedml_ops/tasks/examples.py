@@ -21,6 +21,7 @@ from fedml_ops.tables.records import Text
 from fedml_ops.tables.source import Source
 from fedml_ops.tasks import Task
 from fedml_ops.tasks.base import Label, LabelError, Labels, RecordFormat
+from fedml_ops.tasks.entities.reading import SpanReader
 
 _LOST_ID = re.compile(r"na|n/a|nan|null|none|-?inf|#n/a|#[a-z/0]+[!?]|-?[0-9][.,][0-9]+e\+[0-9]+")
 """What programs write for an absent value or an error, and how spreadsheets round a long id."""
@@ -150,6 +151,8 @@ def read_rows(source: Source, task: Task | None = None, separator: str | None = 
     first_labels: dict[Text, Label] = {}
     if task and columns:
         read = task.label_reader(source, separator, lambda event: source.note(event, number))
+        if isinstance(read, SpanReader):
+            read.survey(source, read_cells)
 
     def label(cells: Sequence[str], text: Text) -> Label:
         try:

@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 from fedml_ops.common.errors import InputError
 from fedml_ops.common.text import Counted, column_key, label_key, quoted, suggestion
 from fedml_ops.serving.spans import Marks
-from fedml_ops.tables.reading import read_cells
-from fedml_ops.tables.source import Source
 from fedml_ops.tasks.base import LabelError
 from fedml_ops.tasks.entities.offsets import COUNTINGS, Counting, MarkedText, Written, written_spans
 from fedml_ops.tasks.labels.names import index_labels
 
+if TYPE_CHECKING:
+    from fedml_ops.tables.source import Row, Source
+
+_Read = Callable[["Source"], Iterator["Row"]]
 COLUMNS = ("label", "labels", "spans", "entities")
 """Where tools keep the spans."""
 _IGNORED = "ignored"
@@ -25,11 +28,13 @@ _ENOUGH = 10
 
 
 class SpanReader:
-    """It first reads the whole file, since one note seldom shows how its offsets were counted."""
-
-    def __init__(self, source: Source, note: Callable[[str], None]) -> None:
+    def __init__(self, source: "Source", note: Callable[[str], None]) -> None:
         self._labels, self._note, self._types = source.labels, note, _types(source)
-        self._counting = _surveyed(source)
+        self._counting = COUNTINGS[0]
+
+    def survey(self, source: "Source", read: _Read) -> None:
+        """Reads the whole file first, since one note seldom shows how its offsets were counted."""
+        self._counting = _surveyed(source, read)
 
     def __call__(self, cells: Sequence[str], texts: Sequence[str]) -> Marks:
         typed = [(w, kind) for w in written_spans(cells[0]) if (kind := self._type(w)) is not None]
@@ -58,7 +63,7 @@ class SpanReader:
         return self._types[label_key(span.label)]
 
 
-def _types(source: Source) -> dict[str, int | None]:
+def _types(source: "Source") -> dict[str, int | None]:
     """By every name that a file may use. None leaves a span out."""
     types: dict[str, int | None] = dict(index_labels(source.labels, fewest=1))
     known = {_IGNORED: None} | types
@@ -72,10 +77,10 @@ def _types(source: Source) -> dict[str, int | None]:
     return types
 
 
-def _surveyed(source: Source) -> Counting:
+def _surveyed(source: "Source", read: _Read) -> Counting:
     """The way of counting that fits most notes. It refuses what would teach a model nonsense."""
     fitting, rows, alone = Counter[Counting](), 0, defaultdict[int, set[Written]](set)
-    for note in _marked_notes(source):
+    for note in _marked_notes(source, read):
         rows += 1
         fitting.update(filter(note.fits, COUNTINGS))
         if len(note.written) == 1:
@@ -94,10 +99,10 @@ def _surveyed(source: Source) -> Counting:
     return counting
 
 
-def _marked_notes(source: Source) -> Iterator[MarkedText]:
+def _marked_notes(source: "Source", read: _Read) -> Iterator[MarkedText]:
     """A cell that holds no spans is refused later, with its row."""
     again, is_blank = replace(source), True
-    for _, (text, cell, *_) in read_cells(again):
+    for _, (text, cell, *_) in read(again):
         written = None
         with suppress(LabelError):
             if written := written_spans(cell):
