@@ -47,7 +47,7 @@ def log_extraction(
 
 
 def _log(run: TrackedRun, pipeline: Pipeline, result: AuditResult, link: tuple[str, str]) -> None:
-    config, claim = pipeline.to_config(), "refuted" if result.refuted else "not refuted"
+    config, claim = pipeline.to_log(), "refuted" if result.refuted else "not refuted"
     run.log_params(
         flatten(config | {"audit": result.model_dump(include=_PARAMS, exclude_none=True)})
     )

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -11,9 +11,6 @@ from fedml_ops.cli import options
 from fedml_ops.cli.options import Json, Model
 from fedml_ops.common.errors import InputError, writing
 from fedml_ops.reporting.report import heading
-
-if TYPE_CHECKING:
-    pass
 
 Beams = Annotated[
     int | None,
@@ -196,7 +193,8 @@ def predict(
     """Label a file. Prints its rows, each with the model's answer added."""
     suffix = target.suffix.lower() if target else ""
     format = format or ("jsonl" if suffix == ".jsonl" else "csv")
-    if target and target.exists() and not query and Path(file).exists() and target.samefile(file):
+    table = {"url": file, "query": query} if query else file
+    if target and target.exists() and _is_read(target, table):
         raise InputError(f"--output {target} would overwrite the file to label. Choose another.")
     if target and (target.is_dir() or not target.parent.is_dir()):
         raise InputError(f"--output {target}: name a file, in a folder that exists.")
@@ -208,7 +206,7 @@ def predict(
         raise InputError("A database needs --query. For any other URL, download the file first.")
     predictions = fedml_ops.predict(
         model,
-        {"url": file, "query": query} if query else file,
+        table,
         text=text,
         encoding=encoding,
         beams=beams,
@@ -228,6 +226,16 @@ def predict(
         options.print_json({k: v for k, v in vars(predictions).items() if not k.startswith("_")})
     elif not target:
         write(sys.stdout)
+
+
+def _is_read(target: Path, table: str | dict[str, str]) -> bool:
+    """Whether it is the file, its SQLite database, or a note in its folder."""
+    from fedml_ops.config.data import table_or_path
+
+    place = table_or_path(table, "the input")
+    source = place.table.file if place.table else place.path
+    holders = [target, *(target.resolve().parents if target.suffix in (".txt", ".ann") else ())]
+    return bool(source and source.exists() and any(map(source.samefile, holders)))
 
 
 def serve(

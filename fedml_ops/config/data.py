@@ -50,6 +50,8 @@ _KEPT, _SQL = "\0", ("sql:",)
 
 VITALS_LABELS = ("normal", "warning", "critical")
 
+Miscount = Literal["unicode", "crlf_as_one", "no_bom", "utf16", "no_accents"]
+
 Accounts = Name | Annotated[tuple[Name, ...], Field(min_length=1)]
 
 
@@ -224,6 +226,8 @@ class RecordKeys(Schema):
     """Every label. The list is public, so it is declared and never read from the records."""
     aliases: dict[str, Annotated[tuple[str, ...], OneOrMany]] = Field(default_factory=dict)
     """For entities: by label, the files' other names for it. Those under `ignored` are left out."""
+    offsets: Annotated[tuple[Miscount, ...], OneOrMany] = ()
+    """For entities: how the annotation tool counted characters. `check` says if it is needed."""
     group: Column | None = None
     """A column, such as a patient id, whose rows are protected as one unit; `none` for each row."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
@@ -332,8 +336,14 @@ class DataConfig(RecordKeys):
 
     def with_queries_as_tables(self) -> Self:
         """Each has a placeholder, which is short enough for a message."""
-        queries = dict.fromkeys(filter(query_of, self.locations))
-        names = {path: placeholder(f"query {at}") for at, path in enumerate(queries, 1)}
+        by_key = {f"sites.{site}": files for site, files in self.site_files.items()}
+        by_key |= {"files": self.files} | {key: (getattr(self, key),) for key in PUBLIC_FILES}
+        names = {
+            path: placeholder(f"the query of data.{key}" + f"[{at}]" * (len(paths) > 1))
+            for key, paths in by_key.items()
+            for at, path in enumerate(paths)
+            if path and query_of(path)
+        }
         config = self.relocated(names) if names else self
         config.hold(self.frames | {name: Frame(query_of(path)) for path, name in names.items()})
         return config
@@ -390,6 +400,7 @@ _UNUSED_KEYS = {
         "target",
         "label_separator",
         "aliases",
+        "offsets",
         "group_column",
         "local_ids",
         "max_records_per_unit",

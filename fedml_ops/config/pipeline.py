@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from fedml_ops.common.queries import without_queries
 from fedml_ops.common.schema import (
     Clip,
     Count,
@@ -214,7 +215,7 @@ class Pipeline(Schema):
     seed: Annotated[int, Field(ge=0)] = 0
     """For public choices: the partition, the cohort, starting weights and sites. Never noise."""
     task: Keyword = DEFAULT_TASK
-    """One label for each record, `multilabel` for any number, or `generate` for a text."""
+    """One label a record; `multilabel` for any number; `entities` for spans; or `generate`."""
     data: DataConfig
     model: ModelConfig = ModelConfig()
     training: TrainingConfig = TrainingConfig()
@@ -287,6 +288,11 @@ class Pipeline(Schema):
         """What a file that loads as this pipeline holds; with `defaults`, every key."""
         config = self.model_dump(mode="json", exclude_unset=not defaults)
         return config | ({"privacy": "off"} if self.privacy is None else {})
+
+    def to_log(self, *, defaults: bool = False) -> dict[str, Any]:
+        """`to_config`, for all that the sites do not keep to themselves."""
+        config: dict[str, Any] = without_queries(self.to_config(defaults=defaults))
+        return config
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> "Pipeline":
         """A copy with dotted keys set, such as `{"training.rounds": 3}`."""

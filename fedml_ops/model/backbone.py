@@ -24,6 +24,7 @@ from fedml_ops.model.costs import Costs, Home, Shape
 from fedml_ops.protocol.recipe import ChatFormat, Head, ModelSpec, Recipe
 from fedml_ops.serving.networks import MANIFEST, from_hub, snapshot, weights_sha256
 from fedml_ops.serving.placement import ON_CPU, Placement, causal_model
+from fedml_ops.serving.spans import plain
 from fedml_ops.serving.weights import is_stored
 
 NO_TOKENIZER_FILE = (
@@ -152,10 +153,7 @@ class Backbone:
         """The tokenizer as a model is served with it; None if it exists only in Python."""
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             return None
-        plain = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
-        plain.no_truncation()
-        plain.no_padding()
-        return str(plain.to_str())
+        return str(plain(Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())).to_str())
 
     @cached_property
     def tokenizer_sha256(self) -> str:

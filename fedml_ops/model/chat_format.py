@@ -18,6 +18,7 @@ from fedml_ops.serving.chats import ChatError
 from fedml_ops.serving.decoding import Decoding
 from fedml_ops.serving.networks import TOKENIZER, from_hub
 from fedml_ops.serving.prompts import Prompter
+from fedml_ops.serving.spans import plain
 from fedml_ops.serving.templates import MARK, literal, render
 
 _DAY = date(2024, 7, 26)
@@ -61,9 +62,7 @@ def prompter_without_model(name: str, revision: str | None, length: int) -> Prom
     except (OSError, ValueError) as error:
         raise InputError(f"model.name: cannot load {name!r} ({cause_of(error)}).") from error
     found = chat_format(tokenizer, name, revision)
-    tokenizer.backend_tokenizer.no_truncation()
-    tokenizer.backend_tokenizer.no_padding()
-    return Prompter(tokenizer.backend_tokenizer.to_str(), dict(found), length)
+    return Prompter(plain(tokenizer.backend_tokenizer).to_str(), dict(found), length)
 
 
 def chat_files(prompter: Prompter, beams: int = 1) -> dict[str, bytes]:

@@ -12,6 +12,7 @@ from fedml_ops.model.costs import model_file
 from fedml_ops.protocol.recipe import Head, ModelSpec
 from fedml_ops.serving.chats import Chat, ChatError
 from fedml_ops.serving.prompts import Encoded, Prompter
+from fedml_ops.serving.spans import plain
 from fedml_ops.serving.windows import windows
 from fedml_ops.tables.records import Records, Text, text_batches
 
@@ -31,17 +32,15 @@ def long_text_notes(
     candidates = possibly_long(texts, limit - len(config.prompt or ""))
     if not candidates or tokenizer is None:
         return []
-    plain = Tokenizer.from_str(tokenizer.to_str())
-    plain.no_truncation()
-    plain.no_padding()
+    whole = plain(Tokenizer.from_str(tokenizer.to_str()))
     words = (config.prompt or "").split("{mask}")
-    prompt = sum(len(plain.encode(f" {w}".rstrip(), add_special_tokens=False)) for w in words)
+    prompt = sum(len(whole.encode(f" {w}".rstrip(), add_special_tokens=False)) for w in words)
     length = limit - (prompt + len(words) - 1)
 
     long = cut = 0
     for some in text_batches(candidates):
         batch = [text if len(text) == 2 else text[0] for text in some]
-        for tokens in (found for found in plain.encode_batch(batch) if len(found) > length):
+        for tokens in (found for found in whole.encode_batch(batch) if len(found) > length):
             long += 1
             if config.long_text == "chunks":
                 kept = windows(tokens.sequence_ids, length=length, most=config.max_chunks)

@@ -38,6 +38,7 @@ class Columns:
     separator: str | None = None
     beams: int = 1
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    offsets: tuple[str, ...] = ()
 
 
 def write_adapter_form(
@@ -113,9 +114,8 @@ def _declare(folder: Path, manifest: dict[str, Any], form: Form) -> None:
 def trained_columns(folder: Path) -> Columns:
     stored = read_manifest(folder)["trained_columns"]
     label = stored["label"] if isinstance(stored["label"], str) else tuple(stored["label"])
-    return Columns(
-        tuple(stored["text"]), label, stored.get("separator"), aliases=stored.get("aliases", {})
-    )
+    markup = {"aliases": stored.get("aliases", {}), "offsets": tuple(stored.get("offsets", ()))}
+    return Columns(tuple(stored["text"]), label, stored.get("separator"), **markup)
 
 
 def load_predictor(

@@ -43,7 +43,7 @@ def columns_of(pipeline: Pipeline | None, spec: ModelSpec) -> Columns:
     if pipeline and task.reads_pairs(pipeline.data.text) == spec.pairs:
         data = pipeline.data
         label, beams = task.column(data), pipeline.model.beams
-        return Columns(data.text, label, data.label_separator, beams, data.aliases)
+        return Columns(data.text, label, data.label_separator, beams, data.aliases, data.offsets)
     return Columns(COLUMNS[: 1 + spec.pairs], task.column_key)
 
 
@@ -52,7 +52,7 @@ def read(
 ) -> Records:
     """Raises `InputError` if the file cannot be read, or if it is private data."""
     source = Source(place.path, columns.text, labels=labels, encoding=encoding, table=place.table)
-    source = replace(source, aliases=columns.aliases)
+    source = replace(source, aliases=columns.aliases, offsets=columns.offsets)
     private = PrivateRecords(open_ledger(Settings.load()))
     source, rows = read_labelled(source, task, columns.label, columns.separator)
     refuse_private_texts(source, rows, {}, private)

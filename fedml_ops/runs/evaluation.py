@@ -283,7 +283,7 @@ def _model_scores(paired: PairedScores, position: int) -> ModelScores:
 
 def log_start(run: TrackedRun, pipeline: Pipeline, plan: Evaluation) -> None:
     """Comes before any budget is spent, and so also proves that artifacts can be stored."""
-    config = yaml.safe_dump(pipeline.to_config(), sort_keys=False, allow_unicode=True)
+    config = yaml.safe_dump(pipeline.to_log(), sort_keys=False, allow_unicode=True)
     run.log_files({"pipeline.yaml": config.encode()})
     params: dict[str, object] = {"metric": plan.metric, "privacy.delta": plan.delta}
     for number, model in enumerate(plan.models, 1):

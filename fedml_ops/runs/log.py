@@ -59,7 +59,7 @@ class RunLog:
     def started(self, pipeline: Pipeline, facts: Mapping[str, str]) -> None:
         """Comes before any budget is spent, and so also proves that artifacts can be stored."""
         recipe = self._plan.recipe
-        config = yaml.safe_dump(pipeline.to_config(), sort_keys=False, allow_unicode=True)
+        config = yaml.safe_dump(pipeline.to_log(), sort_keys=False, allow_unicode=True)
         self._run.log_files({"pipeline.yaml": config.encode()})
         self._run.log_params(_params(pipeline, self._plan))
         plans = (site.plan for site in self._plan.sites.values())
@@ -251,7 +251,7 @@ def _params(pipeline: Pipeline, plan: RunPlan) -> dict[str, Any]:
     )
     derived["data.labels"] = list(recipe.model.labels)
     stated = pipeline.requirements.model_dump(exclude_unset=True)
-    given = flatten(pipeline.to_config(defaults=True) | {"requirements": stated})
+    given = flatten(pipeline.to_log(defaults=True) | {"requirements": stated})
     usual = (
         task_of(pipeline).model_config(pipeline).model_dump(mode="json", exclude={"name", "rank"})
     )

@@ -113,7 +113,7 @@ class SearchConfig(Schema):
         "accuracy",
         "epsilon",
     )
-    """The first decides which member of the front is recommended. To generate: loss and ε."""
+    """The first picks the recommended trial. To generate, it is `loss`; for spans, `micro_f1`."""
     constraints: dict[Keyword, Bound] = Field(default_factory=dict)
     """By measure: `{min: …}` for a score, and `{max: …}` for a loss or a cost."""
     space: Annotated[dict[str, Any], Field(min_length=1)]

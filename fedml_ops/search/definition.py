@@ -77,9 +77,9 @@ class Definition:
         for key, dimension in self.space.items():
             values = list(dimension.values) if isinstance(dimension, Choices) else asdict(dimension)
             identity[f"space.{key}"] = _file_names(values) if key in _PATH_KEYS else values
-        sections = {"pipeline": self.pipeline.to_config(defaults=True)}
+        sections = {"pipeline": self.pipeline.to_log(defaults=True)}
         if self.config.stand_in:
-            sections["stand_in"] = {"data": self.trial_pipeline.to_config(defaults=True)["data"]}
+            sections["stand_in"] = {"data": self.trial_pipeline.to_log(defaults=True)["data"]}
         for name, section in sections.items():
             for key, value in flatten(section).items():
                 if key.split(".")[0] not in ("name", "federation") and key not in self.space:

@@ -207,7 +207,7 @@ def publish(session: Session, result: SearchResult) -> None:
         "front.html": html.page(f"Search {result.study}", findings.page()),
     }
     if winner := result.recommended:
-        config = session.pipeline(winner.params, final=True).to_config()
+        config = session.pipeline(winner.params, final=True).to_log()
         heading = (
             f"# The settings of trial {winner.number}. Running this is charged anew.\n# {cost}\n"
         )

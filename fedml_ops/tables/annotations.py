@@ -139,6 +139,7 @@ def _read_conll(source: Source, lines: Sequence[str]) -> Iterator[Row]:
     """`-DOCSTART-` begins a record. Without it, each sentence is one."""
     has_documents = any(line.startswith(_NEW_DOCUMENT) for line in lines)
     if not has_documents:
+        source.splits_notes = True
         source.note(f"it has no {_NEW_DOCUMENT} lines, so each sentence is a record of its own")
     records: list[list[list[_Line]]] = [[]]
     for block in _blocks(lines):

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from email.message import Message
 from typing import Any
 
@@ -13,20 +13,15 @@ Flat = dict[str, Any] | None
 _Flattener = Callable[[Source, int, Mapping[str, Any]], Flat]
 
 
-def format_of(keys: Collection[str]) -> tuple[str, _Flattener] | None:
-    if "resourceType" in keys:
+def format_of(fields: Mapping[str, Any]) -> tuple[str, _Flattener] | None:
+    if fields.get("resourceType") == "DocumentReference" and "content" in fields:
         return "FHIR", _document_reference
-    is_task = "data" in keys and ("annotations" in keys or "completions" in keys)
+    is_task = "data" in fields and ("annotations" in fields or "completions" in fields)
     return ("Label Studio", _label_studio_task) if is_task else None
 
 
 def _document_reference(source: Source, number: int, resource: Mapping[str, Any]) -> Flat:
     """A superseded note is kept, since exports mark each note but a patient's last so."""
-    if resource["resourceType"] != "DocumentReference":
-        raise source.error(
-            "this is not a DocumentReference. Name the NDJSON file of a bulk export that has them.",
-            number,
-        )
     if "entered-in-error" in (resource.get("status"), resource.get("docStatus")):
         source.note("left out as entered in error", number)
         return None

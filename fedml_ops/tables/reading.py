@@ -28,6 +28,8 @@ def read_cells(source: Source) -> Iterator[Row]:
             if count == MAX_ROWS:
                 raise source.error(too_large(f"{MAX_ROWS:,} rows"))
             yield row
+        for check in source.at_end:
+            check()
     except OSError as error:
         reason = error.strerror or "it is damaged, or in a format that is not supported"
         raise source.error(f"the file cannot be read: {reason}.") from error

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
@@ -59,7 +59,12 @@ class Source:
     verbatim: bool = False
     """Offsets point into the texts, so each keeps every character. Annotation files are read."""
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """See `RecordKeys.aliases`."""
+    offsets: tuple[str, ...] = ()
+    """These two are as in `RecordKeys`."""
+    at_end: list[Callable[[], None]] = field(default_factory=list, init=False)
+    """Checks of the whole file, which follow its last row."""
+    splits_notes: bool = field(default=False, init=False)
+    """Whether it does not say where a note ends, so that each sentence is a row."""
     row_names: dict[int, str] = field(default_factory=dict, init=False)
     """Of a folder: the file that each row came from."""
     header: list[str] = field(default_factory=list, init=False)

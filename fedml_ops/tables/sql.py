@@ -8,7 +8,7 @@ from urllib.parse import quote
 import sqlalchemy as sa
 
 from fedml_ops.common.databases import file_of, shown, with_psycopg
-from fedml_ops.common.queries import VARIABLE, Query
+from fedml_ops.common.queries import NOT_LOGGED, VARIABLE, Query
 from fedml_ops.tables.grid import read_values
 from fedml_ops.tables.source import Row, Source
 
@@ -18,6 +18,8 @@ _ROWS_AT_ONCE = 1024
 
 
 def read_query(source: Source, query: Query) -> Iterator[Row]:
+    if query.query == NOT_LOGGED:
+        raise source.error("a logged pipeline lacks the text of its query. Write it in again.")
     if unset := [name for name in VARIABLE.findall(query.url) if name not in os.environ]:
         raise source.error(f"its url names the environment variable {unset[0]}. Set it.")
     source.form.append("SQL")

@@ -1,5 +1,9 @@
 """What is learned. To add a task, subclass `Task` and list it in `TASKS`."""
 
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
 from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.common.text import suggestion
 from fedml_ops.config.federation import SiteFile
@@ -31,7 +35,7 @@ def task_named(name: str) -> Task:
 def task_of(config: Pipeline | SiteFile) -> Task:
     """Raises `InputError` if the file sets a key that its task cannot use."""
     task, stated = task_named(config.task), flatten(config.model_dump(exclude_defaults=True))
-    for misfit in task.misfits(stated):
+    for misfit in chain(_foreign_keys(task, stated), task.misfits(stated)):
         raise InputError(f"{misfit}.")
     trainable = [metric.name for metric in task.metrics if metric.is_trainable]
     if (metric := stated.get("training.metric")) not in (None, *trainable):
@@ -40,6 +44,15 @@ def task_of(config: Pipeline | SiteFile) -> Task:
             f"{', '.join(trainable)}."
         )
     return task
+
+
+def _foreign_keys(task: Task, stated: Mapping[str, Any]) -> Iterator[str]:
+    for other in TASKS.values():
+        for key, fix in other.own_keys.items():
+            if other is not task and any(f"{given}.".startswith(f"{key}.") for given in stated):
+                yield f"{key} is for `task: {other.name}`; {fix}"
+    for key in filter(stated.get, task.unused_keys):
+        yield f"{key} has no meaning for `task: {task.name}`; remove it"
 
 
 def checked_policy(source: PolicySource) -> Policy:

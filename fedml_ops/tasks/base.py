@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -152,9 +153,14 @@ class Task(ABC):
 
     # Config
 
+    own_keys: Mapping[str, str] = MappingProxyType({})
+    """The dotted keys that no other task reads, each with what to do in place of setting it."""
+    unused_keys: tuple[str, ...] = ()
+    """Those of other tasks that have no meaning for it."""
+
     @abstractmethod
     def misfits(self, stated: Mapping[str, Any]) -> Iterator[str]:
-        """What it cannot use of a file's dotted keys that are not at their defaults, as clauses."""
+        """What else it cannot use of a file's keys that are not at their defaults, as clauses."""
 
     @abstractmethod
     def declared_labels(self, data: DataConfig) -> tuple[str, ...] | None:
@@ -307,11 +313,6 @@ class Task(ABC):
     def most_flags(self, classes: int) -> int:
         """How many labels, true or predicted by either of two models, count in full."""
         return 0
-
-
-def misplaced_aliases(stated: Mapping[str, Any]) -> Iterator[str]:
-    if any(key.startswith("data.aliases") for key in stated):
-        yield "data.aliases is for `task: entities`; remove it"
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from fedml_ops.tables.records import Text
 from fedml_ops.tables.source import Source
 from fedml_ops.tasks import Task
 from fedml_ops.tasks.base import Label, LabelError, Labels, RecordFormat
-from fedml_ops.tasks.entities.reading import SpanReader
 
 _LOST_ID = re.compile(r"na|n/a|nan|null|none|-?inf|#n/a|#[a-z/0]+[!?]|-?[0-9][.,][0-9]+e\+[0-9]+")
 """What programs write for an absent value or an error, and how spreadsheets round a long id."""
@@ -57,10 +56,9 @@ class Examples:
 
 def source_of(config: DataConfig, path: Path, **columns: Any) -> Source:
     """One of the files that `config` names, of which its texts and `columns` are wanted."""
-    table, aliases = config.table(path), config.aliases
-    return Source(
-        path, config.text, encoding=config.encoding, table=table, aliases=aliases, **columns
-    )
+    markup: dict[str, Any] = {"aliases": config.aliases, "offsets": config.offsets}
+    table = config.table(path)
+    return Source(path, config.text, encoding=config.encoding, table=table, **markup, **columns)
 
 
 def for_task(source: Source, task: Task) -> Source:
@@ -151,8 +149,6 @@ def read_rows(source: Source, task: Task | None = None, separator: str | None = 
     first_labels: dict[Text, Label] = {}
     if task and columns:
         read = task.label_reader(source, separator, lambda event: source.note(event, number))
-        if isinstance(read, SpanReader):
-            read.survey(source, read_cells)
 
     def label(cells: Sequence[str], text: Text) -> Label:
         try:

@@ -78,21 +78,27 @@ QUOTES = [quote for quote, _ in FOUND[0]]
 
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize(
-    ("before", "counted"),
+    ("before", "counted", "offsets"),
     [
-        ("", 0),
-        ("\ufeff\r\n \r\n😀 ", 8),
-        ("\ufeff\r\n \r\n😀 ", 7),  # Without the byte-order mark.
-        ("x\r\n \r\n😀 ", 6),  # A line end as one.
-        ("x 😀😀 ", 7),  # In UTF-16.
-        ("Zoe\u0308 ", 4),  # Before its accent was stored apart.
+        ("", 0, ()),
+        ("\ufeff\r\n \r\n😀 ", 8, ()),
+        ("\ufeff\r\n \r\n😀 ", 7, ("no_bom",)),
+        ("x\r\n \r\n😀 ", 6, ("crlf_as_one",)),
+        ("x 😀😀 ", 7, ("utf16",)),
+        ("Zoe\u0308 ", 4, ("no_accents",)),
     ],
 )
-def test_every_tool_and_way_of_counting_gives_the_same_spans(tmp_path, writer, before, counted):
+def test_every_tool_and_way_of_counting_gives_the_same_spans(
+    tmp_path, writer, before, counted, offsets
+):
     spans = [(a + counted, b + counted, kind) for a, b, kind in SPANS]
-    found, notes = read(writer(tmp_path, before + TEXT, spans, QUOTES))
-    assert found == FOUND
-    assert ("had offsets that count" in notes) == (counted != len(before))
+    file = writer(tmp_path, before + TEXT, spans, QUOTES)
+    assert read(file, offsets=offsets)[0] == FOUND
+    if offsets and writer not in (brat, label_studio):
+        with pytest.raises(InputError, match=rf"Set data.offsets to \[{offsets[0]}\]"):
+            read(file)
+    else:
+        assert read(file)[0] == FOUND
 
 
 @pytest.mark.parametrize(
@@ -108,6 +114,10 @@ def test_conll(write, tags):
     found, notes = read(write(f"\ufeff{sentence}\r\n{sentence}", "train.txt"))
     assert found == 2 * FOUND
     assert "each sentence is a record" in notes
+    data = {"sites": {"a": write(sentence, "a.txt")}, "labels": LABELS, "validation": 0}
+    with pytest.raises(InputError, match="each sentence would be a unit"):
+        fedml_ops.check({"task": "entities", "data": data})
+    assert fedml_ops.check({"task": "entities", "data": data | {"group": "none"}}).rows == 1
     document = f"-DOCSTART- -X- O\n\n{sentence}\n{sentence}\n"
     assert read(write(2 * document, "train.txt")) == (2 * [2 * FOUND[0]], "")
 
@@ -146,14 +156,16 @@ def test_what_is_no_span_is_refused(tmp_path, spans, problem):
         read(doccano(tmp_path, TEXT, spans, None))
 
 
-def test_one_way_of_counting_holds_for_a_whole_file(tmp_path):
-    """Counted as it is stored, the first note's span would be the whole word `Mrs`."""
-    texts = ("\r\n" * 4 + "Mrs Lee", "\r\nAnn Lee")
-    rows = [
-        {"text": t, "label": [[end - 3, end, "Name"]]}
-        for t, end in zip(texts, (11, 8), strict=True)
-    ]
-    assert read(write_jsonl(tmp_path / "a.jsonl", rows))[0] == 2 * [[("Lee", "Name")]]
+def test_no_note_changes_the_spans_of_another(tmp_path):
+    """The first note fits two ways of counting. The second fits one, and must not decide."""
+    texts = {"\r\n" * 4 + "Mrs Lee": [8, 11, "Name"], "\r\nAnn Lee": [5, 8, "Name"]}
+    rows = [{"text": text, "label": [span]} for text, span in texts.items()]
+    alone, both = (write_jsonl(tmp_path / f"{n}.jsonl", rows[:n]) for n in (1, 2))
+    for offsets, word in (("unicode", "Mrs"), ("crlf_as_one", "Lee")):
+        for file in (alone, both):
+            assert read(file, offsets=(offsets,))[0][0] == [(word, "Name")]
+    with pytest.raises(InputError, match=r"Set data.offsets to \[crlf_as_one\]"):
+        read(both)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_sqlite_is_neither_changed_nor_created(tmp_path):
     assert not (tmp_path / "omop.dbx").exists()
 
 
-def test_postgresql_is_read_only_and_its_password_is_never_stored(
+def test_postgresql_is_read_only_and_its_password_and_query_are_never_stored(
     postgres_url, quick, tmp_path, monkeypatch
 ):
     secret = sa.make_url(filled(postgres_url)).password
@@ -61,11 +61,27 @@ def test_postgresql_is_read_only_and_its_password_is_never_stored(
         connection.exec_driver_sql("CREATE SEQUENCE counter")
     with pytest.raises(InputError, match="read-only transaction"):
         check(url, SELECT + " AND nextval('counter') > 0")
-    quick["data"] = DATA | {"files": [{"url": url, "query": SELECT}], "partition": {"sites": 1}}
+    files = [{"url": url, "query": f"{SELECT} AND note_text <> 'MRN20871'"}]
+    quick["data"] = DATA | {"files": files, "partition": {"sites": 1}}
     fedml_ops.run(quick)
     stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     assert b"${NOTES_PASSWORD}" in stored
     assert secret.encode() not in stored
+    assert b"MRN20871" not in stored
+    with pytest.raises(InputError, match=r"query of data\.files>: a logged pipeline lacks"):
+        fedml_ops.check(next(tmp_path.rglob("pipeline.yaml")))
+
+
+def test_predict_never_writes_over_its_input(call, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    url, note = filled(f"sqlite:///{tmp_path / 'omop.db'}"), tmp_path / "1.txt"
+    note.write_text("calm")
+    for *given, output in (
+        (url, "--query", SELECT, tmp_path / "omop.db"),
+        ("~/1.txt", note),
+        (tmp_path, note),
+    ):
+        assert "would overwrite" in call("predict", "any", *given, "--output", output)[2]
 
 
 @pytest.mark.parametrize(
@@ -104,10 +120,8 @@ def test_fhir_notes_are_decoded_and_those_left_out_are_counted(write):
     assert reading.files[0].first_rows == (("Zoë\nis calm", "normal"), ("Zoë is well", "normal"))
     assert "(row 3) left out as entered in error" in reading.notes[0]
     assert "(row 4) left out, for having no text/plain" in reading.notes[1]
-    for line, problem in (
-        ('{"resourceType": "Patient"}', "not a DocumentReference"),
-        (reference(1, "x", content=[{}]), "damaged"),
-    ):
-        write(line, "a.ndjson")
-        with pytest.raises(InputError, match=f"row 1: this is {problem}"):
-            fedml_ops.check({"data": data})
+    write(reference(1, "x", content=[{}]), "a.ndjson")
+    with pytest.raises(InputError, match="row 1: this is damaged"):
+        fedml_ops.check({"data": data})
+    write('{"resourceType": "Observation", "text": "calm", "type": "normal"}', "a.ndjson")
+    assert fedml_ops.check({"data": data}).rows == 1

@@ -3,6 +3,7 @@
 import math
 import timeit
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property, partial, reduce
 from typing import Any, NamedTuple
 
@@ -134,7 +135,8 @@ class _Int8Matrix:
         return whole if self._bias is None else whole.add_(self._bias)
 
 
-class _HeldMatrix(NamedTuple):
+@dataclass(frozen=True)
+class _HeldMatrix:
     """`x @ weight.T` with weights that are held once, on a GPU."""
 
     weight: Tensor

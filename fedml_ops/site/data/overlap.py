@@ -31,6 +31,11 @@ def require_choice_of_unit(config: DataConfig, source: Source) -> None:
     """Protecting each row of a person who has many protects that person hardly at all."""
     if config.group or config.public:
         return
+    if source.splits_notes:
+        raise source.error(
+            "it does not say where a note ends, so each sentence would be a unit. Put a line "
+            "-DOCSTART- before each note, or add `group: none` to protect each sentence by itself."
+        )
     if column := next(filter(patient_ids.names_a_person, source.names), None):
         raise source.error(
             f"the column {quoted(column)} seems to say whose each row is, and `data` has no "

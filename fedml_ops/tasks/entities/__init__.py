@@ -39,12 +39,10 @@ if TYPE_CHECKING:
     from fedml_ops.tables.records import Records
     from fedml_ops.tables.source import Source
 
-_UNUSED = {
-    "data": ("target", "label_separator"),
-    "model": ("head", "pool_first_token", "prompt", "max_chunks", "beams"),
-    "training": ("epochs",),
-    "privacy": ("histogram_share",),
-}
+_UNUSED = (
+    *("data.label_separator", "privacy.histogram_share"),
+    *("model.head", "model.pool_first_token", "model.prompt", "model.max_chunks"),
+)
 _UNUSABLE = {"data.partition.kind": "dirichlet", "training.site_selection": "labels"}
 _MOST_HIGHLIGHTED, _TYPICAL_SPANS = 20, 4
 
@@ -53,6 +51,7 @@ class Entities(Task):
     name, problem_type, tags_words = "entities", "token_classification", True
     column_key, heads, audit = "label", ("centred",), "membership"
     objective = finest_metric = "micro_f1"
+    own_keys, unused_keys = dict.fromkeys(("data.aliases", "data.offsets"), "remove it"), _UNUSED
     metrics = (
         MICRO_F1,
         Metric("micro_precision", "precision"),
@@ -72,9 +71,6 @@ class Entities(Task):
         return f"Finds the spans of a text that are any of: {labels}"
 
     def misfits(self, stated: Mapping[str, Any]) -> Iterator[str]:
-        for key in (f"{section}.{key}" for section, keys in _UNUSED.items() for key in keys):
-            if stated.get(key):
-                yield f"{key} has no meaning for `task: entities`; remove it"
         for key, value in _UNUSABLE.items():
             if stated.get(key) == value:
                 yield f"a note has no single label, so {key} cannot be {value}"

@@ -22,10 +22,10 @@ _KEYS = (
 )
 _LONGEST_LITERAL = 1_000_000
 _MISCOUNTS = {
-    "a CRLF as one character": (re.compile("\r(?=\n)"), 0),
-    "no byte-order mark": (re.compile("^\ufeff"), 0),
-    "an emoji as two characters": (re.compile("[\U00010000-\U0010ffff]"), 2),
-    "no combining accents": (re.compile("[\u0300-\u036f]"), 0),
+    "crlf_as_one": (re.compile("\r(?=\n)"), 0),
+    "no_bom": (re.compile("^\ufeff"), 0),
+    "utf16": (re.compile("[\U00010000-\U0010ffff]"), 2),
+    "no_accents": (re.compile("[\u0300-\u036f]"), 0),
 }
 Counting = tuple[str, ...]
 COUNTINGS: list[Counting] = [way for size in range(5) for way in combinations(_MISCOUNTS, size)]
@@ -80,7 +80,7 @@ class MarkedText:
     def words(self) -> Positions:
         return words_of(self.text)
 
-    def within(self, counting: Counting) -> Counting:
+    def _within(self, counting: Counting) -> Counting:
         """The part of it that matters to this text."""
         return tuple(kind for kind in counting if kind in self._found)
 
@@ -91,7 +91,7 @@ class MarkedText:
             LabelError: One is not in the text, or quotes other words.
         """
         widths = np.ones(len(self.text), np.int64)
-        for signs, width in map(_MISCOUNTS.__getitem__, self.within(counting)):
+        for signs, width in map(_MISCOUNTS.__getitem__, self._within(counting)):
             widths[[found.start() for found in signs.finditer(self.text)]] = width
         counted = np.append(0, widths.cumsum())
         return [self._placed(written, counted) for written in self.written]
@@ -102,7 +102,7 @@ class MarkedText:
 
     def fits(self, counting: Counting) -> bool:
         """Whether each span then has the text that it quotes, or else whole words."""
-        if (own := self.within(counting)) not in self._fitting:
+        if (own := self._within(counting)) not in self._fitting:
             self._fitting[own] = False
             with suppress(LabelError):
                 each = zip(self.written, self.spans(own), strict=True)
@@ -121,7 +121,10 @@ class MarkedText:
                 return Span(start + int(words[0, 0]), start + int(words[-1, 1]), 0)
             else:
                 fault = "holds no word"
-        raise LabelError(f"{written} {fault}. Correct its offsets, or the text.")
+        other = " If its tool counts otherwise, set data.offsets." * bool(
+            self._found and not written.text
+        )
+        raise LabelError(f"{written} {fault}. Correct its offsets, or the text.{other}")
 
 
 def _visible(text: str) -> str:

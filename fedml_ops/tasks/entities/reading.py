@@ -1,9 +1,7 @@
 """From a file's cells of spans to `Marks`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -15,9 +13,8 @@ from fedml_ops.tasks.entities.offsets import COUNTINGS, Counting, MarkedText, Wr
 from fedml_ops.tasks.labels.names import index_labels
 
 if TYPE_CHECKING:
-    from fedml_ops.tables.source import Row, Source
+    from fedml_ops.tables.source import Source
 
-_Read = Callable[["Source"], Iterator["Row"]]
 COLUMNS = ("label", "labels", "spans", "entities")
 """Where tools keep the spans."""
 _IGNORED = "ignored"
@@ -28,23 +25,32 @@ _ENOUGH = 10
 
 
 class SpanReader:
-    def __init__(self, source: "Source", note: Callable[[str], None]) -> None:
-        self._labels, self._note, self._types = source.labels, note, _types(source)
-        self._counting = COUNTINGS[0]
+    """A note's spans depend on no other note, or one unit could change the others' gradients.
 
-    def survey(self, source: "Source", read: _Read) -> None:
-        """Reads the whole file first, since one note seldom shows how its offsets were counted."""
-        self._counting = _surveyed(source, read)
+    What the whole file shows can only have it refused.
+    """
+
+    def __init__(self, source: "Source", note: Callable[[str], None]) -> None:
+        self._source, self._note, self._types = source, note, _types(source)
+        self._counting = next(way for way in COUNTINGS if {*way} == {*source.offsets} - {"unicode"})
+        self._rows = self._marked = 0
+        self._fitting, self._lone_spans = Counter[Counting](), defaultdict[int, set[Written]](set)
+        source.at_end += [self._check_columns, self._check_rows, self._check_counting]
 
     def __call__(self, cells: Sequence[str], texts: Sequence[str]) -> Marks:
-        typed = [(w, kind) for w in written_spans(cells[0]) if (kind := self._type(w)) is not None]
-        note, counting = MarkedText(texts[0], [written for written, _ in typed]), self._counting
-        if all(written.text for written in note.written):  # Its quotes tell for certain.
+        written = written_spans(cells[0])
+        typed = [(span, kind) for span in written if (kind := self._type(span)) is not None]
+        note, counting = MarkedText(texts[0], [span for span, _ in typed]), self._counting
+        self._rows, self._marked = self._rows + 1, self._marked + bool(written)
+        if len(written) == 1:
+            self._lone_spans[hash(note.text)].update(written)
+        if all(span.text for span in note.written):  # Its quotes tell for certain.
             counting = next(filter(note.fits, (counting, *COUNTINGS)), counting)
+            self._fitting.update(COUNTINGS if written else ())
+        else:
+            self._fitting.update(filter(note.fits, COUNTINGS))
         each = zip(note.spans(counting), typed, strict=True)
         spans = sorted({span._replace(type=kind) for span, (_, kind) in each})
-        if spans and (used := note.within(counting)):
-            self._note(f"had offsets that count {' and '.join(used)}, and were read that way")
         reach = accumulate((span.end for span in spans), max)
         for span, earlier in zip(spans, (0, *reach), strict=False):
             if span.start < earlier:
@@ -57,10 +63,45 @@ class SpanReader:
         if label_key(span.label) not in self._types:
             raise LabelError(
                 f"{quoted(span.label)} is not one of data.labels."
-                f"{suggestion(span.label, self._labels)} Add it there, or under data.aliases: as "
-                f"another name of a label, or as `{_IGNORED}`."
+                f"{suggestion(span.label, self._source.labels)} Add it there, or under "
+                f"data.aliases: as another name of a label, or as `{_IGNORED}`."
             )
         return self._types[label_key(span.label)]
+
+    def _check_columns(self) -> None:
+        source = self._source
+        present, read = ({*map(column_key, names)} for names in (source.names, source.columns))
+        unread = min(present & {*COLUMNS} - read, default=None)
+        if self._rows and not self._marked:
+            other = f" If they are in {unread!r}, name that as data.label." if unread else ""
+            raise source.error(f"there are no spans in it.{other}", column=source.label)
+        if unread:
+            source.note(f"only its column {source.label!r} is read for spans, and not {unread!r}")
+
+    def _check_rows(self) -> None:
+        repeats = sum(len(spans) - 1 for spans in self._lone_spans.values())
+        if repeats > max(_ENOUGH, self._marked / 4):
+            raise self._source.error(
+                f"{repeats:,} rows repeat a note with another span. Each row is a record, so give "
+                "each note one row, with the list of all its spans."
+            )
+
+    def _check_counting(self) -> None:
+        """One note seldom shows how its offsets were counted, but a file does."""
+        source, fitting, notes = self._source, self._fitting, self._marked
+        best = max(COUNTINGS, key=fitting.__getitem__)
+        if (more := fitting[best] - fitting[self._counting]) > _ENOUGH * bool(source.offsets):
+            stated = "" if source.offsets else " If those spans do split words, set it to unicode."
+            raise source.error(
+                f"{more:,} more of its notes have spans of whole words if characters are counted "
+                f"another way. Set data.offsets to [{', '.join(best) or 'unicode'}].{stated}"
+            )
+        if (misfits := notes - fitting[best]) > max(_ENOUGH, 0.9 * notes):
+            raise source.error(
+                f"in {misfits:,} of {notes:,} notes, a span splits a word or misses its text. "
+                "Offsets must count from 0 in the text as it is stored, and end after the last "
+                "character."
+            )
 
 
 def _types(source: "Source") -> dict[str, int | None]:
@@ -75,42 +116,3 @@ def _types(source: "Source") -> dict[str, int | None]:
             )
         types |= dict.fromkeys(map(label_key, names), known[label_key(label)])
     return types
-
-
-def _surveyed(source: "Source", read: _Read) -> Counting:
-    """The way of counting that fits most notes. It refuses what would teach a model nonsense."""
-    fitting, rows, alone = Counter[Counting](), 0, defaultdict[int, set[Written]](set)
-    for note in _marked_notes(source, read):
-        rows += 1
-        fitting.update(filter(note.fits, COUNTINGS))
-        if len(note.written) == 1:
-            alone[hash(note.text)].update(note.written)
-    if (repeats := sum(len(spans) - 1 for spans in alone.values())) > max(_ENOUGH, rows / 4):
-        raise source.error(
-            f"{repeats:,} rows repeat a note with another span. Each row is a record, so give "
-            "each note one row, with the list of all its spans."
-        )
-    counting = max(COUNTINGS, key=fitting.__getitem__)
-    if (misfits := rows - fitting[counting]) > max(_ENOUGH, 0.9 * rows):
-        raise source.error(
-            f"in {misfits:,} of {rows:,} notes, a span splits a word or misses its text. Offsets "
-            "must count from 0 in the text as it is stored, and end after the last character."
-        )
-    return counting
-
-
-def _marked_notes(source: "Source", read: _Read) -> Iterator[MarkedText]:
-    """A cell that holds no spans is refused later, with its row."""
-    again, is_blank = replace(source), True
-    for _, (text, cell, *_) in read(again):
-        written = None
-        with suppress(LabelError):
-            if written := written_spans(cell):
-                yield MarkedText(text, written)
-        is_blank &= written == []
-    unread = {*map(column_key, again.names)} & {*COLUMNS} - {*map(column_key, source.columns)}
-    other = f" If they are in {min(unread)!r}, name that as data.label." if unread else ""
-    if is_blank and again.names:
-        raise source.error(f"there are no spans in it.{other}", column=source.label)
-    if unread:
-        source.note(f"only its column {source.label!r} is read for spans, and not {min(unread)!r}")

@@ -25,7 +25,6 @@ from fedml_ops.tasks.base import (
     Patients,
     PublicResult,
     Task,
-    misplaced_aliases,
 )
 from fedml_ops.tasks.defaults import Scale, stated_settings
 from fedml_ops.tasks.generate import formats, tokens
@@ -58,11 +57,15 @@ class _Effort(NamedTuple):
 _EFFORTS = {"cpu": _Effort(512, 6, 50_000), "cuda": _Effort(2048, 10, math.inf)}
 """By the stated device. With `auto`, a pipeline must mean the same on every machine."""
 
-_LABEL_KEYS = {
-    "data": ("label", "labels", "label_separator", "public_text"),
-    "model": ("head", "pool_layers", "pool_first_token", "prompt", "long_text", "max_chunks"),
-    "training": ("head_rounds",),
-    "privacy": ("centre_share", "histogram_share"),
+_LABEL_KEYS = (
+    *("data.labels", "data.label_separator", "data.public_text", "training.head_rounds"),
+    *("model.head", "model.pool_layers", "model.pool_first_token", "model.prompt"),
+    *("model.long_text", "model.max_chunks", "privacy.centre_share", "privacy.histogram_share"),
+)
+_OWN_KEYS = {
+    "data.target": "set that, or name data.label",
+    "model.beams": "remove it",
+    "training.epochs": "give training.local_epochs",
 }
 _NEEDS_LABELS = {
     "model.rank": 0,
@@ -75,6 +78,7 @@ class Generate(Task):
     """Its labels are the targets, and its predictions are each record's loss and accuracy."""
 
     name = "generate"
+    own_keys, unused_keys = _OWN_KEYS, _LABEL_KEYS
     metrics = (
         Metric("loss", "loss", lower_is_better=True, span=MOST_LOSS),
         Metric("accuracy", "token accuracy"),
@@ -95,13 +99,8 @@ class Generate(Task):
         return "Writes a text for a prompt"
 
     def misfits(self, stated: Mapping[str, Any]) -> Iterator[str]:
-        for key in (f"{section}.{key}" for section, keys in _LABEL_KEYS.items() for key in keys):
-            if stated.get(key):
-                fix = (
-                    "name the text to write as data.target" if key == "data.label" else "remove it"
-                )
-                yield f"{key} has no meaning for `task: generate`; {fix}"
-        yield from misplaced_aliases(stated)
+        if "data.label" in stated:
+            yield "`task: generate` has no data.label; name the text to write as data.target"
         for key, value in _NEEDS_LABELS.items():
             if stated.get(key) == value:
                 yield f"`task: generate` has no labels and no head, so {key} cannot be {value}"

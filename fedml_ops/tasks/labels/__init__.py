@@ -23,7 +23,6 @@ from fedml_ops.tasks.base import (
     Patients,
     PublicResult,
     Task,
-    misplaced_aliases,
 )
 from fedml_ops.tasks.defaults import Scale
 from fedml_ops.tasks.labels import defaults
@@ -51,17 +50,10 @@ class LabelTask(Task):
         return f"Labels {'a pair of texts' if pairs else 'a text'} with {self.gives} of: {labels}"
 
     def misfits(self, stated: Mapping[str, Any]) -> Iterator[str]:
-        if "data.target" in stated:
-            yield "data.target is for `task: generate`; set that, or name data.label"
         if len(stated.get("data.text", ())) > 2:
             yield "data.text takes one column, or two for pairs; join the others to them"
         if stated.get("model.long_text") == "windows":
             yield "model.long_text: windows is for `task: entities`; give chunks"
-        yield from misplaced_aliases(stated)
-        if "model.beams" in stated:
-            yield "model.beams is for `task: generate`; remove it"
-        if "training.epochs" in stated:
-            yield "training.epochs is for `task: generate`; give training.local_epochs"
 
     def declared_labels(self, data: DataConfig) -> tuple[str, ...] | None:
         if data.synthetic or not data.labels:
