@@ -84,7 +84,7 @@ def outline(
 def _pooled(config: ModelConfig, name: str, depth: int, classes: int) -> _Pooling:
     usual = _default_pooling(name, depth, classes)
     if config.long_text == "windows":
-        usual = _Pooling((2 * depth // 3,), first_token=False)
+        usual = _Pooling((5 * depth // 6,), first_token=False)
     wanted, first_token = config.pool_layers or usual.layers, config.pool_first_token
     return _Pooling(
         _positions("model.pool_layers", wanted, depth + 1, "hidden states"),

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 Positions = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 MORE_LOGITS, OUTSIDE, BEGINS = 2, -2, -1
 SETS, OWN, NEIGHBOURS = 3, 0.7, 0.5
@@ -24,6 +25,10 @@ _WORDS = pre_tokenizers.Split(
 )
 _MARGIN = 8
 """A word has at least this fraction of a window on either side, where its text does."""
+_BY_NAMESAKES = 0.8
+"""How far a word with a capital letter is judged by all its mentions in the text."""
+_FOR_ANY_TYPE, _FOR_GOING_ON, _AGAINST_A_SPAN, _AGAINST_A_SIGN = 0.75, 0.5, 1.25, 3.0
+"""In nats. Noise leaves holes in spans, stray words, and signs at their ends."""
 
 
 class Span(NamedTuple):
@@ -93,6 +98,7 @@ class WindowedText(NamedTuple):
     A window reads the first token of each word that it answers for, and of one more on either side.
     """
 
+    text: str
     words: Positions
     rows: Positions
     """For each word, that of its first token."""
@@ -106,7 +112,7 @@ class WindowedText(NamedTuple):
         own = [at for at, owner in enumerate(encoded.sequence_ids) if owner is not None]
         if not (own and len(words)):
             ids = np.delete(ids, own[1:])
-            return cls(words[:0], words[:0, 0], [Window(ids, np.arange(len(ids)) == 0)])
+            return cls(text, words[:0], words[:0, 0], [Window(ids, np.arange(len(ids)) == 0)])
         before, body, after = np.split(ids, [own[0], own[-1] + 1])
         ends = np.maximum.accumulate(np.array(encoded.offsets)[own, 1])
         firsts = np.searchsorted(ends, words[:, 0], "right").clip(max=len(body) - 1)
@@ -121,7 +127,7 @@ class WindowedText(NamedTuple):
                 windows.append(Window(tokens, np.isin(np.arange(len(tokens)), places)))
                 rows += range(done + first - start, done + end - start)
                 done += stop - start
-        return cls(words, np.array(rows)[ranks], windows)
+        return cls(text, words, np.array(rows)[ranks], windows)
 
     def tags(self, marks: Marks) -> NDArray[np.int16]:
         """For each row: its type, or −1 for none; whether it begins a span; whether it is learned;
@@ -145,13 +151,15 @@ class WindowedText(NamedTuple):
         own, for_next, for_previous = np.split(padded, SETS, 1)
         around = for_next[self.rows] + for_previous[self.rows + 2]
         by_word = OWN * own[self.rows + 1] + NEIGHBOURS * around
-        classes = by_word[:, :BEGINS] - np.logaddexp.reduce(by_word[:, :BEGINS], 1, keepdims=True)
+        spelled = [self.text[start:end] for start, end in self.words.tolist()]
+        classes = _log_softmax(_with_namesakes(_log_softmax(by_word[:, :BEGINS]), spelled))
+        is_sign = np.array([not word[0].isalnum() for word in spelled], bool)
         return [
             (
                 Span(int(self.words[first, 0]), int(self.words[end - 1, 1]), kind),
                 float(np.exp(classes[first:end, kind]).mean()),
             )
-            for first, end, kind in _likeliest(classes, by_word[:, BEGINS])
+            for first, end, kind in _likeliest(classes, by_word[:, BEGINS], is_sign)
         ]
 
     def marks(self, logits: NDArray[np.floating]) -> Marks:
@@ -169,25 +177,43 @@ def _overlapping(tokens: int, room: int) -> list[tuple[tuple[int, int], tuple[in
     ]
 
 
+def _log_softmax(logits: Floats) -> Floats:
+    return logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+
+
+def _with_namesakes(classes: Floats, spelled: Sequence[str]) -> Floats:
+    """A name or an abbreviation keeps its meaning through a text."""
+    numbers: dict[str, int] = {}
+    same = np.array([numbers.setdefault(word, len(numbers)) for word in spelled], np.int64)
+    means = np.zeros((len(numbers), classes.shape[1]))
+    np.add.at(means, same, classes / np.bincount(same)[same, None])
+    shares = _BY_NAMESAKES * np.array([word != word.lower() for word in spelled])
+    return classes + shares[:, None] * (means[same] - classes)
+
+
 def _likeliest(
-    classes: NDArray[np.float64], begins: NDArray[np.float64]
+    classes: Floats, begins: Floats, is_sign: NDArray[np.bool_]
 ) -> list[tuple[int, int, int]]:
     """Viterbi's path through words' log probabilities: each span's first word, end and type.
 
-    A word is outside, begins a span, or continues one of its own type.
+    A word is outside, begins a span, or continues one of its own type. Its likeliest type stands
+    against having none with the weight of all types, so doubt about which does not lose the word.
     """
-    outside = classes.shape[1] - 1
-    opening, going_on = classes.copy(), classes.copy()
-    opening[:, :outside] -= np.logaddexp(0, -begins)[:, None]
-    going_on[:, :outside] -= np.logaddexp(0, begins)[:, None]
-    best = np.append(np.full(outside, -np.inf), 0)
+    types, outside = classes[:, :-1], classes.shape[1] - 1
+    types = types + (np.logaddexp.reduce(types, 1) - types.max(1) + _FOR_ANY_TYPE)[:, None]
+    odds, at_ends = begins[:, None] - _FOR_GOING_ON, _AGAINST_A_SIGN * is_sign[:, None]
+    opening = np.c_[types - np.logaddexp(0, -odds) - _AGAINST_A_SPAN - at_ends, classes[:, -1]]
+    going_on = np.c_[types - np.logaddexp(0, odds), classes[:, -1]]
+    closing = at_ends * (np.arange(outside + 1) < outside)
+    best = closed = np.append(np.full(outside, -np.inf), 0)
     leaders, continues = [], []
-    for opened, gone_on in zip(opening, going_on, strict=True):
-        leaders.append(leader := int(best.argmax()))
-        new, longer = best[leader] + opened, best + gone_on
+    for opened, gone_on, cost in zip(opening, going_on, closing, strict=True):
+        leaders.append(leader := int(closed.argmax()))
+        new, longer = closed[leader] + opened, best + gone_on
         continues.append(longer > new)
         best = np.maximum(new, longer)
-    found, kind, end = [], int(best.argmax()), len(classes)
+        closed = best - cost
+    found, kind, end = [], int(closed.argmax()), len(classes)
     for word in reversed(range(len(classes))):
         if not continues[word][kind]:
             found += [(word, end, kind)] * (kind != outside)

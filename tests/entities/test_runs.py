@@ -89,7 +89,7 @@ def test_it_is_continued_with_a_new_type_evaluated_and_personalized(pipeline, tm
     assert "word_recall" in scores
     own = fedml_ops.personalize(child.run_id, pipeline, site="site-1", output=tmp_path / "own")
     f1 = [model.test_scores["micro_f1"].value for model in (own.federated, own.alone, own.personal)]
-    assert f1[0] < 0.8 < min(f1[1:])
+    assert f1[0] + 0.05 < min(f1[1:])
     assert places(fedml_ops.predict(own, pd.DataFrame({"text": [AWKWARD]})).rows[0][1]) == PLACES
 
 

@@ -61,7 +61,7 @@ def test_logits_that_follow_the_tags_give_the_spans_back(text, length, random):
         at = end
     marks = Marks.of(reading.words, spans)
     types, begins, *_ = reading.tags(marks).T
-    own = 20 * np.c_[np.eye(3)[types], 2 * begins - 1]
+    own = 40 * np.c_[np.eye(3)[types], 2 * begins - 1]
     assert reading.marks(np.pad(own, [(0, 0), (0, 4 * (SETS - 1))])) == marks
 
 
@@ -69,21 +69,36 @@ def test_logits_that_follow_the_tags_give_the_spans_back(text, length, random):
 def test_the_path_is_the_likeliest_of_all(seed):
     random = np.random.default_rng(seed)
     classes, begins = np.log(random.dirichlet([1] * 3, 5)), 2 * random.normal(size=5)
+    is_sign, types = random.random(5) < 0.3, np.exp(classes[:, :2])
+    inside = np.log(types * (types.sum(1) / types.max(1))[:, None]) + 0.75
 
     def likelihood(path):
         kinds = [2, *(kind for kind, _ in path)]
         if any(goes_on and kinds[at] != kind for at, (kind, goes_on) in enumerate(path)):
             return -np.inf
-        return sum(
-            classes[at, kind] - (kind < 2) * np.logaddexp(0, begins[at] * (1 if goes_on else -1))
-            for at, (kind, goes_on) in enumerate(path)
-        )
+        total = 0
+        for at, (kind, goes_on) in enumerate(path):
+            if kind == 2:
+                total += classes[at, 2]
+                continue
+            total += inside[at, kind] - np.logaddexp(0, (begins[at] - 0.5) * (1 if goes_on else -1))
+            ends = (not goes_on) + (at == 4 or not path[at + 1][1])
+            total -= 1.25 * (not goes_on) + 3 * ends * is_sign[at]
+        return total
 
     found = [(2, False)] * 5
-    for first, end, kind in _likeliest(classes, begins):
+    for first, end, kind in _likeliest(classes, begins, is_sign):
         found[first:end] = [(kind, at > first) for at in range(first, end)]
     states = [(0, False), (0, True), (1, False), (1, True), (2, False)]
     assert tuple(found) == max(itertools.product(states, repeat=5), key=likelihood)
+
+
+def test_a_name_is_found_by_its_other_mentions_but_a_plain_word_is_not():
+    text = "Ann b Ann b Ann b"
+    reading = WindowedText.of(text, by_byte(), 40)
+    own = np.c_[[8, 8, 8, 8, -2, -2], np.zeros(6), np.full(6, 20)]
+    found = reading.marks(np.pad(own, [(0, 0), (0, 3 * (SETS - 1))])).spans
+    assert [text[a:b] for a, b, _ in found] == ["Ann", "b", "Ann", "b", "Ann"]
 
 
 def test_pieces_hold_each_character_once():

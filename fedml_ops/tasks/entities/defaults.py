@@ -8,7 +8,7 @@ from fedml_ops.tasks.defaults import Scale, stated_settings
 from fedml_ops.tasks.labels import defaults
 
 ENCODER = "google-bert/bert-base-cased"
-_FURTHER, _LONGEST_STEP = 1.6, 8.0
+_FURTHER, _LONGEST_STEP = 1.25, 8.0
 """A note's many words give a clearer gradient than one label. The step is in clipping norms."""
 _PLAIN_EPOCHS, _PLAIN_RATES = 10, {"adamw": 0.1, "sgd": 1.0}
 
