@@ -1,10 +1,10 @@
 # One image for every party: site, link, coordinator and MLflow server. Build from the repository:
 #
-#   docker build -f docker/Dockerfile -t fedml-ops:0.3.0 .
+#   docker build -f docker/Dockerfile -t fedml-ops:0.4.0 .
 FROM python:3.11.13-slim-bookworm AS build
 COPY . /source
 RUN python -m venv /opt/venv \
- && /opt/venv/bin/pip install --no-cache-dir -c /source/constraints.txt "/source[flower,onnx,postgres,s3]"
+ && /opt/venv/bin/pip install --no-cache-dir -c /source/constraints.txt "/source[flower,login,onnx,postgres,s3]"
 
 FROM python:3.11.13-slim-bookworm
 # A new volume takes the owner of the folder that it is mounted on.

@@ -6,7 +6,7 @@
 name: fedml-ops
 
 x-app: &app
-  image: fedml-ops:0.3.0
+  image: fedml-ops:0.4.0
   pull_policy: never
   init: true
   cap_drop: [ALL]
@@ -78,8 +78,11 @@ services:
     entrypoint: [mlflow]
     command: >-
       server --host 0.0.0.0 --port 5000 --workers 2 --artifacts-destination s3://mlflow
-      --allowed-hosts mlflow:5000,localhost:5000,127.0.0.1:5000
+      --allowed-hosts mlflow:5000,localhost:5000,127.0.0.1:5000 --app-name basic-auth
+    volumes: ["mlflow-logins:/work"]
     environment:
+      MLFLOW_AUTH_ADMIN_PASSWORD: ${MLFLOW_ADMIN_PASSWORD:?run docker/make-env}
+      MLFLOW_FLASK_SERVER_SECRET_KEY: ${MLFLOW_SECRET_KEY:?run docker/make-env}
       <<: *s3-keys
       MLFLOW_S3_ENDPOINT_URL: http://s3:8333
       MLFLOW_BACKEND_STORE_URI: postgresql+psycopg://mlflow:${MLFLOW_DB_PASSWORD:?run docker/make-env}@postgres/mlflow
@@ -137,6 +140,8 @@ services:
     depends_on: {mlflow: {condition: service_healthy}, link: {condition: service_healthy}}
     environment:
       MLFLOW_TRACKING_URI: http://mlflow:5000
+      MLFLOW_TRACKING_USERNAME: admin
+      MLFLOW_TRACKING_PASSWORD: ${MLFLOW_ADMIN_PASSWORD:?run docker/make-env}
       FEDML_OPS_STUDY_URL: postgresql://optuna:${OPTUNA_DB_PASSWORD:?run docker/make-env}@postgres/optuna
     volumes: ["coordinator-keys:/keys/coordinator:ro", "coordinator-state:/state", "coordinator-work:/work"]
 
@@ -145,6 +150,7 @@ networks: {store: {}, control: {}, sites: {}}
 volumes:
   postgres: {}
   s3: {}
+  mlflow-logins: {}
   link-keys: {}
   coordinator-keys: {}
   coordinator-state: {}

@@ -29,6 +29,7 @@ from .planning.api import plan as plan
 from .planning.proposal import Proposal as Proposal
 from .registry.certificate import Certificate as Certificate
 from .registry.exporting import export as export
+from .registry.officers_report import report as report
 from .registry.prediction import Predictions as Predictions
 from .registry.prediction import predict as predict
 from .registry.registration import register as register

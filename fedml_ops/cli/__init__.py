@@ -44,7 +44,7 @@ _add(
     register=registry.register,
 )
 _add(app, verify=registry.verify, predict=registry.predict, export=registry.export, keys=setup.keys)
-_add(app, serve=registry.serve, personalize=training.personalize)
+_add(app, report=registry.report, serve=registry.serve, personalize=training.personalize)
 _add(app, evaluate=training.evaluate, withdraw=ledger.withdraw, revoke=registry.revoke)
 _add(app, check=setup.check, plan=plan.plan, audit=training.audit, site=setup.site, link=setup.link)
 _add(app, credentials=setup.credentials, doctor=setup.doctor, ui=setup.ui, init=setup.init)

@@ -1,7 +1,7 @@
 """The commands for a ledger: `budget`, `ledger` and `withdraw`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -19,7 +19,8 @@ Target = Annotated[str, typer.Argument(help="A pipeline file, or an account's na
 def every_account(
     context: typer.Context,
     html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the page for a privacy officer.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Write a page: of all hospitals, or of one --unit."),
     ] = None,
     unit: Annotated[
         str | None, typer.Option(metavar="ID", help="Show one patient, and the models they are in.")
@@ -31,9 +32,11 @@ def every_account(
 ) -> None:
     """Show what each data set has spent and has left, and on what."""
     if unit is not None or site is not None:
-        if html or context.invoked_subcommand:
-            raise fedml_ops.InputError("Give `budget --unit` and `--site` nothing else but --json.")
-        options.show(fedml_ops.usage(unit=unit, site=site), as_json)
+        if context.invoked_subcommand:
+            raise fedml_ops.InputError("Give `budget --unit` and `--site` no other command.")
+        options.show(fedml_ops.usage(unit=unit, site=site, html=html), as_json)
+        if html:
+            typer.echo(f"Wrote {html}.", err=as_json)
         return
     if context.invoked_subcommand is not None and html:
         raise fedml_ops.InputError(
@@ -62,6 +65,10 @@ def set_limit(
     honest_sites: Annotated[
         int, typer.Option(metavar="H", help="Trust that H sites of a run add their share of noise.")
     ] = 1,
+    filter: Annotated[
+        Literal["gaussian", "renyi"] | None,
+        typer.Option(help="How runs add up. Default: renyi if they sample batches, else gaussian."),
+    ] = None,
     data: DataFolder = None,
     as_json: Json = False,
 ) -> None:
@@ -72,6 +79,7 @@ def set_limit(
         delta=delta,
         replace=replace,
         honest_sites=honest_sites,
+        filter=filter,
         data_folder=data,
     )
     _print_accounts(statements, as_json)

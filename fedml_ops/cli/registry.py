@@ -123,6 +123,14 @@ def verify(
     options.show(result, as_json, _summary(result.certificate) | facts)
 
 
+def report(
+    model: Model,
+    output: Annotated[Path, typer.Option(metavar="FILE.html", help="Write the page here.")],
+) -> None:
+    """Write one page about a model, for a privacy officer to sign."""
+    typer.echo(f"Wrote {fedml_ops.report(model, output)}. Open it in a browser to print it.")
+
+
 def export(
     model: Model,
     folder: Annotated[Path, typer.Argument(help="A new folder to write it to.")],
@@ -137,7 +145,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a model to a folder: with its base model, merged, or as int8 ONNX."""
-    from fedml_ops.registry.results import forms_table
+    from fedml_ops.registry.card import forms_table
 
     certificate = fedml_ops.export(model, folder, form=form, public_test=public_test)
     options.say(

@@ -28,14 +28,23 @@ def doctor(
     raise typer.Exit(0 if is_well else 1)
 
 
-def init(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path()) -> None:
+def init(
+    folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path(),
+    site: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Instead, write a site file and a systemd unit."),
+    ] = None,
+) -> None:
     """Write the example files into a folder. Files that exist are left as they are."""
-    written = fedml_ops.init(folder)
+    written = fedml_ops.init(folder, site=site)
     for path in written:
         typer.echo(f"wrote {path}")
     if not written:
-        typer.echo("The examples are already there.")
-    typer.echo(f"Try: fedml-ops run {folder / 'pipelines' / 'vitals.yaml'}")
+        typer.echo("The files are already there.")
+    if site is None:
+        typer.echo(f"Try: fedml-ops run {folder / 'pipelines' / 'vitals.yaml'}")
+    else:
+        typer.echo(f"Fill in the site file, then: fedml-ops doctor {folder / 'site.yaml'}")
 
 
 def ui(port: Annotated[int, typer.Option(help="The port on localhost.")] = 5000) -> None:

@@ -19,6 +19,7 @@ from fedml_ops.config.data import DataConfig, Locations, RecordKeys, listed, sta
 from fedml_ops.config.loading import read_yaml, validate
 from fedml_ops.config.policy import PublicKey
 from fedml_ops.protocol.recipe import DEFAULT_TASK
+from fedml_ops.protocol.release import Filter
 
 SITES_ADDRESS, CONTROL_ADDRESS = "127.0.0.1:9092", "127.0.0.1:9093"
 
@@ -67,6 +68,8 @@ class SiteBudget(Schema):
     """For any one unit."""
     delta: Probability = 1e-5
     """At which `epsilon` holds."""
+    filter: Filter | None = None
+    """How runs add up; `plan` says which suits. Default: `gaussian`, or to generate, `renyi`."""
 
 
 class SiteFile(Schema):

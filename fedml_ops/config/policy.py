@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, StringConstraints, field_validator, model_validator
 
 from fedml_ops.common.errors import InputError
-from fedml_ops.common.schema import Count, Keyword, Positive, Probability, Schema
+from fedml_ops.common.schema import Count, Keyword, Positive, Probability
 from fedml_ops.config.loading import flatten, read_yaml, validate
+from fedml_ops.config.requirements import AttackGoals
 
 Form = Literal["adapter", "bundle", "merged", "int8"]
 FORMS: tuple[Form, ...] = get_args(Form)
@@ -16,7 +17,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 PublicKey = Annotated[str, StringConstraints(pattern="^[0-9a-fA-F]{64}$", to_lower=True)]
 
 
-class Policy(Schema):
+class Policy(AttackGoals):
     """A key that is left out sets no limit. A score's whole 95% interval must clear its own."""
 
     epsilon: Positive

@@ -7,8 +7,8 @@ from pydantic import Field, model_validator
 from fedml_ops.common.schema import Delta, Positive, Probability, Schema, SiteName, TargetEpsilon
 
 
-class Requirements(Schema):
-    """Any number of goals. `plan` meets the strictest; `run` logs whether each was met."""
+class AttackGoals(Schema):
+    """Limits on what an attacker can do."""
 
     max_advantage: Probability | None = None
     """The most by which a membership attack's true-positive rate may exceed its false one."""
@@ -20,16 +20,6 @@ class Requirements(Schema):
     """The largest chance of reconstructing a unit, given `prior`."""
     prior: Probability | None = None
     """The chance that the attacker's best blind guess at a unit is right."""
-    epsilon: TargetEpsilon | None = None
-    """A stated limit on ε."""
-    delta: Delta | None = None
-    """A stated limit on δ."""
-    source: Annotated[str, Field(max_length=200)] | None = None
-    """The regulation or policy from which you took `epsilon`. It is quoted, never checked."""
-    target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None
-    """On the public test set if there is one, and otherwise on the validation units."""
-    memory_mb: Positive | dict[SiteName, Positive] | None = None
-    """The memory of every site, or of each by name."""
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:
@@ -44,6 +34,21 @@ class Requirements(Schema):
     @property
     def limits_attacks(self) -> bool:
         return any((self.max_advantage, self.max_tpr, self.max_reconstruction))
+
+
+class Requirements(AttackGoals):
+    """Any number of goals. `plan` meets the strictest; `run` logs whether each was met."""
+
+    epsilon: TargetEpsilon | None = None
+    """A stated limit on ε."""
+    delta: Delta | None = None
+    """A stated limit on δ."""
+    source: Annotated[str, Field(max_length=200)] | None = None
+    """The regulation or policy from which you took `epsilon`. It is quoted, never checked."""
+    target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None
+    """On the public test set if there is one, and otherwise on the validation units."""
+    memory_mb: Positive | dict[SiteName, Positive] | None = None
+    """The memory of every site, or of each by name."""
 
     def memory_of(self, site: str) -> float | None:
         return self.memory_mb.get(site) if isinstance(self.memory_mb, dict) else self.memory_mb

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -97,24 +98,29 @@ class Aggregator:
 
 
 class MaskedAggregator(Aggregator):
-    """With shared noise, the coordinator learns only sums over all sites, and takes each step."""
+    """With shared noise, the coordinator learns only sums over all sites, and takes each step.
 
-    def label_shares(self, answers: Mapping[str, Message]) -> Floats:
+    A sum that a lost site left unfinished is skipped.
+    """
+
+    @property
+    def _units(self) -> dict[str, int]:
+        return {name: self._session.plans[name].size.train for name in self._session.members}
+
+    def label_shares(self, answers: Mapping[str, Message]) -> Floats | None:
         model, release = self._recipe.model, self._release("histogram", 0)
-        scale, units = (
-            label_task(model.task).histogram_scale(len(model.labels)),
-            sum(self._units.values()),
-        )
-        counts = self._sum(answers, release, len(model.labels)) / scale
-        return label_shares(counts, self._noise(release) / scale, units)
+        if (counts := self._sum(answers, release, len(model.labels))) is None:
+            return None
+        scale, units = label_task(model.task).histogram_scale(len(counts)), self._units.values()
+        return label_shares(counts / scale, self._noise(release) / scale, sum(units))
 
-    def shift(self, answers: Mapping[str, Message], step: int, size: int) -> Update:
+    def shift(self, answers: Mapping[str, Message], step: int, size: int) -> Update | None:
         total = self._sum(answers, self._release("centre", 0, step), size)
-        return (total / sum(self._units.values())).astype(np.float32)
+        return None if total is None else (total / sum(self._units.values())).astype(np.float32)
 
     def update(
         self, state: Progress, round: int, network: AdaptedModel, size: int
-    ) -> tuple[Update, dict[str, Message]]:
+    ) -> tuple[Update | None, dict[str, Message]]:
         phase = self._recipe.phase(round)
         optimizer = PhaseOptimizer(network, phase)
         done = self._recipe.aggregations_before(round) + state.aggregations_done
@@ -133,17 +139,17 @@ class MaskedAggregator(Aggregator):
             answers = self._session.ask(request, weights=weights)
             release = self._release("gradient", round, in_round)
             expected_batch = release.sampling_rate * sum(self._units.values())
-            gradient = self._sum(answers, release, size) / expected_batch
             for name, weight in optimizer.trained.items():
                 weight.copy_(torch.from_numpy(weights[name]))
-            optimizer.step(gradient, done + step / steps)
+            if (total := self._sum(answers, release, size)) is not None:
+                optimizer.step(total / expected_batch, done + step / steps)
             moved = {name: w.float().cpu().numpy().copy() for name, w in optimizer.trained.items()}
             weights = weights | {name: w.astype(np.float32) for name, w in moved.items()}
             state.stepping = durable.prefixed("optimizer", optimizer.state())
             state.stepping |= durable.prefixed("weights", moved) if step + 1 < steps else {}
         state.steps_done = 0
         changes = [(weights[name] - state.weights[name]).ravel() for name in optimizer.trained]
-        return np.concatenate(changes), answers
+        return np.concatenate(changes) if total is not None or steps > 1 else None, answers
 
     def overall(
         self, round: int, answers: Mapping[str, Message], own: Mapping[str, Counts]
@@ -153,21 +159,22 @@ class MaskedAggregator(Aggregator):
         if lost := tuple(name for name, answer in answers.items() if "lost" in answer.arrays):
             return None, lost
         layout, release = count_layout(self._recipe, round), self._release("metrics_sum", round)
-        counts = layout.counts(
-            sum(plan.size.validation for plan in self._session.plans.values()),
-            self._sum(answers, release, layout.size),
-            self._noise(release),
-        )
-        return estimate_scores([counts]), ()
+        units = sum(self._session.plans[name].size.validation for name in answers)
+        values = cast(Floats, self._sum(answers, release, layout.size))
+        return estimate_scores([layout.counts(units, values, self._noise(release))]), ()
 
     def _release(self, kind: str, round: int, step: int = 0) -> Release:
-        plan = next(iter(self._session.plans.values()))
-        return plan.releases[plan.find(kind, round)[step]]
+        """As the present members make it."""
+        plans, members = self._session.plans, self._session.members
+        plan = next(iter(plans.values()))
+        return plan.releases[plan.find(kind, round)[step]].without(len(plans) - len(members))
 
     def _noise(self, release: Release) -> float:
-        return release.deviation * math.sqrt(len(self._session.plans))
+        return release.deviation * math.sqrt(len(self._session.members))
 
-    def _sum(self, answers: Mapping[str, Message], release: Release, size: int) -> Floats:
+    def _sum(self, answers: Mapping[str, Message], release: Release, size: int) -> Floats | None:
+        if any("lost" in a.arrays and "masked" not in a.arrays for a in answers.values()):
+            return None
         shares = replies.words(answers, size + CHECK_WORDS)
         try:
             return unmasked(shares, grid(release.deviation))

@@ -51,7 +51,7 @@ class Coordinator:
     `schedule` gives the rounds in which each site trains, and `reused` the releases of an earlier
     run that the starting weights came from. `lineage` and the adapter `parent` are those of a model
     that it continues. A round goes on without the sites that do not answer, as long as `min_sites`
-    do. A masked sum needs every site.
+    do. With shared noise, the recipe says how many may be lost.
 
     Real time and memory would show whose records are long, and when they were drawn. For private
     records it therefore reports its `planned_memory` in MB, and the sites' planned figures.
@@ -81,7 +81,7 @@ class Coordinator:
             own = (reused or {}).get(site, ())
             header = messages.Open(recipe=recipe, rounds=rounds, reused=own, lineage=lineage)
             requests[site] = Message(header, adapter)
-        needed = None if recipe.sharing else min_sites
+        needed = len(requests) - recipe.sharing.may_lose if recipe.sharing else min_sites
         self.session = FederatedSession(transport, requests, receipts, scope, needed)
         self._channel = self.session.channel
         kind = MaskedAggregator if recipe.sharing else Aggregator
@@ -95,7 +95,7 @@ class Coordinator:
             self._channel.bytes_up = self._state.bytes_up
             self._channel.bytes_down = self._state.bytes_down
         self._clock = max(time.time(), self._state.ended_at)
-        self.session.plans = self._state.plans
+        self.session.plans, self.session.pledges = self._state.plans, self._state.pledges
         self.session.open(run_id, ": ".join(filter(None, (self._name, title))), self._save)
 
     def rounds(
@@ -139,7 +139,10 @@ class Coordinator:
         """Has each site release its histogram, and trades turns if the selection is by labels."""
         state, run_id, labels = self._state, self.session.run_id, len(self._recipe.model.labels)
         answers = self.session.ask(
-            messages.Histogram(run_id=run_id), None, state.weights, all_needed=True
+            messages.Histogram(run_id=run_id),
+            None,
+            state.weights,
+            all_needed=not self._recipe.sharing,
         )
         counts = replies.vectors(answers, "counts", labels)
         if (prior := self._recipe.prior) and (
@@ -177,6 +180,7 @@ class Coordinator:
             self._channel.bytes_up.clear()
             self._channel.bytes_down.clear()
             state.missed = ()
+            self.session.ask_back()
         trained = network.trained_names(lora=phase.lora)
         server = ServerOptimizer(state.weights, trained, phase.server_momentum)
         if self._recipe.aggregations_before(round) + state.aggregations_done:

@@ -14,6 +14,7 @@ from fedml_ops.common.schema import Schema
 from fedml_ops.protocol.charges import Guarantee, Spending
 from fedml_ops.protocol.messages import Expected, Weights
 from fedml_ops.protocol.release import Release, SitePlan
+from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.protocol.scores import Scores
 from fedml_ops.tasks import all_metrics
 from fedml_ops.tasks.scores import best_position
@@ -153,6 +154,7 @@ class Progress(durable.State):
     format_version: Literal[1, 2, 3] = 3
     schedule: dict[str, tuple[int, ...]]
     plans: dict[str, SitePlan] = {}
+    pledges: dict[str, SignedReport] = {}
     has_counted: bool = False
     log_prior: tuple[float, ...] = ()
     """From the released label counts, if the recipe has a `prior`."""

@@ -1,6 +1,7 @@
 """The coordinator's side of one run, whether it trains or evaluates."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from fedml_ops.coordinator import replies
 from fedml_ops.coordinator.channel import Channel, ReceiptKeeper
@@ -13,6 +14,8 @@ from fedml_ops.protocol.reports import SignedReport
 
 _MOST_RESTARTS = 10
 """Of sites, while the coordinator waits for one masked sum."""
+_MOST_LOSSES = 2
+"""Each time that a site is lost, so is a step. After this many, it is not asked back."""
 
 
 class FederatedSession:
@@ -36,6 +39,11 @@ class FederatedSession:
         self._terms: dict[str, object] = {"scope": scope, "roster": tuple(requests)}
         self.plans: dict[str, SitePlan] = {}
         """What each site has reserved."""
+        self.pledges: dict[str, SignedReport] = {}
+        """They stand for the reports of sites that are lost."""
+        self.members: list[str] = []
+        """With shared noise: the sites that have agreed masks."""
+        self._losses = Counter[str]()
 
     def quote(self) -> dict[str, SiteQuote]:
         """Has every site price its plan. Nothing is reserved."""
@@ -61,38 +69,50 @@ class FederatedSession:
         *,
         all_needed: bool = False,
     ) -> dict[str, Message]:
-        """Asks `sites`, or else all, for a release."""
-        asked = list(self._requests if sites is None else sites)
+        """Asks `sites`, or else all, for a release. With shared noise it asks all `members`."""
+        usual, lost = list(self._requests if sites is None else sites), set[str]()
         needed = None if all_needed else self.min_sites
-        answers = self.channel.ask_about(weights or {}, header, asked, needed)
-        for _ in range(_MOST_RESTARTS):
-            if not any(isinstance(a.header, messages.NeedsKeys) for a in answers.values()):
+        for _ in range(_MOST_RESTARTS + len(self.members)):
+            answers = self.channel.ask_about(weights or {}, header, self.members or usual, needed)
+            silent = {*self.members} - answers.keys()
+            if not (
+                silent or any(isinstance(a.header, messages.NeedsKeys) for a in answers.values())
+            ):
                 break
-            self._meet()
-            answers = self.channel.ask_about(weights or {}, header, asked, needed)
+            self._losses.update(silent)
+            self._meet(lost := lost | silent)
         replies.headers_of(answers, messages.Released)
         return answers
 
+    def ask_back(self) -> None:
+        """Between two sums, where that costs nothing, lets the sites that have come back join."""
+        away = self._requests.keys() - {*self.members} if self.members else ()
+        if any(self._losses[site] < _MOST_LOSSES for site in away):
+            self._meet()
+
     def close(self) -> dict[str, SignedReport]:
-        """Frees what the sites did not spend, and returns the reports of those that answer."""
+        """Frees what the sites did not spend, and returns their reports, or else their pledges."""
         requests = dict.fromkeys(self._requests, Message(messages.Close(run_id=self.run_id)))
         closed = replies.headers_of(self.channel.ask(requests, needed=0), messages.Closed)
         self.receipts.save()
-        return {name: reply.signed for name, reply in closed.items() if reply.signed}
+        return self.pledges | {name: r.signed for name, r in closed.items() if r.signed}
 
-    def _meet(self) -> None:
-        """Opens the run at every site. With shared noise, they agree new masks each time."""
-        opened = self._open(resume=bool(self.plans))
+    def _meet(self, lost: Collection[str] = ()) -> None:
+        """Opens the run at the sites. With shared noise, they agree new masks each time."""
+        given_up = {s for s, count in self._losses.items() if count >= _MOST_LOSSES} | {*lost}
+        opened = self._open(given_up, resume=bool(self.plans))
         self.plans.update({name: reply.plan for name, reply in opened.items()})
+        self.pledges.update({name: one.pledge for name, one in opened.items() if one.pledge})
         self._on_reserved()
         if offers := {name: reply.offer for name, reply in opened.items() if reply.offer}:
-            peers = Message(messages.Peers(run_id=self.run_id, offers=offers))
-            self.channel.ask(dict.fromkeys(opened, peers))
+            self.members, peers = [*offers], messages.Peers(run_id=self.run_id, offers=offers)
+            self.channel.ask(dict.fromkeys(offers, Message(peers)), self.min_sites)
 
-    def _open(self, **terms: object) -> dict[str, messages.Opened]:
+    def _open(self, without: Collection[str] = (), **terms: object) -> dict[str, messages.Opened]:
         requests = {
             name: Message(request.header.model_copy(update=self._terms | terms), request.arrays)
             for name, request in self._requests.items()
+            if name not in without
         }
         answers = self.channel.ask(requests, self.min_sites if terms.get("resume") else None)
         return replies.headers_of(answers, messages.Opened)

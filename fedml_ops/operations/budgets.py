@@ -3,12 +3,15 @@
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from fedml_ops.common.errors import InputError
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
+from fedml_ops.planning.recipes import best_filter
 from fedml_ops.privacy.budget import Budget
+from fedml_ops.protocol.charges import LIFETIME
+from fedml_ops.protocol.release import Filter
 from fedml_ops.runs.sites import local_sites
 from fedml_ops.site.ledger import DataIdentity, Statement, open_ledger, require_no_lost_home
 
@@ -57,6 +60,7 @@ def set_budget(
     delta: float = 1e-5,
     replace: bool = False,
     honest_sites: int = 1,
+    filter: Filter | None = None,
     data_folder: Path | str | None = None,
 ) -> list[Statement]:
     """Limits all runs, past and future, on a pipeline's data or on the account of that name.
@@ -64,14 +68,21 @@ def set_budget(
     A run with shared noise is charged its price alone, unless `honest_sites` accepts that so many
     of its sites add their share and keep their keys.
 
+    The `filter` says how runs add up. By default it is `renyi` if the pipeline samples its batches,
+    and otherwise `gaussian`. An equal budget that is already set keeps its own.
+
     Raises:
         RefusedError: An earlier limit has been drawn on, and `replace` is not set.
     """
-    limit = Budget.of(epsilon, delta, honest_sites)
-    ledger = open_ledger(Settings.load())
+    if filter not in (None, *get_args(Filter)):
+        raise InputError(f"A budget's filter is gaussian or renyi, not {filter!r}.")
+    pipeline = load_pipeline(target, data_folder=data_folder) if _is_pipeline(target) else None
+    usual = best_filter(pipeline) if pipeline else "gaussian"
+    limit = Budget.of(epsilon, delta, honest_sites, filter or usual)
+    ledger, options = open_ledger(Settings.load()), {"replace": replace, "keep_filter": not filter}
     identities = _identities(target, data_folder)
     return _distinct(
-        [ledger.set_budget(identity, limit, replace=replace) for identity in identities]
+        [ledger.set_budget(one, limit, scope=LIFETIME, **options) for one in identities]
     )
 
 

@@ -1,5 +1,6 @@
 """Checks each configured service by using it, and says what to fix."""
 
+import os
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator
@@ -22,7 +23,6 @@ from fedml_ops.site.ledger import open_ledger, require_no_lost_home
 from fedml_ops.transport import flower
 
 _Probes = Iterator[tuple[str, Callable[[], str]]]
-_EXPERIMENT = "fedml-ops doctor"
 
 
 class Checkup(Schema):
@@ -75,8 +75,17 @@ def _site(settings: Settings, site: SiteFile) -> _Probes:
     yield "ledger", partial(_ledger, settings)
     for file in filter(is_s3, site.data_config.private_files):
         yield "S3", partial(_object, file)
+    yield "records", partial(_records, site, settings)
     yield "link", partial(_link_knows, site)
     yield "device", partial(_device, site.device)
+
+
+def _records(site: SiteFile, settings: Settings) -> str:
+    from fedml_ops.site.extract import Extract
+
+    said: list[str] = []
+    Extract(site, settings, said.append)
+    return " ".join(said)
 
 
 def _device(wanted: str) -> str:
@@ -102,12 +111,20 @@ def _planned_devices(pipeline: Pipeline) -> str:
         return f"{own} There is no estimate, since the run would be refused: {error}"
 
 
+def _experiment() -> str:
+    """On a server with logins, an experiment is its maker's."""
+    return f"fedml-ops doctor {os.environ.get('MLFLOW_TRACKING_USERNAME', '')}".strip()
+
+
 def _tracking(settings: Settings) -> str:
     from fedml_ops.registry.versions import our_models
+    from fedml_ops.tracking import budget_page
     from fedml_ops.tracking.store import Store
 
     store = Store(settings)
-    store.experiment_id(_EXPERIMENT)
+    store.require_usable()
+    store.experiment_id(_experiment())
+    budget_page.require_access(store)
     store.catch_up()
     remove_abandoned(store)
     for versions in our_models(store):
@@ -125,7 +142,7 @@ def _artifacts(settings: Settings) -> str:
 
     try:
         store, content = Store(settings), secrets.token_bytes(16)
-        run = TrackedRun.start(store, _EXPERIMENT, name="doctor")
+        run = TrackedRun.start(store, _experiment(), name="doctor")
     except FedmlOpsError:
         raise FedmlOpsError("Not tried, since MLflow cannot be used.") from None
     with store.explaining_faults(), tempfile.TemporaryDirectory() as folder:

@@ -8,7 +8,7 @@ from fedml_ops.config.federation import CONTROL_ADDRESS, SITES_ADDRESS, load_sit
 from fedml_ops.config.settings import Settings
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.reporting import figures
-from fedml_ops.site.local import LocalSites
+from fedml_ops.site.extract import Extract
 from fedml_ops.tasks import task_of
 from fedml_ops.transport import flower
 from fedml_ops.transport.flower import credentials
@@ -59,19 +59,17 @@ def serve_site(
     from fedml_ops.transport.flower.node import Node
 
     node = Node(file.coordinator, file.keys, log)
-    local = LocalSites(
-        file.data_config, settings, task=task_of(file), sites_per_person=file.sites_per_person
-    )
-    size = local.sizes[file.name]
-    log(f"Site {file.name}: {size.train:,} units for training, {size.validation:,} for validation.")
-    for note in local.notes:
-        log(note)
+    extract = Extract(file, settings, log)
 
     from fedml_ops.site.server import SiteServer  # torch is slow to import, so it comes last.
 
-    with closing(SiteServer(file, local, log)) as server:
-        budget = Budget.of(file.budget.epsilon, file.budget.delta, file.honest_sites)
-        for account in local.ledger.set_budget(local.identities[0], budget, replace=replace_budget):
+    with closing(SiteServer(file, extract, log)) as server:
+        limit, local = file.budget, extract.local
+        filter = limit.filter or ("renyi" if task_of(file).has_base else "gaussian")
+        budget = Budget.of(limit.epsilon, limit.delta, file.honest_sites, filter)
+        for account in local.ledger.set_budget(
+            local.identities[0], budget, replace=replace_budget, keep_filter=not limit.filter
+        ):
             spent = f"{figures.epsilon(account.spent.epsilon)} of its ε = {budget.epsilon:g}"
             log(f"Account {account.account} has spent {spent} at δ = {budget.delta:g}.")
         node.serve(server.handle, server.tidy)

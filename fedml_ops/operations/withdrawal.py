@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, cast
 
-from fedml_ops.common.errors import FedmlOpsError, InputError
+from fedml_ops.common.errors import FedmlOpsError, InputError, writing
 from fedml_ops.common.schema import Epsilon, Schema
 from fedml_ops.config.settings import Settings
 from fedml_ops.privacy.budget import total_epsilon
@@ -15,6 +15,7 @@ from fedml_ops.privacy.totals import History, overall
 from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.release import Side
 from fedml_ops.reporting import figures
+from fedml_ops.reporting.html import paper
 from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_warnings
 from fedml_ops.site.ledger import Ledger, open_ledger
 from fedml_ops.site.ledger.units import Participation
@@ -108,12 +109,15 @@ class Withdrawal(Schema, Result):
         return ({"unit": unit, "known": unit not in self.unknown} for unit in self.units)
 
 
-def usage(*, unit: str | int | None = None, site: str | None = None) -> Usage:
+def usage(
+    *, unit: str | int | None = None, site: str | None = None, html: Path | str | None = None
+) -> Usage:
     """What one unit or one site has spent, and which runs and model versions used it.
 
     Args:
         unit: A patient's id, or the text of a record that is its own unit.
         site: A site's name. With `unit`, the site whose own id that is (`data.local_ids`).
+        html: Also write it to this file, as a statement to print.
 
     Raises:
         InputError: The ledger knows no such unit or site.
@@ -142,7 +146,7 @@ def usage(*, unit: str | int | None = None, site: str | None = None) -> Usage:
         if entry.plan.inheritance and not used.isdisjoint(entry.plan.inheritance.lineage)
         if entry.run_id not in used
     }
-    return Usage(
+    found = Usage(
         spent=spent,
         withdrawn=withdrawn,
         runs=tuple(_use(part, spent.honest_sites) for part in parts),
@@ -150,6 +154,25 @@ def usage(*, unit: str | int | None = None, site: str | None = None) -> Usage:
         descendant_names=tuple(descendants.values()),
         versions=_versions(settings, used),
     )
+    if html is not None:
+        with writing(file := Path(html).expanduser()):
+            title = f"Privacy statement for {site if unit is None else unit}"
+            file.write_bytes(paper(title, _statement(found)))
+    return found
+
+
+def _statement(usage: Usage) -> Report:
+    yield Paragraph(
+        "These are the runs that used the records. A run on the train side taught a model with "
+        "them, and one on the validation side scored a model. The records stayed at the hospital. "
+        "Only sums over many people left it, with random noise added."
+    )
+    yield Paragraph(
+        "ε (epsilon) limits what those sums can reveal about one person. Smaller is more private. "
+        "“Spent” is the ε of all the runs together."
+    )
+    yield from usage.report()
+    yield "Made", f"{figures.moment()}, from the hospital's own ledger"
 
 
 def withdraw(

@@ -15,7 +15,13 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.planning import forecast, goals, recipes
 from fedml_ops.planning.candidates import CandidatePipeline, first_candidate, sampler_options
 from fedml_ops.planning.forecast import Forecast
-from fedml_ops.planning.proposal import AttackBounds, Proposal, SharedNoise, SiteProposal
+from fedml_ops.planning.proposal import (
+    AttackBounds,
+    BudgetAdvice,
+    Proposal,
+    SharedNoise,
+    SiteProposal,
+)
 from fedml_ops.planning.request import PlanRequest
 from fedml_ops.planning.widths import small_cohort
 from fedml_ops.privacy.accounting import round_up
@@ -121,6 +127,9 @@ def plan(
         epsilon_alone=shared.epsilon_alone if shared and shared.is_planned else epsilon,
         honest_sites=request.honest_sites,
         shared_noise=shared,
+        budget=BudgetAdvice(
+            runs=request.runs, epsilon=candidate.budget.epsilon, filter=candidate.budget.filter
+        ),
     )
     if output is not None:
         _write(proposal, Path(output).expanduser())

@@ -20,10 +20,15 @@ from fedml_ops.planning.forecast import Forecast
 from fedml_ops.planning.proposal import SamplerOption
 from fedml_ops.planning.request import PlanRequest
 from fedml_ops.privacy.attacks import TradeOff
+from fedml_ops.privacy.budget import Budget
+from fedml_ops.privacy.losses import gaussian_epsilon
 from fedml_ops.privacy.releases import default_delta, usual_cap
+from fedml_ops.protocol.charges import LedgerEntry
 from fedml_ops.protocol.recipe import Recipe
 from fedml_ops.protocol.release import ACCOUNTANTS, BatchSampler, SitePlan, SiteSize
 from fedml_ops.tasks import defaults, task_of
+
+_SHRINKING = 0.98
 
 _LEAST_MICRO_BATCH_TOKENS = 64
 _COMPARED_BATCH_SHARE = 0.1
@@ -53,12 +58,29 @@ class CandidatePipeline:
         return candidate
 
     def within_goals(self) -> "CandidatePipeline":
-        """With less ε, if sampled batches miss a goal that full ones would meet."""
-        candidate, share = self, 1.0
-        while not all(v.met for v in goals.attack_checks(self.request, candidate.trade_off)):
-            share *= 0.98
+        """With less ε, if runs share it, or if sampled batches miss a goal."""
+        candidate, share, budget = self, 1.0, self.budget
+        if (runs := self.request.runs) > 1:
+            each = gaussian_epsilon(budget.as_mu_squared(budget.capacity) / runs, budget.delta)
+            share = each / budget.epsilon / _SHRINKING * 0.999
+        while (runs > 1 and not candidate._fits(budget, runs)) or not all(
+            check.met for check in goals.attack_checks(self.request, candidate.trade_off)
+        ):
+            share *= _SHRINKING
             candidate = replace(self, config=_with_epsilons(self.config, self.request, share))
         return candidate
+
+    @property
+    def budget(self) -> Budget:
+        """The one that the goals allow. Only a Gaussian filter keeps goals about attacks."""
+        request, delta = self.request, self.scale.guarantee.delta
+        is_exact = request.limits_attacks and request.runs > 1
+        filter = "gaussian" if is_exact else recipes.best_filter(self.pipeline)
+        return Budget.of(goals.largest_epsilon(request, delta), delta, request.honest_sites, filter)
+
+    def _fits(self, budget: Budget, runs: int) -> bool:
+        charges = [LedgerEntry("", plan.site, plan, plan.unit).planned for plan in self.exact_plans]
+        return runs * budget.used(charges) <= budget.capacity
 
     @cached_property
     def pipeline(self) -> Pipeline:

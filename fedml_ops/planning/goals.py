@@ -41,12 +41,7 @@ def largest_epsilon(goals: Requirements, delta: float) -> float:
 
 
 def attack_checks(goals: Requirements, curve: TradeOff) -> list[RequirementCheck]:
-    values = {
-        "max_advantage": curve.advantage,
-        "max_tpr": curve.true_positive_rate(goals.at_fpr),
-        "max_reconstruction": curve.true_positive_rate(goals.prior or 1),
-    }
-    return _at_most(goals, values)
+    return _at_most(goals, curve.against(goals))
 
 
 def privacy_checks(goals: Requirements, plans: Sequence[SitePlan]) -> list[RequirementCheck]:

@@ -8,7 +8,7 @@ from fedml_ops.common.schema import Schema
 from fedml_ops.config.requirements import RequirementCheck
 from fedml_ops.planning.widths import Widths
 from fedml_ops.protocol.charges import Guarantee
-from fedml_ops.protocol.release import Accountant, Adjacency, Sampler
+from fedml_ops.protocol.release import Accountant, Adjacency, Filter, Sampler
 from fedml_ops.reporting import figures
 from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, as_warnings, heading
 
@@ -78,6 +78,14 @@ class SharedNoise(Schema):
         )
 
 
+class BudgetAdvice(Schema):
+    """The lifetime budget that pays for so many such runs."""
+
+    runs: int
+    epsilon: float
+    filter: Filter
+
+
 class AttackBounds(Schema):
     """What no attack can beat, at the most exposed site."""
 
@@ -123,6 +131,7 @@ class Proposal(Guarantee, Result):
     """The keys of a pipeline that `run` accepts."""
     shared_noise: SharedNoise | None = None
     """None for a single site."""
+    budget: BudgetAdvice | None = None
 
     def report(self) -> Report:
         adjacency = {"add_remove": "add/remove", "replace_one": "replace-one"}[self.adjacency]
@@ -170,6 +179,7 @@ class Proposal(Guarantee, Result):
         assumed = "a GPU of 100 TFLOP/s" if self.gpu_memory_mb else "two cores"
         length = f"if a unit has {self.tokens:,} tokens (--set tokens=N)"
         yield "Time", f"about {longest} at the largest site, on {assumed}, {length}"
+        yield "Budget", self._budget_in_words()
         if span := self.accuracy_range:
             basis = figures.count(runs, "comparable run")
             yield "Accuracy", f"{span[0]:.2f} to {span[1]:.2f}, from {basis}"
@@ -193,6 +203,17 @@ class Proposal(Guarantee, Result):
         for verdict in self.requirements:
             yield Paragraph(f"Expected: {verdict}")
         yield from as_warnings(self.warnings)
+
+    def _budget_in_words(self) -> str | None:
+        if not (budget := self.budget):
+            return None
+        if budget.runs == 1:
+            return f"for runs like this, set one with --filter {budget.filter}"
+        honest = f" --honest-sites {self.honest_sites}" * (self.honest_sites > 1)
+        return (
+            f"{budget.runs} such runs fit `fedml-ops budget set PIPELINE --epsilon "
+            f"{budget.epsilon:g} --delta {self.delta:g}{honest} --filter {budget.filter}`"
+        )
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         return ({"site": name} | site.model_dump() for name, site in self.sites.items())

@@ -17,7 +17,7 @@ from fedml_ops.protocol.recipe import (
     Recipe,
     Selection,
 )
-from fedml_ops.protocol.release import BREACHES, SiteSize, uncertified
+from fedml_ops.protocol.release import BREACHES, Filter, SiteSize, uncertified
 from fedml_ops.tasks import defaults, task_of
 
 _HISTOGRAM_SHARE = 0.05
@@ -99,11 +99,24 @@ def recipe_of(pipeline: Pipeline, spec: ModelSpec, scale: defaults.Scale, width:
             kind=training.site_selection, fraction=training.site_fraction, seed=pipeline.seed
         ),
         per_site={} if scale.sharing else pipeline.per_site,
-        sharing=scale.sharing,
+        sharing=scale.sharing and scale.sharing.model_copy(update={"may_lose": may_lose(pipeline)}),
         metric=metric,
         prior=prior,
         class_counts="every_round" if is_exact else "last_round",
     )
+
+
+def best_filter(pipeline: Pipeline) -> Filter:
+    """For a budget that pays for such runs. LoRA samples its batches unless it is told not to."""
+    sizes = [pipeline.training.batch_size, *(own.batch_size for own in pipeline.per_site.values())]
+    has_lora = sizes[0] is None and task_of(pipeline).model_config(pipeline).rank
+    return "renyi" if has_lora or {*sizes} - {None, "full"} else "gaussian"
+
+
+def may_lose(pipeline: Pipeline) -> int:
+    """With shared noise: how many sites a run goes on without. They may all be honest ones."""
+    sites, federation = len(pipeline.data.sites), pipeline.federation
+    return min(sites - ((federation and federation.min_sites) or sites), pipeline.honest_sites - 2)
 
 
 def _phases(

@@ -13,7 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
+from fedml_ops.config.requirements import AttackGoals
 from fedml_ops.privacy import accounting, losses
+from fedml_ops.privacy.budget import total_mu_squared
+from fedml_ops.privacy.totals import lineage_charges
 from fedml_ops.protocol.release import AS_PLANNED, SIDES, Release, SitePlan, assuming
 
 _EPSILONS = np.concatenate([np.arange(0, 10, 0.002), np.arange(10, 60, 0.02)])
@@ -35,20 +38,47 @@ class TradeOff:
         return cls(np.array([epsilon]), np.array([delta]))
 
     @classmethod
-    def of_plans(cls, plans: Sequence[SitePlan]) -> Self:
+    def of_plans(cls, plans: Sequence[SitePlan], honest_sites: int = AS_PLANNED) -> Self:
         """For the most exposed unit of any of these sites, each holding different people."""
         sides = {
-            assuming(AS_PLANNED, (r for r in (*plan.reused, *plan.releases) if r.side == side))
+            assuming(honest_sites, (r for r in (*plan.reused, *plan.releases) if r.side == side))
             for plan in plans
             for side in SIDES
         }
         return cls(_EPSILONS, np.max([_profile(releases) for releases in sides], axis=0))
+
+    @classmethod
+    def of_model(
+        cls, plans: Sequence[SitePlan], epsilon: float, delta: float, honest_sites: int
+    ) -> Self:
+        """Of a model with this (ε, δ). `plans` are its own and its ancestors'."""
+        deltas = cls.of_plans(plans, honest_sites).deltas
+        for plan in plans:
+            if plan.inheritance and plan.inheritance.shared:
+                slack = plan.model_delta / 100
+                mu_squared = total_mu_squared(lineage_charges(plan), slack, honest_sites)
+                cap = (
+                    plan.inheritance.honest_sites <= honest_sites
+                    and plan.inheritance.cap_mu_squared
+                )
+                mu = math.sqrt(min(mu_squared, cap or math.inf))
+                deltas = np.maximum(deltas, losses.gaussian_delta(_EPSILONS, mu) + slack)
+        stated = cls.of_guarantee(epsilon, delta)
+        return cls(np.r_[_EPSILONS, stated.epsilons], np.r_[deltas.clip(0, 1), stated.deltas])
 
     @property
     def advantage(self) -> float:
         """The most by which an attack's true-positive rate exceeds its false-positive rate."""
         growth = np.exp(self.epsilons)
         return float(np.min(1 - 2 * (1 - self.deltas) / (growth + 1)))
+
+    def against(self, goals: AttackGoals) -> dict[str, float]:
+        """Its own value of each kind of goal, by the goal's key."""
+        return {
+            "max_advantage": self.advantage,
+            "max_tpr": self.true_positive_rate(goals.at_fpr),
+            "max_reconstruction": self.true_positive_rate(goals.prior or 1),
+        }
 
     def true_positive_rate(self, false_positive_rate: float) -> float:
         """The most members that an attack finds while accusing this share of non-members.

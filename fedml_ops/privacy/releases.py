@@ -109,7 +109,8 @@ def _share(release: Release, sharing: Sharing) -> Release:
     """Rounded up, so that the honest sites' shares together are no less than was calibrated."""
     shares = max(1, sharing.honest_sites / release.sites_per_person)
     sigma = round_up(release.sigma / math.sqrt(shares), 7)
-    return release.model_copy(update={"sigma": sigma, "honest_sites": sharing.honest_sites})
+    terms = sharing.model_dump(include={"honest_sites", "may_lose"})
+    return release.model_copy(update={"sigma": sigma} | terms)
 
 
 def usual_cap(batch_size: int, size: SiteSize) -> int:

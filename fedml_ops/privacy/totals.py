@@ -41,7 +41,9 @@ def model_epsilon(
         return own
     is_accepted = inheritance.honest_sites <= honest_sites
     if inheritance.shared:
-        together = total_epsilon(_entries(plan, through_round), plan.delta, None, honest_sites)
+        together = total_epsilon(
+            lineage_charges(plan, through_round), plan.delta, None, honest_sites
+        )
         own = max(own, min(together, (is_accepted and inheritance.cap) or math.inf))
     return max(own, inheritance.parent_epsilon if is_accepted else inheritance.parent_epsilon_alone)
 
@@ -61,17 +63,18 @@ def guarantee_of(plans: Iterable[SitePlan]) -> Guarantee:
     return weakest([model_guarantee(plan) for plan in plans])
 
 
-def dearest_inherited(plan: SitePlan) -> list[Release]:
+def dearest_inherited(plan: SitePlan, honest_sites: int) -> list[Release]:
     """Of each ancestor that may share units with the plan, its costliest side of any site."""
     runs: dict[str, list[list[Release]]] = defaultdict(list)
     for part in plan.inheritance.shared if plan.inheritance else ():
-        seen = assuming(AS_PLANNED, part.releases)
+        seen = assuming(honest_sites, part.releases)
         runs[part.run_id] += [[r for r in seen if r.side == side] for side in SIDES]
     dearest = (max(sides, key=lambda own: epsilon(own, plan.delta)) for sides in runs.values())
     return [release for releases in dearest for release in releases]
 
 
-def _entries(plan: SitePlan, through_round: float) -> list[Charge]:
+def lineage_charges(plan: SitePlan, through_round: float = math.inf) -> list[Charge]:
+    """Its own, and those of its ancestors that may cover the same units."""
     made = (r for r in plan.releases if r.round <= through_round)
     covered = (r for r in made if r.side == "train" or not plan.public)
     releases = counted_together((*plan.reused, *covered))

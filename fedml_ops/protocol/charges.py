@@ -129,7 +129,9 @@ class LedgerEntry:
 
     @cached_property
     def charged(self) -> Charge:
-        return self._charge(self.plan.releases[position] for position in self.positions)
+        releases, made = self.plan.releases, {*self.positions}
+        unmade = counted_together(r for at, r in enumerate(releases) if at not in made)
+        return replace(self._charge(releases[at] for at in self.positions), unmade=unmade)
 
     @cached_property
     def planned(self) -> Charge:
@@ -142,8 +144,7 @@ class LedgerEntry:
 
     def summary(self) -> "LedgerEntry":
         """For a coordinator: the same cost in fewer releases, without the run's name or units."""
-        rest = (r for at, r in enumerate(self.plan.releases) if at not in self.positions)
-        releases = self.charged.releases + (counted_together(rest) if self.is_open else ())
+        releases = self.charged.releases + self.charged.unmade
         return replace(
             self,
             plan=self.plan.model_copy(update={"releases": releases}),

@@ -28,17 +28,17 @@ from fedml_ops.protocol.recipe import (
     Sharing,
 )
 from fedml_ops.protocol.release import Release, SitePlan, SiteSize
-from fedml_ops.protocol.reports import Lineage, SignedReport
+from fedml_ops.protocol.reports import PackedModel, SignedReport
 from fedml_ops.reporting import figures
 
 Weights = dict[str, NDArray[np.float32]]
 MOST_RECEIPTS, MOST_MODELS = 100, 8
 
-Limit = tuple[Positive, Probability, Positive, Count]
-"""A budget's ε, δ, Rényi order and honest sites."""
+Limit = tuple[Positive, Probability, Annotated[float, Field(ge=0)], Count]
+"""The fields of a `Budget`."""
 
 MOST_BYTES = 256 * 2**20
-_MOST_HEADER_BYTES = 16 * 2**20
+_MOST_HEADER_BYTES = 64 * 2**20
 _HEADER = "__header__"
 
 
@@ -129,7 +129,7 @@ class Open(Opening):
     rounds: tuple[Count, ...]
     """The rounds in which this site trains."""
     reused: tuple[Release, ...] = ()
-    lineage: Lineage = ()
+    lineage: tuple[PackedModel, ...] = ()
     """Of the model that the run starts from, whose adapter is in the arrays."""
 
     @property
@@ -150,7 +150,9 @@ class OpenEvaluation(Opening):
     """For a run that scores models. The arrays are their adapters."""
 
     type: Literal["open_evaluation"] = "open_evaluation"
-    models: Annotated[tuple[Lineage, ...], Field(min_length=1, max_length=MOST_MODELS)]
+    models: Annotated[
+        tuple[tuple[PackedModel, ...], ...], Field(min_length=1, max_length=MOST_MODELS)
+    ]
     """A base model has no lineage, and an adapter of zeros."""
     labels: tuple[str, ...]
     metric: str
@@ -221,10 +223,12 @@ class Opened(Schema):
     """With shared noise. Each `Open` gets a new one."""
     expected: Expected | None = None
     """For a dry run of training."""
+    pledge: SignedReport | None = None
+    """At the start of a run that may go on without it."""
 
 
 class Peers(AboutARun):
-    """Gives a site every site's key for the run, from which it makes its masks."""
+    """Gives a site the keys of all that take part from now on, from which it makes its masks."""
 
     type: Literal["peers"] = "peers"
     offers: dict[str, KeyOffer]

@@ -249,6 +249,14 @@ class Sharing(Schema):
     """Of the sites' training units. A phase's batch size is that of a site of this size."""
     validation_units: Annotated[int, Field(ge=0)]
     """Of all sites together."""
+    may_lose: Annotated[int, Field(ge=0)] = 0
+    """How many sites a sum may go on without."""
+
+    @model_validator(mode="after")
+    def _keeps_two_honest_sites(self) -> Self:
+        if self.may_lose > self.honest_sites - 2:
+            raise ValueError("a masked sum needs two honest sites")
+        return self
 
 
 class Recipe(Schema):

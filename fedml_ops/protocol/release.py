@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dp_accounting import DpEvent
 
 Accountant = Literal["pld", "rdp", "fsrdp"]
+Filter = Literal["gaussian", "renyi"]
 Adjacency = Literal["add_remove", "replace_one"]
 BatchSampler = Literal["poisson", "truncated", "fixed"]
 Sampler = Literal["full", "poisson", "truncated", "fixed"]
@@ -91,11 +92,15 @@ class Release(Schema):
     `sigma` is that share, so a release that is priced as it stands is priced for the site alone."""
     sites_per_person: Count = 1
     """It is priced for a person who is at this many sites, each of which makes such a release."""
+    may_lose: Annotated[int, Field(ge=0)] = 0
+    """The sum may be made without this many sites. The others then add more: see `without`."""
 
     @model_validator(mode="after")
     def _is_a_mechanism(self) -> Self:
         if self.sampler == "full" and self.sampling_rate != 1:
             raise ValueError("a full batch has a sampling rate of 1")
+        if self.may_lose > max(0, self.honest_sites - 2):
+            raise ValueError("a masked sum needs two honest sites")
         if self.sigma > 0 and self.clip is None:
             raise ValueError("noise needs a clipping norm")
         if self.sampler in ("full", "poisson"):
@@ -128,11 +133,26 @@ class Release(Schema):
         A person at m sites adds m vectors to one masked sum. That sum can be computed from m
         separate releases with 1/m of the variance each, so it is priced as those. For full batches
         this is exact: μ² grows by m². Each of the m sites always has its own share.
+
+        Any missing sites may be honest ones, and the coordinator may choose their number. That
+        changes neither the price as planned nor the price alone, but those between.
         """
-        if self.honest_sites == 1:
+        if (planned := self.honest_sites) == 1:
             return self
-        shares = max(1, min(self.honest_sites, honest_sites) / self.sites_per_person)
-        return self.model_copy(update={"sigma": self.sigma * math.sqrt(shares), "honest_sites": 1})
+        honest, sites = min(planned, honest_sites), self.sites_per_person
+        shares = min(
+            planned * max(sites, honest - lost) / ((planned - lost) * sites)
+            for lost in range(self.may_lose + 1)
+        )
+        seen = {"sigma": self.sigma * math.sqrt(shares), "honest_sites": 1, "may_lose": 0}
+        return self.model_copy(update=seen)
+
+    def without(self, missing: int) -> "Release":
+        """The share as it is made when so many sites are missing, with their noise in it."""
+        if not (missing and self.may_lose):
+            return self
+        factor = math.sqrt(self.honest_sites / (self.honest_sites - missing))
+        return self.model_copy(update={"sigma": math.nextafter(self.sigma * factor, math.inf)})
 
     @property
     def deviation(self) -> float:
@@ -219,6 +239,8 @@ class Charge:
     """Only the units that could afford it took part."""
     unit: str = ""
     """The protected unit, as this run named it."""
+    unmade: tuple[Release, ...] = ()
+    """The rest of the plan, if the run stopped early."""
 
     @property
     def ledger_unit(self) -> str:
@@ -239,6 +261,8 @@ class Inheritance(Schema):
     """The ancestors' releases that may cover units of this site too."""
     cap: float | None = None
     """The most that those and this run cost any unit, since the site leaves out spent ones."""
+    cap_mu_squared: float | None = None
+    """The same as a Gaussian mechanism's μ², but for a hundredth of δ, under a Gaussian filter."""
     honest_sites: int = 1
     """The most that `parent_epsilon` or `cap` assumes."""
     parent_epsilon_alone: Epsilon = 0
@@ -310,6 +334,10 @@ class SitePlan(Schema):
         """The most that its ε assumes, with all that it inherits."""
         own = max((release.honest_sites for release in (*self.reused, *self.releases)), default=1)
         return max(own, self.inheritance.honest_sites if self.inheritance else 1)
+
+    @property
+    def may_lose(self) -> int:
+        return max((release.may_lose for release in self.releases), default=0)
 
     @property
     def sites_per_person(self) -> int:

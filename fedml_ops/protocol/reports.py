@@ -3,16 +3,19 @@
 Each site signs the digest of the model that it started from, so no link can be cut or changed.
 """
 
+import base64
 import hashlib
 import json
+import lzma
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property, lru_cache
+from typing import Annotated, Any, Literal
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric import ed25519
-from pydantic import Field
+from pydantic import BeforeValidator, Field, PlainSerializer
 
 from fedml_ops.common.errors import RefusedError
 from fedml_ops.common.schema import Count, Schema
@@ -20,7 +23,16 @@ from fedml_ops.protocol.charges import Spending
 from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.scores import Counts, PairedCounts
 
+_MOST_KEPT, _MOST_BYTES = 64, 2**28
+"""Of the models in messages, once they are unpacked."""
+
 Logits = tuple[tuple[float, ...], ...]
+Missing = dict[int, tuple[str, ...]]
+"""The sites that a site's masked sums lacked, by each position in its plan where that changed."""
+
+
+def missing_at(missing: Missing, position: int) -> tuple[str, ...]:
+    return missing.get(max((at for at in missing if at <= position), default=-1), ())
 
 
 def is_signed(document: Mapping[str, Any], *, public_key: str, signature: str) -> bool:
@@ -75,6 +87,10 @@ class SiteReport(Schema):
     evaluation: PairedCounts | None = None
     """Set if the run trained nothing, and scored other runs' models."""
     summed_evaluation: PairedCounts | None = None
+    missing: Missing = Field(default_factory=dict)
+    is_pledge: bool = False
+    """Signed before the run, in case the site is lost. It charges the whole plan."""
+    has_gaussian_budget: bool = False
 
     @property
     def is_synthetic(self) -> bool:
@@ -139,6 +155,13 @@ def _authentic(run_id: str, site: str, signed: SignedReport) -> SiteReport:
     return report
 
 
+def signers(reports: Mapping[str, SiteReport], round: int) -> list[str]:
+    """The sites that signed a round's adapter; none, unless they are as many as the run needs."""
+    found = [site for site, report in reports.items() if round in report.adapters]
+    may_lose = min(report.plan.may_lose for report in reports.values())
+    return found if len(found) >= len(reports) - may_lose else []
+
+
 class SignedModel(Schema):
     """The model that one round of one run left."""
 
@@ -146,7 +169,17 @@ class SignedModel(Schema):
     round: Count
     sites: dict[str, SignedReport]
 
-    @property
+    @cached_property
+    def packed(self) -> str:
+        """For a message. Sites sign much the same, so it shrinks to a twentieth or less."""
+        return base64.b64encode(lzma.compress(self.model_dump_json().encode(), preset=1)).decode()
+
+    @cached_property
+    def checked(self) -> dict[str, SiteReport]:
+        """See `authentic`."""
+        return authentic(self.run_id, self.sites)
+
+    @cached_property
     def digest(self) -> str:
         sites = {name: (one.public_key, one.signature) for name, one in self.sites.items()}
         document = {"run_id": self.run_id, "round": self.round, "sites": sites}
@@ -155,6 +188,25 @@ class SignedModel(Schema):
 
 Lineage = tuple[SignedModel, ...]
 """The oldest first."""
+
+
+@lru_cache(maxsize=_MOST_KEPT)
+def _unpacked(text: str) -> SignedModel:
+    """Simulated sites all get the same, and share the work of checking it."""
+    try:
+        content = lzma.LZMADecompressor(memlimit=_MOST_BYTES).decompress(
+            base64.b64decode(text), _MOST_BYTES
+        )
+    except lzma.LZMAError as error:
+        raise ValueError(error) from None
+    return SignedModel.model_validate_json(content)
+
+
+PackedModel = Annotated[
+    SignedModel,
+    BeforeValidator(lambda given: _unpacked(given) if isinstance(given, str) else given),
+    PlainSerializer(lambda model: model.packed, when_used="json"),
+]
 
 
 @dataclass(frozen=True)
@@ -185,16 +237,16 @@ def ancestors(lineage: Sequence[SignedModel]) -> list[Ancestor]:
     found: list[Ancestor] = []
     for model in lineage:
         try:
-            reports = authentic(model.run_id, model.sites)
+            reports = model.checked
             require_parent(reports, found)
         except RefusedError as error:
             raise RefusedError(f"in run {model.run_id} of its lineage, {error}") from None
-        hashes = {report.adapters.get(model.round) for report in reports.values()}
-        if len(hashes) > 1 or not (adapter := hashes.pop()):
+        hashes = {reports[site].adapters[model.round] for site in signers(reports, model.round)}
+        if len(hashes) != 1:
             raise RefusedError(
                 f"the sites of run {model.run_id} did not all sign round {model.round}"
             )
-        found.append(Ancestor(model, reports, adapter))
+        found.append(Ancestor(model, reports, hashes.pop()))
     return found
 
 

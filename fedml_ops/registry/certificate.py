@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from fedml_ops.common.schema import Count, Epsilon, Schema
 from fedml_ops.config.policy import Form, Policy
@@ -34,7 +34,7 @@ class Account(Schema):
     """The sites of the model's run that it paid for."""
     spent: Spending
     order: float | None
-    """The Rényi order of the budget, if there is one."""
+    """The Rényi order of the budget, if there is one; 0 for a Gaussian filter."""
     charges: tuple[Charge, ...]
     search_budget: tuple[float, float, float] | tuple[float, float, float, int] | None = None
     """ε, δ, the Rényi order and the honest sites, if one search's budget covers every release."""
@@ -69,6 +69,8 @@ class Claim(Guarantee):
     attack: Attack
     scores: Scores | None
     """From the validation counts, if the sites released any."""
+    absences: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    """With shared noise: by site, the rounds that went on without it. Its ε is as planned."""
 
 
 class PublicScores(Schema):
@@ -146,17 +148,20 @@ class Certificate(Claim):
             return "when the run ended, as its sites signed"
         return "at registration" + (f", {figures.moment(self.issued)}" if self.issued else "")
 
-    def dp_events(self) -> "dict[str, tuple[DpEvent, DpEvent]]":
+    def dp_events(self, honest_sites: int = AS_PLANNED) -> "dict[str, tuple[DpEvent, DpEvent]]":
         """By site, what its training units and its validation units pay for, for dp-accounting.
 
         The model's ε is the largest of them all, under the certificate's `adjacency`. An ancestor's
         sites are named `RUN/SITE`. Where sites leave out spent units, their budget may cap it.
+        With `honest_sites=1`, they give `epsilon_alone`.
         """
         from dp_accounting import ComposedDpEvent
 
         def event(plan: SitePlan, side: Side) -> "DpEvent":
             own = (r for r in (*plan.reused, *plan.releases) if r.side == side)
-            releases = counted_together((*dearest_inherited(plan), *assuming(AS_PLANNED, own)))
+            releases = counted_together(
+                (*dearest_inherited(plan, honest_sites), *assuming(honest_sites, own))
+            )
             return ComposedDpEvent([release.dp_event() for release in releases])
 
         reports = {site: signed.read() for site, signed in self.sites.items()}

@@ -1,5 +1,6 @@
 """A run as its sites signed it, which is all that the gate believes, and the claim that follows."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ from fedml_ops.privacy.accounting import round_up
 from fedml_ops.privacy.attacks import TradeOff
 from fedml_ops.privacy.totals import guarantee_of, model_epsilon
 from fedml_ops.protocol.charges import Guarantee
-from fedml_ops.protocol.release import BREACHES, SitePlan
+from fedml_ops.protocol.release import AS_PLANNED, BREACHES, SitePlan
 from fedml_ops.protocol.reports import (
     Ancestor,
     Lineage,
@@ -20,7 +21,9 @@ from fedml_ops.protocol.reports import (
     ancestors,
     authentic,
     counted,
+    missing_at,
     require_parent,
+    signers,
 )
 from fedml_ops.protocol.scores import Scores, summed
 from fedml_ops.registry.certificate import Attack, Claim
@@ -64,7 +67,7 @@ class Evidence:
     """The public key with which each site signs."""
     reports: Mapping[str, SiteReport]
     adapters: Mapping[int, str]
-    """In order, the rounds whose adapter every site signed, and its hash. They include the last."""
+    """In order, the rounds whose adapter enough sites signed, and its hash. The last is one."""
     ancestors: Sequence[Ancestor] = ()
     certificate_format: int = 4
     """A stored certificate is checked by the rules and scores of its own format."""
@@ -94,6 +97,10 @@ class Evidence:
         delta = max(plan.delta for plan in self.every_plan)
         return own.model_copy(update={"delta": delta, "epsilon_alone": own.shared_epsilon_alone})
 
+    def trade_off(self, honest_sites: int = AS_PLANNED) -> TradeOff:
+        epsilon, delta = self.epsilon_with(honest_sites), self.guarantee.delta
+        return TradeOff.of_model(self.every_plan, epsilon, delta, honest_sites)
+
     def epsilon_with(self, honest_sites: int) -> float:
         """If only so many sites of each run are honest."""
         return max(model_epsilon(plan, honest_sites=honest_sites) for plan in self.plans.values())
@@ -114,22 +121,47 @@ class Evidence:
     def last_round(self) -> int:
         return max(self.adapters)
 
+    @property
+    def finishers(self) -> list[str]:
+        """The sites that were not lost."""
+        return signers(self.reports, self.last_round) or [*self.reports]
+
+    @property
+    def absences(self) -> dict[str, tuple[int, ...]]:
+        """By site, the rounds in which a sum lacked it. 0 is what comes before the first."""
+        rounds = defaultdict(
+            set, {s: {self.last_round} for s in self.reports if s not in self.finishers}
+        )
+        for report in (self.reports[site] for site in self.finishers):
+            for position, release in enumerate(report.plan.releases if report.missing else ()):
+                for site in missing_at(report.missing, position) if release.may_lose else ():
+                    rounds[site].add(release.round)
+        return {site: tuple(sorted(rounds[site])) for site in sorted(rounds)}
+
     def scores(self, round: int, site: str | None = None) -> Scores | None:
         """Of one site or of all together; None if there is none, or one is missing."""
         if site is None and self._sums_scores:
-            shares = [report.summed_counts.get(round) for report in self.reports.values()]
+            shares = [self.reports[name].summed_counts.get(round) for name in self._scorers(round)]
             return None if None in shares else estimate_scores(summed([*filter(None, shares)]))
-        reports = [self.reports[site]] if site else self.reports.values()
+        reports = [self.reports[name] for name in ([site] if site else self._scorers(round))]
         counts = [report.counts[round] for report in reports if round in report.counts]
         estimate = as_first_certified if self.certificate_format < 3 else estimate_scores
         return estimate(counts) if counts and (site or not self.unscored(round)) else None
 
     def unscored(self, round: int) -> list[str]:
         """The sites that have validation units, and signed no counts for the round."""
-        reports = self.reports.items()
+        reports = [(name, self.reports[name]) for name in self._scorers(round)]
         if self._sums_scores:
             return [name for name, report in reports if round not in report.summed_counts]
         return [name for name, r in reports if r.plan.size.validation and round not in r.counts]
+
+    def _scorers(self, round: int) -> list[str]:
+        """The sites that a round's score is over."""
+        if not self._sums_scores:
+            return self.finishers
+        report = self.reports[self.finishers[0]]
+        missing = missing_at(report.missing, max(report.plan.find("metrics_sum", round), default=0))
+        return [site for site in self.reports if site not in missing]
 
     @cached_property
     def _sums_scores(self) -> bool:
@@ -196,9 +228,10 @@ def _require_equal_shares(keys: Mapping[str, str], reports: Mapping[str, SiteRep
 def _signed_adapters(reports: Mapping[str, SiteReport]) -> dict[int, str]:
     trained = {r.round for report in reports.values() for r in report.plan.of_kind("gradient")}
     last = max(trained, default=1)
+    finishers = signers(reports, last)
     for name, report in reports.items():
         # A site may have missed a round. ε is that of its whole plan all the same.
-        if last not in report.adapters:
+        if last not in report.adapters and not finishers:
             done = max(report.adapters, default=0)
             raise RefusedError(f"it is unfinished: site {name!r} stopped at round {done} of {last}")
     adapters = {}
@@ -208,7 +241,7 @@ def _signed_adapters(reports: Mapping[str, SiteReport]) -> dict[int, str]:
             raise RefusedError(f"round {round} is missing from the sites' reports")
         if len(set(hashes)) > 1:
             raise RefusedError(f"the sites signed different adapters for round {round}")
-        if len(hashes) == len(reports):
+        if signers(reports, round):
             adapters[round] = hashes[0]
     return adapters
 
@@ -231,6 +264,7 @@ def claim(evidence: Evidence, round: int) -> Claim:
         public_data=evidence.public_data,
         attack=_attack(evidence),
         scores=evidence.scores(round),
+        absences=evidence.absences,
     )
 
 
@@ -250,9 +284,7 @@ def _distinct(values: Iterable[str]) -> str:
 
 
 def _attack(evidence: Evidence) -> Attack:
-    limits = TradeOff.of_plans(evidence.every_plan)
-    if any(plan.inheritance and plan.inheritance.shared for plan in evidence.every_plan):
-        limits = TradeOff.of_guarantee(evidence.guarantee.epsilon, evidence.guarantee.delta)
+    limits = evidence.trade_off()
     return Attack(
         advantage=round_up(limits.advantage),
         true_positives_at_1_percent=round_up(limits.true_positive_rate(0.01)),

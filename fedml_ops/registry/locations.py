@@ -33,9 +33,8 @@ def opened(model: Path | str) -> Iterator[tuple[Path, Identity | None]]:
     """
     refuse_personal(model)
     folder = Path(model).expanduser()
-    is_model = (folder / CERTIFICATE).exists() or (folder / "MLmodel").exists()
-    is_path = isinstance(model, Path) or ("/" in model and not model.startswith("models:/"))
-    if is_path and not is_model:
+    is_model = _holds_a_model(folder)
+    if is_folder(model) and not is_model:
         raise InputError(
             f"{model} holds no model. Give a folder that `fedml-ops export` wrote, or "
             "models:/NAME@champion."
@@ -54,6 +53,15 @@ def opened(model: Path | str) -> Iterator[tuple[Path, Identity | None]]:
                 yield fetched, (versions.name, number)
     except RefusedError as error:
         raise RefusedError(f"{model} is refused: {error}.") from None
+
+
+def is_folder(model: Path | str) -> bool:
+    is_path = isinstance(model, Path) or ("/" in model and not model.startswith("models:/"))
+    return is_path or _holds_a_model(Path(model).expanduser())
+
+
+def _holds_a_model(folder: Path) -> bool:
+    return (folder / CERTIFICATE).exists() or (folder / "MLmodel").exists()
 
 
 def personal_payload(model: Path | str) -> Path | None:

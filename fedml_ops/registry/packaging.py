@@ -13,11 +13,11 @@ from fedml_ops.config.policy import Form, Policy
 from fedml_ops.model.adapter import spec_of
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.registry import files, forms, public, rules, totals
+from fedml_ops.registry.card import model_card
 from fedml_ops.registry.certificate import Certificate, Measurement, PretrainedModel
 from fedml_ops.registry.evidence import assumptions, claim
 from fedml_ops.registry.forms import write_adapter_form
 from fedml_ops.registry.gate import Candidate
-from fedml_ops.registry.results import model_card
 from fedml_ops.registry.rules import Violation
 from fedml_ops.serving import runtime
 from fedml_ops.serving.manifest import CLASSIFIER_FORMAT

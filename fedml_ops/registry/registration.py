@@ -16,6 +16,7 @@ from fedml_ops.registry import files, rules, totals
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.registry.gate import Candidate, Gate, RankingKey
 from fedml_ops.registry.locations import refuse_revoked, require_consent, withdrawal_note
+from fedml_ops.registry.officers_report import keep_in_mlflow
 from fedml_ops.registry.packaging import Certifier
 from fedml_ops.registry.promotion import challenge, data_of, read_evaluation
 from fedml_ops.registry.results import Registration, Verdict
@@ -119,11 +120,15 @@ def register(
             certificate = versions.create(chosen.run, folder, certificate)
             log_forms(store, certificate)
         version = certificate.version
+        if signed and version and (is_new or moves) and not dry_run:
+            versions.note_evaluation(version, signed.run_id)
         if moves and version and not dry_run:
             versions.promote(version, decision)
         elif version and not dry_run:
             versions.require_in_use(version)
         if not dry_run:
+            for changed in filter(None, [version, champion] if moves else [version] * is_new):
+                keep_in_mlflow(versions, changed)
             budget_page.refresh(store)
         return Registration(
             url=versions.url(version) if version else None,

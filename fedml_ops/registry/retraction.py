@@ -8,6 +8,7 @@ from fedml_ops.config.policy import PolicySource
 from fedml_ops.config.settings import Settings
 from fedml_ops.registry import files
 from fedml_ops.registry.locations import require_consent
+from fedml_ops.registry.officers_report import keep_in_mlflow
 from fedml_ops.registry.results import Promotion, Revocation
 from fedml_ops.registry.verification import check, require
 from fedml_ops.registry.versions import CHAMPION, Versions, our_models, resolve
@@ -61,6 +62,8 @@ def rollback(
         if not dry_run:
             versions.tidy()
             versions.roll_back(champion, earlier)
+            for changed in (champion, earlier):
+                keep_in_mlflow(versions, changed)
             budget_page.refresh(store)
     decision = f"it was champion before version {champion}"
     return Promotion(
@@ -123,6 +126,7 @@ def revoke(model: str, *, reason: str, dry_run: bool = False) -> Revocation:
         ):
             with (own := Versions(store, version.name)).lock(settings):
                 own.retire(version.version, last_alias=alias)
+                keep_in_mlflow(own, version.version)
         budget_page.refresh(store)
     return Revocation(
         reason=reason,

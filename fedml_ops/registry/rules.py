@@ -54,6 +54,7 @@ def run_violations(
         what = f"with honest_sites = {accepted}, not the {assumed} it assumes, {what}"
     yield from _over(what, evidence.epsilon_with(accepted), policy.epsilon, "epsilon")
     yield from _over("its δ is", evidence.guarantee.delta, policy.delta, "delta")
+    yield from _attack_violations(policy, evidence)
     units = evidence.units
     if loose := [site for site, plan in evidence.plans.items() if plan.delta > 1 / units[site]]:
         yield Violation(
@@ -86,12 +87,20 @@ def run_violations(
                 f"in its ancestor {ancestor.run_id}, site {strangers[0]!r} did not sign with the "
                 "key that site_keys pins for it"
             )
-    yield from _under("its number of sites is", len(units), policy.min_sites, "min_sites")
+    yield from _under(
+        "its number of sites is", len(evidence.finishers), policy.min_sites, "min_sites"
+    )
     smallest = min(units, key=units.__getitem__)
     what = f"the number of units of site {smallest!r} is"
     yield from _under(what, units[smallest], policy.min_units_per_site, "min_units_per_site")
     yield from _traffic_violations(policy, evidence)
     yield from _total_violations(policy, evidence, accounts)
+
+
+def _attack_violations(policy: Policy, evidence: Evidence) -> Iterator[Violation]:
+    if policy.limits_attacks:
+        for key, value in evidence.trade_off(policy.honest_sites).against(policy).items():
+            yield from _over("an attack may reach", round_up(value, 6), getattr(policy, key), key)
 
 
 def _unsound_claims(policy: Policy, evidence: Evidence) -> Iterator[Violation]:

@@ -35,7 +35,10 @@ class LedgerSnapshot:
             RefusedError: They were charged for other releases than the sites' reports show.
         """
         accounts = []
-        for position, entries in self._entries[evidence.run_id].items():
+        pledged = {site for site, report in evidence.reports.items() if report.is_pledge}
+        for position, charged in self._entries[evidence.run_id].items():
+            if not (entries := [entry for entry in charged if entry.plan.site not in pledged]):
+                continue
             for entry in entries:
                 report = evidence.reports.get(entry.plan.site)
                 signed = report and counted_together(report.charged_plan.releases)
@@ -50,7 +53,7 @@ class LedgerSnapshot:
                 self._accounts[position] = account_of(self._histories[position])
             sites = {"sites": tuple(entry.plan.site for entry in entries)}
             accounts.append(self._accounts[position].model_copy(update=sites))
-        for site in unaccounted(evidence, accounts):
+        for site in (s for s in unaccounted(evidence, accounts) if s not in pledged):
             if evidence.reports[site].ledger == self._id and evidence.reports[site].charged:
                 raise RefusedError(
                     f"the ledger lacks the charges of site {site!r}: run `fedml-ops ledger repair`"

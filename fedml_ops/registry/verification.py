@@ -86,6 +86,8 @@ def check(folder: Path, identity: Identity | None) -> tuple[Certificate, Evidenc
     total = totals.total(evidence, certificate.accounts)
     if not (is_old and _covers(certificate.total, total)):
         derived["total"] = total.model_dump(exclude={"reason", "is_void"})
+    # A certificate may state looser bounds on attacks than are known now.
+    derived["attack"] = {k: max(v, stated["attack"][k]) for k, v in derived["attack"].items()}
     if stated["scores"] and derived["scores"]:  # It must state no score beyond the derived ones.
         derived["scores"] = dict.fromkeys(stated["scores"]) | derived["scores"]
     for key, claimed, found in _differences(stated, derived):
@@ -171,7 +173,7 @@ def _check_account(account: Account, evidence: Evidence, *, is_old: bool) -> Non
     found = total_epsilon(charges, spent.delta, account.order, spent.honest_sites)
     budget = (
         spent.limit
-        and account.order
+        and account.order is not None
         and Budget(spent.limit, spent.delta, account.order, spent.honest_sites)
     )
     if spent.honest_sites > 1 and (

@@ -18,12 +18,13 @@ from mlflow.exceptions import MlflowException
 from fedml_ops.common.errors import InputError, RefusedError
 from fedml_ops.config.settings import Settings
 from fedml_ops.registry import files
+from fedml_ops.registry.card import Standing, headline
 from fedml_ops.registry.certificate import Certificate
-from fedml_ops.registry.results import headline
 from fedml_ops.reporting import figures, markdown
 from fedml_ops.tracking import budget_page, links, logged_models, revocations
 from fedml_ops.tracking.lookup import StoredRun, paged
 from fedml_ops.tracking.names import LINEAGE, PARENT, REVOKED, TAG
+from fedml_ops.tracking.outbox import Write
 from fedml_ops.tracking.store import Store
 
 CHAMPION = "champion"
@@ -31,6 +32,8 @@ _REPLACED, _ROLLED_BACK = f"{TAG}replaced", f"{TAG}rolled_back"
 
 _REVOKED_CHAMPION = f"{TAG}revoked_champion"
 _COPY, _WORDS = f"{TAG}copy", f"{TAG}description"
+_PROMOTED, _EVALUATION, _PAPERS = (TAG + key for key in ("promoted_since", "evaluation", "papers"))
+_REPORT = "report.html"
 _NOTICE = "**Revoked**"
 _NAME = r"\w([\w .-]{0,198}\w)?"
 _REFERENCE = re.compile(r"(models:/)?(?P<name>[^/@:]+)(@(?P<alias>[\w-]+)|/(?P<number>\w{1,9}))?")
@@ -125,7 +128,9 @@ class Versions:
             logged_models.link(client, source, model, draft.round)
             client.finalize_logged_model(model.model_id, "READY")
             logged_models.note_version(client, model, self.name, int(version))
+            self._tag(int(version), _PAPERS, papers)
             pages = [
+                ("Privacy report", links.run(run.experiment_id, run.id, f"{papers}/{_REPORT}")),
                 ("Model card", links.run(run.experiment_id, run.id, f"{papers}/{files.CARD}")),
                 ("Run", links.run(run.experiment_id, run.id)),
                 (
@@ -133,6 +138,8 @@ class Versions:
                     links.experiment(run.experiment_id, f"models/{model.model_id}/artifacts"),
                 ),
             ]
+            if draft.lineage and (parent := self._page_of(draft.lineage[-1].run_id)):
+                pages.append(("Parent", parent))
             if f"{TAG}study" in source.data.tags:
                 search = source.data.tags.get(PARENT, "")
                 pages.append(("Front", links.run(run.experiment_id, search, "front.html")))
@@ -141,6 +148,40 @@ class Versions:
             about = markdown.description(headline(certificate), pages)
             client.update_model_version(self.name, version, about)
         return certificate
+
+    def _page_of(self, run_id: str) -> str | None:
+        """That of a run's latest version, or else its own."""
+        if found := [v for v in revocations.every_version(self._store) if v.run_id == run_id]:
+            return links.model(found[-1].name, found[-1].version)
+        run = self._store.find_run(run_id)
+        return links.run(run.info.experiment_id, run_id) if run else None
+
+    def note_evaluation(self, number: int, run_id: str) -> None:
+        """Links the version to the run that compared it with the champion."""
+        with self._store.explaining_faults():
+            own = self._client.get_model_version(self.name, str(number)).description or ""
+            page = links.run(self._client.get_run(run_id).info.experiment_id, run_id)
+            rest = re.sub(r"^\[Evaluation\]\(\S+\) · ", "", own)
+            self._client.update_model_version(
+                self.name, str(number), f"[Evaluation]({page}) · {rest}"
+            )
+            self._tag(number, _EVALUATION, run_id)
+
+    def standing(self, number: int) -> Standing:
+        own = {v.version: v for v in revocations.every_version(self._store) if v.name == self.name}
+        tags, aliases = self._tags(number), own.pop(number).aliases
+        others = (f"version {n} ({v.revoked})" for n, v in own.items() if v.revoked)
+        promoted, evaluation = tags.get(_PROMOTED), tags.get(_EVALUATION)
+        return Standing(aliases, promoted, evaluation, self.revoked(number), tuple(others))
+
+    def keep_report(self, number: int, page: bytes) -> None:
+        """Beside its card, if its run is still there."""
+        with self._store.explaining_faults():
+            version = self._client.get_model_version(self.name, str(number))
+            run = version.run_id and self._store.find_run(version.run_id)
+            if run and run.info.lifecycle_stage == "active" and _PAPERS in version.tags:
+                write = Write(run.info.run_id, files={_REPORT: page}, folder=version.tags[_PAPERS])
+                write.make(self._client)
 
     def tidy(self) -> None:
         """Deletes versions whose `create` was killed, and copies those that lie within their runs.
@@ -188,7 +229,7 @@ class Versions:
     def promote(self, number: int, decision: str) -> None:
         replaced = self.last_champion()
         with self._store.explaining_faults():
-            self._tag(number, f"{TAG}promoted_since", decision)
+            self._tag(number, _PROMOTED, decision)
             self._tag(number, _REPLACED, replaced or "")
             self._tag(number, _ROLLED_BACK, False)
             self._crown(number)

@@ -1,7 +1,9 @@
 """How a figure is written, alike at the terminal, in MLflow and in a notebook."""
 
 import math
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import groupby
 
 
 def epsilon(value: float) -> str:
@@ -22,6 +24,17 @@ def rounds(number: int, aggregations: int) -> str:
     return count(number, "round") + (
         f" with {aggregations:,} aggregations" * (aggregations > number)
     )
+
+
+def absences(by_site: Mapping[str, Sequence[int]]) -> str:
+    """Such as `icu in rounds 2–4, 7`. Each site's rounds are in order."""
+
+    def spans(rounds: Sequence[int]) -> str:
+        runs = [[n for _, n in run] for _, run in groupby(enumerate(rounds), lambda x: x[1] - x[0])]
+        return ", ".join(f"{run[0]}–{run[-1]}" if run[1:] else f"{run[0]}" for run in runs)
+
+    each = (f"{s} in round{'s' * (len(own) > 1)} {spans(own)}" for s, own in by_site.items() if own)
+    return "; ".join(each)
 
 
 def size(count: float) -> str:

@@ -28,6 +28,12 @@ def page(title: str, report: Report) -> bytes:
     return template("page.html").render(**values, plotly=get_plotlyjs()).encode()
 
 
+def paper(title: str, report: Report) -> bytes:
+    """A page to print, with no script."""
+    values = {"title": title, "blocks": visible(report), "most_rows": None}
+    return template("paper.html").render(**values).encode()
+
+
 @cache
 def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(

@@ -27,11 +27,11 @@ def document(title: str, report: Report) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def description(report: Report, links: Iterable[tuple[str, str]] = ()) -> str:
-    """The report's facts alone. The links come first, since MLflow folds the rest away."""
+def description(report: Report, links: Iterable[tuple[str, str]] = (), lead: str = "") -> str:
+    """The report's facts alone. `lead` and the links come first: MLflow folds the rest away."""
     lines = [_fact(block) for block in visible(report) if isinstance(block, tuple)]
     linked = " · ".join(f"[{text(title)}]({target})" for title, target in links)
-    return "\n\n".join(filter(None, [linked, "\n".join(lines)]))
+    return "\n\n".join(filter(None, [lead and f"**{text(lead)}**", linked, "\n".join(lines)]))
 
 
 def _fact(fact: Fact) -> str:

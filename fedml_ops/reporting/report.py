@@ -38,7 +38,14 @@ class Grid:
     """The positions of the rows that a page highlights."""
 
 
-Block: TypeAlias = "Fact | Paragraph | Grid | Plot"
+@dataclass(frozen=True)
+class Blanks:
+    """Lines to fill in by hand, on a page that is printed."""
+
+    titles: Sequence[str]
+
+
+Block: TypeAlias = "Fact | Paragraph | Grid | Plot | Blanks"
 Report = Iterable[Block]
 
 

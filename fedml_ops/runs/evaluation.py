@@ -42,7 +42,7 @@ from fedml_ops.tables.records import Records
 from fedml_ops.tasks import all_metrics, ranking_metrics, task_named, task_of
 from fedml_ops.tasks.learner import Learner
 from fedml_ops.tasks.paired import PairedScores, exact_pair
-from fedml_ops.tracking import names, privacy_record
+from fedml_ops.tracking import budget_page, names, privacy_record
 from fedml_ops.tracking.privacy_record import PrivacyRecord
 from fedml_ops.tracking.tracked_run import TrackedRun
 
@@ -283,6 +283,7 @@ def _model_scores(paired: PairedScores, position: int) -> ModelScores:
 
 def log_start(run: TrackedRun, pipeline: Pipeline, plan: Evaluation) -> None:
     """Comes before any budget is spent, and so also proves that artifacts can be stored."""
+    budget_page.require_access(run.store)
     config = yaml.safe_dump(pipeline.to_log(), sort_keys=False, allow_unicode=True)
     run.log_files({"pipeline.yaml": config.encode()})
     params: dict[str, object] = {"metric": plan.metric, "privacy.delta": plan.delta}

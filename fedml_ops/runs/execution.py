@@ -17,6 +17,7 @@ from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.privacy.totals import model_epsilon
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.release import SitePlan
+from fedml_ops.protocol.reports import signers
 from fedml_ops.protocol.scores import Scores
 from fedml_ops.runs.checkpoint import Checkpoint, RoundStore
 from fedml_ops.runs.log import RunLog
@@ -109,7 +110,8 @@ def execute(
     spent = {**coordinator.session.plans, **{name: r.charged_plan for name, r in reports.items()}}
     last = records[-1]
     signed = {n for n, r in reports.items() if n not in last.absent or last.round in r.adapters}
-    unsigned = tuple(name for name in spent if name not in signed)
+    has_enough = reports.keys() == spent.keys() and signers(reports, last.round)
+    unsigned = () if has_enough else tuple(name for name in spent if name not in signed)
     result = _result(run, prepared.plan, records, chosen, spending, spent, unsigned, test, speed)
     checks = monitor.checks(result, records, list(spent.values()))
     result = result.model_copy(update={"requirements": checks, "public": comparison})

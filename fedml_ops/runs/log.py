@@ -59,6 +59,7 @@ class RunLog:
     def started(self, pipeline: Pipeline, facts: Mapping[str, str]) -> None:
         """Comes before any budget is spent, and so also proves that artifacts can be stored."""
         recipe = self._plan.recipe
+        budget_page.require_access(self._run.store)
         config = yaml.safe_dump(pipeline.to_log(), sort_keys=False, allow_unicode=True)
         self._run.log_files({"pipeline.yaml": config.encode()})
         self._run.log_params(_params(pipeline, self._plan))
@@ -152,7 +153,7 @@ class RunLog:
         links = [(title, self._run.path(artifact)) for title, artifact in pages.items()]
         links += [("Parent", self._parent_page)] if self._parent_page else []
         links += [("Privacy budget today", self._budget_page)] if self._budget_page else []
-        self._run.describe(markdown.description([*facts, self._training], links))
+        self._run.describe(markdown.description([*facts, self._training], links, result.in_brief()))
 
     def plots(self, rounds: Sequence[RoundRecord], result: RunResult) -> None:
         charts = plots.round_charts(rounds, self._task)

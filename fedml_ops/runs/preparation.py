@@ -45,10 +45,6 @@ from fedml_ops.tasks import task_of
 from fedml_ops.tasks.learner import starting_weights
 
 _INVENTED_TOKENS = 64
-_EVERY_SITE = (
-    "A masked sum needs every site, so federation.min_sites has no effect. If one is away, the run "
-    "stops, and can be resumed."
-)
 
 
 @dataclass(frozen=True)
@@ -140,8 +136,15 @@ def prepare(
     lora, told = recipe.phases[-1].lora, list[str]()
     transport = transport_to(sites, lambda _: engine, allow_non_private, journals, told.append)
     min_sites = pipeline.federation.min_sites if pipeline.federation else None
-    if recipe.sharing and min_sites:
-        told.append(_EVERY_SITE)
+    if (
+        recipe.sharing
+        and min_sites
+        and (needed := len(sizes) - recipe.sharing.may_lose) > min_sites
+    ):
+        told.append(
+            f"This run needs {needed} sites, whatever federation.min_sites says. A masked sum "
+            "needs two honest ones, and any that are lost may be among privacy.honest_sites."
+        )
     coordinator = Coordinator(
         transport,
         recipe,

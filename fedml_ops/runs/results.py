@@ -200,6 +200,13 @@ class RunResult(Guarantee, ScoredAndTested, Result):
     """Of this run's own releases."""
     rounds: tuple[RoundRecord, ...] = Field(default=(), exclude=True, repr=False)
 
+    def in_brief(self) -> str:
+        metric, scores = task_named(self.task).metrics[0], self.test_scores or self.scores
+        sigma = max(site.sigma or 0 for site in self.sites.values())
+        estimate = scores.get(metric.name) if scores else None
+        score = f"{metric.title} {estimate}" if estimate else None
+        return " · ".join(filter(None, (self.in_words(), f"σ = {sigma:.3f}", score)))
+
     def report(self) -> Report:
         task = task_named(self.task)
         rows = [
@@ -229,6 +236,8 @@ class RunResult(Guarantee, ScoredAndTested, Result):
         yield "Lowest recall", weakest_classes(self.scores, self.labels)
         yield "Lowest test recall", weakest_classes(self.test_scores, self.labels)
         yield "This model", self.in_words()
+        away = {site: [r.round for r in self.rounds if site in r.absent] for site in self.sites}
+        yield "Missing sites", figures.absences(away)
         yield "Continues", _continuing(self.parent, self.run_epsilon)
         yield "All runs on the data", self.total.epsilon and self.total
         yield "Traffic", figures.size(self.bytes)

@@ -36,9 +36,9 @@ class _Limit:
     markup: float
     """How many times its μ² a run costs this budget: see `markup`."""
 
-    def as_asked(self, divergence: float) -> float:
+    def as_asked(self, amount: float) -> float:
         """μ² of the full-batch run that takes this much of the capacity."""
-        return 2 * divergence / self.budget.order / self.markup
+        return self.budget.as_mu_squared(amount) / self.markup
 
 
 def markup(planned: int, accepted: int) -> float:

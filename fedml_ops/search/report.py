@@ -24,6 +24,8 @@ from fedml_ops.search.session import Session
 from fedml_ops.tracking import budget_page, links
 from fedml_ops.tracking.names import PARENT, TAG
 
+_MOST_LINKED = 20
+
 _LEAST_FOR_IMPORTANCE, _TRIALS_A_KEY = 8, 3
 _MARKS: dict[str, dict[str, Any]] = {
     "stopped early": {"marker": "x", "colour": "#999999"},
@@ -244,6 +246,12 @@ def _description(session: Session, result: SearchResult) -> str:
             pages.append((name, links.run(parent.experiment_id, run.run_id)))
     if budget := budget_page.page_path(session.store):
         pages.append(("Privacy budget today", budget))
+    # MLflow shows front.html in a frame, where no link works.
+    on_front = [trial for trial in result.front if trial.run_id][:_MOST_LINKED]
+    pages += [
+        (f"Front: trial {t.number}", links.run(parent.experiment_id, t.run_id or ""))
+        for t in on_front
+    ]
     return markdown.description([*result.report(), ("Total as of", figures.moment())], pages)
 
 

@@ -1,6 +1,7 @@
 """Builds reservations with what they inherit from earlier models, and signs reports."""
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 from fedml_ops.common.errors import RefusedError
 from fedml_ops.model.adapter import adapter_digest, adapter_weights, spec_of
 from fedml_ops.model.engines.base import Engine
+from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.releases import site_plan
-from fedml_ops.privacy.totals import History, guarantee_of, model_epsilon, overall, unit_of
+from fedml_ops.privacy.totals import guarantee_of, model_epsilon, overall, unit_of
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.charges import LedgerEntry, Spending
 from fedml_ops.protocol.messages import Weights
@@ -41,6 +43,7 @@ _RELEASED = (
     "adapters",
     "logits",
     "traffic",
+    "missing",
 )
 """The fields that a report takes from the journal."""
 
@@ -121,16 +124,20 @@ class Bookkeeper:
         accounts = tuple(self.ledger.account_names(data.identity))
         return messages.Booked(ledger=self.ledger.id, accounts=accounts, part=data.name)
 
-    def sign(self, journal: Journal, reservation: Reservation) -> SignedReport:
-        """The report of a run that has ended."""
+    def sign(
+        self, journal: Journal, reservation: Reservation, *, pledge: bool = False
+    ) -> SignedReport:
+        """The report of a run that has ended; or the `pledge` for one that begins."""
         data, plan, request = self.data, reservation.plan, journal.request
         run_id, prior = request.run_id, isinstance(request, messages.Open) and request.recipe.prior
         paying = () if data.config.public else self.ledger.paying(run_id, data.name)
-        costs = {history.account: history.spent for history in paying}
+        costs = {h.account: h.spending(h.committed) if pledge else h.spent for h in paying}
         report = SiteReport(
             run_id=run_id,
             plan=plan,
-            charged=reservation.charged,
+            charged=tuple(range(len(plan.releases))) if pledge else reservation.charged,
+            is_pledge=pledge,
+            has_gaussian_budget=any(h.budget and h.budget.is_gaussian for h in paying),
             public_data=data.config.public,
             accounts=tuple(costs),
             spent=overall(costs, "account") if costs else Spending(epsilon=0, delta=plan.delta),
@@ -227,13 +234,14 @@ def inheritance(
     plans = [report.covered_plan for one in earlier for report in one.reports.values()]
     is_filtered = plan.leaves_out and all(is_charged for _, is_charged in parts)
     total = ledger.preview(booking).after if is_filtered else None
-    cap, assumed = None, [one.honest_sites for one in plans]
+    cap, cap_mu_squared, assumed = None, None, [one.honest_sites for one in plans]
     if total and total.certified and not total.search:
         charges = [
             LedgerEntry("", plan.site, plan, unit).planned,
             *(entry.planned for entry, _ in parts),
         ]
-        cap = _cap(ledger.histories(booking.identity), charges, plan.delta)
+        budgets = [h.budget for h in ledger.histories(booking.identity) if h.budget]
+        cap, cap_mu_squared = _caps(budgets, charges, plan.delta)
         assumed.append(total.honest_sites)
     return Inheritance(
         parent=lineage[-1].model.digest,
@@ -244,15 +252,20 @@ def inheritance(
         honest_sites=max(assumed, default=1),
         shared=tuple(shared.values()),
         cap=cap,
+        cap_mu_squared=cap_mu_squared,
     )
 
 
-def _cap(histories: Sequence[History], charges: Sequence[Charge], delta: float) -> float | None:
-    budgets = [history.budget for history in histories if history.budget]
-    for budget in budgets:
-        if delta < budget.delta and any(budget.admission([e]) != "filter" for e in charges):
-            return None
-    return max(budget.epsilon_at(delta) for budget in budgets)
+def _caps(
+    budgets: Sequence[Budget], charges: Sequence[Charge], delta: float
+) -> tuple[float | None, float | None]:
+    """Those of an `Inheritance`. Of a run that was admitted whole, only its own (ε, δ) is known."""
+    whole = [b for b in budgets if any(b.admission([one]) != "filter" for one in charges)]
+    epsilon = max(budget.epsilon_at(delta) for budget in budgets)
+    if math.isinf(epsilon) or any(delta < budget.delta for budget in whole):
+        return None, None
+    is_gaussian = not whole and all(b.is_gaussian and b.delta <= delta for b in budgets)
+    return epsilon, max(budget.capacity for budget in budgets) if is_gaussian else None
 
 
 def _require_same(site: str, entry: LedgerEntry, signed: SitePlan) -> None:

@@ -18,7 +18,7 @@ from fedml_ops.common.durable import Arrays
 from fedml_ops.protocol.messages import Open, OpenEvaluation
 from fedml_ops.protocol.recipe import ModelSpec
 from fedml_ops.protocol.release import Inheritance, SiteSize
-from fedml_ops.protocol.reports import Logits
+from fedml_ops.protocol.reports import Logits, Missing
 from fedml_ops.protocol.scores import Counts, PairedCounts
 
 
@@ -43,6 +43,9 @@ class Journal(durable.State):
     traffic: int = 0
     answered: dict[int, str] = {}
     """By position in the plan, the hash of the weights from which a release was made."""
+    missing: Missing = {}
+    missed: set[int] = set()
+    """The positions of the sums that were made while this site was away."""
     logits: dict[int, Logits] = {}
     arrays: Arrays = Field(default={}, exclude=True)
 

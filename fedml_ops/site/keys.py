@@ -1,7 +1,8 @@
 """A site's keys: the lasting one that signs its reports, and each run's pairwise masks.
 
 Each pair of sites derives one stream; one adds it, and one subtracts. No mask is ever revealed. If
-a site is missing, or was told anything else than the others, the sum stays uniform.
+a site is missing, or was told anything else than the others, the sum stays uniform. To go on
+without a site, the others agree new keys.
 """
 
 import hashlib
@@ -106,6 +107,8 @@ class Masks:
         self.offer = KeyOffer(key=key, signature=signature)
         self._offers: dict[str, str] = {}
         self._keys: dict[str, bytes] = {}
+        self.missing: tuple[str, ...] = ()
+        """The sites of the roster that it has not met."""
 
     @property
     def has_met(self) -> bool:
@@ -122,7 +125,8 @@ class Masks:
             RefusedError: A peer did not sign its key for this run, or the site has met others.
         """
         site, keys = self._plan.site, {name: offer.key for name, offer in offers.items()}
-        if keys.keys() != set(roster):
+        missing = tuple(sorted({*roster} - keys.keys()))
+        if site not in keys or keys.keys() - {*roster} or len(missing) > self._sharing.may_lose:
             raise RefusedError(
                 f"Site {site!r} refuses keys that are not those of the run's roster."
             )
@@ -153,6 +157,7 @@ class Masks:
             )
             return HKDF(SHA256(), _KEY_BYTES, context, pair).derive(shared)
 
+        self.missing = missing
         self._offers, self._keys = keys, {name: pair_key(name) for name in keys if name != site}
 
     def hide(self, noised: NDArray[np.float64], release: Release, label: str) -> Words:
@@ -172,7 +177,7 @@ class Masks:
 
     def _word_size(self, release: Release) -> int:
         """In bytes, so that the sum cannot wrap. Sizes may have been rounded down."""
-        sharing, sites = self._sharing, len(self._offers)
+        sharing, sites = self._sharing, len(self._offers) + len(self.missing)
         units = max(sites * (sharing.mean_units + 1), sharing.validation_units)
         largest = 2 * units * (release.clip or 0) + sites * _WIDEST_DRAW * release.deviation
         return 4 if largest / grid(release.deviation) < 2**31 else 8

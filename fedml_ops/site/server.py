@@ -24,7 +24,7 @@ from fedml_ops.protocol.messages import Describe, Message, OpenEvaluation
 from fedml_ops.protocol.recipe import Compute, ModelSpec, Recipe, Sharing
 from fedml_ops.reporting import figures
 from fedml_ops.site.cache import site_cache
-from fedml_ops.site.local import LocalSites
+from fedml_ops.site.extract import Extract
 from fedml_ops.tables.records import Records
 from fedml_ops.tasks import task_named, task_of
 
@@ -38,7 +38,8 @@ _STOPPED = "It refuses. The cause concerns its records, so it is in the site's o
 class SiteServer:
     """`say` writes the site's own log, which may quote records."""
 
-    def __init__(self, file: SiteFile, local: LocalSites, say: Callable[[str], None]) -> None:
+    def __init__(self, file: SiteFile, extract: Extract, say: Callable[[str], None]) -> None:
+        self._extract, local = extract, extract.local
         self._file, self._data, self._say = file, local.data[file.name], say
         self._local, self._journals = local, local.settings.private_path("runs")
         self._cache = site_cache(local.settings)
@@ -89,6 +90,7 @@ class SiteServer:
             case messages.Describe():
                 check_terms(self._file, header)
                 self._site.confirm(header)
+                self._take_new_records()
                 facts = messages.Described(size=self._data.size, public_key=self._public_key)
                 return Message(facts).encode()
             case messages.Inquire():
@@ -107,6 +109,18 @@ class SiteServer:
         if line := _log_line(header):
             self._say(f"{line}; sent {len(reply):,} bytes.")
         return reply
+
+    def _take_new_records(self) -> None:
+        """Before each new run. Those that are open keep the records that they began with."""
+        try:
+            if not self._extract.refresh():
+                return
+        except FedmlOpsError as error:
+            raise PrivateRefusalError(str(error)) from None
+        self._local = self._extract.local
+        self._data = self._local.data[self._file.name]
+        self._site.take(self._data)
+        self._engine.cache_clear()  # Each has checked the records.
 
     def _accounts(self, inquiry: messages.Inquire) -> messages.Accounts:
         site = self._file.name

@@ -13,7 +13,8 @@ from fedml_ops.model.engines.base import Engine
 from fedml_ops.privacy.noise import Mechanism, Randomness, grid
 from fedml_ops.protocol.masking import MaskedShare, Words
 from fedml_ops.protocol.messages import Expected, Message, Weights
-from fedml_ops.protocol.release import Side, SitePlan
+from fedml_ops.protocol.release import Release, Side, SitePlan
+from fedml_ops.protocol.reports import missing_at
 from fedml_ops.site.declaring import SiteData
 from fedml_ops.site.journal import Journal
 from fedml_ops.site.keys import Masks
@@ -27,7 +28,8 @@ class SiteSession(ABC):
     """What training and evaluation share. A release that is asked for again is repeated, free.
 
     One that was charged and then lost in a crash comes back empty. A masked sum needs every site's
-    masks and noise, so for a lost share the site sends those with no data.
+    masks and noise, so for a lost share the site sends those with no data. Once the
+    sum's sites have changed, it sends nothing, and the coordinator skips that step.
     """
 
     reservation: Reservation
@@ -79,7 +81,8 @@ class SiteSession(ABC):
         position, journal = self._position(kind, round, step), self.journal
         source = self._source(kind)[:_KEPT_DIGITS]
         if position not in self._charged or journal.answered.get(position, source) != source:
-            charged = self.reservation.charge(position)  # Which refuses a second time.
+            self._note_missed(position)
+            charged = self._as_made(self.reservation.charge(position))  # It refuses a second time.
             self._charged.update(range(position + 1))
             present = self.reservation.present.get(charged.side)
             arrays = release(Mechanism(charged, self._randomness(position), present))
@@ -101,22 +104,26 @@ class SiteSession(ABC):
         """This site's masked part of a sum over all sites."""
         position, journal = self._position(kind, round, step), self.journal
         source = self._source(kind)
-        planned, topic = self._plan.releases[position], f"{kind}/{position}"
-        unanswered = self._charged - journal.answered.keys()
-        lost = {at for at in unanswered if self._plan.releases[at].honest_sites > 1}
-        is_next = all(
-            at in self._charged
-            for at in range(position)
-            if self._plan.releases[at].honest_sites > 1
-        )
-        if lost - {position} or not is_next:
+        planned, topic = self._as_made(self._plan.releases[position]), f"{kind}/{position}"
+        masks = cast(Masks, self.masks)
+        self._note_missed(position)
+        if position in journal.missed or (
+            position in journal.answered and missing_at(journal.missing, position) != masks.missing
+        ):
+            # Two sums of the same shares, over different sites, would give the others' away.
+            return {"lost": np.ones(1)}
+        if self._unmade(position) or self._unmade(len(self._plan.releases)) & self._charged - {
+            position
+        }:
             # A crash loses one release, which never left. With an older journal, others have left,
             # and a second answer would show the first one's data behind this site's noise alone.
             raise RefusedError(
                 f"Site {self._plan.site!r} has no journal of the sums before this one.",
                 resumable=False,
             )
-        if lost:
+        if missing_at(journal.missing, position) != masks.missing:
+            journal.missing[position] = masks.missing
+        if position in self._charged and position not in journal.answered:
             journal.put(topic, {"lost": np.ones(1)})
             journal.answered[position] = source[:_KEPT_DIGITS]
         stored = self._once(kind, round, lambda mechanism: {"share": noised(mechanism)}, step)
@@ -128,11 +135,27 @@ class SiteSession(ABC):
             journal.put(topic, stored)
         share = stored.pop("share").astype(np.float64)
         label = f"{kind} {round} {step} {source}"
-        return stored | {"masked": cast(Masks, self.masks).hide(share, planned, label)}
+        return stored | {"masked": masks.hide(share, planned, label)}
+
+    def _as_made(self, release: Release) -> Release:
+        return release.without(len(self.masks.missing) if self.masks else 0)
+
+    def _unmade(self, end: int) -> set[int]:
+        """The positions before `end` of the sums of which its journal says nothing."""
+        shared = {at for at in range(end) if self._plan.releases[at].honest_sites > 1}
+        return shared - self.journal.answered.keys() - self.journal.missed
+
+    def _note_missed(self, position: int) -> None:
+        """A site that comes back never makes the sums before `position`, but pays for them."""
+        missed = self._unmade(position) if self._plan.may_lose else set()
+        if missed and len(missed & self._charged) <= 1:
+            self.journal.missed |= missed
+            self.journal.save()
 
     def _signed_share(self, share: Arrays, round: int) -> tuple[float, MaskedShare]:
         """The noise and the masked words of a round's share of the scores, for the report."""
-        noise = self._plan.releases[self._position("metrics_sum", round, 0)].deviation
+        planned = self._plan.releases[self._position("metrics_sum", round, 0)]
+        noise = self._as_made(planned).deviation
         return noise, MaskedShare.of(cast(Words, share["masked"]), grid(noise))
 
     def _source(self, kind: str) -> str:

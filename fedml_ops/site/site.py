@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from fedml_ops.common import process
@@ -84,6 +85,10 @@ class Site:
         if isinstance(header, messages.Request) and not self._data.config.is_stand_in:
             self._ledger.confirm([r for r in header.receipts if r.site == self._data.name])
 
+    def take(self, data: SiteData) -> None:
+        """For the runs that open from now on."""
+        self._data, self._books = data, replace(self._books, data=data)
+
     def set_aside(self, idle_seconds: float = 0) -> None:
         """Frees the budget and memory of runs that have gone quiet. Their journals remain."""
         for run_id, used_at in list(self._used_at.items()):
@@ -116,7 +121,11 @@ class Site:
         if session.is_masked and request.sharing:
             session.masks = Masks(request.run_id, plan, request.sharing, self._books.key)
             offer = session.masks.offer
-        return messages.Opened(plan=plan, cost=None, booked=self._books.booked(), offer=offer)
+        opened = messages.Opened(plan=plan, cost=None, booked=self._books.booked(), offer=offer)
+        if plan.may_lose and not request.resume:
+            pledge = self._books.sign(session.journal, session.reservation, pledge=True)
+            return opened.model_copy(update={"pledge": pledge})
+        return opened
 
     def _meet(self, session: SiteSession, peers: messages.Peers) -> None:
         if not session.is_masked:

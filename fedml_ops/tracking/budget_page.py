@@ -31,7 +31,7 @@ from fedml_ops.tracking.revocations import every_version
 from fedml_ops.tracking.store import Store
 from fedml_ops.tracking.tracked_run import provenance
 
-_MOST_COHORTS = 3
+_MOST_COHORTS, _MOST_LINKED = 3, 20
 _WIDTH, _HEIGHT = 640, 150
 _EXPERIMENT, _PAGE, _INDEX = "Privacy budget", "budget.html", "budget.json"
 _ABOUT = "What each hospital has spent and has left, from the reports that the sites have signed."
@@ -191,6 +191,13 @@ def page_path(store: Store) -> str | None:
     return links.run(run.info.experiment_id, run.info.run_id, _PAGE) if run else None
 
 
+def require_access(store: Store) -> None:
+    """Raises `FedmlOpsError` if this user's spending could not be put on the page."""
+    if store.is_server and (holder := _holder(store)):
+        with store.explaining_faults():
+            store.client.set_tag(holder.info.run_id, f"{TAG}kind", "budget")
+
+
 def about_experiment(store: Store, summary: str) -> str:
     path = page_path(store)
     return f"{markdown.text(summary)}." + (f" See the [privacy budget]({path})." if path else "")
@@ -204,7 +211,8 @@ def refresh(store: Store) -> None:
                 signed = _all_signed(store, holder, anew=False)
                 index = _Index(signed=tuple(signed)).model_dump_json().encode()
                 files = {_INDEX: index, _PAGE: page_html(signed_sheets(signed), store)}
-                Write(holder.info.run_id, files=files).make(store.client)
+                tags = {DESCRIPTION: _about(holder, every_version(store))}
+                Write(holder.info.run_id, tags=tags, files=files).make(store.client)
     except FedmlOpsError as error:
         store.warn(f"The budget page in MLflow is not up to date. {error}")
 
@@ -243,7 +251,13 @@ def _holder(store: Store) -> Run | None:
         if found := client.search_runs([experiment], f"tags.`{TAG}kind` = 'budget'"):
             return found[-1]
         run = client.create_run(experiment, run_name="budget", tags=tags | provenance())
-        id = run.info.run_id
-        about = f"{_ABOUT} [Open the page]({links.run(experiment, id, _PAGE)})."
-        Write(id, tags={DESCRIPTION: about}, status="FINISHED").make(client)
+        Write(run.info.run_id, tags={DESCRIPTION: _about(run, ())}, status="FINISHED").make(client)
         return run
+
+
+def _about(holder: Run, versions: Sequence[ModelVersion]) -> str:
+    """MLflow shows the page in a frame, where no link works. So they are here."""
+    pages = [("Open the page", links.run(holder.info.experiment_id, holder.info.run_id, _PAGE))]
+    in_use = [version for version in versions if version.aliases][:_MOST_LINKED]
+    pages += [(f"{v.name}, version {v.version}", links.model(v.name, v.version)) for v in in_use]
+    return f"{markdown.description((), pages)}\n\n{_ABOUT}"

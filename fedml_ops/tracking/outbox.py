@@ -27,6 +27,8 @@ from fedml_ops.tracking import logged_models
 FORMAT_VERSION = 2
 _PROMPT_SECONDS, _RETRY_SECONDS = 10, 2
 _HOPELESS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_EXIST")
+_UNWELCOME = ("ENDPOINT_NOT_FOUND", "PERMISSION_DENIED")
+"""The server has answered, so these are no outage. Its owner can mend them."""
 _SET_ASIDE = "set-aside"
 
 Warn = Callable[[str], None]
@@ -176,7 +178,7 @@ class Outbox:
 
 
 def deliver_leftovers(client: MlflowClient, root: Path, warn: Warn) -> None:
-    """Delivers what ended processes left in their outboxes, and tries again what was too large."""
+    """Delivers what ended processes left in their outboxes, and tries again what was set aside."""
     if not root.is_dir():
         return
     with _sweep_lock(root):
@@ -207,6 +209,12 @@ def _send(path: Path, client: MlflowClient, warn: Warn) -> MlflowException | Non
     try:
         write.make(client)
     except Exception as error:
+        if isinstance(error, MlflowException) and error.error_code in _UNWELCOME:
+            warn(
+                f"The MLflow server refuses {write} ({error.error_code}). It waits in "
+                f"{_set_aside(path, '.zip')}, and `fedml-ops doctor` tries it again."
+            )
+            return None
         if is_too_large(error):
             warn(
                 f"The MLflow server or its proxy refuses {write} as too large (HTTP 413). It waits "

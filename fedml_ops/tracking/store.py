@@ -19,6 +19,8 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
+from mlflow.utils.credentials import get_default_host_creds
+from mlflow.utils.rest_utils import http_request
 
 from fedml_ops.common.durable import write_durably
 from fedml_ops.common.errors import (
@@ -39,6 +41,7 @@ _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 _TAKEN = ("BAD_REQUEST", "RESOURCE_ALREADY_EXISTS")
 """MLflow's codes for a row that is there already."""
 _MOST_RIVALS = 3
+_OLDEST_SERVER = (3, 18)
 ARTIFACTS = "artifacts"
 _LOCATIONS = (
     ("experiments", "artifact_location"),
@@ -107,6 +110,24 @@ class Store:
     @property
     def is_server(self) -> bool:
         return self.uri.startswith(("http", "databricks"))
+
+    def require_usable(self) -> None:
+        """Raises `InputError` for a store in which a run could not be finished and registered."""
+        uri = without_secrets(self.uri)
+        if not self.uri.startswith(("sqlite:", "http")):
+            raise InputError(
+                f"MLFLOW_TRACKING_URI is {uri}, where a run's files and its registration are not "
+                "safe. Start `mlflow server` on that store, and give its http:// address."
+            )
+        if self.is_server:
+            with self.explaining_faults():
+                answer = http_request(get_default_host_creds(self.uri), "/version", "GET")
+            found = re.match(r"(\d+)\.(\d+)", answer.text) if answer.ok else None
+            if found and tuple(map(int, found.groups())) < _OLDEST_SERVER:
+                raise InputError(
+                    f"The server {uri} runs MLflow {found[0]}, and fedml-ops needs "
+                    f"{'.'.join(map(str, _OLDEST_SERVER))} or later. Upgrade it."
+                )
 
     def experiment_id(self, name: str, description: str | None = None) -> str:
         """The experiment of that name, created if need be. It keeps a description that it has."""
@@ -179,6 +200,12 @@ class Store:
 
 
 def _fix(error: Exception) -> str:
+    if re.search("PERMISSION_DENIED|UNAUTHENTICATED|40[13] (Client Error|!= 200)", repr(error)):
+        return (
+            "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. Have the server's admin "
+            "grant that user EDIT on the pipeline's experiment, on its registered model, and on "
+            "the experiments 'Privacy budget' and 'Revoked runs'."
+        )
     if is_too_large(error):
         return "Raise the limit on uploads at the server or its proxy."
     if isinstance(error, OSError) and error.errno in DISK_FAULTS:

@@ -61,6 +61,7 @@ class TrackedRun:
         description: str | None = None,
     ) -> Self:
         """A new run. `description` is for its experiment."""
+        store.require_usable()
         experiment_id = store.experiment_id(experiment, description)
         own = {"format_version": FORMAT_VERSION, **this_process()}
         tags = {f"{TAG}{key}": str(value) for key, value in own.items()} | dict(tags or {})

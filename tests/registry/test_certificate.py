@@ -9,7 +9,7 @@ from opacus.accountants import PRVAccountant
 
 import fedml_ops
 from fedml_ops.registry import files
-from fedml_ops.registry.results import model_card
+from fedml_ops.registry.card import model_card
 from tests.support import ROOT
 
 

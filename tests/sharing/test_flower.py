@@ -1,11 +1,15 @@
 """Three site processes that mask their sums, and a coordinator that misbehaves."""
 
+import os
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from dp_accounting.pld import PLDAccountant
 
 import fedml_ops
 from fedml_ops.config.pipeline import load_pipeline
@@ -29,23 +33,33 @@ SITES = ("ward", "icu", "clinic")
 
 @pytest.fixture(scope="module")
 def ring(tmp_path_factory, tiny_model):
-    folder = tmp_path_factory.mktemp("ring")
+    with ring_of(SITES, tmp_path_factory.mktemp("ring"), tiny_model, 3) as found:
+        yield found
+
+
+@contextmanager
+def ring_of(names, folder, tiny_model, honest):
     Ledger(folder / "ledger.db")
     with ExitStack() as processes:
-        processes.callback((link := Link(folder, SITES)).kill)
-        homes = {name: Settings(site_home=folder / "sites" / name / "home") for name in SITES}
+        processes.callback((link := Link(folder, names)).kill)
+        homes = {name: Settings(site_home=folder / "sites" / name / "home") for name in names}
         keys = {name: site_key(home, name).public_key for name, home in homes.items()}
         sites = {}
-        for seed, name in enumerate(SITES):
-            trust = {"peers": keys, "honest_sites": 3, "budget": {"epsilon": 30}}
+        for seed, name in enumerate(names):
+            trust = {"peers": keys, "honest_sites": honest, "budget": {"epsilon": 30}}
             file = link.site_file(name, tiny_model, 100, seed, **trust)
             sites[name] = SiteProcess(file, folder / "ledger.db")
             processes.callback(sites[name].kill)
         for site in sites.values():
             site.wait_for("Connected")
-        pipeline = link.pipeline(tiny_model, SITES, deadline=200)
+        pipeline = link.pipeline(tiny_model, names, deadline=200)
         pipeline["model"]["rank"], pipeline["training"] = 0, {"rounds": 2, "local_steps": 1}
-        pipeline["privacy"] = {"epsilon": 3, "delta": 1e-5, "honest_sites": 3, "centre_share": 0}
+        pipeline["privacy"] = {
+            "epsilon": 3,
+            "delta": 1e-5,
+            "honest_sites": honest,
+            "centre_share": 0,
+        }
         yield SimpleNamespace(sites=sites, pipeline=pipeline, keys=keys)
 
 
@@ -69,6 +83,35 @@ def test_a_site_is_killed_in_mid_aggregation_and_the_run_goes_on(ring):
     certificate = fedml_ops.register("m", policy=policy, run_id=result.run_id).certificate
     assert certificate.scores["accuracy"].interval == result.accuracy_interval
     assert fedml_ops.evaluate(ring.pipeline, "m").models[0].overall.scores["accuracy"].noise < 0.3
+
+
+@pytest.mark.exhaustive
+def test_one_of_five_sites_is_killed_for_good_and_another_is_paused(tmp_path, tiny_model):
+    with ring_of("abcde", tmp_path, tiny_model, 4) as ring, ThreadPoolExecutor() as pool:
+        a, b, c, *_ = ring.sites.values()
+        for site, round in ((a, 2), (b, 3), (c, 4)):
+            site.hold(round)
+        keys = {"training.rounds": 6, "federation.min_sites": 3}
+        running = pool.submit(fedml_ops.run, ring.pipeline, overrides=keys)
+        a.wait_until_held()
+        a.kill()
+        b.wait_until_held()
+        os.kill(b.fork.pid, signal.SIGSTOP)
+        c.wait_until_held()
+        b.hold()
+        os.kill(b.fork.pid, signal.SIGCONT)
+        b.wait_for("train, round 3")
+        time.sleep(8)  # For its next heartbeat.
+        c.hold()
+        result = running.result()
+    policy = {"epsilon": 3, "delta": 1e-5, "honest_sites": 4, "site_keys": ring.keys}
+    policy |= {"total_epsilon": 30, "require_budget": True, "min_accuracy": 0.01}
+    certificate = fedml_ops.register("m", policy=policy, run_id=result.run_id).certificate
+    assert certificate.absences == {"a": (2, 3, 4, 5, 6), "b": (3, 4)}
+    for honest, stated in ((4, certificate.epsilon), (1, certificate.epsilon_alone)):
+        events = (event for both in certificate.dp_events(honest).values() for event in both)
+        found = max(PLDAccountant().compose(event).get_epsilon(1e-5) for event in events)
+        assert found == pytest.approx(stated, abs=2e-3)
 
 
 def test_a_coordinator_that_misbehaves_is_refused_or_gets_no_sum(ring):

@@ -26,7 +26,9 @@ def stack(tmp_path_factory):
     assert without.returncode
     assert "run docker/make-env" in without.stderr
     subprocess.run([folder / "make-env"], check=True)
-    assert subprocess.run([folder / "make-env"], capture_output=True).returncode
+    first = (folder / ".env").read_text()
+    subprocess.run([folder / "make-env"], check=True)
+    assert (folder / ".env").read_text() == first
     passwords = dict(line.split("=") for line in (folder / ".env").read_text().split())
     return json.loads(subprocess.check_output(command, cwd=folder))["services"], passwords
 
@@ -41,7 +43,8 @@ def test_images_are_pinned_ports_local_and_servers_checked(stack):
 
 def test_each_party_gets_its_own_secrets_and_no_others(stack):
     services, passwords = stack
-    assert len(set(passwords.values())) == 5
+    assert len(set(passwords.values())) == 7
+    assert "basic-auth" in services["mlflow"]["command"]
     for service in services.values():
         shown = json.dumps([service.get(key) for key in ("command", "entrypoint", "healthcheck")])
         assert not any(password in shown for password in passwords.values())

@@ -49,6 +49,7 @@ def is_first_budget(history: History, new: Budget, *, replace: bool) -> bool:
     if history.budget and in_use and not replace:
         honest = history.budget.honest_sites
         same = f", with --honest-sites {honest}" if honest != new.honest_sites else ""
+        same += ", with another filter" * (history.budget.terms == new.terms)
         raise RefusedError(
             f"Account {history.account!r} has drawn on its budget of ε = "
             f"{history.budget.epsilon:g} at δ = {history.budget.delta:g}{same}. A limit that is "

@@ -11,6 +11,7 @@ from fedml_ops.common.schema import Epsilon, Schema
 from fedml_ops.privacy.budget import Budget, total_epsilon
 from fedml_ops.privacy.totals import History
 from fedml_ops.protocol.charges import LIFETIME, LedgerEntry, Spending
+from fedml_ops.protocol.release import Filter
 from fedml_ops.reporting import figures
 from fedml_ops.reporting.report import Grid, Paragraph, Report, Result, heading
 from fedml_ops.site.ledger import tables
@@ -111,6 +112,7 @@ class Statement(Schema, Result):
     room: float | None
     """Under a budget: the ε of the largest full-batch run that still fits."""
     runs: list[RunCost]
+    filter: Filter | None = None
 
     @property
     def left(self) -> str | None:
@@ -122,7 +124,7 @@ class Statement(Schema, Result):
         yield heading(f"Account {self.account}")
         yield Paragraph(f"Spent: {self.spent}")
         if self.left:
-            yield Paragraph(f"Left:  {self.left}")
+            yield Paragraph(f"Left:  {self.left}, by the {self.filter} filter")
         if self.spent.limit and not self.spent.certified:
             yield Paragraph(
                 "The limit binds every later run, and what was spent counts against it."
@@ -156,6 +158,7 @@ def make_statement(history: History) -> Statement:
         account=history.account,
         spent=history.spent,
         room=history.room,
+        filter=history.budget and history.budget.filter,
         runs=[_run_cost(entries, history.spent.honest_sites) for entries in runs.values()],
     )
 

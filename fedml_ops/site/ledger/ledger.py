@@ -217,8 +217,11 @@ class Ledger:
         *,
         scope: str = LIFETIME,
         replace: bool = False,
+        keep_filter: bool = False,
     ) -> list[Statement]:
         """Limits the declared accounts, and gives them the units. What is spent counts against it.
+
+        With `keep_filter`, a budget that differs only in its filter stays as it is.
 
         Raises:
             RefusedError: Another budget has been drawn on, and `replace` is not set; or the units
@@ -228,13 +231,15 @@ class Ledger:
             if refusal := self._members(db, identity).refusal:
                 raise PrivateRefusalError(refusal)
             self._claim(db, identity)
-            beforehand = {
-                name: is_first_budget(self._named(db, name, scope), budget, replace=replace)
-                for name in identity.accounts
-            }
-            limited = changes.Limited(scope=scope, budget=budget, set_beforehand=beforehand)
-            self._store.make(db, limited)
-            statements = [make_statement(self._named(db, name, scope)) for name in beforehand]
+            for name in identity.accounts:
+                history = self._named(db, name, scope)
+                old = history.budget if keep_filter else None
+                new = old if old and old.terms == budget.terms else budget
+                beforehand = {name: is_first_budget(history, new, replace=replace)}
+                self._store.make(
+                    db, changes.Limited(scope=scope, budget=new, set_beforehand=beforehand)
+                )
+            statements = [make_statement(self._named(db, n, scope)) for n in identity.accounts]
             self._store.journal_ahead()
         return statements
 

@@ -14,7 +14,7 @@ from fedml_ops.privacy.budget import Budget, total_epsilon
 from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.protocol.messages import Receipt
 from fedml_ops.protocol.receipts import KeptReceipt
-from fedml_ops.protocol.release import SitePlan
+from fedml_ops.protocol.release import Filter, SitePlan
 from fedml_ops.protocol.reports import SiteReport
 from fedml_ops.site.data.identity import Hashes, contained, distinct, overlap_largely, stored_forms
 from fedml_ops.site.ledger import accounts, changes, tables
@@ -61,7 +61,8 @@ class Replay:
         self._make(Charged(run_id=run_id, site=plan.site, positions=report.charged))
         signed = None
         if spent.limit is not None and not spent.search:
-            signed = Budget.of(spent.limit, spent.delta, spent.honest_sites)
+            filter: Filter = "gaussian" if report.has_gaussian_budget else "renyi"
+            signed = Budget.of(spent.limit, spent.delta, spent.honest_sites, filter)
         for name, id in self._named(report.accounts).items():
             history = self._history(self._db, id)
             if history.budget is None and signed:

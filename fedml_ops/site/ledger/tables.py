@@ -54,7 +54,7 @@ budgets = sa.Table(
     sa.Column("scope", sa.Text, primary_key=True),
     sa.Column("epsilon", sa.Double, nullable=False),
     sa.Column("delta", sa.Double, nullable=False),
-    sa.Column("renyi_order", sa.Double, nullable=False),
+    sa.Column("renyi_order", sa.Double, nullable=False),  # or `budget.GAUSSIAN`
     sa.Column("set_beforehand", sa.Boolean, nullable=False),
     sa.Column("sole_run_id", sa.Text),  # the run that was admitted whole
     sa.Column("honest_sites", sa.Integer, nullable=False, server_default="1"),

@@ -149,7 +149,7 @@ def _paid(
     """Where the ledger cannot tell who was in a run, everyone has paid for it."""
 
     def price(side: Side) -> float:
-        if not (releases := _of_side(entry.committed, side)):
+        if not (releases := _of_side(budget.counted(entry.committed), side)):
             return 0
         was_whole = budget.price(_of_side(entry.planned, side)) > budget.capacity
         return math.inf if was_whole else budget.price(releases)

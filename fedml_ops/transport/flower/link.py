@@ -13,7 +13,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fedml_ops.common.errors import InputError
 from fedml_ops.config.federation import split_address
-from fedml_ops.protocol.messages import MOST_BYTES
 from fedml_ops.transport.flower import credentials, runtime
 
 _CARRYING = (
@@ -73,7 +72,7 @@ class AccessControl:
             return 403
         if b"transfer-encoding" in headers:
             return 411
-        most = _SMALL_BYTES + (MOST_BYTES if path.endswith("/push-object") else 0)
+        most = _SMALL_BYTES + (runtime.PIECE_BYTES if path.endswith("/push-object") else 0)
         return 413 if int(headers.get(b"content-length", 0)) > most else None
 
     async def _poll(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -94,7 +93,7 @@ class AccessControl:
                     return
                 await asyncio.wait([pushed, gone], timeout=left, return_when="FIRST_COMPLETED")
                 pushed.cancel()
-                await asyncio.sleep(0.05)  # A message is pushed in three parts.
+                await asyncio.sleep(0.05)  # A message is pushed in several parts.
         finally:
             gone.cancel()
 

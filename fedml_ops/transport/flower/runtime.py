@@ -10,10 +10,10 @@ import logging
 import time
 import zipfile
 from base64 import b64encode
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -33,12 +33,16 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
+from fedml_ops.protocol.messages import MOST_BYTES
+
 KEY_HEADER = FLEET_HTTP_PUBLIC_KEY_HEADER
 HEARTBEAT_SECONDS = constant.HEARTBEAT_MIN_INTERVAL
 """A node is taken for offline after twice this long without a heartbeat."""
 
 _LINK = Node(node_id=constant.SUPERLINK_NODE_ID)
-_LONGEST_TRANSFER_SECONDS = 180
+_STALL_SECONDS, _TRIES, _RETRY_SECONDS, _BEAT_SECONDS = 60, 4, 1, 15
+PIECE_BYTES = 2**20
+"""Flower gives each write 30 seconds, so a message goes in pieces. These need 0.3 Mbit/s."""
 _EMPTY_APP = """
 project = {name = "fedml-ops", version = "1.0.0"}
 tool.flwr.app = {publisher = "fedml", components = {serverapp = "no:app", clientapp = "no:app"}}
@@ -136,6 +140,7 @@ class CoordinatorEnd:
     def __init__(self, address: str, authority: bytes, token: str, app: bytes = b"") -> None:
         self._headers = {"authorization": f"Bearer {token}"}
         self._client = _client(RuntimeHttpClient, address, authority, self)
+        self._beaten_at = time.monotonic()
         start = control_pb2.StartRunRequest(fab=fab_pb2.Fab(content=app or bundle(_EMPTY_APP)))
         wanted = runtime_pb2.AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
         with _translated(), _client(ControlHttpClient, address, authority, self) as control:
@@ -149,7 +154,12 @@ class CoordinatorEnd:
 
     def beat(self) -> None:
         with _translated():
+            self._beat_if_due()
+
+    def _beat_if_due(self) -> None:
+        if time.monotonic() - self._beaten_at > _BEAT_SECONDS:
             self._client.SendTaskHeartbeat(runtime_pb2.SendTaskHeartbeatRequest())
+            self._beaten_at = time.monotonic()
 
     def online(self) -> dict[str, Presence]:
         with _translated():
@@ -161,7 +171,9 @@ class CoordinatorEnd:
         message = _message(payload, self._run_id, _LINK.node_id, to.node_id, time.time(), seconds)
         request = runtime_pb2.PushAppMessagesRequest(**_heads(message))
         with _translated():
-            _push(self._client, _LINK, message, self._client.PushMessages(request))
+            _push(
+                self._client, _LINK, message, self._client.PushMessages(request), self._beat_if_due
+            )
         return message.metadata.message_id
 
     def collect(self, ids: list[str]) -> Iterator[tuple[str, bytes | None]]:
@@ -171,7 +183,9 @@ class CoordinatorEnd:
         for message, tree in zip(found.messages_list, found.message_object_trees, strict=True):
             try:
                 with _translated():
-                    payload = _pull(self._client, _LINK, message.metadata, tree)[0]
+                    payload, _ = _pull(
+                        self._client, _LINK, message.metadata, tree, self._beat_if_due
+                    )
             except LostMessageError:
                 payload = None
             yield message.metadata.reply_to_message_id, payload
@@ -203,7 +217,9 @@ def _message(
 ) -> Message:
     reply_to = asked.message_id if asked else ""
     metadata = Metadata(run_id, "", source, target, reply_to, "", created_at, ttl, "query")
-    message = make_message(metadata, RecordDict({"m": ConfigRecord({"bytes": payload})}))
+    starts = enumerate(range(0, len(payload) or 1, PIECE_BYTES))
+    pieces = {str(n): ConfigRecord({"bytes": payload[at : at + PIECE_BYTES]}) for n, at in starts}
+    message = make_message(metadata, RecordDict({**pieces}))
     metadata.__dict__["_message_id"] = message.object_id
     return message
 
@@ -213,36 +229,58 @@ def _heads(message: Message) -> dict[str, Any]:
     return {"messages_list": [head], "message_object_trees": [objects.get_object_tree(message)]}
 
 
-def _push(client: Any, node: Node, message: Message, wanted: Any) -> None:
+def _patiently(call: Callable[..., Any], meanwhile: Callable[[], None]) -> Callable[..., Any]:
+    """A connection that drops costs one piece, and not the message."""
+
+    def retried(*arguments: object) -> Any:
+        for _ in range(_TRIES - 1):
+            with suppress(httpx.TransportError):
+                meanwhile()
+                return call(*arguments)
+            time.sleep(_RETRY_SECONDS)
+        return call(*arguments)
+
+    return retried
+
+
+def _push(
+    client: Any,
+    node: Node,
+    message: Message,
+    wanted: Any,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> None:
     run_id = message.metadata.run_id
     push = calls.make_push_object_fn_protobuf(client.PushObject, node, run_id, wanted.session_id)
     transfer.push_objects(
         objects.get_all_nested_objects(message),
-        push,
+        _patiently(push, meanwhile),
         object_ids_to_push=set(wanted.objects_to_push),
         max_concurrent_pushes=1,
     )
 
 
 def _pull(
-    client: Any, node: Node, head: Any, tree: message_pb2.ObjectTree
+    client: Any,
+    node: Node,
+    head: Any,
+    tree: message_pb2.ObjectTree,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> tuple[bytes, Metadata]:
-    if len(list(objects.iterate_object_tree(tree))) != 3:
+    """It takes as long as pieces keep coming."""
+    ids = [part.object_id for part in objects.iterate_object_tree(tree)]
+    if len(ids) > MOST_BYTES // PIECE_BYTES + 3:
         raise LostMessageError
-    confirm = calls.make_confirm_message_received_fn_protobuf
-    message = transfer.pull_and_inflate_object_from_tree(
-        tree,
-        calls.make_pull_object_fn_protobuf(client.PullObject, node, head.run_id),
-        confirm(client.ConfirmMessageReceived, node, head.run_id),
-        return_type=Message,
-        max_concurrent_pulls=1,
-        max_time=min(_LONGEST_TRANSFER_SECONDS, head.ttl),
-        initial_backoff=0.1,
-        backoff_cap=2,
+    pull = _patiently(
+        calls.make_pull_object_fn_protobuf(client.PullObject, node, head.run_id), meanwhile
     )
-    payload = message.content.config_records["m"]["bytes"]
-    if not isinstance(payload, bytes):
-        raise LostMessageError
+    waiting = {"max_time": min(_STALL_SECONDS, head.ttl), "initial_backoff": 0.1, "backoff_cap": 2}
+    contents = {id: transfer.pull_objects([id], pull, **waiting)[id] for id in dict.fromkeys(ids)}
+    confirm = calls.make_confirm_message_received_fn_protobuf
+    confirm(client.ConfirmMessageReceived, node, head.run_id)(tree.object_id)
+    message = cast(Message, transfer.inflate_object_from_contents(tree.object_id, contents))
+    pieces = message.content.config_records
+    payload = b"".join(cast(bytes, pieces[str(n)]["bytes"]) for n in range(len(pieces)))
     message.metadata.__dict__["_message_id"] = head.message_id
     return payload, message.metadata
 

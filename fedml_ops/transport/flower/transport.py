@@ -11,7 +11,7 @@ from fedml_ops.transport.flower import credentials
 from fedml_ops.transport.flower.node import untrusted
 from fedml_ops.transport.flower.runtime import CoordinatorEnd, LinkError, LostMessageError, Presence
 
-_PAUSE_SECONDS, _BEAT_SECONDS, _QUIET_SECONDS = 0.5, 15, 10
+_PAUSE_SECONDS, _QUIET_SECONDS = 0.5, 10
 _log = logging.getLogger("fedml_ops")
 
 
@@ -39,7 +39,6 @@ class FlowerTransport:
         self._config = config
         self._keys = credentials.authority(config.keys), credentials.token(config.keys)
         self._grid: CoordinatorEnd | None = None
-        self._beaten_at = 0.0
         self.exchanges = 0
         try:
             self._connected()
@@ -98,11 +97,7 @@ class FlowerTransport:
     def _connected(self) -> CoordinatorEnd:
         if self._grid is None:
             self._grid = CoordinatorEnd(self._config.address, *self._keys)
-        elif time.monotonic() - self._beaten_at > _BEAT_SECONDS:
-            self._grid.beat()
-        else:
-            return self._grid
-        self._beaten_at = time.monotonic()
+        self._grid.beat()
         return self._grid
 
     def _explained(self, error: Exception) -> FedmlOpsError:
