@@ -2,27 +2,35 @@
 
     python benchmarks/shared_noise.py accuracy --plot docs/images/shared_noise.png
     python benchmarks/shared_noise.py cost
+    python benchmarks/shared_noise.py losses --data FOLDER
 
 `accuracy` trains on vitals sites of 50 records at ε = 1, with three in four taken to be honest.
 `cost` times head rounds of 6,145 × 3 weights with and without masks, in turns, in one process.
+`losses` trains NICTA at 20 sites, of which 15 are honest, and loses none or three for good.
 """
 
 import argparse
 import math
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from matplotlib.figure import Figure
 from scratch import scratch_homes
 
+import fedml_ops
 from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.coordinator.coordinator import Round
+from fedml_ops.planning import recipes
+from fedml_ops.protocol.messages import Message, Train
 from fedml_ops.runs.preparation import PreparedRun, prepare
 from fedml_ops.runs.sites import local_sites
 from fedml_ops.tasks.learner import Learner
+from fedml_ops.transport import LocalTransport
 
 _PIPELINE = Path(__file__).parent.parent / "pipelines/vitals_shared.yaml"
 
@@ -89,15 +97,47 @@ def cost(sites: int, turns: int) -> None:
         )
 
 
+def with_losses(data: Path, lost: int) -> float:
+    """The test accuracy. One site is lost after each quarter of the steps."""
+    keys = {"data.partition.sites": 20, "privacy.honest_sites": 15, "data.public": True}
+    pipeline = load_pipeline(_PIPELINE.with_name("nicta.yaml"), keys, data_folder=data)
+    exchange, gone, steps = LocalTransport.exchange, set[str](), count(1)
+
+    def partly(transport: LocalTransport, requests: Mapping[str, bytes], needed: Any = None) -> Any:
+        is_step = isinstance(Message.decode(next(iter(requests.values()))).header, Train)
+        if is_step and next(steps) % 10 == 0 and len(gone) < lost:
+            gone.add(f"site-{len(gone) + 1}")
+        return exchange(transport, {n: r for n, r in requests.items() if n not in gone})
+
+    with (
+        mock.patch.object(recipes, "may_lose", return_value=3),
+        mock.patch.object(LocalTransport, "exchange", partly),
+    ):
+        accuracy = fedml_ops.run(pipeline).test_accuracy
+    assert accuracy
+    assert len(gone) == lost
+    return accuracy
+
+
+def losses(data: Path, repeats: int) -> None:
+    with scratch_homes():
+        for lost in (0, 3):
+            found = [with_losses(data, lost) for _ in range(repeats)]
+            print(f"{lost} lost: {statistics.mean(found):.3f}, from", *(f"{x:.3f}" for x in found))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["accuracy", "cost"])
+    parser.add_argument("what", choices=["accuracy", "cost", "losses"])
+    parser.add_argument("--data", type=Path, default=Path(), metavar="FOLDER")
     parser.add_argument("--sites", type=int, nargs="+")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     if options.what == "accuracy":
         plot_accuracy(options.sites or [2, 5, 10, 20, 50, 100], options.repeats, options.plot)
+    if options.what == "losses":
+        losses(options.data, options.repeats)
     for sites in options.sites or [20, 100] if options.what == "cost" else ():
         cost(sites, turns=7)
 

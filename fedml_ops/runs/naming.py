@@ -83,6 +83,7 @@ class Labelling:
         from fedml_ops.tracking.names import TAG
         from fedml_ops.tracking.tracked_run import TrackedRun
 
+        store.require_usable()
         about = budget_page.about_experiment(store, f"Federated runs of {pipeline.name}")
         experiment = store.experiment_id(pipeline.name, about)
         usual = what[:_LONGEST_NAME] if isinstance(what, str) else describing(what, self.overrides)

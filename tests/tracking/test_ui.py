@@ -1,11 +1,14 @@
 """The MLflow UI, in a real browser."""
 
 import json
+import re
 from urllib.parse import quote, urlencode
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
+import fedml_ops
 from tests.support import browser_page, ui_server
 from tests.tracking.journey import run_search_and_register
 
@@ -40,9 +43,37 @@ def test_the_printed_links_lead_to_the_results_and_runs_compare(call, quick, cli
     assert np.allclose(sorted(drawn[::2]), expected)
 
 
+@pytest.mark.exhaustive
+def test_a_click_leads_from_the_front_to_a_trial_and_from_a_version_to_its_papers(
+    call, quick, tmp_path
+):
+    def clicked(start, title):
+        page.goto(start)
+        with page.context.expect_page() as opened:
+            page.get_by_role("link", name=title, exact=True).first.click()
+        assert opened.value.url.startswith(address)
+        return opened.value
+
+    expect.set_options(timeout=60_000)
+    with ui_server() as address, browser_page() as page:
+        _, search, _ = run_search_and_register(call, quick, tmp_path)
+        child = fedml_ops.run(quick, overrides={"model.start_from": "linked"})
+        compared = fedml_ops.evaluate(quick, ["linked", child])
+        keys = {"policy": {"epsilon": 20, "delta": 1e-5}, "evaluation": compared.run_id}
+        version = fedml_ops.register("linked", run_id=child.run_id, **keys).url
+        assert search["recommended"]["run_id"] in clicked(search["url"], "Front: trial 0").url
+        expect(clicked(version, "Parent").get_by_text("Version 1").first).to_be_visible()
+        assert compared.run_id in clicked(version, "Evaluation").url
+        report = framed(clicked(version, "Privacy report"))
+        expect(report.get_by_text(compared.run_id)).to_be_attached()
+
+
 def follow_links(page, run, search, model):
     page.goto(run)
     expect(page.get_by_text("<i>first</i>").first).to_be_visible()
+    expect(page.get_by_text(re.compile("ε = .* at δ = .* σ = .* accuracy"))).to_be_in_viewport(
+        ratio=1
+    )
     expect(page.get_by_text("when this run ended at")).to_be_attached()
     page.get_by_role("link", name="Models", exact=True).click()
     expect(page.get_by_role("link", name="linked", exact=True).first).to_be_visible()

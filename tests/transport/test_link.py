@@ -1,5 +1,6 @@
 """What `federation/flower/runtime.py` relies on in Flower, and what the link lets through."""
 
+import re
 import ssl
 import subprocess
 import sys
@@ -66,6 +67,12 @@ def test_flower_carries_bytes_and_does_not_wait_for_a_site_that_is_away(link, wa
         replies = coordinator.exchange({"ward": large, "icu": b"?"}, needed=1)
     assert replies == {"ward": large[::-1]}
     assert coordinator.online() == ["ward"]  # It has no heartbeat, so the deadline is yet to come.
+
+
+def test_an_update_goes_in_pieces_and_a_dropped_connection_costs_one():
+    command = [sys.executable, ROOT / "benchmarks/slow_line.py", "--mb", "8", "--mbit", "400"]
+    said = subprocess.check_output(command, text=True)
+    assert re.search(r"arrived: True, .* [89]\.\d MB carried; cuts: 1", said)
 
 
 def test_flower_drops_a_late_reply(link, ward):
