@@ -171,7 +171,7 @@ class SignedModel(Schema):
 
     @cached_property
     def packed(self) -> str:
-        """For a message. Sites sign much the same, so it shrinks to a twentieth or less."""
+        """For a message. Sites sign much the same, so it shrinks to about a tenth."""
         return base64.b64encode(lzma.compress(self.model_dump_json().encode(), preset=1)).decode()
 
     @cached_property
