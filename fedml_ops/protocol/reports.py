@@ -217,11 +217,14 @@ class Ancestor:
     reports: Mapping[str, SiteReport]
     adapter_sha256: str
 
+    def __hash__(self) -> int:
+        return hash(self.model.digest)
+
     @property
     def run_id(self) -> str:
         return self.model.run_id
 
-    @property
+    @cached_property
     def is_stand_in(self) -> bool:
         return all(report.is_stand_in for report in self.reports.values())
 

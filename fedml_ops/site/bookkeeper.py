@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from fedml_ops.common.errors import RefusedError
@@ -11,9 +12,9 @@ from fedml_ops.model.adapter import adapter_digest, adapter_weights, spec_of
 from fedml_ops.model.engines.base import Engine
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.releases import site_plan
-from fedml_ops.privacy.totals import guarantee_of, model_epsilon, overall, unit_of
+from fedml_ops.privacy.totals import guarantee_of, overall, unit_of
 from fedml_ops.protocol import messages
-from fedml_ops.protocol.charges import LedgerEntry, Spending
+from fedml_ops.protocol.charges import Guarantee, LedgerEntry, Spending, weakest
 from fedml_ops.protocol.messages import Weights
 from fedml_ops.protocol.recipe import ModelSpec, PrivacyTarget, Recipe
 from fedml_ops.protocol.release import Charge, Inheritance, Release, SitePlan, counted_together
@@ -231,10 +232,10 @@ def inheritance(
             entry.run_id, entry.plan.site, split, releases, charge.keeps_sides
         )
     earlier = counted(lineage, is_stand_in=booking.identity.is_cohort)
-    plans = [report.covered_plan for one in earlier for report in one.reports.values()]
+    before = weakest([Guarantee(epsilon=0, delta=0), *map(_guarantee_of, earlier)])
     is_filtered = plan.leaves_out and all(is_charged for _, is_charged in parts)
     total = ledger.preview(booking).after if is_filtered else None
-    cap, cap_mu_squared, assumed = None, None, [one.honest_sites for one in plans]
+    cap, cap_mu_squared, assumed = None, None, [before.honest_sites]
     if total and total.certified and not total.search:
         charges = [
             LedgerEntry("", plan.site, plan, unit).planned,
@@ -246,14 +247,20 @@ def inheritance(
     return Inheritance(
         parent=lineage[-1].model.digest,
         lineage=tuple(ancestor.run_id for ancestor in lineage),
-        parent_epsilon=max(map(model_epsilon, plans), default=0),
-        parent_delta=max((one.delta for one in plans), default=0),
-        parent_epsilon_alone=guarantee_of(plans).accepting(1) if plans else 0,
-        honest_sites=max(assumed, default=1),
+        parent_epsilon=before.epsilon,
+        parent_delta=before.delta,
+        parent_epsilon_alone=before.accepting(1),
+        honest_sites=max(assumed),
         shared=tuple(shared.values()),
         cap=cap,
         cap_mu_squared=cap_mu_squared,
     )
+
+
+@lru_cache(maxsize=256)
+def _guarantee_of(ancestor: Ancestor) -> Guarantee:
+    """Simulated sites all ask for the same."""
+    return guarantee_of(report.covered_plan for report in ancestor.reports.values())
 
 
 def _caps(
