@@ -6,7 +6,7 @@
 
 `accuracy` trains on vitals sites of 50 records at ε = 1, with three in four taken to be honest.
 `cost` times head rounds of 6,145 × 3 weights with and without masks, in turns, in one process.
-`losses` trains NICTA at 20 sites, of which 15 are honest, and loses none or three for good.
+`losses` trains NICTA with MiniLM at 20 sites, 15 of them honest, and loses none or three for good.
 """
 
 import argparse
@@ -99,7 +99,12 @@ def cost(sites: int, turns: int) -> None:
 
 def with_losses(data: Path, lost: int) -> float:
     """The test accuracy. One site is lost after each quarter of the steps."""
-    keys = {"data.partition.sites": 20, "privacy.honest_sites": 15, "data.public": True}
+    keys: dict[str, Any] = {
+        "data.partition.sites": 20,
+        "privacy.honest_sites": 15,
+        "data.public": True,
+    }
+    keys["model.name"] = "sentence-transformers/all-MiniLM-L6-v2"
     pipeline = load_pipeline(_PIPELINE.with_name("nicta.yaml"), keys, data_folder=data)
     exchange, gone, steps = LocalTransport.exchange, set[str](), count(1)
 
