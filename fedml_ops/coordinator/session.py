@@ -75,9 +75,8 @@ class FederatedSession:
         for _ in range(_MOST_RESTARTS + len(self.members)):
             answers = self.channel.ask_about(weights or {}, header, self.members or usual, needed)
             silent = {*self.members} - answers.keys()
-            if not (
-                silent or any(isinstance(a.header, messages.NeedsKeys) for a in answers.values())
-            ):
+            has_restarted = any(isinstance(a.header, messages.NeedsKeys) for a in answers.values())
+            if not (silent or has_restarted):
                 break
             self._losses.update(silent)
             self._meet(lost := lost | silent)

@@ -29,7 +29,6 @@ from fedml_ops.protocol.release import ACCOUNTANTS, BatchSampler, SitePlan, Site
 from fedml_ops.tasks import defaults, task_of
 
 _SHRINKING = 0.98
-
 _LEAST_MICRO_BATCH_TOKENS = 64
 _COMPARED_BATCH_SHARE = 0.1
 """Where a plan has full batches, the samplers are compared at this share of the site."""

@@ -42,7 +42,7 @@ class PlanRequest(Requirements):
     """The most units that one step may hold."""
     sampler: BatchSampler | None = None
     """Default: the one with the least noise that keeps to `max_batch_size`."""
-    runs: Annotated[int, Field(ge=1, le=100)] = 1
+    runs: Annotated[int, Field(ge=1, le=50)] = 1
     """How many runs on the same data share the goals, which are then a lifetime budget."""
     accountant: Accountant = "pld"
     """As `privacy.accountant`."""

@@ -57,11 +57,9 @@ class TradeOff:
             if plan.inheritance and plan.inheritance.shared:
                 slack = plan.model_delta / 100
                 mu_squared = total_mu_squared(lineage_charges(plan), slack, honest_sites)
-                cap = (
-                    plan.inheritance.honest_sites <= honest_sites
-                    and plan.inheritance.cap_mu_squared
-                )
-                mu = math.sqrt(min(mu_squared, cap or math.inf))
+                if plan.inheritance.honest_sites <= honest_sites:
+                    mu_squared = min(mu_squared, plan.inheritance.cap_mu_squared or math.inf)
+                mu = math.sqrt(mu_squared)
                 deltas = np.maximum(deltas, losses.gaussian_delta(_EPSILONS, mu) + slack)
         stated = cls.of_guarantee(epsilon, delta)
         return cls(np.r_[_EPSILONS, stated.epsilons], np.r_[deltas.clip(0, 1), stated.deltas])

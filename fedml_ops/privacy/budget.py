@@ -5,7 +5,7 @@ then. Two filters are. A budget has one of them from the start:
 
 - Gaussian (Smith and Thakurta 2022): admit plans while their μ² fit. It is exact for full batches.
 - Rényi (Feldman and Zrnic 2021): admit plans while their divergences at one order fit. It loses
-  about a fifth on full batches, and less than the other on sampled ones.
+  a little on full batches, and less than the other on sampled ones.
 
 A budget is for adding or removing a unit. A run that is priced for replacing one is charged that
 higher price, so runs of both kinds may share it.
@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 
 from fedml_ops.common.errors import InputError
 from fedml_ops.common.schema import LEAST_DELTA, LEAST_EPSILON
-from fedml_ops.privacy import accounting, losses, renyi
+from fedml_ops.privacy import accounting, renyi
 from fedml_ops.protocol.release import SIDES, Charge, Filter, Release, assuming, counted_together
 
 _FILTER_ORDERS = (*(tenths / 10 for tenths in range(11, 1000)), *range(100, 4097, 4))
@@ -108,10 +108,17 @@ class Budget:
         seen = assuming(self.honest_sites, releases)
         if not self.is_gaussian:
             return float(renyi.divergence(seen, (self.order,))[0])
+        if not _is_sampled(seen):
+            return accounting.mu_squared(seen)
         # Giving the unit away with a chance s adds s·(1 − δ) to each δ of a Gaussian mechanism.
-        least_added = 1 - float(losses.gaussian_delta(np.zeros(1), math.sqrt(self.capacity))[0])
-        price = _mu_squared(seen, least_added * self.slack / _MOST_SAMPLED)
-        return max(price, self.capacity / _MOST_SAMPLED) if _is_sampled(seen) else price
+        for least_added in (1e-1, 1e-3, 1e-5):
+            price = max(
+                self.capacity / _MOST_SAMPLED,
+                _mu_squared(seen, least_added * self.slack / _MOST_SAMPLED),
+            )
+            if math.erfc(math.sqrt(price / 8)) >= least_added:  # That is 1 − δ at ε = 0.
+                return price
+        return math.inf
 
     def epsilon_at(self, delta: float) -> float:
         """What the filter guarantees at another δ. A run that was admitted whole has no such ε."""

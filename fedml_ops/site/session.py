@@ -28,8 +28,8 @@ class SiteSession(ABC):
     """What training and evaluation share. A release that is asked for again is repeated, free.
 
     One that was charged and then lost in a crash comes back empty. A masked sum needs every site's
-    masks and noise, so for a lost share the site sends those with no data. Once the
-    sum's sites have changed, it sends nothing, and the coordinator skips that step.
+    masks and noise, so for a lost share the site sends those with no data. Once the sum's sites
+    have changed, it sends nothing, and the coordinator skips that step.
     """
 
     reservation: Reservation
@@ -112,9 +112,8 @@ class SiteSession(ABC):
         ):
             # Two sums of the same shares, over different sites, would give the others' away.
             return {"lost": np.ones(1)}
-        if self._unmade(position) or self._unmade(len(self._plan.releases)) & self._charged - {
-            position
-        }:
+        forgotten = self._unmade(len(self._plan.releases)) & self._charged
+        if self._unmade(position) or forgotten - {position}:
             # A crash loses one release, which never left. With an older journal, others have left,
             # and a second answer would show the first one's data behind this site's noise alone.
             raise RefusedError(

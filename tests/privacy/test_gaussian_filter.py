@@ -40,6 +40,7 @@ def test_a_sampled_run_is_priced_as_a_gaussian_that_bounds_it_and_as_a_whole():
     part, rest = (SAMPLED.model_copy(update={"steps": n}) for n in (1, 199))
     assert budget.used([replace(charges(part, 1)[0], unmade=(rest,))]) == pytest.approx(mu**2)
     assert budget.price([part.model_copy(update={"sigma": 50})]) == budget.capacity / 100
+    assert Budget.of(100, 1e-5, filter="gaussian").admission(charges(SAMPLED, 50)) == "filter"
     most = charges(SAMPLED, int(budget.capacity / mu**2))
     assert total_epsilon(most, 1e-5, budget.order) <= 4
 

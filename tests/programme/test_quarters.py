@@ -49,12 +49,13 @@ def test_four_quarters_train_and_register_and_no_patient_passes_the_budget(
         assert paid - 3 * GRID <= run.epsilon == certificate.epsilon <= 4
         assert paid - 3 * GRID <= certificate.total.epsilon <= 4
         left_out.append(len(now - oracle.patients(run.run_id)))
-    assert left_out == [0, 0, 100, 100]
+    assert left_out == [0, 0, 0, 50]
+    assert certificate.attack.true_positives_at_1_percent == pytest.approx(0.0806, abs=2e-4)
     assert certificate.total.per_unit
     assert fedml_ops.verify(CHAMPION, policy=POLICY).certificate.epsilon == 4
 
     regular = json.loads(call("budget", "--unit", "mrn100007", "--json")[1])
-    assert [use["run_id"] for use in regular["runs"]] == [run.run_id for run in runs[:2]]
+    assert [use["run_id"] for use in regular["runs"]] == [run.run_id for run in runs[:3]]
     assert regular["spent"]["epsilon"] == pytest.approx(oracle.epsilon({100_007}, 1e-5), abs=0.01)
     assert len(regular["versions"]) == 4
     assert [v.version for v in fedml_ops.usage(unit="MRN-103030").versions] == [3, 4]

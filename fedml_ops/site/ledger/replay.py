@@ -52,6 +52,8 @@ class Replay:
         row = changes.find_reservation(self._db, run_id, plan.site)
         if row is None:
             self._restore(run_id, plan, report.part or plan.site, report.scope, report.accounts)
+        elif report.is_pledge:
+            return  # It says what might be charged. A receipt says what was.
         elif not changes.plan_of(row).differs_only_in_timing(plan):
             return  # A receipt has had all of it charged.
         elif set(report.charged) <= changes.charged_positions(self._db, row.id):
