@@ -157,7 +157,8 @@ class Programme(RuleBasedStateMachine):
     @rule(extract=extracts, epsilon=st.sampled_from([2, 4, 6]))
     def set_budget(self, extract, epsilon):
         with suppress(RefusedError, InputError):
-            accounts = fedml_ops.set_budget(self._file(extract), epsilon=epsilon)
+            filter = "renyi" if epsilon > 4 else "gaussian"
+            accounts = fedml_ops.set_budget(self._file(extract), epsilon=epsilon, filter=filter)
             total = overall({account.account: account.spent for account in accounts})
             self.tally["early budgets" if total.certified else "late budgets"] += 1
 
