@@ -125,13 +125,13 @@ services:
     <<: *site
     command: [ward]
     volumes: ["ward-keys:/keys/sites/ward:ro", "ward-ledger:/state"]
-    healthcheck: {<<: *health, interval: 60s, test: [CMD, fedml-ops, doctor, /example/ward.yaml]}
+    healthcheck: {<<: *health, interval: 10m, test: [CMD, fedml-ops, doctor, /example/ward.yaml]}
 
   icu:
     <<: *site
     command: [icu]
     volumes: ["icu-keys:/keys/sites/icu:ro", "icu-ledger:/state"]
-    healthcheck: {<<: *health, interval: 60s, test: [CMD, fedml-ops, doctor, /example/icu.yaml]}
+    healthcheck: {<<: *health, interval: 10m, test: [CMD, fedml-ops, doctor, /example/icu.yaml]}
 
   coordinator:
     <<: *app

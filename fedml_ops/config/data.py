@@ -226,8 +226,8 @@ class RecordKeys(Schema):
     """Every label. The list is public, so it is declared and never read from the records."""
     aliases: dict[str, Annotated[tuple[str, ...], OneOrMany]] = Field(default_factory=dict)
     """For entities: by label, the files' other names for it. Those under `ignored` are left out."""
-    offsets: Annotated[tuple[Miscount, ...], OneOrMany] = ()
-    """For entities: how the annotation tool counted characters. `check` says if it is needed."""
+    offsets: dict[str, Annotated[tuple[Miscount, ...], OneOrMany]] = Field(default_factory=dict)
+    """For entities: by a file's name, how its tool counted characters. `check` says if needed."""
     group: Column | None = None
     """A column, such as a patient id, whose rows are protected as one unit; `none` for each row."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None

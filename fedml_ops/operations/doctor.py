@@ -76,6 +76,7 @@ def _site(settings: Settings, site: SiteFile) -> _Probes:
     for file in filter(is_s3, site.data_config.private_files):
         yield "S3", partial(_object, file)
     yield "records", partial(_records, site, settings)
+    yield "models", partial(_models, site)
     yield "link", partial(_link_knows, site)
     yield "device", partial(_device, site.device)
 
@@ -86,6 +87,13 @@ def _records(site: SiteFile, settings: Settings) -> str:
     said: list[str] = []
     Extract(site, settings, said.append)
     return " ".join(said)
+
+
+def _models(site: SiteFile) -> str:
+    from fedml_ops.site.server import allowed_backbones
+
+    found = allowed_backbones(site.model_copy(update={"device": "cpu"}))
+    return " ".join(f"{backbone.name} loads." for backbone in found)
 
 
 def _device(wanted: str) -> str:

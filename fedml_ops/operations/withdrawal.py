@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, cast
 
+from fedml_ops.common.durable import write_durably
 from fedml_ops.common.errors import FedmlOpsError, InputError, writing
 from fedml_ops.common.schema import Epsilon, Schema
 from fedml_ops.config.settings import Settings
@@ -157,7 +158,7 @@ def usage(
     if html is not None:
         with writing(file := Path(html).expanduser()):
             title = f"Privacy statement for {site if unit is None else unit}"
-            file.write_bytes(paper(title, _statement(found)))
+            write_durably(file, paper(title, _statement(found)), mode=0o600)
     return found
 
 
@@ -171,6 +172,11 @@ def _statement(usage: Usage) -> Report:
         "ε (epsilon) limits what those sums can reveal about one person. Smaller is more private. "
         "“Spent” is the ε of all the runs together."
     )
+    if usage.spent.honest_sites > 1:
+        yield Paragraph(
+            "The hospitals shared the noise. The ε marked “alone” holds even if all the others "
+            "had conspired against this one."
+        )
     yield from usage.report()
     yield "Made", f"{figures.moment()}, from the hospital's own ledger"
 

@@ -1,12 +1,13 @@
 """A certificate in words: the model card, and the report that a privacy officer signs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import NamedTuple
 
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.privacy.totals import model_epsilon, overall
 from fedml_ops.protocol.release import Release, counted_together
+from fedml_ops.protocol.reports import SignedReport
 from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.reporting import figures, markdown
@@ -64,7 +65,7 @@ def officers_report(c: Certificate, sha256: str, standing: Standing | None) -> R
     yield from _standing(standing)
     yield heading("Decision")
     yield Paragraph(
-        "This report is of the certificate with the SHA-256 below. `fedml-ops verify` rechecks it "
+        "This report is of the certificate with the SHA-256 below. fedml-ops verify rechecks it "
         "and prints the same hash. It does not say that any law is satisfied."
     )
     yield "Certificate SHA-256", sha256
@@ -75,6 +76,7 @@ def officers_report(c: Certificate, sha256: str, standing: Standing | None) -> R
 
 
 def _data(c: Certificate) -> Report:
+    former = {site: None for model in c.lineage for site in model.sites if site not in c.sites}
     units = sum(signed.read().plan.size.total for signed in c.sites.values())
     names = c.unit.replace("group:", "")
     protected = (
@@ -87,23 +89,29 @@ def _data(c: Certificate) -> Report:
         f"The sites are {', '.join(c.sites)}. They declared {units:,} units, and no record left "
         f"them. A unit is what the guarantee protects: here, {protected}."
     )
+    yield "Also in it, through earlier models", ", ".join(former)
 
 
 def _budgets(c: Certificate) -> Report:
-    rows = []
-    for name, signed in c.sites.items():
+    rows, last = [], {s: r for model in (*c.lineage, c) for s, r in model.sites.items()}
+    for name, signed in last.items():
         report = signed.read()
         own = {account.name: account.spent for account in c.accounts if name in account.sites}
         spent = overall(own, "account") if own else report.spent
         limit = "none" if spent.limit is None or spent.search else f"{spent.limit:g}"
         status = "guaranteed" if spent.certified else f"an estimate: {spent.doubt}"
-        costs = map(figures.epsilon, (c.site_epsilons[name], spent.epsilon))
+        status += f", if {spent.honest_sites} sites are honest" * (spent.honest_sites > 1)
+        status += "; it was lost, so its whole plan is counted" * report.is_pledge
+        status += "; as of its last run, in the lineage" * (name not in c.sites)
+        costs = map(figures.epsilon, (model_epsilon(report.covered_plan), spent.epsilon))
         rows.append((name, f"{report.plan.size.total:,}", *costs, limit, status))
     yield heading("Each hospital's budget")
     if c.public_data:
         yield Paragraph("The data was marked public, so nothing was charged.")
         return
-    yield Paragraph(f"Every run on a hospital's data adds to its total. These are {c.total_taken}.")
+    yield Paragraph(
+        f"Every run on a hospital's data adds to its total, which was taken {c.total_taken}."
+    )
     yield Grid(("Hospital", "Units", "This model's ε", "Total ε", "Limit", "The total is"), rows)
 
 
@@ -152,6 +160,11 @@ def _guarantee(c: Certificate) -> Report:
         "Differential privacy limits how much the model can depend on any one unit. The limit is ε "
         "(epsilon), and smaller is more private. δ (delta) allows for a small chance of passing it."
     )
+    if c.honest_sites > 1:
+        yield Paragraph(
+            "The sites shared the noise that protects the data. An honest site adds its share and "
+            "keeps its keys. The ε marked “alone” holds for a site even if no other is honest."
+        )
     yield Grid(("Guarantee", "Value"), [fact for fact in _privacy(c) if fact[1]])
     runs = "this run and its ancestors" if c.lineage else "this run"
     yield Paragraph(
@@ -192,12 +205,22 @@ def _privacy(c: Certificate) -> Iterator[Fact]:
     yield "This model", f"{c.in_words()}, for each {c.unit.replace('group:', '')}{where}"
     if c.lineage:
         yield "Continues", f"run {c.lineage[-1].run_id}; ε covers the whole lineage"
+    yield "Honest sites", c.lineage and c.honest_sites > 1 and _honest_by_run(c)
     yield "Missing sites", figures.absences(c.absences)
     total = "not counted: the data is marked public"
     yield "All runs on the data", total if c.public_data else f"{c.total}, {c.total_taken}"
     yield "Accounting", f"{c.accountant.upper()}; {' and '.join(c.samplers)} batches; {c.adjacency}"
     found = f"{c.attack.true_positives_at_1_percent:.2%} of members at 1% false alarms"
     yield "Membership attack", f"finds at most {found}{_basis(c)}"
+
+
+def _honest_by_run(c: Certificate) -> str:
+    def assumed(sites: Mapping[str, SignedReport]) -> str:
+        plan = next(iter(sites.values())).read().plan
+        return f"{max((r.honest_sites for r in plan.releases), default=1)} of {len(sites)}"
+
+    each = (f"{assumed(model.sites)} in run {model.run_id[:8]}" for model in (*c.lineage, c))
+    return f"each run needs only its own: {', '.join(each)}"
 
 
 def _basis(c: Certificate) -> str:
@@ -207,6 +230,8 @@ def _basis(c: Certificate) -> str:
 
 def _scores(c: Certificate, scores: Scores) -> Report:
     source = "a public file" if c.public_validation else "the sites' validation units"
+    away = [site for site, rounds in c.absences.items() if c.round in rounds]
+    source += f", without those of {', '.join(away)}" if away and not c.public_validation else ""
     yield heading("Scores")
     yield Paragraph(f"On {source}. The model was chosen by them, so they may be slightly high.")
     yield INTERVALS

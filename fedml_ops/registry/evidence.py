@@ -32,8 +32,8 @@ from fedml_ops.tasks.old_scores import as_first_certified
 from fedml_ops.tasks.scores import estimate_scores
 
 _ASSUMPTIONS = (
-    "The guarantee holds for each site against everyone outside it, the coordinator and the "
-    "MLflow server included.",
+    "The guarantee holds for each site against the coordinator, the MLflow server and everyone "
+    "else outside it, on these assumptions.",
     "A patient has one id at a site, and keeps it unless a run declares new ones.",
     "The configuration, the labels, the sites' names and their numbers of units are public.",
     "Each site ran unmodified software, kept its noise and its key secret, and signed what it did.",
@@ -53,8 +53,9 @@ _LINEAGE = (
     "in common."
 )
 _SHARED_NOISE = (
-    "At least {} sites added their share of the noise and kept their keys. If all others collude "
-    "against one, `epsilon_alone` holds for it in place of `epsilon` and the attack bounds."
+    "The sites shared one dose of noise. ε and the bounds on attacks need {} to be honest, "
+    "that is, to add their share and keep their keys. If all the others collude against one site, "
+    "it still has the larger ε that is marked “alone”."
 )
 
 
@@ -269,8 +270,10 @@ def claim(evidence: Evidence, round: int) -> Claim:
 
 
 def assumptions(evidence: Evidence) -> tuple[str, ...]:
+    honest = evidence.guarantee.honest_sites
+    needed = f"as many as each run assumed, at most {honest}," if evidence.ancestors else honest
     conditional = {
-        _SHARED_NOISE.format(evidence.guarantee.honest_sites): evidence.guarantee.honest_sites > 1,
+        _SHARED_NOISE.format(needed): honest > 1,
         _PUBLIC_DATA: evidence.public_data,
         _LINEAGE: bool(evidence.ancestors),
     }

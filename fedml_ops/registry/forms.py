@@ -38,7 +38,7 @@ class Columns:
     separator: str | None = None
     beams: int = 1
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    offsets: tuple[str, ...] = ()
+    offsets: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 def write_adapter_form(
@@ -114,7 +114,7 @@ def _declare(folder: Path, manifest: dict[str, Any], form: Form) -> None:
 def trained_columns(folder: Path) -> Columns:
     stored = read_manifest(folder)["trained_columns"]
     label = stored["label"] if isinstance(stored["label"], str) else tuple(stored["label"])
-    markup = {"aliases": stored.get("aliases", {}), "offsets": tuple(stored.get("offsets", ()))}
+    markup = {key: stored.get(key) or {} for key in ("aliases", "offsets")}
     return Columns(tuple(stored["text"]), label, stored.get("separator"), **markup)
 
 

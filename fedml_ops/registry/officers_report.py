@@ -7,6 +7,7 @@ from fedml_ops.common.errors import InputError, RefusedError, writing
 from fedml_ops.config.settings import Settings
 from fedml_ops.registry import files
 from fedml_ops.registry.card import Standing, officers_report
+from fedml_ops.registry.evidence import assumptions
 from fedml_ops.registry.locations import Identity, is_folder, opened
 from fedml_ops.registry.verification import check
 from fedml_ops.registry.versions import Versions, resolve
@@ -54,7 +55,8 @@ def _of_version(versions: Versions, number: int) -> bytes:
 
 
 def _page(folder: Path, identity: Identity | None, standing: Standing | None) -> bytes:
-    certificate, _ = check(folder, identity)
+    stored, evidence = check(folder, identity)
+    certificate = stored.model_copy(update={"assumptions": assumptions(evidence)})  # Unsigned.
     sections = officers_report(certificate, files.sha256(folder / files.CERTIFICATE), standing)
     return html.paper(
         f"Privacy report: {certificate.name}, version {certificate.version}", sections

@@ -30,6 +30,7 @@ from fedml_ops.tasks.scores import (
 ALL_SITES = "all sites"
 
 _MOST_SITES_SHOWN = 20
+_EACH_RUN = "each run of the lineage needs only as many as it assumed itself"
 
 
 class RunPlan(Guarantee, Result):
@@ -237,6 +238,7 @@ class RunResult(Guarantee, ScoredAndTested, Result):
         yield "Lowest test recall", weakest_classes(self.test_scores, self.labels)
         yield "This model", self.in_words()
         away = {site: [r.round for r in self.rounds if site in r.absent] for site in self.sites}
+        yield "Honest sites", self.parent and self.honest_sites > 1 and _EACH_RUN
         yield "Missing sites", figures.absences(away)
         yield "Continues", _continuing(self.parent, self.run_epsilon)
         yield "All runs on the data", self.total.epsilon and self.total

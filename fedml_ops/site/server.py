@@ -246,13 +246,13 @@ def allowed_backbones(site: SiteFile, spec: ModelSpec | None = None) -> Iterator
     head, classes = (spec.head, len(spec.labels)) if spec else (task_of(site).heads[0], 0)
     for entry in sorted(site.models, key=lambda entry: not spec or not entry.startswith(spec.name)):
         name, _, revision = (entry, "", "") if Path(entry).is_absolute() else entry.partition("@")
-        yield load_backbone(
-            name,
-            revision=revision or None,
-            head=head,
-            classes=classes,
-            placement=for_training(site.device),
-        )
+        placement = for_training(site.device)
+        try:
+            yield load_backbone(
+                name, revision=revision or None, head=head, classes=classes, placement=placement
+            )
+        except InputError as error:
+            raise InputError(str(error).replace("model.name:", "models:")) from None
 
 
 def backbone_for(site: SiteFile, spec: ModelSpec) -> Backbone:

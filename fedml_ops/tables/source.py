@@ -59,7 +59,7 @@ class Source:
     verbatim: bool = False
     """Offsets point into the texts, so each keeps every character. Annotation files are read."""
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    offsets: tuple[str, ...] = ()
+    offsets: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """These two are as in `RecordKeys`."""
     at_end: list[Callable[[], None]] = field(default_factory=list, init=False)
     """Checks of the whole file, which follow its last row."""

@@ -13,6 +13,7 @@ from fedml_ops.tables.source import Source
 from fedml_ops.tasks import TASKS
 from fedml_ops.tasks.examples import read_labelled
 from tests.entities.conftest import write_jsonl
+from tests.support import write_yaml
 
 TEXT, LABELS = "Ann Lee has type 2 diabetes .", ("Name", "Disease")
 SPANS = [(0, 7, "Name"), (12, 27, "Disease")]
@@ -93,9 +94,9 @@ def test_every_tool_and_way_of_counting_gives_the_same_spans(
 ):
     spans = [(a + counted, b + counted, kind) for a, b, kind in SPANS]
     file = writer(tmp_path, before + TEXT, spans, QUOTES)
-    assert read(file, offsets=offsets)[0] == FOUND
+    assert read(file, offsets={file.name: offsets})[0] == FOUND
     if offsets and writer not in (brat, label_studio):
-        with pytest.raises(InputError, match=rf"Set data.offsets to \[{offsets[0]}\]"):
+        with pytest.raises(InputError, match=rf'add `"{file.name}": \[{offsets[0]}\]`'):
             read(file)
     else:
         assert read(file)[0] == FOUND
@@ -163,9 +164,12 @@ def test_no_note_changes_the_spans_of_another(tmp_path):
     alone, both = (write_jsonl(tmp_path / f"{n}.jsonl", rows[:n]) for n in (1, 2))
     for offsets, word in (("unicode", "Mrs"), ("crlf_as_one", "Lee")):
         for file in (alone, both):
-            assert read(file, offsets=(offsets,))[0][0] == [(word, "Name")]
-    with pytest.raises(InputError, match=r"Set data.offsets to \[crlf_as_one\]"):
+            assert read(file, offsets={"all": (offsets,)})[0][0] == [(word, "Name")]
+    with pytest.raises(InputError, match=r"crlf_as_one"):
         read(both)
+    data = {"sites": {"a": both}, "labels": LABELS, "offsets": {"2.jsonl": "crlf_as_one"}}
+    file = write_yaml(tmp_path / "p.yaml", {"task": "entities", "data": data | {"validation": 0}})
+    assert fedml_ops.check(file, overrides={"seed": 1}).rows == 2
 
 
 @pytest.mark.parametrize(

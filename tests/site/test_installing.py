@@ -8,7 +8,7 @@ from fedml_ops.config.settings import Settings
 from fedml_ops.protocol import messages
 from fedml_ops.protocol.messages import Message
 from fedml_ops.site.extract import Extract
-from fedml_ops.site.server import SiteServer
+from fedml_ops.site.server import SiteServer, allowed_backbones
 from tests.support import SIGNS, note_rows, write_rows
 
 
@@ -19,6 +19,8 @@ def test_a_new_site_takes_a_new_extract_without_a_restart(tmp_path, tiny_model):
     assert fedml_ops.init(folder, site="other") == []
     with pytest.raises(fedml_ops.InputError, match="cannot name a site"):
         fedml_ops.init(folder, site="")
+    with pytest.raises(fedml_ops.InputError, match=r"^models: the folder"):
+        next(allowed_backbones(load_site_file(file)))
     (folder / "model").symlink_to(tiny_model)
 
     def extract(count):

@@ -268,7 +268,7 @@ def test_flower_coordinator_refuses_replies_of_the_wrong_form(monkeypatch):
 
 
 def test_flower_doctor_checks_a_site_and_names_those_that_are_away(ward, client, tmp_path):
-    assert [checkup.ok for checkup in fedml_ops.doctor(ward.file)] == [True] * 4
+    assert [checkup.ok for checkup in fedml_ops.doctor(ward.file)] == [True] * 5
     pipeline = ward.pipeline | {"data": {"sites": {"ward": "a.csv", "icu": "b.csv"}}}
     *local, link, device = fedml_ops.doctor(write_yaml(tmp_path / "pipeline.yaml", pipeline))
     assert all(checkup.ok for checkup in local)

@@ -1,5 +1,6 @@
 """From a file's cells of spans to `Marks`."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from fedml_ops.common.errors import InputError
 from fedml_ops.common.text import Counted, column_key, label_key, quoted, suggestion
+from fedml_ops.reporting import figures
 from fedml_ops.serving.spans import Marks
 from fedml_ops.tasks.base import LabelError
 from fedml_ops.tasks.entities.offsets import COUNTINGS, Counting, MarkedText, Written, written_spans
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 
 COLUMNS = ("label", "labels", "spans", "entities")
 """Where tools keep the spans."""
-_IGNORED = "ignored"
+_IGNORED, _EVERY_FILE = "ignored", "all"
 _OVERLAPS = Counted("span", "overlapped another. Both are scored, and the longer is learned")
 _SPLITS = Counted("span", "split a word. The whole word is learned")
 _ENOUGH = 10
@@ -32,7 +34,9 @@ class SpanReader:
 
     def __init__(self, source: "Source", note: Callable[[str], None]) -> None:
         self._source, self._note, self._types = source, note, _types(source)
-        self._counting = next(way for way in COUNTINGS if {*way} == {*source.offsets} - {"unicode"})
+        stated = source.offsets.get(source.path.name, source.offsets.get(_EVERY_FILE))
+        self._is_stated, wanted = stated is not None, {*(stated or ())} - {"unicode"}
+        self._counting = next(way for way in COUNTINGS if {*way} == wanted)
         self._rows = self._marked = 0
         self._fitting, self._lone_spans = Counter[Counting](), defaultdict[int, set[Written]](set)
         source.at_end += [self._check_columns, self._check_rows, self._check_counting]
@@ -90,11 +94,12 @@ class SpanReader:
         """One note seldom shows how its offsets were counted, but a file does."""
         source, fitting, notes = self._source, self._fitting, self._marked
         best = max(COUNTINGS, key=fitting.__getitem__)
-        if (more := fitting[best] - fitting[self._counting]) > _ENOUGH * bool(source.offsets):
-            stated = "" if source.offsets else " If those spans do split words, set it to unicode."
+        if (more := fitting[best] - fitting[self._counting]) > _ENOUGH * self._is_stated:
+            line = f"{json.dumps(source.path.name)}: [{', '.join(best) or 'unicode'}]"
+            other = "" if self._is_stated else " If those spans do split words, give [unicode]."
             raise source.error(
-                f"{more:,} more of its notes have spans of whole words if characters are counted "
-                f"another way. Set data.offsets to [{', '.join(best) or 'unicode'}].{stated}"
+                f"in {figures.count(more, 'note')}, the spans miss their words unless characters "
+                f"are counted another way. Under data.offsets, add `{line}`.{other}"
             )
         if (misfits := notes - fitting[best]) > max(_ENOUGH, 0.9 * notes):
             raise source.error(
