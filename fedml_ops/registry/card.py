@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fedml_ops.privacy.accounting import plan_epsilon
 from fedml_ops.privacy.totals import model_epsilon, overall
 from fedml_ops.protocol.release import Release, counted_together
-from fedml_ops.protocol.reports import SignedReport
+from fedml_ops.protocol.reports import Lineage, SignedModel, SignedReport
 from fedml_ops.protocol.scores import Scores
 from fedml_ops.registry.certificate import Certificate
 from fedml_ops.reporting import figures, markdown
@@ -93,7 +93,7 @@ def _data(c: Certificate) -> Report:
 
 
 def _budgets(c: Certificate) -> Report:
-    rows, last = [], {s: r for model in (*c.lineage, c) for s, r in model.sites.items()}
+    rows, last = [], {s: r for model in _models(c) for s, r in model.sites.items()}
     for name, signed in last.items():
         report = signed.read()
         own = {account.name: account.spent for account in c.accounts if name in account.sites}
@@ -214,12 +214,16 @@ def _privacy(c: Certificate) -> Iterator[Fact]:
     yield "Membership attack", f"finds at most {found}{_basis(c)}"
 
 
+def _models(c: Certificate) -> Lineage:
+    return *c.lineage, SignedModel(run_id=c.run_id, round=c.round, sites=c.sites)
+
+
 def _honest_by_run(c: Certificate) -> str:
     def assumed(sites: Mapping[str, SignedReport]) -> str:
         plan = next(iter(sites.values())).read().plan
         return f"{max((r.honest_sites for r in plan.releases), default=1)} of {len(sites)}"
 
-    each = (f"{assumed(model.sites)} in run {model.run_id[:8]}" for model in (*c.lineage, c))
+    each = (f"{assumed(model.sites)} in run {model.run_id[:8]}" for model in _models(c))
     return f"each run needs only its own: {', '.join(each)}"
 
 

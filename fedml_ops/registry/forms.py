@@ -114,7 +114,7 @@ def _declare(folder: Path, manifest: dict[str, Any], form: Form) -> None:
 def trained_columns(folder: Path) -> Columns:
     stored = read_manifest(folder)["trained_columns"]
     label = stored["label"] if isinstance(stored["label"], str) else tuple(stored["label"])
-    markup = {key: stored.get(key) or {} for key in ("aliases", "offsets")}
+    markup: dict[str, Any] = {key: stored.get(key) or {} for key in ("aliases", "offsets")}
     return Columns(tuple(stored["text"]), label, stored.get("separator"), **markup)
 
 

@@ -23,7 +23,8 @@ def shared(pipeline, monkeypatch):
     """Five sites, of which two may be lost."""
     monkeypatch.setattr(recipes, "may_lose", lambda pipeline: 2)
     pipeline["data"]["partition"] = {"sites": 5}
-    pipeline["model"]["rank"], pipeline["training"] = 0, {"rounds": 4, "aggregations": 2, "local_steps": 1}
+    pipeline["model"]["rank"] = 0
+    pipeline["training"] = {"rounds": 4, "aggregations": 2, "local_steps": 1}
     pipeline["privacy"] |= {"epsilon": 3, "honest_sites": 4, "centre_share": 0}
     return pipeline
 
