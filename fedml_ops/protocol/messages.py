@@ -27,7 +27,7 @@ from fedml_ops.protocol.recipe import (
     Recipe,
     Sharing,
 )
-from fedml_ops.protocol.release import Release, SitePlan, SiteSize
+from fedml_ops.protocol.release import Filter, Release, SitePlan, SiteSize
 from fedml_ops.protocol.reports import PackedModel, SignedReport
 from fedml_ops.reporting import figures
 
@@ -88,6 +88,7 @@ class Inquire(Request):
     scope: Annotated[str, Field(max_length=300)]
     limit: tuple[Positive, Probability] | None = None
     """ε and δ."""
+    filter: Filter = "renyi"
     honest_sites: Count = 1
     """That the limit accepts. The site's own budget prices each run as the site's file says."""
 

@@ -112,7 +112,10 @@ class RemoteSites:
 
     def set_budget(self, site: str, budget: Budget, scope: str) -> None:
         inquiry = messages.Inquire(
-            scope=scope, limit=(budget.epsilon, budget.delta), honest_sites=budget.honest_sites
+            scope=scope,
+            limit=(budget.epsilon, budget.delta),
+            honest_sites=budget.honest_sites,
+            filter=budget.filter,
         )
         self._inquire([site], inquiry, None)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from fedml_ops.common.errors import RefusedError
 from fedml_ops.config.pipeline import Pipeline
+from fedml_ops.planning.recipes import best_filter
 from fedml_ops.privacy.budget import Budget
 from fedml_ops.privacy.losses import gaussian_epsilon, gaussian_mu_squared
 from fedml_ops.privacy.totals import History, overall
@@ -21,6 +22,7 @@ from fedml_ops.runs.preparation import PreparedRun
 from fedml_ops.runs.sites import Sites
 from fedml_ops.search.config import Choices, Dimension, SearchConfig
 
+_SAMPLING_KEYS = {"model.rank", "model.head", "training.batch_size"}
 BURST = 3.0
 """A trial may take this many times an even share of what is left."""
 _HEADROOM = 1.25
@@ -59,9 +61,11 @@ class SearchAccounts:
         self._payers = [] if pipeline.data.public else sites.payers
         self.budget = None
         if config.budget.scope == "total" and not pipeline.data.public:
-            self.budget = Budget.of(
-                config.budget.epsilon, config.budget.delta, config.budget.honest_sites
-            )
+            limit, may_sample = config.budget, config.space.keys() & _SAMPLING_KEYS
+            filter = "renyi" if may_sample else best_filter(pipeline)
+            new = Budget.of(limit.epsilon, limit.delta, limit.honest_sites, filter)
+            begun = (h.budget for h in self._histories(self.scope) if h.has_released)
+            self.budget = next((old for old in begun if old and old.terms == new.terms), new)
 
     @property
     def ledger_id(self) -> str | None:

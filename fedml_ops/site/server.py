@@ -128,7 +128,7 @@ class SiteServer:
             if inquiry.scope == LIFETIME:
                 raise refusal(self._file, "to change its lifetime budget")
             self._local.set_budget(
-                site, Budget.of(*inquiry.limit, inquiry.honest_sites), inquiry.scope
+                site, Budget.of(*inquiry.limit, inquiry.honest_sites, inquiry.filter), inquiry.scope
             )
         found = {s: self._local.histories(site, s) for s in (LIFETIME, inquiry.scope)}
         return messages.Accounts(scopes={s: tuple(map(_told, h)) for s, h in found.items()})

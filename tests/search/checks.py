@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import optuna
 import sqlalchemy as sa
+from dp_accounting import get_epsilon_gaussian
 
 
 def ledger_url():
@@ -37,10 +38,14 @@ def epsilons_after_each_charge():
     epsilons = []
     for run, site, release in charges():
         q, sigma, steps = (release[key] for key in ("sampling_rate", "sigma", "steps"))
-        rho = compute_rdp(q=q, noise_multiplier=sigma, steps=steps, orders=[order])[0]
+        assert order or q == 1
+        rho = compute_rdp(q=q, noise_multiplier=sigma, steps=steps, orders=[order or 2])[0]
         spent[release["kind"] == "metrics"][run][site] += rho
         total = max(sum(max(sites.values()) for sites in side.values()) for side in spent.values())
-        epsilons.append(total + math.log(1 - 1 / order) - math.log(order * delta) / (order - 1))
+        if order:
+            epsilons.append(total + math.log(1 - 1 / order) - math.log(order * delta) / (order - 1))
+        else:  # A Gaussian filter. At order 2, a full batch's divergence is its μ².
+            epsilons.append(math.ceil(1e4 * get_epsilon_gaussian(total**-0.5, delta)) / 1e4)
     return epsilons
 
 
