@@ -128,7 +128,8 @@ class SiteQuote(Guarantee):
 def chosen_round(rounds: Sequence[RoundRecord], metric: str = "accuracy") -> RoundRecord:
     """The last round, unless another beats it on the same sites by more than the noise.
 
-    A round that lacks the score of one of those sites is chosen only if all do.
+    Those are the sites that are there at the end, so losing one does not undo the training since.
+    A round that lacks the score of one of them is chosen only if all do.
     """
 
     def scored_by(record: RoundRecord) -> set[str]:
@@ -137,7 +138,7 @@ def chosen_round(rounds: Sequence[RoundRecord], metric: str = "accuracy") -> Rou
     last = rounds[-1]
     evaluators = {
         n for n, site in last.sites.items() if any(r.kind == "metrics" for r in site.releases)
-    }
+    } - {*last.absent}
     is_summed = any(r.kind == "metrics_sum" for site in last.sites.values() for r in site.releases)
     alike = [
         (r, r.scores)

@@ -98,7 +98,8 @@ def test_a_setting_that_cannot_fit_or_work_is_rejected_for_free(search):
 
 
 def test_no_trial_is_admitted_whole_and_a_refusal_leaves_no_study_behind(search, tmp_path):
-    """ε = 7.9 fits a budget of 8 by its PLD alone, and would close it to every other trial."""
+    """Under a Rényi filter, ε = 7.9 fits 8 by its PLD alone, and would leave no other trial."""
+    search["pipeline"]["training"]["batch_size"] = 16
     for attempt in (fedml_ops.plan_search, run_search):
         with pytest.raises(RefusedError, match="No trial is feasible"):
             attempt(search | {"space": {"privacy.epsilon": 7.9}})

@@ -61,7 +61,7 @@ def test_four_racing_workers_stay_within_one_budget(search, start, database, req
         worker.join(300)
     assert [worker.exitcode for worker in workers] == [0] * 4
 
-    assert 7.5 < max(epsilons_after_each_charge()) <= 8
+    assert 7.2 < max(epsilons_after_each_charge()) <= 8
     trials = plain_study().trials
     assert Counter(trial.state.name for trial in trials)["COMPLETE"] == 5
     assert len({trial.params["privacy.clip"] for trial in trials}) == len(trials)

@@ -9,6 +9,7 @@ from sklearn import metrics
 
 from fedml_ops.coordinator.events import RoundRecord, SiteRound, chosen_round
 from fedml_ops.privacy.releases import METRICS_CLIP
+from fedml_ops.protocol.release import Release
 from fedml_ops.protocol.scores import Counts, Estimate, Scores
 from fedml_ops.tasks import TASKS, intervals
 from fedml_ops.tasks.base import CountLayout
@@ -89,6 +90,19 @@ def test_the_last_round_wins_unless_beaten_by_more_than_the_noise(accuracies, no
         sites = {"ward": SiteRound.model_construct(scores=scores, releases=())}
         rounds.append(RoundRecord.model_construct(round=number, scores=scores, sites=sites))
     assert chosen_round(rounds).round == chosen
+
+
+def test_losing_a_site_does_not_undo_the_training_since():
+    def record(number, accuracy, absent=()):
+        scores = Scores(metrics={"accuracy": Estimate.of(accuracy)})
+        planned = (Release(kind="metrics", round=number, sigma=1, clip=1),)
+        sites = {
+            name: SiteRound.model_construct(scores=name not in absent and scores, releases=planned)
+            for name in "abc"
+        }
+        return RoundRecord.model_construct(round=number, scores=scores, sites=sites, absent=absent)
+
+    assert chosen_round([record(1, 0.6), record(2, 0.7, "c"), record(3, 0.8, "c")]).round == 3
 
 
 def test_a_score_that_noise_has_pushed_to_one_is_unknown():
