@@ -1,7 +1,6 @@
 """One phase's optimiser. It sees noised gradients only: at a site, or at the coordinator."""
 
 from functools import partial
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -21,13 +20,13 @@ class PhaseOptimizer:
     def __init__(self, network: AdaptedModel, phase: Phase) -> None:
         self._phase, names = phase, network.trained_names(lora=phase.lora)
         self.trained = {name: torch.zeros_like(network.weights[name]) for name in names}
-        rates = {True: phase.lora_learning_rate, False: phase.learning_rate}
-        groups = [(rates[lora], [*same]) for lora, same in groupby(names, is_lora)]
-        self._rates = [rate for rate, _ in groups]
+        self._rates = [
+            phase.lora_learning_rate if is_lora(n) else phase.learning_rate for n in names
+        ]
         betas = _CAUSAL_BETAS if network.spec.head == "causal" else _USUAL_BETAS
         adam = partial(torch.optim.AdamW, betas=betas)
         kind = adam if phase.optimizer == "adamw" else torch.optim.SGD
-        self._optimizer = kind([{"params": [self.trained[n] for n in same]} for _, same in groups])
+        self._optimizer = kind([{"params": [weight]} for weight in self.trained.values()])
 
     def state(self) -> Arrays:
         """For `restore`."""

@@ -55,8 +55,9 @@ class Randomness:
     def normal(self, count: int) -> NDArray[np.float64]:
         draws = np.empty(count)
         parts = _parts(draws)
-        if self._read is os.urandom:  # Any other source must be read in order.
-            _on_all_cores(self._fill, parts)
+        if self._read is os.urandom and len(parts) > 1:  # Any other source must be read in order.
+            with ThreadPoolExecutor(os.cpu_count()) as threads:
+                list(threads.map(self._fill, parts))
         else:
             list(map(self._fill, parts))
         return draws
@@ -74,11 +75,6 @@ class Randomness:
 
 def _parts(numbers: NDArray[np.floating]) -> list[NDArray[Any]]:
     return np.split(numbers, range(_PART, len(numbers), _PART))
-
-
-def _on_all_cores(function: Callable[..., None], *parts: list[NDArray[Any]]) -> None:
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        list((threads.map if len(parts[0]) > 1 else map)(function, *parts))
 
 
 class Mechanism:
@@ -117,11 +113,8 @@ class Mechanism:
             total = clipped_sum(batch, self.release.clip)
             noised = early.result() if early else self._randomness.normal(total.size)
         spacing = grid(deviation)
-
-        def add(part: NDArray[np.float64], exact: NDArray[np.floating]) -> None:
+        for part, exact in zip(_parts(noised), _parts(total.ravel()), strict=True):
             part[:] = np.rint((exact + deviation * part) / spacing) * spacing
-
-        _on_all_cores(add, _parts(noised), _parts(total.ravel()))
         return noised.reshape(total.shape)
 
     def _draw(self, units: int) -> NDArray[np.int64]:

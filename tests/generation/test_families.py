@@ -14,9 +14,6 @@ from fedml_ops.common.errors import InputError
 from fedml_ops.model import devices
 from fedml_ops.model.backbone import load_backbone
 from fedml_ops.model.engines.fast_decoder import FastDecoder
-from fedml_ops.model.engines.flash import FlashAttention
-from fedml_ops.model.engines.layouts import Layout
-from fedml_ops.model.engines.products import Arithmetic
 from fedml_ops.serving import weights
 from fedml_ops.serving.placement import ANYWHERE, ON_CPU, ON_DISK
 from tests.generation.parts import engine_for, letters, one_at_a_time, whole_sum
@@ -111,8 +108,7 @@ def test_a_model_on_disk_has_the_same_hash_and_gradients(tmp_path, family):
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
-@pytest.mark.exhaustive(routine=["llama", "gemma2"])
-@pytest.mark.parametrize("family", PACKED)
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_bf16_on_weights_that_are_held_once_keeps_records_apart(tmp_path, family):
     """A CPU takes the path of a GPU here, but for the kernels."""
     folder = build_tiny_writer(tmp_path, family, dtype="bfloat16", **FAMILIES[family])
@@ -185,36 +181,3 @@ def test_a_rehearsal_computes_full_micro_batches_of_the_longest_records(tiny_wri
     engine.rehearse(lora=True)
     assert [128] * 4 in seen
     assert [32] * 16 in seen
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
-@pytest.mark.parametrize("window", [0, 6, 200])
-def test_flash_attention_is_each_records_own_to_the_last_bit(window):
-    def masks(length, is_bool=True):
-        band = torch.ones(1, 1, length, length, dtype=bool, device="cuda").tril().triu(1 - window)
-        return band if window else None
-
-    def attend(lengths, records):
-        layout = Layout(np.array(lengths), Arithmetic("bf16", 2048))
-        parts = [layout.filled(torch.cat(each)) for each in zip(*records, strict=True)]
-        assert flash.can_run(module, parts[0], parts[2], masks)
-        with devices.repeatable_kernels(parts[0].device):
-            output = flash(module, parts, layout, None)
-            assert output.isfinite().all()
-            return output[: lengths[0]], *torch.autograd.grad(output, records[0], output.detach())
-
-    torch.manual_seed(0)
-    flash, module, lengths = FlashAttention(700), torch.nn.Module(), [688, 16, 304, *[48] * 20]
-    like = {"device": "cuda", "dtype": torch.bfloat16, "requires_grad": True}
-    records = [[torch.randn(n, heads, 64, **like) for heads in (8, 2, 2)] for n in lengths]
-    together, alone = attend(lengths, records), attend(lengths[:1], records[:1])
-    assert all(map(torch.equal, together, alone))
-    exact = torch.nn.functional.scaled_dot_product_attention(
-        *(part.double().transpose(0, 1)[None] for part in records[0]),
-        masks(lengths[0]),
-        is_causal=not window,
-        enable_gqa=True,
-    )[0].transpose(0, 1)
-    expected = exact, *torch.autograd.grad(exact, records[0], exact.detach())
-    for found, right in zip(alone, expected, strict=True):
-        assert (found - right).norm() < 0.02 * right.norm()

@@ -34,9 +34,9 @@ def test_the_gradients_are_those_of_finite_differences(dropout):
 def test_no_bit_of_an_int8_product_depends_on_how_many_rows_are_filler():
     x, weight, bias = normal((200, 384), (1000, 384), (1000,))
     frozen = [FrozenProduct(weight, bias, "int8")]
-    (whole,) = products.forwards(frozen, x, 200, {})
+    (whole,) = products.forwards(frozen, x, 200)
     for tokens in range(1, 200, 7):
-        assert torch.equal(products.forwards(frozen, x, tokens, {})[0][:tokens], whole[:tokens])
+        assert torch.equal(products.forwards(frozen, x, tokens)[0][:tokens], whole[:tokens])
 
 
 @int8

@@ -13,7 +13,6 @@ from fedml_ops.model.corpus import Corpus, PackedRowSize, Rows
 from fedml_ops.model.devices import repeatable_kernels
 from fedml_ops.model.engines.base import Tensors
 from fedml_ops.model.engines.decoder import DecoderEngine
-from fedml_ops.model.engines.flash import FlashAttention
 from fedml_ops.model.engines.layouts import Layout
 from fedml_ops.model.engines.packed import LogitCurve, PackedDecoder
 from fedml_ops.model.engines.passes import Pass
@@ -106,12 +105,7 @@ class FastDecoder(Rounding, DecoderEngine):
     def _use(self, arithmetic: Arithmetic) -> None:
         backbone, precision = self.backbone, arithmetic.precision
         model = PackedDecoder(
-            backbone,
-            precision,
-            packs=self._packs,
-            checkpoints=self.checkpoints,
-            like=self._exact,
-            flash=FlashAttention(self.spec.max_length + _STORED_MULTIPLE),
+            backbone, precision, packs=self._packs, checkpoints=self.checkpoints, like=self._exact
         )
         self._training = model, arithmetic
         self._reading = self._training if precision == "bf16" else (self._exact, EXACT)

@@ -19,7 +19,6 @@ from transformers import masking_utils
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fedml_ops.model.backbone import LINEAR_KINDS, Backbone
-from fedml_ops.model.engines.flash import FlashAttention, Masks
 from fedml_ops.model.engines.layouts import Layout
 from fedml_ops.model.engines.passes import Pass
 from fedml_ops.model.engines.products import frozen_product, widened
@@ -27,6 +26,8 @@ from fedml_ops.model.engines.shortcuts import take_shortcuts
 
 _PACKED = "fedml_ops_packed"
 _SMALL_LOGIT, _HUGE_LOGIT = 2.0**-10, 2.0**20
+
+Masks = Callable[..., Tensor | None]
 
 
 class PackedModel:
@@ -44,13 +45,12 @@ class PackedModel:
         packs: bool,
         checkpoints: bool = False,
         like: "PackedModel | None" = None,
-        flash: FlashAttention | None = None,
     ) -> None:
         self._model = model = backbone.twin()
         self._is_eager = backbone.config._attn_implementation == "eager"
         self._rounds = precision == "bf16" and backbone.is_stored
         self._products = {}
-        self._packs, self._flash = packs, flash
+        self._packs = packs
         self._readers: dict[str, list[str]] = like._readers if like else {}
         self._last: tuple[Tensor, str, dict[str, Tensor]] | None = None
         self._now: tuple[Layout, Pass] | None = None
@@ -62,8 +62,6 @@ class PackedModel:
             elif checkpoints and isinstance(module, GradientCheckpointingLayer):
                 module.forward = partial(_recomputed, module.forward)
         take_shortcuts(model, precision)
-        if self._rounds and packs:  # The states between the layers are then in bf16 too.
-            model.get_input_embeddings().register_forward_hook(lambda _, ids, x: x.bfloat16())
         if packs:
             model.set_attn_implementation(_PACKED)
 
@@ -99,15 +97,13 @@ class PackedModel:
         """`parts` are the query, key and value, as [1, heads, tokens, features]."""
         layout, _ = self._pass
         query, key, value = (part[0].transpose(0, 1) for part in parts)
-        is_causal = options.get("is_causal", getattr(module, "is_causal", True))
         if not self._rounds:
             query, key, value = map(widened, (query, key, value))
-        elif not self._is_eager:
-            query, key, value = rounded = [part.bfloat16() for part in (query, key, value)]
-            if is_causal and self._flash and self._flash.can_run(module, query, value, masks):
-                return self._flash(module, rounded, layout, options.get("scaling"))[None]
-            # A GPU's other repeatable kernel needs a key and a value for each head.
-            key, value = (_repeated(part, query.shape[1] // part.shape[1]) for part in rounded[1:])
+        elif not self._is_eager:  # A GPU's repeatable kernel needs a key and a value for each head.
+            groups = query.shape[1] // key.shape[1]
+            key, value = (_repeated(part.bfloat16(), groups) for part in (key, value))
+            query = query.bfloat16()
+        is_causal = options.get("is_causal", getattr(module, "is_causal", True))
 
         def plainly(*run: Tensor) -> Tensor:
             mask = masks(run[0].shape[1], is_bool=True)

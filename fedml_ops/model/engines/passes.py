@@ -58,25 +58,28 @@ class _Step(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, linears: Linears, x: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
-        plus, kept = {}, []
+        outputs, kept = products.forwards(linears.frozen, x, linears.layout.tokens), []
         for index, lora in linears.loras.items():
             rate = linears.dropout
             mask = functional.dropout(torch.ones_like(x), rate) if rate else None
             seen = x if mask is None else x * mask
             low = (seen @ lora.a.T.to(x.dtype)).mul_(linears.scale)
-            plus[index] = low, lora.b.T.to(x.dtype)
+            outputs[index].addmm_(low, lora.b.T.to(x.dtype))
             kept += [low, seen if lora.a.requires_grad else None, mask]
         context.linears = linears
         context.save_for_backward(*kept)
-        return tuple(products.forwards(linears.frozen, x, linears.layout.tokens, plus))
+        return tuple(outputs)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         linears, kept = context.linears, context.saved_tensors
         by_outputs = [gradient.contiguous() for gradient in gradients]
-        by_weights, by_lows, matrices = [], [], []
+        by_x = None
+        if context.needs_input_grad[1]:
+            by_x = products.backwards(linears.frozen, by_outputs, linears.layout.tokens)
+        by_weights = []
         for count, (index, lora) in enumerate(linears.loras.items()):
-            (low, seen), by_output = kept[3 * count : 3 * count + 2], by_outputs[index]
+            (low, seen, mask), by_output = kept[3 * count : 3 * count + 3], by_outputs[index]
             by_low = (by_output @ lora.b.to(low.dtype)).mul_(linears.scale)
             by_weights += [
                 linears.weight_gradient(name, left, right) if weight.requires_grad else None
@@ -85,16 +88,10 @@ class _Step(torch.autograd.Function):
                     (lora.b_name, lora.b, by_output, low),
                 )
             ]
-            by_lows.append(by_low)
-            matrices.append(lora.a.to(low.dtype))
-        if not context.needs_input_grad[1]:
-            return None, None, *by_weights
-        is_whole = by_lows and not linears.dropout
-        plus = (torch.cat(by_lows, 1), torch.cat(matrices)) if is_whole else None
-        by_x = products.backwards(linears.frozen, by_outputs, linears.layout.tokens, plus)
-        if linears.dropout:
-            for by_low, a, mask in zip(by_lows, matrices, kept[2::3], strict=True):
-                by_x.addcmul_(by_low @ a, mask)
+            if by_x is not None and mask is None:
+                by_x.addmm_(by_low, lora.a.to(low.dtype))
+            elif by_x is not None:
+                by_x.addcmul_(by_low @ lora.a.to(low.dtype), mask)
         return None, by_x, *by_weights
 
 

@@ -2,8 +2,7 @@
 
 import math
 import timeit
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial, reduce
 from typing import Any, NamedTuple
 
@@ -11,11 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedml_ops.serving.weights import StoredWeight, stored
+from fedml_ops.serving.weights import StoredWeight
 
 Product = Callable[[Tensor], Tensor]
-Factors = tuple[Tensor, Tensor]
-"""Two thin matrices, which stand for their product."""
 
 _FEW_TOKENS = 64
 """oneDNN compiles a kernel for each new shape, which takes longer than a product this small."""
@@ -135,22 +132,6 @@ class _Int8Matrix:
         return whole if self._bias is None else whole.add_(self._bias)
 
 
-@dataclass(frozen=True)
-class _HeldMatrix:
-    """`x @ weight.T` with weights that are held once, on a GPU."""
-
-    weight: Tensor
-    bias: Tensor | None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight.to(x.dtype), self.bias)
-
-    def onto(self, total: Tensor, x: Tensor) -> Tensor:
-        """Adds it to `total` within the product, which saves a pass over memory."""
-        total.addmm_(x, self.weight.to(x.dtype).T)
-        return total if self.bias is None else total.add_(self.bias)
-
-
 class FrozenProduct:
     """A linear map of [tokens, features] of its `dtype`. It may hold converted weights.
 
@@ -175,9 +156,7 @@ class FrozenProduct:
 
     def _in_floats(self, weight: Tensor, bias: Tensor | None) -> Product:
         bias = None if bias is None else bias.to(self.dtype)
-        if not weight.is_cpu:
-            return _HeldMatrix(stored(weight), bias)
-        if isinstance(weight, StoredWeight):
+        if isinstance(weight, StoredWeight) or not weight.is_cpu:  # It is held once.
             return lambda x: functional.linear(x, weight.to(self.dtype), bias)
         weight = weight.to(self.dtype)
         if self.dtype == torch.bfloat16 and cpu_has_bf16():
@@ -187,31 +166,17 @@ class FrozenProduct:
         return partial(onednn_linear if is_onednn else functional.linear, weight=weight, bias=bias)
 
 
-def forwards(
-    products: Sequence[FrozenProduct], x: Tensor, tokens: int, plus: Mapping[int, Factors]
-) -> list[Tensor]:
-    """Each product, of one precision, with `x`. Its rows after `tokens` are filler.
-
-    `plus` has what to add to some, by their position.
-    """
-    maps = [product.forwards for product in products]
-    if held := [each for each in maps if isinstance(each, _HeldMatrix)]:
-        return [m.onto(torch.mm(*plus[i]), x) if i in plus else m(x) for i, m in enumerate(held)]
-    return [y.addmm_(*plus[i]) if i in plus else y for i, y in enumerate(_apply(maps, x, tokens))]
+def forwards(products: Sequence[FrozenProduct], x: Tensor, tokens: int) -> list[Tensor]:
+    """Each product, of one precision, with `x`. Its rows after `tokens` are filler."""
+    return _apply([product.forwards for product in products], x, tokens)
 
 
 def backwards(
-    products: Sequence[FrozenProduct],
-    gradients: Sequence[Tensor],
-    tokens: int,
-    plus: Factors | None,
+    products: Sequence[FrozenProduct], gradients: Sequence[Tensor], tokens: int
 ) -> Tensor:
     """The gradient of the input that they share, from those of their outputs."""
-    pairs = [(p.backwards, g) for p, g in zip(products, gradients, strict=True)]
-    if plus and (held := [(m, g) for m, g in pairs if isinstance(m, _HeldMatrix)]):
-        return reduce(lambda total, pair: pair[0].onto(total, pair[1]), held, torch.mm(*plus))
-    total = reduce(Tensor.add_, (_apply([each], g, tokens)[0] for each, g in pairs))
-    return total.addmm_(*plus) if plus else total
+    pairs = zip(products, gradients, strict=True)
+    return reduce(Tensor.add_, (_apply([p.backwards], g, tokens)[0] for p, g in pairs))
 
 
 def _apply(maps: Sequence[Product], x: Tensor, tokens: int) -> list[Tensor]:

@@ -32,8 +32,7 @@ def _as_rms_norm(module: Any) -> Any:
 
     def norm(x: Tensor) -> Tensor:
         if x.is_cuda:
-            with torch.autocast("cuda", enabled=False):
-                return functional.rms_norm(x, scale.shape, scale.to(x.dtype), epsilon)
+            return functional.rms_norm(widened(x), scale.shape, scale, epsilon)
         return _RmsNorm.apply(widened(x), scale, epsilon)
 
     trial = torch.linspace(-1e-2, 3e-2, len(weight)).to(weight)[None]
