@@ -149,8 +149,8 @@ def test_each_repeat_is_charged_and_compare_agrees(call, quick, pipeline, client
 def test_repeats_that_do_not_all_fit_spend_nothing(pipeline, tmp_path):
     pipeline["model"]["rank"], pipeline["privacy"]["epsilon"] = 0, 2
     fedml_ops.set_budget(write_yaml(tmp_path / "notes.yaml", pipeline), epsilon=8)
-    with pytest.raises(RefusedError, match="pays for 9 of the 10"):
-        fedml_ops.run_repeats(pipeline, 10)
+    with pytest.raises(RefusedError, match="pays for 11 of the 12"):
+        fedml_ops.run_repeats(pipeline, 12)
     with pytest.raises(InputError, match="--repeats must be"):
         fedml_ops.run_repeats(pipeline, 0)
     assert fedml_ops.budget()[0].runs == []
