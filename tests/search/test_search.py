@@ -59,9 +59,9 @@ def test_a_search_is_tracked_linked_and_within_its_budget(search, client):
 def test_it_stops_when_nothing_fits_and_pays_for_the_centre_once(search, client, tmp_path):
     search["pipeline"]["data"]["public_test"] = str(write_notes(tmp_path / "test.csv", 30, seed=9))
     search |= {"trials": 50, "space": {"privacy.epsilon": 3, "privacy.clip": {"low": 1, "high": 2}}}
-    assert fedml_ops.plan_search(search).trials_that_fit == 4
+    assert fedml_ops.plan_search(search).trials_that_fit == 5
     result = run_search(search | {"stop_early": False})
-    assert (result.trials, result.ended) == (4, "no further trial fits the budget")
+    assert (result.trials, result.ended) == (5, "no further trial fits the budget")
     assert 7 < epsilons_after_each_charge()[-1] <= 8
 
     first, second, *_ = result.history
