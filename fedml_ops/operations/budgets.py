@@ -10,7 +10,6 @@ from fedml_ops.config.pipeline import load_pipeline
 from fedml_ops.config.settings import Settings
 from fedml_ops.planning.recipes import best_filter
 from fedml_ops.privacy.budget import Budget
-from fedml_ops.protocol.charges import LIFETIME
 from fedml_ops.protocol.release import Filter
 from fedml_ops.runs.sites import local_sites
 from fedml_ops.site.ledger import DataIdentity, Statement, open_ledger, require_no_lost_home
@@ -79,10 +78,13 @@ def set_budget(
     pipeline = load_pipeline(target, data_folder=data_folder) if _is_pipeline(target) else None
     usual = best_filter(pipeline) if pipeline else "gaussian"
     limit = Budget.of(epsilon, delta, honest_sites, filter or usual)
-    ledger, options = open_ledger(Settings.load()), {"replace": replace, "keep_filter": not filter}
+    ledger = open_ledger(Settings.load())
     identities = _identities(target, data_folder)
     return _distinct(
-        [ledger.set_budget(one, limit, scope=LIFETIME, **options) for one in identities]
+        [
+            ledger.set_budget(one, limit, replace=replace, keep_filter=not filter)
+            for one in identities
+        ]
     )
 
 

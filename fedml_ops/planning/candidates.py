@@ -61,6 +61,7 @@ class CandidatePipeline:
         candidate, share, budget = self, 1.0, self.budget
         if (runs := self.request.runs) > 1:
             each = gaussian_epsilon(budget.as_mu_squared(budget.capacity) / runs, budget.delta)
+            # The loop's first try is then just under an even share.
             share = each / budget.epsilon / _SHRINKING * 0.999
         while (runs > 1 and not candidate._fits(budget, runs)) or not all(
             check.met for check in goals.attack_checks(self.request, candidate.trade_off)

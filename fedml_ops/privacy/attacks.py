@@ -15,7 +15,7 @@ from scipy.special import ndtri
 
 from fedml_ops.config.requirements import AttackGoals
 from fedml_ops.privacy import accounting, losses
-from fedml_ops.privacy.budget import total_mu_squared
+from fedml_ops.privacy.budget import SLACK_SHARE, total_mu_squared
 from fedml_ops.privacy.totals import lineage_charges
 from fedml_ops.protocol.release import AS_PLANNED, SIDES, Release, SitePlan, assuming
 
@@ -55,7 +55,7 @@ class TradeOff:
         deltas = cls.of_plans(plans, honest_sites).deltas
         for plan in plans:
             if plan.inheritance and plan.inheritance.shared:
-                slack = plan.model_delta / 100
+                slack = SLACK_SHARE * plan.model_delta
                 mu_squared = total_mu_squared(lineage_charges(plan), slack, honest_sites)
                 if plan.inheritance.honest_sites <= honest_sites:
                     mu_squared = min(mu_squared, plan.inheritance.cap_mu_squared or math.inf)

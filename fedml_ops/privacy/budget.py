@@ -31,7 +31,7 @@ from fedml_ops.protocol.release import SIDES, Charge, Filter, Release, assuming,
 _FILTER_ORDERS = (*(tenths / 10 for tenths in range(11, 1000)), *range(100, 4097, 4))
 GAUSSIAN = 0.0
 """In place of a Rényi order."""
-_MOST_SAMPLED, _SAMPLED_SHARE = 100, 0.01
+_MOST_SAMPLED, SLACK_SHARE = 100, 0.01
 """A sampled run is within a Gaussian bound but for a little δ. The Gaussian filter sets this share
 of its δ aside for so many of them, and so each costs at least that part of its capacity."""
 
@@ -88,7 +88,7 @@ class Budget:
     @property
     def slack(self) -> float:
         """The δ by which all that a Gaussian filter admits may pass its Gaussian bound."""
-        return _SAMPLED_SHARE * self.delta
+        return SLACK_SHARE * self.delta
 
     def as_mu_squared(self, amount: float) -> float:
         """That of the full-batch run which takes this much of the capacity."""
@@ -182,7 +182,7 @@ def total_epsilon(
         rho = _compose(charges, lambda rs: renyi.divergence(rs, orders))
         value = renyi.to_epsilon(rho, delta, orders)
         if order == GAUSSIAN:
-            slack = _SAMPLED_SHARE * delta
+            slack = SLACK_SHARE * delta
             bound = total_mu_squared([*map(_whole_if_sampled, charges)], slack)
             value = min(value, accounting.gaussian_epsilon(bound, delta - slack))
     return accounting.round_up(value)

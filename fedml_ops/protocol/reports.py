@@ -24,7 +24,7 @@ from fedml_ops.protocol.release import SitePlan
 from fedml_ops.protocol.scores import Counts, PairedCounts
 
 _MOST_KEPT, _MOST_BYTES = 64, 2**28
-"""Of the models in messages, once they are unpacked."""
+"""How many unpacked models are cached, and how large one may be."""
 
 Logits = tuple[tuple[float, ...], ...]
 Missing = dict[int, tuple[str, ...]]

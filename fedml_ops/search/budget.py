@@ -23,6 +23,7 @@ from fedml_ops.runs.sites import Sites
 from fedml_ops.search.config import Choices, Dimension, SearchConfig
 
 _SAMPLING_KEYS = {"model.rank", "model.head", "training.batch_size"}
+"""With one of these in its space, a search may have trials that sample their batches."""
 BURST = 3.0
 """A trial may take this many times an even share of what is left."""
 _HEADROOM = 1.25

@@ -266,7 +266,7 @@ def _guarantee_of(ancestor: Ancestor) -> Guarantee:
 def _caps(
     budgets: Sequence[Budget], charges: Sequence[Charge], delta: float
 ) -> tuple[float | None, float | None]:
-    """Those of an `Inheritance`. Of a run that was admitted whole, only its own (ε, δ) is known."""
+    """`cap` and `cap_mu_squared`. Of a run that was admitted whole, only its (ε, δ) is known."""
     whole = [b for b in budgets if any(b.admission([one]) != "filter" for one in charges)]
     epsilon = max(budget.epsilon_at(delta) for budget in budgets)
     if math.isinf(epsilon) or any(delta < budget.delta for budget in whole):

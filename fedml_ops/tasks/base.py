@@ -156,7 +156,7 @@ class Task(ABC):
     own_keys: Mapping[str, str] = MappingProxyType({})
     """The dotted keys that no other task reads, each with what to do in place of setting it."""
     unused_keys: tuple[str, ...] = ()
-    """Those of other tasks that have no meaning for it."""
+    """The dotted keys that several other tasks read, and that it refuses."""
 
     @abstractmethod
     def misfits(self, stated: Mapping[str, Any]) -> Iterator[str]:
