@@ -1,6 +1,7 @@
 """What one patient or one site was used for, and the exclusion list. It all stays at the site."""
 
 import difflib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -163,10 +164,12 @@ def usage(
 
 
 def _statement(usage: Usage) -> Report:
+    is_noised = math.isfinite(usage.spent.epsilon)
+    noise = "with random noise added" if is_noised else "but a run added no noise to them"
     yield Paragraph(
         "These are the runs that used the records. A run on the train side taught a model with "
         "them, and one on the validation side scored a model. The records stayed at the hospital. "
-        "Only sums over many people left it, with random noise added."
+        f"Only sums over many people left it, {noise}."
     )
     yield Paragraph(
         "ε (epsilon) limits what those sums can reveal about one person. Smaller is more private. "
