@@ -49,6 +49,6 @@ def test_one_units_statement_is_a_page(registered, call, tmp_path):
 
 
 def test_a_statement_claims_no_noise_that_was_not_added(bench, tmp_path):
-    bench.run({"privacy": "off", "training.rounds": 1}, allow_non_private=True)
+    bench.run({"privacy": "off"}, allow_non_private=True)
     fedml_ops.usage(unit=next(note_rows(1))[1], html=(file := tmp_path / "own.html"))
     assert "a run added no noise" in file.read_text()
